@@ -1,0 +1,1 @@
+//! An RDMA adapter in user space.

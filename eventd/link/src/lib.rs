@@ -1,0 +1,1 @@
+//! Netlink in, port state and events out.

@@ -1,0 +1,162 @@
+//! A device, and the page through which the daemon publishes the state of its ports.
+
+use std::sync::atomic::{AtomicU64, Ordering, fence};
+
+use borsh::{BorshDeserialize, BorshSerialize};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
+
+/// Slots in a port's GID table.
+pub const GID_TABLE_LEN: usize = 128;
+/// The one P_Key of an Ethernet port: full membership of the default partition.
+pub const DEFAULT_PKEY: u16 = 0xffff;
+
+/// Names a device for as long as it exists; a daemon never gives a number out twice.
+#[derive(
+    Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, BorshSerialize, BorshDeserialize,
+)]
+pub struct DeviceId(pub u32);
+
+/// What never changes about a device.
+#[derive(Debug, Clone, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
+pub struct DeviceInfo {
+    pub id: DeviceId,
+    pub name: String,
+    /// In host byte order.
+    pub guid: u64,
+    pub ports: u8,
+}
+
+/// All that `ibv_query_port` and the GID queries report of a port.
+#[derive(Debug, Clone, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct PortState {
+    /// The netdev behind the port, or 0 while there is none.
+    pub ifindex: u32,
+    /// [`Self::DOWN`] or [`Self::ACTIVE`], as in `enum ibv_port_state`.
+    pub state: u8,
+    /// [`Self::POLLING`], [`Self::DISABLED`] or [`Self::LINK_UP`].
+    pub phys_state: u8,
+    /// As in `enum ibv_mtu`: 1 for 256 bytes, up to 5 for 4096.
+    pub active_mtu: u8,
+    pub reserved: u8,
+    /// RoCE v2 GIDs. An empty slot is all zero.
+    pub gids: [[u8; 16]; GID_TABLE_LEN],
+}
+
+impl PortState {
+    pub const DOWN: u8 = 1;
+    pub const ACTIVE: u8 = 4;
+    pub const POLLING: u8 = 2;
+    pub const DISABLED: u8 = 3;
+    pub const LINK_UP: u8 = 5;
+}
+
+impl Default for PortState {
+    fn default() -> Self {
+        Self { state: Self::DOWN, phys_state: Self::DISABLED, active_mtu: 1, ..Self::new_zeroed() }
+    }
+}
+
+const STATE_WORDS: usize = size_of::<PortState>() / 8;
+const PORT_WORDS: usize = 1 + 2 * STATE_WORDS;
+const REMOVED: usize = 1;
+const FIRST_PORT: usize = 2;
+
+/// A view of a device's page. The daemon writes it and providers map it read-only.
+///
+/// Each port has a status word (a generation count above one "active" bit) and two copies of its
+/// [`PortState`]. The daemon fills the copy that is not current and then moves the generation on,
+/// so a reader never waits for a daemon that died in the middle of a write.
+///
+/// Ports count from 1. Methods panic on a port that the page has no room for.
+#[derive(Clone, Copy)]
+pub struct DevicePage<'a>(pub &'a [AtomicU64]);
+
+impl<'a> DevicePage<'a> {
+    /// The size of the page of a device with so many ports.
+    pub const fn words(ports: u8) -> usize {
+        FIRST_PORT + ports as usize * PORT_WORDS
+    }
+
+    /// Whether the device has been deleted.
+    pub fn is_removed(self) -> bool {
+        self.0[REMOVED].load(Ordering::Acquire) != 0
+    }
+
+    pub fn set_removed(self) {
+        self.0[REMOVED].store(1, Ordering::Release);
+    }
+
+    /// Whether the port carries traffic. One load, for the data path.
+    #[inline]
+    pub fn is_active(self, port: u8) -> bool {
+        self.status(port).load(Ordering::Acquire) & 1 != 0
+    }
+
+    /// A number that changes whenever the port's state does.
+    #[inline]
+    pub fn generation(self, port: u8) -> u64 {
+        self.status(port).load(Ordering::Acquire) >> 1
+    }
+
+    pub fn read(self, port: u8) -> PortState {
+        loop {
+            let generation = self.generation(port);
+            let copy = self.copy(port, generation);
+            let words: [u64; STATE_WORDS] =
+                std::array::from_fn(|i| copy[i].load(Ordering::Relaxed));
+            fence(Ordering::Acquire);
+            if self.generation(port) == generation {
+                return zerocopy::transmute!(words);
+            }
+        }
+    }
+
+    pub fn publish(self, port: u8, state: &PortState) {
+        let generation = self.generation(port) + 1;
+        let words: [u64; STATE_WORDS] = zerocopy::transmute!(state.clone());
+        fence(Ordering::Release);
+        for (slot, word) in self.copy(port, generation).iter().zip(words) {
+            slot.store(word, Ordering::Relaxed);
+        }
+        let active = u64::from(state.state == PortState::ACTIVE);
+        self.status(port).store(generation << 1 | active, Ordering::Release);
+    }
+
+    #[inline]
+    fn status(self, port: u8) -> &'a AtomicU64 {
+        &self.0[Self::words(port - 1)]
+    }
+
+    fn copy(self, port: u8, generation: u64) -> &'a [AtomicU64] {
+        &self.0[Self::words(port - 1) + 1 + (generation & 1) as usize * STATE_WORDS..]
+            [..STATE_WORDS]
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_reader_never_sees_half_of_a_write() {
+        let words: Vec<_> = (0..DevicePage::words(2)).map(|_| AtomicU64::new(0)).collect();
+        let page = DevicePage(&words);
+        let state = |n: u32| PortState {
+            ifindex: n,
+            state: PortState::ACTIVE,
+            gids: [[n as u8; 16]; GID_TABLE_LEN],
+            ..PortState::default()
+        };
+        page.publish(2, &state(0));
+        std::thread::scope(|scope| {
+            let writer = scope.spawn(|| (1..=2000).for_each(|n| page.publish(2, &state(n))));
+            while !writer.is_finished() {
+                let seen = page.read(2);
+                assert_eq!(seen, state(seen.ifindex));
+            }
+        });
+        assert_eq!(page.read(2), state(2000));
+        assert!(page.is_active(2) && !page.is_active(1));
+    }
+}

@@ -1,0 +1,65 @@
+//! The page that says who owns which QP numbers.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use borsh::{BorshDeserialize, BorshSerialize};
+
+/// A place that packets are delivered to: one shard of one process. A random number that is never
+/// zero, so a later process is never mistaken for an earlier one.
+#[derive(
+    Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, BorshSerialize, BorshDeserialize,
+)]
+pub struct EndpointId(pub u64);
+
+/// A range of [`Block::LEN`] QP numbers. All devices of a daemon share one number space.
+#[derive(
+    Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, BorshSerialize, BorshDeserialize,
+)]
+pub struct Block(pub u16);
+
+impl Block {
+    pub const LEN: u32 = 4096;
+    pub const COUNT: usize = (1 << 24) / Self::LEN as usize;
+    /// The first block holds QP0 and QP1, and the last the multicast QP number.
+    pub const ASSIGNABLE: std::ops::Range<u16> = 1..Self::COUNT as u16 - 1;
+
+    #[inline]
+    pub const fn of(qpn: u32) -> Self {
+        Self(((qpn & 0xff_ffff) / Self::LEN) as u16)
+    }
+
+    pub const fn first_qpn(self) -> u32 {
+        self.0 as u32 * Self::LEN
+    }
+}
+
+const GENERATION: usize = 1;
+const OWNERS: usize = 8;
+
+/// A view of the directory. The daemon writes it and providers map it read-only.
+#[derive(Clone, Copy)]
+pub struct Directory<'a>(pub &'a [AtomicU64]);
+
+impl Directory<'_> {
+    pub const WORDS: usize = OWNERS + Block::COUNT;
+
+    #[inline]
+    pub fn owner(self, block: Block) -> Option<EndpointId> {
+        let id = self.0[OWNERS + usize::from(block.0)].load(Ordering::Acquire);
+        (id != 0).then_some(EndpointId(id))
+    }
+
+    pub fn set_owner(self, block: Block, owner: Option<EndpointId>) {
+        self.0[OWNERS + usize::from(block.0)].store(owner.map_or(0, |id| id.0), Ordering::Release);
+    }
+
+    /// Providers keep the daemon's answers about addresses until this number changes.
+    #[inline]
+    pub fn generation(self) -> u64 {
+        self.0[GENERATION].load(Ordering::Acquire)
+    }
+
+    pub fn advance_generation(self) {
+        self.0[GENERATION].fetch_add(1, Ordering::Release);
+    }
+}

@@ -1,0 +1,14 @@
+//! Messages and shared-memory layouts between the provider and the daemon.
+//!
+//! Shared memory is described as words of [`AtomicU64`](std::sync::atomic::AtomicU64), so nothing
+//! here needs unsafe code, and nothing that another process writes can break a Rust invariant.
+
+#![forbid(unsafe_code)]
+
+pub mod admin;
+pub mod counters;
+pub mod device;
+pub mod directory;
+pub mod event;
+pub mod message;
+pub mod version;

@@ -1,0 +1,85 @@
+//! The control protocol.
+//!
+//! A connection is a `SOCK_SEQPACKET` socket. Each side first sends the version stamp; after that
+//! a datagram is one message in Borsh encoding, with its file descriptors attached. The client
+//! sends a [`Request`] and gets exactly one [`Reply`]. What the daemon has to say unasked goes as a
+//! [`Notice`] over a second socket. When a connection closes, all that was made on it is released.
+
+use borsh::{BorshDeserialize, BorshSerialize};
+
+use crate::admin::{AdminReply, AdminRequest};
+use crate::device::{DeviceId, DeviceInfo};
+use crate::directory::{Block, EndpointId};
+
+/// The largest encoded message.
+pub const MAX_MESSAGE: usize = 64 * 1024;
+/// The most file descriptors that one message carries.
+pub const MAX_FDS: usize = 4;
+
+/// Names an open context. The provider chooses it; it is unique on its connection.
+#[derive(
+    Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, BorshSerialize, BorshDeserialize,
+)]
+pub struct ContextId(pub u64);
+
+#[derive(Debug, Clone, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
+pub enum Request {
+    /// Gives [`Reply::Devices`].
+    ListDevices,
+    /// Carries the non-blocking write end of the context's event pipe. Gives [`Reply::Done`] with
+    /// the device's page. Every change that the page does not yet show arrives as an event.
+    OpenContext {
+        context: ContextId,
+        device: DeviceId,
+    },
+    /// Gives [`Reply::Done`], after which the daemon no longer holds the pipe.
+    CloseContext {
+        context: ContextId,
+    },
+    /// Carries the socket for [`Notice`]s, which has no version stamp of its own. Gives
+    /// [`Reply::Done`] with the directory. It comes once, before the requests below.
+    Attach,
+    /// Carries the endpoint's counter page. Gives [`Reply::Done`].
+    AddEndpoint {
+        endpoint: EndpointId,
+    },
+    /// Gives [`Reply::Block`], already entered in the directory.
+    AllocateBlock {
+        endpoint: EndpointId,
+    },
+    /// Carries a link's shared memory and one end of its socket pair, which the daemon hands to
+    /// `to` in a [`Notice::Link`]. Gives [`Reply::Peer`].
+    Link {
+        from: EndpointId,
+        to: EndpointId,
+    },
+    Admin(AdminRequest),
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
+pub enum Reply {
+    Done,
+    /// Any request may get this. `reason` is one line that names the cause and the remedy.
+    Refused {
+        errno: i32,
+        reason: String,
+    },
+    Devices(Vec<DeviceInfo>),
+    Block(Block),
+    Peer(Peer),
+    Admin(AdminReply),
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
+pub enum Notice {
+    /// Carries the two file descriptors of a [`Request::Link`].
+    Link { from: Peer, to: EndpointId },
+}
+
+/// The other end of a link, as the daemon knows it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
+pub struct Peer {
+    pub endpoint: EndpointId,
+    /// Whether both ends run as one user.
+    pub same_user: bool,
+}

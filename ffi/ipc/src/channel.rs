@@ -1,0 +1,138 @@
+//! Messages with file descriptors over a `SOCK_SEQPACKET` socket.
+
+use std::io::{self, IoSlice, IoSliceMut};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+
+use borsh::{BorshDeserialize, BorshSerialize};
+use nix::errno::Errno;
+use nix::sys::socket::{
+    AddressFamily, ControlMessage, ControlMessageOwned, MsgFlags, SockFlag, SockType, recvmsg,
+    sendmsg, socketpair,
+};
+use uhca_control::message::{MAX_FDS, MAX_MESSAGE};
+
+/// The kernel's SCM_MAX_FD. With room for as many, none can arrive unseen and leak.
+const KERNEL_MAX_FDS: usize = 253;
+
+/// One end of a connection. It blocks or not as its socket does, and never raises SIGPIPE.
+#[derive(Debug)]
+pub struct Channel(OwnedFd);
+
+impl Channel {
+    /// Two connected, non-blocking ends.
+    pub fn pair() -> io::Result<(Self, Self)> {
+        let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
+        let (a, b) = socketpair(AddressFamily::Unix, SockType::SeqPacket, None, flags)?;
+        Ok((Self(a), Self(b)))
+    }
+
+    pub fn send(&self, message: &impl BorshSerialize, fds: &[BorrowedFd]) -> io::Result<()> {
+        self.send_with(message, fds, MsgFlags::empty())
+    }
+
+    /// Never blocks, whatever a process that shares the socket has done to its flags.
+    pub fn try_send(&self, message: &impl BorshSerialize, fds: &[BorrowedFd]) -> io::Result<()> {
+        self.send_with(message, fds, MsgFlags::MSG_DONTWAIT)
+    }
+
+    /// The next message and its file descriptors. A closed connection gives `UnexpectedEof`, and
+    /// a message that does not decode gives `InvalidData`.
+    pub fn receive<M: BorshDeserialize>(&self) -> io::Result<(M, Vec<OwnedFd>)> {
+        self.receive_with(MsgFlags::empty())
+    }
+
+    /// As [`Self::receive`], but never blocks.
+    pub fn try_receive<M: BorshDeserialize>(&self) -> io::Result<(M, Vec<OwnedFd>)> {
+        self.receive_with(MsgFlags::MSG_DONTWAIT)
+    }
+
+    fn send_with(
+        &self,
+        message: &impl BorshSerialize,
+        fds: &[BorrowedFd],
+        flags: MsgFlags,
+    ) -> io::Result<()> {
+        let bytes = borsh::to_vec(message)?;
+        if bytes.len() > MAX_MESSAGE {
+            return Err(Errno::EMSGSIZE.into());
+        }
+        let raw: Vec<_> = fds.iter().map(AsRawFd::as_raw_fd).collect();
+        let rights = [ControlMessage::ScmRights(&raw)];
+        let control = if raw.is_empty() { &[][..] } else { &rights };
+        let flags = flags | MsgFlags::MSG_NOSIGNAL;
+        loop {
+            match sendmsg::<()>(self.0.as_raw_fd(), &[IoSlice::new(&bytes)], control, flags, None) {
+                Err(Errno::EINTR) => {}
+                result => return Ok(result.map(drop)?),
+            }
+        }
+    }
+
+    fn receive_with<M: BorshDeserialize>(&self, flags: MsgFlags) -> io::Result<(M, Vec<OwnedFd>)> {
+        let mut bytes = vec![0; MAX_MESSAGE];
+        let mut control = nix::cmsg_space!([i32; KERNEL_MAX_FDS]);
+        let flags = flags | MsgFlags::MSG_CMSG_CLOEXEC;
+        let (len, truncated, fds) = loop {
+            let mut iov = [IoSliceMut::new(&mut bytes)];
+            let got = match recvmsg::<()>(self.0.as_raw_fd(), &mut iov, Some(&mut control), flags) {
+                Err(Errno::EINTR) => continue,
+                result => result?,
+            };
+            // The control data is cut short only when this process can open no more files.
+            let fds = got.cmsgs().map_err(|_| Errno::EMFILE)?.flat_map(take_fds);
+            break (got.bytes, got.flags.contains(MsgFlags::MSG_TRUNC), fds.collect::<Vec<_>>());
+        };
+        if len == 0 {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
+        if truncated || fds.len() > MAX_FDS {
+            return Err(io::Error::new(io::ErrorKind::InvalidData, "the message is too large"));
+        }
+        Ok((borsh::from_slice(&bytes[..len])?, fds))
+    }
+}
+
+#[allow(unsafe_code)]
+fn take_fds(message: ControlMessageOwned) -> Vec<OwnedFd> {
+    let ControlMessageOwned::ScmRights(fds) = message else { return Vec::new() };
+    // SAFETY: the kernel has just opened these for this process, and nothing else knows them.
+    fds.into_iter().map(|fd| unsafe { OwnedFd::from_raw_fd(fd) }).collect()
+}
+
+impl From<OwnedFd> for Channel {
+    fn from(socket: OwnedFd) -> Self {
+        Self(socket)
+    }
+}
+
+impl From<Channel> for OwnedFd {
+    fn from(channel: Channel) -> Self {
+        channel.0
+    }
+}
+
+impl AsFd for Channel {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_message_arrives_with_its_descriptors() {
+        let (a, b) = Channel::pair().unwrap();
+        a.send(&7u32, &[a.as_fd()]).unwrap();
+        let (value, fds) = b.receive::<u32>().unwrap();
+        assert_eq!((value, fds.len()), (7, 1));
+        drop(fds);
+
+        a.send(&7u8, &[]).unwrap();
+        assert_eq!(b.receive::<u32>().unwrap_err().kind(), io::ErrorKind::InvalidData);
+        assert_eq!(b.receive::<u32>().unwrap_err().kind(), io::ErrorKind::WouldBlock);
+        drop(a);
+        assert_eq!(b.receive::<u32>().unwrap_err().kind(), io::ErrorKind::UnexpectedEof);
+    }
+}

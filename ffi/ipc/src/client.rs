@@ -1,0 +1,125 @@
+//! The client's side of a connection to the daemon.
+
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::path::Path;
+
+use nix::errno::Errno;
+use nix::sys::socket::{self, AddressFamily, SockFlag, SockType, sockopt};
+use nix::sys::time::TimeVal;
+use uhca_control::message::{Reply, Request};
+use uhca_control::version::{self, Mismatch};
+
+use crate::channel::Channel;
+use crate::location;
+
+/// How long a daemon may take over one request before it counts as stuck.
+const PATIENCE: TimeVal = TimeVal::new(10, 0);
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("no daemon is running")]
+    NoDaemon,
+    #[error("cannot talk to the daemon: {0}")]
+    Mismatch(#[from] Mismatch),
+    #[error("{reason}")]
+    Refused { errno: i32, reason: String },
+    #[error("the daemon gave an answer that does not fit the request")]
+    Unexpected,
+    #[error("cannot talk to the daemon: {0}")]
+    Io(#[from] io::Error),
+}
+
+impl Error {
+    /// The nearest error number, for the C interface.
+    pub fn errno(&self) -> i32 {
+        match self {
+            Self::NoDaemon => libc::ENODEV,
+            Self::Mismatch(_) | Self::Unexpected => libc::EPROTO,
+            Self::Refused { errno, .. } => *errno,
+            Self::Io(error) => match error.raw_os_error() {
+                Some(errno @ (libc::EMFILE | libc::ENFILE | libc::ENOMEM)) => errno,
+                _ => libc::EIO,
+            },
+        }
+    }
+}
+
+impl From<Errno> for Error {
+    fn from(errno: Errno) -> Self {
+        Self::Io(errno.into())
+    }
+}
+
+/// A blocking connection whose version has been checked.
+#[derive(Debug)]
+pub struct Client {
+    channel: Channel,
+    /// Replies that were given up on, and must not be taken for the answer to a later request.
+    overdue: usize,
+}
+
+impl Client {
+    /// Connects to the daemon whose runtime directory is `dir`.
+    pub fn connect(dir: &Path) -> Result<Self, Error> {
+        let socket =
+            socket::socket(AddressFamily::Unix, SockType::SeqPacket, SockFlag::SOCK_CLOEXEC, None)?;
+        socket::setsockopt(&socket, sockopt::ReceiveTimeout, &PATIENCE)?;
+        socket::setsockopt(&socket, sockopt::SendTimeout, &PATIENCE)?;
+        let connected = location::with_socket_address(dir, |address| {
+            loop {
+                match socket::connect(socket.as_raw_fd(), address) {
+                    Err(Errno::EINTR) => {}
+                    result => return result,
+                }
+            }
+        });
+        match connected {
+            Err(Errno::ENOENT | Errno::ENOTDIR | Errno::ECONNREFUSED) => {
+                return Err(Error::NoDaemon);
+            }
+            result => result?,
+        }
+        let channel = Channel::from(socket);
+        channel.send(&version::STAMP, &[])?;
+        version::check(channel.receive().map_err(explain)?.0)?;
+        Ok(Self { channel, overdue: 0 })
+    }
+
+    /// Sends a request and waits for its reply. A refusal comes back as [`Error::Refused`].
+    pub fn call(
+        &mut self,
+        request: &Request,
+        fds: &[BorrowedFd],
+    ) -> Result<(Reply, Vec<OwnedFd>), Error> {
+        self.channel.send(request, fds).map_err(explain)?;
+        self.overdue += 1;
+        loop {
+            let received = self.channel.receive();
+            if !matches!(&received, Err(error) if error.kind() == io::ErrorKind::WouldBlock) {
+                self.overdue -= 1;
+            }
+            match received.map_err(explain)? {
+                _ if self.overdue > 0 => {}
+                (Reply::Refused { errno, reason }, _) => {
+                    return Err(Error::Refused { errno, reason });
+                }
+                answer => return Ok(answer),
+            }
+        }
+    }
+}
+
+fn explain(error: io::Error) -> io::Error {
+    match error.kind() {
+        io::ErrorKind::WouldBlock => io::Error::new(io::ErrorKind::TimedOut, "it does not answer"),
+        io::ErrorKind::UnexpectedEof => io::Error::new(error.kind(), "it closed the connection"),
+        _ => error,
+    }
+}
+
+impl AsFd for Client {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.channel.as_fd()
+    }
+}

@@ -1,0 +1,10 @@
+//! The sockets and shared memory that carry uhca's control protocol.
+//!
+//! Both the provider and the daemon need them, and neither may depend on the other.
+
+#![deny(unsafe_code)]
+
+pub mod channel;
+pub mod client;
+pub mod location;
+pub mod shared;

@@ -1,0 +1,120 @@
+//! Memory shared between processes.
+//!
+//! It is always a memfd whose size is sealed, so it leaves no file behind, and a peer cannot
+//! truncate it to make this process fault.
+
+#![allow(unsafe_code)]
+
+use std::io;
+use std::num::NonZeroUsize;
+use std::ops::Deref;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::ptr::NonNull;
+use std::sync::atomic::AtomicU64;
+
+use nix::fcntl::{FcntlArg, SealFlag, fcntl};
+use nix::sys::memfd::{MFdFlags, memfd_create};
+use nix::sys::mman::{MapFlags, ProtFlags, mmap, munmap};
+use nix::sys::stat::fstat;
+use uhca_control::version;
+
+/// What the side that did not create a page may do with it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Rights {
+    /// A store through such a mapping faults.
+    Read,
+    ReadWrite,
+}
+
+/// A mapping of shared memory, seen as atomic words. The first one is the version stamp.
+#[derive(Debug)]
+pub struct Page {
+    base: NonNull<AtomicU64>,
+    words: usize,
+}
+
+// SAFETY: the mapping belongs to no thread, and is reached only as atomics.
+unsafe impl Send for Page {}
+// SAFETY: as above.
+unsafe impl Sync for Page {}
+
+impl Page {
+    /// Makes a stamped page, otherwise zero, and the file descriptor to hand to `others`.
+    pub fn create(name: &str, words: usize, others: Rights) -> io::Result<(Self, OwnedFd)> {
+        let fd = memfd_create(name, MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING)?;
+        nix::unistd::ftruncate(&fd, (words * 8) as libc::off_t)?;
+        let page = Self::map(fd.as_fd(), words, Rights::ReadWrite)?;
+        let mut seals = SealFlag::F_SEAL_SHRINK | SealFlag::F_SEAL_GROW | SealFlag::F_SEAL_SEAL;
+        if others == Rights::Read {
+            seals |= SealFlag::from_bits_retain(libc::F_SEAL_FUTURE_WRITE);
+        }
+        fcntl(&fd, FcntlArg::F_ADD_SEALS(seals))?;
+        version::stamp_page(&page);
+        Ok((page, fd))
+    }
+
+    /// Maps a peer's page, once its seals, version and size have been checked.
+    pub fn open(fd: BorrowedFd, words: usize, rights: Rights) -> io::Result<Self> {
+        if fcntl(fd, FcntlArg::F_GET_SEALS)? & libc::F_SEAL_SHRINK == 0 {
+            return Err(io::Error::new(io::ErrorKind::InvalidData, "a shared page is not sealed"));
+        }
+        let found = usize::try_from(fstat(fd)?.st_size / 8).unwrap_or(usize::MAX);
+        let page = Self::map(fd, found.min(words), rights)?;
+        version::check_page(&page, words)
+            .map_err(|mismatch| io::Error::new(io::ErrorKind::InvalidData, mismatch))?;
+        Ok(page)
+    }
+
+    fn map(fd: BorrowedFd, words: usize, rights: Rights) -> io::Result<Self> {
+        let len = NonZeroUsize::new(words * 8).ok_or(io::ErrorKind::InvalidData)?;
+        let protection = match rights {
+            Rights::Read => ProtFlags::PROT_READ,
+            Rights::ReadWrite => ProtFlags::PROT_READ | ProtFlags::PROT_WRITE,
+        };
+        // SAFETY: the kernel chooses the address, so no existing memory is affected.
+        let base = unsafe { mmap(None, len, protection, MapFlags::MAP_SHARED, fd, 0) }?;
+        Ok(Self { base: base.cast(), words })
+    }
+}
+
+impl Deref for Page {
+    type Target = [AtomicU64];
+
+    #[inline]
+    fn deref(&self) -> &[AtomicU64] {
+        // SAFETY: the mapping is page-aligned, lives as long as `self` and lies inside a file that
+        // cannot shrink. Any bits make a valid atomic, and others may change one at any time.
+        unsafe { std::slice::from_raw_parts(self.base.as_ptr(), self.words) }
+    }
+}
+
+impl Drop for Page {
+    fn drop(&mut self) {
+        // SAFETY: this is the mapping that `map` made, and no borrow of it outlives `self`.
+        let _ = unsafe { munmap(self.base.cast(), self.words * 8) };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::Ordering::Relaxed;
+
+    use super::*;
+
+    #[test]
+    fn a_read_only_page_cannot_be_written_or_truncated_by_its_reader() {
+        let (page, fd) = Page::create("test", 4, Rights::Read).unwrap();
+        page[3].store(7, Relaxed);
+        assert_eq!(Page::open(fd.as_fd(), 4, Rights::Read).unwrap()[3].load(Relaxed), 7);
+        assert!(Page::open(fd.as_fd(), 4, Rights::ReadWrite).is_err());
+        assert!(nix::unistd::ftruncate(&fd, 0).is_err());
+    }
+
+    #[test]
+    fn a_page_of_another_version_is_refused_by_name() {
+        let (page, fd) = Page::create("test", 4, Rights::ReadWrite).unwrap();
+        page[0].store(version::STAMP & 0xffff_ffff | 99 << 32, Relaxed);
+        let error = Page::open(fd.as_fd(), 8, Rights::Read).unwrap_err();
+        assert!(error.to_string().contains("protocol version 99"), "{error}");
+    }
+}

@@ -1,0 +1,1 @@
+//! Verbs objects and the InfiniBand transports, without I/O.

@@ -1,0 +1,1 @@
+//! The trait that a device implements, and its back ends.

@@ -1,0 +1,1 @@
+//! The rdma-core provider plugin.
