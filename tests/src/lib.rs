@@ -1,1 +1,41 @@
-//! End-to-end tests of uhca with stock programs.
+//! The harness of the end-to-end tests, which run the built product with stock programs.
+//!
+//! ```no_run
+//! use uhca_tests::Sandbox;
+//!
+//! let Some(sandbox) = Sandbox::isolated(&["ibv_asyncwatch"]) else { return };
+//! sandbox.veth("v0", "v1");
+//! let mut watch = sandbox.run_with(["--netdev", "v0"], ["ibv_asyncwatch"]).spawn();
+//! watch.wait_for("async event FD");
+//! sandbox.ip("link set v1 down");
+//! watch.wait_for("IBV_EVENT_PORT_ERR");
+//! ```
+//!
+//! Everything here panics on failure, with the command and all its output in the message.
+
+#![forbid(unsafe_code)]
+
+mod build;
+mod command;
+mod cores;
+mod host;
+mod namespace;
+mod net;
+mod pair;
+mod process;
+mod procfs;
+mod require;
+mod sandbox;
+mod wait;
+
+pub use build::{built, repository};
+pub use command::Cmd;
+pub use cores::{Cores, all_cores};
+pub use host::Host;
+pub use net::Tap;
+pub use nix::sys::signal::Signal;
+pub use pair::Pair;
+pub use process::{Output, Process};
+pub use require::{have, skip};
+pub use sandbox::Sandbox;
+pub use wait::{DEADLINE, wait_until};
