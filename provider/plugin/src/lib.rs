@@ -1,1 +1,12 @@
-//! The rdma-core provider plugin.
+//! The rdma-core provider plugin: all of uhca that a verbs program calls.
+//!
+//! [`loader`] gets the provider into libibverbs and stands in for the kernel where libibverbs goes
+//! round its providers. [`verbs`] holds the entry points of the ops table.
+
+mod boundary;
+mod events;
+mod fork;
+mod loader;
+mod logging;
+mod session;
+mod verbs;

@@ -1,0 +1,301 @@
+//! The queue behind a context's `async_fd` or a completion channel.
+//!
+//! The program sees the read end of a pipe, so blocking, `O_NONBLOCK`, epoll and signals are the
+//! kernel's doing. The daemon writes its events straight into the pipe. The provider's own events
+//! name objects that may be destroyed before they are read, so they wait in memory and the pipe
+//! holds a token for each. Whoever takes one record out of the pipe gets one event.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, IntoRawFd, OwnedFd, RawFd};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
+
+use nix::errno::Errno;
+use nix::fcntl::{FcntlArg, OFlag, fcntl, open};
+use nix::sys::stat::Mode;
+use nix::unistd::{pipe2, read, write};
+use uhca_control::event::EventRecord;
+use zerocopy::IntoBytes;
+
+use crate::boundary::uncancellable;
+use crate::fork::{Global, Origin, lock};
+
+const TOKEN: EventRecord = EventRecord { element: 0, kind: u32::MAX, sequence: 0 };
+
+/// The queues by the file descriptor that the program holds.
+static QUEUES: Global<BTreeMap<RawFd, Arc<EventQueue>>> = Global::new(BTreeMap::new());
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Event {
+    /// An object's address or a port's number.
+    pub element: u64,
+    pub event_type: u32,
+}
+
+/// Tells a queue from a later one behind the same file descriptor, without holding on to it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct QueueId(u64);
+
+pub struct EventQueue {
+    id: QueueId,
+    origin: Origin,
+    /// The pipe, opened anew for reading and writing: it never blocks, whatever the program does
+    /// to its own end, and there is always a reader, so no SIGPIPE.
+    pipe: OwnedFd,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    /// Each event, and its sequence number if it came from the daemon.
+    waiting: VecDeque<(Event, Option<u32>)>,
+    /// Tokens for which the pipe had no room.
+    owed: usize,
+    /// How many events the program has got for each object.
+    delivered: BTreeMap<u64, u32>,
+    ended: bool,
+}
+
+/// The ends of a new queue's pipe.
+pub struct Ends {
+    reader: OwnedFd,
+    writer: OwnedFd,
+}
+
+impl Ends {
+    /// The non-blocking write end, for the daemon.
+    pub fn writer(&self) -> BorrowedFd<'_> {
+        self.writer.as_fd()
+    }
+}
+
+impl EventQueue {
+    pub fn new() -> Result<(Arc<Self>, Ends), Errno> {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+        let (reader, writer) = pipe2(OFlag::O_CLOEXEC)?;
+        fcntl(&writer, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
+        let path = format!("/proc/thread-self/fd/{}", reader.as_raw_fd());
+        let flags = OFlag::O_RDWR | OFlag::O_NONBLOCK | OFlag::O_CLOEXEC;
+        // Without /proc, tokens cannot be taken back, and readers skip them.
+        let pipe = open(path.as_str(), flags, Mode::empty())
+            .or_else(|_| writer.try_clone().map_err(|_| Errno::EMFILE))?;
+        let id = QueueId(NEXT_ID.fetch_add(1, Ordering::Relaxed));
+        let queue = Self { id, origin: Origin::here(), pipe, state: Mutex::default() };
+        Ok((Arc::new(queue), Ends { reader, writer }))
+    }
+
+    /// Gives up the read end to libibverbs, which will close it.
+    pub fn publish(self: &Arc<Self>, ends: Ends) -> RawFd {
+        let fd = ends.reader.into_raw_fd();
+        QUEUES.with(|queues| queues.insert(fd, self.clone()));
+        fd
+    }
+
+    pub fn behind(fd: RawFd) -> Option<Arc<Self>> {
+        QUEUES.with(|queues| queues.get(&fd).cloned())
+    }
+
+    /// Ends the queue behind `fd`, if there is one, since `fd` is about to be closed.
+    pub fn withdraw(fd: RawFd) {
+        if let Some(queue) = QUEUES.with(|queues| queues.remove(&fd)) {
+            queue.change(|state| state.ended = true);
+        }
+    }
+
+    /// Fails in a forked child, whose reads would take its parent's events.
+    pub fn id(&self) -> Result<QueueId, Errno> {
+        if self.origin.is_inherited() { Err(Errno::EIO) } else { Ok(self.id) }
+    }
+
+    /// Queues an event of the object at `element`. Never blocks.
+    pub fn push(&self, element: u64, event_type: u32) {
+        self.change(|state| {
+            if !state.ended {
+                state.waiting.push_back((Event { element, event_type }, None));
+                state.owed += 1;
+                self.pay(state);
+            }
+        });
+    }
+
+    /// Removes an object's unread events, and returns how many the program has got.
+    pub fn forget(&self, element: u64) -> u32 {
+        self.change(|state| {
+            let before = state.waiting.len();
+            state
+                .waiting
+                .retain(|(event, sequence)| sequence.is_some() || event.element != element);
+            if !state.ended {
+                self.take_back(state, before - state.waiting.len());
+            }
+            state.delivered.remove(&element).unwrap_or(0)
+        })
+        .unwrap_or(0)
+    }
+
+    /// The event that is due for a record just read from the pipe. There is none if the event was
+    /// forgotten in the meantime.
+    pub fn redeem(&self, record: EventRecord) -> Result<Option<Event>, Errno> {
+        self.change(|state| {
+            let outcome = if state.ended { Err(Errno::EIO) } else { Ok(state.next(record)) };
+            if state.ended {
+                // A token always stays in the pipe now, to wake the next reader.
+                state.owed = 1;
+            }
+            self.pay(state);
+            outcome
+        })
+        .unwrap_or(Err(Errno::EIO))
+    }
+
+    /// Does nothing in a forked child, where the lock may be held and the pipe is the parent's.
+    fn change<T>(&self, action: impl FnOnce(&mut State) -> T) -> Option<T> {
+        (!self.origin.is_inherited()).then(|| uncancellable(|| action(&mut lock(&self.state))))
+    }
+
+    fn pay(&self, state: &mut State) {
+        while state.owed > 0 && write(&self.pipe, TOKEN.as_bytes()).is_ok() {
+            state.owed -= 1;
+        }
+    }
+
+    /// Lowers the number of records in the pipe, so that it is readable only while events wait.
+    fn take_back(&self, state: &mut State, count: usize) {
+        let unwritten = count.min(state.owed);
+        state.owed -= unwritten;
+        for _ in unwritten..count {
+            let mut record = TOKEN;
+            if read(&self.pipe, record.as_mut_bytes()) != Ok(size_of::<EventRecord>()) {
+                break;
+            }
+            state.admit(record);
+        }
+    }
+}
+
+impl State {
+    fn admit(&mut self, record: EventRecord) {
+        if record.kind == TOKEN.kind {
+            return;
+        }
+        // The tokens of the provider's waiting events lie behind this record, so it goes ahead of
+        // them, unless nothing could be read after it.
+        let place = if record.element == EventRecord::LAST {
+            self.waiting.len()
+        } else {
+            let earlier = |other: u32| record.sequence.wrapping_sub(other).cast_signed() > 0;
+            let last = self.waiting.iter().rposition(|(_, other)| other.is_some_and(earlier));
+            last.map_or(0, |index| index + 1)
+        };
+        let event = Event { element: record.element, event_type: record.kind };
+        self.waiting.insert(place, (event, Some(record.sequence)));
+    }
+
+    fn next(&mut self, record: EventRecord) -> Option<Event> {
+        self.admit(record);
+        let (mut event, sequence) = self.waiting.pop_front()?;
+        if sequence.is_none() {
+            let count = self.delivered.entry(event.element).or_default();
+            *count = count.wrapping_add(1);
+        } else if event.element == EventRecord::LAST {
+            event.element = 0;
+            self.ended = true;
+        }
+        Some(event)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use uhca_control::event::EventKind;
+
+    use super::*;
+
+    struct Rig(Arc<EventQueue>, Ends);
+
+    impl Rig {
+        fn new() -> Self {
+            let (queue, ends) = EventQueue::new().unwrap();
+            fcntl(&ends.reader, FcntlArg::F_SETFL(OFlag::O_NONBLOCK)).unwrap();
+            Self(queue, ends)
+        }
+
+        fn daemon_sends(&self, element: u64, kind: EventKind, sequence: u32) {
+            let record = EventRecord { element, kind: kind as u32, sequence };
+            write(self.1.writer(), record.as_bytes()).unwrap();
+        }
+
+        fn record(&self) -> Result<EventRecord, Errno> {
+            let mut record = TOKEN;
+            read(&self.1.reader, record.as_mut_bytes()).map(|_| record)
+        }
+
+        /// The elements of all events up to the first error. No record may be without its event.
+        fn drain(&self) -> (Vec<u64>, Errno) {
+            let mut elements = Vec::new();
+            loop {
+                match self.record().and_then(|record| self.0.redeem(record)) {
+                    Ok(event) => elements.push(event.unwrap().element),
+                    Err(errno) => return (elements, errno),
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn events_of_the_daemon_and_the_provider_keep_their_order() {
+        let rig = Rig::new();
+        rig.daemon_sends(1, EventKind::PortErr, 0);
+        rig.0.push(100, 0);
+        rig.daemon_sends(2, EventKind::PortErr, 1);
+        rig.0.push(200, 0);
+        assert_eq!(rig.drain(), (vec![1, 100, 2, 200], Errno::EAGAIN));
+    }
+
+    #[test]
+    fn forgetting_removes_unread_events_and_counts_the_others() {
+        let rig = Rig::new();
+        rig.0.push(100, 0);
+        rig.drain();
+        rig.daemon_sends(1, EventKind::PortErr, 0);
+        [100, 200, 100].into_iter().for_each(|element| rig.0.push(element, 0));
+        assert_eq!((rig.0.forget(100), rig.0.forget(100)), (1, 0));
+        assert_eq!(rig.drain(), (vec![1, 200], Errno::EAGAIN));
+    }
+
+    #[test]
+    fn a_reader_that_is_overtaken_still_gets_the_earlier_event() {
+        let rig = Rig::new();
+        rig.daemon_sends(1, EventKind::PortErr, u32::MAX);
+        rig.daemon_sends(2, EventKind::PortErr, 0);
+        rig.0.push(100, 0);
+        let held = rig.record().unwrap();
+        rig.0.forget(100);
+        assert_eq!(rig.0.redeem(held).unwrap().unwrap().element, 1);
+        assert_eq!(rig.drain(), (vec![2], Errno::EAGAIN));
+
+        rig.0.push(100, 0);
+        let orphan = rig.record().unwrap();
+        rig.0.forget(100);
+        assert_eq!(rig.0.redeem(orphan), Ok(None));
+    }
+
+    #[test]
+    fn more_events_than_the_pipe_holds_all_arrive() {
+        let rig = Rig::new();
+        (0..100_000).for_each(|n| rig.0.push(100 + n % 2, 0));
+        rig.0.forget(101);
+        assert_eq!(rig.drain(), (vec![100; 50_000], Errno::EAGAIN));
+    }
+
+    #[test]
+    fn after_the_last_event_every_read_fails() {
+        let rig = Rig::new();
+        rig.daemon_sends(EventRecord::LAST, EventKind::DeviceFatal, 0);
+        rig.0.push(100, 0);
+        assert_eq!(rig.drain(), (vec![100, 0], Errno::EIO));
+        rig.0.push(200, 0);
+        assert_eq!(rig.0.forget(100), 1);
+        (0..3).for_each(|_| assert_eq!(rig.drain(), (vec![], Errno::EIO)));
+    }
+}

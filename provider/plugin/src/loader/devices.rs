@@ -1,0 +1,183 @@
+//! The devices that this program sees, and the driver that claims them from libibverbs.
+
+use std::ffi::{CStr, c_char, c_int, c_void};
+use std::os::fd::{FromRawFd, IntoRawFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+
+use nix::errno::Errno;
+use nix::fcntl::{OFlag, open};
+use nix::sys::stat::Mode;
+use uhca_control::device::DeviceInfo;
+use uhca_ipc::location;
+use uhca_verbs::*;
+
+use super::library::Libibverbs;
+use crate::boundary::{self, uncancellable};
+use crate::fork::Global;
+use crate::session::{self, Session};
+use crate::verbs::context;
+
+/// Our devices' netlink indexes start far above any that the kernel reaches.
+const FIRST_INDEX: u32 = 0x7f00_0000;
+
+/// The visible devices of the last listing.
+static LISTED: Global<Vec<DeviceInfo>> = Global::new(Vec::new());
+/// The names of all devices ever listed: a program may open one from an earlier list.
+static NAMES: Global<Vec<String>> = Global::new(Vec::new());
+
+#[repr(C)]
+struct Device {
+    verbs: verbs_device,
+    info: DeviceInfo,
+}
+
+/// Asks the daemon for its devices, and returns those that the program sees, in order.
+pub fn refresh() -> Vec<DeviceInfo> {
+    let all = Session::current().and_then(|session| session.devices());
+    let all = all.map_err(session::report).unwrap_or_default();
+    let wanted = std::env::var_os(location::DEVICES_VAR);
+    let visible = select(&all, wanted.as_ref().map(|names| names.to_string_lossy()).as_deref());
+    LISTED.with(|listed| listed.clone_from(&visible));
+    NAMES.with(|names| {
+        names.extend(visible.iter().map(|device| device.name.clone()));
+        names.sort();
+        names.dedup();
+    });
+    visible
+}
+
+fn select(all: &[DeviceInfo], wanted: Option<&str>) -> Vec<DeviceInfo> {
+    let Some(wanted) = wanted else { return all.to_vec() };
+    let mut chosen = Vec::new();
+    for name in wanted.split(',').map(str::trim).filter(|name| !name.is_empty()) {
+        match all.iter().find(|device| device.name == name) {
+            Some(device) if !chosen.contains(device) => chosen.push(device.clone()),
+            Some(_) => {}
+            None => log::warn!("{} names {name:?}, which is no device", location::DEVICES_VAR),
+        }
+    }
+    chosen
+}
+
+pub fn index(device: &DeviceInfo) -> u32 {
+    FIRST_INDEX | device.id.0 & 0xff_ffff
+}
+
+/// Whether `path` is where the device node of one of our devices would be.
+pub fn is_node(path: &CStr) -> bool {
+    let name = path.to_bytes().strip_prefix(b"/dev/infiniband/");
+    // The kernel's nodes are never ours, whatever a device has been called.
+    name.filter(|name| !name.starts_with(b"uverbs"))
+        .is_some_and(|name| NAMES.with(|names| names.iter().any(|ours| ours.as_bytes() == name)))
+}
+
+pub fn register(library: &Libibverbs) {
+    let ops = Box::new(verbs_device_ops {
+        name: c"uhca".as_ptr(),
+        match_min_abi_version: 0,
+        match_max_abi_version: u32::MAX,
+        match_table: &verbs_match_ent::SENTINEL,
+        static_providers: std::ptr::null(),
+        match_device,
+        alloc_context,
+        import_context: None,
+        alloc_device,
+        uninit_device,
+    });
+    // SAFETY: the ops are never freed.
+    unsafe { (library.register_driver)(Box::into_raw(ops)) };
+}
+
+/// Our device that libibverbs has found, in our netlink replies or in the daemon's sysfs tree.
+fn identify(found: &verbs_sysfs_dev) -> Option<DeviceInfo> {
+    let is_named = |field: &[c_char], device: &DeviceInfo| {
+        field.iter().map(|&byte| byte as u8).take_while(|&byte| byte != 0).eq(device.name.bytes())
+    };
+    let is_it = |device: &&DeviceInfo| {
+        // A kernel device differs from ours in that its node is not named after it.
+        is_named(&found.ibdev_name, device) && is_named(&found.sysfs_name, device)
+    };
+    LISTED.with(|listed| listed.iter().find(is_it).cloned())
+}
+
+unsafe extern "C" fn match_device(found: *mut verbs_sysfs_dev) -> bool {
+    // SAFETY: libibverbs passes a device that it has found, and holds its lock.
+    let found = unsafe { &*found };
+    boundary::guard(|| {
+        // Devices that come from sysfs were not preceded by a listing of ours.
+        if found.ibdev_idx == -1 {
+            uncancellable(refresh);
+        }
+        Ok(identify(found).is_some())
+    })
+    .unwrap_or(false)
+}
+
+unsafe extern "C" fn alloc_device(found: *mut verbs_sysfs_dev) -> *mut verbs_device {
+    // SAFETY: as in `match_device`.
+    let found = unsafe { &mut *found };
+    boundary::pointer(|| {
+        let info = identify(found).ok_or(Errno::ENODEV)?;
+        // libibverbs reads P_Keys from files below this path.
+        let path = uncancellable(|| sysfs_path(&info, found.ibdev_path.len()))?;
+        found.ibdev_path.fill(0);
+        for (slot, &byte) in found.ibdev_path.iter_mut().zip(path.as_os_str().as_bytes()) {
+            *slot = byte as c_char;
+        }
+        Ok(Box::into_raw(Box::new(Device { verbs: verbs_device::default(), info })).cast())
+    })
+}
+
+/// The device's directory in the daemon's sysfs tree, by a path of fewer than `room` bytes.
+fn sysfs_path(device: &DeviceInfo, room: usize) -> Result<PathBuf, Errno> {
+    let session = Session::current().map_err(session::report)?;
+    let dir = std::path::absolute(session.dir()).map_err(|error| boundary::errno_of(&error))?;
+    let path = location::sysfs_device(&dir, &device.name);
+    if path.as_os_str().len() < room {
+        return Ok(path);
+    }
+    // It stays open for good, since programs copy the path.
+    let dir = open(&dir, OFlag::O_PATH | OFlag::O_CLOEXEC, Mode::empty())?.into_raw_fd();
+    Ok(location::sysfs_device(format!("/proc/self/fd/{dir}").as_ref(), &device.name))
+}
+
+unsafe extern "C" fn uninit_device(device: *mut verbs_device) {
+    // SAFETY: `alloc_device` made it, and the last reference has gone.
+    drop(unsafe { Box::from_raw(device.cast::<Device>()) });
+}
+
+unsafe extern "C" fn alloc_context(
+    device: *mut ibv_device,
+    cmd_fd: c_int,
+    _private: *mut c_void,
+) -> *mut verbs_context {
+    boundary::pointer(|| {
+        // SAFETY: libibverbs passes a device from `alloc_device`, and hands over an open fd.
+        uncancellable(|| unsafe {
+            context::open(device, &(*device.cast::<Device>()).info, OwnedFd::from_raw_fd(cmd_fd))
+        })
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use uhca_control::device::DeviceId;
+
+    use super::*;
+
+    #[test]
+    fn the_variable_chooses_and_orders_devices() {
+        let all = ["a", "b", "c"].map(|name| DeviceInfo {
+            id: DeviceId(1),
+            name: name.into(),
+            guid: 1,
+            ports: 1,
+        });
+        let names =
+            |wanted| -> Vec<_> { select(&all, wanted).into_iter().map(|d| d.name).collect() };
+        assert_eq!(names(None), ["a", "b", "c"]);
+        assert_eq!(names(Some("c, a,,gone,c")), ["c", "a"]);
+        assert!(names(Some("")).is_empty());
+    }
+}

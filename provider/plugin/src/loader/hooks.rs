@@ -1,0 +1,154 @@
+//! The libc functions that libibverbs calls instead of a provider, rebound in libibverbs alone.
+//!
+//! Each passes on whatever is not ours. A thread may be cancelled inside the real function, which
+//! unwinds its stack. So those are called as `C-unwind`, outside [`boundary::guard`], with no lock
+//! held and no value alive that has a destructor.
+
+use std::ffi::{CStr, c_char, c_int, c_ulong, c_void};
+
+use nix::errno::Errno;
+use uhca_control::event::EventRecord;
+use uhca_verbs::{RDMA_VERBS_IOCTL, ib_uverbs_async_event_desc, ib_uverbs_ioctl_hdr};
+use zerocopy::FromZeros;
+
+use super::elf::Object;
+use super::library::DRIVER_ID;
+use super::{devices, ioctl};
+use crate::boundary::{self, uncancellable};
+use crate::events::{Event, EventQueue, QueueId};
+
+mod real {
+    use super::*;
+
+    unsafe extern "C-unwind" {
+        pub fn open(path: *const c_char, flags: c_int, ...) -> c_int;
+        pub fn read(fd: c_int, buffer: *mut c_void, count: usize) -> isize;
+        pub fn close(fd: c_int) -> c_int;
+        pub safe fn pause() -> c_int;
+    }
+}
+
+const ASYNC_EVENT_SIZE: usize = size_of::<ib_uverbs_async_event_desc>();
+const COMPLETION_EVENT_SIZE: usize = size_of::<u64>();
+
+pub fn install(libibverbs: &Object) -> Result<(), String> {
+    // Which name a function is imported by depends on the glibc that libibverbs was built for.
+    let hooks = [
+        (c"close", close as *const ()),
+        (c"ioctl", ioctl as *const ()),
+        (c"open", open as *const ()),
+        (c"open64", open as *const ()),
+        (c"read", read as *const ()),
+        (c"stat", stat as *const ()),
+        (c"stat64", stat as *const ()),
+        (c"__xstat", xstat as *const ()),
+        (c"__xstat64", xstat as *const ()),
+    ];
+    // SAFETY: each hook has its namesake's signature. On the supported architectures, variadic
+    // integer arguments are passed as fixed ones are.
+    let rebound = unsafe { libibverbs.rebind(&hooks.map(|(name, hook)| (name, hook as usize))) }
+        .map_err(|errno| format!("its imports cannot be rebound: {errno}"))?;
+    let is_rebound = |stem: &&str| rebound.iter().any(|name| name.to_string_lossy().contains(stem));
+    match ["close", "ioctl", "open", "read", "stat"].into_iter().find(|stem| !is_rebound(stem)) {
+        Some(missing) => Err(format!("it does not import `{missing}` by a known name")),
+        None => Ok(()),
+    }
+}
+
+/// Swaps the node of one of our devices for a character device that every system has.
+///
+/// # Safety
+/// `path` must be a C string.
+unsafe fn redirect(path: *const c_char) -> *const c_char {
+    // SAFETY: the caller's promise.
+    if boundary::guard(|| Ok(devices::is_node(unsafe { CStr::from_ptr(path) }))) != Ok(true) {
+        return path;
+    }
+    // A command written to /dev/full fails, where /dev/null would let it seem to succeed.
+    let has_full = nix::sys::stat::stat(c"/dev/full").is_ok();
+    if has_full { c"/dev/full".as_ptr() } else { c"/dev/null".as_ptr() }
+}
+
+unsafe extern "C-unwind" fn open(path: *const c_char, flags: c_int, mode: libc::mode_t) -> c_int {
+    // SAFETY: the arguments are those of a call to `open`.
+    unsafe { real::open(redirect(path), flags, mode) }
+}
+
+unsafe extern "C" fn stat(path: *const c_char, out: *mut libc::stat) -> c_int {
+    // SAFETY: the arguments are those of a call to `stat`.
+    unsafe { libc::stat(redirect(path), out) }
+}
+
+unsafe extern "C" fn xstat(_version: c_int, path: *const c_char, out: *mut libc::stat) -> c_int {
+    // SAFETY: 64-bit systems have only one version of the structure.
+    unsafe { stat(path, out) }
+}
+
+unsafe extern "C-unwind" fn close(fd: c_int) -> c_int {
+    boundary::status(|| {
+        uncancellable(|| EventQueue::withdraw(fd));
+        Ok(())
+    });
+    // SAFETY: the descriptor is the caller's to close.
+    unsafe { real::close(fd) }
+}
+
+unsafe extern "C" fn ioctl(fd: c_int, request: c_ulong, argument: *mut c_void) -> c_int {
+    let header = argument.cast::<ib_uverbs_ioctl_hdr>();
+    // SAFETY: the argument of this request is a command; others go on unchanged.
+    unsafe {
+        if request as u32 != RDMA_VERBS_IOCTL || (*header).driver_id != DRIVER_ID {
+            return libc::ioctl(fd, request, argument);
+        }
+        boundary::guard(|| uncancellable(|| ioctl::serve(fd, header))).map_or(-1, |()| 0)
+    }
+}
+
+unsafe extern "C-unwind" fn read(fd: c_int, buffer: *mut c_void, count: usize) -> isize {
+    let queue = match count {
+        ASYNC_EVENT_SIZE | COMPLETION_EVENT_SIZE => queue_behind(fd),
+        _ => Ok(None),
+    };
+    let queue = match queue {
+        Ok(Some(queue)) => queue,
+        // SAFETY: the arguments are those of a call to `read`.
+        Ok(None) => return unsafe { real::read(fd, buffer, count) },
+        Err(_) => return -1,
+    };
+    loop {
+        let mut record = EventRecord::new_zeroed();
+        // SAFETY: any bytes make a record. They are written whole, so they are read whole.
+        match unsafe { real::read(fd, (&raw mut record).cast(), size_of::<EventRecord>()) } {
+            -1 => return -1,
+            // Another thread has closed the context or channel. A reader of the kernel's files
+            // sleeps on then, and programs count on that: they would go on to use freed memory.
+            0 => return real::pause() as isize,
+            _ => {}
+        }
+        match redeem(fd, queue, record) {
+            Ok(Some(Event { element, event_type })) => {
+                let event = ib_uverbs_async_event_desc { element, event_type, reserved: 0 };
+                // SAFETY: the buffer has `count` bytes. A completion event is the element alone.
+                unsafe { buffer.copy_from((&raw const event).cast(), count) };
+                return count as isize;
+            }
+            Ok(None) => {}
+            Err(_) => return -1,
+        }
+    }
+}
+
+#[inline(never)]
+fn queue_behind(fd: c_int) -> Result<Option<QueueId>, Errno> {
+    boundary::guard(|| uncancellable(|| EventQueue::behind(fd).map(|queue| queue.id()).transpose()))
+}
+
+#[inline(never)]
+fn redeem(fd: c_int, id: QueueId, record: EventRecord) -> Result<Option<Event>, Errno> {
+    boundary::guard(|| {
+        uncancellable(|| {
+            let queue = EventQueue::behind(fd).filter(|queue| queue.id() == Ok(id));
+            queue.ok_or(Errno::EBADF)?.redeem(record)
+        })
+    })
+}

@@ -1,0 +1,91 @@
+//! How the provider gets into a program; docs/loading.md gives the outline.
+//!
+//! There are two ways in. Preloaded, the library's one export is called when libibverbs looks for
+//! devices. As a plain plugin, libibverbs loads it and its constructor runs. Both end in
+//! [`activate`], and neither changes anything unless a daemon answers.
+
+mod devices;
+mod elf;
+mod hooks;
+mod ioctl;
+pub mod library;
+mod netlink;
+mod nldev;
+mod sysfs;
+
+use std::ffi::{c_int, c_void};
+use std::sync::OnceLock;
+
+use self::elf::Object;
+use self::library::Libibverbs;
+use crate::boundary::{self, uncancellable};
+use crate::logging;
+use crate::session::{self, Session};
+
+/// libnl's NLE_FAILURE.
+const NL_FAILURE: c_int = -1;
+
+/// Stands in for libnl's function of this name, which libibverbs calls before every listing.
+///
+/// # Safety
+/// As for libnl's.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn nl_connect(socket: *mut c_void, protocol: c_int) -> c_int {
+    let connect = || {
+        let Some(real) = netlink::real_connect() else { return NL_FAILURE };
+        // SAFETY: the caller's arguments go to the function that they were meant for.
+        let result = unsafe { real(socket, protocol) };
+        let errno = nix::errno::Errno::last();
+        // SAFETY: the socket is the caller's, and valid.
+        if protocol == libc::NETLINK_RDMA && activate() && unsafe { netlink::attach(socket) } {
+            return 0;
+        }
+        errno.set();
+        result
+    };
+    boundary::guard(|| Ok(uncancellable(connect))).unwrap_or(NL_FAILURE)
+}
+
+#[used]
+#[unsafe(link_section = ".init_array")]
+static CONSTRUCTOR: extern "C" fn() = on_load;
+
+/// Runs in every process that preloads the library, so there it only looks at its own file name:
+/// libibverbs always loads a plugin as NAME-rdmavNN.so.
+extern "C" fn on_load() {
+    boundary::status(|| {
+        let own = elf::file_name_at(on_load as *const c_void).unwrap_or_default();
+        if own.contains("-rdmav") && !other_copy_is_preloaded(own) {
+            uncancellable(activate);
+        }
+        Ok(())
+    });
+}
+
+/// Whether, say, a build tree's library is preloaded and this is the installed one. Two copies may
+/// have equal names, but each has a string of its own.
+fn other_copy_is_preloaded(own: &str) -> bool {
+    elf::file_name_at(elf::global_symbol(c"nl_connect"))
+        .is_some_and(|name| name.starts_with("libuhca") && !std::ptr::eq(name, own))
+}
+
+/// Makes the provider known to libibverbs, once. Returns whether it is, and a daemon is there.
+fn activate() -> bool {
+    static ACTIVE: OnceLock<bool> = OnceLock::new();
+    logging::init();
+    let Some(object) = Object::find("libibverbs") else { return false };
+    if Session::current().map_err(session::report).is_err() {
+        return false;
+    }
+    *ACTIVE.get_or_init(|| {
+        let installed = Libibverbs::load(&object).and_then(|library| {
+            hooks::install(&object)?;
+            devices::register(library);
+            Ok(())
+        });
+        let complain = |reason: &String| {
+            logging::complain(format_args!("cannot use {}: {reason}", object.path()));
+        };
+        installed.inspect_err(complain).is_ok()
+    })
+}

@@ -1,0 +1,108 @@
+//! This process's connection to the daemon.
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+
+use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use uhca_control::device::DeviceInfo;
+use uhca_control::message::{Reply, Request};
+use uhca_ipc::client::{Client, Error};
+use uhca_ipc::location;
+
+use crate::boundary::uncancellable;
+use crate::fork::{Global, Origin, lock};
+use crate::logging;
+
+/// Kept for the life of the process, so that an on-demand daemon does not go away between the
+/// listing of a device and its opening.
+static CURRENT: Global<Option<Arc<Session>>> = Global::new(None);
+
+pub struct Session {
+    client: Mutex<Client>,
+    dir: PathBuf,
+    origin: Origin,
+}
+
+impl Session {
+    /// The connection to the daemon that the environment names. It is made on first use, and again
+    /// in a forked child and after the daemon has gone.
+    pub fn current() -> Result<Arc<Self>, Error> {
+        uncancellable(|| {
+            let dir = location::provider_dir().ok_or(Error::NoDaemon)?;
+            loop {
+                let known = CURRENT.with(|current| current.clone());
+                if let Some(session) = known.as_ref().filter(|session| session.serves(&dir)) {
+                    return Ok(session.clone());
+                }
+                let session = Arc::new(Self {
+                    client: Mutex::new(Client::connect(&dir)?),
+                    dir: dir.clone(),
+                    origin: Origin::here(),
+                });
+                // Of two threads that connect at once, the second takes the first one's session.
+                let first = CURRENT.with(|current| {
+                    let first =
+                        current.as_ref().map(Arc::as_ptr) == known.as_ref().map(Arc::as_ptr);
+                    first.then(|| current.replace(session.clone()))
+                });
+                if first.is_some() {
+                    return Ok(session);
+                }
+            }
+        })
+    }
+
+    fn serves(&self, dir: &Path) -> bool {
+        if self.is_inherited() || self.dir != dir {
+            return false;
+        }
+        let client = lock(&self.client);
+        let hung_up =
+            poll(&mut [PollFd::new(client.as_fd(), PollFlags::empty())], PollTimeout::ZERO);
+        hung_up != Ok(1)
+    }
+
+    /// Whether this is the parent's session, seen from a forked child.
+    #[inline]
+    pub fn is_inherited(&self) -> bool {
+        self.origin.is_inherited()
+    }
+
+    /// The daemon's runtime directory.
+    pub fn dir(&self) -> &Path {
+        &self.dir
+    }
+
+    /// Sends a request and waits for its reply. An inherited session sends nothing, and fails.
+    pub fn call(
+        &self,
+        request: &Request,
+        fds: &[BorrowedFd],
+    ) -> Result<(Reply, Vec<OwnedFd>), Error> {
+        if self.is_inherited() {
+            let reason = "a forked child cannot use its parent's context; open the device again";
+            return Err(Error::Refused { errno: libc::EIO, reason: reason.into() });
+        }
+        uncancellable(|| lock(&self.client).call(request, fds))
+    }
+
+    /// All of the daemon's devices.
+    pub fn devices(&self) -> Result<Vec<DeviceInfo>, Error> {
+        match self.call(&Request::ListDevices, &[])?.0 {
+            Reply::Devices(devices) => Ok(devices),
+            _ => Err(Error::Unexpected),
+        }
+    }
+}
+
+/// Tells the user of an error that keeps devices from being used, and gives its number. That no
+/// daemon runs is no such error.
+pub fn report(error: Error) -> Errno {
+    match error {
+        Error::NoDaemon => log::debug!("{error}"),
+        _ => logging::complain(format_args!("{error}")),
+    }
+    Errno::from_raw(error.errno())
+}

@@ -1,0 +1,25 @@
+//! Completion channels. libibverbs makes and ends them without asking the provider, so they are
+//! reached through the loader's stand-ins for `ioctl` and `close`.
+
+use std::os::fd::RawFd;
+use std::sync::Arc;
+
+use nix::errno::Errno;
+use uhca_verbs::ibv_comp_channel;
+
+use crate::events::EventQueue;
+
+/// Makes a channel, and returns the file descriptor for the program.
+pub fn create() -> Result<RawFd, Errno> {
+    let (queue, ends) = EventQueue::new()?;
+    Ok(queue.publish(ends))
+}
+
+/// The queue behind a channel. There is none for null, or for another provider's channel.
+///
+/// # Safety
+/// `channel` must be null or a live channel.
+pub unsafe fn queue(channel: *mut ibv_comp_channel) -> Option<Arc<EventQueue>> {
+    // SAFETY: the caller's promise. The field never changes.
+    (!channel.is_null()).then(|| unsafe { (*channel).fd }).and_then(EventQueue::behind)
+}

@@ -1,0 +1,132 @@
+//! An open device.
+
+use std::collections::BTreeMap;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use nix::errno::Errno;
+use nix::unistd::{SysconfVar, sysconf};
+use uhca_control::device::{DeviceInfo, DevicePage, PortState};
+use uhca_control::message::{ContextId, Request};
+use uhca_ipc::client::Error;
+use uhca_ipc::shared::{Page, Rights};
+use uhca_verbs::{ibv_context, ibv_device, verbs_context};
+
+use crate::boundary::{self, uncancellable};
+use crate::events::{Ends, EventQueue};
+use crate::fork::Global;
+use crate::loader::library::{self, Libibverbs};
+use crate::session::{self, Session};
+
+/// The open contexts by their `cmd_fd`, which is all that an ioctl tells of them.
+static OPEN: Global<BTreeMap<RawFd, Arc<Context>>> = Global::new(BTreeMap::new());
+
+pub struct Context {
+    pub session: Arc<Session>,
+    pub device: DeviceInfo,
+    pub page: Arc<Page>,
+    pub events: Arc<EventQueue>,
+    _registration: Registration,
+}
+
+/// The daemon's knowledge of a context, which ends with this value.
+struct Registration(Arc<Session>, ContextId);
+
+impl Drop for Registration {
+    fn drop(&mut self) {
+        // It fails if the daemon has gone, or in a forked child. Neither leaves anything to do.
+        let _ = self.0.call(&Request::CloseContext { context: self.1 }, &[]);
+    }
+}
+
+impl Context {
+    fn new(listed: &DeviceInfo) -> Result<(Self, Ends), Errno> {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(1);
+        let session = Session::current().map_err(session::report)?;
+        // The daemon may have been replaced since the listing, and number its devices differently.
+        let device = (session.devices().map_err(session::report)?.into_iter())
+            .find(|device| device.name == listed.name && device.guid == listed.guid)
+            .ok_or(Errno::ENODEV)?;
+        let (events, ends) = EventQueue::new()?;
+        let id = ContextId(NEXT_ID.fetch_add(1, Ordering::Relaxed));
+        let registration = Registration(session.clone(), id);
+        let request = Request::OpenContext { context: id, device: device.id };
+        let (_, fds) = session.call(&request, &[ends.writer()]).map_err(session::report)?;
+        let page = fds.first().ok_or(Error::Unexpected).map_err(session::report)?;
+        let page = Page::open(page.as_fd(), DevicePage::words(device.ports), Rights::Read)
+            .map_err(|error| session::report(error.into()))?;
+        let page = Arc::new(page);
+        Ok((Self { session, device, page, events, _registration: registration }, ends))
+    }
+
+    /// # Safety
+    /// `context` must be one of this provider's, and stay open for `'a`.
+    #[inline]
+    pub unsafe fn from_raw<'a>(context: *mut ibv_context) -> &'a Self {
+        // SAFETY: `open` put the pointer there, and `OPEN` keeps its target alive.
+        unsafe { &*library::provider_word(context).read().cast() }
+    }
+
+    pub fn with_cmd_fd(fd: RawFd) -> Option<Arc<Self>> {
+        OPEN.with(|open| open.get(&fd).cloned())
+    }
+
+    /// Fails as the kernel does once the device has been deleted.
+    pub fn check_present(&self) -> Result<(), Errno> {
+        if DevicePage(&self.page).is_removed() { Err(Errno::EIO) } else { Ok(()) }
+    }
+
+    /// The present state of a port, whose number may come straight from the program.
+    pub fn port(&self, number: impl TryInto<u8>) -> Result<PortState, Errno> {
+        self.check_present()?;
+        match number.try_into() {
+            Ok(port @ 1..) if port <= self.device.ports => Ok(DevicePage(&self.page).read(port)),
+            _ => {
+                log::warn!("{} has only ports 1 to {}", self.device.name, self.device.ports);
+                Err(Errno::EINVAL)
+            }
+        }
+    }
+}
+
+/// Opens the device that was listed as `listed`.
+///
+/// # Safety
+/// `device` must be a live device of this provider.
+pub unsafe fn open(
+    device: *mut ibv_device,
+    listed: &DeviceInfo,
+    cmd_fd: OwnedFd,
+) -> Result<*mut verbs_context, Errno> {
+    let library = Libibverbs::get();
+    let (context, ends) = Context::new(listed)?;
+    let context = Arc::new(context);
+    let key = cmd_fd.as_raw_fd();
+    // SAFETY: the device is live, and `ops` gives each op a function of its signature.
+    let (outer, raw) = unsafe { library.new_context(device, cmd_fd, &super::ops()) }?;
+    let cpus = sysconf(SysconfVar::_NPROCESSORS_ONLN).ok().flatten().unwrap_or(1);
+    // SAFETY: the context is new, and no other thread knows it.
+    unsafe {
+        (*raw).async_fd = context.events.publish(ends);
+        (*raw).num_comp_vectors = cpus as i32;
+        library::provider_word(raw).write(Arc::as_ptr(&context).cast());
+    }
+    log::info!("opened {}", context.device.name);
+    OPEN.with(|open| open.insert(key, context));
+    Ok(outer)
+}
+
+pub unsafe extern "C" fn free_context(raw: *mut ibv_context) {
+    boundary::status(|| {
+        uncancellable(|| {
+            // SAFETY: libibverbs passes a context that `open` made, for the last time.
+            let key = unsafe { (*raw).cmd_fd };
+            // The daemon lets go of the event pipe before its read end is closed.
+            drop(OPEN.with(|open| open.remove(&key)));
+            // SAFETY: as above.
+            unsafe { Libibverbs::get().free_context(raw) };
+        });
+        Ok(())
+    });
+}

@@ -1,0 +1,122 @@
+//! What a device and its ports say about themselves.
+
+use std::ffi::{c_char, c_int};
+
+use nix::errno::Errno;
+use uhca_control::device::{DeviceInfo, GID_TABLE_LEN, PortState};
+use uhca_verbs::*;
+
+use super::context::Context;
+use crate::boundary;
+
+/// "uh" behind the bit that marks a locally administered OUI, so it is no vendor's.
+const VENDOR_ID: u32 = 0x02_7568;
+const MAX_MESSAGE_SIZE: u32 = 1 << 31;
+// A port has no signalling rate, but programs size things by it. These say 4X EDR: 100 Gb/s.
+const WIDTH_4X: u8 = 2;
+const SPEED_EDR: u8 = 32;
+
+/// The numeric limits and the capability flags.
+fn limits() -> ibv_device_attr_ex {
+    let orig_attr = ibv_device_attr { max_pkeys: 1, ..Default::default() };
+    ibv_device_attr_ex { orig_attr, ..Default::default() }
+}
+
+fn device_attr(device: &DeviceInfo) -> ibv_device_attr_ex {
+    let mut attr = limits();
+    attr.phys_port_cnt_ex = device.ports.into();
+    attr.device_cap_flags_ex |= u64::from(attr.orig_attr.device_cap_flags);
+    let base = &mut attr.orig_attr;
+    for (slot, byte) in base.fw_ver.iter_mut().zip(env!("CARGO_PKG_VERSION").bytes()) {
+        *slot = byte as c_char;
+    }
+    base.node_guid = device.guid.to_be();
+    base.sys_image_guid = base.node_guid;
+    base.vendor_id = VENDOR_ID;
+    base.vendor_part_id = 1;
+    base.phys_port_cnt = device.ports;
+    attr
+}
+
+pub unsafe extern "C" fn query_device_ex(
+    context: *mut ibv_context,
+    input: *const ibv_query_device_ex_input,
+    out: *mut ibv_device_attr_ex,
+    size: usize,
+) -> c_int {
+    boundary::status(|| {
+        // SAFETY: libibverbs passes an open context, and an input that is null or valid.
+        let (context, input) = unsafe { (Context::from_raw(context), input.as_ref()) };
+        if input.is_some_and(|input| input.comp_mask != 0) || size < size_of::<ibv_device_attr>() {
+            log::warn!("ibv_query_device_ex: unknown comp_mask, or no room for the attributes");
+            return Err(Errno::EINVAL);
+        }
+        context.check_present()?;
+        let attr = device_attr(&context.device);
+        // SAFETY: `out` has `size` bytes. The structure only ever grows at its end.
+        unsafe {
+            out.cast::<u8>().write_bytes(0, size);
+            out.cast::<u8>().copy_from((&raw const attr).cast(), size.min(size_of_val(&attr)));
+        }
+        Ok(())
+    })
+}
+
+pub unsafe extern "C" fn query_port(
+    context: *mut ibv_context,
+    port: u8,
+    out: *mut ibv_port_attr,
+) -> c_int {
+    boundary::status(|| {
+        // SAFETY: libibverbs passes an open context.
+        let state = unsafe { Context::from_raw(context) }.port(port)?;
+        // SAFETY: libibverbs passes a zeroed structure of its own release. That may be shorter
+        // than this build's, so only fields that every release has are written, one by one.
+        unsafe {
+            (*out).state = state.state.into();
+            (*out).phys_state = state.phys_state;
+            (*out).max_mtu = IBV_MTU_4096;
+            (*out).active_mtu = state.active_mtu.into();
+            (*out).gid_tbl_len = GID_TABLE_LEN as c_int;
+            (*out).pkey_tbl_len = 1;
+            (*out).port_cap_flags = IBV_PORT_IP_BASED_GIDS;
+            (*out).max_msg_sz = MAX_MESSAGE_SIZE;
+            (*out).max_vl_num = 1;
+            (*out).active_width = WIDTH_4X;
+            (*out).active_speed = SPEED_EDR;
+            (*out).link_layer = IBV_LINK_LAYER_ETHERNET as u8;
+            (*out).flags = IB_UVERBS_QPF_GRH_REQUIRED as u8;
+        }
+        Ok(())
+    })
+}
+
+/// One slot of a port's GID table, with the kernel's errors.
+pub fn gid_entry(context: &Context, port: u64, index: u64) -> Result<ibv_gid_entry, Errno> {
+    let state = context.port(port)?;
+    if index >= GID_TABLE_LEN as u64 {
+        return Err(Errno::EINVAL);
+    }
+    entry(&state, port as u8, index as usize).ok_or(Errno::ENODATA)
+}
+
+/// The GIDs of all ports.
+pub fn gid_table(context: &Context) -> Result<Vec<ibv_gid_entry>, Errno> {
+    let mut entries = Vec::new();
+    for port in 1..=context.device.ports {
+        let state = context.port(port)?;
+        entries.extend((0..GID_TABLE_LEN).filter_map(|index| entry(&state, port, index)));
+    }
+    Ok(entries)
+}
+
+fn entry(state: &PortState, port: u8, index: usize) -> Option<ibv_gid_entry> {
+    let raw = state.gids[index];
+    (raw != [0; 16]).then_some(ibv_gid_entry {
+        gid: ibv_gid { raw },
+        gid_index: index as u32,
+        port_num: port.into(),
+        gid_type: IBV_GID_TYPE_ROCE_V2,
+        ndev_ifindex: state.ifindex,
+    })
+}
