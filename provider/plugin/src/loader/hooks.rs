@@ -2,7 +2,8 @@
 //!
 //! Each passes on whatever is not ours. A thread may be cancelled inside the real function, which
 //! unwinds its stack. So those are called as `C-unwind`, outside [`boundary::guard`], with no lock
-//! held and no value alive that has a destructor.
+//! held and no value alive that has a destructor. The guarded parts are never inlined, which keeps
+//! landing pads out of the frames that are unwound.
 
 use std::ffi::{CStr, c_char, c_int, c_ulong, c_void};
 
@@ -59,6 +60,7 @@ pub fn install(libibverbs: &Object) -> Result<(), String> {
 ///
 /// # Safety
 /// `path` must be a C string.
+#[inline(never)]
 unsafe fn redirect(path: *const c_char) -> *const c_char {
     // SAFETY: the caller's promise.
     if boundary::guard(|| Ok(devices::is_node(unsafe { CStr::from_ptr(path) }))) != Ok(true) {
@@ -85,10 +87,7 @@ unsafe extern "C" fn xstat(_version: c_int, path: *const c_char, out: *mut libc:
 }
 
 unsafe extern "C-unwind" fn close(fd: c_int) -> c_int {
-    boundary::status(|| {
-        uncancellable(|| EventQueue::withdraw(fd));
-        Ok(())
-    });
+    withdraw(fd);
     // SAFETY: the descriptor is the caller's to close.
     unsafe { real::close(fd) }
 }
@@ -136,6 +135,14 @@ unsafe extern "C-unwind" fn read(fd: c_int, buffer: *mut c_void, count: usize) -
             Err(_) => return -1,
         }
     }
+}
+
+#[inline(never)]
+fn withdraw(fd: c_int) {
+    boundary::status(|| {
+        uncancellable(|| EventQueue::withdraw(fd));
+        Ok(())
+    });
 }
 
 #[inline(never)]
