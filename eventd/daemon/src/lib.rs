@@ -1,1 +1,23 @@
-//! The daemon that owns devices, ports and QP numbers.
+//! The daemon that owns devices, ports and QP numbers. It is never on the data path.
+//!
+//! One thread runs one event loop, and never waits for a client.
+
+#![deny(unsafe_code)]
+
+mod admin;
+mod blocks;
+mod connection;
+mod device;
+mod devices;
+mod endpoints;
+mod identity;
+mod process;
+mod refusal;
+mod requests;
+mod runtime_dir;
+mod server;
+mod sysfs;
+mod watch;
+
+pub use runtime_dir::{AlreadyRunning, running_pid};
+pub use server::{Daemon, Mode};

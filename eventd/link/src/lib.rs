@@ -1,1 +1,12 @@
 //! Netlink in, port state and events out.
+//!
+//! [`source::Source`] turns rtnetlink into snapshots of netdevs, [`port::Port`] turns snapshots
+//! into a port's state and events, and [`queue::EventQueue`] carries events to one consumer.
+
+#![forbid(unsafe_code)]
+
+pub mod netdev;
+pub mod port;
+pub mod queue;
+mod rtnetlink;
+pub mod source;

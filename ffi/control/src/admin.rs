@@ -1,13 +1,65 @@
 //! What the `uhca` command asks of the daemon.
+//!
+//! A reply has to fit one message, so a listing asks for one device at a time.
 
 use borsh::{BorshDeserialize, BorshSerialize};
 
+use crate::device::DeviceInfo;
+
 #[derive(Debug, Clone, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
 pub enum AdminRequest {
+    /// Gives [`AdminReply::Done`]. The connection closes once another daemon can start.
     Stop,
+    /// Makes sure of a device on each of `netdevs`, or of some device if none is named. Gives
+    /// [`AdminReply::Prepared`].
+    Prepare { netdevs: Vec<String>, lease: Lease },
+    /// Gives [`AdminReply::Done`]. The device has one port for each netdev.
+    AddDevice { name: String, netdevs: Vec<String> },
+    /// Gives [`AdminReply::Done`].
+    DeleteDevice { name: String },
+    /// Gives [`AdminReply::Device`].
+    DescribeDevice { name: String },
+    /// Holds a port down, or lets it follow its link again. Gives [`AdminReply::Done`].
+    HoldPort { name: String, port: u8, held: bool },
+}
+
+/// How long an on-demand daemon has to stay.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
+pub enum Lease {
+    /// While the asking process lives, whatever program it goes on to execute.
+    Process,
+    UntilStopped,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
 pub enum AdminReply {
-    Stopping,
+    Done,
+    Prepared {
+        /// The devices on the netdevs that were named, in their order.
+        devices: Vec<String>,
+        /// The daemon cannot watch the process, so the lease lasts only as long as the connection.
+        keep_connection: bool,
+    },
+    Device(DeviceReport),
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
+pub struct DeviceReport {
+    pub info: DeviceInfo,
+    /// Made by [`AdminRequest::Prepare`], not by hand.
+    pub automatic: bool,
+    pub ports: Vec<PortReport>,
+}
+
+/// A port, with its numbers as in [`PortState`](crate::device::PortState).
+#[derive(Debug, Clone, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
+pub struct PortReport {
+    pub netdev: String,
+    pub ifindex: u32,
+    pub state: u8,
+    pub phys_state: u8,
+    pub active_mtu: u8,
+    pub held: bool,
+    /// The slots in use, each with its index.
+    pub gids: Vec<(u16, [u8; 16])>,
 }

@@ -1,12 +1,15 @@
 //! Where a daemon is found, and what its runtime directory holds.
 
 use std::os::fd::AsRawFd;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use nix::errno::Errno;
 use nix::fcntl::{OFlag, open};
-use nix::sys::socket::UnixAddr;
+use nix::sys::socket::{self, AddressFamily, SockFlag, SockType, UnixAddr};
 use nix::sys::stat::Mode;
+use nix::unistd::geteuid;
 
 /// Names the daemon's directory outright, for the `uhca` command and the provider alike.
 pub const RUNTIME_DIR_VAR: &str = "UHCA_RUNTIME_DIR";
@@ -18,6 +21,126 @@ pub const DEVICES_VAR: &str = "UHCA_DEVICES";
 
 /// The control socket's name in the runtime directory.
 pub const SOCKET: &str = "control";
+/// The file on which the daemon holds a POSIX write lock. That never changes, so any release can
+/// find the process of any other.
+pub const LOCK: &str = "uhca.lock";
+/// A symbolic link whose target is the [`network_namespace`] of the daemon.
+pub const NAMESPACE_LINK: &str = "uhca.netns";
+/// The runtime directory of the system's daemon.
+pub const SYSTEM_DIR: &str = "/run/uhca";
+
+/// A daemon's runtime directory, and how it was chosen.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Location {
+    /// An absolute path.
+    pub dir: PathBuf,
+    pub origin: Origin,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Origin {
+    /// [`RUNTIME_DIR_VAR`] names it.
+    Named,
+    System,
+    /// It is for this user and network namespace. Anyone could have made a directory of that name,
+    /// so it must pass [`check_private`] before each use.
+    Private,
+}
+
+impl Location {
+    /// The directory that [`RUNTIME_DIR_VAR`] names, if it is set.
+    pub fn named() -> io::Result<Option<Self>> {
+        let dir = variable(RUNTIME_DIR_VAR).map(std::path::absolute).transpose()?;
+        Ok(dir.map(|dir| Self { dir, origin: Origin::Named }))
+    }
+
+    /// Where the caller's daemon runs, or is to run.
+    pub fn find() -> io::Result<Self> {
+        if let Some(named) = Self::named()? {
+            return Ok(named);
+        }
+        let namespace = network_namespace()?;
+        if runs_in(Path::new(SYSTEM_DIR), &namespace) {
+            return Ok(Self { dir: SYSTEM_DIR.into(), origin: Origin::System });
+        }
+        // A daemon keeps its namespace alive, so the number is not reused while it runs.
+        let number: String =
+            namespace.to_string_lossy().chars().filter(char::is_ascii_digit).collect();
+        Ok(Self { dir: user_dir(&format!("net{number}")), origin: Origin::Private })
+    }
+
+    /// Fails if the directory is missing, or may be someone else's trap.
+    pub fn check(&self) -> io::Result<()> {
+        match self.origin {
+            Origin::Private => check_private(&self.dir),
+            Origin::Named | Origin::System => Ok(()),
+        }
+    }
+}
+
+/// The name of the calling thread's network namespace, such as `net:[4026531840]`.
+pub fn network_namespace() -> io::Result<PathBuf> {
+    fs::read_link("/proc/thread-self/ns/net").or_else(|_| fs::read_link("/proc/self/ns/net"))
+}
+
+/// Whether a daemon of that network namespace listens in `dir`.
+fn runs_in(dir: &Path, namespace: &Path) -> bool {
+    let knock = |address: &UnixAddr| {
+        let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
+        let socket = socket::socket(AddressFamily::Unix, SockType::SeqPacket, flags, None)?;
+        socket::connect(socket.as_raw_fd(), address)
+    };
+    fs::read_link(dir.join(NAMESPACE_LINK)).is_ok_and(|theirs| theirs == namespace)
+        && matches!(with_socket_address(dir, knock), Ok(()) | Err(Errno::EAGAIN))
+}
+
+/// The path of one of this user's own directories. It depends on no variable, so that a login
+/// shell, a cron job and an MPI launcher all arrive at the same one.
+pub fn user_dir(purpose: &str) -> PathBuf {
+    let uid = geteuid().as_raw();
+    let map = fs::read_to_string("/proc/self/uid_map").unwrap_or_default();
+    format!("/tmp/uhca-{}-{purpose}", outer_uid(uid, &map).unwrap_or(uid)).into()
+}
+
+/// Every user is root in a user namespace of their own; the number outside tells them apart.
+fn outer_uid(uid: u32, uid_map: &str) -> Option<u32> {
+    uid_map.lines().find_map(|line| {
+        let mut fields = line.split_whitespace().map(|field| field.parse::<u32>().ok());
+        let (inside, outside, count) = (fields.next()??, fields.next()??, fields.next()??);
+        outside.checked_add(uid.checked_sub(inside).filter(|&offset| offset < count)?)
+    })
+}
+
+/// Makes `dir` for this user alone, unless it exists, and checks it.
+pub fn create_private(dir: &Path) -> io::Result<()> {
+    match fs::DirBuilder::new().mode(0o700).create(dir) {
+        Err(error) if error.kind() != io::ErrorKind::AlreadyExists => Err(error),
+        _ => check_private(dir),
+    }
+}
+
+/// Fails unless `dir` is a directory of this user that nobody else can enter.
+pub fn check_private(dir: &Path) -> io::Result<()> {
+    let status = fs::symlink_metadata(dir)?;
+    let fault = if !status.is_dir() {
+        "it is not a directory"
+    } else if status.uid() != geteuid().as_raw() {
+        "it belongs to another user"
+    } else if status.mode() & 0o077 != 0 {
+        "it is open to other users"
+    } else {
+        return Ok(());
+    };
+    Err(io::Error::new(io::ErrorKind::PermissionDenied, fault))
+}
+
+/// A variable that is set and not empty. A setuid program must not trust its caller's.
+fn variable(name: &str) -> Option<PathBuf> {
+    #[allow(unsafe_code)]
+    // SAFETY: getauxval only reads what the kernel passed to this process at its start.
+    let privileged = unsafe { libc::getauxval(libc::AT_SECURE) } != 0;
+    std::env::var_os(name).filter(|value| !privileged && !value.is_empty()).map(PathBuf::from)
+}
 
 /// The stand-in for /sys in the runtime directory.
 pub fn sysfs_root(dir: &Path) -> PathBuf {
@@ -31,7 +154,8 @@ pub fn sysfs_device(dir: &Path, name: &str) -> PathBuf {
 
 /// The runtime directory of the daemon that the provider in this process uses.
 pub fn provider_dir() -> Option<PathBuf> {
-    [DAEMON_DIR_VAR, RUNTIME_DIR_VAR].into_iter().find_map(std::env::var_os).map(PathBuf::from)
+    variable(DAEMON_DIR_VAR)
+        .or_else(|| Location::find().ok().filter(|found| found.check().is_ok()).map(|it| it.dir))
 }
 
 /// Calls `action` with the address of the control socket, however long the directory's path is.
@@ -46,5 +170,48 @@ pub fn with_socket_address<T>(
             action(&UnixAddr::new(format!("/proc/self/fd/{}/{SOCKET}", dir.as_raw_fd()).as_str())?)
         }
         address => action(&address?),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::{PermissionsExt, symlink};
+
+    use super::*;
+
+    #[test]
+    fn a_user_namespace_does_not_hide_the_user() {
+        assert_eq!(outer_uid(1000, "         0          0 4294967295\n"), Some(1000));
+        let container = "0 1000 1\n1 100000 65536\n";
+        assert_eq!(outer_uid(0, container), Some(1000));
+        assert_eq!(outer_uid(33, container), Some(100_032));
+        assert_eq!(outer_uid(65537, container), None);
+    }
+
+    #[test]
+    fn a_private_directory_is_neither_a_link_nor_open_to_others() {
+        let scratch = tempfile::tempdir().unwrap();
+        let (dir, link) = (scratch.path().join("dir"), scratch.path().join("link"));
+        create_private(&dir).unwrap();
+        create_private(&dir).unwrap();
+        symlink(&dir, &link).unwrap();
+        assert_eq!(create_private(&link).unwrap_err().to_string(), "it is not a directory");
+        fs::set_permissions(&dir, fs::Permissions::from_mode(0o770)).unwrap();
+        assert_eq!(create_private(&dir).unwrap_err().to_string(), "it is open to other users");
+    }
+
+    #[test]
+    fn a_daemon_counts_only_while_it_listens_and_in_its_own_namespace() {
+        let scratch = tempfile::tempdir().unwrap();
+        let (dir, ours) = (scratch.path(), Path::new("net:[1]"));
+        symlink(ours, dir.join(NAMESPACE_LINK)).unwrap();
+        let listener =
+            socket::socket(AddressFamily::Unix, SockType::SeqPacket, SockFlag::empty(), None)
+                .unwrap();
+        with_socket_address(dir, |address| socket::bind(listener.as_raw_fd(), address)).unwrap();
+        assert!(!runs_in(dir, ours));
+        socket::listen(&listener, socket::Backlog::MAXCONN).unwrap();
+        assert!(runs_in(dir, ours));
+        assert!(!runs_in(dir, Path::new("net:[2]")));
     }
 }

@@ -1,0 +1,149 @@
+//! Finds, starts and stops the daemon.
+
+use std::io::ErrorKind;
+use std::os::fd::AsFd;
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::signal::{Signal, kill};
+use uhca_control::admin::{AdminReply, AdminRequest};
+use uhca_control::device::DeviceInfo;
+use uhca_control::message::{Reply, Request};
+use uhca_daemon::running_pid;
+use uhca_ipc::client::{Client, Error};
+use uhca_ipc::location::{Location, Origin, RUNTIME_DIR_VAR};
+
+use crate::install;
+
+/// How long a daemon may take to start or to end.
+const PATIENCE: Duration = Duration::from_secs(10);
+const PAUSE: Duration = Duration::from_millis(5);
+
+/// A connection to the daemon. An on-demand daemon does not leave while there is one.
+pub struct Daemon {
+    pub client: Client,
+    pub location: Location,
+}
+
+impl Daemon {
+    /// Connects to the daemon, if one runs.
+    pub fn running() -> Result<Option<Self>> {
+        Self::connect(&locate()?)
+    }
+
+    /// Connects to the daemon, starting one if need be.
+    pub fn started() -> Result<Self> {
+        let location = locate()?;
+        let deadline = Instant::now() + PATIENCE;
+        let mut pause = Duration::ZERO;
+        loop {
+            if let Some(daemon) = Self::connect(&location)? {
+                return Ok(daemon);
+            }
+            ensure!(
+                Instant::now() < deadline,
+                "the daemon in {:?} does not answer; run `uhca stop` and try again",
+                location.dir
+            );
+            // Of several that start at once, one gets the directory and the rest end quietly.
+            if running_pid(&location.dir).is_none() {
+                spawn(&location)?;
+            }
+            std::thread::sleep(std::mem::replace(&mut pause, PAUSE));
+        }
+    }
+
+    pub fn ask(&mut self, request: AdminRequest) -> Result<AdminReply, Error> {
+        match self.client.call(&Request::Admin(request), &[])?.0 {
+            Reply::Admin(reply) => Ok(reply),
+            _ => Err(Error::Unexpected),
+        }
+    }
+
+    pub fn devices(&mut self) -> Result<Vec<DeviceInfo>, Error> {
+        match self.client.call(&Request::ListDevices, &[])?.0 {
+            Reply::Devices(devices) => Ok(devices),
+            _ => Err(Error::Unexpected),
+        }
+    }
+
+    fn connect(location: &Location) -> Result<Option<Self>> {
+        use ErrorKind::*;
+        let connected = location.check().map_err(Error::Io);
+        match connected.and_then(|()| Client::connect(&location.dir)) {
+            Ok(client) => Ok(Some(Self { client, location: location.clone() })),
+            Err(Error::NoDaemon) => Ok(None),
+            Err(Error::Io(error)) => match error.kind() {
+                // An idle daemon was just leaving.
+                NotFound | UnexpectedEof | ConnectionReset | BrokenPipe => Ok(None),
+                TimedOut | WouldBlock => Err(Error::Io(error).into()),
+                _ => bail!(
+                    "cannot use the runtime directory {:?}: {error}; \
+                     set {RUNTIME_DIR_VAR} to a directory of your own",
+                    location.dir
+                ),
+            },
+            Err(error) => Err(error.into()),
+        }
+    }
+}
+
+/// Returns once the daemon is gone. It is no error if there is none.
+pub fn stop() -> Result<()> {
+    let location = locate()?;
+    match Daemon::connect(&location) {
+        Ok(Some(mut daemon)) => {
+            daemon.ask(AdminRequest::Stop)?;
+            let mut closed = [PollFd::new(daemon.client.as_fd(), PollFlags::POLLIN)];
+            let ready = poll(&mut closed, PollTimeout::try_from(PATIENCE)?)?;
+            ensure!(ready > 0, "the daemon agreed to stop, but still runs");
+            Ok(())
+        }
+        // A daemon of another release, or one whose socket is gone, still heeds a signal.
+        Ok(None) => terminate(&location).unwrap_or(Ok(())),
+        Err(error) if error.is::<Error>() => terminate(&location).unwrap_or(Err(error)),
+        Err(error) => Err(error),
+    }
+}
+
+/// Gives `None` if no process holds the directory.
+fn terminate(location: &Location) -> Option<Result<()>> {
+    location.check().ok()?;
+    let pid = running_pid(&location.dir)?;
+    let sent = kill(pid, Signal::SIGTERM);
+    let deadline = Instant::now() + PATIENCE;
+    while running_pid(&location.dir) == Some(pid) {
+        if sent.is_err() || Instant::now() > deadline {
+            return Some(Err(anyhow!("cannot stop the daemon; end process {pid} by hand")));
+        }
+        std::thread::sleep(PAUSE);
+    }
+    Some(Ok(()))
+}
+
+fn locate() -> Result<Location> {
+    Location::find().map_err(|error| {
+        anyhow!("cannot find the runtime directory: {error}; mount /proc, or set {RUNTIME_DIR_VAR}")
+    })
+}
+
+/// Starts a daemon, and waits until it is ready or has given way to another.
+fn spawn(location: &Location) -> Result<()> {
+    let program = install::daemon()?;
+    let mut command = Command::new(&program);
+    command.arg("--on-demand").env_clear().stdin(Stdio::null()).stdout(Stdio::null());
+    if location.origin == Origin::Named {
+        command.env(RUNTIME_DIR_VAR, &location.dir);
+    }
+    // `output` would fail for a caller that ignores SIGCHLD, and the status says nothing.
+    let mut child = (command.stderr(Stdio::piped()).spawn())
+        .with_context(|| format!("cannot start {program:?}"))?;
+    let complaint = child.stderr.take().map(std::io::read_to_string).transpose()?;
+    let _ = child.wait();
+    match complaint.as_deref().and_then(|text| text.lines().find(|line| !line.is_empty())) {
+        Some(line) => bail!("{line}"),
+        None => Ok(()),
+    }
+}

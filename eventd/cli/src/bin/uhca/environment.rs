@@ -1,0 +1,102 @@
+//! The environment in which a program finds uhca's devices, and `uhca env`.
+
+use std::collections::BTreeMap;
+use std::env;
+use std::ffi::{OsStr, OsString};
+use std::os::fd::AsFd;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use nix::fcntl::{FcntlArg, FdFlag, fcntl};
+use uhca_control::admin::{AdminReply, AdminRequest, Lease};
+use uhca_ipc::client::Error;
+use uhca_ipc::location::{DAEMON_DIR_VAR, DEVICES_VAR};
+
+use crate::args::Selection;
+use crate::daemon::Daemon;
+use crate::{install, output};
+
+const PRELOAD_VAR: &str = "LD_PRELOAD";
+
+/// The variables to set, and (with no value) to unset.
+pub type Variables = BTreeMap<&'static str, Option<OsString>>;
+
+/// Makes sure of the daemon and the devices. Keep the connection until the program is executed.
+pub fn prepare(selection: &Selection, lease: Lease) -> Result<(Variables, Daemon)> {
+    let library = install::preloadable_library()?;
+    let mut daemon = Daemon::started()?;
+    let request = AdminRequest::Prepare { netdevs: selection.netdevs.clone(), lease };
+    let AdminReply::Prepared { devices, keep_connection } = daemon.ask(request)? else {
+        return Err(Error::Unexpected.into());
+    };
+    if keep_connection {
+        fcntl(daemon.client.as_fd(), FcntlArg::F_SETFD(FdFlag::empty()))?;
+    }
+    let dir = daemon.location.dir.as_os_str();
+    let preload = preload_list(&env::var_os(PRELOAD_VAR).unwrap_or_default(), &library);
+    let mut variables =
+        Variables::from([(PRELOAD_VAR, Some(preload)), (DAEMON_DIR_VAR, Some(dir.to_owned()))]);
+    if !devices.is_empty() {
+        variables.insert(DEVICES_VAR, Some(devices.join(",").into()));
+    } else if env::var_os(DAEMON_DIR_VAR).is_some_and(|outer| outer != dir) {
+        // The names that an outer `uhca run` chose are another daemon's.
+        variables.insert(DEVICES_VAR, None);
+    }
+    Ok((variables, daemon))
+}
+
+pub fn print(selection: &Selection, json: bool, plain: bool) -> Result<()> {
+    let (variables, _) = prepare(selection, Lease::UntilStopped)?;
+    if json {
+        let mut object = BTreeMap::new();
+        for (name, value) in &variables {
+            let text = value.as_ref().map(|value| {
+                value.to_str().with_context(|| format!("{name} is not UTF-8; leave out --json"))
+            });
+            object.insert(name, text.transpose()?);
+        }
+        return output::json(&object);
+    }
+    let mut text = Vec::new();
+    for (name, value) in &variables {
+        let name_bytes = name.as_bytes();
+        text.extend(match (value.as_deref().map(OsStr::as_bytes), plain) {
+            (Some(value), false) => [b"export ", name_bytes, b"=", &quote(value), b"\n"].concat(),
+            (None, false) => [b"unset ", name_bytes, b"\n"].concat(),
+            (Some(value), true) => {
+                ensure!(!value.contains(&b'\n'), "{name} holds a line break; leave out --plain");
+                [name_bytes, b"=", value, b"\n"].concat()
+            }
+            (None, true) => continue,
+        });
+    }
+    output::bytes(&text)
+}
+
+/// Ours goes last, since a sanitizer's runtime has to be first, and replaces any other copy.
+fn preload_list(current: &OsStr, library: &Path) -> OsString {
+    let is_ours = |entry: &[u8]| Path::new(OsStr::from_bytes(entry)).ends_with(install::LIBRARY);
+    let entries = current.as_bytes().split(|byte| b" :".contains(byte));
+    let mut entries: Vec<_> = entries.filter(|it| !it.is_empty() && !is_ours(it)).collect();
+    entries.push(library.as_os_str().as_bytes());
+    OsString::from_vec(entries.join(&b':'))
+}
+
+/// One word for a POSIX shell.
+fn quote(value: &[u8]) -> Vec<u8> {
+    let parts: Vec<_> = value.split(|&byte| byte == b'\'').collect();
+    [b"'", &parts.join(&b"'\\''"[..])[..], b"'"].concat()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn other_preloads_stay_and_ours_appears_once() {
+        let list = |current| preload_list(OsStr::new(current), Path::new("/new/libuhca.so"));
+        assert_eq!(list(""), "/new/libuhca.so");
+        assert_eq!(list("a.so /old/libuhca.so::/b.so"), "a.so:/b.so:/new/libuhca.so");
+    }
+}

@@ -1,1 +1,0 @@
-//! An RDMA adapter in user space.

@@ -1,0 +1,98 @@
+//! The requests of the `uhca` command.
+
+use std::os::fd::AsFd;
+
+use nix::errno::Errno;
+use uhca_control::admin::{AdminReply, AdminRequest, Lease};
+
+use crate::connection::ConnectionId;
+use crate::process;
+use crate::refusal::{Refusal, Result};
+use crate::server::Daemon;
+use crate::watch::Wake;
+
+/// The netdev of the device that is made when there is none.
+const DEFAULT_NETDEV: &str = "lo";
+
+impl Daemon {
+    pub(crate) fn administer(
+        &mut self,
+        id: ConnectionId,
+        request: AdminRequest,
+    ) -> Result<AdminReply> {
+        // A netdev that the caller has just made must be known.
+        self.follow_links();
+        match request {
+            AdminRequest::Prepare { netdevs, lease } => return self.prepare(id, &netdevs, lease),
+            AdminRequest::DescribeDevice { name } => {
+                let device = self.devices.find(&name)?;
+                self.refresh(device);
+                return Ok(AdminReply::Device(self.devices.get_mut(device)?.report()));
+            }
+            AdminRequest::Stop => {
+                self.require_admin(id, "stop it")?;
+                self.stopping = true;
+            }
+            AdminRequest::AddDevice { name, netdevs } => {
+                self.require_admin(id, "add a device")?;
+                self.devices.add(Some(&name), &netdevs)?;
+            }
+            AdminRequest::DeleteDevice { name } => {
+                self.require_admin(id, "delete a device")?;
+                self.devices.delete(self.devices.find(&name)?);
+            }
+            AdminRequest::HoldPort { name, port, held } => {
+                self.require_admin(id, "change a port")?;
+                let device = self.devices.find(&name)?;
+                self.refresh(device);
+                self.devices.hold(device, port, held)?;
+            }
+        }
+        Ok(AdminReply::Done)
+    }
+
+    fn require_admin(&mut self, id: ConnectionId, action: &str) -> Result<()> {
+        if self.connection(id).user.is_admin() {
+            return Ok(());
+        }
+        let reason = format!("only root and the daemon's own user may {action}");
+        Err(Refusal::new(Errno::EPERM, reason))
+    }
+
+    fn prepare(
+        &mut self,
+        id: ConnectionId,
+        netdevs: &[String],
+        lease: Lease,
+    ) -> Result<AdminReply> {
+        // All are checked first, so that a mistyped name leaves nothing behind.
+        for netdev in netdevs {
+            if self.devices.on_netdev(netdev).is_none() {
+                self.devices.netdev(netdev)?;
+                self.require_admin(id, &format!("add a device on {netdev:?}"))?;
+            }
+        }
+        if netdevs.is_empty() && self.devices.iter().next().is_none() {
+            self.devices.add(None, &[DEFAULT_NETDEV.to_owned()])?;
+        }
+        let mut devices = Vec::new();
+        for netdev in netdevs {
+            let name = match self.devices.on_netdev(netdev) {
+                Some(device) => device.info.name.clone(),
+                None => self.devices.add(None, std::slice::from_ref(netdev))?.info.name.clone(),
+            };
+            if !devices.contains(&name) {
+                devices.push(name);
+            }
+        }
+        self.stays_when_idle |= lease == Lease::UntilStopped;
+        let keep_connection = !self.stays_when_idle && self.lease_to_process(id).is_none();
+        Ok(AdminReply::Prepared { devices, keep_connection })
+    }
+
+    fn lease_to_process(&mut self, id: ConnectionId) -> Option<()> {
+        let pidfd = process::peer_pidfd(&self.connection(id).channel.as_fd())?;
+        self.leases.insert(id, self.watcher.watch(pidfd, Wake::LeaseEnded(id)).ok()?);
+        Some(())
+    }
+}

@@ -1,0 +1,95 @@
+//! Who receives packets for which QP numbers.
+
+use std::collections::HashMap;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use nix::errno::Errno;
+use uhca_control::counters::CounterPage;
+use uhca_control::directory::{Block, Directory, EndpointId};
+use uhca_ipc::shared::{Page, Rights};
+
+use crate::blocks::FreeBlocks;
+use crate::connection::ConnectionId;
+use crate::refusal::{Refusal, Result};
+
+/// An endpoint is of no use without a block, so there need be no more endpoints than blocks.
+const MAX_ENDPOINTS: usize = Block::COUNT;
+
+struct Endpoint {
+    owner: ConnectionId,
+    blocks: Vec<Block>,
+    counters: Page,
+}
+
+pub struct Endpoints {
+    all: HashMap<EndpointId, Endpoint>,
+    free: FreeBlocks,
+    directory: Page,
+    directory_fd: OwnedFd,
+}
+
+impl Endpoints {
+    pub fn new() -> io::Result<Self> {
+        let (directory, directory_fd) =
+            Page::create("uhca-directory", Directory::WORDS, Rights::Read)?;
+        Ok(Self { all: HashMap::new(), free: FreeBlocks::new(), directory, directory_fd })
+    }
+
+    pub fn directory(&self) -> Directory<'_> {
+        Directory(&self.directory)
+    }
+
+    pub fn directory_fd(&self) -> BorrowedFd<'_> {
+        self.directory_fd.as_fd()
+    }
+
+    pub fn add(&mut self, owner: ConnectionId, id: EndpointId, counters: BorrowedFd) -> Result<()> {
+        if id.0 == 0 || self.all.contains_key(&id) {
+            return Err(Refusal::new(Errno::EEXIST, "that endpoint number is taken"));
+        }
+        if self.all.len() >= MAX_ENDPOINTS {
+            let reason = format!("all {MAX_ENDPOINTS} endpoints are in use; end some programs");
+            return Err(Refusal::new(Errno::ENOSPC, reason));
+        }
+        let counters = Page::open(counters, CounterPage::WORDS, Rights::Read)
+            .map_err(Refusal::failed("map the counter page"))?;
+        self.all.insert(id, Endpoint { owner, blocks: Vec::new(), counters });
+        Ok(())
+    }
+
+    pub fn owner(&self, id: EndpointId) -> Option<ConnectionId> {
+        self.all.get(&id).map(|endpoint| endpoint.owner)
+    }
+
+    pub fn check_owner(&self, asker: ConnectionId, id: EndpointId) -> Result<()> {
+        if self.owner(id) == Some(asker) { Ok(()) } else { Err(not_yours()) }
+    }
+
+    pub fn allocate_block(&mut self, asker: ConnectionId, id: EndpointId) -> Result<Block> {
+        let endpoint =
+            self.all.get_mut(&id).filter(|it| it.owner == asker).ok_or_else(not_yours)?;
+        let block = self.free.take().ok_or_else(|| {
+            Refusal::new(Errno::ENOSPC, "all QP numbers are in use; end some programs")
+        })?;
+        endpoint.blocks.push(block);
+        Directory(&self.directory).set_owner(block, Some(id));
+        Ok(block)
+    }
+
+    /// Frees all that a connection had.
+    pub fn release(&mut self, owner: ConnectionId) {
+        for (id, endpoint) in self.all.extract_if(|_, endpoint| endpoint.owner == owner) {
+            let ports = CounterPage(&endpoint.counters).rows();
+            tracing::debug!("endpoint {:x} is gone; it used {} ports", id.0, ports.count());
+            for block in endpoint.blocks {
+                Directory(&self.directory).set_owner(block, None);
+                self.free.give_back(block);
+            }
+        }
+    }
+}
+
+fn not_yours() -> Refusal {
+    Refusal::new(Errno::EPERM, "that endpoint was not added on this connection")
+}

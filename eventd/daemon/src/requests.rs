@@ -1,0 +1,175 @@
+//! The daemon's side of the control protocol.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::FileTypeExt;
+
+use nix::errno::Errno;
+use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use uhca_control::device::DeviceId;
+use uhca_control::directory::EndpointId;
+use uhca_control::message::{ContextId, Notice, Peer, Reply, Request};
+use uhca_control::version;
+use uhca_ipc::channel::Channel;
+use uhca_link::queue::EventQueue;
+
+use crate::connection::{Connection, ConnectionId, Notices};
+use crate::refusal::{Refusal, Result};
+use crate::server::Daemon;
+use crate::watch::Wake;
+
+/// Requests of one client that are served before the others get a turn.
+const TURN: usize = 16;
+const MAX_CONTEXTS: usize = 65_536;
+
+/// A reply, and the page that goes with it.
+type Answer = (Reply, Option<OwnedFd>);
+
+impl Daemon {
+    /// Answers the requests that wait. An error means that the connection is over.
+    pub(crate) fn serve(&mut self, id: ConnectionId) -> io::Result<()> {
+        for _ in 0..TURN {
+            let answer = match receive(self.connection(id)) {
+                Ok((request, fds)) => self.answer(id, request, fds),
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(()),
+                Err(error) if error.raw_os_error() == Some(libc::EMFILE) => {
+                    Err(Refusal::failed("open more files")(error))
+                }
+                Err(error) => return Err(error),
+            };
+            self.publish_changes();
+            let (reply, page) = answer.unwrap_or_else(|refusal| (refusal.into(), None));
+            // The socket is full only if the client has stopped reading its replies.
+            let page = page.as_ref().map(AsFd::as_fd);
+            self.connection(id).channel.try_send(&reply, page.as_slice())?;
+        }
+        self.connection(id).channel.rearm()
+    }
+
+    pub(crate) fn connection(&mut self, id: ConnectionId) -> &mut Connection {
+        self.connections.get_mut(&id).expect("a connection outlives the registration of its socket")
+    }
+
+    /// Brings a device up to date with every link change that was made before now.
+    pub(crate) fn refresh(&mut self, device: DeviceId) {
+        if let Err(error) = self.devices.ask_about(device) {
+            tracing::warn!("cannot ask for the state of a link: {error}");
+        }
+        self.follow_links();
+    }
+
+    fn answer(&mut self, id: ConnectionId, request: Request, fds: Vec<OwnedFd>) -> Result<Answer> {
+        let reply = match request {
+            Request::ListDevices => {
+                Reply::Devices(self.devices.iter().map(|device| device.info.clone()).collect())
+            }
+            Request::OpenContext { context, device } => {
+                let [pipe] = exactly(fds)?;
+                return Ok((Reply::Done, Some(self.open_context(id, context, device, pipe)?)));
+            }
+            Request::CloseContext { context } => {
+                let unknown = || Refusal::new(Errno::ENOENT, "that context is not open");
+                let device = self.connection(id).contexts.remove(&context).ok_or_else(unknown)?;
+                self.devices.close_context(device, (id, context));
+                Reply::Done
+            }
+            Request::Attach => {
+                let [socket] = exactly(fds)?;
+                return Ok((Reply::Done, Some(self.attach(id, socket)?)));
+            }
+            Request::AddEndpoint { endpoint } => {
+                let [counters] = exactly(fds)?;
+                if self.connection(id).notices.is_none() {
+                    return Err(Refusal::new(Errno::EPROTO, "the connection is not attached"));
+                }
+                self.endpoints.add(id, endpoint, counters.as_fd())?;
+                Reply::Done
+            }
+            Request::AllocateBlock { endpoint } => {
+                Reply::Block(self.endpoints.allocate_block(id, endpoint)?)
+            }
+            Request::Link { from, to } => Reply::Peer(self.link(id, from, to, exactly(fds)?)?),
+            Request::Admin(request) => Reply::Admin(self.administer(id, request)?),
+        };
+        Ok((reply, None))
+    }
+
+    fn open_context(
+        &mut self,
+        id: ConnectionId,
+        context: ContextId,
+        device: DeviceId,
+        pipe: OwnedFd,
+    ) -> Result<OwnedFd> {
+        let open = &self.connection(id).contexts;
+        if open.contains_key(&context) {
+            return Err(Refusal::new(Errno::EEXIST, "that context is open already"));
+        }
+        if open.len() >= MAX_CONTEXTS {
+            let reason = format!("a process can open {MAX_CONTEXTS} contexts; close some");
+            return Err(Refusal::new(Errno::EMFILE, reason));
+        }
+        let pipe = File::from(pipe);
+        if !pipe.metadata().is_ok_and(|status| status.file_type().is_fifo()) {
+            return Err(Refusal::new(Errno::EINVAL, "events need a pipe"));
+        }
+        fcntl(&pipe, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))
+            .map_err(Refusal::failed("use the pipe"))?;
+        let pipe = (self.watcher.watch(pipe, Wake::RoomForEvents(device, id, context)))
+            .map_err(Refusal::failed("watch the pipe"))?;
+        // Before the context joins, so that it hears of nothing that happened before it opened.
+        self.refresh(device);
+        let opened = self.devices.get_mut(device)?;
+        let page =
+            opened.page_fd().try_clone_to_owned().map_err(Refusal::failed("share a page"))?;
+        opened.contexts.insert((id, context), EventQueue::new(pipe));
+        self.connection(id).contexts.insert(context, device);
+        Ok(page)
+    }
+
+    fn attach(&mut self, id: ConnectionId, socket: OwnedFd) -> Result<OwnedFd> {
+        if self.connection(id).notices.is_some() {
+            return Err(Refusal::new(Errno::EEXIST, "the connection is attached already"));
+        }
+        let page = (self.endpoints.directory_fd().try_clone_to_owned())
+            .map_err(Refusal::failed("share a page"))?;
+        let channel = (self.watcher.watch(Channel::from(socket), Wake::RoomForNotices(id)))
+            .map_err(Refusal::failed("watch the socket for notices"))?;
+        self.connection(id).notices = Some(Notices::new(channel));
+        Ok(page)
+    }
+
+    fn link(
+        &mut self,
+        id: ConnectionId,
+        from: EndpointId,
+        to: EndpointId,
+        fds: [OwnedFd; 2],
+    ) -> Result<Peer> {
+        self.endpoints.check_owner(id, from)?;
+        let user = self.connection(id).user;
+        let gone = || Refusal::new(Errno::ENOENT, "the peer has gone");
+        let peer = self.connection(self.endpoints.owner(to).ok_or_else(gone)?);
+        let same_user = user.is_same_as(peer.user);
+        let notice = Notice::Link { from: Peer { endpoint: from, same_user }, to };
+        peer.notices.as_mut().ok_or_else(gone)?.send(notice, fds.into())?;
+        Ok(Peer { endpoint: to, same_user })
+    }
+}
+
+fn receive(connection: &mut Connection) -> io::Result<(Request, Vec<OwnedFd>)> {
+    if !connection.greeted {
+        let (stamp, _) = connection.channel.try_receive()?;
+        version::check(stamp).map_err(io::Error::other)?;
+        connection.greeted = true;
+    }
+    connection.channel.try_receive()
+}
+
+fn exactly<const N: usize>(fds: Vec<OwnedFd>) -> Result<[OwnedFd; N]> {
+    fds.try_into().map_err(|fds: Vec<_>| {
+        let reason = format!("the request carries {} file descriptors, not {N}", fds.len());
+        Refusal::new(Errno::EINVAL, reason)
+    })
+}

@@ -1,0 +1,212 @@
+//! The event loop.
+
+use std::collections::HashMap;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixListener;
+use std::time::{Duration, Instant};
+
+use anyhow::Context;
+use mio::{Events, Poll};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::sys::signal::{SigSet, Signal};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
+use uhca_ipc::location::{Location, RUNTIME_DIR_VAR};
+use uhca_link::port::Port;
+use uhca_link::source::Source;
+
+use crate::connection::{Connection, ConnectionId};
+use crate::devices::Devices;
+use crate::endpoints::Endpoints;
+use crate::runtime_dir::{AlreadyRunning, RuntimeDir};
+use crate::sysfs::Sysfs;
+use crate::watch::{Wake, Watched, Watcher};
+
+/// How long an on-demand daemon stays idle, so that a script's commands share one.
+const LINGER: Duration = Duration::from_secs(2);
+/// How soon to try again what failed for want of files or memory.
+const RETRY: Duration = Duration::from_millis(100);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Mode {
+    /// For one user; ends by itself when it is not needed.
+    OnDemand,
+    /// For one user; stays until it is stopped.
+    User,
+    /// For all users; stays until it is stopped.
+    System,
+}
+
+pub struct Daemon {
+    /// Dropped first: a client that sees its connection close can start the next daemon at once.
+    _dir: RuntimeDir,
+    poll: Poll,
+    listener: Watched<UnixListener>,
+    _signals: Watched<SignalFd>,
+    next_connection: u64,
+    retry_at: Option<Instant>,
+    pub(crate) watcher: Watcher,
+    pub(crate) connections: HashMap<ConnectionId, Connection>,
+    /// The processes of `uhca run`, by the connection that they once had.
+    pub(crate) leases: HashMap<ConnectionId, Watched<OwnedFd>>,
+    pub(crate) devices: Devices,
+    pub(crate) endpoints: Endpoints,
+    pub(crate) stays_when_idle: bool,
+    pub(crate) stopping: bool,
+}
+
+impl Daemon {
+    /// Claims the directory and listens there. Fails with [`AlreadyRunning`] if it is taken.
+    ///
+    /// Blocks the signals that end the daemon, so call it on the thread that will [`Self::run`].
+    pub fn start(location: &Location, mode: Mode) -> anyhow::Result<Self> {
+        // Every context and every connection costs files.
+        let (_, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
+        if let Err(error) = setrlimit(Resource::RLIMIT_NOFILE, hard, hard) {
+            tracing::warn!("cannot raise the limit on open files: {error}");
+        }
+        let poll = Poll::new()?;
+        let watcher = Watcher::new(poll.registry().try_clone()?);
+        let signals = SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT]);
+        signals.thread_block()?;
+        let signals = SignalFd::with_flags(&signals, SfdFlags::SFD_CLOEXEC)?;
+
+        let unusable = |error| {
+            anyhow::anyhow!(
+                "cannot use the runtime directory {:?}: {error}; \
+                 set {RUNTIME_DIR_VAR} to a directory of your own",
+                location.dir
+            )
+        };
+        let shared = mode == Mode::System;
+        let dir = RuntimeDir::claim(location, shared).map_err(unusable)?;
+        let dir = dir.ok_or_else(|| AlreadyRunning(location.dir.clone()))?;
+        let source = Source::open().context("cannot list the network interfaces by rtnetlink")?;
+        let sysfs = Sysfs::create(&location.dir).map_err(unusable)?;
+        let listener = dir.listen(shared).map_err(unusable)?;
+        tracing::info!("listening in {:?}", location.dir);
+        Ok(Self {
+            _dir: dir,
+            poll,
+            listener: watcher.watch(listener, Wake::Listener)?,
+            _signals: watcher.watch(signals, Wake::Signal)?,
+            next_connection: 0,
+            retry_at: None,
+            connections: HashMap::new(),
+            leases: HashMap::new(),
+            devices: Devices::new(watcher.watch(source, Wake::Netlink)?, sysfs),
+            endpoints: Endpoints::new()?,
+            watcher,
+            stays_when_idle: mode != Mode::OnDemand,
+            stopping: false,
+        })
+    }
+
+    /// Serves until it is stopped, or no longer needed.
+    pub fn run(mut self) -> anyhow::Result<()> {
+        let mut events = Events::with_capacity(256);
+        let mut leave_at = None;
+        while !self.stopping {
+            let now = Instant::now();
+            leave_at = self.is_idle().then(|| leave_at.unwrap_or(now + LINGER));
+            if leave_at.is_some_and(|time| time <= now) {
+                break;
+            }
+            let deadline = leave_at.into_iter().chain(self.retry_at).min();
+            match self.poll.poll(&mut events, deadline.map(|time| time - now)) {
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
+                result => result.context("cannot wait for events")?,
+            }
+            for event in &events {
+                if let Some(wake) = self.watcher.meaning(event.token()) {
+                    self.handle(wake);
+                }
+            }
+            if self.retry_at.take_if(|time| *time <= Instant::now()).is_some() {
+                self.handle(Wake::Netlink);
+                self.handle(Wake::Listener);
+            }
+        }
+        tracing::info!("stopping");
+        Ok(())
+    }
+
+    fn is_idle(&self) -> bool {
+        let by_hand =
+            || self.devices.iter().any(|it| !it.automatic || it.ports().iter().any(Port::is_held));
+        !self.stays_when_idle && self.connections.is_empty() && self.leases.is_empty() && !by_hand()
+    }
+
+    fn handle(&mut self, wake: Wake) {
+        match wake {
+            Wake::Signal => self.stopping = true,
+            Wake::Netlink => self.follow_links(),
+            Wake::Listener => self.accept(),
+            Wake::Request(id) => {
+                if let Err(error) = self.serve(id) {
+                    tracing::debug!("connection {} ends: {error}", id.0);
+                    self.disconnect(id);
+                }
+            }
+            Wake::ClientDied(id) => self.disconnect(id),
+            Wake::LeaseEnded(id) => drop(self.leases.remove(&id)),
+            Wake::RoomForNotices(id) => {
+                let notices = self.connections.get_mut(&id).and_then(|it| it.notices.as_mut());
+                if let Some(Err(error)) = notices.map(|notices| notices.flush()) {
+                    tracing::debug!("connection {} misses notices: {error}", id.0);
+                }
+            }
+            Wake::RoomForEvents(device, id, context) => {
+                if let Some(queue) = self.devices.queue(device, (id, context)) {
+                    queue.flush();
+                }
+            }
+        }
+    }
+
+    pub(crate) fn follow_links(&mut self) {
+        if let Err(error) = self.devices.follow_links() {
+            self.retry_later("follow the network interfaces", &error);
+        }
+        self.publish_changes();
+    }
+
+    /// Tells providers that what they remember about addresses may be out of date.
+    pub(crate) fn publish_changes(&mut self) {
+        if self.devices.take_changed() {
+            self.endpoints.directory().advance_generation();
+        }
+    }
+
+    fn accept(&mut self) {
+        loop {
+            let socket = match self.listener.accept() {
+                Ok((socket, _)) => socket,
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return,
+                Err(error) => return self.retry_later("accept a connection", &error),
+            };
+            let id = ConnectionId(self.next_connection);
+            self.next_connection += 1;
+            match Connection::new(id, socket.into(), &self.watcher) {
+                Ok(connection) => drop(self.connections.insert(id, connection)),
+                Err(error) => tracing::debug!("connection {} fails: {error}", id.0),
+            }
+        }
+    }
+
+    /// No new readiness will be signalled for what was left undone, so a timer has to.
+    fn retry_later(&mut self, action: &str, error: &io::Error) {
+        tracing::warn!("cannot {action}: {error}");
+        self.retry_at.get_or_insert(Instant::now() + RETRY);
+    }
+
+    fn disconnect(&mut self, id: ConnectionId) {
+        let Some(connection) = self.connections.remove(&id) else { return };
+        for (&context, &device) in &connection.contexts {
+            self.devices.close_context(device, (id, context));
+        }
+        if connection.notices.is_some() {
+            self.endpoints.release(id);
+        }
+    }
+}

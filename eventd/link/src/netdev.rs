@@ -1,0 +1,91 @@
+//! What is known of the network interfaces.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+
+/// A network interface at one moment.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Netdev {
+    pub ifindex: u32,
+    pub name: String,
+    pub mac: Vec<u8>,
+    pub mtu: u32,
+    /// IFF_UP.
+    pub admin_up: bool,
+    /// IFF_LOWER_UP: running, and with carrier.
+    pub lower_up: bool,
+    pub addresses: Vec<Address>,
+}
+
+/// An interface can have one IPv4 address several times, with different prefixes.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Address {
+    pub ip: IpAddr,
+    pub prefix_len: u8,
+}
+
+/// News of one interface.
+#[derive(Debug, Clone, Copy)]
+pub enum Change<'a> {
+    /// It is new, or may have changed.
+    Present(&'a Netdev),
+    /// The one with this index was deleted, or left the namespace.
+    Gone(u32),
+}
+
+/// What one rtnetlink message says.
+#[derive(Debug)]
+pub(crate) enum Update {
+    /// All but the addresses.
+    Link(Netdev),
+    LinkGone(u32),
+    Address(u32, Address),
+    AddressGone(u32, Address),
+}
+
+/// The interfaces of a network namespace.
+#[derive(Debug, Default)]
+pub struct Netdevs(BTreeMap<u32, Netdev>);
+
+impl Netdevs {
+    pub fn by_name(&self, name: &str) -> Option<&Netdev> {
+        self.0.values().find(|netdev| netdev.name == name)
+    }
+
+    pub(crate) fn apply(&mut self, update: Update) -> Option<Change<'_>> {
+        let netdev = match update {
+            Update::Link(link) => {
+                let netdev = self.0.entry(link.ifindex).or_default();
+                *netdev = Netdev { addresses: std::mem::take(&mut netdev.addresses), ..link };
+                netdev
+            }
+            Update::LinkGone(ifindex) => {
+                return self.0.remove(&ifindex).map(|_| Change::Gone(ifindex));
+            }
+            Update::Address(ifindex, address) => {
+                let netdev = self.0.get_mut(&ifindex)?;
+                if !netdev.addresses.contains(&address) {
+                    netdev.addresses.push(address);
+                }
+                netdev
+            }
+            Update::AddressGone(ifindex, address) => {
+                let netdev = self.0.get_mut(&ifindex)?;
+                netdev.addresses.retain(|other| *other != address);
+                netdev
+            }
+        };
+        Some(Change::Present(netdev))
+    }
+
+    /// Takes over a fresh dump. Losses are reported first, which frees their names.
+    pub(crate) fn replace(&mut self, fresh: Self, report: &mut impl FnMut(Change)) {
+        let old = std::mem::replace(self, fresh);
+        old.0
+            .into_keys()
+            .filter(|i| !self.0.contains_key(i))
+            .map(Change::Gone)
+            .for_each(&mut *report);
+        self.0.values().map(Change::Present).for_each(report);
+    }
+}

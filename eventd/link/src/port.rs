@@ -1,0 +1,149 @@
+//! The state of a port that follows a netdev. No I/O: changes go in, events come out.
+
+use std::net::IpAddr;
+
+use uhca_control::device::PortState;
+use uhca_control::event::EventKind;
+
+use crate::netdev::{Change, Netdev};
+
+/// The most that surrounds a payload: IPv6, UDP, BTH, XRCETH, AtomicETH and ICRC. The kernel
+/// counts the same, so both arrive at one MTU for one link.
+const ROCE_HEADERS: u32 = 40 + 8 + 12 + 4 + 28 + 4;
+const NO_GID: [u8; 16] = [0; 16];
+
+/// Why an event happened.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Cause {
+    /// The netdev was set up or down.
+    Admin,
+    Carrier,
+    /// The port was held down, or let go.
+    Held,
+    /// The netdev went away, or came back.
+    Removed,
+    Address,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Event {
+    pub kind: EventKind,
+    pub cause: Cause,
+}
+
+#[derive(Debug)]
+pub struct Port {
+    /// The netdev as last seen. Once it is gone only its name is left, with index 0.
+    netdev: Netdev,
+    held: bool,
+    state: PortState,
+}
+
+impl Port {
+    pub fn new(netdev: &Netdev) -> Self {
+        let mut port = Self { netdev: netdev.clone(), held: false, state: PortState::default() };
+        port.settle(Cause::Admin);
+        port
+    }
+
+    pub fn state(&self) -> &PortState {
+        &self.state
+    }
+
+    /// The name of the netdev that the port follows, or waits for.
+    pub fn netdev_name(&self) -> &str {
+        &self.netdev.name
+    }
+
+    pub fn is_held(&self) -> bool {
+        self.held
+    }
+
+    /// The slots of the GID table that are in use.
+    pub fn gids(&self) -> impl Iterator<Item = (u16, [u8; 16])> {
+        (0..).zip(self.state.gids).filter(|(_, gid)| *gid != NO_GID)
+    }
+
+    /// Takes in news of any netdev. Gives the events, or `None` if it concerns another port.
+    pub fn observe(&mut self, change: Change) -> Option<Vec<Event>> {
+        let old = &self.netdev;
+        let (netdev, cause) = match change {
+            Change::Present(new) if new.ifindex == old.ifindex => {
+                let admin = new.admin_up != old.admin_up;
+                (new.clone(), if admin { Cause::Admin } else { Cause::Carrier })
+            }
+            Change::Present(new) if old.ifindex == 0 && new.name == old.name => {
+                (new.clone(), Cause::Removed)
+            }
+            Change::Gone(ifindex) if ifindex == old.ifindex => (
+                Netdev { name: old.name.clone(), mtu: old.mtu, ..Netdev::default() },
+                Cause::Removed,
+            ),
+            _ => return None,
+        };
+        self.netdev = netdev;
+        Some(self.settle(cause))
+    }
+
+    pub fn set_held(&mut self, held: bool) -> Vec<Event> {
+        self.held = held;
+        self.settle(Cause::Held)
+    }
+
+    /// Derives the state afresh. Events come only from differences, so none is ever doubled.
+    fn settle(&mut self, cause: Cause) -> Vec<Event> {
+        let Netdev { ifindex, mtu, admin_up, lower_up, .. } = self.netdev;
+        let (state, phys_state) = match (self.held, lower_up, admin_up) {
+            (false, true, _) => (PortState::ACTIVE, PortState::LINK_UP),
+            (false, false, true) => (PortState::DOWN, PortState::POLLING),
+            _ => (PortState::DOWN, PortState::DISABLED),
+        };
+        let mut events = Vec::new();
+        if state != self.state.state {
+            let active = state == PortState::ACTIVE;
+            let kind = if active { EventKind::PortActive } else { EventKind::PortErr };
+            events.push(Event { kind, cause });
+        }
+        if self.settle_gids() {
+            let cause = if cause == Cause::Removed { cause } else { Cause::Address };
+            events.push(Event { kind: EventKind::GidChange, cause });
+        }
+        let active_mtu = active_mtu(mtu);
+        self.state = PortState { ifindex, state, phys_state, active_mtu, ..self.state };
+        events
+    }
+
+    /// QPs refer to GIDs by index, so an entry never moves. New ones take the lowest free slots,
+    /// IPv4 first. Tells whether the table changed.
+    fn settle_gids(&mut self) -> bool {
+        let mut ips: Vec<_> = self.netdev.addresses.iter().map(|address| address.ip).collect();
+        ips.sort_by_key(IpAddr::is_ipv6);
+        let wanted: Vec<_> = ips.into_iter().map(gid).collect();
+        let (table, mut changed) = (&mut self.state.gids, false);
+        for slot in table.iter_mut().filter(|slot| **slot != NO_GID && !wanted.contains(slot)) {
+            (*slot, changed) = (NO_GID, true);
+        }
+        for gid in wanted {
+            let Some(free) = table.iter().position(|slot| *slot == NO_GID) else { break };
+            if !table.contains(&gid) {
+                (table[free], changed) = (gid, true);
+            }
+        }
+        changed
+    }
+}
+
+fn gid(ip: IpAddr) -> [u8; 16] {
+    match ip {
+        IpAddr::V4(ip) => ip.to_ipv6_mapped().octets(),
+        IpAddr::V6(ip) => ip.octets(),
+    }
+}
+
+/// The largest `enum ibv_mtu` whose packets fit, or else the smallest that there is.
+fn active_mtu(netdev_mtu: u32) -> u8 {
+    (1..=5).rfind(|code| (128 << code) + ROCE_HEADERS <= netdev_mtu).unwrap_or(1)
+}
+
+#[cfg(test)]
+mod tests;

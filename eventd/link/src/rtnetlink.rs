@@ -1,0 +1,131 @@
+//! The few rtnetlink messages that ports depend on.
+//!
+//! Only the attributes in use are decoded. Decoding a whole link message fails on any attribute
+//! that a newer kernel has extended, and the link change would be lost with it.
+
+use std::io;
+use std::net::IpAddr;
+
+use netlink_packet_core::{
+    NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_REQUEST, NLMSG_DONE, NLMSG_ERROR, NetlinkBuffer,
+    NetlinkMessage, NlasIterator, parse_i32, parse_u32,
+};
+use netlink_packet_route::address::{AddressHeader, AddressMessage};
+use netlink_packet_route::link::{LinkFlags, LinkHeader, LinkMessage};
+use netlink_packet_route::{AddressFamily, RouteNetlinkMessage};
+
+use crate::netdev::{Address, Netdev, Update};
+
+#[derive(Debug, Clone, Copy)]
+pub enum Query {
+    AllLinks,
+    AllAddresses,
+    Link(u32),
+}
+
+impl Query {
+    pub fn encode(self) -> Vec<u8> {
+        let mut link = LinkMessage::default();
+        let (payload, flags) = match self {
+            Self::AllLinks => (RouteNetlinkMessage::GetLink(link), NLM_F_DUMP),
+            Self::AllAddresses => {
+                (RouteNetlinkMessage::GetAddress(AddressMessage::default()), NLM_F_DUMP)
+            }
+            Self::Link(ifindex) => {
+                link.header.index = ifindex;
+                (RouteNetlinkMessage::GetLink(link), 0)
+            }
+        };
+        let mut message = NetlinkMessage::from(payload);
+        message.header.flags = NLM_F_REQUEST | flags;
+        message.finalize();
+        let mut bytes = vec![0; message.buffer_len()];
+        message.serialize(&mut bytes);
+        bytes
+    }
+}
+
+pub struct Message<'a>(NetlinkBuffer<&'a [u8]>);
+
+/// The messages of one datagram.
+pub fn messages(mut datagram: &[u8]) -> impl Iterator<Item = Message<'_>> {
+    std::iter::from_fn(move || {
+        let len = NetlinkBuffer::new_checked(datagram).ok()?.length() as usize;
+        let message = NetlinkBuffer::new(&datagram[..len]);
+        datagram = datagram.get(len.next_multiple_of(4)..).unwrap_or_default();
+        Some(Message(message))
+    })
+}
+
+impl Message<'_> {
+    /// Whether this is part of a dump that may have skipped entries.
+    pub fn is_interrupted(&self) -> bool {
+        self.0.flags() & NLM_F_DUMP_INTR != 0
+    }
+
+    /// The outcome of a query, if this message ends its answer.
+    pub fn outcome(&self) -> Option<io::Result<()>> {
+        matches!(self.0.message_type(), NLMSG_DONE | NLMSG_ERROR).then(|| {
+            match self.payload().get(..4).and_then(|code| parse_i32(code).ok()) {
+                Some(code @ ..0) => Err(io::Error::from_raw_os_error(-code)),
+                _ => Ok(()),
+            }
+        })
+    }
+
+    pub fn update(&self) -> Option<Update> {
+        match self.0.message_type() {
+            libc::RTM_NEWLINK => self.link().map(Update::Link),
+            libc::RTM_DELLINK => self.link().map(|link| Update::LinkGone(link.ifindex)),
+            libc::RTM_NEWADDR => self.address().map(|(i, it)| Update::Address(i, it)),
+            libc::RTM_DELADDR => self.address().map(|(i, it)| Update::AddressGone(i, it)),
+            _ => None,
+        }
+    }
+
+    fn payload(&self) -> &[u8] {
+        NetlinkBuffer::new(self.0.clone().into_inner()).payload()
+    }
+
+    fn attribute(&self, header_len: usize, kind: u16) -> Option<&[u8]> {
+        let mut all = NlasIterator::new(self.payload().get(header_len..)?).map_while(Result::ok);
+        let found = all.find(|attribute| attribute.kind() == kind)?;
+        let len = found.length().into();
+        found.into_inner().get(4..len)
+    }
+
+    fn link(&self) -> Option<Netdev> {
+        let header = LinkHeader::parse(self.payload()).ok()?;
+        // A bridge reports on its ports in the same group, with RTM_DELLINK when one only leaves.
+        if header.interface_family != AddressFamily::Unspec {
+            return None;
+        }
+        let attribute = |kind| self.attribute(size_of::<libc::ifinfomsg>(), kind);
+        let name = attribute(libc::IFLA_IFNAME)?.split(|&byte| byte == 0).next()?;
+        Some(Netdev {
+            ifindex: header.index,
+            name: String::from_utf8_lossy(name).into_owned(),
+            mac: attribute(libc::IFLA_ADDRESS).unwrap_or_default().to_vec(),
+            // Wireless extensions send link messages with little but the name; they say nothing.
+            mtu: parse_u32(attribute(libc::IFLA_MTU)?).ok()?,
+            admin_up: header.flags.contains(LinkFlags::Up),
+            lower_up: header.flags.contains(LinkFlags::LowerUp),
+            addresses: Vec::new(),
+        })
+    }
+
+    fn address(&self) -> Option<(u32, Address)> {
+        const HEADER_LEN: usize = 8;
+        let header = AddressHeader::parse(self.payload()).ok()?;
+        // On a point-to-point link IFA_ADDRESS is the peer's.
+        let bytes = self
+            .attribute(HEADER_LEN, libc::IFA_LOCAL)
+            .or_else(|| self.attribute(HEADER_LEN, libc::IFA_ADDRESS))?;
+        let ip = match header.family {
+            AddressFamily::Inet => IpAddr::from(<[u8; 4]>::try_from(bytes).ok()?),
+            AddressFamily::Inet6 => IpAddr::from(<[u8; 16]>::try_from(bytes).ok()?),
+            _ => return None,
+        };
+        Some((header.index, Address { ip, prefix_len: header.prefix_len }))
+    }
+}

@@ -1,0 +1,136 @@
+//! Follows the network interfaces through rtnetlink.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+
+use netlink_sys::protocols::NETLINK_ROUTE;
+use netlink_sys::{Socket, SocketAddr};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+
+use crate::netdev::{Change, Netdevs};
+use crate::rtnetlink::{Query, messages};
+
+const GROUPS: i32 = libc::RTMGRP_LINK | libc::RTMGRP_IPV4_IFADDR | libc::RTMGRP_IPV6_IFADDR;
+/// Room for a burst of some thousand changes, where the system's limit allows it.
+const SOCKET_BUFFER: i32 = 4 << 20;
+const DATAGRAM: usize = 64 << 10;
+/// How often a dump is taken again because something changed meanwhile.
+const DUMP_ATTEMPTS: usize = 4;
+
+/// The interfaces of the namespace that it was opened in. Call [`Self::drain`] when it is readable.
+pub struct Source {
+    socket: Socket,
+    buffer: Vec<u8>,
+    netdevs: Netdevs,
+    /// Notifications were lost, so only a dump can tell the truth.
+    stale: bool,
+}
+
+impl Source {
+    pub fn open() -> io::Result<Self> {
+        // Subscribed before the first dump, so that no change falls between the two.
+        let mut socket = Socket::new(NETLINK_ROUTE)?;
+        socket.set_rx_buf_sz(SOCKET_BUFFER)?;
+        socket.bind(&SocketAddr::new(0, GROUPS as u32))?;
+        socket.set_non_blocking(true)?;
+        let buffer = Vec::with_capacity(DATAGRAM);
+        let mut source = Self { socket, buffer, netdevs: Netdevs::default(), stale: true };
+        source.drain(&mut |_| {})?;
+        Ok(source)
+    }
+
+    pub fn netdevs(&self) -> &Netdevs {
+        &self.netdevs
+    }
+
+    /// Reports every change that the kernel has announced, in order. After an error, call it again
+    /// without waiting for the socket.
+    pub fn drain(&mut self, report: &mut impl FnMut(Change)) -> io::Result<()> {
+        self.read_notifications(report)?;
+        let mut attempts = 0;
+        while self.stale {
+            attempts += 1;
+            let last = attempts >= DUMP_ATTEMPTS;
+            let (fresh, whole) = dump(&mut self.buffer)?;
+            // A notification that waits now may be older than the dump, and would undo it briefly.
+            if whole && (last || !self.has_notifications()) {
+                self.netdevs.replace(fresh, report);
+                self.stale = false;
+            } else if last {
+                return Err(io::Error::other("the interfaces change too fast to be listed"));
+            }
+            self.read_notifications(report)?;
+        }
+        Ok(())
+    }
+
+    /// Asks for the state of one link, which the next [`Self::drain`] reports. That includes a
+    /// change of carrier, which the kernel may otherwise keep to itself for a second.
+    pub fn ask(&self, ifindex: u32) -> io::Result<()> {
+        self.socket.send(&Query::Link(ifindex).encode(), 0).map(drop)
+    }
+
+    fn has_notifications(&self) -> bool {
+        // The error of an overrun is given only once, and a read with MSG_PEEK would take it.
+        poll(&mut [PollFd::new(self.as_fd(), PollFlags::POLLIN)], PollTimeout::ZERO) != Ok(0)
+    }
+
+    fn read_notifications(&mut self, report: &mut impl FnMut(Change)) -> io::Result<()> {
+        loop {
+            match receive(&self.socket, &mut self.buffer) {
+                Ok(()) => {}
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(()),
+                // What is queued is older than what was lost, so it still applies.
+                Err(error) if error.raw_os_error() == Some(libc::ENOBUFS) => self.stale = true,
+                Err(error) => return Err(error),
+            }
+            for update in messages(&self.buffer).filter_map(|message| message.update()) {
+                self.netdevs.apply(update).map(&mut *report);
+            }
+        }
+    }
+}
+
+impl AsFd for Source {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+}
+
+/// Reads the kernel's next datagram. One that does not fit counts as an overrun.
+fn receive(socket: &Socket, buffer: &mut Vec<u8>) -> io::Result<()> {
+    loop {
+        buffer.clear();
+        match socket.recv_from(buffer, libc::MSG_TRUNC) {
+            Ok((_, sender)) if sender.port_number() != 0 => {}
+            Ok((len, _)) if len > buffer.len() => {
+                buffer.clear();
+                buffer.reserve(len);
+                return Err(io::Error::from_raw_os_error(libc::ENOBUFS));
+            }
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            result => return result.map(drop),
+        }
+    }
+}
+
+/// All interfaces, and whether the list is sure to be whole. The kernel makes each part of a dump
+/// inside the call that reads it, so this waits for nobody.
+fn dump(buffer: &mut Vec<u8>) -> io::Result<(Netdevs, bool)> {
+    let socket = Socket::new(NETLINK_ROUTE)?;
+    let (mut netdevs, mut whole) = (Netdevs::default(), true);
+    for query in [Query::AllLinks, Query::AllAddresses] {
+        socket.send(&query.encode(), 0)?;
+        'answer: loop {
+            receive(&socket, buffer)?;
+            for message in messages(buffer) {
+                whole &= !message.is_interrupted();
+                if let Some(outcome) = message.outcome() {
+                    break 'answer outcome?;
+                }
+                message.update().and_then(|update| netdevs.apply(update));
+            }
+        }
+    }
+    Ok((netdevs, whole))
+}
