@@ -100,14 +100,50 @@ impl<'a> DevicePage<'a> {
     }
 
     pub fn read(self, port: u8) -> PortState {
-        loop {
-            let generation = self.generation(port);
-            let copy = self.copy(port, generation);
+        self.inspect(port, |copy| {
             let words: [u64; STATE_WORDS] =
                 std::array::from_fn(|i| copy[i].load(Ordering::Relaxed));
+            zerocopy::transmute!(words)
+        })
+    }
+
+    /// [`PortState::ifindex`], without copying the rest.
+    #[inline]
+    pub fn ifindex(self, port: u8) -> u32 {
+        let [a, b, c, d, ..] = self.first_word(port);
+        u32::from_ne_bytes([a, b, c, d])
+    }
+
+    /// [`PortState::active_mtu`], without copying the rest.
+    #[inline]
+    pub fn active_mtu(self, port: u8) -> u8 {
+        self.first_word(port)[std::mem::offset_of!(PortState, active_mtu)]
+    }
+
+    #[inline]
+    fn first_word(self, port: u8) -> [u8; 8] {
+        self.inspect(port, |copy| copy[0].load(Ordering::Relaxed)).to_ne_bytes()
+    }
+
+    /// Whether the port's GID table holds `gid`, without copying the table.
+    pub fn has_gid(self, port: u8, gid: &[u8; 16]) -> bool {
+        let wanted: [u64; 2] = zerocopy::transmute!(*gid);
+        let is_wanted = |slot: &[AtomicU64]| {
+            slot.iter().zip(wanted).all(|(word, half)| word.load(Ordering::Relaxed) == half)
+        };
+        let table = std::mem::offset_of!(PortState, gids) / 8;
+        wanted != [0; 2] && self.inspect(port, |copy| copy[table..].chunks_exact(2).any(is_wanted))
+    }
+
+    /// Runs `look` until it has seen a copy that stayed whole.
+    #[inline]
+    fn inspect<T>(self, port: u8, look: impl Fn(&[AtomicU64]) -> T) -> T {
+        loop {
+            let generation = self.generation(port);
+            let seen = look(self.copy(port, generation));
             fence(Ordering::Acquire);
             if self.generation(port) == generation {
-                return zerocopy::transmute!(words);
+                return seen;
             }
         }
     }
@@ -157,6 +193,8 @@ mod tests {
             }
         });
         assert_eq!(page.read(2), state(2000));
+        assert_eq!((page.ifindex(2), page.active_mtu(2)), (2000, 1));
+        assert!(page.has_gid(2, &state(2000).gids[0]) && !page.has_gid(2, &[1; 16]));
         assert!(page.is_active(2) && !page.is_active(1));
     }
 }

@@ -10,5 +10,6 @@ pub mod counters;
 pub mod device;
 pub mod directory;
 pub mod event;
+pub mod link;
 pub mod message;
 pub mod version;

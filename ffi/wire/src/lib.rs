@@ -1,1 +1,16 @@
 //! InfiniBand packet layouts.
+
+#![forbid(unsafe_code)]
+
+mod address;
+mod codec;
+mod header;
+pub mod ip;
+mod numbers;
+
+pub use address::{Gid, Path};
+pub use codec::{MAX_HEADER, Malformed, Parsed, padding};
+pub use header::{
+    Aeth, AtomicOp, Deth, Extra, Header, Nak, Operation, Position, Reth, Service, Syndrome,
+};
+pub use numbers::{Mtu, Psn, Qpn};

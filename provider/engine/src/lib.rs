@@ -1,1 +1,33 @@
 //! Verbs objects and the InfiniBand transports, without I/O.
+//!
+//! An [`Engine`] holds queue pairs. It takes work requests, packets from a
+//! [`Backend`](uhca_hal::Backend) and the time, and yields packets, completions and its next
+//! deadline. Completion queues, shared receive queues and memory keys lie outside it, and may serve
+//! several engines.
+
+#![forbid(unsafe_code)]
+
+mod cq;
+mod engine;
+mod error;
+mod event;
+pub mod keys;
+pub mod limits;
+pub mod qp;
+mod rq;
+mod timers;
+mod work;
+
+pub use cq::{Completion, CompletionOpcode, Cq, Notify, Status};
+pub use engine::Engine;
+pub use error::Error;
+pub use event::{Event, Listener};
+pub use rq::Srq;
+pub use timers::Clock;
+pub use work::{Action, Data, Destination, RecvRequest, Remote, SendRequest, Sge, SgeList};
+
+/// Takes a lock even if a thread panicked under it: the caller was told of that with an error,
+/// and must still be able to destroy its objects.
+pub fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

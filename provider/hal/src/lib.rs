@@ -1,1 +1,15 @@
 //! The trait that a device implements, and its back ends.
+
+#![deny(unsafe_code)]
+
+mod backend;
+pub mod memory;
+mod poller;
+mod port;
+pub mod shm;
+pub mod sim;
+
+pub use backend::{Arrival, Backend, Profile, Refusal, Route};
+pub use memory::{Fault, Memory, Pieces};
+pub use poller::Poller;
+pub use port::Port;

@@ -1,0 +1,68 @@
+//! The page that two endpoints share: a ring in each direction.
+//!
+//! A ring is an array of slots and a data area. A slot holds one burst's headers, and its payload
+//! too if that fits; a larger payload lies in the data area, at a place that both sides work out
+//! from the lengths so far. The first word of a slot is written last and carries the slot's
+//! sequence number, so a small message reaches its reader in one cache line.
+
+use std::sync::atomic::AtomicU64;
+
+pub const SLOTS: usize = 512;
+pub const SLOT_WORDS: usize = 16;
+pub const DATA_BYTES: usize = 512 * 1024;
+/// The most payload behind one slot.
+pub const MAX_BURST: usize = 32 * 1024;
+
+/// Words that different sides write lie this far apart: two cache lines, which CPUs fetch in pairs.
+const APART: usize = 16;
+const HEAD_WORDS: usize = 512;
+const RING_WORDS: usize = SLOTS * SLOT_WORDS + DATA_BYTES / 8;
+
+/// The size of a link's page.
+pub const WORDS: usize = HEAD_WORDS + 2 * RING_WORDS;
+
+/// One end of a link.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Side {
+    Creator,
+    Acceptor,
+}
+
+impl Side {
+    pub fn other(self) -> Self {
+        match self {
+            Self::Creator => Self::Acceptor,
+            Self::Acceptor => Self::Creator,
+        }
+    }
+}
+
+/// A view of the ring that one side writes.
+#[derive(Clone, Copy)]
+pub struct Ring<'a> {
+    /// The slots (low half) and data bytes (high half) that the reader is done with. Both wrap.
+    pub consumed: &'a AtomicU64,
+    /// Not zero while the reader wants a byte on the link's socket for the next slot.
+    pub reader_asleep: &'a AtomicU64,
+    /// Not zero while the writer wants a byte on the link's socket when there is more room.
+    pub writer_asleep: &'a AtomicU64,
+    slots: &'a [AtomicU64],
+    pub data: &'a [AtomicU64],
+}
+
+impl<'a> Ring<'a> {
+    #[inline]
+    pub fn new(page: &'a [AtomicU64], writer: Side) -> Self {
+        let control = &page[APART + writer as usize * 3 * APART..];
+        let ring = &page[HEAD_WORDS + writer as usize * RING_WORDS..][..RING_WORDS];
+        let (slots, data) = ring.split_at(SLOTS * SLOT_WORDS);
+        let [consumed, reader_asleep, writer_asleep] = [0, 1, 2].map(|line| &control[line * APART]);
+        Self { consumed, reader_asleep, writer_asleep, slots, data }
+    }
+
+    /// The slot that the writer fills after `count` others.
+    #[inline]
+    pub fn slot(&self, count: u32) -> &'a [AtomicU64] {
+        &self.slots[count as usize % SLOTS * SLOT_WORDS..][..SLOT_WORDS]
+    }
+}

@@ -1,0 +1,47 @@
+//! Network-layer addresses.
+
+use std::fmt;
+use std::net::{IpAddr, Ipv6Addr};
+
+/// A global identifier. Under RoCE v2 it is an IPv6 address, or an IPv4 one mapped into IPv6.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Gid(pub [u8; 16]);
+
+impl Gid {
+    pub fn is_zero(&self) -> bool {
+        self.0 == [0; 16]
+    }
+
+    pub fn ip(&self) -> IpAddr {
+        Ipv6Addr::from(self.0).to_canonical()
+    }
+
+    pub fn is_multicast(&self) -> bool {
+        self.ip().is_multicast()
+    }
+}
+
+impl From<IpAddr> for Gid {
+    fn from(address: IpAddr) -> Self {
+        Self(match address {
+            IpAddr::V4(v4) => v4.to_ipv6_mapped().octets(),
+            IpAddr::V6(v6) => v6.octets(),
+        })
+    }
+}
+
+impl fmt::Debug for Gid {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        fmt::Display::fmt(&self.ip(), f)
+    }
+}
+
+/// What the GRH, or the IP header that stands for it, says of a packet.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Path {
+    pub sgid: Gid,
+    pub dgid: Gid,
+    pub flow_label: u32,
+    pub traffic_class: u8,
+    pub hop_limit: u8,
+}

@@ -1,0 +1,207 @@
+//! The transport headers of one packet, as a validated value.
+
+use std::time::Duration;
+
+use crate::{Psn, Qpn};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Service {
+    Rc,
+    Uc,
+    Ud,
+}
+
+/// The BTH and the extension headers that its opcode calls for.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Header {
+    pub service: Service,
+    pub operation: Operation,
+    pub destination: Qpn,
+    pub psn: Psn,
+    pub pkey: u16,
+    pub solicited: bool,
+    pub ack_request: bool,
+}
+
+/// Where a packet lies in its message.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Position {
+    pub first: bool,
+    pub last: bool,
+}
+
+impl Position {
+    pub const ONLY: Self = Self { first: true, last: true };
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Operation {
+    /// `extra` is sent with the last packet alone.
+    Send {
+        position: Position,
+        extra: Extra,
+    },
+    /// The first packet has the RETH, and `immediate` is sent with the last alone.
+    Write {
+        reth: Option<Reth>,
+        last: bool,
+        immediate: Option<u32>,
+    },
+    ReadRequest(Reth),
+    /// A middle packet does not carry its AETH.
+    ReadResponse {
+        position: Position,
+        aeth: Aeth,
+    },
+    Acknowledge(Aeth),
+    Atomic {
+        op: AtomicOp,
+        address: u64,
+        rkey: u32,
+    },
+    AtomicAcknowledge {
+        aeth: Aeth,
+        original: u64,
+    },
+    /// Has eight bytes of payload, and is answered by an empty read response.
+    AtomicWrite(Reth),
+    /// The one operation of UD.
+    Datagram {
+        deth: Deth,
+        immediate: Option<u32>,
+    },
+}
+
+/// The word that a send may carry beside its payload.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum Extra {
+    #[default]
+    None,
+    Immediate(u32),
+    Invalidate(u32),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum AtomicOp {
+    CompareSwap { compare: u64, swap: u64 },
+    FetchAdd(u64),
+}
+
+/// RDMA extended transport header.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Reth {
+    pub address: u64,
+    pub rkey: u32,
+    pub len: u32,
+}
+
+/// Datagram extended transport header.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Deth {
+    pub qkey: u32,
+    pub source: Qpn,
+}
+
+/// ACK extended transport header.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Aeth {
+    pub syndrome: Syndrome,
+    /// The messages that the responder has finished, modulo 2^24.
+    pub msn: u32,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Syndrome {
+    Ack { credits: u8 },
+    RnrNak { timer: u8 },
+    Nak(Nak),
+}
+
+impl Syndrome {
+    /// The credit count 31 says that the responder does not give credits.
+    pub const ACK: Self = Self::Ack { credits: 31 };
+
+    /// The wait that an RNR timer code asks for: from 10 µs at 1, growing by turns by a half and
+    /// by a third, with 0 standing for 32.
+    pub fn rnr_delay(timer: u8) -> Duration {
+        let units = match timer & 31 {
+            0 => 1 << 16,
+            1 => 1,
+            code => (2 + u64::from(code & 1)) << (code / 2 - 1),
+        };
+        Duration::from_micros(10 * units)
+    }
+}
+
+impl Default for Syndrome {
+    fn default() -> Self {
+        Self::ACK
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Nak {
+    Sequence = 0,
+    InvalidRequest = 1,
+    RemoteAccess = 2,
+    RemoteOperation = 3,
+}
+
+impl Operation {
+    /// Whether a responder sends this, and not a requester.
+    pub fn is_response(&self) -> bool {
+        matches!(
+            self,
+            Self::ReadResponse { .. } | Self::Acknowledge(_) | Self::AtomicAcknowledge { .. }
+        )
+    }
+
+    #[inline]
+    pub fn position(&self) -> Position {
+        match *self {
+            Self::Send { position, .. } | Self::ReadResponse { position, .. } => position,
+            Self::Write { reth, last, .. } => Position { first: reth.is_some(), last },
+            _ => Position::ONLY,
+        }
+    }
+}
+
+impl Header {
+    /// Takes this as the header of a run of packets of one message, and gives that of a part of
+    /// the run: the part starts `skip` packets in, and `to_end` says whether it ends the run.
+    #[inline]
+    pub fn part(&self, skip: u32, to_end: bool) -> Self {
+        let whole = self.operation.position();
+        let position = Position { first: whole.first && skip == 0, last: whole.last && to_end };
+        let operation = match self.operation {
+            Operation::Send { extra, .. } => {
+                Operation::Send { position, extra: if position.last { extra } else { Extra::None } }
+            }
+            Operation::Write { reth, immediate, .. } => Operation::Write {
+                reth: reth.filter(|_| position.first),
+                last: position.last,
+                immediate: immediate.filter(|_| position.last),
+            },
+            Operation::ReadResponse { aeth, .. } => Operation::ReadResponse { position, aeth },
+            other => other,
+        };
+        Self {
+            operation,
+            psn: self.psn + skip,
+            solicited: self.solicited && position.last,
+            ack_request: self.ack_request && to_end,
+            ..*self
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn rnr_delays_follow_the_specifications_table() {
+        let micros = [0, 1, 2, 3, 4, 5, 12, 13, 31].map(|c| Syndrome::rnr_delay(c).as_micros());
+        assert_eq!(micros, [655_360, 10, 20, 30, 40, 60, 640, 960, 491_520]);
+    }
+}

@@ -1,0 +1,68 @@
+//! The IP headers of RoCE v2.
+
+use std::net::IpAddr;
+
+use crate::Path;
+
+/// The bytes before the payload in a datagram's receive buffer.
+pub const GRH_LEN: usize = 40;
+pub const UDP_LEN: usize = 8;
+pub const ICRC_LEN: usize = 4;
+
+const UDP: u8 = 17;
+const DONT_FRAGMENT: u8 = 0x40;
+
+/// The IP header of a packet whose UDP datagram, with its own header, is `udp_len` bytes long.
+///
+/// It is laid out as a UD receiver gets it in place of a GRH: an IPv6 header fills the 40 bytes,
+/// and an IPv4 header takes the last 20. The second value is where it starts.
+pub fn header(path: &Path, udp_len: usize, identification: u16) -> ([u8; GRH_LEN], usize) {
+    let mut grh = [0; GRH_LEN];
+    let (IpAddr::V4(source), IpAddr::V4(destination)) = (path.sgid.ip(), path.dgid.ip()) else {
+        let first = 6 << 28 | u32::from(path.traffic_class) << 20 | path.flow_label & 0xf_ffff;
+        grh[..4].copy_from_slice(&first.to_be_bytes());
+        grh[4..6].copy_from_slice(&(udp_len as u16).to_be_bytes());
+        grh[6..8].copy_from_slice(&[UDP, path.hop_limit]);
+        grh[8..24].copy_from_slice(&path.sgid.0);
+        grh[24..].copy_from_slice(&path.dgid.0);
+        return (grh, 0);
+    };
+    let v4 = &mut grh[20..];
+    v4[..2].copy_from_slice(&[0x45, path.traffic_class]);
+    v4[2..4].copy_from_slice(&((20 + udp_len) as u16).to_be_bytes());
+    v4[4..6].copy_from_slice(&identification.to_be_bytes());
+    v4[6..10].copy_from_slice(&[DONT_FRAGMENT, 0, path.hop_limit, UDP]);
+    v4[12..16].copy_from_slice(&source.octets());
+    v4[16..].copy_from_slice(&destination.octets());
+    let checksum = checksum(v4);
+    v4[10..12].copy_from_slice(&checksum.to_be_bytes());
+    (grh, 20)
+}
+
+/// RFC 1071, over an even number of bytes.
+fn checksum(bytes: &[u8]) -> u16 {
+    let sum: u32 = bytes.chunks_exact(2).map(|p| u32::from(u16::from_be_bytes([p[0], p[1]]))).sum();
+    let folded = (sum & 0xffff) + (sum >> 16);
+    !((folded + (folded >> 16)) as u16)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_ipv4_header_takes_the_second_half_and_checks_out() {
+        let gid = |text: &str| text.parse::<IpAddr>().unwrap().into();
+        let path = Path {
+            sgid: gid("192.0.2.1"),
+            dgid: gid("192.0.2.2"),
+            hop_limit: 64,
+            ..Path::default()
+        };
+        let (grh, start) = header(&path, 24, 0);
+        assert_eq!((start, &grh[..20]), (20, &[0; 20][..]));
+        let expected =
+            [0x45, 0, 0, 44, 0, 0, 0x40, 0, 64, 17, 0xb6, 0xbd, 192, 0, 2, 1, 192, 0, 2, 2];
+        assert_eq!(grh[20..], expected);
+    }
+}

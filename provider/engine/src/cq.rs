@@ -1,0 +1,179 @@
+//! Completion queues.
+
+use std::collections::VecDeque;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use uhca_wire::{Extra, Qpn};
+
+use crate::{Clock, Error, Event, Listener, limits, lock};
+
+/// Numbered as in `enum ibv_wc_status`.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum Status {
+    #[default]
+    Success = 0,
+    LocalLength = 1,
+    LocalQpOperation = 2,
+    LocalProtection = 4,
+    Flushed = 5,
+    WindowBind = 6,
+    BadResponse = 7,
+    RemoteInvalidRequest = 9,
+    RemoteAccess = 10,
+    RemoteOperation = 11,
+    RetryExceeded = 12,
+    RnrRetryExceeded = 13,
+}
+
+/// Numbered as in `enum ibv_wc_opcode`.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum CompletionOpcode {
+    #[default]
+    Send = 0,
+    Write = 1,
+    Read = 2,
+    CompareSwap = 3,
+    FetchAdd = 4,
+    Bind = 5,
+    Invalidate = 6,
+    AtomicWrite = 9,
+    Receive = 128,
+    ReceiveWrite = 129,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Completion {
+    pub id: u64,
+    pub status: Status,
+    pub opcode: CompletionOpcode,
+    pub len: u32,
+    pub extra: Extra,
+    pub qp: Qpn,
+    /// The sending queue pair, for a receive.
+    pub source: Qpn,
+    /// Whether the buffer starts with a GRH.
+    pub grh: bool,
+    /// In nanoseconds, if the queue has a clock.
+    pub time: u64,
+}
+
+/// Which completion gives the next notification.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Notify {
+    Never,
+    /// A solicited receive, or any error.
+    Solicited,
+    Any,
+}
+
+struct State {
+    entries: VecDeque<Completion>,
+    capacity: usize,
+    notify: Notify,
+    overrun: bool,
+}
+
+pub struct Cq {
+    state: Mutex<State>,
+    /// A copy of the number of entries, so that polling in vain takes no lock.
+    len: AtomicUsize,
+    clock: Option<Clock>,
+    listener: Listener,
+}
+
+/// One less than a power of two, as on hardware: programs come to rely on that slack.
+fn capacity_for(wanted: u32) -> Result<usize, Error> {
+    Error::check((1..=limits::MAX_CQE).contains(&wanted), "a CQ holds from 1 to max_cqe entries")?;
+    Ok((wanted as usize + 1).next_power_of_two() - 1)
+}
+
+impl Cq {
+    pub fn new(entries: u32, clock: Option<Clock>, listener: Listener) -> Result<Self, Error> {
+        let capacity = capacity_for(entries)?;
+        let state =
+            State { entries: VecDeque::new(), capacity, notify: Notify::Never, overrun: false };
+        Ok(Self { state: Mutex::new(state), len: AtomicUsize::new(0), clock, listener })
+    }
+
+    pub fn capacity(&self) -> u32 {
+        lock(&self.state).capacity as u32
+    }
+
+    pub fn resize(&self, entries: u32) -> Result<(), Error> {
+        let capacity = capacity_for(entries)?;
+        let mut state = lock(&self.state);
+        Error::check(
+            state.entries.len() <= entries as usize,
+            "the CQ holds more entries than that",
+        )?;
+        state.capacity = capacity;
+        Ok(())
+    }
+
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.len.load(Ordering::Acquire)
+    }
+
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// Hands up to `most` completions to `take`, oldest first, and returns how many.
+    #[inline]
+    pub fn poll(&self, most: usize, mut take: impl FnMut(usize, &Completion)) -> usize {
+        if self.is_empty() {
+            return 0;
+        }
+        let mut state = lock(&self.state);
+        let mut count = 0;
+        while count < most
+            && let Some(completion) = state.entries.pop_front()
+        {
+            take(count, &completion);
+            count += 1;
+        }
+        self.len.store(state.entries.len(), Ordering::Release);
+        count
+    }
+
+    /// Asks for one notification. A request for any completion outranks one for solicited ones.
+    pub fn request(&self, notify: Notify) {
+        let mut state = lock(&self.state);
+        state.notify = state.notify.max(notify);
+    }
+
+    /// Returns false if the queue has overrun, now or before.
+    #[inline]
+    pub(crate) fn push(&self, mut completion: Completion, solicited: bool) -> bool {
+        let mut state = lock(&self.state);
+        if state.overrun || state.entries.len() == state.capacity {
+            if !std::mem::replace(&mut state.overrun, true) {
+                log::warn!("QP {}: its CQ of {} entries overran", completion.qp, state.capacity);
+                (self.listener)(Event::CqError);
+            }
+            return false;
+        }
+        if let Some(clock) = &self.clock {
+            completion.time = clock().as_nanos() as u64;
+        }
+        let urgent = solicited || completion.status != Status::Success;
+        state.entries.push_back(completion);
+        self.len.store(state.entries.len(), Ordering::Release);
+        if state.notify >= if urgent { Notify::Solicited } else { Notify::Any } {
+            state.notify = Notify::Never;
+            drop(state);
+            (self.listener)(Event::Completion);
+        }
+        true
+    }
+
+    /// Drops the completions of a queue pair that is reset or destroyed, as hardware's providers do.
+    pub(crate) fn forget(&self, qp: Qpn) {
+        let mut state = lock(&self.state);
+        state.entries.retain(|completion| completion.qp != qp);
+        self.len.store(state.entries.len(), Ordering::Release);
+    }
+}

@@ -1,0 +1,219 @@
+//! A set of queue pairs that take turns at one back end.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use rustc_hash::FxHashMap;
+use uhca_control::counters::Counter;
+use uhca_hal::{Arrival, Backend, Port};
+use uhca_wire::{Gid, Qpn, Service};
+
+use crate::keys::{Checker, Keys};
+use crate::qp::{Change, Common, Qp, Setup, Turn};
+use crate::timers::Timers;
+use crate::{Clock, Error, RecvRequest, SendRequest, limits};
+
+const NO_SUCH_QP: Error = Error::Invalid("no such QP");
+
+/// The queue pairs that have something to send. Idle ones cost no time.
+#[derive(Default)]
+struct Line(VecDeque<Qpn>);
+
+impl Line {
+    #[inline]
+    fn join(&mut self, qp: &mut Qp) {
+        if !qp.queued && qp.wants_turn() {
+            qp.queued = true;
+            self.0.push_back(qp.number());
+        }
+    }
+}
+
+/// After any call that takes `&mut self`, call [`Self::transmit`] and look at [`Self::deadline`].
+pub struct Engine {
+    qps: FxHashMap<Qpn, Box<Qp>>,
+    groups: FxHashMap<Gid, Vec<Qpn>>,
+    line: Line,
+    common: Common,
+    /// The ports in use, for counting packets that name no queue pair.
+    ports: Vec<Port>,
+}
+
+impl Engine {
+    pub fn new(keys: Arc<Keys>, clock: Clock) -> Self {
+        let common = Common { checker: Checker::new(keys), timers: Timers::new(clock) };
+        let (qps, groups, line, ports) = Default::default();
+        Self { qps, groups, line, common, ports }
+    }
+
+    /// `number` is not in use, and `port` is any port of the queue pair's device.
+    pub fn create_qp(&mut self, number: Qpn, setup: Setup, port: Port) -> Result<&Qp, Error> {
+        self.note_port(&port);
+        let qp = Box::new(Qp::new(number, setup, port)?);
+        Ok(self.qps.entry(number).or_insert(qp))
+    }
+
+    fn note_port(&mut self, port: &Port) {
+        if !self.ports.contains(port) {
+            self.ports.push(port.clone());
+        }
+    }
+
+    pub fn destroy_qp(&mut self, number: Qpn) -> Result<(), Error> {
+        if self.groups.values().any(|members| members.contains(&number)) {
+            return Err(Error::Busy("the QP is attached to a multicast group"));
+        }
+        let mut qp = self.qps.remove(&number).ok_or(NO_SUCH_QP)?;
+        qp.reset(&mut self.common);
+        if qp.queued {
+            self.line.0.retain(|queued| *queued != number);
+        }
+        Ok(())
+    }
+
+    pub fn qp(&self, number: Qpn) -> Result<&Qp, Error> {
+        self.qps.get(&number).map(Box::as_ref).ok_or(NO_SUCH_QP)
+    }
+
+    pub fn qps(&self) -> impl Iterator<Item = &Qp> {
+        self.qps.values().map(Box::as_ref)
+    }
+
+    #[inline]
+    fn with_qp(
+        &mut self,
+        number: Qpn,
+        action: impl FnOnce(&mut Qp, &mut Common) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        let qp = self.qps.get_mut(&number).ok_or(NO_SUCH_QP)?;
+        action(qp, &mut self.common)?;
+        self.line.join(qp);
+        Ok(())
+    }
+
+    pub fn modify_qp(&mut self, number: Qpn, change: Change) -> Result<(), Error> {
+        change.port.iter().for_each(|port| self.note_port(port));
+        self.with_qp(number, |qp, common| qp.modify(change, common))
+    }
+
+    #[inline]
+    pub fn post_send(&mut self, number: Qpn, request: SendRequest) -> Result<(), Error> {
+        self.with_qp(number, |qp, _| qp.post_send(request))
+    }
+
+    #[inline]
+    pub fn post_recv(&mut self, number: Qpn, request: RecvRequest) -> Result<(), Error> {
+        self.qps.get_mut(&number).ok_or(NO_SUCH_QP)?.post_recv(request)
+    }
+
+    /// Puts the queue pairs of deleted devices into the error state, which flushes their work.
+    pub fn fail_removed(&mut self) {
+        for qp in self.qps.values_mut().filter(|qp| qp.port().page().is_removed()) {
+            qp.fail_fatally(&mut self.common);
+        }
+    }
+
+    /// The queue pairs that are attached to a multicast group.
+    pub fn members(&self, group: &Gid) -> &[Qpn] {
+        self.groups.get(group).map_or(&[], Vec::as_slice)
+    }
+
+    /// Attaching twice is the same as once.
+    pub fn attach(&mut self, number: Qpn, group: Gid) -> Result<(), Error> {
+        Error::check(self.qp(number)?.setup().service == Service::Ud, "only UD QPs join groups")?;
+        Error::check(group.is_multicast(), "the GID is not a multicast address")?;
+        match self.members(&group) {
+            members if members.contains(&number) => return Ok(()),
+            [] if self.groups.len() >= limits::MAX_MULTICAST_GROUPS as usize => {
+                return Err(Error::Full("max_mcast_grp groups are in use"));
+            }
+            members if members.len() >= limits::MAX_GROUP_MEMBERS as usize => {
+                return Err(Error::Full("max_mcast_qp_attach QPs are attached to the group"));
+            }
+            _ => self.groups.entry(group).or_default().push(number),
+        }
+        Ok(())
+    }
+
+    pub fn detach(&mut self, number: Qpn, group: Gid) -> Result<(), Error> {
+        Error::check(
+            self.members(&group).contains(&number),
+            "the QP is not attached to the group",
+        )?;
+        let members = self.groups.entry(group).or_default();
+        members.retain(|member| *member != number);
+        if members.is_empty() {
+            self.groups.remove(&group);
+        }
+        Ok(())
+    }
+
+    /// Takes one burst from the back end.
+    #[inline]
+    pub fn receive(&mut self, arrival: &Arrival) {
+        let mut deliver = |number: &Qpn| {
+            let qp = self.qps.get_mut(number)?;
+            qp.receive(arrival, &mut self.common);
+            self.line.join(qp);
+            Some(())
+        };
+        if arrival.header.destination == Qpn::MULTICAST {
+            for member in self.groups.get(&arrival.path.dgid).into_iter().flatten() {
+                deliver(member);
+            }
+        } else if deliver(&arrival.header.destination).is_none()
+            && let Some(port) = self.ports.iter().find(|port| port.has_gid(&arrival.path.dgid))
+        {
+            port.count(Counter::DroppedUnknownQp, 1);
+        }
+    }
+
+    /// Sends, a burst from each queue pair in turn, until all are done or out of room.
+    /// Says whether anything was under way.
+    #[inline]
+    pub fn transmit(&mut self, backend: &mut impl Backend) -> bool {
+        if self.line.0.is_empty() {
+            return false;
+        }
+        let mut blocked = 0;
+        while blocked < self.line.0.len()
+            && let Some(number) = self.line.0.pop_front()
+        {
+            let Some(qp) = self.qps.get_mut(&number) else { continue };
+            match qp.turn(backend, &mut self.common) {
+                Turn::Idle => {
+                    qp.queued = false;
+                    continue;
+                }
+                Turn::Blocked => blocked += 1,
+                Turn::Again => blocked = 0,
+            }
+            self.line.0.push_back(number);
+        }
+        backend.flush();
+        true
+    }
+
+    /// Whether a queue pair waits for room at the back end.
+    pub fn is_blocked(&self) -> bool {
+        !self.line.0.is_empty()
+    }
+
+    /// When [`Self::expire`] is next due.
+    #[inline]
+    pub fn deadline(&self) -> Option<Duration> {
+        self.common.timers.earliest()
+    }
+
+    /// Acts on the deadlines that have passed. Receive first, or a late look is taken for a loss.
+    pub fn expire(&mut self) {
+        let now = self.common.timers.now();
+        while let Some(qp) =
+            self.common.timers.expired(now).and_then(|number| self.qps.get_mut(&number))
+        {
+            qp.expire(now, &mut self.common);
+            self.line.join(qp);
+        }
+    }
+}

@@ -1,0 +1,18 @@
+//! What an object has to tell its owner unasked.
+
+/// The affiliated asynchronous events, and a completion queue's notification.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Event {
+    Completion,
+    CqError,
+    QpFatal,
+    QpRequestError,
+    QpAccessError,
+    CommunicationEstablished,
+    SendQueueDrained,
+    LastWqeReached,
+    SrqLimitReached,
+}
+
+/// Hears one object's events. It is called under the object's lock, and must not block.
+pub type Listener = Box<dyn Fn(Event) + Send + Sync>;

@@ -1,0 +1,150 @@
+//! The check of key, domain, range and rights, and the report of what missed.
+
+use std::fmt;
+use std::sync::Arc;
+
+use uhca_hal::{Memory, Pieces};
+use uhca_wire::{Qpn, Reth};
+
+use super::table::Holder;
+use super::{Access, Domain, Keys, Region};
+use crate::Sge;
+
+const CACHED: usize = 64;
+
+/// An access failed its check. The cause has been logged.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Denied;
+
+#[derive(Clone, Copy)]
+struct Cached {
+    key: u32,
+    epoch: u64,
+    region: Region,
+    holder: Holder,
+}
+
+/// One engine's way to the key table. Its cache spares threads a common lock.
+pub(crate) struct Checker {
+    pub keys: Arc<Keys>,
+    cache: Box<[Option<Cached>; CACHED]>,
+}
+
+/// One access to check.
+struct Attempt {
+    domain: Domain,
+    key: u32,
+    address: u64,
+    len: u64,
+    needs: Access,
+    /// The queue pair that a peer's request came in on.
+    peer_of: Option<Qpn>,
+}
+
+impl Attempt {
+    #[inline]
+    fn judge(&self, region: &Region, holder: Holder) -> Result<Memory<'static>, &'static str> {
+        match (holder, self.peer_of) {
+            (Holder::All, _) | (Holder::Peers, Some(_)) => {}
+            (Holder::PeerOf(bound), Some(qp)) if bound == qp => {}
+            (_, Some(_)) => return Err("goes through a QP that did not bind"),
+            (_, None) => return Err("is local, but the key is that of a window:"),
+        }
+        if region.domain != self.domain {
+            return Err("is in another protection domain than");
+        }
+        if !region.access.contains(self.needs) {
+            return Err("needs a right that is not among those of");
+        }
+        region.slice(self.address, self.len).ok_or("is not inside")
+    }
+}
+
+impl Checker {
+    pub fn new(keys: Arc<Keys>) -> Self {
+        Self { keys, cache: Box::new([None; CACHED]) }
+    }
+
+    #[inline]
+    fn find(&mut self, key: u32) -> Option<&Cached> {
+        let epoch = self.keys.epoch();
+        let slot = &mut self.cache[(key >> 8) as usize % CACHED];
+        if !slot.as_ref().is_some_and(|cached| cached.key == key && cached.epoch == epoch) {
+            *slot =
+                self.keys.find(key).map(|(region, holder)| Cached { key, epoch, region, holder });
+        }
+        slot.as_ref()
+    }
+
+    #[inline]
+    fn check(&mut self, attempt: &Attempt) -> Option<Memory<'static>> {
+        let cached = self.find(attempt.key)?;
+        attempt.judge(&cached.region, cached.holder).ok()
+    }
+
+    /// The memory of the list of work request `id`. Empty entries name no memory, and are not checked.
+    #[inline]
+    pub fn local<'a>(
+        &mut self,
+        (qp, id): (Qpn, u64),
+        domain: Domain,
+        sges: &[Sge],
+        needs: Access,
+    ) -> Result<Pieces<'a>, Denied> {
+        let mut pieces = Pieces::new();
+        for (index, sge) in sges.iter().enumerate().filter(|(_, sge)| sge.len > 0) {
+            let (key, address, len) = (sge.lkey, sge.address, sge.len.into());
+            let attempt = Attempt { domain, key, address, len, needs, peer_of: None };
+            pieces.push(self.check(&attempt).ok_or_else(|| {
+                self.report(format_args!("QP {qp}, request {id:#x}, entry {index}"), &attempt)
+            })?);
+        }
+        Ok(pieces)
+    }
+
+    /// The memory that a peer names. The owner may have unmapped it, so it is guarded. An empty
+    /// range is not checked.
+    #[inline]
+    pub fn remote(
+        &mut self,
+        qp: Qpn,
+        domain: Domain,
+        reth: &Reth,
+        needs: Access,
+    ) -> Result<Memory<'static>, Denied> {
+        if reth.len == 0 {
+            return Ok(Memory::of(&[]));
+        }
+        let (key, address, len) = (reth.rkey, reth.address, reth.len.into());
+        let attempt = Attempt { domain, key, address, len, needs, peer_of: Some(qp) };
+        let memory = self.check(&attempt).map(Memory::guarded);
+        memory.ok_or_else(|| self.report(format_args!("QP {qp}, a request of its peer"), &attempt))
+    }
+
+    #[cold]
+    fn report(&self, who: fmt::Arguments, attempt: &Attempt) -> Denied {
+        if !log::log_enabled!(log::Level::Warn) {
+            return Denied;
+        }
+        let span = |start: u64, len: u64| {
+            format!("{start:#x}..{:#x}", u128::from(start) + u128::from(len))
+        };
+        let (key, range) = (attempt.key, span(attempt.address, attempt.len));
+        let cause = match self.keys.find(key) {
+            None => format!("has key {key:#x}, which is stale or was never given out"),
+            Some((region, holder)) => {
+                let how = attempt.judge(&region, holder).err().unwrap_or("missed");
+                let bounds = span(region.iova, region.memory.len() as u64);
+                let rights = region.access.iter_names().map(|(name, _)| format!(" {name}"));
+                format!("{how} region {key:#x} ({bounds}{})", rights.collect::<String>())
+            }
+        };
+        let hint = match self.keys.covering(attempt.domain, attempt.address, attempt.len) {
+            None => "; no region of the protection domain holds that range".to_owned(),
+            Some(other) if other != key => format!("; region {other:#x} holds that range"),
+            Some(_) => String::new(),
+        };
+        log::warn!("{who}: {range} {cause}{hint}");
+        Denied
+    }
+}

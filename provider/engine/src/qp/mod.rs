@@ -1,0 +1,318 @@
+//! Queue pairs: their life cycle, and what the two halves share.
+
+mod attributes;
+mod datagram;
+mod requester;
+mod responder;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+pub use attributes::{Attributes, Change, Mask, State};
+use uhca_control::counters::Counter;
+use uhca_control::device::DEFAULT_PKEY;
+use uhca_hal::{Arrival, Backend, Memory, Port, Refusal, Route, memory};
+use uhca_wire::{Header, Mtu, Operation, Path, Psn, Qpn, Service};
+
+use self::requester::Requester;
+use self::responder::Responder;
+use crate::keys::{Checker, Domain};
+use crate::rq::RecvQueue;
+use crate::timers::Timers;
+use crate::{Completion, Cq, Error, Event, Listener, Srq, limits};
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Capacity {
+    pub send_wr: u32,
+    pub recv_wr: u32,
+    pub send_sge: u32,
+    pub recv_sge: u32,
+    pub inline: u32,
+}
+
+/// What never changes about a queue pair.
+pub struct Setup {
+    pub service: Service,
+    pub domain: Domain,
+    pub capacity: Capacity,
+    pub signal_all: bool,
+    pub send_cq: Arc<Cq>,
+    pub recv_cq: Arc<Cq>,
+    pub srq: Option<Arc<Srq>>,
+    pub listener: Listener,
+}
+
+/// What the queue pairs of one engine have in common.
+pub(crate) struct Common {
+    pub checker: Checker,
+    pub timers: Timers,
+}
+
+/// The outcome of one turn at the back end, from least to most.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Turn {
+    Idle,
+    Blocked,
+    /// Something was done, and there is more.
+    Again,
+}
+
+pub struct Qp {
+    number: Qpn,
+    setup: Setup,
+    attributes: Attributes,
+    route: Route,
+    requester: Requester,
+    responder: Responder,
+    rq: RecvQueue,
+    deadline: Option<Duration>,
+    /// A completion was lost to an overrun, and the queue pair has yet to fail for it.
+    overran: bool,
+    /// Whether it is in the engine's line for a turn.
+    pub(crate) queued: bool,
+}
+
+impl Qp {
+    /// `port` serves until the first transition names one.
+    pub(crate) fn new(number: Qpn, mut setup: Setup, port: Port) -> Result<Self, Error> {
+        let capacity = &mut setup.capacity;
+        if setup.srq.is_some() {
+            (capacity.recv_wr, capacity.recv_sge) = (0, 0);
+        }
+        Error::check(capacity.send_wr <= limits::MAX_QP_WR, "more send requests than max_qp_wr")?;
+        Error::check(capacity.send_sge <= limits::MAX_SGE, "more send entries than max_sge")?;
+        Error::check(
+            capacity.inline <= limits::MAX_INLINE,
+            "more inline data than the device takes",
+        )?;
+        Ok(Self {
+            number,
+            rq: RecvQueue::new(capacity.recv_wr, capacity.recv_sge)?,
+            setup,
+            attributes: Attributes::default(),
+            route: Route {
+                port,
+                path: Path::default(),
+                source: number,
+                mtu: Mtu::MAX,
+                memo: [0; 2],
+            },
+            requester: Requester::default(),
+            responder: Responder::default(),
+            deadline: None,
+            overran: false,
+            queued: false,
+        })
+    }
+
+    pub fn number(&self) -> Qpn {
+        self.number
+    }
+
+    pub fn setup(&self) -> &Setup {
+        &self.setup
+    }
+
+    pub fn port(&self) -> &Port {
+        &self.route.port
+    }
+
+    /// The attributes, with the PSNs that come next.
+    pub fn attributes(&self) -> Attributes {
+        let (sq_psn, rq_psn) = (self.psn(self.requester.assigned), self.responder.expected);
+        Attributes { sq_psn, rq_psn, ..self.attributes }
+    }
+
+    /// Whether it is in SQD with requests still under way.
+    pub fn is_draining(&self) -> bool {
+        self.attributes.state == State::Sqd && self.requester.started > 0
+    }
+
+    pub(crate) fn modify(&mut self, change: Change, common: &mut Common) -> Result<(), Error> {
+        let new = self.attributes.changed(self.setup.service, &change)?;
+        Error::check(
+            !self.is_draining() || matches!(new.state, State::Rts | State::Reset | State::Error),
+            "the send queue is still draining",
+        )?;
+        if let Some(port) = change.port {
+            self.route.port = port;
+        }
+        if change.mask.intersects(Mask::AV | Mask::PORT) {
+            (self.route.path, self.route.memo) = (new.path, [0; 2]);
+        }
+        if change.mask.contains(Mask::PATH_MTU) {
+            self.route.mtu = new.mtu;
+        }
+        if change.mask.contains(Mask::RQ_PSN) {
+            self.responder.expected = new.rq_psn;
+        }
+        match new.state {
+            State::Reset => self.reset(common),
+            State::Error => {
+                self.responder.abandon_responses();
+                self.fail(common);
+            }
+            _ => self.attributes = new,
+        }
+        self.report_drained();
+        self.settle(common);
+        Ok(())
+    }
+
+    /// Drops all work without completions.
+    pub(crate) fn reset(&mut self, common: &mut Common) {
+        self.set_deadline(None, common);
+        (self.attributes, self.requester, self.responder) = Default::default();
+        self.rq.requests.clear();
+        self.setup.send_cq.forget(self.number);
+        self.setup.recv_cq.forget(self.number);
+    }
+
+    /// Enters the error state, and flushes both queues.
+    fn fail(&mut self, common: &mut Common) {
+        if std::mem::replace(&mut self.attributes.state, State::Error) == State::Error {
+            return;
+        }
+        self.set_deadline(None, common);
+        self.flush_sends();
+        self.flush_receives();
+        if self.setup.srq.is_some() {
+            self.raise(Event::LastWqeReached);
+        }
+    }
+
+    /// Fails with no request to blame: its device has gone, or its CQ has overrun.
+    pub(crate) fn fail_fatally(&mut self, common: &mut Common) {
+        if !matches!(self.attributes.state, State::Reset | State::Error) {
+            self.responder.abandon_responses();
+            self.fail(common);
+        }
+    }
+
+    /// Ends each entry point. An overrun is dealt with here, where no queue is half changed.
+    #[inline]
+    fn settle(&mut self, common: &mut Common) {
+        if std::mem::take(&mut self.overran) && self.attributes.state != State::Error {
+            self.raise(Event::QpFatal);
+            self.fail_fatally(common);
+        }
+    }
+
+    /// Takes a burst that names this queue pair.
+    #[inline]
+    pub(crate) fn receive(&mut self, arrival: &Arrival, common: &mut Common) {
+        let len = memory::total(arrival.payload);
+        if let Err(reason) = self.admit(arrival) {
+            return self.count(reason);
+        }
+        self.route.port.count(Counter::RxPackets, self.route.mtu.packets(len).into());
+        self.route.port.count(Counter::RxBytes, len as u64);
+        match arrival.header.operation {
+            Operation::Datagram { deth, immediate } => {
+                self.receive_datagram(arrival, deth, immediate, common);
+            }
+            operation if operation.is_response() => self.receive_response(arrival, len, common),
+            _ => self.receive_request(arrival, len, common),
+        }
+        self.settle(common);
+    }
+
+    #[inline]
+    fn admit(&self, Arrival { header, path, source, .. }: &Arrival) -> Result<(), Counter> {
+        let require = |condition: bool, otherwise| if condition { Ok(()) } else { Err(otherwise) };
+        let listening = !matches!(self.attributes.state, State::Reset | State::Init | State::Error);
+        require(listening && header.service == self.setup.service, Counter::DroppedUnknownQp)?;
+        require(self.route.port.is_active(), Counter::DroppedPortDown)?;
+        require(header.pkey & 0x7fff == DEFAULT_PKEY & 0x7fff, Counter::DroppedBadPkey)?;
+        let is_ours = if let Operation::Datagram { deth, .. } = header.operation {
+            require(deth.qkey == self.attributes.qkey, Counter::DroppedBadQkey)?;
+            let addressed = if header.destination == Qpn::MULTICAST {
+                path.dgid.is_multicast()
+            } else {
+                self.route.port.has_gid(&path.dgid)
+            };
+            addressed && source.is_none_or(|source| source == deth.source)
+        } else {
+            (path.sgid, path.dgid) == (self.route.path.dgid, self.route.path.sgid)
+                && source.is_none_or(|source| source == self.attributes.destination)
+        };
+        require(is_ours, Counter::DroppedWrongAddress)
+    }
+
+    /// Whether a turn might send anything.
+    #[inline]
+    pub(crate) fn wants_turn(&self) -> bool {
+        self.responder.has_output() || self.requester.has_output()
+    }
+
+    /// Sends at most one burst for each half.
+    #[inline]
+    pub(crate) fn turn(&mut self, backend: &mut impl Backend, common: &mut Common) -> Turn {
+        let turn = self.respond(backend, common).max(self.request(backend, common));
+        self.settle(common);
+        if self.wants_turn() { turn } else { Turn::Idle }
+    }
+
+    #[inline]
+    fn header(&self, operation: Operation, psn: Psn) -> Header {
+        Header {
+            service: self.setup.service,
+            operation,
+            destination: self.attributes.destination,
+            psn,
+            pkey: DEFAULT_PKEY,
+            solicited: false,
+            ack_request: false,
+        }
+    }
+
+    #[inline]
+    fn note_push(&mut self, accepted: bool) {
+        if !accepted {
+            self.count(Counter::CqOverruns);
+            self.overran = true;
+        }
+    }
+
+    #[inline]
+    fn completion(&self, id: u64) -> Completion {
+        Completion { id, qp: self.number, ..Completion::default() }
+    }
+
+    fn set_deadline(&mut self, time: Option<Duration>, common: &mut Common) {
+        common.timers.set(self.number, &mut self.deadline, time);
+    }
+
+    #[inline]
+    fn count(&self, counter: Counter) {
+        self.route.port.count(counter, 1);
+    }
+
+    fn raise(&self, event: Event) {
+        (self.setup.listener)(event);
+    }
+}
+
+/// Hands a burst to the back end. One that has nowhere to go is lost, as on a wire.
+#[inline]
+fn send(
+    route: &mut Route,
+    backend: &mut impl Backend,
+    header: &Header,
+    payload: &[Memory],
+) -> Result<(), Refusal> {
+    if !route.port.is_active() {
+        route.port.count(Counter::DroppedPortDown, 1);
+        return Ok(());
+    }
+    match backend.transmit(route, header, payload) {
+        Ok(()) => {
+            let len = memory::total(payload);
+            route.port.count(Counter::TxPackets, route.mtu.packets(len).into());
+            route.port.count(Counter::TxBytes, len as u64);
+        }
+        Err(Refusal::NoRoute) => route.port.count(Counter::DroppedNoRoute, 1),
+        refused => return refused,
+    }
+    Ok(())
+}

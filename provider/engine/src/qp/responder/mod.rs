@@ -1,0 +1,199 @@
+//! The responder of RC and UC: which requests are next in sequence, and what a refusal leads to.
+
+mod execute;
+mod receives;
+mod reply;
+
+use std::collections::VecDeque;
+
+use uhca_control::counters::Counter;
+use uhca_hal::{Arrival, Memory, memory};
+use uhca_wire::{Header, Nak, Operation, Psn, Reth, Service, Syndrome};
+
+use self::reply::Response;
+use super::{Common, Qp, State};
+use crate::{Completion, CompletionOpcode, Event, RecvRequest, Status};
+
+/// The message whose first packets have arrived.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+enum Message {
+    #[default]
+    None,
+    Send {
+        received: u32,
+    },
+    Write {
+        reth: Reth,
+        received: u32,
+    },
+}
+
+/// Why a request in sequence was not carried out.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Rejection {
+    NotReady,
+    Invalid(&'static str),
+    Access,
+    /// The receive request is to blame, and completes with this.
+    Receive(Status),
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Responder {
+    pub expected: Psn,
+    msn: u32,
+    message: Message,
+    /// The receive request that is being filled, or that an abandoned message left over.
+    held: Option<RecvRequest>,
+    /// A NAK has been given for `expected`; until that comes, later packets get no answer.
+    refused: bool,
+    established: bool,
+    /// Responses to reads and atomics that have yet to be sent, in the order of their PSNs.
+    responses: VecDeque<Response>,
+    /// Goes out after `responses`. A later one replaces it, which coalesces ACKs.
+    acknowledgement: Option<(Psn, Syndrome)>,
+    /// What the latest atomics found, for when their requests come again.
+    atomics: VecDeque<(Psn, u64)>,
+}
+
+impl Qp {
+    #[inline]
+    pub(super) fn receive_request(&mut self, arrival: &Arrival, len: usize, common: &mut Common) {
+        let (header, mtu) = (arrival.header, self.route.mtu);
+        let Some(seen) = self.place_in_sequence(header, len) else { return };
+        if self.attributes.state == State::Rtr
+            && !std::mem::replace(&mut self.responder.established, true)
+        {
+            self.raise(Event::CommunicationEstablished);
+        }
+        let last = header.operation.position().last;
+        let full = arrival.segment == mtu.bytes() && (last || len.is_multiple_of(mtu.bytes()));
+        let outcome = if !(full || last && len == arrival.segment && len < mtu.bytes()) {
+            Err(Rejection::Invalid("a packet's length does not fit the path MTU"))
+        } else if seen == 0 {
+            self.accept(header, arrival.payload, len, common)
+        } else {
+            let skipped = seen as usize * mtu.bytes();
+            let rest = memory::window(arrival.payload, skipped, len);
+            self.accept(&header.part(seen, true), &rest, len - skipped, common)
+        };
+        if let Err(rejection) = outcome {
+            self.reject(rejection, common);
+        }
+    }
+
+    /// Deals with a burst that is early or old. For one that brings the expected packet, returns
+    /// how many packets it has before that.
+    #[inline]
+    fn place_in_sequence(&mut self, header: &Header, len: usize) -> Option<u32> {
+        let distance = header.psn.since(self.responder.expected);
+        if self.setup.service == Service::Uc {
+            // UC drops the message that a gap falls in, and starts afresh with the next.
+            let first = header.operation.position().first;
+            if distance != 0 {
+                self.count(Counter::OutOfSequence);
+            }
+            if first || distance != 0 {
+                self.responder.message = Message::None;
+            }
+            if first {
+                self.responder.expected = header.psn;
+            }
+            return (first || self.responder.message != Message::None).then_some(0);
+        }
+        if distance > 0 {
+            self.count(Counter::OutOfSequence);
+            if !self.responder.refused {
+                self.responder.refuse(Syndrome::Nak(Nak::Sequence));
+            }
+            return None;
+        }
+        if distance.unsigned_abs() < self.route.mtu.packets(len) {
+            return Some(distance.unsigned_abs());
+        }
+        self.count(Counter::DuplicateRequests);
+        self.answer_again(header);
+        None
+    }
+
+    /// Carries out the expected request, and moves on to the next.
+    #[inline]
+    fn accept(
+        &mut self,
+        header: &Header,
+        payload: &[Memory],
+        len: usize,
+        common: &mut Common,
+    ) -> Result<(), Rejection> {
+        let reply = self.execute(header, payload, len, common)?;
+        let responder = &mut self.responder;
+        let spanned = if let Operation::ReadRequest(reth) = header.operation {
+            reth.len as usize
+        } else {
+            len
+        };
+        responder.expected = header.psn + self.route.mtu.packets(spanned);
+        responder.msn = responder.msn.wrapping_add(header.operation.position().last.into());
+        responder.refused = false;
+        if let Some(reply) = reply {
+            responder.responses.push_back(Response::new(header.psn, reply, false));
+            responder.acknowledgement = None;
+        } else if self.setup.service == Service::Rc
+            && (header.ack_request || responder.acknowledgement.is_some())
+        {
+            responder.acknowledgement = Some((responder.expected.previous(), Syndrome::ACK));
+        }
+        Ok(())
+    }
+
+    /// The responder's error classes: RC answers with a NAK and, but for RNR, fails; UC drops the
+    /// message, and fails only for a bad receive request.
+    #[cold]
+    fn reject(&mut self, rejection: Rejection, common: &mut Common) {
+        let is_reliable = self.setup.service == Service::Rc;
+        let (nak, event) = match rejection {
+            Rejection::NotReady if is_reliable => {
+                self.count(Counter::RnrNaksSent);
+                return self
+                    .responder
+                    .refuse(Syndrome::RnrNak { timer: self.attributes.min_rnr_timer });
+            }
+            Rejection::NotReady => {
+                self.responder.message = Message::None;
+                return self.count(Counter::DroppedNoReceive);
+            }
+            Rejection::Invalid(reason) => {
+                log::warn!("QP {}, a request of its peer: {reason}", self.number);
+                self.count(Counter::InvalidRequests);
+                (Nak::InvalidRequest, Some(Event::QpRequestError))
+            }
+            Rejection::Access => {
+                self.count(Counter::RemoteAccessErrors);
+                (Nak::RemoteAccess, Some(Event::QpAccessError))
+            }
+            Rejection::Receive(status) => {
+                let opcode = CompletionOpcode::Receive;
+                self.complete_receive(
+                    Completion { status, opcode, ..Completion::default() },
+                    false,
+                );
+                (
+                    if status == Status::LocalLength {
+                        Nak::InvalidRequest
+                    } else {
+                        Nak::RemoteOperation
+                    },
+                    None,
+                )
+            }
+        };
+        self.responder.message = Message::None;
+        if is_reliable {
+            self.responder.refuse(Syndrome::Nak(nak));
+            event.into_iter().for_each(|event| self.raise(event));
+        }
+        if is_reliable || nak == Nak::RemoteOperation {
+            self.fail(common);
+        }
+    }
+}

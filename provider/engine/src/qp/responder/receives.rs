@@ -1,0 +1,93 @@
+//! Taking, filling and completing receive requests.
+
+use uhca_control::counters::Counter;
+use uhca_hal::{Memory, memory};
+
+use crate::keys::Access;
+use crate::qp::{Common, Qp, State};
+use crate::{Completion, CompletionOpcode, Error, RecvRequest, Status};
+
+impl Qp {
+    #[inline]
+    pub(crate) fn post_recv(&mut self, request: RecvRequest) -> Result<(), Error> {
+        Error::check(self.setup.srq.is_none(), "the QP takes its receive requests from an SRQ")?;
+        Error::check(self.attributes.state != State::Reset, "the QP is in the reset state")?;
+        self.rq.push(request)?;
+        if self.attributes.state == State::Error {
+            self.flush_receives();
+        }
+        Ok(())
+    }
+
+    /// Makes sure that a request is held for the current message, if there is one to be had.
+    #[inline]
+    pub(in crate::qp) fn hold_receive(&mut self) -> bool {
+        if self.responder.held.is_none() {
+            self.responder.held = match &self.setup.srq {
+                Some(srq) => srq.take(),
+                None => self.rq.requests.pop_front(),
+            };
+        }
+        self.responder.held.is_some()
+    }
+
+    /// Copies `payload` into the held request, from `offset` on.
+    #[inline]
+    pub(in crate::qp) fn scatter(
+        &self,
+        offset: usize,
+        payload: &[Memory],
+        common: &mut Common,
+    ) -> Result<(), Status> {
+        let (Some(request), len @ 1..) = (&self.responder.held, memory::total(payload)) else {
+            return Ok(());
+        };
+        // Like hardware, this looks only at the entries that the message reaches.
+        let mut room = 0;
+        let reached = request.sges.iter().position(|sge| {
+            room += sge.len as usize;
+            room >= offset + len
+        });
+        let Some(reached) = reached else {
+            let (qp, id) = (self.number, request.id);
+            log::warn!("QP {qp}, request {id:#x}: the message is longer than its {room} bytes");
+            return Err(Status::LocalLength);
+        };
+        let domain = self.setup.srq.as_ref().map_or(self.setup.domain, |srq| srq.domain);
+        let sges = &request.sges[..=reached];
+        let target =
+            common.checker.local((self.number, request.id), domain, sges, Access::LOCAL_WRITE);
+        let mut target = target.map_err(|_| Status::LocalProtection)?;
+        if offset > 0 {
+            target = memory::window(&target, offset, len);
+        }
+        memory::copy(&target, payload).map_err(|_| Status::LocalProtection)
+    }
+
+    /// Completes the held request.
+    #[inline]
+    pub(in crate::qp) fn complete_receive(&mut self, completion: Completion, solicited: bool) {
+        let Some(request) = self.responder.held.take() else { return };
+        match completion.status {
+            Status::LocalLength => self.count(Counter::LocalLengthErrors),
+            Status::LocalProtection => self.count(Counter::LocalProtectionErrors),
+            _ => {}
+        }
+        let completion = Completion { id: request.id, qp: self.number, ..completion };
+        self.note_push(self.setup.recv_cq.push(completion, solicited));
+    }
+
+    /// Requests in an SRQ stay there for the other queue pairs.
+    pub(in crate::qp) fn flush_receives(&mut self) {
+        let flushed = Completion {
+            status: Status::Flushed,
+            opcode: CompletionOpcode::Receive,
+            ..Completion::default()
+        };
+        self.complete_receive(flushed, false);
+        while let Some(request) = self.rq.requests.pop_front() {
+            self.responder.held = Some(request);
+            self.complete_receive(flushed, false);
+        }
+    }
+}

@@ -1,0 +1,99 @@
+//! Receive queues, a queue pair's own and shared ones.
+
+use std::collections::VecDeque;
+use std::sync::Mutex;
+
+use crate::keys::Domain;
+use crate::{Error, Event, Listener, RecvRequest, limits, lock};
+
+#[derive(Debug)]
+pub(crate) struct RecvQueue {
+    pub requests: VecDeque<RecvRequest>,
+    max_wr: u32,
+    max_sge: u32,
+}
+
+impl RecvQueue {
+    pub fn new(max_wr: u32, max_sge: u32) -> Result<Self, Error> {
+        Error::check(max_wr <= limits::MAX_QP_WR, "more receive requests than the device's limit")?;
+        Error::check(max_sge <= limits::MAX_SGE, "more receive entries than the device's limit")?;
+        Ok(Self { requests: VecDeque::new(), max_wr, max_sge })
+    }
+
+    #[inline]
+    pub fn push(&mut self, request: RecvRequest) -> Result<(), Error> {
+        Error::check(
+            request.sges.len() <= self.max_sge as usize,
+            "more entries than the queue takes",
+        )?;
+        if self.requests.len() >= self.max_wr as usize {
+            return Err(Error::Full("the receive queue is full"));
+        }
+        self.requests.push_back(request);
+        Ok(())
+    }
+}
+
+struct Shared {
+    queue: RecvQueue,
+    /// Zero while not armed.
+    limit: u32,
+}
+
+/// A shared receive queue.
+pub struct Srq {
+    pub(crate) domain: Domain,
+    shared: Mutex<Shared>,
+    listener: Listener,
+}
+
+impl Srq {
+    pub fn new(
+        domain: Domain,
+        max_wr: u32,
+        max_sge: u32,
+        listener: Listener,
+    ) -> Result<Self, Error> {
+        Error::check(max_wr > 0, "an SRQ holds at least one request")?;
+        let shared = Shared { queue: RecvQueue::new(max_wr, max_sge.max(1))?, limit: 0 };
+        Ok(Self { domain, shared: Mutex::new(shared), listener })
+    }
+
+    pub fn post(&self, request: RecvRequest) -> Result<(), Error> {
+        lock(&self.shared).queue.push(request)
+    }
+
+    /// The most requests, the most entries in one, and the limit.
+    pub fn query(&self) -> (u32, u32, u32) {
+        let shared = lock(&self.shared);
+        (shared.queue.max_wr, shared.queue.max_sge, shared.limit)
+    }
+
+    /// Changes both or neither.
+    pub fn modify(&self, max_wr: Option<u32>, limit: Option<u32>) -> Result<(), Error> {
+        let mut shared = lock(&self.shared);
+        let (max_wr, limit) =
+            (max_wr.unwrap_or(shared.queue.max_wr), limit.unwrap_or(shared.limit));
+        Error::check(
+            (1..=limits::MAX_QP_WR).contains(&max_wr),
+            "an SRQ holds 1 to max_srq_wr requests",
+        )?;
+        Error::check(
+            shared.queue.requests.len() <= max_wr as usize,
+            "the SRQ holds more than that",
+        )?;
+        Error::check(limit <= max_wr, "the limit is above the SRQ's size")?;
+        (shared.queue.max_wr, shared.limit) = (max_wr, limit);
+        Ok(())
+    }
+
+    pub(crate) fn take(&self) -> Option<RecvRequest> {
+        let mut shared = lock(&self.shared);
+        let request = shared.queue.requests.pop_front()?;
+        if shared.queue.requests.len() < shared.limit as usize {
+            shared.limit = 0;
+            (self.listener)(Event::SrqLimitReached);
+        }
+        Some(request)
+    }
+}

@@ -1,0 +1,92 @@
+//! Work requests.
+
+use smallvec::SmallVec;
+use uhca_wire::{AtomicOp, Extra, Path, Qpn};
+
+use crate::keys::Bind;
+
+/// A scatter-gather entry.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Sge {
+    pub address: u64,
+    pub len: u32,
+    pub lkey: u32,
+}
+
+pub type SgeList = SmallVec<[Sge; 2]>;
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct RecvRequest {
+    pub id: u64,
+    pub sges: SgeList,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct SendRequest {
+    pub id: u64,
+    pub action: Action,
+    pub data: Data,
+    pub signalled: bool,
+    /// Waits for all earlier reads and atomics.
+    pub fence: bool,
+    pub solicited: bool,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Data {
+    Sges(SgeList),
+    /// Copied when the request was posted.
+    Inline(SmallVec<[u8; 64]>),
+}
+
+impl Data {
+    #[inline]
+    pub(crate) fn len(&self) -> u64 {
+        match self {
+            Self::Sges(sges) => sges.iter().map(|sge| u64::from(sge.len)).sum(),
+            Self::Inline(bytes) => bytes.len() as u64,
+        }
+    }
+}
+
+/// Memory of the peer.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Remote {
+    pub address: u64,
+    pub rkey: u32,
+}
+
+/// Where a datagram goes.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Destination {
+    pub path: Path,
+    pub qpn: Qpn,
+    pub qkey: u32,
+}
+
+/// Immediate data is the number that its four bytes make when read big-endian.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Action {
+    Send(Extra),
+    Datagram { to: Destination, immediate: Option<u32> },
+    Write { to: Remote, immediate: Option<u32> },
+    Read(Remote),
+    Atomic(Remote, AtomicOp),
+    AtomicWrite(Remote),
+    Bind(Bind),
+    Invalidate(u32),
+}
+
+impl Action {
+    /// Whether only a response of its own completes it, and no plain ACK.
+    #[inline]
+    pub(crate) fn awaits_response(&self) -> bool {
+        matches!(self, Self::Read(_) | Self::Atomic(..) | Self::AtomicWrite(_))
+    }
+
+    /// Whether its entries are written to.
+    #[inline]
+    pub(crate) fn scatters(&self) -> bool {
+        matches!(self, Self::Read(_) | Self::Atomic(..))
+    }
+}

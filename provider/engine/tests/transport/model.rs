@@ -1,0 +1,193 @@
+//! Random operations in both directions through bad weather, against a model that does each at once.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+use uhca_control::counters::Counter;
+use uhca_engine::qp::Attributes;
+use uhca_engine::{Action, CompletionOpcode as Opcode, Data, SendRequest, Sge, Status};
+use uhca_hal::sim::{Weather, Wire};
+use uhca_wire::{AtomicOp, Extra, Mtu, Psn, Service};
+
+use crate::pair::{IOVA, MEMORY, Node, Options, Pair, QP};
+
+/// A node's memory has four areas, so that the order of the two directions does not matter.
+const AREA: usize = MEMORY / 4;
+const SOURCE: usize = 0;
+const FETCHED: usize = AREA;
+const RECEIVED: usize = 2 * AREA;
+const EXPOSED: usize = 3 * AREA;
+
+type Outcome = (u64, Opcode, u32, Extra);
+
+#[derive(Default)]
+struct Model {
+    memory: Vec<u8>,
+    sends: Vec<Outcome>,
+    receives: Vec<Outcome>,
+    /// Receive requests that the peer's requests will need. They are posted late, for RNR's sake.
+    unposted: VecDeque<(u64, Vec<Sge>)>,
+    /// What reads since the last fence have asked of the peer's memory.
+    unfenced: Vec<Range<usize>>,
+}
+
+impl Model {
+    fn gather(&self, sges: &[Sge]) -> Vec<u8> {
+        sges.iter()
+            .flat_map(|sge| &self.memory[(sge.address - IOVA) as usize..][..sge.len as usize])
+            .copied()
+            .collect()
+    }
+
+    fn scatter(&mut self, sges: &[Sge], mut bytes: &[u8]) {
+        for sge in sges {
+            let (part, rest) = bytes.split_at(bytes.len().min(sge.len as usize));
+            self.memory[(sge.address - IOVA) as usize..][..part.len()].copy_from_slice(part);
+            bytes = rest;
+        }
+    }
+}
+
+/// Up to four entries of `len` bytes in all, each in its own quarter of an area.
+fn list(random: &mut fastrand::Rng, node: &Node, area: usize, len: usize) -> Vec<Sge> {
+    let mut cuts: Vec<_> =
+        (0..random.usize(..4)).map(|_| random.usize(..=len)).chain([0, len]).collect();
+    cuts.sort_unstable();
+    let entry = |(index, cut): (usize, &[usize])| {
+        node.sge(area + index * AREA / 4 + random.usize(..999), cut[1] - cut[0])
+    };
+    cuts.windows(2).enumerate().map(entry).collect()
+}
+
+/// Makes up a request of `node`, and applies it to the models.
+fn invent(
+    random: &mut fastrand::Rng,
+    id: u64,
+    [node, peer]: [&Node; 2],
+    [own, other]: [&mut Model; 2],
+) -> SendRequest {
+    let kind = random.u8(..8);
+    let len = match (kind, random.u8(..4)) {
+        (5.., _) => 8,
+        (_, 0) => random.usize(..3) * node.options.attributes.mtu.bytes(),
+        (_, 1) => random.usize(..64),
+        _ => random.usize(..15_000),
+    };
+    let offset = EXPOSED + if kind >= 5 { 8 * random.usize(..4) } else { random.usize(..20_000) };
+    let (remote, target) = (peer.remote(offset), offset..offset + len);
+    let fetches = matches!(kind, 4..=6);
+    let sges = list(random, node, if fetches { FETCHED } else { SOURCE }, len);
+    let (bytes, before) = (own.gather(&sges), other.memory[target.clone()].to_vec());
+    let word = before.first_chunk().map_or(0, |word| u64::from_ne_bytes(*word));
+    let immediate = (kind % 2 == 1).then(|| random.u32(..));
+    let extra = immediate.map_or(Extra::None, Extra::Immediate);
+    let operand = random.u64(..);
+    let (action, opcode, after) = match kind {
+        0 | 1 => (Action::Send(extra), Opcode::Send, before.clone()),
+        2 | 3 => (Action::Write { to: remote, immediate }, Opcode::Write, bytes.clone()),
+        4 => (Action::Read(remote), Opcode::Read, before.clone()),
+        5 => {
+            let sum = word.wrapping_add(operand).to_ne_bytes().to_vec();
+            (Action::Atomic(remote, AtomicOp::FetchAdd(operand)), Opcode::FetchAdd, sum)
+        }
+        6 => {
+            let (compare, result) = if random.bool() { (word, operand) } else { (!word, word) };
+            let op = AtomicOp::CompareSwap { compare, swap: operand };
+            (Action::Atomic(remote, op), Opcode::CompareSwap, result.to_ne_bytes().to_vec())
+        }
+        _ => (Action::AtomicWrite(remote), Opcode::AtomicWrite, bytes.clone()),
+    };
+    // Without a fence, a read may see what a later request writes.
+    let overlaps = |read: &Range<usize>| read.start < target.end && target.start < read.end;
+    let fence = after != before && own.unfenced.iter().any(overlaps);
+    if fence {
+        own.unfenced.clear();
+    }
+    own.unfenced.extend((kind == 4).then_some(target.clone()));
+    other.memory[target].copy_from_slice(&after);
+    if fetches {
+        own.scatter(&sges, &before);
+    }
+    if let 0 | 1 | 3 = kind {
+        let room = len + random.usize(..50);
+        let buffer = list(random, peer, RECEIVED, room);
+        other.scatter(&buffer, if kind == 3 { &[] } else { &bytes });
+        let opcode = if kind == 3 { Opcode::ReceiveWrite } else { Opcode::Receive };
+        other.receives.push((id, opcode, len as u32, extra));
+        other.unposted.push_back((id, buffer));
+    }
+    let signalled = random.bool();
+    own.sends.extend(signalled.then_some((id, opcode, len as u32, Extra::None)));
+    let inline = !fetches && len <= 512 && random.bool();
+    let data = if inline { Data::Inline(bytes.into()) } else { Data::Sges(sges.into()) };
+    SendRequest { id, action, data, signalled, fence, solicited: false }
+}
+
+/// Returns how often the requesters went back.
+fn check(options: Options) -> u64 {
+    let (mut pair, mut random) = (Pair::new(options), fastrand::Rng::with_seed(!options.seed));
+    let [mut a, mut b] = [&pair.a, &pair.b].map(|node| {
+        let mut memory = vec![0; MEMORY];
+        random.fill(&mut memory);
+        node.write(0, &memory);
+        Model { memory, ..Model::default() }
+    });
+    for id in 0..80 {
+        let (node, peer, models) = match random.bool() {
+            true => (&mut pair.a, &mut pair.b, [&mut a, &mut b]),
+            false => (&mut pair.b, &mut pair.a, [&mut b, &mut a]),
+        };
+        let request = invent(&mut random, id, [node, peer], models);
+        node.engine.post_send(QP, request).unwrap();
+        for (node, model) in [(&mut pair.a, &mut a), (&mut pair.b, &mut b)] {
+            if id == 79 || random.u8(..3) == 0 {
+                model.unposted.drain(..).for_each(|(id, sges)| node.post_recv(id, &sges));
+            }
+        }
+        pair.run_for(Wire::LATENCY * random.u32(..12));
+    }
+    pair.settle();
+    for (node, model) in [(&pair.a, &a), (&pair.b, &b)] {
+        let completions = node.completions();
+        assert_eq!(completions.iter().find(|done| done.status != Status::Success), None);
+        let outcomes = completions.iter().map(|done| (done.id, done.opcode, done.len, done.extra));
+        let (receives, sends): (Vec<_>, Vec<_>) =
+            outcomes.partition(|done| done.1 as u8 >= Opcode::Receive as u8);
+        assert_eq!((&sends, &receives), (&model.sends, &model.receives));
+        let first_difference =
+            node.read(0, MEMORY).iter().zip(&model.memory).position(|(a, b)| a != b);
+        assert_eq!((first_difference, node.events()), (None, vec![]));
+    }
+    pair.a.counted(Counter::Retries) + pair.b.counted(Counter::Retries)
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        cases: 200, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default()
+    })]
+
+    #[test]
+    fn rc_does_each_operation_once_and_in_order(
+        seed: u64,
+        chances in [0.0..0.25, 0.0..0.25, 0.0..0.25, 0.0..0.25, 0.0..1.0],
+        before_wrap in 0..600u32,
+        mtu in 1..=5u8,
+        reads in 1..=8u8,
+    ) {
+        let [loss, duplication, reordering, congestion, cohesion] = chances;
+        let (plain, psn) = (Options::of(Service::Rc), Psn::new(before_wrap.wrapping_neg()));
+        let attributes = Attributes {
+            sq_psn: psn,
+            rq_psn: psn,
+            mtu: Mtu::from_code(mtu).unwrap(),
+            max_rd_atomic: reads,
+            max_dest_rd_atomic: reads,
+            ..plain.attributes
+        };
+        let weather = Weather { loss, duplication, reordering, congestion, cohesion };
+        let retries = check(Options { attributes, seed, weather, ..plain });
+        prop_assert!(loss < 0.05 || retries > 0);
+    }
+}

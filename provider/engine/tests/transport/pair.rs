@@ -1,0 +1,251 @@
+//! Two connected queue pairs, each with its own engine and memory.
+
+use std::net::Ipv4Addr;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use uhca_control::counters::Counter;
+use uhca_control::device::PortState;
+use uhca_engine::keys::{Access, Domain, Keys, Region};
+use uhca_engine::qp::{Attributes, Capacity, Change, Mask, Setup, State};
+use uhca_engine::{
+    Action, Completion, Cq, Data, Engine, Error, Event, Listener, RecvRequest, Remote, SendRequest,
+    Sge, Srq, Status,
+};
+use uhca_hal::sim::{self, Station, Weather, Wire};
+use uhca_hal::{Backend, Memory, Port, memory};
+use uhca_wire::{Extra, Gid, Mtu, Path, Psn, Qpn, Service};
+
+pub const MEMORY: usize = 256 * 1024;
+/// The address by which requests name the start of a node's memory.
+pub const IOVA: u64 = 0x10_0000;
+pub const QP: Qpn = Qpn::new(0x1234);
+pub const QKEY: u32 = 0x1111;
+pub const SEND: Action = Action::Send(Extra::None);
+pub const RIGHTS: Access = Access::all().difference(Access::ZERO_BASED.union(Access::ON_DEMAND));
+
+#[derive(Clone, Copy)]
+pub struct Options {
+    pub service: Service,
+    pub attributes: Attributes,
+    pub cq_entries: u32,
+    pub srq: bool,
+    pub seed: u64,
+    pub weather: Weather,
+}
+
+impl Options {
+    pub fn of(service: Service) -> Self {
+        let attributes = Attributes {
+            access: RIGHTS,
+            qkey: QKEY,
+            timeout: 14,
+            retry_count: 7,
+            rnr_retry: 7,
+            min_rnr_timer: 1,
+            rq_psn: Psn::new(0xff_fffe),
+            sq_psn: Psn::new(0xff_fffe),
+            max_rd_atomic: 4,
+            max_dest_rd_atomic: 4,
+            destination: QP,
+            mtu: Mtu::MIN,
+            notify_drained: true,
+            ..Attributes::default()
+        };
+        Self {
+            service,
+            attributes,
+            cq_entries: 1000,
+            srq: false,
+            seed: 0,
+            weather: Weather::default(),
+        }
+    }
+}
+
+pub struct Node {
+    pub engine: Engine,
+    pub keys: Arc<Keys>,
+    pub cq: Arc<Cq>,
+    pub srq: Option<Arc<Srq>>,
+    pub region: Region,
+    pub key: u32,
+    pub port: Port,
+    pub options: Options,
+    station: Station,
+    events: Arc<Mutex<Vec<Event>>>,
+}
+
+impl Node {
+    fn new(wire: &Wire, mut options: Options, own: u8, peer: u8) -> Self {
+        let gid = |host| Gid::from(std::net::IpAddr::from(Ipv4Addr::new(192, 0, 2, host)));
+        options.attributes.path = Path { sgid: gid(own), dgid: gid(peer), ..Path::default() };
+        let (keys, events) = (Arc::new(Keys::default()), Arc::new(Mutex::new(Vec::new())));
+        let listener = || -> Listener {
+            let events = Arc::clone(&events);
+            Box::new(move |event| events.lock().unwrap().push(event))
+        };
+        let (domain, port, clock) = (Domain::unique(), sim::port(gid(own)), wire.clone());
+        let region = Region { domain, iova: IOVA, memory: Memory::leak(MEMORY), access: RIGHTS };
+        let cq = Arc::new(Cq::new(options.cq_entries, None, listener()).unwrap());
+        let srq = options.srq.then(|| Arc::new(Srq::new(domain, 8, 4, listener()).unwrap()));
+        let setup = Setup {
+            service: options.service,
+            domain,
+            capacity: Capacity {
+                send_wr: 100,
+                recv_wr: 100,
+                send_sge: 4,
+                recv_sge: 4,
+                inline: 512,
+            },
+            signal_all: false,
+            send_cq: cq.clone(),
+            recv_cq: cq.clone(),
+            srq: srq.clone(),
+            listener: listener(),
+        };
+        let mut engine = Engine::new(keys.clone(), Arc::new(move || clock.now()));
+        engine.create_qp(QP, setup, port.clone()).unwrap();
+        let (key, station) = (keys.register(region).unwrap(), wire.station(gid(own)));
+        let mut node = Self { engine, keys, cq, srq, region, key, port, options, station, events };
+        node.bring_to(State::Rts);
+        node
+    }
+
+    pub fn modify(&mut self, state: State, mask: Mask) -> Result<(), Error> {
+        let to = Attributes { state, ..self.options.attributes };
+        self.engine
+            .modify_qp(QP, Change { mask: mask | Mask::STATE, to, assumed: state, port: None })
+    }
+
+    /// Resets the queue pair, and takes it as far as `goal`.
+    pub fn bring_to(&mut self, goal: State) {
+        let connection = Mask::AV | Mask::PATH_MTU | Mask::DEST_QPN | Mask::RQ_PSN;
+        let (init, rtr, rts) = match self.options.service {
+            Service::Ud => (Mask::QKEY, Mask::empty(), Mask::empty()),
+            Service::Uc => (Mask::ACCESS, connection, Mask::empty()),
+            Service::Rc => (
+                Mask::ACCESS,
+                connection | Mask::MAX_DEST_RD_ATOMIC | Mask::MIN_RNR_TIMER,
+                Mask::TIMEOUT | Mask::RETRY_CNT | Mask::RNR_RETRY | Mask::MAX_RD_ATOMIC,
+            ),
+        };
+        let masks = [Mask::empty(), init | Mask::PKEY_INDEX | Mask::PORT, rtr, rts | Mask::SQ_PSN];
+        for (state, mask) in State::ALL.into_iter().zip(masks).take(goal as usize + 1) {
+            self.modify(state, mask).unwrap();
+        }
+    }
+
+    pub fn state(&self) -> State {
+        self.engine.qp(QP).unwrap().attributes().state
+    }
+
+    pub fn sge(&self, offset: usize, len: usize) -> Sge {
+        Sge { address: IOVA + offset as u64, len: len as u32, lkey: self.key }
+    }
+
+    pub fn remote(&self, offset: usize) -> Remote {
+        Remote { address: IOVA + offset as u64, rkey: self.key }
+    }
+
+    pub fn try_post(&mut self, id: u64, action: Action, sges: &[Sge]) -> Result<(), Error> {
+        self.engine.post_send(QP, request(id, action, sges))
+    }
+
+    pub fn post(&mut self, id: u64, action: Action, sges: &[Sge]) {
+        self.try_post(id, action, sges).unwrap();
+    }
+
+    pub fn post_recv(&mut self, id: u64, sges: &[Sge]) {
+        let request = RecvRequest { id, sges: sges.into() };
+        match &self.srq {
+            Some(srq) => srq.post(request).unwrap(),
+            None => self.engine.post_recv(QP, request).unwrap(),
+        }
+    }
+
+    pub fn write(&self, offset: usize, bytes: &[u8]) {
+        memory::copy(&[self.region.memory.split(offset).1], &[Memory::of(bytes)]).unwrap();
+    }
+
+    pub fn read(&self, offset: usize, len: usize) -> Vec<u8> {
+        memory::to_vec(&[self.region.memory.get(offset, len).unwrap()]).unwrap()
+    }
+
+    pub fn completions(&self) -> Vec<Completion> {
+        let mut all = Vec::new();
+        self.cq.poll(usize::MAX, |_, completion| all.push(*completion));
+        all
+    }
+
+    pub fn outcomes(&self) -> Vec<(u64, Status)> {
+        self.completions().iter().map(|completion| (completion.id, completion.status)).collect()
+    }
+
+    pub fn events(&self) -> Vec<Event> {
+        std::mem::take(&mut self.events.lock().unwrap())
+    }
+
+    pub fn counted(&self, counter: Counter) -> u64 {
+        self.port.counted(counter)
+    }
+
+    pub fn set_port(&self, state: u8) {
+        self.port.page().publish(1, &PortState { state, ..self.port.page().read(1) });
+    }
+
+    pub fn step(&mut self) {
+        self.station.receive(&mut |arrival| self.engine.receive(arrival));
+        self.engine.expire();
+        self.engine.transmit(&mut self.station);
+    }
+}
+
+pub fn request(id: u64, action: Action, sges: &[Sge]) -> SendRequest {
+    let data = Data::Sges(sges.into());
+    SendRequest { id, action, data, signalled: true, fence: false, solicited: false }
+}
+
+pub struct Pair {
+    pub wire: Wire,
+    pub a: Node,
+    pub b: Node,
+}
+
+impl Pair {
+    pub fn new(options: Options) -> Self {
+        let wire = Wire::new(options.seed, options.weather);
+        Self { a: Node::new(&wire, options, 1, 2), b: Node::new(&wire, options, 2, 1), wire }
+    }
+
+    pub fn of(service: Service) -> Self {
+        Self::new(Options::of(service))
+    }
+
+    /// Runs until nothing more is due within `span`.
+    pub fn run_for(&mut self, span: Duration) {
+        let end = self.wire.now() + span;
+        loop {
+            self.a.step();
+            self.b.step();
+            let engines = [&self.a.engine, &self.b.engine];
+            let retry = engines
+                .iter()
+                .any(|engine| engine.is_blocked())
+                .then(|| self.wire.now() + Wire::LATENCY);
+            let times =
+                engines.map(Engine::deadline).into_iter().chain([self.wire.next_arrival(), retry]);
+            match times.flatten().min() {
+                Some(time) if time <= end => self.wire.advance(time),
+                _ => return,
+            }
+        }
+    }
+
+    /// Runs until nothing is left to happen.
+    pub fn settle(&mut self) {
+        self.run_for(Duration::from_secs(10));
+        assert_eq!((self.a.engine.deadline(), self.b.engine.deadline()), (None, None));
+    }
+}

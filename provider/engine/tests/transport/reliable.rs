@@ -1,0 +1,128 @@
+//! RC's timers and limits.
+
+use std::time::Duration;
+
+use uhca_control::counters::Counter;
+use uhca_control::device::PortState;
+use uhca_engine::qp::State;
+use uhca_engine::{Action, Event, Status};
+use uhca_wire::{Mtu, Service};
+
+use crate::pair::{Options, Pair, SEND};
+
+/// The period of timeout code 14.
+const TIMEOUT: Duration = Duration::from_nanos(4096 << 14);
+
+#[test]
+fn a_clean_wire_needs_no_retry() {
+    let mut pair = Pair::of(Service::Rc);
+    pair.b.post_recv(9, &[pair.b.sge(0, 200_000)]);
+    pair.a.post(1, SEND, &[pair.a.sge(0, 200_000)]);
+    pair.a.post(2, Action::Read(pair.b.remote(0)), &[pair.a.sge(0, 200_000)]);
+    pair.settle();
+    assert_eq!(pair.a.outcomes(), [(1, Status::Success), (2, Status::Success)]);
+    assert_eq!((pair.a.counted(Counter::Retries), pair.b.counted(Counter::RxBytes)), (0, 200_000));
+}
+
+#[test]
+fn a_port_that_stays_down_exhausts_the_retries_and_flushes_the_rest() {
+    for own_port in [true, false] {
+        let mut pair = Pair::of(Service::Rc);
+        (if own_port { &pair.a } else { &pair.b }).set_port(PortState::DOWN);
+        pair.a.post(1, SEND, &[]);
+        pair.a.post(2, SEND, &[]);
+        pair.a.post_recv(3, &[]);
+        pair.run_for(8 * TIMEOUT - Duration::from_nanos(1));
+        assert_eq!(pair.a.outcomes(), []);
+        pair.run_for(TIMEOUT);
+        let flushed = [(1, Status::RetryExceeded), (2, Status::Flushed), (3, Status::Flushed)];
+        assert_eq!((pair.a.outcomes(), pair.a.state()), (flushed.into(), State::Error));
+        assert_eq!(pair.a.counted(Counter::AckTimeouts), 8);
+    }
+}
+
+#[test]
+fn an_outage_within_the_budget_costs_only_time() {
+    let mut pair = Pair::of(Service::Rc);
+    for id in 0..3 {
+        pair.a.set_port(PortState::DOWN);
+        pair.b.post_recv(id, &[]);
+        pair.a.post(id, SEND, &[]);
+        pair.run_for(6 * TIMEOUT);
+        pair.a.set_port(PortState::ACTIVE);
+        pair.settle();
+        assert_eq!([pair.a.outcomes(), pair.b.outcomes()], [[(id, Status::Success)]; 2]);
+    }
+}
+
+#[test]
+fn timeout_zero_waits_for_ever() {
+    let mut options = Options::of(Service::Rc);
+    options.attributes.timeout = 0;
+    let mut pair = Pair::new(options);
+    pair.b.set_port(PortState::DOWN);
+    pair.a.post(1, SEND, &[]);
+    pair.settle();
+    assert_eq!((pair.a.outcomes(), pair.a.state()), (vec![], State::Rts));
+}
+
+#[test]
+fn rnr_retries_are_counted_and_spaced_by_the_responders_timer() {
+    let mut options = Options::of(Service::Rc);
+    (options.attributes.rnr_retry, options.attributes.min_rnr_timer) = (2, 28);
+    let mut pair = Pair::new(options);
+    pair.a.post(1, SEND, &[]);
+    pair.run_for(Duration::from_millis(2 * 163));
+    assert_eq!(pair.a.outcomes(), []);
+    pair.run_for(Duration::from_millis(165));
+    assert_eq!(pair.a.outcomes(), [(1, Status::RnrRetryExceeded)]);
+    assert_eq!((pair.b.counted(Counter::RnrNaksSent), pair.b.state()), (3, State::Rts));
+}
+
+#[test]
+fn rnr_retry_seven_outlasts_every_timeout() {
+    let mut options = Options::of(Service::Rc);
+    options.attributes.min_rnr_timer = 20;
+    let mut pair = Pair::new(options);
+    pair.a.post(1, SEND, &[]);
+    pair.run_for(40 * TIMEOUT);
+    pair.b.post_recv(2, &[]);
+    pair.settle();
+    assert_eq!(
+        [pair.a.outcomes(), pair.b.outcomes()],
+        [[(1, Status::Success)], [(2, Status::Success)]]
+    );
+}
+
+#[test]
+fn differing_path_mtus_are_an_invalid_request() {
+    let mut pair = Pair::of(Service::Rc);
+    pair.b.options.attributes.mtu = Mtu::MAX;
+    pair.b.bring_to(State::Rts);
+    pair.a.post(1, Action::Write { to: pair.b.remote(0), immediate: None }, &[pair.a.sge(0, 1000)]);
+    pair.settle();
+    assert_eq!(pair.a.outcomes(), [(1, Status::RemoteInvalidRequest)]);
+    assert_eq!(pair.b.events(), [Event::QpRequestError]);
+}
+
+#[test]
+fn more_reads_than_the_responder_takes_are_an_invalid_request() {
+    let mut pair = Pair::of(Service::Rc);
+    pair.b.options.attributes.max_dest_rd_atomic = 1;
+    pair.b.bring_to(State::Rts);
+    (1..=2).for_each(|id| pair.a.post(id, Action::Read(pair.b.remote(0)), &[pair.a.sge(0, 8)]));
+    pair.settle();
+    assert_eq!(pair.a.outcomes(), [(1, Status::Success), (2, Status::RemoteInvalidRequest)]);
+}
+
+#[test]
+fn a_packet_from_another_address_changes_nothing() {
+    let mut pair = Pair::of(Service::Rc);
+    pair.b.options.attributes.path.dgid.0[15] = 77;
+    pair.b.bring_to(State::Rts);
+    pair.b.post_recv(2, &[]);
+    pair.a.post(1, SEND, &[]);
+    pair.settle();
+    assert_eq!((pair.a.outcomes(), pair.b.outcomes()), (vec![(1, Status::RetryExceeded)], vec![]));
+    assert_eq!(pair.b.counted(Counter::DroppedWrongAddress), pair.a.counted(Counter::TxPackets));
+}

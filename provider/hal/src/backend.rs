@@ -1,0 +1,90 @@
+//! What the transport engine needs of a device.
+
+use uhca_wire::{Header, Mtu, Path, Qpn};
+
+use crate::{Fault, Memory, Port};
+
+/// Moves packets between queue pairs. It may lose, duplicate and reorder them.
+///
+/// The unit is a *burst*: consecutive packets of one message under one header, as
+/// [`Header::part`] describes them. A back end whose medium carries single packets cuts a burst up
+/// at the route's MTU, and may join what it receives. No method blocks.
+pub trait Backend {
+    /// How packets travel on this route.
+    fn profile(&mut self, route: &mut Route) -> Profile;
+
+    /// Takes a whole burst or none of it. The payload has been read when this returns.
+    fn transmit(
+        &mut self,
+        route: &mut Route,
+        header: &Header,
+        payload: &[Memory],
+    ) -> Result<(), Refusal>;
+
+    /// Ends a batch of [`Self::transmit`] calls: whatever was held back now goes out.
+    fn flush(&mut self);
+
+    /// Hands a bounded batch of bursts to `deliver`, and says whether there were any.
+    fn receive(&mut self, deliver: &mut impl FnMut(&Arrival)) -> bool;
+
+    /// Asks to be woken, through a [`Poller`](crate::Poller), when something arrives or a busy
+    /// route has room; or, with `false`, says that the caller polls. What came before the call
+    /// wakes nobody, so the caller looks once more before it sleeps.
+    fn arm(&mut self, wake: bool);
+
+    /// The file descriptor that the back end registered under `token` is readable.
+    fn woken(&mut self, token: u32);
+
+    /// The caller has polled in vain for a while. A back end that can wakes peers that sit on
+    /// its packets.
+    fn prod(&mut self) {}
+}
+
+/// Where a queue pair's packets go.
+#[derive(Debug, Clone)]
+pub struct Route {
+    pub port: Port,
+    pub path: Path,
+    pub source: Qpn,
+    pub mtu: Mtu,
+    /// The back end's own notes on the route. They start at zero, and return to zero whenever the
+    /// destination changes.
+    pub memo: [u64; 2],
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Profile {
+    /// The most payload in one burst: a multiple of the route's MTU.
+    pub burst: usize,
+    /// Whether the medium loses packets when the receiver falls behind.
+    pub lossy: bool,
+}
+
+/// Why a burst was not sent.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Refusal {
+    /// There is no room now.
+    Busy,
+    /// Nothing lies at the other end. The burst counts as lost.
+    NoRoute,
+    /// The payload could not be read.
+    Fault,
+}
+
+impl From<Fault> for Refusal {
+    fn from(_: Fault) -> Self {
+        Self::Fault
+    }
+}
+
+/// A burst that has arrived. Only `payload` may still be changed by someone else.
+#[derive(Debug, Clone, Copy)]
+pub struct Arrival<'a> {
+    pub path: &'a Path,
+    pub header: &'a Header,
+    pub payload: &'a [Memory<'a>],
+    /// The payload of the burst's first packet, in bytes.
+    pub segment: usize,
+    /// The sending queue pair, if the medium knows it.
+    pub source: Option<Qpn>,
+}

@@ -1,0 +1,96 @@
+//! Accesses that the kernel makes for us, and that fail with EFAULT where ours would crash.
+
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use nix::errno::Errno;
+use nix::sys::memfd::{MFdFlags, memfd_create};
+use smallvec::SmallVec;
+
+use super::{Fault, Memory, total, window};
+
+/// Set once a seccomp filter has refused `process_vm_readv`.
+static REFUSED: AtomicBool = AtomicBool::new(false);
+
+fn iovecs(pieces: &[Memory]) -> SmallVec<[libc::iovec; 8]> {
+    let iovec = |piece: &Memory| libc::iovec {
+        iov_base: std::ptr::with_exposed_provenance_mut(piece.address),
+        iov_len: piece.len,
+    };
+    pieces.iter().map(iovec).collect()
+}
+
+/// Every piece of `to` is writable.
+pub(super) fn copy(to: &[Memory], from: &[Memory]) -> Result<(), Fault> {
+    let len = total(to).min(total(from));
+    if len == 0 {
+        return Ok(());
+    }
+    if !REFUSED.load(Ordering::Relaxed) {
+        match within_process(to, from) {
+            Err(Errno::EPERM | Errno::ENOSYS | Errno::EACCES) => {
+                REFUSED.store(true, Ordering::Relaxed)
+            }
+            copied => return (copied == Ok(len)).then_some(()).ok_or(Fault),
+        }
+    }
+    through_file(to, &window(from, 0, len))
+}
+
+fn within_process(to: &[Memory], from: &[Memory]) -> nix::Result<usize> {
+    let (to, from) = (iovecs(to), iovecs(from));
+    let (to_count, from_count) = (to.len() as libc::c_ulong, from.len() as libc::c_ulong);
+    // SAFETY: the kernel writes only inside `to`, which is ours to write, and checks each page.
+    // It pins the "remote" side piece by piece, so that role goes to the shorter list.
+    let copied = unsafe {
+        let pid = libc::getpid();
+        if from.len() <= to.len() {
+            libc::process_vm_readv(pid, to.as_ptr(), to_count, from.as_ptr(), from_count, 0)
+        } else {
+            libc::process_vm_writev(pid, from.as_ptr(), from_count, to.as_ptr(), to_count, 0)
+        }
+    };
+    Errno::result(copied).map(|len| len as usize)
+}
+
+/// Slower, but needs only calls that no sandbox forbids.
+fn through_file(to: &[Memory], from: &[Memory]) -> Result<(), Fault> {
+    let file: OwnedFd = memfd_create("uhca-copy", MFdFlags::MFD_CLOEXEC).map_err(|_| Fault)?;
+    let len = total(from) as isize;
+    let (to, from) = (iovecs(to), iovecs(from));
+    // SAFETY: as in `within_process`.
+    let whole = unsafe {
+        libc::pwritev(file.as_raw_fd(), from.as_ptr(), from.len() as i32, 0) == len
+            && libc::preadv(file.as_raw_fd(), to.as_ptr(), to.len() as i32, 0) == len
+    };
+    whole.then_some(()).ok_or(Fault)
+}
+
+/// Has the kernel add zero, atomically, to the 32 bits at `address`.
+pub(super) fn probe_writable(address: usize) -> Result<(), Fault> {
+    let unused = 0u32;
+    let operation = libc::FUTEX_WAKE_OP | libc::FUTEX_PRIVATE_FLAG;
+    let add_zero = libc::FUTEX_OP(libc::FUTEX_OP_ADD, 0, libc::FUTEX_OP_CMP_EQ, 0);
+    // SAFETY: no value changes. At worst a thread that waits on that word wakes spuriously, which
+    // the futex contract allows.
+    let result = unsafe {
+        libc::syscall(libc::SYS_futex, &raw const unused, operation, 0, 0, address, add_zero)
+    };
+    Errno::result(result).map(drop).map_err(|_| Fault)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_fallback_copies_and_reports_holes() {
+        let target = Memory::leak(4);
+        through_file(&[target], &[Memory::of(&[1, 2]), Memory::of(&[3, 4])]).unwrap();
+        assert_eq!(crate::memory::to_vec(&[target]).unwrap(), [1, 2, 3, 4]);
+        // SAFETY: only the kernel touches it. The first page is never mapped.
+        let hole = unsafe { Memory::foreign(8, 4, true) };
+        assert_eq!(through_file(&[hole], &[target]), Err(Fault));
+        assert_eq!(through_file(&[target], &[hole]), Err(Fault));
+    }
+}

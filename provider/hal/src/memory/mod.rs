@@ -1,0 +1,243 @@
+//! Memory that someone else may change at any time: registered regions and shared rings.
+//!
+//! No Rust reference ever points into it. Bytes are only copied in and out.
+
+#![allow(unsafe_code)]
+
+mod guarded;
+
+use std::marker::PhantomData;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use smallvec::SmallVec;
+
+/// An access met memory that is not mapped, or not with the rights needed.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
+#[error("the memory is not mapped with the rights needed")]
+pub struct Fault;
+
+/// A scatter-gather list, resolved.
+pub type Pieces<'a> = SmallVec<[Memory<'a>; 4]>;
+
+/// A range of bytes in this process.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Memory<'a> {
+    address: usize,
+    len: usize,
+    writable: bool,
+    guarded: bool,
+    lifetime: PhantomData<&'a ()>,
+}
+
+impl Memory<'static> {
+    /// Memory that the application owns.
+    ///
+    /// # Safety
+    ///
+    /// The range must not wrap or hold any Rust value. Whenever it is accessed other than through
+    /// [`Self::guarded`], it must be mapped readable, and writable if `writable` is set.
+    pub unsafe fn foreign(address: usize, len: usize, writable: bool) -> Self {
+        Self::new(address, len, writable)
+    }
+
+    /// Zeroed memory that is never freed, for simulations.
+    pub fn leak(len: usize) -> Self {
+        let words: Box<[AtomicU64]> = (0..len.div_ceil(8)).map(|_| AtomicU64::new(0)).collect();
+        Self { len, ..Self::shared(Box::leak(words)) }
+    }
+}
+
+impl<'a> Memory<'a> {
+    #[inline]
+    fn new(address: usize, len: usize, writable: bool) -> Self {
+        Self { address, len, writable, guarded: false, lifetime: PhantomData }
+    }
+
+    /// Bytes to copy from.
+    #[inline]
+    pub fn of(bytes: &'a [u8]) -> Self {
+        Self::new(bytes.as_ptr().expose_provenance(), bytes.len(), false)
+    }
+
+    /// Bytes to copy to.
+    #[inline]
+    pub fn of_mut(bytes: &'a mut [u8]) -> Self {
+        Self::new(bytes.as_mut_ptr().expose_provenance(), bytes.len(), true)
+    }
+
+    /// Part of a writable shared page.
+    #[inline]
+    pub fn shared(words: &'a [AtomicU64]) -> Self {
+        Self::new(words.as_ptr().expose_provenance(), words.len() * 8, true)
+    }
+
+    /// The same bytes, reached only through the kernel, so that a hole gives [`Fault`] and no
+    /// signal. It costs a system call.
+    #[inline]
+    pub fn guarded(self) -> Self {
+        Self { guarded: true, ..self }
+    }
+
+    #[inline]
+    pub fn address(&self) -> usize {
+        self.address
+    }
+
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// `len` bytes from `offset` on, if they lie inside.
+    #[inline]
+    pub fn get(&self, offset: usize, len: usize) -> Option<Self> {
+        (offset <= self.len && len <= self.len - offset).then(|| Self {
+            address: self.address + offset,
+            len,
+            ..*self
+        })
+    }
+
+    /// The first `at` bytes, or all if there are fewer, and the rest.
+    #[inline]
+    pub fn split(&self, at: usize) -> (Self, Self) {
+        let at = at.min(self.len);
+        (
+            Self { len: at, ..*self },
+            Self { address: self.address + at, len: self.len - at, ..*self },
+        )
+    }
+
+    /// Replaces the aligned word that this is with `change` of it, atomically for all processes
+    /// that map it, and returns what it held.
+    pub fn update_word(&self, change: impl Fn(u64) -> u64) -> Result<u64, Fault> {
+        if self.len != 8 || !self.address.is_multiple_of(8) || !self.writable {
+            return Err(Fault);
+        }
+        if self.guarded {
+            guarded::probe_writable(self.address)?;
+        }
+        // SAFETY: the word is aligned and writable, by the constructor's contract or the probe.
+        let word =
+            unsafe { AtomicU64::from_ptr(std::ptr::with_exposed_provenance_mut(self.address)) };
+        let (Ok(original) | Err(original)) =
+            word.fetch_update(Ordering::SeqCst, Ordering::SeqCst, |value| Some(change(value)));
+        Ok(original)
+    }
+}
+
+/// The bytes in all pieces together.
+#[inline]
+pub fn total(pieces: &[Memory]) -> usize {
+    pieces.iter().map(Memory::len).sum()
+}
+
+/// Up to `len` bytes of `pieces`, from `offset` on.
+pub fn window<'a>(pieces: &[Memory<'a>], mut offset: usize, mut len: usize) -> Pieces<'a> {
+    let mut part = Pieces::new();
+    for piece in pieces {
+        let (skipped, rest) = piece.split(offset);
+        let (taken, _) = rest.split(len);
+        offset -= skipped.len;
+        len -= taken.len;
+        if !taken.is_empty() {
+            part.push(taken);
+        }
+    }
+    part
+}
+
+/// The bytes of `pieces`, copied out.
+pub fn to_vec(pieces: &[Memory]) -> Result<Vec<u8>, Fault> {
+    let mut bytes = vec![0; total(pieces)];
+    copy(&[Memory::of_mut(&mut bytes)], pieces)?;
+    Ok(bytes)
+}
+
+/// Copies until either list ends. The pieces of `to` are filled in order.
+#[inline]
+pub fn copy(to: &[Memory], from: &[Memory]) -> Result<(), Fault> {
+    match (to, from) {
+        (_, []) => Ok(()),
+        ([to], [from]) if to.writable && !to.guarded && !from.guarded => {
+            copy_plain(to, from);
+            Ok(())
+        }
+        _ => copy_lists(to, from),
+    }
+}
+
+fn copy_lists(to: &[Memory], from: &[Memory]) -> Result<(), Fault> {
+    if to.iter().any(|piece| !piece.writable) {
+        return Err(Fault);
+    }
+    if to.iter().chain(from).any(|piece| piece.guarded) {
+        return guarded::copy(to, from);
+    }
+    let mut sources = from.iter().copied();
+    let mut source = Memory::of(&[]);
+    for mut target in to.iter().copied() {
+        while !target.is_empty() {
+            if source.is_empty() {
+                let Some(next) = sources.next() else { return Ok(()) };
+                source = next;
+            }
+            let copied = copy_plain(&target, &source);
+            (target, source) = (target.split(copied).1, source.split(copied).1);
+        }
+    }
+    Ok(())
+}
+
+/// `to` is writable and neither is guarded.
+#[inline]
+fn copy_plain(to: &Memory, from: &Memory) -> usize {
+    let len = to.len.min(from.len);
+    if len > 0 {
+        let source = std::ptr::with_exposed_provenance::<u8>(from.address);
+        // SAFETY: both ranges are mapped with the rights needed, by their constructors' contracts.
+        // If another party writes meanwhile the bytes are a mixture, as under DMA; they are only
+        // looked at once copied out.
+        unsafe { source.copy_to(std::ptr::with_exposed_provenance_mut(to.address), len) };
+    }
+    len
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn lists_cut_differently_copy_alike_with_and_without_the_guard() {
+        let bytes: Vec<u8> = (0..=255).cycle().take(10_000).collect();
+        for guard in [|memory| memory, Memory::guarded] {
+            let (a, b) = Memory::of(&bytes).split(4099);
+            let target = guard(Memory::leak(9000));
+            let (c, d) = target.split(7);
+            copy(&[c, c.split(0).0, d], &window(&[a, b], 5, 9500)).unwrap();
+            assert_eq!(to_vec(&[target]).unwrap(), bytes[5..9005]);
+        }
+    }
+
+    #[test]
+    fn a_hole_or_read_only_memory_is_a_fault() {
+        // SAFETY: only reached through the guard. The first page is never mapped.
+        let hole = unsafe { Memory::foreign(8, 8, true) }.guarded();
+        assert_eq!(copy(&[hole], &[Memory::of(&[1; 8])]), Err(Fault));
+        assert_eq!(to_vec(&[hole]), Err(Fault));
+        assert_eq!(hole.update_word(|word| word + 1), Err(Fault));
+        assert_eq!(copy(&[Memory::of(&[0])], &[Memory::of(&[1])]), Err(Fault));
+    }
+
+    #[test]
+    fn a_range_that_overflows_is_outside() {
+        let memory = Memory::leak(16);
+        assert!(memory.get(8, 8).is_some() && memory.get(16, 0).is_some());
+        assert_eq!([memory.get(8, 9), memory.get(8, usize::MAX), memory.get(17, 0)], [None; 3]);
+    }
+}

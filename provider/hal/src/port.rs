@@ -1,0 +1,63 @@
+//! A port as the data path sees it.
+
+use std::sync::Arc;
+
+use uhca_control::counters::{Counter, CounterPage};
+use uhca_control::device::DevicePage;
+use uhca_ipc::shared::Page;
+use uhca_wire::{Gid, Mtu};
+
+/// A port's live state, and the counters that one endpoint keeps for it.
+#[derive(Debug, Clone)]
+pub struct Port {
+    device: Arc<Page>,
+    number: u8,
+    counters: Arc<Page>,
+    row: usize,
+}
+
+impl PartialEq for Port {
+    /// The same port of the same endpoint.
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.counters, &other.counters) && self.row == other.row
+    }
+}
+
+impl Port {
+    /// `device` is a [`DevicePage`] with such a port, and `counters` a [`CounterPage`].
+    pub fn new(device: Arc<Page>, number: u8, counters: Arc<Page>, row: usize) -> Self {
+        Self { device, number, counters, row }
+    }
+
+    #[inline]
+    pub fn number(&self) -> u8 {
+        self.number
+    }
+
+    #[inline]
+    pub fn page(&self) -> DevicePage<'_> {
+        DevicePage(&self.device)
+    }
+
+    #[inline]
+    pub fn is_active(&self) -> bool {
+        self.page().is_active(self.number)
+    }
+
+    pub fn has_gid(&self, gid: &Gid) -> bool {
+        self.page().has_gid(self.number, &gid.0)
+    }
+
+    pub fn active_mtu(&self) -> Mtu {
+        Mtu::from_code(self.page().active_mtu(self.number)).unwrap_or(Mtu::MIN)
+    }
+
+    #[inline]
+    pub fn count(&self, counter: Counter, amount: u64) {
+        CounterPage(&self.counters).row(self.row).add(counter, amount);
+    }
+
+    pub fn counted(&self, counter: Counter) -> u64 {
+        CounterPage(&self.counters).row(self.row).get(counter)
+    }
+}

@@ -1,0 +1,190 @@
+//! The back end for peers on one daemon: rings in shared memory.
+
+mod bell;
+mod link;
+mod ring;
+
+use std::io;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+use slab::Slab;
+use uhca_control::directory::{Block, Directory, EndpointId};
+use uhca_control::link::MAX_BURST;
+use uhca_control::message::Peer;
+use uhca_ipc::shared::Page;
+use uhca_wire::{Header, Qpn, Service};
+
+use self::link::Link;
+use crate::{Arrival, Backend, Memory, Poller, Profile, Refusal, Route};
+
+/// What the back end needs of the daemon. It is asked once per peer.
+pub trait Broker: Send {
+    /// Hands a new link's file descriptors to the endpoint `to`.
+    fn offer(&self, to: EndpointId, link: [BorrowedFd; 2]) -> io::Result<Peer>;
+}
+
+/// One endpoint's links.
+pub struct Shm {
+    directory: Arc<Page>,
+    broker: Box<dyn Broker>,
+    poller: Poller,
+    links: Slab<Link>,
+    /// The link that carries all traffic to a peer. Two endpoints that call each other at once
+    /// have two links, and each keeps to the one that it knew first.
+    outgoing: FxHashMap<EndpointId, usize>,
+    /// Links written to since the last flush.
+    touched: Vec<usize>,
+    /// Links whose peer has gone. They stay until all that it wrote has been read.
+    closing: Vec<usize>,
+    armed: bool,
+}
+
+impl Shm {
+    pub fn new(directory: Arc<Page>, broker: Box<dyn Broker>, poller: Poller) -> Self {
+        Self {
+            directory,
+            broker,
+            poller,
+            links: Slab::new(),
+            outgoing: FxHashMap::default(),
+            touched: Vec::new(),
+            closing: Vec::new(),
+            armed: false,
+        }
+    }
+
+    /// Takes a link that a peer offered. It may hold bursts already.
+    pub fn accept(&mut self, peer: Peer, fds: [OwnedFd; 2]) -> io::Result<()> {
+        self.add(Link::accept(peer, fds)?).map(drop)
+    }
+
+    fn add(&mut self, link: Link) -> io::Result<usize> {
+        let index = self.links.vacant_key();
+        self.poller.watch(&link, index as u32)?;
+        link.arm(self.armed);
+        self.outgoing.entry(link.peer.endpoint).or_insert(index);
+        Ok(self.links.insert(link))
+    }
+
+    /// The endpoint that a burst goes to. A connection keeps to the first that it reached, so a
+    /// later owner of the QP number gets nothing that was meant for an earlier one.
+    #[inline]
+    fn endpoint(&self, route: &mut Route, header: &Header) -> Option<EndpointId> {
+        if route.memo[0] != 0 {
+            return Some(EndpointId(route.memo[0]));
+        }
+        let owner = owner(&self.directory, header.destination)?;
+        if header.service != Service::Ud {
+            route.memo[0] = owner.0;
+        }
+        Some(owner)
+    }
+
+    #[cold]
+    fn connect(&mut self, to: EndpointId, destination: Qpn) -> Option<usize> {
+        if owner(&self.directory, destination) != Some(to) {
+            return None;
+        }
+        Link::create(|fds| self.broker.offer(to, fds))
+            .and_then(|link| self.add(link))
+            .inspect_err(|error| log::warn!("cannot reach the owner of QP {destination}: {error}"))
+            .ok()
+    }
+
+    /// Stops sending on a link and waiting for it.
+    fn disconnect(&mut self, index: usize) {
+        self.poller.unwatch(&self.links[index]);
+        self.outgoing.retain(|_, link| *link != index);
+        self.touched.retain(|link| *link != index);
+        self.closing.retain(|link| *link != index);
+    }
+
+    #[cold]
+    fn remove(&mut self, index: usize) {
+        self.disconnect(index);
+        self.links.remove(index);
+    }
+}
+
+#[inline]
+fn owner(directory: &Page, qpn: Qpn) -> Option<EndpointId> {
+    Directory(directory).owner(Block::of(qpn.get()))
+}
+
+impl Backend for Shm {
+    #[inline]
+    fn profile(&mut self, _: &mut Route) -> Profile {
+        Profile { burst: MAX_BURST, lossy: false }
+    }
+
+    #[inline]
+    fn transmit(
+        &mut self,
+        route: &mut Route,
+        header: &Header,
+        payload: &[Memory],
+    ) -> Result<(), Refusal> {
+        let to = self.endpoint(route, header).ok_or(Refusal::NoRoute)?;
+        let index = match self.outgoing.get(&to) {
+            Some(&index) => index,
+            None => self.connect(to, header.destination).ok_or(Refusal::NoRoute)?,
+        };
+        if !self.touched.contains(&index) {
+            self.touched.push(index);
+        }
+        self.links[index].write(route, header, payload, self.armed)
+    }
+
+    #[inline]
+    fn flush(&mut self) {
+        while let Some(index) = self.touched.pop() {
+            self.links[index].announce();
+        }
+    }
+
+    #[inline]
+    fn receive(&mut self, deliver: &mut impl FnMut(&Arrival)) -> bool {
+        let (mut any, mut corrupt) = (false, None);
+        for (index, link) in self.links.iter_mut().filter(|(_, link)| link.is_ready()) {
+            any = true;
+            let peer = link.peer.endpoint;
+            // A QP number without an owner is let through: its process may have sent and exited.
+            let read = link.read(|arrival| {
+                let owner = arrival.source.and_then(|source| owner(&self.directory, source));
+                if owner.is_none_or(|owner| owner == peer) {
+                    deliver(arrival);
+                }
+            });
+            if read.is_err() {
+                corrupt = Some(index);
+            }
+        }
+        if let Some(index) = corrupt {
+            log::warn!("a peer damaged the memory that it shares with this process; link closed");
+            self.remove(index);
+        }
+        while let Some(&index) = self.closing.iter().find(|&&index| !self.links[index].is_ready()) {
+            self.remove(index);
+        }
+        any
+    }
+
+    fn arm(&mut self, wake: bool) {
+        self.armed = wake;
+        self.links.iter().for_each(|(_, link)| link.arm(wake));
+    }
+
+    fn woken(&mut self, token: u32) {
+        let index = token as usize;
+        if self.links.get(index).is_some_and(|link| !link.answer_bell()) {
+            self.disconnect(index);
+            self.closing.push(index);
+        }
+    }
+
+    fn prod(&mut self) {
+        self.links.iter_mut().for_each(|(_, link)| link.prod());
+    }
+}

@@ -1,0 +1,273 @@
+//! Writing and reading one direction of a link. Neither side trusts what the other stores.
+//!
+//! | Word of a slot | A burst | A change of path |
+//! |---|---|---|
+//! | 0 | sequence (32 bits), header length (8), MTU code (8) | sequence, header length 0 |
+//! | 1 | payload length (32), source QP (32) | flow label (32), class (8), hop limit (8) |
+//! | 2… | transport headers, then the payload if it fits | source GID, destination GID |
+
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use uhca_control::link::{DATA_BYTES, MAX_BURST, Ring, SLOT_WORDS, SLOTS};
+use uhca_wire::{Header, MAX_HEADER, Mtu, Path, Qpn};
+
+use crate::memory::{self, Memory};
+use crate::{Arrival, Refusal, Route};
+
+const BODY: usize = 2;
+
+/// How far a side has come. Both counts wrap.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Cursor {
+    slots: u32,
+    bytes: u32,
+}
+
+impl Cursor {
+    #[inline]
+    pub fn consumed(ring: &Ring) -> Self {
+        let word = ring.consumed.load(Ordering::Acquire);
+        Self { slots: word as u32, bytes: (word >> 32) as u32 }
+    }
+
+    /// Where the payload of the burst at this cursor lies, and the cursor after that burst.
+    #[inline]
+    fn place<'a>(self, ring: &Ring<'a>, header_len: usize, len: usize) -> (Memory<'a>, Self) {
+        let slots = self.slots.wrapping_add(1);
+        let rest_of_slot = Memory::shared(&ring.slot(self.slots)[BODY + header_len.div_ceil(8)..]);
+        if let Some(inline) = rest_of_slot.get(0, len) {
+            return (inline, Self { slots, ..self });
+        }
+        // A payload never wraps around the end of the data area.
+        let before_end = DATA_BYTES - self.bytes as usize % DATA_BYTES;
+        let start = self.bytes.wrapping_add(if len > before_end { before_end as u32 } else { 0 });
+        let place = Memory::shared(ring.data).split(start as usize % DATA_BYTES).1.split(len).0;
+        (place, Self { slots, bytes: start.wrapping_add(len.next_multiple_of(64) as u32) })
+    }
+
+    #[inline]
+    fn fits_after(self, consumed: Self) -> bool {
+        self.slots.wrapping_sub(consumed.slots) as usize <= SLOTS
+            && self.bytes.wrapping_sub(consumed.bytes) as usize <= DATA_BYTES
+    }
+
+    /// What the first word of the slot at this cursor starts with once it is filled.
+    #[inline]
+    fn sequence(self) -> u32 {
+        self.slots.wrapping_add(1)
+    }
+}
+
+#[inline]
+fn store_bytes(words: &[AtomicU64], bytes: &[u8]) {
+    for (word, chunk) in words.iter().zip(bytes.as_chunks().0) {
+        word.store(u64::from_ne_bytes(*chunk), Ordering::Relaxed);
+    }
+}
+
+#[inline]
+fn load_bytes(words: &[AtomicU64], bytes: &mut [u8]) {
+    for (word, chunk) in words.iter().zip(bytes.as_chunks_mut().0) {
+        *chunk = word.load(Ordering::Relaxed).to_ne_bytes();
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct Writer {
+    pub written: Cursor,
+    /// The reader's cursor when last looked at. Looking costs a cache miss.
+    consumed: Cursor,
+    /// The path that the reader takes bursts to be on.
+    path: Path,
+}
+
+impl Writer {
+    #[inline]
+    pub fn write(
+        &mut self,
+        ring: &Ring,
+        route: &Route,
+        header: &Header,
+        payload: &[Memory],
+    ) -> Result<(), Refusal> {
+        if self.path != route.path {
+            self.write_path(ring, &route.path)?;
+        }
+        let len = memory::total(payload);
+        let mut bytes = [0; MAX_HEADER];
+        let header_len = header.emit(len, &mut bytes);
+        let (place, after) = self.written.place(ring, header_len, len);
+        self.reserve(ring, after)?;
+        memory::copy(&[place], payload)?;
+        let slot = ring.slot(self.written.slots);
+        store_bytes(&slot[BODY..BODY + header_len.div_ceil(8)], &bytes);
+        slot[1].store(u64::from(route.source.get()) << 32 | len as u64, Ordering::Relaxed);
+        self.publish(slot, u64::from(route.mtu.code()) << 8 | header_len as u64, after);
+        Ok(())
+    }
+
+    fn write_path(&mut self, ring: &Ring, path: &Path) -> Result<(), Refusal> {
+        let (_, after) = self.written.place(ring, 0, 0);
+        self.reserve(ring, after)?;
+        let slot = ring.slot(self.written.slots);
+        let class = u64::from(path.hop_limit) << 8 | u64::from(path.traffic_class);
+        slot[1].store(class << 32 | u64::from(path.flow_label), Ordering::Relaxed);
+        store_bytes(&slot[BODY..], &path.sgid.0);
+        store_bytes(&slot[BODY + 2..], &path.dgid.0);
+        self.publish(slot, 0, after);
+        self.path = *path;
+        Ok(())
+    }
+
+    #[inline]
+    fn reserve(&mut self, ring: &Ring, after: Cursor) -> Result<(), Refusal> {
+        if !after.fits_after(self.consumed) {
+            self.consumed = Cursor::consumed(ring);
+            if !after.fits_after(self.consumed) {
+                return Err(Refusal::Busy);
+            }
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn publish(&mut self, slot: &[AtomicU64], fields: u64, after: Cursor) {
+        slot[0].store(fields << 32 | u64::from(self.written.sequence()), Ordering::Release);
+        self.written = after;
+    }
+}
+
+/// The writer broke the ring's rules, so nothing further in it can be found.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Corrupt;
+
+#[derive(Debug, Default)]
+pub struct Reader {
+    read: Cursor,
+    path: Path,
+}
+
+impl Reader {
+    #[inline]
+    pub fn is_ready(&self, ring: &Ring) -> bool {
+        ring.slot(self.read.slots)[0].load(Ordering::Acquire) as u32 == self.read.sequence()
+    }
+
+    /// Takes the next slot, which [`Self::is_ready`] has seen, and returns its payload's length.
+    #[inline]
+    pub fn read(&mut self, ring: &Ring, deliver: impl FnOnce(&Arrival)) -> Result<usize, Corrupt> {
+        let slot = &ring.slot(self.read.slots)[..SLOT_WORDS];
+        let [.., header_len, mtu, _, _] = slot[0].load(Ordering::Relaxed).to_le_bytes();
+        let (header_len, second) = (usize::from(header_len), slot[1].load(Ordering::Relaxed));
+        if header_len == 0 {
+            let [.., traffic_class, hop_limit, _, _] = second.to_le_bytes();
+            self.path = Path { flow_label: second as u32, traffic_class, hop_limit, ..self.path };
+            load_bytes(&slot[BODY..], &mut self.path.sgid.0);
+            load_bytes(&slot[BODY + 2..], &mut self.path.dgid.0);
+            self.release(ring, self.read.place(ring, 0, 0).1);
+            return Ok(0);
+        }
+        let len = second as u32 as usize;
+        let mtu = Mtu::from_code(mtu).ok_or(Corrupt)?;
+        if header_len > MAX_HEADER || len > MAX_BURST {
+            return Err(Corrupt);
+        }
+        let mut bytes = [0; MAX_HEADER];
+        load_bytes(&slot[BODY..BODY + header_len.div_ceil(8)], &mut bytes);
+        let parsed = Header::parse(&bytes[..header_len]).map_err(|_| Corrupt)?;
+        let (place, after) = self.read.place(ring, header_len, len);
+        deliver(&Arrival {
+            path: &self.path,
+            header: &parsed.header,
+            payload: &[place],
+            segment: len.min(mtu.bytes()),
+            source: Some(Qpn::new((second >> 32) as u32)),
+        });
+        self.release(ring, after);
+        Ok(len)
+    }
+
+    #[inline]
+    fn release(&mut self, ring: &Ring, after: Cursor) {
+        self.read = after;
+        ring.consumed
+            .store(u64::from(after.bytes) << 32 | u64::from(after.slots), Ordering::Release);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::VecDeque;
+
+    use uhca_control::link::{Side, WORDS};
+    use uhca_wire::{Extra, Gid, Operation, Position, Psn, Service};
+
+    use super::*;
+
+    fn page() -> Vec<AtomicU64> {
+        (0..WORDS).map(|_| AtomicU64::new(0)).collect()
+    }
+
+    #[test]
+    fn bursts_of_any_size_come_out_as_they_went_in() {
+        let (page, mut random) = (page(), fastrand::Rng::with_seed(1));
+        let ring = Ring::new(&page, Side::Acceptor);
+        // Start just before both counts wrap.
+        let start = Cursor { slots: u32::MAX - 100, bytes: 0u32.wrapping_sub(1 << 20) };
+        let mut writer = Writer { written: start, consumed: start, ..Writer::default() };
+        let mut reader = Reader::default();
+        reader.release(&ring, start);
+        let port = crate::sim::port(Gid([1; 16]));
+        let mut route =
+            Route { port, path: Path::default(), source: Qpn::new(9), mtu: Mtu::MAX, memo: [0; 2] };
+        let noise: Vec<u8> = std::iter::repeat_with(|| random.u8(..)).take(2 * MAX_BURST).collect();
+        let (mut expected, mut refusals) = (VecDeque::new(), 0);
+        for psn in 0..20_000 {
+            let len =
+                if psn / 2000 % 2 == 0 { random.usize(..120) } else { random.usize(..=MAX_BURST) };
+            let payload = &noise[random.usize(..MAX_BURST)..][..len];
+            route.path.dgid = Gid([random.u8(..2); 16]);
+            let header = Header {
+                service: Service::Rc,
+                operation: Operation::Send { position: Position::ONLY, extra: Extra::None },
+                destination: Qpn::new(7),
+                psn: Psn::new(psn),
+                pkey: 0xffff,
+                solicited: false,
+                ack_request: true,
+            };
+            while writer.write(&ring, &route, &header, &[Memory::of(payload)]).is_err() {
+                refusals += 1;
+                assert!(reader.is_ready(&ring));
+                let check = |arrival: &Arrival| {
+                    let (path, header, payload) = expected.pop_front().unwrap();
+                    assert_eq!((*arrival.path, *arrival.header), (path, header));
+                    assert!(memory::to_vec(arrival.payload).unwrap() == payload);
+                };
+                reader.read(&ring, check).unwrap();
+            }
+            expected.push_back((route.path, header, payload));
+        }
+        assert!(refusals > 1000 && expected.len() <= SLOTS);
+    }
+
+    #[test]
+    fn scribbles_never_lead_outside_the_page() {
+        let (page, mut random) = (page(), fastrand::Rng::with_seed(2));
+        let (ring, whole) = (Ring::new(&page, Side::Creator), Memory::shared(&page));
+        let (mut reader, mut delivered) = (Reader::default(), 0);
+        for _ in 0..50_000 {
+            let slot = ring.slot(reader.read.slots);
+            let masks = [0x073f << 32, 0xffff, 0xffff_f01f];
+            for (word, mask) in slot.iter().zip(masks) {
+                word.store(random.u64(..) & mask, Ordering::Relaxed);
+            }
+            let _ = reader.read(&ring, |arrival| {
+                let place = arrival.payload[0];
+                assert!(whole.get(place.address() - whole.address(), place.len()).is_some());
+                delivered += 1;
+            });
+        }
+        assert!(delivered > 1000);
+    }
+}
