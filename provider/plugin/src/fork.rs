@@ -7,7 +7,9 @@
 use std::cell::Cell;
 use std::mem::ManuallyDrop;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
+
+pub use uhca_engine::lock;
 
 /// How many forks lie between this process and the one that loaded the library.
 static DEPTH: AtomicU32 = AtomicU32::new(0);
@@ -48,11 +50,6 @@ impl<T> Global<T> {
         let _gate = lock(&GATE);
         action(&mut lock(&self.0))
     }
-}
-
-/// Locks a mutex, even if a panic that was caught at the C boundary has poisoned it.
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 fn watch() {

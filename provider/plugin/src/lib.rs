@@ -4,9 +4,11 @@
 //! round its providers. [`verbs`] holds the entry points of the ops table.
 
 mod boundary;
+mod datapath;
 mod events;
 mod fork;
 mod loader;
 mod logging;
+mod mappings;
 mod session;
 mod verbs;

@@ -8,8 +8,10 @@ use uhca_wire::{AtomicOp, Extra, Service};
 
 use crate::pair::{IOVA, MEMORY, Node, Pair, RIGHTS, SEND};
 
+type Miss = Box<dyn Fn(&Node) -> Sge>;
+
 /// Ways for an eight-byte entry to miss, for an access that needs `right`.
-fn misses(right: Access) -> [Box<dyn Fn(&Node) -> Sge>; 7] {
+fn misses(right: Access) -> [Miss; 7] {
     let through =
         |node: &Node, region| Sge { lkey: node.keys.register(region).unwrap(), ..node.sge(0, 8) };
     let access = if right == Access::LOCAL_WRITE { Access::empty() } else { RIGHTS - right };
@@ -107,7 +109,7 @@ fn one_bad_entry_fails_its_request_in_order_and_sends_nothing_of_it() {
 
 #[test]
 fn a_bad_or_short_receive_request_fails_both_sides() {
-    let short: Box<dyn Fn(&Node) -> Sge> = Box::new(|node| node.sge(0, 7));
+    let short: Miss = Box::new(|node| node.sge(0, 7));
     let cases = misses(Access::LOCAL_WRITE)
         .map(|miss| (miss, Status::LocalProtection, Status::RemoteOperation));
     for (miss, receiver, sender) in

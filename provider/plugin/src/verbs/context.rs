@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use nix::errno::Errno;
 use nix::unistd::{SysconfVar, sysconf};
@@ -13,7 +13,9 @@ use uhca_ipc::client::Error;
 use uhca_ipc::shared::{Page, Rights};
 use uhca_verbs::{ibv_context, ibv_device, verbs_context};
 
+use super::owned::Owned;
 use crate::boundary::{self, uncancellable};
+use crate::datapath::Adapter;
 use crate::events::{Ends, EventQueue};
 use crate::fork::Global;
 use crate::loader::library::{self, Libibverbs};
@@ -27,6 +29,7 @@ pub struct Context {
     pub device: DeviceInfo,
     pub page: Arc<Page>,
     pub events: Arc<EventQueue>,
+    owned: OnceLock<Owned>,
     _registration: Registration,
 }
 
@@ -57,7 +60,17 @@ impl Context {
         let page = Page::open(page.as_fd(), DevicePage::words(device.ports), Rights::Read)
             .map_err(|error| session::report(error.into()))?;
         let page = Arc::new(page);
-        Ok((Self { session, device, page, events, _registration: registration }, ends))
+        Ok((
+            Self {
+                session,
+                device,
+                page,
+                events,
+                owned: OnceLock::new(),
+                _registration: registration,
+            },
+            ends,
+        ))
     }
 
     /// # Safety
@@ -75,6 +88,25 @@ impl Context {
     /// Fails as the kernel does once the device has been deleted.
     pub fn check_present(&self) -> Result<(), Errno> {
         if DevicePage(&self.page).is_removed() { Err(Errno::EIO) } else { Ok(()) }
+    }
+
+    /// The data path, for a verb that makes or changes an object. It starts with the first such
+    /// verb, so a program that only queries or waits for events gets no thread.
+    pub fn data_path(&self) -> Result<&Owned, Errno> {
+        self.check_present()?;
+        if self.session.is_inherited() {
+            log::warn!("a forked child cannot use its parent's context; open the device again");
+            return Err(Errno::EIO);
+        }
+        self.owned().or_else(|_| {
+            let adapter = Adapter::of(&self.session)?;
+            Ok(self.owned.get_or_init(|| Owned::new(adapter)))
+        })
+    }
+
+    /// The data path, for a verb that destroys an object: those work whatever has happened.
+    pub fn owned(&self) -> Result<&Owned, Errno> {
+        self.owned.get().ok_or(Errno::EINVAL)
     }
 
     /// The present state of a port, whose number may come straight from the program.

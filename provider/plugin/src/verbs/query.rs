@@ -4,6 +4,7 @@ use std::ffi::{c_char, c_int};
 
 use nix::errno::Errno;
 use uhca_control::device::{DeviceInfo, GID_TABLE_LEN, PortState};
+use uhca_engine::limits;
 use uhca_verbs::*;
 
 use super::context::Context;
@@ -11,14 +12,29 @@ use crate::boundary;
 
 /// "uh" behind the bit that marks a locally administered OUI, so it is no vendor's.
 const VENDOR_ID: u32 = 0x02_7568;
-const MAX_MESSAGE_SIZE: u32 = 1 << 31;
 // A port has no signalling rate, but programs size things by it. These say 4X EDR: 100 Gb/s.
 const WIDTH_4X: u8 = 2;
 const SPEED_EDR: u8 = 32;
 
 /// The numeric limits and the capability flags.
 fn limits() -> ibv_device_attr_ex {
-    let orig_attr = ibv_device_attr { max_pkeys: 1, ..Default::default() };
+    let orig_attr = ibv_device_attr {
+        max_mr_size: u64::MAX,
+        page_size_cap: !0xfff,
+        device_cap_flags: IBV_DEVICE_PORT_ACTIVE_EVENT
+            | IBV_DEVICE_SYS_IMAGE_GUID
+            | IBV_DEVICE_RC_RNR_NAK_GEN,
+        max_qp: limits::MAX_QP as c_int,
+        max_qp_wr: limits::MAX_QP_WR as c_int,
+        max_sge: limits::MAX_SGE as c_int,
+        max_cq: limits::MAX_PLAIN_OBJECTS as c_int,
+        max_cqe: limits::MAX_CQE as c_int,
+        max_mr: limits::MAX_KEYS as c_int,
+        max_pd: limits::MAX_PLAIN_OBJECTS as c_int,
+        max_pkeys: 1,
+        local_ca_ack_delay: limits::MIN_ACK_TIMEOUT,
+        ..Default::default()
+    };
     ibv_device_attr_ex { orig_attr, ..Default::default() }
 }
 
@@ -80,7 +96,7 @@ pub unsafe extern "C" fn query_port(
             (*out).gid_tbl_len = GID_TABLE_LEN as c_int;
             (*out).pkey_tbl_len = 1;
             (*out).port_cap_flags = IBV_PORT_IP_BASED_GIDS;
-            (*out).max_msg_sz = MAX_MESSAGE_SIZE;
+            (*out).max_msg_sz = limits::MAX_MESSAGE;
             (*out).max_vl_num = 1;
             (*out).active_width = WIDTH_4X;
             (*out).active_speed = SPEED_EDR;

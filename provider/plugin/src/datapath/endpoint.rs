@@ -1,0 +1,168 @@
+//! What a shard's lock guards: an engine, its back end, and its standing with the daemon.
+
+use std::hash::{BuildHasher, RandomState};
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::time::Duration;
+
+use nix::errno::Errno;
+use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
+use uhca_control::counters::CounterPage;
+use uhca_control::device::DeviceId;
+use uhca_control::directory::EndpointId;
+use uhca_control::message::{Peer, Reply, Request};
+use uhca_engine::Engine;
+use uhca_hal::shm::{Broker, Shm};
+use uhca_hal::{Backend, Poller, Port};
+use uhca_ipc::client::Error;
+use uhca_ipc::shared::{Page, Rights};
+use uhca_wire::{Operation, Qpn};
+
+use super::Adapter;
+use super::numbers::Numbers;
+use crate::session::{self, Session};
+
+/// The token of the timer, which no back end uses.
+const TIMER: u32 = u32::MAX;
+
+/// An unpredictable number, also in a forked child, which inherits the hasher's keys.
+pub(super) fn random() -> u64 {
+    RandomState::new().hash_one((std::process::id(), super::now()))
+}
+
+/// An endpoint's line to the daemon.
+#[derive(Clone)]
+struct Daemon {
+    session: Arc<Session>,
+    endpoint: EndpointId,
+}
+
+impl Broker for Daemon {
+    fn offer(&self, to: EndpointId, link: [BorrowedFd; 2]) -> io::Result<Peer> {
+        match self.session.call(&Request::Link { from: self.endpoint, to }, &link) {
+            Ok((Reply::Peer(peer), _)) => Ok(peer),
+            other => Err(io::Error::other(other.err().unwrap_or(Error::Unexpected))),
+        }
+    }
+}
+
+/// What one round of receiving came upon.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Activity {
+    pub any: bool,
+    /// Requests that the program never sees, and so will not poll for.
+    pub one_sided: bool,
+}
+
+pub struct Endpoint {
+    pub engine: Engine,
+    pub(super) backend: Shm,
+    daemon: Daemon,
+    numbers: Numbers,
+    counters: Arc<Page>,
+    /// One for each row of `counters`.
+    ports: Vec<(DeviceId, Port)>,
+    timer: TimerFd,
+    timer_due: Option<Duration>,
+}
+
+impl Endpoint {
+    pub(super) fn new(adapter: &Adapter, poller: Poller) -> Result<Self, Error> {
+        let timer = TimerFd::new(
+            ClockId::CLOCK_MONOTONIC,
+            TimerFlags::TFD_CLOEXEC | TimerFlags::TFD_NONBLOCK,
+        )?;
+        let daemon =
+            Daemon { session: adapter.session.clone(), endpoint: EndpointId(random() | 1) };
+        let (counters, fd) = Page::create("uhca-counters", CounterPage::WORDS, Rights::Read)?;
+        daemon.session.call(&Request::AddEndpoint { endpoint: daemon.endpoint }, &[fd.as_fd()])?;
+        poller.watch(&timer, TIMER)?;
+        let mut backend = Shm::new(adapter.directory.clone(), Box::new(daemon.clone()), poller);
+        backend.arm(true);
+        Ok(Self {
+            engine: Engine::new(adapter.keys.clone(), Arc::new(super::now)),
+            backend,
+            daemon,
+            numbers: Numbers::default(),
+            counters: Arc::new(counters),
+            ports: Vec::new(),
+            timer,
+            timer_due: None,
+        })
+    }
+
+    pub(super) fn id(&self) -> EndpointId {
+        self.daemon.endpoint
+    }
+
+    /// Port `number` of a device that has one.
+    pub fn port(&mut self, device: DeviceId, page: &Arc<Page>, number: u8) -> Result<Port, Errno> {
+        if let Some((_, port)) =
+            self.ports.iter().find(|(id, port)| *id == device && port.number() == number)
+        {
+            return Ok(port.clone());
+        }
+        let row = self.ports.len();
+        if row == CounterPage::ROWS {
+            log::warn!("a process can use at most {row} ports");
+            return Err(Errno::ENOMEM);
+        }
+        CounterPage(&self.counters).row(row).label(device, number);
+        let port = Port::new(page.clone(), number, self.counters.clone(), row);
+        self.ports.push((device, port.clone()));
+        Ok(port)
+    }
+
+    pub fn take_number(&mut self) -> Result<Qpn, Errno> {
+        let Daemon { session, endpoint } = &self.daemon;
+        let more = || match session.call(&Request::AllocateBlock { endpoint: *endpoint }, &[])?.0 {
+            Reply::Block(block) => Ok(block),
+            _ => Err(Error::Unexpected),
+        };
+        self.numbers.take(more).map_err(session::report)
+    }
+
+    pub fn give_back_number(&mut self, number: Qpn) {
+        self.numbers.give_back(number);
+    }
+
+    #[inline]
+    pub(super) fn receive(&mut self) -> Activity {
+        let mut one_sided = false;
+        let any = self.backend.receive(&mut |arrival| {
+            let operation = &arrival.header.operation;
+            one_sided |= !operation.is_response()
+                && !matches!(operation, Operation::Send { .. } | Operation::Datagram { .. });
+            self.engine.receive(arrival);
+        });
+        Activity { any, one_sided }
+    }
+
+    /// Sends what can be sent, and makes sure that the progress thread wakes for the next deadline.
+    #[inline]
+    pub(super) fn transmit(&mut self) {
+        self.engine.transmit(&mut self.backend);
+        if let Some(deadline) = self.engine.deadline()
+            && self.timer_due.is_none_or(|due| deadline < due)
+        {
+            let expiration = Expiration::OneShot(deadline.into());
+            // It fails only for a time out of range, which the engine does not produce.
+            let _ = self.timer.set(expiration, TimerSetTimeFlags::TFD_TIMER_ABSTIME);
+            self.timer_due = Some(deadline);
+        }
+    }
+
+    /// A file descriptor of this endpoint is readable.
+    pub(super) fn woken(&mut self, token: u32) -> Activity {
+        if token != TIMER {
+            self.backend.woken(token);
+            return Activity::default();
+        }
+        let _ = nix::unistd::read(&self.timer, &mut [0; 8]);
+        self.timer_due = None;
+        let activity = self.receive();
+        self.engine.expire();
+        activity
+    }
+}

@@ -1,0 +1,140 @@
+//! Puts engines and back ends together, and keeps them moving.
+//!
+//! A process's queue pairs are spread over a few [`Shard`]s, each an engine with its own back end
+//! under its own lock. Queue pairs that share a completion queue share a shard, so threads with
+//! separate completion queues do not meet.
+
+mod endpoint;
+mod numbers;
+mod progress;
+mod shard;
+
+use std::os::fd::AsFd;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::Duration;
+
+use nix::errno::Errno;
+use nix::sys::epoll::{Epoll, EpollCreateFlags};
+use nix::time::{ClockId, clock_gettime};
+use uhca_control::directory::Directory;
+use uhca_control::message::Request;
+use uhca_engine::keys::Keys;
+use uhca_hal::Poller;
+use uhca_ipc::channel::Channel;
+use uhca_ipc::client::Error;
+use uhca_ipc::shared::{Page, Rights};
+
+pub use self::endpoint::Endpoint;
+pub use self::shard::Shard;
+use crate::fork::{Global, lock};
+use crate::session::{self, Session};
+
+/// More shards mean more rings and sockets, and fewer threads that share a lock.
+const SHARDS: usize = 8;
+
+type Slot = Arc<Mutex<Option<&'static Adapter>>>;
+
+/// Each session's adapter, or the place for it.
+static ADAPTERS: Global<Vec<(Arc<Session>, Slot)>> = Global::new(Vec::new());
+
+/// The time that engines and completion timestamps go by.
+pub fn now() -> Duration {
+    clock_gettime(ClockId::CLOCK_MONOTONIC).map_or(Duration::ZERO, Duration::from)
+}
+
+/// The data path of all contexts on one session. Like the session, it stays for good.
+pub struct Adapter {
+    session: Arc<Session>,
+    directory: Arc<Page>,
+    epoll: Arc<Epoll>,
+    pub keys: Arc<Keys>,
+    shards: [OnceLock<Shard>; SHARDS],
+    /// Held while a shard is made.
+    growing: Mutex<()>,
+    turn: AtomicUsize,
+}
+
+impl Adapter {
+    pub fn of(session: &Arc<Session>) -> Result<&'static Self, Errno> {
+        if session.is_inherited() {
+            return Err(Errno::EIO);
+        }
+        let slot = ADAPTERS.with(|all| {
+            let index = all.iter().position(|(known, _)| Arc::ptr_eq(known, session));
+            let index = index.unwrap_or_else(|| {
+                all.push((session.clone(), Slot::default()));
+                all.len() - 1
+            });
+            all[index].1.clone()
+        });
+        let mut slot = lock(&slot);
+        match *slot {
+            Some(adapter) => Ok(adapter),
+            None => Ok(slot.insert(Self::start(session).map_err(session::report)?)),
+        }
+    }
+
+    fn start(session: &Arc<Session>) -> Result<&'static Self, Error> {
+        let epoll = Arc::new(Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?);
+        let (notices, far) = Channel::pair()?;
+        Poller::new(epoll.clone(), progress::NOTICES).watch(&notices, 0)?;
+        let thread = progress::spawn(notices)?;
+        let (_, fds) = session.call(&Request::Attach, &[far.as_fd()])?;
+        let directory = fds.first().ok_or(Error::Unexpected)?;
+        let adapter = Box::leak(Box::new(Self {
+            session: session.clone(),
+            directory: Arc::new(Page::open(directory.as_fd(), Directory::WORDS, Rights::Read)?),
+            epoll,
+            keys: Arc::default(),
+            shards: Default::default(),
+            growing: Mutex::new(()),
+            turn: AtomicUsize::new(0),
+        }));
+        thread.send(adapter).map_err(|_| Errno::EIO)?;
+        Ok(adapter)
+    }
+
+    /// The shard for a queue pair whose completion queues are fed by the shards in `preferred`.
+    pub fn choose_shard(&self, preferred: u32) -> Result<&Shard, Errno> {
+        if let Some(shard) = self.shards_in(preferred).next() {
+            return Ok(shard);
+        }
+        let _growing = lock(&self.growing);
+        // An empty shard is used again, so a program with one connection at a time has one shard.
+        if let Some(shard) = self.shards().find(|shard| shard.is_empty()) {
+            return Ok(shard);
+        }
+        let Some(index) = self.shards.iter().position(|slot| slot.get().is_none()) else {
+            let turn = self.turn.fetch_add(1, Ordering::Relaxed) % SHARDS;
+            return self.shards[turn].get().ok_or(Errno::EIO);
+        };
+        let poller = Poller::new(self.epoll.clone(), index as u32);
+        let shard = Shard::new(index, Endpoint::new(self, poller).map_err(session::report)?);
+        Ok(self.shards[index].get_or_init(|| shard))
+    }
+
+    pub fn shards(&self) -> impl Iterator<Item = &Shard> {
+        self.shards.iter().map_while(OnceLock::get)
+    }
+
+    /// The shards whose [`Shard::bit`] is in `set`.
+    #[inline]
+    pub fn shards_in(&self, mut set: u32) -> impl Iterator<Item = &Shard> {
+        std::iter::from_fn(move || {
+            let shard = self.shards.get(set.trailing_zeros() as usize)?.get();
+            set &= set - 1;
+            shard
+        })
+    }
+
+    /// Returns once no access under a key that was removed or changed is still going on.
+    pub fn quiesce(&self) {
+        self.shards().for_each(|shard| _ = shard.with(|_| ()));
+    }
+
+    #[inline]
+    pub fn is_inherited(&self) -> bool {
+        self.session.is_inherited()
+    }
+}

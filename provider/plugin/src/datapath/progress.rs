@@ -1,0 +1,112 @@
+//! The one thread that uhca adds to a process.
+
+use std::io;
+use std::sync::mpsc::{self, SyncSender};
+use std::time::Duration;
+
+use nix::sys::epoll::{EpollEvent, EpollTimeout};
+use nix::sys::signal::{SigSet, SigmaskHow};
+use uhca_control::message::Notice;
+use uhca_hal::Poller;
+use uhca_ipc::channel::Channel;
+
+use super::Adapter;
+use crate::boundary;
+
+/// The poller's owner number for the daemon's notices. A shard's is its index.
+pub const NOTICES: u32 = u32::MAX;
+/// How often the thread looks whether a program still polls.
+const GLANCE_MS: u8 = 1;
+
+/// Starts the thread. It waits to be sent its adapter, and ends if none comes.
+pub fn spawn(notices: Channel) -> io::Result<SyncSender<&'static Adapter>> {
+    let (sender, receiver) = mpsc::sync_channel(1);
+    // The thread inherits the mask, so none of the program's signals is ever handled on it.
+    let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
+    let thread = std::thread::Builder::new().name("uhca-progress".into()).spawn(move || {
+        let Ok(adapter) = receiver.recv() else { return };
+        let mut progress =
+            Progress { adapter, notices, unfinished: 0, next_glance: Duration::ZERO };
+        while boundary::guard(|| progress.turn()) != Err(nix::errno::Errno::EBADF) {}
+    });
+    mask.thread_set_mask()?;
+    thread.map(|_| sender)
+}
+
+struct Progress {
+    adapter: &'static Adapter,
+    notices: Channel,
+    /// The shards with work left over.
+    unfinished: u32,
+    next_glance: Duration,
+}
+
+impl Progress {
+    fn turn(&mut self) -> nix::Result<()> {
+        let adapter = self.adapter;
+        let timeout = if self.unfinished != 0 {
+            EpollTimeout::ZERO
+        } else if adapter.shards().all(|shard| shard.is_armed()) {
+            EpollTimeout::NONE
+        } else {
+            GLANCE_MS.into()
+        };
+        let mut events = [EpollEvent::empty(); 32];
+        let count = match adapter.epoll.wait(&mut events, timeout) {
+            Err(nix::errno::Errno::EINTR) => 0,
+            // The program has closed file descriptors that are not its own.
+            result => result.map_err(|_| nix::errno::Errno::EBADF)?,
+        };
+        let mut due = std::mem::take(&mut self.unfinished);
+        let mut served = 0;
+        for (owner, token) in events[..count].iter().map(Poller::split) {
+            if owner == NOTICES {
+                due |= self.take_notices();
+            } else if let Some(shard) = adapter.shards_in(1 << owner).next() {
+                served |= shard.bit();
+                self.unfinished |= if shard.serve(Some(token)) { shard.bit() } else { 0 };
+            }
+        }
+        let now = super::now();
+        if now >= self.next_glance {
+            self.next_glance = now + Duration::from_millis(GLANCE_MS.into());
+            for shard in
+                adapter.shards_in(!served).filter(|shard| !shard.is_armed() && !shard.is_polled())
+            {
+                due |= shard.bit();
+            }
+        }
+        for shard in adapter.shards_in(due) {
+            self.unfinished |= if shard.serve(None) { shard.bit() } else { 0 };
+        }
+        Ok(())
+    }
+
+    /// Returns the shards that the notices gave work to.
+    fn take_notices(&self) -> u32 {
+        let mut due = 0;
+        loop {
+            match self.notices.try_receive() {
+                Ok((Notice::Link { from, to }, fds)) => {
+                    let shard = self.adapter.shards().find(|shard| shard.id == to);
+                    let (Some(shard), Ok(fds)) = (shard, fds.try_into()) else { continue };
+                    if let Ok(Err(error)) =
+                        shard.with(|endpoint| endpoint.backend.accept(from, fds))
+                    {
+                        log::warn!("cannot take a peer's link: {error}");
+                    }
+                    due |= shard.bit();
+                }
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return due,
+                Err(error) if error.raw_os_error() == Some(libc::EMFILE) => {
+                    log::warn!("cannot take a peer's link: {error}");
+                }
+                Err(error) => {
+                    log::info!("the daemon has gone ({error}); established connections go on");
+                    Poller::new(self.adapter.epoll.clone(), NOTICES).unwatch(&self.notices);
+                    return due;
+                }
+            }
+        }
+    }
+}

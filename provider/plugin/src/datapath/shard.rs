@@ -1,0 +1,186 @@
+//! Who does an endpoint's work: the program's threads while they poll, else the progress thread.
+//!
+//! An *armed* shard has asked its back end to wake the progress thread, which costs each sender a
+//! system call. The thread disarms a shard that it finds being polled, and from then on only
+//! glances at it now and then, to arm it again once the polling stops.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::{Mutex, MutexGuard, TryLockError};
+
+use nix::errno::Errno;
+use uhca_control::directory::EndpointId;
+use uhca_hal::Backend;
+
+use super::Endpoint;
+use super::endpoint::Activity;
+use crate::fork::{Origin, lock};
+
+/// So many polls show a program that spins. One that waits for events polls a few times for each.
+const SPINNING: u32 = 64;
+/// After so many polls in vain, some tens of microseconds, the peer may be waiting for this core.
+const POLLS_BEFORE_YIELD: u32 = 1024;
+/// The progress thread turns to other shards after so many rounds.
+const ROUNDS: usize = 64;
+
+/// Aligned so that the shards of different threads share no cache line.
+#[repr(align(128))]
+pub struct Shard {
+    index: usize,
+    pub(super) id: EndpointId,
+    origin: Origin,
+    endpoint: Mutex<Endpoint>,
+    /// Held by whoever waits for `endpoint`. A spinning poller would otherwise never let it in.
+    queue: Mutex<()>,
+    is_wanted: AtomicBool,
+    is_armed: AtomicBool,
+    // These three are statistics: an update lost between two pollers does no harm.
+    polls: AtomicU32,
+    polls_seen: AtomicU32,
+    polls_in_vain: AtomicU32,
+}
+
+impl Shard {
+    pub(super) fn new(index: usize, endpoint: Endpoint) -> Self {
+        Self {
+            index,
+            id: endpoint.id(),
+            origin: Origin::here(),
+            endpoint: Mutex::new(endpoint),
+            queue: Mutex::new(()),
+            is_wanted: AtomicBool::new(false),
+            is_armed: AtomicBool::new(true),
+            polls: AtomicU32::new(0),
+            polls_seen: AtomicU32::new(0),
+            polls_in_vain: AtomicU32::new(0),
+        }
+    }
+
+    /// Stands for this shard in a set of shards.
+    pub fn bit(&self) -> u32 {
+        1 << self.index
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.with(|endpoint| endpoint.engine.qps().next().is_none()).unwrap_or(false)
+    }
+
+    pub(super) fn is_armed(&self) -> bool {
+        self.is_armed.load(Relaxed)
+    }
+
+    #[inline]
+    fn try_enter(&self) -> Option<MutexGuard<'_, Endpoint>> {
+        if self.is_wanted.load(Relaxed) {
+            return None;
+        }
+        match self.endpoint.try_lock() {
+            Ok(endpoint) => Some(endpoint),
+            Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
+            Err(TryLockError::WouldBlock) => None,
+        }
+    }
+
+    #[inline]
+    fn enter(&self) -> MutexGuard<'_, Endpoint> {
+        self.try_enter().unwrap_or_else(|| self.wait_to_enter())
+    }
+
+    #[cold]
+    fn wait_to_enter(&self) -> MutexGuard<'_, Endpoint> {
+        let _queue = lock(&self.queue);
+        self.is_wanted.store(true, Relaxed);
+        let endpoint = lock(&self.endpoint);
+        self.is_wanted.store(false, Relaxed);
+        endpoint
+    }
+
+    /// Runs `action`, and sends whatever it made ready. Fails in a forked child, which must leave
+    /// its parent's rings alone.
+    #[inline]
+    pub fn with<T>(&self, action: impl FnOnce(&mut Endpoint) -> T) -> Result<T, Errno> {
+        if self.origin.is_inherited() {
+            return Err(Errno::EIO);
+        }
+        let mut endpoint = self.enter();
+        let result = action(&mut endpoint);
+        endpoint.transmit();
+        Ok(result)
+    }
+
+    /// One round of work for a thread that polls a completion queue.
+    #[inline]
+    pub fn poll(&self) {
+        self.polls.store(self.polls.load(Relaxed).wrapping_add(1), Relaxed);
+        let mut endpoint = self.enter();
+        let in_vain = if endpoint.receive().any { 0 } else { self.polls_in_vain.load(Relaxed) + 1 };
+        endpoint.transmit();
+        self.polls_in_vain.store(in_vain % POLLS_BEFORE_YIELD, Relaxed);
+        if in_vain == POLLS_BEFORE_YIELD {
+            endpoint.backend.prod();
+            drop(endpoint);
+            std::thread::yield_now();
+        }
+    }
+
+    /// The program is about to wait for an event, so the progress thread takes over at once.
+    pub fn hand_over(&self) {
+        self.polls_since_last_look();
+        let mut endpoint = self.enter();
+        self.set_armed(&mut endpoint, true);
+        // What came before the arming wakes nobody. So many rounds take all that a ring can hold.
+        for _ in 0..ROUNDS {
+            let any = endpoint.receive().any;
+            endpoint.transmit();
+            if !any {
+                break;
+            }
+        }
+    }
+
+    fn polls_since_last_look(&self) -> u32 {
+        let polls = self.polls.load(Relaxed);
+        polls.wrapping_sub(self.polls_seen.swap(polls, Relaxed))
+    }
+
+    fn set_armed(&self, endpoint: &mut Endpoint, armed: bool) {
+        self.is_armed.store(armed, Relaxed);
+        endpoint.backend.arm(armed);
+    }
+
+    /// The progress thread's glance at a disarmed shard: whether the program still polls it.
+    pub(super) fn is_polled(&self) -> bool {
+        self.polls_since_last_look() > 0
+    }
+
+    /// The progress thread's turn, after a wake-up with `token` if there is one. Returns whether
+    /// work is left, for which nothing will wake the thread.
+    pub(super) fn serve(&self, token: Option<u32>) -> bool {
+        let mut seen = token.map_or(Activity::default(), |token| self.enter().woken(token));
+        let mut armed = false;
+        for _ in 0..ROUNDS {
+            let mut endpoint = self.enter();
+            let activity = endpoint.receive();
+            endpoint.transmit();
+            seen.one_sided |= activity.one_sided;
+            let polls = self.polls.load(Relaxed).wrapping_sub(self.polls_seen.load(Relaxed));
+            if polls >= SPINNING && !seen.one_sided {
+                self.polls_since_last_look();
+                self.set_armed(&mut endpoint, false);
+                return false;
+            }
+            if armed && !activity.any {
+                if seen.one_sided {
+                    self.polls_since_last_look();
+                }
+                return false;
+            }
+            // A wake-up is good for one use, so this is due after each spell of work.
+            armed = !activity.any;
+            if armed {
+                self.set_armed(&mut endpoint, true);
+            }
+        }
+        true
+    }
+}

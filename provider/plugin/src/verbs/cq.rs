@@ -1,0 +1,174 @@
+//! Completion queues.
+
+use std::ffi::c_int;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use nix::errno::Errno;
+use uhca_engine::{Clock, Completion, Notify};
+use uhca_verbs::*;
+use uhca_wire::Extra;
+
+use super::channel;
+use super::context::Context;
+use super::object::{Object, Users, control, creation, listener, refuse, require, retire_events};
+use crate::boundary;
+use crate::datapath::Adapter;
+use crate::events::EventQueue;
+
+pub struct Cq {
+    pub queue: Arc<uhca_engine::Cq>,
+    pub users: Users,
+    /// The shards whose queue pairs complete here.
+    pub shards: AtomicU32,
+    adapter: &'static Adapter,
+    channel: Option<Arc<EventQueue>>,
+}
+
+/// Every CQ has the room of an extended one, which starts like a plain one.
+impl Object for Cq {
+    type Public = ibv_cq_ex;
+}
+
+impl Cq {
+    /// # Safety
+    /// `raw` must be a CQ of this provider that lives for `'a`.
+    #[inline]
+    pub unsafe fn of<'a>(raw: *mut ibv_cq) -> &'a Self {
+        // SAFETY: the caller's promise.
+        unsafe { Self::from_raw(raw.cast()) }
+    }
+
+    /// Takes up to `most` completions. Packets are received only once the queue is empty, so a
+    /// sender cannot get far ahead of the receive requests that the program posts in return.
+    #[inline]
+    pub fn poll(&self, most: usize, take: impl FnMut(usize, &Completion)) -> Result<usize, Errno> {
+        if self.adapter.is_inherited() {
+            return Err(Errno::EIO);
+        }
+        if self.queue.is_empty() {
+            self.adapter
+                .shards_in(self.shards.load(Ordering::Relaxed))
+                .for_each(|shard| shard.poll());
+        }
+        Ok(self.queue.poll(most, take))
+    }
+}
+
+/// A completion in the program's terms.
+#[inline]
+pub fn work_completion(completion: &Completion) -> ibv_wc {
+    let (word, flag) = match completion.extra {
+        Extra::None => (0, 0),
+        Extra::Immediate(value) => (value.to_be(), IBV_WC_WITH_IMM),
+        Extra::Invalidate(key) => (key, IBV_WC_WITH_INV),
+    };
+    ibv_wc {
+        wr_id: completion.id,
+        status: completion.status as u32,
+        opcode: completion.opcode as u32,
+        byte_len: completion.len,
+        __bindgen_anon_1: ibv_wc__bindgen_ty_1 { imm_data: word },
+        qp_num: completion.qp.get(),
+        src_qp: completion.source.get(),
+        wc_flags: flag | if completion.grh { IBV_WC_GRH } else { 0 },
+        ..Default::default()
+    }
+}
+
+/// Makes a CQ whose public part is `public` but for its size. libibverbs fills in the rest.
+///
+/// # Safety
+/// `context` must be open, and `channel` null or live.
+pub unsafe fn create(
+    context: *mut ibv_context,
+    entries: u32,
+    (channel, vector): (*mut ibv_comp_channel, u32),
+    clock: Option<Clock>,
+    public: ibv_cq_ex,
+) -> Result<*mut ibv_cq_ex, Errno> {
+    // SAFETY: the caller's promise.
+    let (vectors, context, queue) = unsafe {
+        ((*context).num_comp_vectors, Context::from_raw(context), channel::queue(channel))
+    };
+    require(vector < vectors as u32, "comp_vector is not below num_comp_vectors")?;
+    require(queue.is_some() || channel.is_null(), "the completion channel is another device's")?;
+    let (adapter, channel) = (context.data_path()?.adapter, queue);
+    Cq::create(|address| {
+        let listener = listener(address, context.events.clone(), channel.clone());
+        let queue = Arc::new(uhca_engine::Cq::new(entries, clock, listener).map_err(refuse)?);
+        let public = ibv_cq_ex { cqe: queue.capacity() as c_int, ..public };
+        Ok((
+            public,
+            Cq { queue, users: Users::default(), shards: AtomicU32::new(0), adapter, channel },
+        ))
+    })
+}
+
+pub unsafe extern "C" fn create_cq(
+    context: *mut ibv_context,
+    entries: c_int,
+    channel: *mut ibv_comp_channel,
+    vector: c_int,
+) -> *mut ibv_cq {
+    // SAFETY: libibverbs passes an open context, and the program's channel.
+    creation(|| unsafe {
+        create(context, entries as u32, (channel, vector as u32), None, Default::default())
+    })
+    .cast()
+}
+
+pub unsafe extern "C" fn poll_cq(raw: *mut ibv_cq, most: c_int, out: *mut ibv_wc) -> c_int {
+    let polled = boundary::guard(|| {
+        // SAFETY: the program passes a live CQ, and room for `most` completions.
+        unsafe {
+            Cq::of(raw).poll(most.max(0) as usize, |index, done| {
+                out.add(index).write(work_completion(done))
+            })
+        }
+    });
+    polled.map_or_else(|errno| -(errno as c_int), |count| count as c_int)
+}
+
+pub unsafe extern "C" fn req_notify_cq(raw: *mut ibv_cq, solicited_only: c_int) -> c_int {
+    control(|| {
+        // SAFETY: the program passes a live CQ.
+        let cq = unsafe { Cq::of(raw) };
+        if cq.adapter.is_inherited() {
+            return Err(Errno::EIO);
+        }
+        cq.queue.request(if solicited_only == 0 { Notify::Any } else { Notify::Solicited });
+        cq.adapter.shards_in(cq.shards.load(Ordering::Relaxed)).for_each(|shard| shard.hand_over());
+        Ok(())
+    })
+}
+
+pub unsafe extern "C" fn resize_cq(raw: *mut ibv_cq, entries: c_int) -> c_int {
+    control(|| {
+        // SAFETY: libibverbs passes a live CQ of an open context.
+        let (context, cq) = unsafe { (Context::from_raw((*raw).context), Cq::of(raw)) };
+        context.data_path()?;
+        cq.queue.resize(entries as u32).map_err(refuse)?;
+        // SAFETY: as above.
+        unsafe { (*raw).cqe = cq.queue.capacity() as c_int };
+        Ok(())
+    })
+}
+
+pub unsafe extern "C" fn destroy_cq(raw: *mut ibv_cq) -> c_int {
+    control(|| {
+        // SAFETY: libibverbs passes a live CQ of an open context, which the program gives up.
+        unsafe {
+            let cq = Cq::of(raw);
+            cq.users.check_none("a QP still uses the CQ")?;
+            let (mutex, cond) = (&raw mut (*raw).mutex, &raw mut (*raw).cond);
+            if let Some(channel) = &cq.channel {
+                retire_events(raw, channel, mutex, cond, &raw const (*raw).comp_events_completed);
+            }
+            let events = &Context::from_raw((*raw).context).events;
+            retire_events(raw, events, mutex, cond, &raw const (*raw).async_events_completed);
+            Cq::free(raw.cast());
+        }
+        Ok(())
+    })
+}

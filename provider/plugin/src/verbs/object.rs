@@ -1,0 +1,156 @@
+//! What all verbs objects have in common.
+
+use std::cell::UnsafeCell;
+use std::ffi::c_int;
+use std::sync::Arc;
+
+use nix::errno::Errno;
+use uhca_engine::{Error, Event, Listener};
+use uhca_verbs::*;
+
+use crate::boundary::{self, uncancellable};
+use crate::events::EventQueue;
+
+#[repr(C)]
+struct Whole<Public, Own> {
+    /// libibverbs and the program write to it, so no reference to it is ever kept.
+    public: UnsafeCell<Public>,
+    own: Own,
+}
+
+/// This provider's part of an object that the program knows by a pointer to `Public`.
+pub trait Object: Sized {
+    type Public;
+
+    /// Allocates an object. `build` is told the address that it will have.
+    fn create(
+        build: impl FnOnce(u64) -> Result<(Self::Public, Self), Errno>,
+    ) -> Result<*mut Self::Public, Errno> {
+        let place = Box::<Whole<Self::Public, Self>>::new_uninit();
+        let (public, own) = build(place.as_ptr().expose_provenance() as u64)?;
+        Ok(Box::into_raw(Box::write(place, Whole { public: UnsafeCell::new(public), own })).cast())
+    }
+
+    /// # Safety
+    /// `raw` must come from [`Self::create`], and the object live for `'a`.
+    #[inline]
+    unsafe fn from_raw<'a>(raw: *mut Self::Public) -> &'a Self {
+        // SAFETY: the caller's promise; the public part comes first.
+        unsafe { &(*raw.cast::<Whole<Self::Public, Self>>()).own }
+    }
+
+    /// # Safety
+    /// As for [`Self::from_raw`], and nothing may use the object afterwards.
+    unsafe fn free(raw: *mut Self::Public) {
+        // SAFETY: the caller's promise.
+        drop(unsafe { Box::from_raw(raw.cast::<Whole<Self::Public, Self>>()) });
+    }
+}
+
+/// Counts the objects that depend on this one: each keeps a clone.
+#[derive(Debug, Clone, Default)]
+pub struct Users(Arc<()>);
+
+impl Users {
+    pub fn check_none(&self, what: &'static str) -> Result<(), Errno> {
+        if Arc::strong_count(&self.0) == 1 { Ok(()) } else { Err(refuse(Error::Busy(what))) }
+    }
+}
+
+/// Logs why a verb is refused, and gives the error number.
+#[cold]
+pub fn refuse(error: Error) -> Errno {
+    let errno = match error {
+        Error::Invalid(_) => Errno::EINVAL,
+        // A full queue is how some programs pace themselves.
+        Error::Full(_) => {
+            log::debug!("ENOMEM: {error}");
+            return Errno::ENOMEM;
+        }
+        Error::Unsupported(_) => Errno::EOPNOTSUPP,
+        Error::Busy(_) => Errno::EBUSY,
+    };
+    log::warn!("{errno:?}: {error}");
+    errno
+}
+
+/// EINVAL unless `condition` holds.
+#[inline]
+pub fn require(condition: bool, otherwise: &'static str) -> Result<(), Errno> {
+    Error::check(condition, otherwise).map_err(refuse)
+}
+
+/// EOPNOTSUPP unless `condition` holds.
+pub fn support(condition: bool, otherwise: &'static str) -> Result<(), Errno> {
+    if condition { Ok(()) } else { Err(refuse(Error::Unsupported(otherwise))) }
+}
+
+/// The frame of a verb off the data path that returns 0 or an error number.
+pub fn control(body: impl FnOnce() -> Result<(), Errno>) -> c_int {
+    boundary::status(|| uncancellable(body))
+}
+
+/// The frame of a verb that returns a new object.
+pub fn creation<T>(body: impl FnOnce() -> Result<*mut T, Errno>) -> *mut T {
+    boundary::pointer(|| uncancellable(body))
+}
+
+/// `count` items at `start`, which may be null if there are none.
+///
+/// # Safety
+/// They must be readable and unchanged for `'a`.
+#[inline]
+pub unsafe fn array<'a, T>(start: *const T, count: usize) -> &'a [T] {
+    // SAFETY: the caller's promise.
+    if count == 0 { &[] } else { unsafe { std::slice::from_raw_parts(start, count) } }
+}
+
+/// Passes the events of the object at `element` on to the program.
+pub fn listener(
+    element: u64,
+    events: Arc<EventQueue>,
+    channel: Option<Arc<EventQueue>>,
+) -> Listener {
+    Box::new(move |event| {
+        let event_type = match event {
+            Event::Completion => {
+                return channel.iter().for_each(|channel| channel.push(element, 0));
+            }
+            Event::CqError => IBV_EVENT_CQ_ERR,
+            Event::QpFatal => IBV_EVENT_QP_FATAL,
+            Event::QpRequestError => IBV_EVENT_QP_REQ_ERR,
+            Event::QpAccessError => IBV_EVENT_QP_ACCESS_ERR,
+            Event::CommunicationEstablished => IBV_EVENT_COMM_EST,
+            Event::SendQueueDrained => IBV_EVENT_SQ_DRAINED,
+            Event::LastWqeReached => IBV_EVENT_QP_LAST_WQE_REACHED,
+            Event::SrqLimitReached => IBV_EVENT_SRQ_LIMIT_REACHED,
+        };
+        events.push(element, event_type);
+    })
+}
+
+/// Removes the unread events of the object at `raw` from `queue`, and waits until the program has
+/// acknowledged the others, which libibverbs counts in `acknowledged`.
+///
+/// # Safety
+/// The last three pointers must be to those fields of a live object.
+pub unsafe fn retire_events<T>(
+    raw: *mut T,
+    queue: &EventQueue,
+    mutex: *mut pthread_mutex_t,
+    cond: *mut pthread_cond_t,
+    acknowledged: *const u32,
+) {
+    let delivered = queue.forget(raw.addr() as u64);
+    if delivered == 0 {
+        return;
+    }
+    // SAFETY: the caller's promise. libibverbs changes the count only under this mutex.
+    unsafe {
+        libc::pthread_mutex_lock(mutex.cast());
+        while delivered.wrapping_sub(acknowledged.read()) as i32 > 0 {
+            libc::pthread_cond_wait(cond.cast(), mutex.cast());
+        }
+        libc::pthread_mutex_unlock(mutex.cast());
+    }
+}

@@ -1,0 +1,70 @@
+//! What a context has put on the data path. Closing the context takes it all off again, as the
+//! kernel does, so that no peer can reach the memory of a program that has let go of it.
+
+use std::collections::HashMap;
+use std::sync::Mutex;
+
+use uhca_engine::Error;
+use uhca_wire::Qpn;
+
+use crate::datapath::{Adapter, Shard};
+use crate::fork::lock;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum KeyKind {
+    Window,
+    Region,
+}
+
+pub struct Owned {
+    pub adapter: &'static Adapter,
+    pub qps: Mutex<HashMap<Qpn, &'static Shard>>,
+    /// By the key that each was made with.
+    pub keys: Mutex<HashMap<u32, KeyKind>>,
+}
+
+impl Owned {
+    pub fn new(adapter: &'static Adapter) -> Self {
+        Self { adapter, qps: Mutex::default(), keys: Mutex::default() }
+    }
+
+    pub fn destroy_qp(&self, number: Qpn, shard: &Shard) -> Result<(), Error> {
+        let destroyed = shard.with(|endpoint| {
+            endpoint.engine.destroy_qp(number).map(|()| endpoint.give_back_number(number))
+        });
+        // In a forked child the queue pair is the parent's, and only the child's copy goes.
+        let Ok(result) = destroyed else { return Ok(()) };
+        result.map(|()| _ = lock(&self.qps).remove(&number))
+    }
+
+    /// Once this returns, nothing is accessed under the key.
+    pub fn remove_key(&self, key: u32, kind: KeyKind) -> Result<(), Error> {
+        if self.adapter.is_inherited() {
+            return Ok(());
+        }
+        match kind {
+            KeyKind::Window => self.adapter.keys.remove_window(key),
+            KeyKind::Region => self.adapter.keys.deregister(key)?,
+        }
+        lock(&self.keys).remove(&key);
+        self.adapter.quiesce();
+        Ok(())
+    }
+}
+
+impl Drop for Owned {
+    fn drop(&mut self) {
+        if self.adapter.is_inherited() {
+            return;
+        }
+        let qps = std::mem::take(&mut *lock(&self.qps));
+        for (number, shard) in qps {
+            let _ = self.destroy_qp(number, shard);
+        }
+        let mut keys: Vec<_> = lock(&self.keys).drain().collect();
+        keys.sort_unstable_by_key(|(_, kind)| *kind);
+        for (key, kind) in keys {
+            let _ = self.remove_key(key, kind);
+        }
+    }
+}

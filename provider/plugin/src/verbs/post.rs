@@ -1,0 +1,170 @@
+//! Posting lists of work requests.
+
+use std::ffi::{c_int, c_uint};
+
+use nix::errno::Errno;
+use smallvec::SmallVec;
+use uhca_engine::{Action, Data, Error, RecvRequest, SendRequest, Sge, SgeList, limits};
+use uhca_verbs::*;
+use uhca_wire::Extra;
+
+use super::object::array;
+use super::qp::Qp;
+use crate::boundary;
+
+/// # Safety
+/// `list` must hold `count` entries.
+#[inline]
+unsafe fn entries<'a>(list: *const ibv_sge, count: c_int) -> Result<&'a [ibv_sge], Error> {
+    Error::check(count as u32 <= limits::MAX_SGE, "num_sge is negative or above max_sge")?;
+    // SAFETY: the caller's promise.
+    Ok(unsafe { array(list, count as usize) })
+}
+
+#[inline]
+pub fn sge_list(entries: &[ibv_sge]) -> SgeList {
+    let sge = |entry: &ibv_sge| Sge { address: entry.addr, len: entry.length, lkey: entry.lkey };
+    match entries {
+        [only] => SgeList::from_buf_and_len([sge(only); 2], 1),
+        _ => entries.iter().map(sge).collect(),
+    }
+}
+
+/// Copies inline data from buffers given by address and length. Their keys play no part.
+///
+/// # Safety
+/// The buffers must be readable.
+#[inline]
+pub unsafe fn inline_data(buffers: impl Iterator<Item = (usize, usize)>) -> Result<Data, Error> {
+    let mut bytes = SmallVec::new();
+    for (address, len) in buffers {
+        Error::check(
+            len <= limits::MAX_INLINE as usize - bytes.len(),
+            "more data than max_inline_data",
+        )?;
+        // SAFETY: the caller's promise.
+        bytes.extend_from_slice(unsafe { array(std::ptr::with_exposed_provenance(address), len) });
+    }
+    Ok(Data::Inline(bytes))
+}
+
+#[inline]
+pub fn send_request(
+    id: u64,
+    flags: c_uint,
+    action: Action,
+    data: Data,
+) -> Result<SendRequest, Error> {
+    const KNOWN: c_uint = IBV_SEND_FENCE | IBV_SEND_SIGNALED | IBV_SEND_SOLICITED | IBV_SEND_INLINE;
+    Error::check(flags & !KNOWN == 0, "unknown or unsupported send flags")?;
+    let [signalled, fence, solicited] =
+        [IBV_SEND_SIGNALED, IBV_SEND_FENCE, IBV_SEND_SOLICITED].map(|flag| flags & flag != 0);
+    Ok(SendRequest { id, action, data, signalled, fence, solicited })
+}
+
+/// # Safety
+/// `wr` must be a request whose fields for its opcode are set. Programs may leave the others out.
+#[inline]
+unsafe fn action(wr: *const ibv_send_wr) -> Result<Action, Error> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let immediate = || u32::from_be((*wr).__bindgen_anon_1.imm_data);
+        Ok(match (*wr).opcode {
+            IBV_WR_SEND => Action::Send(Extra::None),
+            IBV_WR_SEND_WITH_IMM => Action::Send(Extra::Immediate(immediate())),
+            _ => return Err(Error::Unsupported("the opcode is not supported")),
+        })
+    }
+}
+
+/// # Safety
+/// As for [`action`].
+#[inline]
+unsafe fn read_send(wr: *const ibv_send_wr) -> Result<SendRequest, Error> {
+    // SAFETY: the caller's promise. Inline entries are the program's own buffers.
+    unsafe {
+        let (entries, flags) = (entries((*wr).sg_list, (*wr).num_sge)?, (*wr).send_flags);
+        let data = if flags & IBV_SEND_INLINE == 0 {
+            Data::Sges(sge_list(entries))
+        } else {
+            inline_data(entries.iter().map(|entry| (entry.addr as usize, entry.length as usize)))?
+        };
+        send_request((*wr).wr_id, flags, action(wr)?, data)
+    }
+}
+
+/// Runs `post`, which moves a cursor along a list, and reports the request at which it failed.
+///
+/// # Safety
+/// `bad` must be null or writable.
+#[inline]
+pub unsafe fn along<T>(
+    first: *mut T,
+    bad: *mut *mut T,
+    post: impl FnOnce(&mut *mut T) -> Result<(), Errno>,
+) -> c_int {
+    let mut cursor = first;
+    let status = boundary::status(|| post(&mut cursor));
+    if status != 0 && !bad.is_null() {
+        // SAFETY: the caller's promise.
+        unsafe { bad.write(cursor) };
+    }
+    status
+}
+
+/// Hands each request from `cursor` on to `post`.
+///
+/// # Safety
+/// `cursor` must point into a valid list.
+#[inline]
+pub unsafe fn each_receive(
+    cursor: &mut *mut ibv_recv_wr,
+    mut post: impl FnMut(RecvRequest) -> Result<(), Error>,
+) -> Result<(), Error> {
+    // SAFETY: the caller's promise.
+    while let Some(wr) = unsafe { cursor.as_ref() } {
+        // SAFETY: as above.
+        post(RecvRequest {
+            id: wr.wr_id,
+            sges: sge_list(unsafe { entries(wr.sg_list, wr.num_sge) }?),
+        })?;
+        *cursor = wr.next;
+    }
+    Ok(())
+}
+
+pub unsafe extern "C" fn post_send(
+    raw: *mut ibv_qp,
+    first: *mut ibv_send_wr,
+    bad: *mut *mut ibv_send_wr,
+) -> c_int {
+    // SAFETY: the program passes a live QP and a valid list.
+    unsafe {
+        let qp = Qp::of(raw);
+        along(first, bad, |cursor| {
+            qp.with_engine(|engine| {
+                while !cursor.is_null() {
+                    engine.post_send(qp.number, read_send(*cursor)?)?;
+                    *cursor = (**cursor).next;
+                }
+                Ok(())
+            })
+        })
+    }
+}
+
+pub unsafe extern "C" fn post_recv(
+    raw: *mut ibv_qp,
+    first: *mut ibv_recv_wr,
+    bad: *mut *mut ibv_recv_wr,
+) -> c_int {
+    // SAFETY: the program passes a live QP and a valid list.
+    unsafe {
+        let qp = Qp::of(raw);
+        along(first, bad, |cursor| {
+            qp.with_engine(|engine| {
+                each_receive(cursor, |request| engine.post_recv(qp.number, request))
+            })
+        })
+    }
+}

@@ -1,0 +1,178 @@
+//! Making and ending queue pairs.
+
+use std::ffi::c_int;
+use std::sync::Mutex;
+use std::sync::atomic::Ordering;
+
+use nix::errno::Errno;
+use uhca_engine::qp::{Capacity, Setup};
+use uhca_engine::{Engine, Error, limits};
+use uhca_verbs::*;
+use uhca_wire::{Qpn, Service};
+
+use super::context::Context;
+use super::cq::Cq;
+use super::object::{
+    Object, Users, control, creation, listener, refuse, require, retire_events, support,
+};
+use super::pd::Pd;
+use crate::datapath::Shard;
+use crate::fork::lock;
+
+/// Every send queue takes so much inline data, as those of hardware do without being asked.
+const LEAST_INLINE: u32 = 64;
+
+pub struct Qp {
+    pub number: Qpn,
+    pub service: Service,
+    pub shard: &'static Shard,
+    /// As the program gave it, for `ibv_query_qp`.
+    pub address: Mutex<ibv_ah_attr>,
+    _uses: Vec<Users>,
+}
+
+impl Object for Qp {
+    type Public = QpEx;
+}
+
+impl Qp {
+    /// # Safety
+    /// `raw` must be a QP of this provider that lives for `'a`.
+    #[inline]
+    pub unsafe fn of<'a>(raw: *mut ibv_qp) -> &'a Self {
+        // SAFETY: the caller's promise.
+        unsafe { Self::from_raw(raw.cast()) }
+    }
+
+    #[inline]
+    pub fn with_engine<T>(
+        &self,
+        action: impl FnOnce(&mut Engine) -> Result<T, Error>,
+    ) -> Result<T, Errno> {
+        self.shard.with(|endpoint| action(&mut endpoint.engine))?.map_err(refuse)
+    }
+}
+
+pub fn public_capacity(capacity: Capacity) -> ibv_qp_cap {
+    ibv_qp_cap {
+        max_send_wr: capacity.send_wr,
+        max_recv_wr: capacity.recv_wr,
+        max_send_sge: capacity.send_sge,
+        max_recv_sge: capacity.recv_sge,
+        max_inline_data: capacity.inline,
+    }
+}
+
+/// Rounds queues up as hardware does. Programs come to rely on that slack.
+fn capacity(wanted: &ibv_qp_cap) -> Capacity {
+    let depth = |requests: u32| match requests {
+        1..=limits::MAX_QP_WR => requests.next_power_of_two(),
+        _ => requests,
+    };
+    Capacity {
+        send_wr: depth(wanted.max_send_wr),
+        recv_wr: depth(wanted.max_recv_wr),
+        send_sge: wanted.max_send_sge.max(1),
+        recv_sge: wanted.max_recv_sge.max(1),
+        inline: wanted.max_inline_data.max(LEAST_INLINE),
+    }
+}
+
+/// Makes a QP, and writes its true capacity back to `attr`.
+///
+/// # Safety
+/// `pd` and the objects that `attr` names must be live.
+pub unsafe fn create(pd: *mut ibv_pd, attr: &mut ibv_qp_init_attr) -> Result<*mut QpEx, Errno> {
+    support(
+        attr.qp_type == IBV_QPT_RC && attr.srq.is_null(),
+        "only RC QPs without an SRQ are supported",
+    )?;
+    let service = Service::Rc;
+    // SAFETY: the caller's promise.
+    let (raw_context, domain) = unsafe { ((*pd).context, Pd::from_raw(pd)) };
+    let cq = |raw: *mut ibv_cq| {
+        // SAFETY: the caller's promise. A CQ of this context is one of this provider's.
+        unsafe {
+            require(
+                !raw.is_null() && (*raw).context == raw_context,
+                "a QP needs two CQs of its own context",
+            )?;
+            Ok::<_, Errno>(Cq::of(raw))
+        }
+    };
+    let cqs = [cq(attr.send_cq)?, cq(attr.recv_cq)?];
+    // SAFETY: a live domain's context is open.
+    let context = unsafe { Context::from_raw(raw_context) };
+    let owned = context.data_path()?;
+    let mut qps = lock(&owned.qps);
+    if qps.len() >= limits::MAX_QP as usize {
+        return Err(refuse(Error::Full("the context has max_qp QPs")));
+    }
+    let shard = owned
+        .adapter
+        .choose_shard(cqs.iter().fold(0, |set, cq| set | cq.shards.load(Ordering::Relaxed)))?;
+    Qp::create(|address| {
+        let setup = Setup {
+            service,
+            domain: domain.domain,
+            capacity: capacity(&attr.cap),
+            signal_all: attr.sq_sig_all != 0,
+            send_cq: cqs[0].queue.clone(),
+            recv_cq: cqs[1].queue.clone(),
+            srq: None,
+            listener: listener(address, context.events.clone(), None),
+        };
+        let (number, capacity) = shard.with(|endpoint| {
+            let port = endpoint.port(context.device.id, &context.page, 1)?;
+            let number = endpoint.take_number()?;
+            let made = endpoint
+                .engine
+                .create_qp(number, setup, port)
+                .map(|qp| (number, qp.setup().capacity));
+            made.inspect_err(|_| endpoint.give_back_number(number)).map_err(refuse)
+        })??;
+        qps.insert(number, shard);
+        for cq in cqs {
+            cq.shards.fetch_or(shard.bit(), Ordering::Relaxed);
+        }
+        attr.cap = public_capacity(capacity);
+        // All zero is how glibc initialises a mutex and a condition variable.
+        let qp_base = ibv_qp {
+            context: raw_context,
+            qp_context: attr.qp_context,
+            pd,
+            send_cq: attr.send_cq,
+            recv_cq: attr.recv_cq,
+            srq: attr.srq,
+            handle: number.get(),
+            qp_num: number.get(),
+            state: IBV_QPS_RESET,
+            qp_type: attr.qp_type,
+            ..Default::default()
+        };
+        let uses = vec![domain.users.clone(), cqs[0].users.clone(), cqs[1].users.clone()];
+        Ok((
+            QpEx { qp_base, ..Default::default() },
+            Qp { number, service, shard, address: Mutex::default(), _uses: uses },
+        ))
+    })
+}
+
+pub unsafe extern "C" fn create_qp(pd: *mut ibv_pd, attr: *mut ibv_qp_init_attr) -> *mut ibv_qp {
+    // SAFETY: libibverbs passes the program's domain and attributes.
+    creation(|| unsafe { create(pd, &mut *attr) }).cast()
+}
+
+pub unsafe extern "C" fn destroy_qp(raw: *mut ibv_qp) -> c_int {
+    control(|| {
+        // SAFETY: libibverbs passes a live QP of an open context, which the program gives up.
+        unsafe {
+            let (context, qp) = (Context::from_raw((*raw).context), Qp::of(raw));
+            context.owned()?.destroy_qp(qp.number, qp.shard).map_err(refuse)?;
+            let (mutex, cond) = (&raw mut (*raw).mutex, &raw mut (*raw).cond);
+            retire_events(raw, &context.events, mutex, cond, &raw const (*raw).events_completed);
+            Qp::free(raw.cast());
+        }
+        Ok(())
+    })
+}
