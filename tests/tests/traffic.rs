@@ -1,0 +1,206 @@
+//! RC sends between two processes, each under a `uhca run` of its own.
+
+use uhca_tests::{Cmd, Cores, Output, Pair, Process, Sandbox, Signal, all_cores};
+
+const PINGPONG: [&str; 6] = ["ibv_rc_pingpong", "-d", "uhca0", "-g", "0", "-c"];
+
+fn pingpong(options: &[&str], size: u64, iterations: u64) {
+    let Some(sandbox) = Sandbox::new(&["ibv_rc_pingpong"]) else { return };
+    let count = iterations.to_string();
+    let (server, client) = sandbox.pair(&[&PINGPONG, options, &["-n", &count]].concat()).succeed();
+    for side in [server, client] {
+        side.assert_contains(&format!("\n{} bytes in ", 2 * size * iterations));
+        side.assert_contains(&format!("\n{iterations} iters in "));
+        // A failed check of -c leaves the exit status at 0.
+        assert!(!side.stdout.contains("invalid data") && side.stderr.is_empty(), "{side}");
+    }
+}
+
+#[test]
+fn ibv_rc_pingpong_polls() {
+    pingpong(&[], 4096, 1000);
+}
+
+#[test]
+fn ibv_rc_pingpong_waits_for_events() {
+    pingpong(&["-e"], 4096, 1000);
+}
+
+#[test]
+fn ibv_rc_pingpong_moves_a_mebibyte() {
+    pingpong(&["-s", "1048576"], 1 << 20, 20);
+}
+
+#[test]
+fn ibv_rc_pingpong_moves_a_mebibyte_with_events() {
+    pingpong(&["-s", "1048576", "-e"], 1 << 20, 20);
+}
+
+/// Runs a perftest program with its defaults. Both sides must report 1000 messages of that size.
+fn perftest(program: &str, size: &str) {
+    let Some(sandbox) = Sandbox::new(&[program]) else { return };
+    // -F: a CPU whose frequency varies is no error.
+    let (server, client) = sandbox.pair(&[program, "-d", "uhca0", "-F"]).succeed();
+    for side in [server, client] {
+        let is_result = |line: &str| line.split_whitespace().take(2).eq([size, "1000"]);
+        assert!(side.stdout.lines().any(is_result), "{side}");
+    }
+}
+
+#[test]
+fn ib_send_lat_runs() {
+    perftest("ib_send_lat", "2");
+}
+
+#[test]
+fn ib_send_bw_runs() {
+    perftest("ib_send_bw", "65536");
+}
+
+/// The total in the summary that `strace -c -U calls,name` printed.
+fn system_calls(output: &Output) -> u64 {
+    let total =
+        output.stderr.lines().find_map(|line| line.strip_suffix("total")?.trim().parse().ok());
+    total.unwrap_or_else(|| panic!("no total in {output}"))
+}
+
+#[test]
+fn polling_makes_no_system_call_per_message() {
+    const FEW: u64 = 100;
+    const MORE: u64 = 5000;
+    let Some(sandbox) = Sandbox::new(&["ibv_rc_pingpong", "strace"]) else { return };
+    // Without -f, strace follows only the thread that posts and polls.
+    let trace = |iterations: u64| {
+        let strace = sandbox.run(["strace", "-c", "-U", "calls,name"]);
+        let side = strace.args(PINGPONG).args(["-s", "64", "-n", &iterations.to_string()]);
+        <[Output; 2]>::from(Pair::start(side.clone(), side, "127.0.0.1").succeed())
+    };
+    for (short, long) in trace(FEW).iter().zip(trace(FEW + MORE)) {
+        // A side whose peer loses its CPU for a while may have to wake it, hence the allowance.
+        assert!(system_calls(&long) < system_calls(short) + MORE / 20, "{short}\n{long}");
+    }
+}
+
+/// Two connected processes of tests/programs/transfer.c.
+struct Connection {
+    ends: [Process; 2],
+    _cores: Cores,
+}
+
+impl Connection {
+    fn open(a: Cmd, b: Cmd) -> Self {
+        let _cores = all_cores();
+        let mut ends = [a.spawn(), b.spawn()];
+        let [a, b] = ends.each_mut().map(|end| end.wait_for("address"));
+        for (end, peer) in ends.iter_mut().zip([b, a]) {
+            end.send_line(&peer);
+            end.wait_for("connected");
+        }
+        Self { ends, _cores }
+    }
+
+    fn on_loopback(sandbox: &Sandbox) -> Self {
+        let end = sandbox.run([sandbox.program("transfer")]);
+        Self::open(end.clone(), end)
+    }
+
+    /// Sends checked messages one way, and then the other.
+    #[track_caller]
+    fn exchange(&mut self, count: u32, size: u32) {
+        for (from, to) in [(0, 1), (1, 0)] {
+            self.ends[to].send_line(&format!("recv {count} {size}"));
+            self.ends[from].send_line(&format!("send {count} {size}"));
+            for end in [to, from] {
+                assert_eq!(self.ends[end].next_line(), "status success", "{size} bytes");
+            }
+        }
+    }
+
+    #[track_caller]
+    fn expect_sends_to_fail(&mut self) {
+        for end in &mut self.ends {
+            end.send_line("send 1 64");
+        }
+        for end in &mut self.ends {
+            assert_eq!(end.next_line(), "status transport retry counter exceeded");
+            end.send_line("send 1 64");
+            assert_eq!(end.next_line(), "status Work Request Flushed Error");
+        }
+    }
+
+    #[track_caller]
+    fn close(self) {
+        for end in self.ends {
+            assert_eq!(end.succeed().stderr, "");
+        }
+    }
+}
+
+#[test]
+fn every_byte_arrives_at_sizes_around_the_mtu() {
+    let Some(sandbox) = Sandbox::new(&[]) else { return };
+    let mut connection = Connection::on_loopback(&sandbox);
+    for size in [0, 1, 3, 1023, 1024, 1025, 2048, 4097, 65_537, 1 << 20, (4 << 20) - 1] {
+        connection.exchange(3, size);
+    }
+    connection.close();
+}
+
+#[test]
+fn a_send_waits_for_a_late_receive() {
+    let Some(sandbox) = Sandbox::new(&[]) else { return };
+    let mut connection = Connection::on_loopback(&sandbox);
+    let [from, to] = &mut connection.ends;
+    from.send_line("send 1 3000");
+    // Set-up and a round trip of another connection pass while no receive is posted.
+    Connection::on_loopback(&sandbox).exchange(1, 64);
+    to.send_line("recv 1 3000");
+    assert_eq!([to.next_line(), from.next_line()], ["status success"; 2]);
+    connection.close();
+}
+
+#[test]
+fn traffic_goes_on_while_the_daemon_is_stopped() {
+    let Some(sandbox) = Sandbox::new(&[]) else { return };
+    let mut connection = Connection::on_loopback(&sandbox);
+    connection.exchange(1, 64);
+    sandbox.signal_daemon(Signal::SIGSTOP);
+    connection.exchange(200, 64);
+    connection.exchange(2, 1 << 20);
+    sandbox.signal_daemon(Signal::SIGCONT);
+    connection.close();
+}
+
+#[test]
+fn a_send_on_a_held_port_exceeds_its_retries_and_a_new_qp_works_afterwards() {
+    let Some(sandbox) = Sandbox::new(&[]) else { return };
+    let mut connection = Connection::on_loopback(&sandbox);
+    connection.exchange(1, 64);
+    sandbox.uhca(["link", "set", "uhca0/1", "down"]).succeed();
+    connection.expect_sends_to_fail();
+    sandbox.uhca(["link", "set", "uhca0/1", "up"]).succeed();
+    Connection::on_loopback(&sandbox).exchange(1, 64);
+    connection.close();
+}
+
+#[test]
+fn a_send_between_devices_exceeds_its_retries_when_one_loses_its_link() {
+    let Some(sandbox) = Sandbox::isolated(&["ibv_asyncwatch"]) else { return };
+    let program = sandbox.program("transfer");
+    let [a, b] = [0, 1].map(|n| {
+        let netdev = format!("v{n}");
+        sandbox.veth(&netdev, &format!("peer{n}"));
+        sandbox.add_address(&netdev, &format!("192.0.2.{}/24", n + 1));
+        sandbox.uhca(["link", "add", &format!("uhca{n}"), "netdev", &netdev]).succeed();
+        sandbox.run_with(["--netdev", &netdev], [&program])
+    });
+    let mut connection = Connection::open(a, b);
+    connection.exchange(1, 5000);
+
+    let mut watch = sandbox.run(["ibv_asyncwatch", "-d", "uhca0"]).spawn();
+    watch.wait_for("async event FD");
+    sandbox.ip("link set peer0 down");
+    watch.wait_for("IBV_EVENT_PORT_ERR");
+    connection.expect_sends_to_fail();
+    connection.close();
+}
