@@ -121,6 +121,9 @@ impl Daemon {
                 if let Some(wake) = self.watcher.meaning(event.token()) {
                     self.handle(wake);
                 }
+                if self.stopping {
+                    break;
+                }
             }
             if self.retry_at.take_if(|time| *time <= Instant::now()).is_some() {
                 self.handle(Wake::Netlink);

@@ -1,6 +1,6 @@
 //! Finds, starts and stops the daemon.
 
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind};
 use std::os::fd::AsFd;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
@@ -33,14 +33,17 @@ impl Daemon {
         Self::connect(&locate()?)
     }
 
-    /// Connects to the daemon, starting one if need be.
-    pub fn started() -> Result<Self> {
+    /// Asks the daemon, and starts one if there is none or it leaves without an answer.
+    pub fn start_and_ask(request: AdminRequest) -> Result<(Self, AdminReply)> {
         let location = locate()?;
         let deadline = Instant::now() + PATIENCE;
         let mut pause = Duration::ZERO;
         loop {
-            if let Some(daemon) = Self::connect(&location)? {
-                return Ok(daemon);
+            if let Some(mut daemon) = Self::connect(&location)? {
+                match daemon.ask(request.clone()) {
+                    Err(Error::Io(error)) if has_left(&error) => {}
+                    result => return Ok((daemon, result?)),
+                }
             }
             ensure!(
                 Instant::now() < deadline,
@@ -70,15 +73,13 @@ impl Daemon {
     }
 
     fn connect(location: &Location) -> Result<Option<Self>> {
-        use ErrorKind::*;
         let connected = location.check().map_err(Error::Io);
         match connected.and_then(|()| Client::connect(&location.dir)) {
             Ok(client) => Ok(Some(Self { client, location: location.clone() })),
             Err(Error::NoDaemon) => Ok(None),
+            Err(Error::Io(error)) if has_left(&error) => Ok(None),
             Err(Error::Io(error)) => match error.kind() {
-                // An idle daemon was just leaving.
-                NotFound | UnexpectedEof | ConnectionReset | BrokenPipe => Ok(None),
-                TimedOut | WouldBlock => Err(Error::Io(error).into()),
+                ErrorKind::TimedOut | ErrorKind::WouldBlock => Err(Error::Io(error).into()),
                 _ => bail!(
                     "cannot use the runtime directory {:?}: {error}; \
                      set {RUNTIME_DIR_VAR} to a directory of your own",
@@ -90,12 +91,20 @@ impl Daemon {
     }
 }
 
+fn has_left(error: &io::Error) -> bool {
+    use ErrorKind::{BrokenPipe, ConnectionReset, NotFound, UnexpectedEof};
+    matches!(error.kind(), NotFound | UnexpectedEof | ConnectionReset | BrokenPipe)
+}
+
 /// Returns once the daemon is gone. It is no error if there is none.
 pub fn stop() -> Result<()> {
     let location = locate()?;
     match Daemon::connect(&location) {
         Ok(Some(mut daemon)) => {
-            daemon.ask(AdminRequest::Stop)?;
+            match daemon.ask(AdminRequest::Stop) {
+                Err(Error::Io(error)) if has_left(&error) => return Ok(()),
+                result => result?,
+            };
             let mut closed = [PollFd::new(daemon.client.as_fd(), PollFlags::POLLIN)];
             let ready = poll(&mut closed, PollTimeout::try_from(PATIENCE)?)?;
             ensure!(ready > 0, "the daemon agreed to stop, but still runs");
@@ -140,7 +149,7 @@ fn spawn(location: &Location) -> Result<()> {
     // `output` would fail for a caller that ignores SIGCHLD, and the status says nothing.
     let mut child = (command.stderr(Stdio::piped()).spawn())
         .with_context(|| format!("cannot start {program:?}"))?;
-    let complaint = child.stderr.take().map(std::io::read_to_string).transpose()?;
+    let complaint = child.stderr.take().map(io::read_to_string).transpose()?;
     let _ = child.wait();
     match complaint.as_deref().and_then(|text| text.lines().find(|line| !line.is_empty())) {
         Some(line) => bail!("{line}"),

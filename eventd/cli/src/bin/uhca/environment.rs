@@ -25,9 +25,9 @@ pub type Variables = BTreeMap<&'static str, Option<OsString>>;
 /// Makes sure of the daemon and the devices. Keep the connection until the program is executed.
 pub fn prepare(selection: &Selection, lease: Lease) -> Result<(Variables, Daemon)> {
     let library = install::preloadable_library()?;
-    let mut daemon = Daemon::started()?;
     let request = AdminRequest::Prepare { netdevs: selection.netdevs.clone(), lease };
-    let AdminReply::Prepared { devices, keep_connection } = daemon.ask(request)? else {
+    let (daemon, reply) = Daemon::start_and_ask(request)?;
+    let AdminReply::Prepared { devices, keep_connection } = reply else {
         return Err(Error::Unexpected.into());
     };
     if keep_connection {

@@ -17,7 +17,7 @@ pub fn execute(command: Option<LinkCommand>, json: bool) -> Result<()> {
     match command.unwrap_or(LinkCommand::Show { only: None }) {
         LinkCommand::Add { name, ports } => {
             let netdevs = parse_netdevs(&ports)?;
-            Daemon::started()?.ask(AdminRequest::AddDevice { name, netdevs })?;
+            Daemon::start_and_ask(AdminRequest::AddDevice { name, netdevs })?;
         }
         LinkCommand::Delete { name } => {
             daemon_with(&name)?.ask(AdminRequest::DeleteDevice { name })?;

@@ -25,6 +25,14 @@ fn main() -> ExitCode {
         Command::Stop => daemon::stop(),
     };
     let Err(error) = result else { return ExitCode::SUCCESS };
-    let _ = writeln!(io::stderr(), "uhca: {error:#}");
+    let _ = writeln!(io::stderr(), "uhca: {}", one_line(&error));
     error.downcast_ref().map_or(ExitCode::FAILURE, run::CannotExecute::exit_code)
+}
+
+/// The error and its causes, but for those that it has quoted already.
+fn one_line(error: &anyhow::Error) -> String {
+    let causes = error.chain().skip(1).map(ToString::to_string);
+    causes.fold(error.to_string(), |line, cause| {
+        if line.ends_with(&cause) { line } else { format!("{line}: {cause}") }
+    })
 }

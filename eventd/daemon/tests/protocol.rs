@@ -1,0 +1,200 @@
+//! The daemon as a provider sees it, on a thread of the test and with devices on lo.
+
+use std::fs::{self, File};
+use std::io::Read;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::mpsc;
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, poll};
+use tempfile::TempDir;
+use uhca_control::admin::AdminRequest;
+use uhca_control::counters::CounterPage;
+use uhca_control::device::DevicePage;
+use uhca_control::directory::{Directory, EndpointId};
+use uhca_control::event::{EventKind, EventRecord};
+use uhca_control::message::{ContextId, Notice, Peer, Reply, Request};
+use uhca_daemon::{Daemon, Mode};
+use uhca_ipc::channel::Channel;
+use uhca_ipc::client::{Client, Error};
+use uhca_ipc::location::{self, Location, Origin};
+use uhca_ipc::shared::{Page, Rights};
+use zerocopy::FromBytes;
+
+struct Fixture {
+    dir: TempDir,
+    admin: Client,
+    thread: Option<JoinHandle<()>>,
+}
+
+struct Provider {
+    client: Client,
+    notices: Channel,
+    directory: Page,
+}
+
+impl Fixture {
+    fn new() -> Self {
+        let dir = tempfile::tempdir().unwrap();
+        let location = Location { dir: dir.path().to_owned(), origin: Origin::Named };
+        let (ready, started) = mpsc::channel();
+        let thread = thread::spawn(move || {
+            let daemon = Daemon::start(&location, Mode::User).unwrap();
+            ready.send(()).unwrap();
+            daemon.run().unwrap();
+        });
+        started.recv().unwrap();
+        let mut this =
+            Self { admin: Client::connect(dir.path()).unwrap(), dir, thread: Some(thread) };
+        this.ask(AdminRequest::AddDevice { name: "dev".into(), netdevs: vec!["lo".into()] });
+        this
+    }
+
+    fn ask(&mut self, request: AdminRequest) {
+        self.admin.call(&Request::Admin(request), &[]).unwrap();
+    }
+
+    fn hold(&mut self, held: bool) {
+        self.ask(AdminRequest::HoldPort { name: "dev".into(), port: 1, held });
+    }
+
+    fn open(&mut self, context: u64) -> (File, Page) {
+        let Reply::Devices(devices) = self.admin.call(&Request::ListDevices, &[]).unwrap().0 else {
+            panic!("no list of devices");
+        };
+        let (reader, writer) = nix::unistd::pipe().unwrap();
+        let request = Request::OpenContext { context: ContextId(context), device: devices[0].id };
+        let (_, fds) = self.admin.call(&request, &[writer.as_fd()]).unwrap();
+        (reader.into(), Page::open(fds[0].as_fd(), DevicePage::words(1), Rights::Read).unwrap())
+    }
+
+    fn provider(&self, endpoint: EndpointId) -> Provider {
+        let mut client = Client::connect(self.dir.path()).unwrap();
+        let (notices, theirs) = Channel::pair().unwrap();
+        let (_, fds) = client.call(&Request::Attach, &[theirs.as_fd()]).unwrap();
+        let directory = Page::open(fds[0].as_fd(), Directory::WORDS, Rights::Read).unwrap();
+        let (_, counters) = Page::create("counters", CounterPage::WORDS, Rights::Read).unwrap();
+        client.call(&Request::AddEndpoint { endpoint }, &[counters.as_fd()]).unwrap();
+        Provider { client, notices, directory }
+    }
+}
+
+impl Drop for Fixture {
+    fn drop(&mut self) {
+        if self.admin.call(&Request::Admin(AdminRequest::Stop), &[]).is_ok() {
+            self.thread.take().unwrap().join().unwrap();
+        }
+    }
+}
+
+impl Provider {
+    fn link(&mut self, from: EndpointId, to: EndpointId) -> Result<Reply, Errno> {
+        let file = File::open("/dev/null").unwrap();
+        outcome(self.client.call(&Request::Link { from, to }, &[file.as_fd(), file.as_fd()]))
+    }
+
+    fn next_link(&self) -> (EndpointId, EndpointId) {
+        await_input(self.notices.as_fd());
+        let (Notice::Link { from, to }, fds) = self.notices.receive().unwrap();
+        assert!(from.same_user && fds.len() == 2);
+        (from.endpoint, to)
+    }
+}
+
+fn outcome<T>(result: Result<(Reply, T), Error>) -> Result<Reply, Errno> {
+    result.map(|(reply, _)| reply).map_err(|error| Errno::from_raw(error.errno()))
+}
+
+fn await_input(fd: BorrowedFd) {
+    assert_eq!(poll(&mut [PollFd::new(fd, PollFlags::POLLIN)], 30_000u16), Ok(1));
+}
+
+fn next_event(pipe: &mut File) -> EventRecord {
+    await_input(pipe.as_fd());
+    let mut bytes = [0; size_of::<EventRecord>()];
+    pipe.read_exact(&mut bytes).unwrap();
+    EventRecord::read_from_bytes(&bytes).unwrap()
+}
+
+const A: EndpointId = EndpointId(0xa);
+const B: EndpointId = EndpointId(0xb);
+
+#[test]
+fn every_context_gets_each_event_and_a_deletion_comes_last() {
+    let mut daemon = Fixture::new();
+    let mut contexts = [daemon.open(1), daemon.open(2)];
+    let files = location::sysfs_device(daemon.dir.path(), "dev");
+    let read = |name| fs::read_to_string(files.join("ports/1").join(name)).unwrap();
+    assert_eq!(read("gids/0"), "0000:0000:0000:0000:0000:ffff:7f00:0001\n");
+    assert_eq!([read("state"), read("pkeys/0")], ["4: ACTIVE\n", "0xffff\n"]);
+
+    daemon.hold(true);
+    daemon.hold(true);
+    assert_eq!(read("state"), "1: DOWN\n");
+    daemon.ask(AdminRequest::DeleteDevice { name: "dev".into() });
+    assert!(!files.exists());
+    for (context, (pipe, page)) in (1..).zip(&mut contexts) {
+        let (error, fatal) = (EventKind::PortErr as u32, EventKind::DeviceFatal as u32);
+        assert_eq!(next_event(pipe), EventRecord { element: 1, kind: error, sequence: 0 });
+        let last = EventRecord { element: EventRecord::LAST, kind: fatal, sequence: 1 };
+        assert_eq!(next_event(pipe), last);
+        assert!(DevicePage(page).is_removed() && !DevicePage(page).is_active(1));
+        daemon.admin.call(&Request::CloseContext { context: ContextId(context) }, &[]).unwrap();
+        await_input(pipe.as_fd());
+        assert_eq!(pipe.read(&mut [0; 16]).unwrap(), 0);
+    }
+}
+
+#[test]
+fn events_behind_a_full_pipe_arrive_once_it_is_read() {
+    let mut daemon = Fixture::new();
+    let (mut pipe, _) = daemon.open(1);
+    let size = nix::fcntl::fcntl(&pipe, nix::fcntl::FcntlArg::F_SETPIPE_SZ(1)).unwrap();
+    let events = size as u32 / 16 + 20;
+    (0..events).for_each(|n| daemon.hold(n % 2 == 0));
+    for sequence in 0..events {
+        let kind = [EventKind::PortErr, EventKind::PortActive][sequence as usize % 2] as u32;
+        assert_eq!(next_event(&mut pipe), EventRecord { element: 1, kind, sequence });
+    }
+}
+
+#[test]
+fn blocks_and_links_belong_to_their_connection_and_go_with_it() {
+    let daemon = Fixture::new();
+    let (mut a, mut b) = (daemon.provider(A), daemon.provider(B));
+    let allocate = Request::AllocateBlock { endpoint: B };
+    assert_eq!(outcome(a.client.call(&allocate, &[])), Err(Errno::EPERM));
+    let Ok(Reply::Block(block)) = outcome(b.client.call(&allocate, &[])) else {
+        panic!("no block")
+    };
+    assert_eq!(Directory(&a.directory).owner(block), Some(B));
+
+    assert_eq!(a.link(A, B), Ok(Reply::Peer(Peer { endpoint: B, same_user: true })));
+    assert_eq!(b.next_link(), (A, B));
+    a.link(A, A).unwrap();
+    assert_eq!(a.next_link(), (A, A));
+    assert_eq!(a.link(B, A), Err(Errno::EPERM));
+    assert_eq!(a.link(A, EndpointId(0xc)), Err(Errno::ENOENT));
+    assert_eq!(outcome(a.client.call(&Request::Link { from: A, to: B }, &[])), Err(Errno::EINVAL));
+
+    drop(b);
+    let deadline = Instant::now() + Duration::from_secs(30);
+    while Directory(&a.directory).owner(block).is_some() {
+        assert!(Instant::now() < deadline, "the block is never freed");
+        thread::yield_now();
+    }
+    assert_eq!(a.link(A, B), Err(Errno::ENOENT));
+}
+
+#[test]
+fn notices_wait_for_a_slow_peer_up_to_a_limit() {
+    let daemon = Fixture::new();
+    let (mut a, b) = (daemon.provider(A), daemon.provider(B));
+    let accepted = (0..10_000).take_while(|_| a.link(A, B).is_ok()).count();
+    assert_eq!(a.link(A, B), Err(Errno::EAGAIN));
+    assert!(accepted > 1024);
+    (0..accepted).for_each(|_| assert_eq!(b.next_link(), (A, B)));
+    a.link(A, B).unwrap();
+}
