@@ -3,7 +3,7 @@
 //! Events arrive in order, so each test reads them one by one and ends by deleting the device: an
 //! event too many would be read in the place of a later one.
 
-use uhca_tests::{Process, Sandbox};
+use uhca_tests::{Host, Process, Sandbox};
 
 const ERR: &str = "IBV_EVENT_PORT_ERR (10), port 1";
 const ACTIVE: &str = "IBV_EVENT_PORT_ACTIVE (9), port 1";
@@ -20,9 +20,9 @@ fn with_veth() -> Option<Sandbox> {
 struct Watch(Process);
 
 impl Watch {
-    fn start(sandbox: &Sandbox, netdev: &str, device: &str) -> Self {
+    fn start(host: &Host, netdev: &str, device: &str) -> Self {
         let mut process =
-            sandbox.run_with(["--netdev", netdev], ["ibv_asyncwatch", "-d", device]).spawn();
+            host.run_with(["--netdev", netdev], ["ibv_asyncwatch", "-d", device]).spawn();
         process.wait_for("async event FD");
         Self(process)
     }
@@ -38,8 +38,8 @@ impl Watch {
     }
 }
 
-fn delete(sandbox: &Sandbox, device: &str) {
-    sandbox.uhca(["link", "delete", device]).succeed();
+fn delete(host: &Host, device: &str) {
+    host.uhca(["link", "delete", device]).succeed();
 }
 
 /// Takes one end of the pair down and up three times, with the device on v0.
@@ -64,6 +64,25 @@ fn admin_down_and_up_give_one_event_each() {
 #[test]
 fn carrier_loss_and_return_give_one_event_each() {
     flap("v1");
+}
+
+#[test]
+fn both_hosts_on_a_cable_hear_of_its_loss() {
+    let Some(sandbox) = Sandbox::isolated(&["ibv_asyncwatch"]) else { return };
+    let other = sandbox.add_host();
+    let _foreground = other.start_daemon();
+    sandbox.veth_to("v0", &other, "v0");
+    let hosts = [&*sandbox, &other];
+    let mut watches = hosts.map(|host| Watch::start(host, "v0", "uhca0"));
+    assert_eq!(sandbox.daemons().len(), 2);
+    for (state, event) in [("down", ERR), ("up", ACTIVE)] {
+        other.ip(&format!("link set v0 {state}"));
+        watches.iter_mut().for_each(|watch| watch.expect(event));
+    }
+    for (host, watch) in hosts.into_iter().zip(watches) {
+        delete(host, "uhca0");
+        watch.expect_removal();
+    }
 }
 
 #[test]
