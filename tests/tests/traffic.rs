@@ -1,6 +1,6 @@
 //! RC sends between two processes, each under a `uhca run` of its own.
 
-use uhca_tests::{Cmd, Cores, Output, Pair, Process, Sandbox, Signal, all_cores};
+use uhca_tests::{Cmd, Cores, Output, Pair, Process, Sandbox, Signal, all_cores, skip};
 
 const PINGPONG: [&str; 6] = ["ibv_rc_pingpong", "-d", "uhca0", "-g", "0", "-c"];
 
@@ -69,16 +69,26 @@ fn polling_makes_no_system_call_per_message() {
     const FEW: u64 = 100;
     const MORE: u64 = 5000;
     let Some(sandbox) = Sandbox::new(&["ibv_rc_pingpong", "strace"]) else { return };
+    if std::thread::available_parallelism().is_ok_and(|cpus| cpus.get() < 2) {
+        return skip("both sides can poll at once only on two CPUs");
+    }
     // Without -f, strace follows only the thread that posts and polls.
     let trace = |iterations: u64| {
         let strace = sandbox.run(["strace", "-c", "-U", "calls,name"]);
         let side = strace.args(PINGPONG).args(["-s", "64", "-n", &iterations.to_string()]);
         <[Output; 2]>::from(Pair::start(side.clone(), side, "127.0.0.1").succeed())
     };
-    for (short, long) in trace(FEW).iter().zip(trace(FEW + MORE)) {
-        // A side whose peer loses its CPU for a while may have to wake it, hence the allowance.
-        assert!(system_calls(&long) < system_calls(short) + MORE / 20, "{short}\n{long}");
+    // A side whose peer has lost its CPU yields to it or wakes it, so other work on the machine
+    // adds calls. It never takes any away: one run with next to none proves the point.
+    let mut seen = String::new();
+    for _ in 0..5 {
+        let runs: Vec<_> = trace(FEW).into_iter().zip(trace(FEW + MORE)).collect();
+        if runs.iter().all(|(short, long)| system_calls(long) < system_calls(short) + MORE / 20) {
+            return;
+        }
+        seen = runs.iter().map(|(short, long)| format!("{short}\n{long}\n")).collect();
     }
+    panic!("system calls grow with the messages, or two CPUs were never free:\n{seen}");
 }
 
 /// Two connected processes of tests/programs/transfer.c.
