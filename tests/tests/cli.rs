@@ -104,12 +104,16 @@ fn link_commands_make_change_and_list_devices() {
     let listed = uhca(&sandbox, "link show two/1 --json").succeed().json();
     let ifindex = &sandbox.ip("-json link show v0").json()[0]["ifindex"];
     let port = json!({
-        "port": 1, "state": "ACTIVE", "physical_state": "LINK_UP", "held": false,
+        "port": 1, "state": "ACTIVE", "physical_state": "LINK_UP", "held": false, "hold_down_ms": 0,
         "netdev": "v0", "netdev_index": ifindex, "active_mtu": 1024,
         "gids": [{"index": 0, "gid": "::ffff:192.0.2.1"}, {"index": 1, "gid": "2001:db8::1"}],
     });
     let guid = &listed[0]["guid"];
-    assert_eq!(listed, json!([{"name": "two", "guid": guid, "automatic": false, "ports": [port]}]));
+    let device = json!({
+        "name": "two", "guid": guid, "automatic": false, "contexts": 0, "dropped_events": 0,
+        "ports": [port],
+    });
+    assert_eq!(listed, json!([device]));
 
     sandbox.ip("link set v1 down");
     assert_eq!(

@@ -1,8 +1,12 @@
 //! The command line. It follows iproute2's `rdma`.
 
 use std::ffi::OsString;
+use std::path::PathBuf;
+use std::time::Duration;
 
-use clap::{Parser, Subcommand, ValueEnum};
+use clap::{Parser, Subcommand};
+
+use crate::words;
 
 /// An RDMA adapter in user space.
 #[derive(Parser)]
@@ -41,6 +45,17 @@ pub enum Command {
         #[arg(long, global = true)]
         json: bool,
     },
+    /// Print each port and device event as it happens, with its cause
+    Monitor {
+        /// Print one JSON object a line
+        #[arg(long)]
+        json: bool,
+    },
+    /// Cause events, flaps and scripted faults
+    Inject {
+        #[command(subcommand)]
+        command: InjectCommand,
+    },
     /// End the daemon
     Stop,
 }
@@ -72,16 +87,68 @@ pub enum LinkCommand {
         #[arg(value_name = "NAME[/PORT]")]
         only: Option<String>,
     },
-    /// Hold a port down, or let it follow its link again
+    /// Hold a port down, let it follow its link again, or set its hold-down time
+    #[command(
+        subcommand_value_name = "SETTING",
+        subcommand_help_heading = "Settings",
+        disable_help_subcommand = true
+    )]
     Set {
         #[arg(value_name = "NAME/PORT")]
         port: String,
-        state: AdminState,
+        #[command(subcommand)]
+        setting: Setting,
     },
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
-pub enum AdminState {
+#[derive(Subcommand)]
+pub enum Setting {
+    /// Hold the port down
     Down,
+    /// Let it follow its link again
     Up,
+    /// Set how long its link must have been up again before the port follows
+    HoldDown {
+        /// Such as 500ms or 2s; 0 for no wait
+        #[arg(value_parser = words::duration)]
+        duration: Duration,
+    },
+}
+
+#[derive(Subcommand)]
+pub enum InjectCommand {
+    /// Cause one event; port-err holds the port down, and port-active releases it
+    Event {
+        #[arg(value_name = "NAME[/PORT]")]
+        target: String,
+        /// port-err, port-active, gid-change, lid-change, pkey-change, sm-change, client-reregister or device-fatal
+        event: String,
+        /// Send port-err or port-active without changing the port's state
+        #[arg(long)]
+        spurious: bool,
+    },
+    /// Take a port down and up
+    Flap {
+        #[arg(value_name = "NAME/PORT")]
+        port: String,
+        /// How many times
+        #[arg(long, value_name = "N", default_value = "1", value_parser = words::count)]
+        count: u32,
+        /// How long it stays down each time
+        #[arg(long, value_name = "DURATION", default_value = "1s", value_parser = words::duration)]
+        down: Duration,
+        /// How long it stays up in between
+        #[arg(long, value_name = "DURATION", default_value = "1s", value_parser = words::duration)]
+        up: Duration,
+    },
+    /// Play a file of timed steps, alone or beside a command
+    #[command(mut_arg("netdevs", |arg| arg.requires("command")))]
+    Script {
+        file: PathBuf,
+        #[command(flatten)]
+        selection: Selection,
+        /// A program and its arguments, to run as `uhca run` does
+        #[arg(last = true)]
+        command: Vec<OsString>,
+    },
 }

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::{Signal, kill};
-use uhca_control::admin::{AdminReply, AdminRequest};
+use uhca_control::admin::{AdminReply, AdminRequest, DeviceReport, PortReport};
 use uhca_control::device::DeviceInfo;
 use uhca_control::message::{Reply, Request};
 use uhca_daemon::running_pid;
@@ -16,6 +16,7 @@ use uhca_ipc::client::{Client, Error};
 use uhca_ipc::location::{Location, Origin, RUNTIME_DIR_VAR};
 
 use crate::install;
+use crate::words::PortName;
 
 /// How long a daemon may take to start or to end.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -33,16 +34,30 @@ impl Daemon {
         Self::connect(&locate()?)
     }
 
-    /// Asks the daemon, and starts one if there is none or it leaves without an answer.
+    /// The daemon, for a command on a device that a new one would not have.
+    pub fn with_device(name: &str) -> Result<Self> {
+        Self::running()?.with_context(|| {
+            format!("there is no device {name:?}, since no daemon runs; `uhca link add` makes one")
+        })
+    }
+
     pub fn start_and_ask(request: AdminRequest) -> Result<(Self, AdminReply)> {
+        match Self::start_and_call(&Request::Admin(request))? {
+            (daemon, Reply::Admin(reply)) => Ok((daemon, reply)),
+            _ => Err(Error::Unexpected.into()),
+        }
+    }
+
+    /// Asks the daemon, and starts one if there is none or it leaves without an answer.
+    pub fn start_and_call(request: &Request) -> Result<(Self, Reply)> {
         let location = locate()?;
         let deadline = Instant::now() + PATIENCE;
         let mut pause = Duration::ZERO;
         loop {
             if let Some(mut daemon) = Self::connect(&location)? {
-                match daemon.ask(request.clone()) {
+                match daemon.client.call(request, &[]) {
                     Err(Error::Io(error)) if has_left(&error) => {}
-                    result => return Ok((daemon, result?)),
+                    result => return Ok((daemon, result?.0)),
                 }
             }
             ensure!(
@@ -70,6 +85,20 @@ impl Daemon {
             Reply::Devices(devices) => Ok(devices),
             _ => Err(Error::Unexpected),
         }
+    }
+
+    pub fn describe(&mut self, name: &str) -> Result<DeviceReport, Error> {
+        match self.ask(AdminRequest::DescribeDevice { name: name.to_owned() })? {
+            AdminReply::Device(report) => Ok(report),
+            _ => Err(Error::Unexpected),
+        }
+    }
+
+    pub fn port(&mut self, PortName { device, number }: &PortName) -> Result<PortReport> {
+        let mut ports = (1..).zip(self.describe(device)?.ports);
+        ports.find_map(|(at, port)| (at == *number).then_some(port)).with_context(|| {
+            format!("{device} has no port {number}; `uhca link show` lists its ports")
+        })
     }
 
     fn connect(location: &Location) -> Result<Option<Self>> {

@@ -2,16 +2,17 @@
 
 use std::net::Ipv6Addr;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use nix::errno::Errno;
 use serde::Serialize;
-use uhca_control::admin::{AdminReply, AdminRequest, DeviceReport, PortReport};
+use uhca_control::admin::{AdminRequest, DeviceReport, PortReport};
 use uhca_control::device::PortState;
 use uhca_ipc::client::Error;
 
-use crate::args::{AdminState, LinkCommand};
+use crate::args::{LinkCommand, Setting};
 use crate::daemon::Daemon;
 use crate::output;
+use crate::words::{self, PortName};
 
 pub fn execute(command: Option<LinkCommand>, json: bool) -> Result<()> {
     match command.unwrap_or(LinkCommand::Show { only: None }) {
@@ -20,14 +21,18 @@ pub fn execute(command: Option<LinkCommand>, json: bool) -> Result<()> {
             Daemon::start_and_ask(AdminRequest::AddDevice { name, netdevs })?;
         }
         LinkCommand::Delete { name } => {
-            daemon_with(&name)?.ask(AdminRequest::DeleteDevice { name })?;
+            Daemon::with_device(&name)?.ask(AdminRequest::DeleteDevice { name })?;
         }
-        LinkCommand::Set { port, state } => {
-            let (name, Some(port)) = parse_port(&port)? else {
-                bail!("{port:?} names no port; write NAME/PORT, such as uhca0/1");
-            };
-            let held = state == AdminState::Down;
-            daemon_with(name)?.ask(AdminRequest::HoldPort { name: name.to_owned(), port, held })?;
+        LinkCommand::Set { port, setting } => {
+            let PortName { device: name, number: port } = PortName::parse(&port)?;
+            Daemon::with_device(&name)?.ask(match setting {
+                Setting::Down => AdminRequest::HoldPort { name, port, held: true },
+                Setting::Up => AdminRequest::HoldPort { name, port, held: false },
+                Setting::HoldDown { duration } => {
+                    let millis = duration.as_nanos().div_ceil(1_000_000).try_into()?;
+                    AdminRequest::SetHoldDown { name, port, millis }
+                }
+            })?;
         }
         LinkCommand::Show { only } => {
             let devices = only.as_deref().map_or_else(all_devices, one_device)?;
@@ -40,13 +45,6 @@ pub fn execute(command: Option<LinkCommand>, json: bool) -> Result<()> {
     Ok(())
 }
 
-/// The daemon, for a command on a device that a new one would not have.
-fn daemon_with(name: &str) -> Result<Daemon> {
-    Daemon::running()?.with_context(|| {
-        format!("there is no device {name:?}, since no daemon runs; `uhca link add` makes one")
-    })
-}
-
 fn parse_netdevs(words: &[String]) -> Result<Vec<String>> {
     let pairs = words.chunks(2).map(|pair| match pair {
         [keyword, netdev] if keyword == "netdev" => Some(netdev.clone()),
@@ -57,30 +55,22 @@ fn parse_netdevs(words: &[String]) -> Result<Vec<String>> {
     )
 }
 
-fn parse_port(text: &str) -> Result<(&str, Option<u8>)> {
-    let Some((name, port)) = text.split_once('/') else { return Ok((text, None)) };
-    let port = port.parse().ok().with_context(|| {
-        format!("{port:?} is not a port number; write NAME/PORT, such as uhca0/1")
-    })?;
-    Ok((name, Some(port)))
-}
-
 fn all_devices() -> Result<Vec<Device>> {
     let Some(mut daemon) = Daemon::running()? else { return Ok(Vec::new()) };
     let mut devices = Vec::new();
     for info in daemon.devices()? {
-        match describe(&mut daemon, &info.name) {
+        match daemon.describe(&info.name) {
             // It was deleted meanwhile.
             Err(Error::Refused { errno, .. }) if errno == Errno::ENODEV as i32 => {}
-            result => devices.push(result?),
+            result => devices.push(Device::new(result?)),
         }
     }
     Ok(devices)
 }
 
 fn one_device(text: &str) -> Result<Vec<Device>> {
-    let (name, number) = parse_port(text)?;
-    let mut device = describe(&mut daemon_with(name)?, name)?;
+    let (name, number) = words::device_or_port(text)?;
+    let mut device = Device::new(Daemon::with_device(name)?.describe(name)?);
     if let Some(number) = number {
         device.ports.retain(|port| port.port == number);
         ensure!(
@@ -91,13 +81,6 @@ fn one_device(text: &str) -> Result<Vec<Device>> {
     Ok(vec![device])
 }
 
-fn describe(daemon: &mut Daemon, name: &str) -> Result<Device, Error> {
-    match daemon.ask(AdminRequest::DescribeDevice { name: name.to_owned() })? {
-        AdminReply::Device(report) => Ok(Device::new(report)),
-        _ => Err(Error::Unexpected),
-    }
-}
-
 // These are the JSON that docs/cli.md promises: add fields, but never change or remove one.
 
 #[derive(Serialize)]
@@ -105,6 +88,8 @@ struct Device {
     name: String,
     guid: String,
     automatic: bool,
+    contexts: u32,
+    dropped_events: u64,
     ports: Vec<Port>,
 }
 
@@ -114,6 +99,7 @@ struct Port {
     state: &'static str,
     physical_state: &'static str,
     held: bool,
+    hold_down_ms: u32,
     netdev: String,
     netdev_index: Option<u32>,
     active_mtu: u32,
@@ -127,26 +113,34 @@ struct Gid {
 }
 
 impl Device {
-    fn new(DeviceReport { info, automatic, ports }: DeviceReport) -> Self {
+    fn new(report: DeviceReport) -> Self {
+        let DeviceReport { info, automatic, ports, contexts, dropped_events } = report;
         let guid = [48, 32, 16, 0].map(|shift| format!("{:04x}", (info.guid >> shift) as u16));
         let ports = (1..).zip(ports).map(|(number, port)| Port::new(number, port)).collect();
-        Self { name: info.name, guid: guid.join(":"), automatic, ports }
+        Self { name: info.name, guid: guid.join(":"), automatic, contexts, dropped_events, ports }
     }
 
     fn lines(&self) -> impl Iterator<Item = String> {
         self.ports.iter().map(|port| {
             format!(
-                "link {}/{} state {} physical_state {} netdev {}{}{}\n",
+                "link {}/{} state {} physical_state {} netdev {}{}{}{}{}{}\n",
                 self.name,
                 port.port,
                 port.state,
                 port.physical_state,
                 port.netdev.escape_debug(),
                 if port.netdev_index.is_none() { " absent" } else { "" },
+                unless_zero("hold-down", port.hold_down_ms.into(), "ms"),
+                unless_zero("contexts", self.contexts.into(), ""),
+                unless_zero("dropped_events", self.dropped_events, ""),
                 if port.held { " held" } else { "" },
             )
         })
     }
+}
+
+fn unless_zero(name: &str, value: u64, unit: &str) -> String {
+    if value == 0 { String::new() } else { format!(" {name} {value}{unit}") }
 }
 
 impl Port {
@@ -160,6 +154,7 @@ impl Port {
                 _ => "DISABLED",
             },
             held: report.held,
+            hold_down_ms: report.hold_down_millis,
             netdev: report.netdev,
             netdev_index: (report.ifindex != 0).then_some(report.ifindex),
             active_mtu: 128 << report.active_mtu,

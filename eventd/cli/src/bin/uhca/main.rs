@@ -5,12 +5,14 @@
 mod args;
 mod daemon;
 mod environment;
+mod inject;
 mod install;
 mod link;
+mod monitor;
 mod output;
 mod run;
+mod words;
 
-use std::io::{self, Write};
 use std::process::ExitCode;
 
 use clap::Parser;
@@ -18,15 +20,22 @@ use clap::Parser;
 use crate::args::{Args, Command};
 
 fn main() -> ExitCode {
-    let result = match Args::parse().command {
-        Command::Run { selection, command } => run::run(&selection, &command),
-        Command::Env { selection, json, plain } => environment::print(&selection, json, plain),
-        Command::Link { command, json } => link::execute(command, json),
-        Command::Stop => daemon::stop(),
-    };
-    let Err(error) = result else { return ExitCode::SUCCESS };
-    let _ = writeln!(io::stderr(), "uhca: {}", one_line(&error));
-    error.downcast_ref().map_or(ExitCode::FAILURE, run::CannotExecute::exit_code)
+    execute(Args::parse().command).unwrap_or_else(|error| {
+        output::note(one_line(&error));
+        error.downcast_ref().map_or(ExitCode::FAILURE, run::CannotExecute::exit_code)
+    })
+}
+
+fn execute(command: Command) -> anyhow::Result<ExitCode> {
+    match command {
+        Command::Run { selection, command } => run::run(&selection, &command)?,
+        Command::Env { selection, json, plain } => environment::print(&selection, json, plain)?,
+        Command::Link { command, json } => link::execute(command, json)?,
+        Command::Monitor { json } => monitor::run(json)?,
+        Command::Inject { command } => return inject::execute(command),
+        Command::Stop => daemon::stop()?,
+    }
+    Ok(ExitCode::SUCCESS)
 }
 
 /// The error and its causes, but for those that it has quoted already.

@@ -1,5 +1,6 @@
-//! Standard output.
+//! Standard output and standard error.
 
+use std::fmt::Display;
 use std::io::{self, Write};
 
 use anyhow::{Context, Result};
@@ -12,6 +13,11 @@ pub fn bytes(text: &[u8]) -> Result<()> {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
         result => result.context("cannot write the output"),
     }
+}
+
+/// A line on standard error, in one write, since a command may be writing there too.
+pub fn note(text: impl Display) {
+    let _ = io::stderr().write_all(format!("uhca: {text}\n").as_bytes());
 }
 
 pub fn json(value: &impl Serialize) -> Result<()> {

@@ -1,0 +1,106 @@
+//! `uhca inject`.
+
+mod child;
+mod player;
+mod script;
+mod step;
+
+use std::ffi::OsString;
+use std::path::Path;
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, ensure};
+use uhca_control::admin::{AdminRequest, Lease};
+use uhca_control::device::PortState;
+
+use self::child::Child;
+use self::player::{CommandEnded, Player};
+use self::step::Step;
+use crate::args::{InjectCommand, Selection};
+use crate::daemon::Daemon;
+use crate::output;
+use crate::words::PortName;
+
+pub fn execute(command: InjectCommand) -> Result<ExitCode> {
+    match command {
+        InjectCommand::Event { target, event, spurious } => {
+            single(&Step::event(&target, &event, spurious)?)?;
+        }
+        InjectCommand::Flap { port, count, down, up } => {
+            let port = PortName::parse(&port)?;
+            let mut daemon = Daemon::with_device(&port.device)?;
+            ensure!(
+                daemon.port(&port)?.state == PortState::ACTIVE,
+                "{port} is down, so a flap would give no event; `uhca link show` tells why"
+            );
+            Player::new(daemon).play(&Step::Flap { port, count, down, up }, None)?;
+        }
+        InjectCommand::Script { file, selection, command } => {
+            return run_script(&file, &selection, &command);
+        }
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+/// Unlike a script's, these holds outlast the process.
+fn single(step: &Step) -> Result<()> {
+    let mut daemon = Daemon::with_device(step.device().context("no device was named")?)?;
+    step.check(&mut daemon)?;
+    let (port, held) = match step {
+        Step::Down(port) => (port, true),
+        Step::Up(port) => (port, false),
+        _ => return Player::new(daemon).play(step, None),
+    };
+    let before = daemon.port(port)?;
+    let active = before.state == PortState::ACTIVE;
+    let remedy = "so there would be no event; --spurious sends one regardless";
+    ensure!(active == held, "{port} is {} already, {remedy}", if held { "down" } else { "active" });
+    ensure!(held || before.held, "{port} is down because of its link, {remedy}");
+    daemon.ask(AdminRequest::HoldPort { name: port.device.clone(), port: port.number, held })?;
+    if !held {
+        let after = daemon.port(port)?;
+        ensure!(!after.held, "a running `uhca inject` holds {port} down, {remedy}");
+        if after.state != PortState::ACTIVE {
+            output::note(format_args!(
+                "{port} is released, but gives no event while its link is down or in its hold-down time"
+            ));
+        }
+    }
+    Ok(())
+}
+
+fn run_script(file: &Path, selection: &Selection, command: &[OsString]) -> Result<ExitCode> {
+    let steps = script::read(file).with_context(|| format!("{file:?}"))?;
+    let place = |line| format!("{file:?}: line {line}");
+    let mut daemon = if command.is_empty() {
+        Daemon::running()?.context("no daemon runs; add a device, or give a command after --")?
+    } else {
+        let netdevs = selection.netdevs.clone();
+        Daemon::start_and_ask(AdminRequest::Prepare { netdevs, lease: Lease::Process })?.0
+    };
+    for (line, step) in &steps {
+        step.check(&mut daemon).with_context(|| place(line))?;
+    }
+    let mut child = (!command.is_empty()).then(|| Child::spawn(selection, command)).transpose()?;
+    let mut player = Player::new(daemon);
+    for (line, step) in &steps {
+        match player.play(step, child.as_mut()) {
+            Ok(()) => continue,
+            Err(error) if error.is::<CommandEnded>() => {
+                output::note(format_args!("{}: {error}", place(line)));
+                break;
+            }
+            Err(error) => {
+                // The command would go on without the faults that it was meant to meet.
+                player.release();
+                if let Some(child) = child {
+                    child.terminate();
+                }
+                return Err(error.context(place(line)));
+            }
+        }
+    }
+    let ending = child.as_mut().map(Child::wait).transpose();
+    player.release();
+    Ok(ending?.map_or(ExitCode::SUCCESS, child::Ending::pass_on))
+}

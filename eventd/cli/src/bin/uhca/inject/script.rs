@@ -1,0 +1,203 @@
+//! The script format, which docs/faults.md describes.
+
+use std::collections::BTreeSet;
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+
+use super::step::Step;
+use crate::words::{self, PortName};
+
+const MAGIC: &str = "uhca-script";
+const VERSION: &str = "1";
+const MAX_BYTES: u64 = 16 << 20;
+
+/// Each step with the number of its line.
+pub type Steps = Vec<(usize, Step)>;
+
+pub fn read(path: &Path) -> Result<Steps> {
+    let mut bytes = Vec::new();
+    File::open(path)?.take(MAX_BYTES + 1).read_to_end(&mut bytes)?;
+    ensure!(bytes.len() as u64 <= MAX_BYTES, "a script may have at most 16 MiB");
+    parse(&bytes)
+}
+
+fn parse(bytes: &[u8]) -> Result<Steps> {
+    let text = decode(bytes)?.replace("\r\n", "\n");
+    let mut lines = (1..).zip(text.split(['\n', '\r'])).filter_map(|(number, line)| {
+        let code = line.trim_start_matches('\u{feff}').split('#').next()?;
+        let words: Vec<_> = code.split_whitespace().collect();
+        (!words.is_empty()).then_some((number, words))
+    });
+    let (number, header) = lines.next().unwrap_or((1, Vec::new()));
+    match header[..] {
+        [magic, version] if magic.eq_ignore_ascii_case(MAGIC) => ensure!(
+            version == VERSION,
+            "line {number}: this release reads scripts of version {VERSION}, not {version:?}"
+        ),
+        _ => bail!("line {number}: a script starts with the line `{MAGIC} {VERSION}`"),
+    }
+    let mut held = BTreeSet::new();
+    lines
+        .map(|(number, words)| {
+            let step = step(&words).and_then(|step| track_holds(&mut held, step));
+            Ok((number, step.with_context(|| format!("line {number}"))?))
+        })
+        .collect()
+}
+
+/// Only comments can hold more than ASCII, so bytes of an unknown encoding do no harm there, and
+/// make an error elsewhere.
+fn decode(bytes: &[u8]) -> Result<String> {
+    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
+        let units = rest.chunks(2).map(|it| it.try_into().map_or(0xfffd, unit));
+        String::from_utf16_lossy(&units.collect::<Vec<_>>())
+    };
+    let text = match bytes {
+        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
+        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
+        _ => String::from_utf8_lossy(bytes).into_owned(),
+    };
+    ensure!(!text.contains('\0'), "it holds NUL bytes; save it as UTF-8 text");
+    Ok(text)
+}
+
+fn step(line: &[&str]) -> Result<Step> {
+    let is = str::eq_ignore_ascii_case;
+    Ok(match (line[0].to_ascii_lowercase().as_str(), &line[1..]) {
+        ("sleep", [time]) => Step::Sleep(words::duration(time)?),
+        ("sleep", _) => bail!("write `sleep DURATION`, such as `sleep 250ms`"),
+        ("wait", [what, device, rest @ ..]) if is(what, "open") => {
+            ensure!(!device.contains('/'), "a program opens a whole device; leave out the port");
+            let [contexts, timeout] = options(rest, ["contexts", "timeout"])?;
+            Step::WaitOpen {
+                device: (*device).to_owned(),
+                contexts: contexts.map_or(Ok(1), words::count)?,
+                timeout: timeout.map(words::duration).transpose()?,
+            }
+        }
+        ("wait", _) => bail!("write `wait open NAME [contexts N] [timeout DURATION]`, or `sleep`"),
+        ("down", [port]) => Step::Down(PortName::parse(port)?),
+        ("up", [port]) => Step::Up(PortName::parse(port)?),
+        (verb @ ("down" | "up"), _) => bail!("write `{verb} NAME/PORT`"),
+        ("flap", rest) => {
+            let usage = "write `flap NAME/PORT [count N] down DURATION up DURATION`";
+            let (port, rest) = rest.split_first().context(usage)?;
+            let port = PortName::parse(port)?;
+            let [count, down, up] = options(rest, ["count", "down", "up"])?;
+            Step::Flap {
+                port,
+                count: count.map_or(Ok(1), words::count)?,
+                down: words::duration(down.context(usage)?)?,
+                up: words::duration(up.context(usage)?)?,
+            }
+        }
+        ("event", [target, event]) => Step::event(target, event, false)?,
+        ("event", [target, event, flag]) if is(flag, "spurious") => {
+            Step::event(target, event, true)?
+        }
+        ("event", _) => bail!("write `event NAME[/PORT] EVENT [spurious]`"),
+        _ => bail!("{:?} is not a step; write sleep, wait, down, up, flap or event", line[0]),
+    })
+}
+
+/// The values of `KEY VALUE` pairs in any order.
+fn options<'a, const N: usize>(words: &[&'a str], keys: [&str; N]) -> Result<[Option<&'a str>; N]> {
+    let mut values = [None; N];
+    for pair in words.chunks(2) {
+        let key = pair[0];
+        let index = (keys.iter().position(|known| known.eq_ignore_ascii_case(key)))
+            .with_context(|| format!("{key:?} is not one of {}", keys.join(", ")))?;
+        let value = pair.get(1).with_context(|| format!("{key:?} needs a value"))?;
+        ensure!(values[index].replace(*value).is_none(), "{key:?} is given twice");
+    }
+    Ok(values)
+}
+
+/// Refuses a step that could give no event.
+fn track_holds(held: &mut BTreeSet<PortName>, step: Step) -> Result<Step> {
+    match &step {
+        Step::Down(port) | Step::Flap { port, .. } if held.contains(port) => {
+            bail!("the script holds {port} down already; put `up {port}` before this")
+        }
+        Step::Down(port) => _ = held.insert(port.clone()),
+        Step::Up(port) => ensure!(held.remove(port), "no earlier step holds {port} down"),
+        _ => {}
+    }
+    Ok(step)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use uhca_control::event::EventKind;
+
+    use super::*;
+
+    const SAMPLE: &str = "# café\nuhca-script 1\n\nwait open a timeout 2s\ndown a/1 # why\n\
+        sleep 5ms\nevent a/1 port-active\nflap a/2 up 1ms count 3 down 2ms\n\
+        event a/1 port-err spurious\nevent a device-fatal\n";
+
+    #[test]
+    fn every_kind_of_step_is_read() {
+        let port = |number| PortName { device: "a".into(), number };
+        let ms = Duration::from_millis;
+        let expected = [
+            (4, Step::WaitOpen { device: "a".into(), contexts: 1, timeout: Some(ms(2000)) }),
+            (5, Step::Down(port(1))),
+            (6, Step::Sleep(ms(5))),
+            (7, Step::Up(port(1))),
+            (8, Step::Flap { port: port(2), count: 3, down: ms(2), up: ms(1) }),
+            (9, Step::PortEvent(port(1), EventKind::PortErr)),
+            (10, Step::DeviceEvent("a".into(), EventKind::DeviceFatal)),
+        ];
+        assert_eq!(parse(SAMPLE.as_bytes()).unwrap(), expected);
+    }
+
+    #[test]
+    fn a_file_reads_the_same_however_it_was_saved() {
+        let marked = format!("\u{feff}{SAMPLE}");
+        let forms: [Vec<u8>; 8] = [
+            marked.replace('\n', "\r\n").into(),
+            SAMPLE.replace('\n', "\r").into(),
+            SAMPLE.replace(' ', " \t\u{a0}").into(),
+            SAMPLE.trim_end().into(),
+            SAMPLE.to_uppercase().replace(" A", " a").into(),
+            SAMPLE.chars().map(|latin1| latin1 as u8).collect(),
+            marked.encode_utf16().flat_map(u16::to_le_bytes).collect(),
+            marked.encode_utf16().flat_map(u16::to_be_bytes).collect(),
+        ];
+        for form in forms {
+            assert_eq!(parse(&form).unwrap(), parse(SAMPLE.as_bytes()).unwrap());
+        }
+    }
+
+    #[test]
+    fn an_error_names_its_line_and_cause() {
+        let error = |text: &str| format!("{:#}", parse(text.as_bytes()).unwrap_err());
+        assert!(error("").starts_with("line 1: a script starts with"));
+        assert!(error("\ndown a/1").starts_with("line 2: a script starts with"));
+        assert!(error("uhca-script 2").contains("version 1, not \"2\""));
+        assert!(error("u\0h\0").contains("UTF-8"));
+        for (line, cause) in [
+            ("jump a/1", "\"jump\" is not a step"),
+            ("sleep 5", "\"5\" is not a duration"),
+            ("down a", "\"a\" names no port"),
+            ("down a/2 now", "write `down NAME/PORT`"),
+            ("down a/1", "the script holds a/1 down already"),
+            ("flap a/1 down 0 up 0", "the script holds a/1 down already"),
+            ("up a/2", "no earlier step holds a/2"),
+            ("flap a/2 down 1s", "write `flap"),
+            ("flap a/2 down 1s down 2s", "\"down\" is given twice"),
+            ("flap a/2 count 0 down 0 up 0", "\"0\" is not a count"),
+            ("wait open a timeout", "\"timeout\" needs a value"),
+            ("event a/1 device-fatal", "device-fatal concerns a whole device"),
+        ] {
+            let error = error(&format!("uhca-script 1\ndown a/1\n{line}"));
+            assert!(error.starts_with(&format!("line 3: {cause}")), "{error}");
+        }
+    }
+}

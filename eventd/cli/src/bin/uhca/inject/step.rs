@@ -1,0 +1,73 @@
+//! One thing to do to a device.
+
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use uhca_control::event::EventKind;
+
+use crate::daemon::Daemon;
+use crate::words::{self, PortName};
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Step {
+    Sleep(Duration),
+    WaitOpen {
+        device: String,
+        contexts: u32,
+        timeout: Option<Duration>,
+    },
+    Down(PortName),
+    Up(PortName),
+    Flap {
+        port: PortName,
+        count: u32,
+        down: Duration,
+        up: Duration,
+    },
+    /// An event alone, with no change of state.
+    PortEvent(PortName, EventKind),
+    DeviceEvent(String, EventKind),
+}
+
+impl Step {
+    /// PORT_ERR and PORT_ACTIVE come from a true change of state, unless they are `spurious`.
+    pub fn event(target: &str, event: &str, spurious: bool) -> Result<Self> {
+        let kind = words::event(event)?;
+        if kind == EventKind::DeviceFatal {
+            let (device, port) = words::device_or_port(target)?;
+            ensure!(port.is_none(), "device-fatal concerns a whole device; leave out the port");
+            return Ok(Self::DeviceEvent(device.to_owned(), kind));
+        }
+        let port = PortName::parse(target)?;
+        Ok(match kind {
+            EventKind::PortErr if !spurious => Self::Down(port),
+            EventKind::PortActive if !spurious => Self::Up(port),
+            _ => Self::PortEvent(port, kind),
+        })
+    }
+
+    pub fn device(&self) -> Option<&str> {
+        match self {
+            Self::WaitOpen { device, .. } | Self::DeviceEvent(device, _) => Some(device),
+            _ => self.port().map(|port| port.device.as_str()),
+        }
+    }
+
+    fn port(&self) -> Option<&PortName> {
+        match self {
+            Self::Down(port) | Self::Up(port) => Some(port),
+            Self::Flap { port, .. } | Self::PortEvent(port, _) => Some(port),
+            Self::Sleep(_) | Self::WaitOpen { .. } | Self::DeviceEvent(..) => None,
+        }
+    }
+
+    /// Makes sure that what it names exists.
+    pub fn check(&self, daemon: &mut Daemon) -> Result<()> {
+        if let Some(port) = self.port() {
+            daemon.port(port)?;
+        } else if let Some(device) = self.device() {
+            daemon.describe(device)?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,112 @@
+//! The words for ports, events and times that commands and scripts share.
+
+use std::fmt;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use uhca_control::event::EventKind;
+
+/// Keeps deadlines far from overflow, and milliseconds within 32 bits.
+const LONGEST: Duration = Duration::from_secs(24 * 60 * 60);
+
+const EVENTS: [EventKind; 8] = [
+    EventKind::PortErr,
+    EventKind::PortActive,
+    EventKind::GidChange,
+    EventKind::LidChange,
+    EventKind::PkeyChange,
+    EventKind::SmChange,
+    EventKind::ClientReregister,
+    EventKind::DeviceFatal,
+];
+
+/// `NAME/PORT`.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub struct PortName {
+    pub device: String,
+    pub number: u8,
+}
+
+impl PortName {
+    pub fn parse(text: &str) -> Result<Self> {
+        let (device, Some(number)) = device_or_port(text)? else {
+            bail!("{text:?} names no port; write NAME/PORT, such as uhca0/1");
+        };
+        Ok(Self { device: device.to_owned(), number })
+    }
+}
+
+impl fmt::Display for PortName {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{}/{}", self.device.escape_debug(), self.number)
+    }
+}
+
+/// `NAME[/PORT]`.
+pub fn device_or_port(text: &str) -> Result<(&str, Option<u8>)> {
+    let Some((name, port)) = text.split_once('/') else { return Ok((text, None)) };
+    let port = port.parse().ok().with_context(|| {
+        format!("{port:?} is not a port number; write NAME/PORT, such as uhca0/1")
+    })?;
+    Ok((name, Some(port)))
+}
+
+/// The name in `enum ibv_event_type`, without `IBV_EVENT_`.
+pub fn event_name(kind: EventKind) -> &'static str {
+    match kind {
+        EventKind::DeviceFatal => "DEVICE_FATAL",
+        EventKind::PortActive => "PORT_ACTIVE",
+        EventKind::PortErr => "PORT_ERR",
+        EventKind::LidChange => "LID_CHANGE",
+        EventKind::PkeyChange => "PKEY_CHANGE",
+        EventKind::SmChange => "SM_CHANGE",
+        EventKind::ClientReregister => "CLIENT_REREGISTER",
+        EventKind::GidChange => "GID_CHANGE",
+    }
+}
+
+pub fn event(text: &str) -> Result<EventKind> {
+    let name = text.to_ascii_uppercase().replace('-', "_");
+    let name = name.strip_prefix("IBV_EVENT_").unwrap_or(&name);
+    EVENTS.into_iter().find(|&kind| event_name(kind) == name).with_context(|| {
+        let all = EVENTS.map(event_name).join(", ").to_ascii_lowercase().replace('_', "-");
+        format!("{text:?} is not a port or device event; write one of {all}")
+    })
+}
+
+pub fn duration(text: &str) -> Result<Duration> {
+    // To humantime "M" is a month; a time in capitals means the same as in small letters here.
+    let time = humantime::parse_duration(&text.to_ascii_lowercase()).ok().with_context(|| {
+        format!("{text:?} is not a duration; write a number and its unit, such as 250ms or 1.5s")
+    })?;
+    ensure!(time <= LONGEST, "{text:?} is too long; the limit is 24h");
+    Ok(time)
+}
+
+pub fn count(text: &str) -> Result<u32> {
+    (text.parse().ok().filter(|&count| count > 0))
+        .with_context(|| format!("{text:?} is not a count; write a whole number from 1"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_event_has_many_spellings() {
+        for text in ["port-err", "PORT_ERR", "IBV_EVENT_PORT_ERR", "ibv-event-Port_err"] {
+            assert_eq!(event(text).unwrap(), EventKind::PortErr);
+        }
+        assert!(event("qp-fatal").unwrap_err().to_string().contains("client-reregister"));
+    }
+
+    #[test]
+    fn a_duration_needs_a_unit_unless_it_is_zero() {
+        for (text, micros) in [("0", 0), ("7us", 7), ("2MS", 2000), ("1.5s", 1_500_000)] {
+            assert_eq!(duration(text).unwrap(), Duration::from_micros(micros));
+        }
+        for text in ["5", "", "-1s", "1,5s", "25h", "99999999999999999999s"] {
+            assert!(duration(text).is_err(), "{text}");
+        }
+    }
+}
