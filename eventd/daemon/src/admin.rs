@@ -1,11 +1,13 @@
 //! The requests of the `uhca` command.
 
 use std::os::fd::AsFd;
+use std::time::Duration;
 
 use nix::errno::Errno;
 use uhca_control::admin::{AdminReply, AdminRequest, Lease};
 
 use crate::connection::ConnectionId;
+use crate::device::Device;
 use crate::process;
 use crate::refusal::{Refusal, Result};
 use crate::server::Daemon;
@@ -42,13 +44,34 @@ impl Daemon {
                 self.devices.delete(self.devices.find(&name)?);
             }
             AdminRequest::HoldPort { name, port, held } => {
-                self.require_admin(id, "change a port")?;
-                let device = self.devices.find(&name)?;
-                self.refresh(device);
-                self.devices.hold(device, port, held)?;
+                self.change(id, &name, |device| device.hold(port, None, held))?;
             }
+            AdminRequest::HoldWhileConnected { name, port, held } => {
+                self.change(id, &name, |device| device.hold(port, Some(id), held))?;
+            }
+            AdminRequest::SetHoldDown { name, port, millis } => {
+                let time = Duration::from_millis(millis.into());
+                self.change(id, &name, |device| device.set_hold_down(port, time))?;
+            }
+            AdminRequest::Inject { name, port, kind } => {
+                self.change(id, &name, |device| device.inject(port, kind))?;
+            }
+            AdminRequest::Monitor => self.connection(id).missed_reports = Some(0),
         }
         Ok(AdminReply::Done)
+    }
+
+    /// Changes a device, after every link change that came before.
+    fn change(
+        &mut self,
+        id: ConnectionId,
+        name: &str,
+        action: impl FnOnce(&mut Device) -> Result<()>,
+    ) -> Result<()> {
+        self.require_admin(id, "change a port or inject events")?;
+        let device = self.devices.find(name)?;
+        self.refresh(device);
+        self.devices.change(device, action)
     }
 
     fn require_admin(&mut self, id: ConnectionId, action: &str) -> Result<()> {

@@ -7,6 +7,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use nix::errno::Errno;
 use nix::sys::socket::{getsockopt, sockopt};
 use nix::unistd::{Uid, geteuid};
+use uhca_control::admin::EventReport;
 use uhca_control::device::DeviceId;
 use uhca_control::message::{ContextId, Notice};
 use uhca_control::version;
@@ -32,6 +33,8 @@ pub struct Connection {
     pub user: User,
     pub contexts: HashMap<ContextId, DeviceId>,
     pub notices: Option<Notices>,
+    /// For a monitor: how many reports it has missed since the last that it got.
+    pub missed_reports: Option<u64>,
     /// A forked child may keep the socket open when the client itself is gone.
     _process: Option<Watched<OwnedFd>>,
 }
@@ -45,7 +48,23 @@ impl Connection {
         let channel = watcher.watch(Channel::from(socket), Wake::Request(id))?;
         channel.try_send(&version::STAMP, &[])?;
         let contexts = HashMap::new();
-        Ok(Self { channel, greeted: false, user, contexts, notices: None, _process: process })
+        Ok(Self {
+            channel,
+            greeted: false,
+            user,
+            contexts,
+            notices: None,
+            missed_reports: None,
+            _process: process,
+        })
+    }
+
+    /// Passes a report on, if this is a monitor.
+    pub fn report(&mut self, report: &EventReport) {
+        if let (Some(missed), Some(notices)) = (&mut self.missed_reports, &mut self.notices) {
+            let notice = Notice::Event(EventReport { missed: *missed, ..report.clone() });
+            *missed = if notices.send(notice, Vec::new()).is_ok() { 0 } else { *missed + 1 };
+        }
     }
 }
 

@@ -1,32 +1,34 @@
 //! One device: its ports, its page, and the contexts that hear of its events.
 
-use std::collections::BTreeMap;
-use std::fs::File;
+use std::collections::BTreeSet;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::{Duration, Instant, SystemTime};
 
 use nix::errno::Errno;
-use uhca_control::admin::{DeviceReport, PortReport};
+use uhca_control::admin::{Cause, DeviceReport, EventReport, PortReport};
 use uhca_control::device::{DeviceInfo, DevicePage};
 use uhca_control::event::{EventKind, EventRecord};
-use uhca_control::message::ContextId;
 use uhca_ipc::shared::{Page, Rights};
 use uhca_link::netdev::Change;
 use uhca_link::port::{Event, Port};
-use uhca_link::queue::EventQueue;
 
+use crate::audience::Audience;
 use crate::connection::ConnectionId;
 use crate::refusal::{Refusal, Result};
-use crate::watch::Watched;
 
-pub type Contexts = BTreeMap<(ConnectionId, ContextId), EventQueue<Watched<File>>>;
+/// Who holds a port down: a connection for as long as it lasts, or else the user until told.
+pub type Holder = Option<ConnectionId>;
 
 pub struct Device {
     pub info: DeviceInfo,
     /// Made for `uhca run`, not by hand.
     pub automatic: bool,
-    pub contexts: Contexts,
+    pub audience: Audience,
+    /// Events that the audience has been told, each with its port's netdev, for the journal.
+    pub told: Vec<(EventReport, u32)>,
     ports: Vec<Port>,
+    holds: BTreeSet<(u8, Holder)>,
     page: Page,
     page_fd: OwnedFd,
 }
@@ -38,7 +40,8 @@ impl Device {
         for (number, port) in (1..).zip(&ports) {
             DevicePage(&page).publish(number, port.state());
         }
-        Ok(Self { info, automatic, contexts: Contexts::new(), ports, page, page_fd })
+        let (audience, told, holds) = Default::default();
+        Ok(Self { info, automatic, audience, told, ports, holds, page, page_fd })
     }
 
     pub fn ports(&self) -> &[Port] {
@@ -49,42 +52,83 @@ impl Device {
         self.page_fd.as_fd()
     }
 
+    /// Whether the user has set something that would be lost with the daemon.
+    pub fn is_set_by_hand(&self) -> bool {
+        !self.automatic || self.ports.iter().any(|it| it.is_held() || !it.hold_down().is_zero())
+    }
+
+    fn port(&mut self, number: u8) -> Result<&mut Port> {
+        let name = &self.info.name;
+        self.ports.get_mut(usize::from(number).wrapping_sub(1)).ok_or_else(|| {
+            let reason = format!("{name} has no port {number}; `uhca link show` lists its ports");
+            Refusal::new(Errno::EINVAL, reason)
+        })
+    }
+
     /// Tells whether the change concerned this device.
-    pub fn observe(&mut self, change: Change) -> bool {
+    pub fn observe(&mut self, change: Change, now: Instant) -> bool {
         let mut concerned = false;
-        for index in 0..self.ports.len() {
-            if let Some(events) = self.ports[index].observe(change) {
-                self.announce(index, &events);
+        for number in 1..=self.info.ports {
+            if let Some(events) = self.ports[usize::from(number - 1)].observe(change, now) {
+                self.announce(number, &events);
                 concerned = true;
             }
         }
         concerned
     }
 
-    pub fn hold(&mut self, number: u8, held: bool) -> Result<()> {
-        let DeviceInfo { name, ports, .. } = &self.info;
-        if !(1..=*ports).contains(&number) {
-            let reason = format!("{name} has no port {number}; `uhca link show` lists its ports");
-            return Err(Refusal::new(Errno::EINVAL, reason));
+    pub fn deadline(&self) -> Option<Instant> {
+        self.ports.iter().filter_map(Port::deadline).min()
+    }
+
+    pub fn expire(&mut self, now: Instant) {
+        for number in 1..=self.info.ports {
+            let events = self.ports[usize::from(number - 1)].expire(now);
+            self.announce(number, &events);
         }
-        let index = usize::from(number - 1);
-        let events = self.ports[index].set_held(held);
-        self.announce(index, &events);
+    }
+
+    pub fn hold(&mut self, number: u8, holder: Holder, held: bool) -> Result<()> {
+        self.port(number)?;
+        if held {
+            self.holds.insert((number, holder));
+        } else {
+            self.holds.remove(&(number, holder));
+        }
+        let held = self.holds.iter().any(|(port, _)| *port == number);
+        let events = self.port(number)?.set_held(held);
+        self.announce(number, &events);
         Ok(())
     }
 
-    /// Ends the device. Its contexts are left, since they may still have events to take.
-    pub fn remove(mut self) -> Contexts {
+    pub fn ports_held_by(&self, holder: Holder) -> impl Iterator<Item = u8> {
+        self.holds.iter().filter(move |hold| hold.1 == holder).map(|hold| hold.0)
+    }
+
+    pub fn set_hold_down(&mut self, number: u8, time: Duration) -> Result<()> {
+        self.port(number)?.set_hold_down(time);
+        self.expire(Instant::now());
+        Ok(())
+    }
+
+    /// Sends an event that no change of state stands behind.
+    pub fn inject(&mut self, number: u8, kind: EventKind) -> Result<()> {
+        let number =
+            if kind == EventKind::DeviceFatal { 0 } else { self.port(number).map(|_| number)? };
+        self.tell(number, number.into(), &[Event { kind, cause: Cause::Injected }]);
+        Ok(())
+    }
+
+    /// Ends the device. Its audience is left, since it may still have events to take.
+    pub fn remove(&mut self) {
         let page = DevicePage(&self.page);
         for (number, port) in (1..).zip(&mut self.ports) {
             port.set_held(true);
             page.publish(number, port.state());
         }
         page.set_removed();
-        for queue in self.contexts.values_mut() {
-            queue.push(EventKind::DeviceFatal, EventRecord::LAST);
-        }
-        self.contexts
+        let event = Event { kind: EventKind::DeviceFatal, cause: Cause::Removed };
+        self.tell(0, EventRecord::LAST, &[event]);
     }
 
     pub fn report(&self) -> DeviceReport {
@@ -95,23 +139,35 @@ impl Device {
             phys_state: port.state().phys_state,
             active_mtu: port.state().active_mtu,
             held: port.is_held(),
+            hold_down_millis: port.hold_down().as_millis() as u32,
             gids: port.gids().collect(),
         });
-        DeviceReport { info: self.info.clone(), automatic: self.automatic, ports: ports.collect() }
+        DeviceReport {
+            info: self.info.clone(),
+            automatic: self.automatic,
+            ports: ports.collect(),
+            contexts: self.audience.len() as u32,
+            dropped_events: self.audience.dropped(),
+        }
     }
 
     /// State first, then the events: a consumer that queries on one sees this state or a later one.
-    fn announce(&mut self, index: usize, events: &[Event]) {
-        let (page, number) = (DevicePage(&self.page), index as u8 + 1);
-        let state = self.ports[index].state();
+    fn announce(&mut self, number: u8, events: &[Event]) {
+        let (page, state) = (DevicePage(&self.page), self.ports[usize::from(number - 1)].state());
         if page.read(number) != *state {
             page.publish(number, state);
         }
-        for event in events {
-            self.contexts.values_mut().for_each(|queue| queue.push(event.kind, number.into()));
-        }
-        for Event { kind, cause } in events {
-            tracing::info!("{}/{number}: {kind:?} ({cause:?})", self.info.name);
+        self.tell(number, number.into(), events);
+    }
+
+    fn tell(&mut self, port: u8, element: u64, events: &[Event]) {
+        let nanos = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64;
+        self.audience.tell(events.iter().map(|event| event.kind), element);
+        let ifindex =
+            self.ports.get(usize::from(port).wrapping_sub(1)).map_or(0, |it| it.state().ifindex);
+        for &Event { kind, cause } in events {
+            let device = self.info.name.clone();
+            self.told.push((EventReport { nanos, device, port, kind, cause, missed: 0 }, ifindex));
         }
     }
 }

@@ -1,21 +1,24 @@
 //! The set of devices, kept in step with the network interfaces.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::File;
 use std::io;
 use std::path::Path;
+use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
+use uhca_control::admin::{Cause, EventReport};
 use uhca_control::device::{DeviceId, DeviceInfo};
-use uhca_control::message::ContextId;
-use uhca_link::netdev::Netdev;
+use uhca_control::event::EventKind;
+use uhca_link::netdev::{Change, Netdev};
 use uhca_link::port::Port;
-use uhca_link::queue::EventQueue;
 use uhca_link::source::Source;
+use uhca_link::watchdog::{DEFAULT_INTERVAL, Round, Watchdog};
 
+use crate::audience::{Audience, Key, Queue};
 use crate::connection::ConnectionId;
-use crate::device::{Contexts, Device};
+use crate::device::Device;
 use crate::identity;
+use crate::journal::Journal;
 use crate::refusal::{Refusal, Result};
 use crate::sysfs::Sysfs;
 use crate::watch::Watched;
@@ -28,17 +31,33 @@ pub struct Devices {
     all: BTreeMap<DeviceId, Device>,
     next_id: u32,
     /// The contexts of deleted devices, until they are closed.
-    orphans: Contexts,
+    orphans: Audience,
     source: Watched<Source>,
+    watchdog: Watched<Watchdog>,
+    poll_interval: Option<Duration>,
+    journal: Journal,
+    bereaved: BTreeSet<ConnectionId>,
     sysfs: Sysfs,
     /// Whether a device has come, gone or changed since [`Self::take_changed`].
     changed: bool,
 }
 
 impl Devices {
-    pub fn new(source: Watched<Source>, sysfs: Sysfs) -> Self {
-        let (all, orphans) = Default::default();
-        Self { all, next_id: 1, orphans, source, sysfs, changed: false }
+    pub fn new(source: Watched<Source>, watchdog: Watched<Watchdog>, sysfs: Sysfs) -> Self {
+        let (all, orphans, journal, bereaved, changed) = Default::default();
+        let poll_interval = Some(DEFAULT_INTERVAL);
+        Self {
+            all,
+            next_id: 1,
+            orphans,
+            source,
+            watchdog,
+            poll_interval,
+            journal,
+            bereaved,
+            sysfs,
+            changed,
+        }
     }
 
     /// In the order of their making.
@@ -78,51 +97,144 @@ impl Devices {
         let automatic = name.is_none();
         let name = name.map_or_else(|| self.free_name(), str::to_owned);
         self.check_new(&name, netdevs)?;
-        let netdevs = netdevs.iter().map(|name| self.netdev(name)).collect::<Result<Vec<_>>>()?;
+        netdevs.iter().try_for_each(|name| self.netdev(name).map(drop))?;
+        let id = self.insert(name, netdevs, automatic)?;
+        Ok(&self.all[&id])
+    }
+
+    /// Makes a device whose netdevs need not exist yet. A port is down until its netdev does.
+    pub fn add_waiting(&mut self, name: &str, netdevs: &[String]) -> Result<DeviceId> {
+        self.check_new(name, netdevs)?;
+        self.insert(name.to_owned(), netdevs, false)
+    }
+
+    fn insert(&mut self, name: String, netdevs: &[String], automatic: bool) -> Result<DeviceId> {
+        let netdev = |name: &String| {
+            self.netdev(name)
+                .cloned()
+                .unwrap_or_else(|_| Netdev { name: name.clone(), ..Netdev::default() })
+        };
+        let netdevs: Vec<_> = netdevs.iter().map(netdev).collect();
         let guid = identity::guid(&name, &netdevs[0].mac, |guid| {
             self.iter().any(|device| device.info.guid == guid)
         });
         let id = DeviceId(self.next_id);
         let info = DeviceInfo { id, name, guid, ports: netdevs.len() as u8 };
-        let device = Device::new(info, netdevs.into_iter().map(Port::new).collect(), automatic)
+        let device = Device::new(info, netdevs.iter().map(Port::new).collect(), automatic)
             .map_err(Refusal::failed("make the device's page"))?;
         self.sysfs.add(&device).map_err(Refusal::failed("write to its runtime directory"))?;
         tracing::info!("{}: added", device.info.name);
         self.next_id += 1;
         self.changed = true;
-        Ok(self.all.entry(id).or_insert(device))
+        self.all.insert(id, device);
+        Ok(id)
     }
 
     pub fn delete(&mut self, id: DeviceId) {
-        let Some(device) = self.all.remove(&id) else { return };
-        let info = device.info.clone();
-        self.orphans.append(&mut device.remove());
+        let Some(mut device) = self.all.remove(&id) else { return };
+        device.remove();
+        record(&mut device, &mut self.journal, &mut self.watchdog);
+        self.bereaved.extend(device.audience.keys().map(|(connection, _)| connection));
+        self.orphans.absorb(device.audience);
         self.changed = true;
-        tracing::info!("{}: deleted", info.name);
-        if let Err(error) = self.sysfs.remove(&info) {
-            tracing::warn!("{}: cannot remove its files: {error}", info.name);
+        self.aim_watchdog();
+        tracing::info!("{}: deleted", device.info.name);
+        if let Err(error) = self.sysfs.remove(&device.info) {
+            tracing::warn!("{}: cannot remove its files: {error}", device.info.name);
         }
     }
 
-    pub fn hold(&mut self, id: DeviceId, port: u8, held: bool) -> Result<()> {
-        self.get_mut(id)?.hold(port, held)?;
+    /// Changes a device, and brings all that depends on it up to date.
+    pub fn change(
+        &mut self,
+        id: DeviceId,
+        action: impl FnOnce(&mut Device) -> Result<()>,
+    ) -> Result<()> {
+        action(self.get_mut(id)?)?;
         self.after_change(id);
         Ok(())
     }
 
+    pub fn set_hold_down(&mut self, id: DeviceId, port: u8, time: Duration) -> Result<()> {
+        self.change(id, |device| device.set_hold_down(port, time))
+    }
+
+    /// Sets how often links are polled while a context is open, if at all.
+    pub fn set_poll_interval(&mut self, interval: Option<Duration>) {
+        self.poll_interval = interval;
+        self.aim_watchdog();
+    }
+
+    fn aim_watchdog(&mut self) {
+        let in_use = self.iter().filter(|device| device.audience.len() > 0);
+        let ifindexes = in_use.flat_map(Device::ports).map(|port| port.state().ifindex);
+        let links = self.source.netdevs().with_all_below(ifindexes);
+        self.watchdog.watch(Round { links, interval: self.poll_interval });
+    }
+
+    /// Lets go of the ports that a connection held.
+    pub fn release_holds(&mut self, holder: ConnectionId) {
+        let held = |device: &Device| {
+            device
+                .ports_held_by(Some(holder))
+                .map(|port| (device.info.id, port))
+                .collect::<Vec<_>>()
+        };
+        for (id, port) in self.iter().flat_map(held).collect::<Vec<_>>() {
+            let _ = self.change(id, |device| device.hold(port, Some(holder), false));
+        }
+    }
+
+    /// When a port's hold-down time next ends.
+    pub fn deadline(&self) -> Option<Instant> {
+        self.iter().filter_map(Device::deadline).min()
+    }
+
+    pub fn expire(&mut self, now: Instant) {
+        let is_due = |device: &&Device| device.deadline().is_some_and(|time| time <= now);
+        for id in self.iter().filter(is_due).map(|device| device.info.id).collect::<Vec<_>>() {
+            self.all.entry(id).and_modify(|device| device.expire(now));
+            self.after_change(id);
+        }
+    }
+
     /// Takes in all that the kernel has announced.
     pub fn follow_links(&mut self) -> io::Result<()> {
-        let mut touched = BTreeSet::new();
+        let (mut touched, mut any) = (BTreeSet::new(), false);
         let result = self.source.drain(&mut |change| {
+            any = true;
+            if let Change::Gone(ifindex) = change {
+                self.journal.note_removal(ifindex);
+            }
             for (id, device) in &mut self.all {
-                if device.observe(change) {
+                if device.observe(change, Instant::now()) {
                     touched.insert(*id);
+                    record(device, &mut self.journal, &mut self.watchdog);
                 }
             }
         });
         // Files are slow, so they wait until every event is out.
         touched.into_iter().for_each(|id| self.after_change(id));
+        if any {
+            self.aim_watchdog();
+        }
         result
+    }
+
+    /// The reports of events whose cause is now certain.
+    pub fn take_reports(&mut self) -> Vec<EventReport> {
+        if self.journal.is_empty() {
+            return Vec::new();
+        }
+        let passed = self.watchdog.passed();
+        // What the kernel announced before the barrier has to be in. An error comes up again.
+        let _ = self.follow_links();
+        std::iter::from_fn(|| self.journal.next(passed)).collect()
+    }
+
+    /// The connections that had a context on a device that was deleted since the last call.
+    pub fn take_bereaved(&mut self) -> BTreeSet<ConnectionId> {
+        std::mem::take(&mut self.bereaved)
     }
 
     /// Asks the kernel about a device's links, so that [`Self::follow_links`] also finds a change
@@ -130,34 +242,30 @@ impl Devices {
     pub fn ask_about(&self, id: DeviceId) -> io::Result<()> {
         let ports = self.all.get(&id).into_iter().flat_map(Device::ports);
         let mut links = ports.map(|port| port.state().ifindex).filter(|&ifindex| ifindex != 0);
-        links.try_for_each(|ifindex| self.source.ask(ifindex))
+        links.try_for_each(|ifindex| self.source.asker().ask(ifindex))
     }
 
     pub fn take_changed(&mut self) -> bool {
         std::mem::take(&mut self.changed)
     }
 
-    pub fn queue(
-        &mut self,
-        device: DeviceId,
-        key: (ConnectionId, ContextId),
-    ) -> Option<&mut EventQueue<Watched<File>>> {
-        self.contexts(device).get_mut(&key)
+    pub fn open_context(&mut self, device: DeviceId, key: Key, queue: Queue) {
+        self.audience(device).join(key, queue);
+        self.aim_watchdog();
     }
 
-    pub fn close_context(&mut self, device: DeviceId, key: (ConnectionId, ContextId)) {
-        let dropped = self.contexts(device).remove(&key).map_or(0, |queue| queue.dropped());
-        if dropped > 0 {
-            tracing::warn!("a context that did not read its events missed {dropped} of them");
-        }
+    pub fn close_context(&mut self, device: DeviceId, key: Key) {
+        self.audience(device).leave(key);
+        self.aim_watchdog();
     }
 
-    fn contexts(&mut self, device: DeviceId) -> &mut Contexts {
-        self.all.get_mut(&device).map_or(&mut self.orphans, |device| &mut device.contexts)
+    pub fn audience(&mut self, device: DeviceId) -> &mut Audience {
+        self.all.get_mut(&device).map_or(&mut self.orphans, |device| &mut device.audience)
     }
 
     fn after_change(&mut self, id: DeviceId) {
-        let device = &self.all[&id];
+        let Some(device) = self.all.get_mut(&id) else { return };
+        record(device, &mut self.journal, &mut self.watchdog);
         match self.sysfs.update(device) {
             Ok(changed) => self.changed |= changed,
             Err(error) => {
@@ -189,5 +297,22 @@ impl Devices {
             return Ok(());
         };
         Err(Refusal::new(errno, reason))
+    }
+}
+
+/// Enters what a device has told its audience into the journal.
+fn record(device: &mut Device, journal: &mut Journal, watchdog: &mut Watchdog) {
+    let mut barrier = None;
+    for (report, ifindex) in device.told.drain(..) {
+        let may_be_a_removal = matches!(
+            (report.kind, report.cause),
+            (EventKind::PortErr, Cause::Admin) | (EventKind::GidChange, Cause::Address)
+        );
+        let barrier = if may_be_a_removal {
+            *barrier.get_or_insert_with(|| watchdog.set_barrier())
+        } else {
+            0
+        };
+        journal.record(report, ifindex, barrier);
     }
 }

@@ -1,16 +1,18 @@
 //! The daemon that owns devices, ports and QP numbers. It is never on the data path.
 //!
-//! One thread runs one event loop, and never waits for a client.
+//! One thread runs one event loop, and never waits for a client. A second polls links.
 
 #![deny(unsafe_code)]
 
 mod admin;
+mod audience;
 mod blocks;
 mod connection;
 mod device;
 mod devices;
 mod endpoints;
 mod identity;
+mod journal;
 mod process;
 mod refusal;
 mod requests;

@@ -21,3 +21,13 @@ fn pidfd_open(pid: libc::pid_t) -> Option<OwnedFd> {
     // SAFETY: the kernel has just opened it, and nothing else knows it.
     (fd >= 0).then(|| unsafe { OwnedFd::from_raw_fd(fd as RawFd) })
 }
+
+/// How much a client has yet to read from its pipe.
+#[allow(unsafe_code)]
+pub fn unread_bytes(pipe: std::os::fd::BorrowedFd) -> usize {
+    nix::ioctl_read_bad!(fionread, nix::libc::FIONREAD, nix::libc::c_int);
+    let mut bytes = 0;
+    // SAFETY: the kernel writes one int.
+    let _ = unsafe { fionread(std::os::fd::AsRawFd::as_raw_fd(&pipe), &raw mut bytes) };
+    bytes as usize
+}

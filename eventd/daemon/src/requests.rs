@@ -123,7 +123,7 @@ impl Daemon {
         let opened = self.devices.get_mut(device)?;
         let page =
             opened.page_fd().try_clone_to_owned().map_err(Refusal::failed("share a page"))?;
-        opened.contexts.insert((id, context), EventQueue::new(pipe));
+        self.devices.open_context(device, (id, context), EventQueue::new(pipe));
         self.connection(id).contexts.insert(context, device);
         Ok(page)
     }

@@ -11,11 +11,14 @@ use mio::{Events, Poll};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
+use uhca_control::admin::EventReport;
+use uhca_control::message::Notice;
 use uhca_ipc::location::{Location, RUNTIME_DIR_VAR};
-use uhca_link::port::Port;
 use uhca_link::source::Source;
+use uhca_link::watchdog::Watchdog;
 
 use crate::connection::{Connection, ConnectionId};
+use crate::device::Device;
 use crate::devices::Devices;
 use crate::endpoints::Endpoints;
 use crate::runtime_dir::{AlreadyRunning, RuntimeDir};
@@ -82,6 +85,8 @@ impl Daemon {
         let dir = RuntimeDir::claim(location, shared).map_err(unusable)?;
         let dir = dir.ok_or_else(|| AlreadyRunning(location.dir.clone()))?;
         let source = Source::open().context("cannot list the network interfaces by rtnetlink")?;
+        let watchdog = Watchdog::start(source.asker()).context("cannot start to poll links")?;
+        let watchdog = watcher.watch(watchdog, Wake::BarrierPassed)?;
         let sysfs = Sysfs::create(&location.dir).map_err(unusable)?;
         let listener = dir.listen(shared).map_err(unusable)?;
         tracing::info!("listening in {:?}", location.dir);
@@ -94,7 +99,7 @@ impl Daemon {
             retry_at: None,
             connections: HashMap::new(),
             leases: HashMap::new(),
-            devices: Devices::new(watcher.watch(source, Wake::Netlink)?, sysfs),
+            devices: Devices::new(watcher.watch(source, Wake::Netlink)?, watchdog, sysfs),
             endpoints: Endpoints::new()?,
             watcher,
             stays_when_idle: mode != Mode::OnDemand,
@@ -112,7 +117,8 @@ impl Daemon {
             if leave_at.is_some_and(|time| time <= now) {
                 break;
             }
-            let deadline = leave_at.into_iter().chain(self.retry_at).min();
+            let deadline =
+                leave_at.into_iter().chain(self.retry_at).chain(self.devices.deadline()).min();
             match self.poll.poll(&mut events, deadline.map(|time| time - now)) {
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
                 result => result.context("cannot wait for events")?,
@@ -129,21 +135,23 @@ impl Daemon {
                 self.handle(Wake::Netlink);
                 self.handle(Wake::Listener);
             }
+            self.devices.expire(Instant::now());
+            self.send_notices();
+            self.publish_changes();
         }
         tracing::info!("stopping");
         Ok(())
     }
 
     fn is_idle(&self) -> bool {
-        let by_hand =
-            || self.devices.iter().any(|it| !it.automatic || it.ports().iter().any(Port::is_held));
+        let by_hand = || self.devices.iter().any(Device::is_set_by_hand);
         !self.stays_when_idle && self.connections.is_empty() && self.leases.is_empty() && !by_hand()
     }
 
     fn handle(&mut self, wake: Wake) {
         match wake {
             Wake::Signal => self.stopping = true,
-            Wake::Netlink => self.follow_links(),
+            Wake::Netlink | Wake::BarrierPassed => self.follow_links(),
             Wake::Listener => self.accept(),
             Wake::Request(id) => {
                 if let Err(error) = self.serve(id) {
@@ -160,9 +168,7 @@ impl Daemon {
                 }
             }
             Wake::RoomForEvents(device, id, context) => {
-                if let Some(queue) = self.devices.queue(device, (id, context)) {
-                    queue.flush();
-                }
+                self.devices.audience(device).flush((id, context));
             }
         }
     }
@@ -178,6 +184,21 @@ impl Daemon {
     pub(crate) fn publish_changes(&mut self) {
         if self.devices.take_changed() {
             self.endpoints.directory().advance_generation();
+        }
+    }
+
+    /// Tells monitors of events, and providers of deleted devices.
+    fn send_notices(&mut self) {
+        for id in self.devices.take_bereaved() {
+            if let Some(notices) = self.connections.get_mut(&id).and_then(|it| it.notices.as_mut())
+            {
+                let _ = notices.send(Notice::DeviceRemoved, Vec::new());
+            }
+        }
+        for report in self.devices.take_reports() {
+            let EventReport { device, port, kind, cause, .. } = &report;
+            tracing::info!("{device}/{port}: {kind:?} ({cause:?})");
+            self.connections.values_mut().for_each(|connection| connection.report(&report));
         }
     }
 
@@ -208,6 +229,7 @@ impl Daemon {
         for (&context, &device) in &connection.contexts {
             self.devices.close_context(device, (id, context));
         }
+        self.devices.release_holds(id);
         if connection.notices.is_some() {
             self.endpoints.release(id);
         }

@@ -19,6 +19,7 @@ use crate::connection::ConnectionId;
 pub enum Wake {
     Signal,
     Netlink,
+    BarrierPassed,
     Listener,
     Request(ConnectionId),
     ClientDied(ConnectionId),

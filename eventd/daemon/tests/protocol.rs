@@ -97,7 +97,9 @@ impl Provider {
 
     fn next_link(&self) -> (EndpointId, EndpointId) {
         await_input(self.notices.as_fd());
-        let (Notice::Link { from, to }, fds) = self.notices.receive().unwrap();
+        let (Notice::Link { from, to }, fds) = self.notices.receive().unwrap() else {
+            panic!("not a link")
+        };
         assert!(from.same_user && fds.len() == 2);
         (from.endpoint, to)
     }

@@ -5,8 +5,12 @@
 
 #![forbid(unsafe_code)]
 
+mod flaps;
+#[cfg(test)]
+mod model;
 pub mod netdev;
 pub mod port;
 pub mod queue;
 mod rtnetlink;
 pub mod source;
+pub mod watchdog;

@@ -1,6 +1,6 @@
 //! What is known of the network interfaces.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::net::IpAddr;
 
 /// A network interface at one moment.
@@ -14,6 +14,14 @@ pub struct Netdev {
     pub admin_up: bool,
     /// IFF_LOWER_UP: running, and with carrier.
     pub lower_up: bool,
+    /// How often the carrier has come and gone, by the kernel's count.
+    pub carrier_ups: u32,
+    pub carrier_downs: u32,
+    pub is_loopback: bool,
+    /// The netdev in this namespace that this one lies on, as a VLAN does; or 0.
+    pub lower: u32,
+    /// The bridge or bond that this one is a member of, or 0.
+    pub master: u32,
     pub addresses: Vec<Address>,
 }
 
@@ -50,6 +58,26 @@ pub struct Netdevs(BTreeMap<u32, Netdev>);
 impl Netdevs {
     pub fn by_name(&self, name: &str) -> Option<&Netdev> {
         self.0.values().find(|netdev| netdev.name == name)
+    }
+
+    /// These netdevs and all that their carrier depends on, lowest first, without those whose
+    /// carrier cannot change.
+    pub fn with_all_below(&self, ifindexes: impl IntoIterator<Item = u32>) -> Vec<u32> {
+        let (mut found, mut pending) = (Vec::new(), VecDeque::from_iter(ifindexes));
+        while let Some(ifindex) = pending.pop_front() {
+            let Some(netdev) = self.0.get(&ifindex).filter(|it| it.admin_up && !it.is_loopback)
+            else {
+                continue;
+            };
+            if !found.contains(&ifindex) {
+                found.push(ifindex);
+                pending.push_back(netdev.lower);
+                pending
+                    .extend(self.0.values().filter(|it| it.master == ifindex).map(|it| it.ifindex));
+            }
+        }
+        found.reverse();
+        found
     }
 
     pub(crate) fn apply(&mut self, update: Update) -> Option<Change<'_>> {

@@ -1,29 +1,19 @@
 //! The state of a port that follows a netdev. No I/O: changes go in, events come out.
 
 use std::net::IpAddr;
+use std::time::{Duration, Instant};
 
+use uhca_control::admin::Cause;
 use uhca_control::device::PortState;
 use uhca_control::event::EventKind;
 
+use crate::flaps::Flaps;
 use crate::netdev::{Change, Netdev};
 
 /// The most that surrounds a payload: IPv6, UDP, BTH, XRCETH, AtomicETH and ICRC. The kernel
 /// counts the same, so both arrive at one MTU for one link.
 const ROCE_HEADERS: u32 = 40 + 8 + 12 + 4 + 28 + 4;
 const NO_GID: [u8; 16] = [0; 16];
-
-/// Why an event happened.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Cause {
-    /// The netdev was set up or down.
-    Admin,
-    Carrier,
-    /// The port was held down, or let go.
-    Held,
-    /// The netdev went away, or came back.
-    Removed,
-    Address,
-}
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Event {
@@ -35,13 +25,24 @@ pub struct Event {
 pub struct Port {
     /// The netdev as last seen. Once it is gone only its name is left, with index 0.
     netdev: Netdev,
+    flaps: Flaps,
     held: bool,
+    hold_down: Duration,
+    /// When the link came back and why, while the port waits out its hold-down time.
+    returned: Option<(Instant, Cause)>,
     state: PortState,
 }
 
 impl Port {
     pub fn new(netdev: &Netdev) -> Self {
-        let mut port = Self { netdev: netdev.clone(), held: false, state: PortState::default() };
+        let mut port = Self {
+            netdev: netdev.clone(),
+            flaps: Flaps::default(),
+            held: false,
+            hold_down: Duration::ZERO,
+            returned: None,
+            state: PortState::default(),
+        };
         port.settle(Cause::Admin);
         port
     }
@@ -65,7 +66,7 @@ impl Port {
     }
 
     /// Takes in news of any netdev. Gives the events, or `None` if it concerns another port.
-    pub fn observe(&mut self, change: Change) -> Option<Vec<Event>> {
+    pub fn observe(&mut self, change: Change, now: Instant) -> Option<Vec<Event>> {
         let old = &self.netdev;
         let (netdev, cause) = match change {
             Change::Present(new) if new.ifindex == old.ifindex => {
@@ -81,8 +82,46 @@ impl Port {
             ),
             _ => return None,
         };
+        let hidden = if cause == Cause::Removed {
+            self.flaps = Flaps::default();
+            0
+        } else {
+            self.flaps.between(old, &netdev)
+        };
+        let mut events = Vec::new();
+        for _ in 0..2 * hidden {
+            let flipped = Netdev { lower_up: !self.netdev.lower_up, ..self.netdev.clone() };
+            events.extend(self.follow(flipped, Cause::Carrier, now));
+        }
+        events.extend(self.follow(netdev, cause, now));
+        Some(events)
+    }
+
+    fn follow(&mut self, netdev: Netdev, cause: Cause, now: Instant) -> Vec<Event> {
+        if netdev.lower_up != self.netdev.lower_up {
+            self.returned = (netdev.lower_up && !self.hold_down.is_zero()).then_some((now, cause));
+        }
         self.netdev = netdev;
-        Some(self.settle(cause))
+        self.settle(cause)
+    }
+
+    pub fn hold_down(&self) -> Duration {
+        self.hold_down
+    }
+
+    /// Sets how long a link that comes back must stay up before the port follows it.
+    pub fn set_hold_down(&mut self, time: Duration) {
+        self.hold_down = time;
+    }
+
+    /// When [`Self::expire`] is due.
+    pub fn deadline(&self) -> Option<Instant> {
+        self.returned.map(|(time, _)| time + self.hold_down)
+    }
+
+    pub fn expire(&mut self, now: Instant) -> Vec<Event> {
+        let waited = self.returned.take_if(|(time, _)| *time + self.hold_down <= now);
+        waited.map(|(_, cause)| self.settle(cause)).unwrap_or_default()
     }
 
     pub fn set_held(&mut self, held: bool) -> Vec<Event> {
@@ -93,7 +132,7 @@ impl Port {
     /// Derives the state afresh. Events come only from differences, so none is ever doubled.
     fn settle(&mut self, cause: Cause) -> Vec<Event> {
         let Netdev { ifindex, mtu, admin_up, lower_up, .. } = self.netdev;
-        let (state, phys_state) = match (self.held, lower_up, admin_up) {
+        let (state, phys_state) = match (self.held, lower_up && self.returned.is_none(), admin_up) {
             (false, true, _) => (PortState::ACTIVE, PortState::LINK_UP),
             (false, false, true) => (PortState::DOWN, PortState::POLLING),
             _ => (PortState::DOWN, PortState::DISABLED),

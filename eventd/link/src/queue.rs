@@ -28,6 +28,10 @@ impl<W: Write> EventQueue<W> {
         self.dropped
     }
 
+    pub fn pipe(&self) -> &W {
+        &self.pipe
+    }
+
     /// Adds an event. `element` is as in [`EventRecord`].
     pub fn push(&mut self, kind: EventKind, element: u64) {
         if self.backlog.len() < BACKLOG || !self.merge(kind, element) {

@@ -102,6 +102,8 @@ impl Message<'_> {
         }
         let attribute = |kind| self.attribute(size_of::<libc::ifinfomsg>(), kind);
         let name = attribute(libc::IFLA_IFNAME)?.split(|&byte| byte == 0).next()?;
+        let number = |kind| attribute(kind).and_then(|bytes| parse_u32(bytes).ok()).unwrap_or(0);
+        let lower_is_here = attribute(libc::IFLA_LINK_NETNSID).is_none();
         Some(Netdev {
             ifindex: header.index,
             name: String::from_utf8_lossy(name).into_owned(),
@@ -110,6 +112,11 @@ impl Message<'_> {
             mtu: parse_u32(attribute(libc::IFLA_MTU)?).ok()?,
             admin_up: header.flags.contains(LinkFlags::Up),
             lower_up: header.flags.contains(LinkFlags::LowerUp),
+            carrier_ups: number(libc::IFLA_CARRIER_UP_COUNT),
+            carrier_downs: number(libc::IFLA_CARRIER_DOWN_COUNT),
+            is_loopback: header.flags.contains(LinkFlags::Loopback),
+            lower: if lower_is_here { number(libc::IFLA_LINK) } else { 0 },
+            master: number(libc::IFLA_MASTER),
             addresses: Vec::new(),
         })
     }

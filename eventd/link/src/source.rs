@@ -2,6 +2,7 @@
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
 
 use netlink_sys::protocols::NETLINK_ROUTE;
 use netlink_sys::{Socket, SocketAddr};
@@ -19,7 +20,7 @@ const DUMP_ATTEMPTS: usize = 4;
 
 /// The interfaces of the namespace that it was opened in. Call [`Self::drain`] when it is readable.
 pub struct Source {
-    socket: Socket,
+    socket: Arc<Socket>,
     buffer: Vec<u8>,
     netdevs: Netdevs,
     /// Notifications were lost, so only a dump can tell the truth.
@@ -34,7 +35,8 @@ impl Source {
         socket.bind(&SocketAddr::new(0, GROUPS as u32))?;
         socket.set_non_blocking(true)?;
         let buffer = Vec::with_capacity(DATAGRAM);
-        let mut source = Self { socket, buffer, netdevs: Netdevs::default(), stale: true };
+        let mut source =
+            Self { socket: Arc::new(socket), buffer, netdevs: Netdevs::default(), stale: true };
         source.drain(&mut |_| {})?;
         Ok(source)
     }
@@ -64,10 +66,8 @@ impl Source {
         Ok(())
     }
 
-    /// Asks for the state of one link, which the next [`Self::drain`] reports. That includes a
-    /// change of carrier, which the kernel may otherwise keep to itself for a second.
-    pub fn ask(&self, ifindex: u32) -> io::Result<()> {
-        self.socket.send(&Query::Link(ifindex).encode(), 0).map(drop)
+    pub fn asker(&self) -> Asker {
+        Asker(self.socket.clone())
     }
 
     fn has_notifications(&self) -> bool {
@@ -91,6 +91,17 @@ impl Source {
     }
 }
 
+/// Puts questions on a source's socket, from any thread.
+pub struct Asker(Arc<Socket>);
+
+impl Asker {
+    /// Asks for the state of one link, which the next [`Source::drain`] reports. That includes a
+    /// change of carrier, which the kernel may otherwise keep to itself for a second.
+    pub fn ask(&self, ifindex: u32) -> io::Result<()> {
+        self.0.send(&Query::Link(ifindex).encode(), 0).map(drop)
+    }
+}
+
 impl AsFd for Source {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.socket.as_fd()
@@ -98,7 +109,7 @@ impl AsFd for Source {
 }
 
 /// Reads the kernel's next datagram. One that does not fit counts as an overrun.
-fn receive(socket: &Socket, buffer: &mut Vec<u8>) -> io::Result<()> {
+pub(crate) fn receive(socket: &Socket, buffer: &mut Vec<u8>) -> io::Result<()> {
     loop {
         buffer.clear();
         match socket.recv_from(buffer, libc::MSG_TRUNC) {

@@ -5,6 +5,7 @@
 use borsh::{BorshDeserialize, BorshSerialize};
 
 use crate::device::DeviceInfo;
+use crate::event::EventKind;
 
 #[derive(Debug, Clone, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
 pub enum AdminRequest {
@@ -21,6 +22,17 @@ pub enum AdminRequest {
     DescribeDevice { name: String },
     /// Holds a port down, or lets it follow its link again. Gives [`AdminReply::Done`].
     HoldPort { name: String, port: u8, held: bool },
+    /// As [`Self::HoldPort`], but this hold is the connection's own and ends with it.
+    HoldWhileConnected { name: String, port: u8, held: bool },
+    /// Sets how long a link must have been up again before its port follows; 0 for no wait. Gives
+    /// [`AdminReply::Done`].
+    SetHoldDown { name: String, port: u8, millis: u32 },
+    /// Sends an event and changes no state. `port` is 0 for a device event. Gives
+    /// [`AdminReply::Done`].
+    Inject { name: String, port: u8, kind: EventKind },
+    /// Asks for a [`Notice::Event`](crate::message::Notice::Event) of every event, on a connection
+    /// that is attached. Gives [`AdminReply::Done`].
+    Monitor,
 }
 
 /// How long an on-demand daemon has to stay.
@@ -49,6 +61,9 @@ pub struct DeviceReport {
     /// Made by [`AdminRequest::Prepare`], not by hand.
     pub automatic: bool,
     pub ports: Vec<PortReport>,
+    pub contexts: u32,
+    /// Events left out because a context had fallen too far behind, summed over all contexts.
+    pub dropped_events: u64,
 }
 
 /// A port, with its numbers as in [`PortState`](crate::device::PortState).
@@ -60,6 +75,34 @@ pub struct PortReport {
     pub phys_state: u8,
     pub active_mtu: u8,
     pub held: bool,
+    pub hold_down_millis: u32,
     /// The slots in use, each with its index.
     pub gids: Vec<(u16, [u8; 16])>,
+}
+
+/// Why an event happened.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
+pub enum Cause {
+    /// The netdev was set up or down.
+    Admin,
+    Carrier,
+    /// The port was held down, or let go.
+    Held,
+    /// The netdev went away or came back, or the device was deleted.
+    Removed,
+    Address,
+    Injected,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
+pub struct EventReport {
+    /// When the contexts were told, since the Unix epoch.
+    pub nanos: u64,
+    pub device: String,
+    /// 0 for a device event.
+    pub port: u8,
+    pub kind: EventKind,
+    pub cause: Cause,
+    /// Reports before this one that the monitor was too slow for.
+    pub missed: u64,
 }

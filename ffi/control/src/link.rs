@@ -46,6 +46,8 @@ pub struct Ring<'a> {
     pub reader_asleep: &'a AtomicU64,
     /// Not zero while the writer wants a byte on the link's socket when there is more room.
     pub writer_asleep: &'a AtomicU64,
+    /// One more than the CPU on which the writer last waited.
+    pub writer_cpu: &'a AtomicU64,
     slots: &'a [AtomicU64],
     pub data: &'a [AtomicU64],
 }
@@ -53,11 +55,12 @@ pub struct Ring<'a> {
 impl<'a> Ring<'a> {
     #[inline]
     pub fn new(page: &'a [AtomicU64], writer: Side) -> Self {
-        let control = &page[APART + writer as usize * 3 * APART..];
+        let control = &page[APART + writer as usize * 4 * APART..];
         let ring = &page[HEAD_WORDS + writer as usize * RING_WORDS..][..RING_WORDS];
         let (slots, data) = ring.split_at(SLOTS * SLOT_WORDS);
-        let [consumed, reader_asleep, writer_asleep] = [0, 1, 2].map(|line| &control[line * APART]);
-        Self { consumed, reader_asleep, writer_asleep, slots, data }
+        let [consumed, reader_asleep, writer_asleep, writer_cpu] =
+            [0, 1, 2, 3].map(|line| &control[line * APART]);
+        Self { consumed, reader_asleep, writer_asleep, writer_cpu, slots, data }
     }
 
     /// The slot that the writer fills after `count` others.

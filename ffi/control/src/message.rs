@@ -7,7 +7,7 @@
 
 use borsh::{BorshDeserialize, BorshSerialize};
 
-use crate::admin::{AdminReply, AdminRequest};
+use crate::admin::{AdminReply, AdminRequest, EventReport};
 use crate::device::{DeviceId, DeviceInfo};
 use crate::directory::{Block, EndpointId};
 
@@ -74,6 +74,10 @@ pub enum Reply {
 pub enum Notice {
     /// Carries the two file descriptors of a [`Request::Link`].
     Link { from: Peer, to: EndpointId },
+    /// A device on which the connection has a context was deleted.
+    DeviceRemoved,
+    /// For a monitor.
+    Event(EventReport),
 }
 
 /// The other end of a link, as the daemon knows it.

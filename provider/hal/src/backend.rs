@@ -36,8 +36,10 @@ pub trait Backend {
     fn woken(&mut self, token: u32);
 
     /// The caller has polled in vain for a while. A back end that can wakes peers that sit on
-    /// its packets.
-    fn prod(&mut self) {}
+    /// its packets, and says whether a peer may be waiting for the caller's CPU.
+    fn prod(&mut self) -> bool {
+        false
+    }
 }
 
 /// Where a queue pair's packets go.

@@ -53,6 +53,7 @@ struct State {
     owed: usize,
     /// How many events the program has got for each object.
     delivered: BTreeMap<u64, u32>,
+    ending: bool,
     ended: bool,
 }
 
@@ -102,6 +103,15 @@ impl EventQueue {
         }
     }
 
+    /// Makes every read fail with EIO once the events that wait have been read.
+    pub fn end(&self) {
+        self.change(|state| {
+            state.ending = true;
+            state.owed += 1;
+            self.pay(state);
+        });
+    }
+
     /// Fails in a forked child, whose reads would take its parent's events.
     pub fn id(&self) -> Result<QueueId, Errno> {
         if self.origin.is_inherited() { Err(Errno::EIO) } else { Ok(self.id) }
@@ -137,6 +147,7 @@ impl EventQueue {
     /// forgotten in the meantime.
     pub fn redeem(&self, record: EventRecord) -> Result<Option<Event>, Errno> {
         self.change(|state| {
+            state.ended |= state.ending && state.waiting.is_empty();
             let outcome = if state.ended { Err(Errno::EIO) } else { Ok(state.next(record)) };
             if state.ended {
                 // A token always stays in the pipe now, to wake the next reader.

@@ -27,7 +27,7 @@ fn table(port: &Port) -> Vec<String> {
 fn ipv4_comes_first_and_no_entry_ever_moves() {
     let mut port = Port::new(&netdev(&["fe80::1", "10.0.0.1", "10.0.0.2", "10.0.0.1"]));
     assert_eq!(table(&port), ["0 ::ffff:10.0.0.1", "1 ::ffff:10.0.0.2", "2 fe80::1"]);
-    let events = port.observe(Change::Present(&netdev(&["fe80::1", "10.0.0.2"])));
+    let events = port.observe(Change::Present(&netdev(&["fe80::1", "10.0.0.2"])), Instant::now());
     assert_eq!(events.unwrap(), [Event { kind: EventKind::GidChange, cause: Cause::Address }]);
     assert_eq!(table(&port), ["1 ::ffff:10.0.0.2", "2 fe80::1"]);
 }
@@ -38,7 +38,7 @@ fn an_address_beyond_the_table_gets_the_next_slot_that_is_freed() {
     let ips: Vec<_> = ips.iter().map(String::as_str).collect();
     let mut port = Port::new(&netdev(&ips));
     assert_eq!(port.gids().count(), GID_TABLE_LEN);
-    port.observe(Change::Present(&netdev(&ips[1..])));
+    port.observe(Change::Present(&netdev(&ips[1..])), Instant::now());
     assert_eq!(table(&port)[0], "0 ::ffff:10.0.0.128");
 }
 
@@ -49,11 +49,31 @@ fn the_mtu_leaves_room_for_the_headers() {
 }
 
 #[test]
+fn a_hold_down_passes_on_the_first_loss_and_waits_for_a_steady_link() {
+    let (up, start) = (netdev(&[]), Instant::now());
+    let down = Netdev { lower_up: false, ..up.clone() };
+    let flapped = Netdev { carrier_ups: 1, carrier_downs: 1, ..up.clone() };
+    let at = |millis| start + Duration::from_millis(millis);
+    let event = |kind| [Event { kind, cause: Cause::Carrier }];
+    let mut port =
+        Port::new(&Netdev { carrier_ups: u32::MAX, carrier_downs: u32::MAX, ..up.clone() });
+    port.set_hold_down(Duration::from_millis(100));
+    let lost = Netdev { carrier_ups: u32::MAX, ..down };
+    assert_eq!(port.observe(Change::Present(&lost), at(0)).unwrap(), event(EventKind::PortErr));
+    assert_eq!(port.observe(Change::Present(&up), at(10)).unwrap(), []);
+    assert_eq!(port.observe(Change::Present(&flapped), at(90)).unwrap(), []);
+    assert_eq!((port.deadline(), port.expire(at(189))), (Some(at(190)), vec![]));
+    assert_eq!(port.state().phys_state, PortState::POLLING);
+    assert_eq!(port.expire(at(190)), event(EventKind::PortActive));
+    assert_eq!(port.deadline(), None);
+}
+
+#[test]
 fn each_event_names_its_cause() {
     let up = netdev(&[]);
     let mut port = Port::new(&up);
     let causes = |events: Option<Vec<Event>>| events.unwrap().iter().map(|it| it.cause).collect();
-    let mut see = |change| -> Vec<Cause> { causes(port.observe(change)) };
+    let mut see = |change| -> Vec<Cause> { causes(port.observe(change, Instant::now())) };
     let no_carrier = Netdev { lower_up: false, ..up.clone() };
     let down = Netdev { admin_up: false, ..no_carrier.clone() };
     let renamed = Netdev { name: "w0".into(), ..up.clone() };
@@ -64,7 +84,7 @@ fn each_event_names_its_cause() {
     assert_eq!(see(Change::Present(&renamed)), []);
     assert_eq!(see(Change::Gone(7)), [Cause::Removed]);
     assert_eq!(see(Change::Present(&returned)), [Cause::Removed]);
-    assert_eq!(port.observe(Change::Present(&up)), None);
+    assert_eq!(port.observe(Change::Present(&up), Instant::now()), None);
     assert_eq!(port.set_held(true), [Event { kind: EventKind::PortErr, cause: Cause::Held }]);
 }
 
@@ -104,12 +124,12 @@ proptest! {
                     let address = |n| Address { ip: [10, 0, 0, n].into(), prefix_len: 24 };
                     link.addresses = hosts.into_iter().map(address).collect();
                     (link.admin_up, link.lower_up) = (admin_up, admin_up && carrier);
-                    port.observe(Change::Present(&link))
+                    port.observe(Change::Present(&link), Instant::now())
                 }
                 Step::Delete => {
                     let gone = Change::Gone(link.ifindex);
                     link = Netdev { ifindex: link.ifindex + 1, lower_up: false, ..netdev(&[]) };
-                    port.observe(gone)
+                    port.observe(gone, Instant::now())
                 }
                 Step::Hold(now) => {
                     held = now;

@@ -3,6 +3,7 @@
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::Ordering;
 
 use nix::errno::Errno;
 use nix::sys::socket::{self, AddressFamily, MsgFlags, SockFlag, SockType};
@@ -133,6 +134,15 @@ impl Link {
             }
             _ => Some((consumed, false)),
         };
+    }
+
+    /// Says on which CPU this side waits, and tells whether the peer last waited there too.
+    pub fn shares_cpu(&self, cpu: usize) -> bool {
+        let (own, word) = (self.outgoing().writer_cpu, cpu as u64 + 1);
+        if own.load(Ordering::Relaxed) != word {
+            own.store(word, Ordering::Relaxed);
+        }
+        self.incoming().writer_cpu.load(Ordering::Relaxed) == word
     }
 
     fn ring_bell(&self) {

@@ -184,7 +184,9 @@ impl Backend for Shm {
         }
     }
 
-    fn prod(&mut self) {
+    fn prod(&mut self) -> bool {
         self.links.iter_mut().for_each(|(_, link)| link.prod());
+        let Ok(cpu) = nix::sched::sched_getcpu() else { return false };
+        self.links.iter().filter(|(_, link)| link.shares_cpu(cpu)).count() > 0
     }
 }

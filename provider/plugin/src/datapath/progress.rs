@@ -97,6 +97,13 @@ impl Progress {
                     }
                     due |= shard.bit();
                 }
+                Ok((Notice::DeviceRemoved, _)) => {
+                    for shard in self.adapter.shards() {
+                        let _ = shard.with(|endpoint| endpoint.engine.fail_removed());
+                    }
+                    crate::verbs::context::end_channels_of_removed();
+                }
+                Ok((Notice::Event(_), _)) => {}
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return due,
                 Err(error) if error.raw_os_error() == Some(libc::EMFILE) => {
                     log::warn!("cannot take a peer's link: {error}");

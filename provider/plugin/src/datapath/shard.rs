@@ -116,8 +116,8 @@ impl Shard {
         let in_vain = if endpoint.receive().any { 0 } else { self.polls_in_vain.load(Relaxed) + 1 };
         endpoint.transmit();
         self.polls_in_vain.store(in_vain % POLLS_BEFORE_YIELD, Relaxed);
-        if in_vain == POLLS_BEFORE_YIELD {
-            endpoint.backend.prod();
+        // Yielding to any other process would give away a whole time slice for nothing.
+        if in_vain == POLLS_BEFORE_YIELD && endpoint.backend.prod() {
             drop(endpoint);
             std::thread::yield_now();
         }

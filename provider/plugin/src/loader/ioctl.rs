@@ -25,19 +25,19 @@ pub unsafe fn serve(fd: RawFd, header: *mut ib_uverbs_ioctl_hdr) -> Result<(), E
         ((*header).object_id, (*header).method_id, Command(attrs))
     };
     match (object.into(), method.into()) {
-        (UVERBS_OBJECT_DEVICE, UVERBS_METHOD_INVOKE_WRITE) => invoke_write(&mut command),
+        (UVERBS_OBJECT_DEVICE, UVERBS_METHOD_INVOKE_WRITE) => invoke_write(context, &mut command),
         (UVERBS_OBJECT_DEVICE, UVERBS_METHOD_QUERY_GID_ENTRY) => gid_entry(&context, &mut command),
         (UVERBS_OBJECT_DEVICE, UVERBS_METHOD_QUERY_GID_TABLE) => gid_table(&context, &mut command),
         _ => Err(Errno::EOPNOTSUPP),
     }
 }
 
-fn invoke_write(command: &mut Command) -> Result<(), Errno> {
+fn invoke_write(context: &Context, command: &mut Command) -> Result<(), Errno> {
     if command.input(UVERBS_ATTR_WRITE_CMD)? != IB_USER_VERBS_CMD_CREATE_COMP_CHANNEL.into() {
         return Err(Errno::EOPNOTSUPP);
     }
     let out = command.output(UVERBS_ATTR_CORE_OUT)?;
-    out.put(0, out.len, &channel::create()?);
+    out.put(0, out.len, &channel::create(context)?);
     Ok(())
 }
 

@@ -7,11 +7,18 @@ use std::sync::Arc;
 use nix::errno::Errno;
 use uhca_verbs::ibv_comp_channel;
 
+use super::context::Context;
 use crate::events::EventQueue;
+use crate::fork::lock;
 
 /// Makes a channel, and returns the file descriptor for the program.
-pub fn create() -> Result<RawFd, Errno> {
+pub fn create(context: &Context) -> Result<RawFd, Errno> {
+    // The progress thread is what wakes the channel's readers if the device is deleted.
+    let owned = context.data_path()?;
     let (queue, ends) = EventQueue::new()?;
+    let mut channels = lock(&owned.channels);
+    channels.retain(|channel| channel.strong_count() > 0);
+    channels.push(Arc::downgrade(&queue));
     Ok(queue.publish(ends))
 }
 

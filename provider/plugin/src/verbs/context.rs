@@ -17,7 +17,7 @@ use super::owned::Owned;
 use crate::boundary::{self, uncancellable};
 use crate::datapath::Adapter;
 use crate::events::{Ends, EventQueue};
-use crate::fork::Global;
+use crate::fork::{Global, lock};
 use crate::loader::library::{self, Libibverbs};
 use crate::session::{self, Session};
 
@@ -119,6 +119,19 @@ impl Context {
                 Err(Errno::EINVAL)
             }
         }
+    }
+}
+
+/// Wakes, with EIO, whoever waits on a completion channel of a deleted device.
+pub fn end_channels_of_removed() {
+    let contexts: Vec<_> = OPEN.with(|open| open.values().cloned().collect());
+    let removed =
+        contexts.iter().filter(|it| !it.session.is_inherited() && it.check_present().is_err());
+    for owned in removed.filter_map(|context| context.owned.get()) {
+        lock(&owned.channels)
+            .drain(..)
+            .filter_map(|it| it.upgrade())
+            .for_each(|channel| channel.end());
     }
 }
 

@@ -2,12 +2,13 @@
 //! kernel does, so that no peer can reach the memory of a program that has let go of it.
 
 use std::collections::HashMap;
-use std::sync::Mutex;
+use std::sync::{Mutex, Weak};
 
 use uhca_engine::Error;
 use uhca_wire::Qpn;
 
 use crate::datapath::{Adapter, Shard};
+use crate::events::EventQueue;
 use crate::fork::lock;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -21,11 +22,12 @@ pub struct Owned {
     pub qps: Mutex<HashMap<Qpn, &'static Shard>>,
     /// By the key that each was made with.
     pub keys: Mutex<HashMap<u32, KeyKind>>,
+    pub channels: Mutex<Vec<Weak<EventQueue>>>,
 }
 
 impl Owned {
     pub fn new(adapter: &'static Adapter) -> Self {
-        Self { adapter, qps: Mutex::default(), keys: Mutex::default() }
+        Self { adapter, qps: Mutex::default(), keys: Mutex::default(), channels: Mutex::default() }
     }
 
     pub fn destroy_qp(&self, number: Qpn, shard: &Shard) -> Result<(), Error> {
