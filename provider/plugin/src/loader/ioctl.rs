@@ -25,7 +25,7 @@ pub unsafe fn serve(fd: RawFd, header: *mut ib_uverbs_ioctl_hdr) -> Result<(), E
         ((*header).object_id, (*header).method_id, Command(attrs))
     };
     match (object.into(), method.into()) {
-        (UVERBS_OBJECT_DEVICE, UVERBS_METHOD_INVOKE_WRITE) => invoke_write(context, &mut command),
+        (UVERBS_OBJECT_DEVICE, UVERBS_METHOD_INVOKE_WRITE) => invoke_write(&context, &mut command),
         (UVERBS_OBJECT_DEVICE, UVERBS_METHOD_QUERY_GID_ENTRY) => gid_entry(&context, &mut command),
         (UVERBS_OBJECT_DEVICE, UVERBS_METHOD_QUERY_GID_TABLE) => gid_table(&context, &mut command),
         _ => Err(Errno::EOPNOTSUPP),
