@@ -11,6 +11,7 @@ use uhca_ipc::shared::{Page, Rights};
 
 use crate::blocks::FreeBlocks;
 use crate::connection::ConnectionId;
+use crate::groups::Groups;
 use crate::refusal::{Refusal, Result};
 
 /// An endpoint is of no use without a block, so there need be no more endpoints than blocks.
@@ -25,6 +26,7 @@ struct Endpoint {
 pub struct Endpoints {
     all: HashMap<EndpointId, Endpoint>,
     free: FreeBlocks,
+    pub groups: Groups,
     directory: Page,
     directory_fd: OwnedFd,
 }
@@ -33,7 +35,13 @@ impl Endpoints {
     pub fn new() -> io::Result<Self> {
         let (directory, directory_fd) =
             Page::create("uhca-directory", Directory::WORDS, Rights::Read)?;
-        Ok(Self { all: HashMap::new(), free: FreeBlocks::new(), directory, directory_fd })
+        Ok(Self {
+            all: HashMap::new(),
+            free: FreeBlocks::new(),
+            groups: Groups::default(),
+            directory,
+            directory_fd,
+        })
     }
 
     pub fn directory(&self) -> Directory<'_> {
@@ -82,6 +90,9 @@ impl Endpoints {
         for (id, endpoint) in self.all.extract_if(|_, endpoint| endpoint.owner == owner) {
             let ports = CounterPage(&endpoint.counters).rows();
             tracing::debug!("endpoint {:x} is gone; it used {} ports", id.0, ports.count());
+            if self.groups.forget(id) {
+                Directory(&self.directory).advance_generation();
+            }
             for block in endpoint.blocks {
                 Directory(&self.directory).set_owner(block, None);
                 self.free.give_back(block);

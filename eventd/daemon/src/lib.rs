@@ -7,10 +7,12 @@
 mod admin;
 mod audience;
 mod blocks;
+mod config;
 mod connection;
 mod device;
 mod devices;
 mod endpoints;
+mod groups;
 mod identity;
 mod journal;
 mod process;
@@ -21,5 +23,6 @@ mod server;
 mod sysfs;
 mod watch;
 
+pub use config::check_config;
 pub use runtime_dir::{AlreadyRunning, running_pid};
 pub use server::{Daemon, Mode};

@@ -90,6 +90,13 @@ impl Daemon {
                 Reply::Block(self.endpoints.allocate_block(id, endpoint)?)
             }
             Request::Link { from, to } => Reply::Peer(self.link(id, from, to, exactly(fds)?)?),
+            Request::SetMembership { endpoint, group, member } => {
+                self.endpoints.check_owner(id, endpoint)?;
+                self.endpoints.groups.set(endpoint, group, member)?;
+                self.endpoints.directory().advance_generation();
+                Reply::Done
+            }
+            Request::ListMembers { group } => Reply::Members(self.endpoints.groups.members(&group)),
             Request::Admin(request) => Reply::Admin(self.administer(id, request)?),
         };
         Ok((reply, None))

@@ -41,7 +41,7 @@ impl Fixture {
         let location = Location { dir: dir.path().to_owned(), origin: Origin::Named };
         let (ready, started) = mpsc::channel();
         let thread = thread::spawn(move || {
-            let daemon = Daemon::start(&location, Mode::User).unwrap();
+            let daemon = Daemon::start(&location, Mode::User, None).unwrap();
             ready.send(()).unwrap();
             daemon.run().unwrap();
         });

@@ -53,6 +53,16 @@ pub enum Request {
         from: EndpointId,
         to: EndpointId,
     },
+    /// Enters an endpoint into a multicast group, or takes it out. Gives [`Reply::Done`].
+    SetMembership {
+        endpoint: EndpointId,
+        group: [u8; 16],
+        member: bool,
+    },
+    /// Gives [`Reply::Members`], which hold until the directory's generation changes.
+    ListMembers {
+        group: [u8; 16],
+    },
     Admin(AdminRequest),
 }
 
@@ -67,6 +77,7 @@ pub enum Reply {
     Devices(Vec<DeviceInfo>),
     Block(Block),
     Peer(Peer),
+    Members(Vec<EndpointId>),
     Admin(AdminReply),
 }
 

@@ -61,7 +61,7 @@ impl Engine {
     }
 
     pub fn destroy_qp(&mut self, number: Qpn) -> Result<(), Error> {
-        if self.groups.values().any(|members| members.contains(&number)) {
+        if self.groups_of(number).next().is_some() {
             return Err(Error::Busy("the QP is attached to a multicast group"));
         }
         let mut qp = self.qps.remove(&number).ok_or(NO_SUCH_QP)?;
@@ -117,6 +117,13 @@ impl Engine {
     /// The queue pairs that are attached to a multicast group.
     pub fn members(&self, group: &Gid) -> &[Qpn] {
         self.groups.get(group).map_or(&[], Vec::as_slice)
+    }
+
+    pub fn groups_of(&self, number: Qpn) -> impl Iterator<Item = Gid> {
+        self.groups
+            .iter()
+            .filter(move |(_, members)| members.contains(&number))
+            .map(|(group, _)| *group)
     }
 
     /// Attaching twice is the same as once.

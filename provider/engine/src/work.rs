@@ -86,7 +86,7 @@ impl Action {
 
     /// Whether its entries are written to.
     #[inline]
-    pub(crate) fn scatters(&self) -> bool {
+    pub fn scatters(&self) -> bool {
         matches!(self, Self::Read(_) | Self::Atomic(..))
     }
 }

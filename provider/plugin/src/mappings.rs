@@ -8,6 +8,7 @@ use std::ops::Range;
 use std::os::fd::AsRawFd;
 
 use nix::errno::Errno;
+use nix::unistd::{SysconfVar, sysconf};
 
 use crate::boundary::errno_of;
 
@@ -20,7 +21,7 @@ struct Mapping {
 /// `struct procmap_query` of Linux 6.11, up to the fields that are used. The kernel takes any size.
 #[derive(Default)]
 #[repr(C)]
-pub struct Query {
+struct Query {
     size: u64,
     flags: u64,
     address: u64,
@@ -94,6 +95,20 @@ pub fn check(range: Range<usize>, write: bool) -> Result<(), Errno> {
     let right = if write { "writable" } else { "readable" };
     log::warn!("EFAULT: cannot register {range:#x?}: {address:#x} is not mapped {right}");
     Err(Errno::EFAULT)
+}
+
+/// Has the kernel bring the pages of `range` in, ready for reading or for writing.
+pub fn populate(range: Range<usize>, write: bool) -> Result<(), Errno> {
+    check(range.clone(), write)?;
+    let page = sysconf(SysconfVar::PAGE_SIZE)?.unwrap_or(1) as usize;
+    let start = range.start - range.start % page;
+    let advice = if write { libc::MADV_POPULATE_WRITE } else { libc::MADV_POPULATE_READ };
+    // SAFETY: this advice changes no contents. Before Linux 5.14 it fails, and the pages come in
+    // when they are first used.
+    unsafe {
+        libc::madvise(std::ptr::with_exposed_provenance_mut(start), range.end - start, advice)
+    };
+    Ok(())
 }
 
 #[cfg(test)]

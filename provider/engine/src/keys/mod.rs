@@ -55,8 +55,9 @@ pub struct Region {
 }
 
 impl Region {
+    /// The memory at these addresses, if it lies inside.
     #[inline]
-    fn slice(&self, address: u64, len: u64) -> Option<Memory<'static>> {
+    pub fn slice(&self, address: u64, len: u64) -> Option<Memory<'static>> {
         let offset = usize::try_from(address.checked_sub(self.iova)?).ok()?;
         self.memory.get(offset, usize::try_from(len).ok()?)
     }

@@ -4,25 +4,30 @@ mod bell;
 mod link;
 mod ring;
 
+use std::collections::hash_map::Entry;
 use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 use slab::Slab;
+use uhca_control::counters::Counter;
 use uhca_control::directory::{Block, Directory, EndpointId};
 use uhca_control::link::MAX_BURST;
 use uhca_control::message::Peer;
 use uhca_ipc::shared::Page;
-use uhca_wire::{Header, Qpn, Service};
+use uhca_wire::{Gid, Header, Qpn, Service};
 
 use self::link::Link;
 use crate::{Arrival, Backend, Memory, Poller, Profile, Refusal, Route};
 
-/// What the back end needs of the daemon. It is asked once per peer.
+/// What the back end needs of the daemon. It is asked once for each peer or group.
 pub trait Broker: Send {
     /// Hands a new link's file descriptors to the endpoint `to`.
     fn offer(&self, to: EndpointId, link: [BorrowedFd; 2]) -> io::Result<Peer>;
+
+    /// The endpoints in a multicast group.
+    fn members(&self, group: Gid) -> io::Result<Vec<EndpointId>>;
 }
 
 /// One endpoint's links.
@@ -39,6 +44,8 @@ pub struct Shm {
     /// Links whose peer has gone. They stay until all that it wrote has been read.
     closing: Vec<usize>,
     armed: bool,
+    /// The members of multicast groups, as of one generation of the directory.
+    groups: (u64, FxHashMap<Gid, Arc<[EndpointId]>>),
 }
 
 impl Shm {
@@ -52,6 +59,7 @@ impl Shm {
             touched: Vec::new(),
             closing: Vec::new(),
             armed: false,
+            groups: Default::default(),
         }
     }
 
@@ -84,13 +92,58 @@ impl Shm {
 
     #[cold]
     fn connect(&mut self, to: EndpointId, destination: Qpn) -> Option<usize> {
-        if owner(&self.directory, destination) != Some(to) {
+        if destination != Qpn::MULTICAST && owner(&self.directory, destination) != Some(to) {
             return None;
         }
         Link::create(|fds| self.broker.offer(to, fds))
             .and_then(|link| self.add(link))
             .inspect_err(|error| log::warn!("cannot reach the owner of QP {destination}: {error}"))
             .ok()
+    }
+
+    #[inline]
+    fn send_to(
+        &mut self,
+        to: EndpointId,
+        route: &Route,
+        header: &Header,
+        payload: &[Memory],
+    ) -> Result<(), Refusal> {
+        let index = match self.outgoing.get(&to) {
+            Some(&index) => index,
+            None => self.connect(to, header.destination).ok_or(Refusal::NoRoute)?,
+        };
+        if !self.touched.contains(&index) {
+            self.touched.push(index);
+        }
+        self.links[index].write(route, header, payload, self.armed)
+    }
+
+    /// A member without room misses the packet, so that it cannot hold up the others.
+    fn multicast(
+        &mut self,
+        route: &Route,
+        header: &Header,
+        payload: &[Memory],
+    ) -> Result<(), Refusal> {
+        let (generation, group) = (Directory(&self.directory).generation(), route.path.dgid);
+        if std::mem::replace(&mut self.groups.0, generation) != generation {
+            self.groups.1.clear();
+        }
+        let members = match self.groups.1.entry(group) {
+            Entry::Occupied(known) => known.get().clone(),
+            Entry::Vacant(unknown) => unknown
+                .insert(self.broker.members(group).map_err(|_| Refusal::NoRoute)?.into())
+                .clone(),
+        };
+        for &member in members.iter() {
+            match self.send_to(member, route, header, payload) {
+                Err(Refusal::Fault) => return Err(Refusal::Fault),
+                Err(Refusal::Busy) => route.port.count(Counter::DroppedNoReceive, 1),
+                _ => {}
+            }
+        }
+        Ok(())
     }
 
     /// Stops sending on a link and waiting for it.
@@ -126,15 +179,11 @@ impl Backend for Shm {
         header: &Header,
         payload: &[Memory],
     ) -> Result<(), Refusal> {
-        let to = self.endpoint(route, header).ok_or(Refusal::NoRoute)?;
-        let index = match self.outgoing.get(&to) {
-            Some(&index) => index,
-            None => self.connect(to, header.destination).ok_or(Refusal::NoRoute)?,
-        };
-        if !self.touched.contains(&index) {
-            self.touched.push(index);
+        if header.destination == Qpn::MULTICAST {
+            return self.multicast(route, header, payload);
         }
-        self.links[index].write(route, header, payload, self.armed)
+        let to = self.endpoint(route, header).ok_or(Refusal::NoRoute)?;
+        self.send_to(to, route, header, payload)
     }
 
     #[inline]

@@ -17,11 +17,12 @@ use uhca_hal::shm::{Broker, Shm};
 use uhca_hal::{Backend, Poller, Port};
 use uhca_ipc::client::Error;
 use uhca_ipc::shared::{Page, Rights};
-use uhca_wire::{Operation, Qpn};
+use uhca_wire::{Gid, Operation, Qpn};
 
 use super::Adapter;
 use super::numbers::Numbers;
 use crate::session::{self, Session};
+use crate::verbs::object::refuse;
 
 /// The token of the timer, which no back end uses.
 const TIMER: u32 = u32::MAX;
@@ -42,6 +43,13 @@ impl Broker for Daemon {
     fn offer(&self, to: EndpointId, link: [BorrowedFd; 2]) -> io::Result<Peer> {
         match self.session.call(&Request::Link { from: self.endpoint, to }, &link) {
             Ok((Reply::Peer(peer), _)) => Ok(peer),
+            other => Err(io::Error::other(other.err().unwrap_or(Error::Unexpected))),
+        }
+    }
+
+    fn members(&self, group: Gid) -> io::Result<Vec<EndpointId>> {
+        match self.session.call(&Request::ListMembers { group: group.0 }, &[]) {
+            Ok((Reply::Members(members), _)) => Ok(members),
             other => Err(io::Error::other(other.err().unwrap_or(Error::Unexpected))),
         }
     }
@@ -125,6 +133,30 @@ impl Endpoint {
 
     pub fn give_back_number(&mut self, number: Qpn) {
         self.numbers.give_back(number);
+    }
+
+    pub fn attach(&mut self, qp: Qpn, group: Gid) -> Result<(), Errno> {
+        let is_first = self.engine.members(&group).is_empty();
+        self.engine.attach(qp, group).map_err(refuse)?;
+        if is_first && let Err(error) = self.set_membership(group, true) {
+            let _ = self.engine.detach(qp, group);
+            return Err(session::report(error));
+        }
+        Ok(())
+    }
+
+    pub fn detach(&mut self, qp: Qpn, group: Gid) -> Result<(), Errno> {
+        self.engine.detach(qp, group).map_err(refuse)?;
+        if self.engine.members(&group).is_empty() {
+            // If this fails, packets still come, and are dropped here.
+            let _ = self.set_membership(group, false);
+        }
+        Ok(())
+    }
+
+    fn set_membership(&mut self, group: Gid, member: bool) -> Result<(), Error> {
+        let request = Request::SetMembership { endpoint: self.id(), group: group.0, member };
+        self.daemon.session.call(&request, &[]).map(drop)
     }
 
     #[inline]

@@ -1,11 +1,24 @@
-//! Address vectors.
+//! Address vectors and their handles.
+
+use std::ffi::c_int;
 
 use nix::errno::Errno;
+use uhca_engine::{Destination, Error};
 use uhca_verbs::*;
-use uhca_wire::{Gid, Path};
+use uhca_wire::{Gid, Path, Qpn};
 
 use super::context::Context;
-use super::object::require;
+use super::object::{Object, Users, control, creation, require};
+use super::pd::Pd;
+
+pub struct Ah {
+    path: Path,
+    _pd: Users,
+}
+
+impl Object for Ah {
+    type Public = ibv_ah;
+}
 
 pub fn gid(raw: ibv_gid) -> Gid {
     // SAFETY: every member of the union is sixteen plain bytes.
@@ -28,4 +41,31 @@ pub fn path(context: &Context, attr: &ibv_ah_attr) -> Result<Path, Errno> {
     )?;
     let flow_label = grh.flow_label & 0xf_ffff;
     Ok(Path { sgid, dgid, flow_label, traffic_class: grh.traffic_class, hop_limit: grh.hop_limit })
+}
+
+pub unsafe extern "C" fn create_ah(pd: *mut ibv_pd, attr: *mut ibv_ah_attr) -> *mut ibv_ah {
+    creation(|| {
+        // SAFETY: libibverbs passes a live domain of an open context, and the program's attributes.
+        let (context, pd, attr) =
+            unsafe { (Context::from_raw((*pd).context), Pd::from_raw(pd), &*attr) };
+        let handle = Ah { path: path(context, attr)?, _pd: pd.users.clone() };
+        Ah::create(|_| Ok((ibv_ah::default(), handle)))
+    })
+}
+
+pub unsafe extern "C" fn destroy_ah(raw: *mut ibv_ah) -> c_int {
+    control(|| {
+        // SAFETY: libibverbs passes a live handle, which the program gives up. Requests have copies.
+        unsafe { Ah::free(raw) };
+        Ok(())
+    })
+}
+
+/// # Safety
+/// `handle` must be null or live.
+#[inline]
+pub unsafe fn destination(handle: *mut ibv_ah, qpn: u32, qkey: u32) -> Result<Destination, Error> {
+    Error::check(!handle.is_null(), "a datagram needs an address handle")?;
+    // SAFETY: the caller's promise.
+    Ok(Destination { path: unsafe { Ah::from_raw(handle) }.path, qpn: Qpn::new(qpn), qkey })
 }

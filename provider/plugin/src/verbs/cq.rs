@@ -12,15 +12,21 @@ use uhca_wire::Extra;
 use super::channel;
 use super::context::Context;
 use super::object::{Object, Users, control, creation, listener, refuse, require, retire_events};
+use super::section::Section;
 use crate::boundary;
 use crate::datapath::Adapter;
 use crate::events::EventQueue;
+use crate::fork::lock;
+
+static NEXT_HANDLE: AtomicU32 = AtomicU32::new(1);
 
 pub struct Cq {
     pub queue: Arc<uhca_engine::Cq>,
     pub users: Users,
     /// The shards whose queue pairs complete here.
     pub shards: AtomicU32,
+    /// The completion that an extended CQ's readers see.
+    pub current: Section<Completion>,
     adapter: &'static Adapter,
     channel: Option<Arc<EventQueue>>,
 }
@@ -55,14 +61,20 @@ impl Cq {
     }
 }
 
-/// A completion in the program's terms.
+/// The immediate data or invalidated key as the program gets it, and the flag that says which.
 #[inline]
-pub fn work_completion(completion: &Completion) -> ibv_wc {
-    let (word, flag) = match completion.extra {
+pub fn extra_word(extra: Extra) -> (u32, u32) {
+    match extra {
         Extra::None => (0, 0),
         Extra::Immediate(value) => (value.to_be(), IBV_WC_WITH_IMM),
         Extra::Invalidate(key) => (key, IBV_WC_WITH_INV),
-    };
+    }
+}
+
+/// A completion in the program's terms.
+#[inline]
+pub fn work_completion(completion: &Completion) -> ibv_wc {
+    let (word, flag) = extra_word(completion.extra);
     ibv_wc {
         wr_id: completion.id,
         status: completion.status as u32,
@@ -93,14 +105,24 @@ pub unsafe fn create(
     };
     require(vector < vectors as u32, "comp_vector is not below num_comp_vectors")?;
     require(queue.is_some() || channel.is_null(), "the completion channel is another device's")?;
-    let (adapter, channel) = (context.data_path()?.adapter, queue);
+    let owned = context.data_path()?;
+    let (adapter, channel) = (owned.adapter, queue);
     Cq::create(|address| {
         let listener = listener(address, context.events.clone(), channel.clone());
         let queue = Arc::new(uhca_engine::Cq::new(entries, clock, listener).map_err(refuse)?);
-        let public = ibv_cq_ex { cqe: queue.capacity() as c_int, ..public };
+        let handle = NEXT_HANDLE.fetch_add(1, Ordering::Relaxed);
+        lock(&owned.cqs).insert(handle, queue.clone());
+        let public = ibv_cq_ex { handle, cqe: queue.capacity() as c_int, ..public };
         Ok((
             public,
-            Cq { queue, users: Users::default(), shards: AtomicU32::new(0), adapter, channel },
+            Cq {
+                queue,
+                users: Users::default(),
+                shards: AtomicU32::new(0),
+                current: Section::default(),
+                adapter,
+                channel,
+            },
         ))
     })
 }
@@ -165,8 +187,17 @@ pub unsafe extern "C" fn destroy_cq(raw: *mut ibv_cq) -> c_int {
             if let Some(channel) = &cq.channel {
                 retire_events(raw, channel, mutex, cond, &raw const (*raw).comp_events_completed);
             }
-            let events = &Context::from_raw((*raw).context).events;
-            retire_events(raw, events, mutex, cond, &raw const (*raw).async_events_completed);
+            let context = Context::from_raw((*raw).context);
+            if !cq.adapter.is_inherited() {
+                lock(&context.owned()?.cqs).remove(&(*raw).handle);
+            }
+            retire_events(
+                raw,
+                &context.events,
+                mutex,
+                cond,
+                &raw const (*raw).async_events_completed,
+            );
             Cq::free(raw.cast());
         }
         Ok(())

@@ -4,14 +4,20 @@ mod ah;
 pub mod channel;
 pub mod context;
 mod cq;
+mod cq_ex;
 mod mr;
-mod object;
+mod multicast;
+mod mw;
+pub mod object;
 mod owned;
 mod pd;
 mod post;
 mod qp;
 mod qp_attr;
 pub mod query;
+mod section;
+mod srq;
+mod wr;
 
 /// Every op that uhca has, by its name in `verbs_context_ops`. libibverbs answers the others with
 /// EOPNOTSUPP.
@@ -27,19 +33,40 @@ fn ops() -> Vec<(&'static str, usize)> {
         query_port => query::query_port,
         alloc_pd => pd::alloc_pd,
         dealloc_pd => pd::dealloc_pd,
+        alloc_parent_domain => pd::alloc_parent_domain,
+        alloc_td => pd::alloc_td,
+        dealloc_td => pd::dealloc_td,
         reg_mr => mr::reg_mr,
         dereg_mr => mr::dereg_mr,
+        rereg_mr => mr::rereg_mr,
+        advise_mr => mr::advise_mr,
+        alloc_mw => mw::alloc_mw,
+        bind_mw => mw::bind_mw,
+        dealloc_mw => mw::dealloc_mw,
         create_cq => cq::create_cq,
         poll_cq => cq::poll_cq,
         req_notify_cq => cq::req_notify_cq,
         resize_cq => cq::resize_cq,
         destroy_cq => cq::destroy_cq,
+        create_cq_ex => cq_ex::create_cq_ex,
+        query_rt_values => cq_ex::query_rt_values,
         create_qp => qp::create_qp,
+        create_qp_ex => qp::create_qp_ex,
         destroy_qp => qp::destroy_qp,
         modify_qp => qp_attr::modify_qp,
         query_qp => qp_attr::query_qp,
         post_send => post::post_send,
         post_recv => post::post_recv,
+        create_srq => srq::create_srq,
+        create_srq_ex => srq::create_srq_ex,
+        modify_srq => srq::modify_srq,
+        query_srq => srq::query_srq,
+        post_srq_recv => srq::post_srq_recv,
+        destroy_srq => srq::destroy_srq,
+        create_ah => ah::create_ah,
+        destroy_ah => ah::destroy_ah,
+        attach_mcast => multicast::attach_mcast,
+        detach_mcast => multicast::detach_mcast,
     }
 }
 

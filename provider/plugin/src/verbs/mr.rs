@@ -1,6 +1,7 @@
 //! Memory regions.
 
 use std::ffi::{c_int, c_void};
+use std::sync::Mutex;
 
 use nix::errno::Errno;
 use uhca_engine::keys::{Access, Domain, Region};
@@ -8,7 +9,7 @@ use uhca_hal::Memory;
 use uhca_verbs::*;
 
 use super::context::Context;
-use super::object::{Object, Users, control, creation, refuse, require, support};
+use super::object::{Object, Users, array, control, creation, refuse, require, support};
 use super::owned::KeyKind;
 use super::pd::Pd;
 use crate::fork::lock;
@@ -16,7 +17,7 @@ use crate::mappings;
 
 pub struct Mr {
     key: u32,
-    _pd: Users,
+    pd: Mutex<Users>,
 }
 
 impl Object for Mr {
@@ -31,17 +32,22 @@ fn region(
     iova: u64,
     flags: c_int,
 ) -> Result<Region, Errno> {
-    // Huge pages are only a hint, and libibverbs has taken out the optional flags.
-    let access = Access::from_bits(flags as u32 & !IBV_ACCESS_HUGETLB);
+    // Huge pages and the optional flags, such as relaxed ordering, are only hints.
+    let access =
+        Access::from_bits(flags as u32 & !(IBV_ACCESS_HUGETLB | IB_UVERBS_ACCESS_OPTIONAL_RANGE));
     require(access.is_some(), "unknown access flags")?;
     let access = access.unwrap_or_default();
-    support(!access.contains(Access::ON_DEMAND), "on-demand regions are not supported")?;
     require(len > 0 && address.checked_add(len).is_some(), "the range is empty or wraps around")?;
-    let writable = access.contains(Access::LOCAL_WRITE);
-    mappings::check(address..address + len, writable)?;
-    // SAFETY: the range is the program's and has these rights now. While a work request of its own
-    // names the range the program must keep it so; all that peers name is guarded.
+    let (writable, on_demand) =
+        (access.contains(Access::LOCAL_WRITE), access.contains(Access::ON_DEMAND));
+    if !on_demand {
+        mappings::check(address..address + len, writable)?;
+    }
+    // SAFETY: the range is the program's. Unless it is guarded it has these rights now, and the
+    // program must keep it so while a work request of its own names it; all that peers name is
+    // guarded.
     let memory = unsafe { Memory::foreign(address, len, writable) };
+    let memory = if on_demand { memory.guarded() } else { memory };
     Ok(Region {
         domain,
         iova: if access.contains(Access::ZERO_BASED) { 0 } else { iova },
@@ -66,7 +72,7 @@ pub unsafe extern "C" fn reg_mr(
         lock(&owned.keys).insert(key, KeyKind::Region);
         let ibv_mr = ibv_mr { handle: key >> 8, lkey: key, rkey: key, ..Default::default() };
         let public = verbs_mr { ibv_mr, access, ..Default::default() };
-        Mr::create(|_| Ok((public, Mr { key, _pd: pd.users.clone() })))
+        Mr::create(|_| Ok((public, Mr { key, pd: Mutex::new(pd.users.clone()) })))
     })
 }
 
@@ -78,6 +84,77 @@ pub unsafe extern "C" fn dereg_mr(raw: *mut verbs_mr) -> c_int {
         context.owned()?.remove_key(mr.key, KeyKind::Region).map_err(refuse)?;
         // SAFETY: the program gives it up.
         unsafe { Mr::free(raw) };
+        Ok(())
+    })
+}
+
+/// The key stays the same. If this fails, the region is as it was.
+pub unsafe extern "C" fn rereg_mr(
+    raw: *mut verbs_mr,
+    changes: c_int,
+    pd: *mut ibv_pd,
+    address: *mut c_void,
+    len: usize,
+    access: c_int,
+) -> c_int {
+    // SAFETY: libibverbs passes a live region of an open context, and a live domain if it changes.
+    control(|| unsafe {
+        let (mr, context) = (Mr::from_raw(raw), (*raw).ibv_mr.context);
+        let adapter = Context::from_raw(context).data_path()?.adapter;
+        let changed = |flag| changes as u32 & flag != 0;
+        let old = adapter.keys.region(mr.key).ok_or(Errno::EINVAL)?;
+        let pd = if changed(IBV_REREG_MR_CHANGE_PD) { pd } else { (*raw).ibv_mr.pd };
+        require(
+            !pd.is_null() && (*pd).context == context,
+            "the protection domain is of another context",
+        )?;
+        let access = if changed(IBV_REREG_MR_CHANGE_ACCESS) { access } else { (*raw).access };
+        let (address, len, iova) = if changed(IBV_REREG_MR_CHANGE_TRANSLATION) {
+            (address.expose_provenance(), len, address.addr() as u64)
+        } else {
+            (old.memory.address(), old.memory.len(), old.iova)
+        };
+        let pd = Pd::from_raw(pd);
+        adapter
+            .keys
+            .replace(mr.key, region(pd.domain, address, len, iova, access)?)
+            .map_err(refuse)?;
+        adapter.quiesce();
+        (*lock(&mr.pd), (*raw).access) = (pd.users.clone(), access);
+        Ok(())
+    })
+}
+
+pub unsafe extern "C" fn advise_mr(
+    pd: *mut ibv_pd,
+    advice: ib_uverbs_advise_mr_advice,
+    flags: u32,
+    entries: *mut ibv_sge,
+    count: u32,
+) -> c_int {
+    control(|| {
+        // SAFETY: the program passes a live domain of an open context, and its list.
+        let (context, pd, entries) = unsafe {
+            (Context::from_raw((*pd).context), Pd::from_raw(pd), array(entries, count as usize))
+        };
+        let keys = &context.data_path()?.adapter.keys;
+        support(advice <= IB_UVERBS_ADVISE_MR_ADVICE_PREFETCH_NO_FAULT, "unknown advice")?;
+        require(flags & !IB_UVERBS_ADVISE_MR_FLAG_FLUSH == 0, "unknown flags")?;
+        let write = advice == IB_UVERBS_ADVISE_MR_ADVICE_PREFETCH_WRITE;
+        for entry in entries {
+            let region = keys.region(entry.lkey).ok_or(Errno::ENOENT)?;
+            require(region.access.contains(Access::ON_DEMAND), "the region is not on-demand")?;
+            if region.domain != pd.domain || write && !region.access.contains(Access::LOCAL_WRITE) {
+                return Err(Errno::EPERM);
+            }
+            let memory = region.slice(entry.addr, entry.length.into()).ok_or(Errno::EFAULT)?;
+            if advice != IB_UVERBS_ADVISE_MR_ADVICE_PREFETCH_NO_FAULT {
+                let outcome =
+                    mappings::populate(memory.address()..memory.address() + memory.len(), write);
+                // Only a caller that waits for the pages is told what became of them.
+                outcome.or_else(|errno| if flags == 0 { Ok(()) } else { Err(errno) })?;
+            }
+        }
         Ok(())
     })
 }

@@ -2,9 +2,9 @@
 //! kernel does, so that no peer can reach the memory of a program that has let go of it.
 
 use std::collections::HashMap;
-use std::sync::{Mutex, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
-use uhca_engine::Error;
+use uhca_engine::{Cq, Error};
 use uhca_wire::Qpn;
 
 use crate::datapath::{Adapter, Shard};
@@ -22,12 +22,20 @@ pub struct Owned {
     pub qps: Mutex<HashMap<Qpn, &'static Shard>>,
     /// By the key that each was made with.
     pub keys: Mutex<HashMap<u32, KeyKind>>,
+    /// By their handles.
+    pub cqs: Mutex<HashMap<u32, Arc<Cq>>>,
     pub channels: Mutex<Vec<Weak<EventQueue>>>,
 }
 
 impl Owned {
     pub fn new(adapter: &'static Adapter) -> Self {
-        Self { adapter, qps: Mutex::default(), keys: Mutex::default(), channels: Mutex::default() }
+        Self {
+            adapter,
+            qps: Mutex::default(),
+            keys: Mutex::default(),
+            cqs: Mutex::default(),
+            channels: Mutex::default(),
+        }
     }
 
     pub fn destroy_qp(&self, number: Qpn, shard: &Shard) -> Result<(), Error> {
@@ -61,6 +69,10 @@ impl Drop for Owned {
         }
         let qps = std::mem::take(&mut *lock(&self.qps));
         for (number, shard) in qps {
+            let _ = shard.with(|endpoint| {
+                let groups: Vec<_> = endpoint.engine.groups_of(number).collect();
+                groups.into_iter().try_for_each(|group| endpoint.detach(number, group))
+            });
             let _ = self.destroy_qp(number, shard);
         }
         let mut keys: Vec<_> = lock(&self.keys).drain().collect();

@@ -1,4 +1,4 @@
-//! Protection domains.
+//! Protection domains, and the parent and thread domains that stand for them.
 
 use std::ffi::c_int;
 
@@ -6,11 +6,13 @@ use uhca_engine::keys::Domain;
 use uhca_verbs::*;
 
 use super::context::Context;
-use super::object::{Object, Users, control, creation};
+use super::object::{Object, Users, control, creation, require};
 
 pub struct Pd {
     pub domain: Domain,
     pub users: Users,
+    /// What a parent domain was made of.
+    _uses: Vec<Users>,
 }
 
 impl Object for Pd {
@@ -21,7 +23,7 @@ pub unsafe extern "C" fn alloc_pd(context: *mut ibv_context) -> *mut ibv_pd {
     creation(|| {
         // SAFETY: libibverbs passes an open context.
         unsafe { Context::from_raw(context) }.check_present()?;
-        let pd = Pd { domain: Domain::unique(), users: Users::default() };
+        let pd = Pd { domain: Domain::unique(), users: Users::default(), _uses: Vec::new() };
         Pd::create(|_| Ok((ibv_pd { context, handle: pd.domain.number() as u32 }, pd)))
     })
 }
@@ -34,5 +36,65 @@ pub unsafe extern "C" fn dealloc_pd(raw: *mut ibv_pd) -> c_int {
             Pd::free(raw);
         }
         Ok(())
+    })
+}
+
+/// A promise that one thread at a time uses some objects. They are safe without it.
+pub struct Td(Users);
+
+impl Object for Td {
+    type Public = ibv_td;
+}
+
+pub unsafe extern "C" fn alloc_td(
+    context: *mut ibv_context,
+    attr: *mut ibv_td_init_attr,
+) -> *mut ibv_td {
+    creation(|| {
+        // SAFETY: the program passes an open context and its attributes.
+        let (open, mask) = unsafe { (Context::from_raw(context), (*attr).comp_mask) };
+        open.check_present()?;
+        require(mask == 0, "unknown comp_mask")?;
+        Td::create(|_| Ok((ibv_td { context }, Td(Users::default()))))
+    })
+}
+
+pub unsafe extern "C" fn dealloc_td(raw: *mut ibv_td) -> c_int {
+    // SAFETY: the program passes a live thread domain, which it gives up.
+    control(|| unsafe {
+        Td::from_raw(raw).0.check_none("a parent domain still uses the thread domain")?;
+        Td::free(raw);
+        Ok(())
+    })
+}
+
+/// The program's allocators are for buffers that a device reaches by DMA. uhca has none, so it
+/// never calls them.
+pub unsafe extern "C" fn alloc_parent_domain(
+    context: *mut ibv_context,
+    attr: *mut ibv_parent_domain_init_attr,
+) -> *mut ibv_pd {
+    // SAFETY: the program passes an open context, and attributes that name live objects or null.
+    creation(|| unsafe {
+        let (pd, td) = ((*attr).pd, (*attr).td);
+        let known = IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS | IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT;
+        Context::from_raw(context).check_present()?;
+        require((*attr).comp_mask & !known == 0, "unknown comp_mask")?;
+        require(
+            !pd.is_null() && (*pd).context == context,
+            "a parent domain needs a protection domain of its context",
+        )?;
+        require(
+            td.is_null() || (*td).context == context,
+            "the thread domain is of another context",
+        )?;
+        let base = Pd::from_raw(pd);
+        let uses = [Some(&base.users), (!td.is_null()).then(|| &Td::from_raw(td).0)];
+        let parent = Pd {
+            domain: base.domain,
+            users: Users::default(),
+            _uses: uses.into_iter().flatten().cloned().collect(),
+        };
+        Pd::create(|_| Ok((*pd, parent)))
     })
 }

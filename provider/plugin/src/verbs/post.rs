@@ -4,12 +4,14 @@ use std::ffi::{c_int, c_uint};
 
 use nix::errno::Errno;
 use smallvec::SmallVec;
-use uhca_engine::{Action, Data, Error, RecvRequest, SendRequest, Sge, SgeList, limits};
+use uhca_engine::keys::WindowType;
+use uhca_engine::{Action, Data, Error, RecvRequest, Remote, SendRequest, Sge, SgeList, limits};
 use uhca_verbs::*;
-use uhca_wire::Extra;
+use uhca_wire::{AtomicOp, Extra, Service};
 
 use super::object::array;
 use super::qp::Qp;
+use super::{ah, mw};
 use crate::boundary;
 
 /// # Safety
@@ -65,14 +67,48 @@ pub fn send_request(
 /// # Safety
 /// `wr` must be a request whose fields for its opcode are set. Programs may leave the others out.
 #[inline]
-unsafe fn action(wr: *const ibv_send_wr) -> Result<Action, Error> {
+unsafe fn action(wr: *const ibv_send_wr, service: Service) -> Result<Action, Error> {
     // SAFETY: the caller's promise.
     unsafe {
-        let immediate = || u32::from_be((*wr).__bindgen_anon_1.imm_data);
-        Ok(match (*wr).opcode {
-            IBV_WR_SEND => Action::Send(Extra::None),
-            IBV_WR_SEND_WITH_IMM => Action::Send(Extra::Immediate(immediate())),
-            _ => return Err(Error::Unsupported("the opcode is not supported")),
+        let (opcode, word, fields) = ((*wr).opcode, &(*wr).__bindgen_anon_1, &(*wr).wr);
+        let has_immediate = matches!(opcode, IBV_WR_SEND_WITH_IMM | IBV_WR_RDMA_WRITE_WITH_IMM);
+        let immediate = has_immediate.then(|| u32::from_be(word.imm_data));
+        let remote = || Remote { address: fields.rdma.remote_addr, rkey: fields.rdma.rkey };
+        let atomic = |op| {
+            Action::Atomic(
+                Remote { address: fields.atomic.remote_addr, rkey: fields.atomic.rkey },
+                op,
+            )
+        };
+        Ok(match opcode {
+            IBV_WR_SEND | IBV_WR_SEND_WITH_IMM if service == Service::Ud => {
+                let to =
+                    ah::destination(fields.ud.ah, fields.ud.remote_qpn, fields.ud.remote_qkey)?;
+                Action::Datagram { to, immediate }
+            }
+            IBV_WR_SEND | IBV_WR_SEND_WITH_IMM => {
+                Action::Send(immediate.map_or(Extra::None, Extra::Immediate))
+            }
+            IBV_WR_SEND_WITH_INV => Action::Send(Extra::Invalidate(word.invalidate_rkey)),
+            IBV_WR_RDMA_WRITE | IBV_WR_RDMA_WRITE_WITH_IMM => {
+                Action::Write { to: remote(), immediate }
+            }
+            IBV_WR_RDMA_READ => Action::Read(remote()),
+            IBV_WR_ATOMIC_WRITE => Action::AtomicWrite(remote()),
+            IBV_WR_ATOMIC_FETCH_AND_ADD => atomic(AtomicOp::FetchAdd(fields.atomic.compare_add)),
+            IBV_WR_ATOMIC_CMP_AND_SWP => atomic(AtomicOp::CompareSwap {
+                compare: fields.atomic.compare_add,
+                swap: fields.atomic.swap,
+            }),
+            IBV_WR_LOCAL_INV => Action::Invalidate(word.invalidate_rkey),
+            IBV_WR_BIND_MW => {
+                let bind = &(*wr).__bindgen_anon_2.bind_mw;
+                mw::bind(bind.mw, bind.rkey, &bind.bind_info, WindowType::Two)?
+            }
+            IBV_WR_TSO | IBV_WR_FLUSH => {
+                return Err(Error::Unsupported("the opcode is not supported"));
+            }
+            _ => return Err(Error::Invalid("no such opcode")),
         })
     }
 }
@@ -80,16 +116,18 @@ unsafe fn action(wr: *const ibv_send_wr) -> Result<Action, Error> {
 /// # Safety
 /// As for [`action`].
 #[inline]
-unsafe fn read_send(wr: *const ibv_send_wr) -> Result<SendRequest, Error> {
+unsafe fn read_send(wr: *const ibv_send_wr, service: Service) -> Result<SendRequest, Error> {
     // SAFETY: the caller's promise. Inline entries are the program's own buffers.
     unsafe {
         let (entries, flags) = (entries((*wr).sg_list, (*wr).num_sge)?, (*wr).send_flags);
-        let data = if flags & IBV_SEND_INLINE == 0 {
+        let action = action(wr, service)?;
+        // The flag means something only where data is sent; hardware ignores it elsewhere.
+        let data = if flags & IBV_SEND_INLINE == 0 || action.scatters() {
             Data::Sges(sge_list(entries))
         } else {
             inline_data(entries.iter().map(|entry| (entry.addr as usize, entry.length as usize)))?
         };
-        send_request((*wr).wr_id, flags, action(wr)?, data)
+        send_request((*wr).wr_id, flags, action, data)
     }
 }
 
@@ -124,10 +162,8 @@ pub unsafe fn each_receive(
     // SAFETY: the caller's promise.
     while let Some(wr) = unsafe { cursor.as_ref() } {
         // SAFETY: as above.
-        post(RecvRequest {
-            id: wr.wr_id,
-            sges: sge_list(unsafe { entries(wr.sg_list, wr.num_sge) }?),
-        })?;
+        let entries = unsafe { entries(wr.sg_list, wr.num_sge) }?;
+        post(RecvRequest { id: wr.wr_id, sges: sge_list(entries) })?;
         *cursor = wr.next;
     }
     Ok(())
@@ -144,7 +180,7 @@ pub unsafe extern "C" fn post_send(
         along(first, bad, |cursor| {
             qp.with_engine(|engine| {
                 while !cursor.is_null() {
-                    engine.post_send(qp.number, read_send(*cursor)?)?;
+                    engine.post_send(qp.number, read_send(*cursor, qp.service)?)?;
                     *cursor = (**cursor).next;
                 }
                 Ok(())

@@ -16,6 +16,9 @@ use super::object::{
     Object, Users, control, creation, listener, refuse, require, retire_events, support,
 };
 use super::pd::Pd;
+use super::section::Section;
+use super::srq::Srq;
+use super::wr::{self, Batch};
 use crate::datapath::Shard;
 use crate::fork::lock;
 
@@ -28,6 +31,7 @@ pub struct Qp {
     pub shard: &'static Shard,
     /// As the program gave it, for `ibv_query_qp`.
     pub address: Mutex<ibv_ah_attr>,
+    pub batch: Section<Batch>,
     _uses: Vec<Users>,
 }
 
@@ -78,16 +82,37 @@ fn capacity(wanted: &ibv_qp_cap) -> Capacity {
     }
 }
 
-/// Makes a QP, and writes its true capacity back to `attr`.
+/// This comes first: what is out of range is invalid for any type of QP.
+fn check_capacity(ibv_qp_init_attr { cap, srq, .. }: &ibv_qp_init_attr) -> Result<(), Errno> {
+    let fits = |requests, entries| requests <= limits::MAX_QP_WR && entries <= limits::MAX_SGE;
+    require(
+        fits(cap.max_send_wr, cap.max_send_sge)
+            && (!srq.is_null() || fits(cap.max_recv_wr, cap.max_recv_sge)),
+        "a queue is larger than max_qp_wr or max_sge",
+    )
+}
+
+fn service(qp_type: ibv_qp_type) -> Result<Service, Errno> {
+    match qp_type {
+        IBV_QPT_RC => Ok(Service::Rc),
+        IBV_QPT_UC => Ok(Service::Uc),
+        IBV_QPT_UD => Ok(Service::Ud),
+        _ => Err(refuse(Error::Unsupported("only RC, UC and UD QPs are supported"))),
+    }
+}
+
+/// Makes a QP whose public part is `public` but for its base, and writes its true capacity back
+/// to `attr`.
 ///
 /// # Safety
 /// `pd` and the objects that `attr` names must be live.
-pub unsafe fn create(pd: *mut ibv_pd, attr: &mut ibv_qp_init_attr) -> Result<*mut QpEx, Errno> {
-    support(
-        attr.qp_type == IBV_QPT_RC && attr.srq.is_null(),
-        "only RC QPs without an SRQ are supported",
-    )?;
-    let service = Service::Rc;
+unsafe fn create(
+    pd: *mut ibv_pd,
+    attr: &mut ibv_qp_init_attr,
+    mut public: QpEx,
+) -> Result<*mut QpEx, Errno> {
+    check_capacity(attr)?;
+    let service = service(attr.qp_type)?;
     // SAFETY: the caller's promise.
     let (raw_context, domain) = unsafe { ((*pd).context, Pd::from_raw(pd)) };
     let cq = |raw: *mut ibv_cq| {
@@ -101,6 +126,14 @@ pub unsafe fn create(pd: *mut ibv_pd, attr: &mut ibv_qp_init_attr) -> Result<*mu
         }
     };
     let cqs = [cq(attr.send_cq)?, cq(attr.recv_cq)?];
+    // SAFETY: as for the CQs.
+    let srq = unsafe {
+        require(
+            attr.srq.is_null() || (*attr.srq).context == raw_context,
+            "the SRQ is of another context",
+        )?;
+        (!attr.srq.is_null()).then(|| Srq::from_raw(attr.srq))
+    };
     // SAFETY: a live domain's context is open.
     let context = unsafe { Context::from_raw(raw_context) };
     let owned = context.data_path()?;
@@ -119,7 +152,7 @@ pub unsafe fn create(pd: *mut ibv_pd, attr: &mut ibv_qp_init_attr) -> Result<*mu
             signal_all: attr.sq_sig_all != 0,
             send_cq: cqs[0].queue.clone(),
             recv_cq: cqs[1].queue.clone(),
-            srq: None,
+            srq: srq.map(|srq| srq.queue.clone()),
             listener: listener(address, context.events.clone(), None),
         };
         let (number, capacity) = shard.with(|endpoint| {
@@ -137,7 +170,7 @@ pub unsafe fn create(pd: *mut ibv_pd, attr: &mut ibv_qp_init_attr) -> Result<*mu
         }
         attr.cap = public_capacity(capacity);
         // All zero is how glibc initialises a mutex and a condition variable.
-        let qp_base = ibv_qp {
+        public.qp_base = ibv_qp {
             context: raw_context,
             qp_context: attr.qp_context,
             pd,
@@ -150,17 +183,63 @@ pub unsafe fn create(pd: *mut ibv_pd, attr: &mut ibv_qp_init_attr) -> Result<*mu
             qp_type: attr.qp_type,
             ..Default::default()
         };
-        let uses = vec![domain.users.clone(), cqs[0].users.clone(), cqs[1].users.clone()];
+        let uses = [&domain.users, &cqs[0].users, &cqs[1].users]
+            .into_iter()
+            .chain(srq.map(|srq| &srq.users))
+            .cloned()
+            .collect();
         Ok((
-            QpEx { qp_base, ..Default::default() },
-            Qp { number, service, shard, address: Mutex::default(), _uses: uses },
+            public,
+            Qp {
+                number,
+                service,
+                shard,
+                address: Mutex::default(),
+                batch: Section::default(),
+                _uses: uses,
+            },
         ))
     })
 }
 
 pub unsafe extern "C" fn create_qp(pd: *mut ibv_pd, attr: *mut ibv_qp_init_attr) -> *mut ibv_qp {
     // SAFETY: libibverbs passes the program's domain and attributes.
-    creation(|| unsafe { create(pd, &mut *attr) }).cast()
+    creation(|| unsafe { create(pd, &mut *attr, QpEx::default()) }).cast()
+}
+
+pub unsafe extern "C" fn create_qp_ex(
+    context: *mut ibv_context,
+    attr: *mut ibv_qp_init_attr_ex,
+) -> *mut ibv_qp {
+    // SAFETY: the program passes an open context, and attributes with the fields that their mask
+    // names. They start like plain ones.
+    creation(|| unsafe {
+        let (mask, plain) = ((*attr).comp_mask, attr.cast::<ibv_qp_init_attr>());
+        let has = |field| mask & field != 0;
+        check_capacity(&*plain)?;
+        let service = service((*attr).qp_type)?;
+        let known =
+            IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_CREATE_FLAGS | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
+        support(mask & !known == 0, "comp_mask names an attribute that is not supported")?;
+        support(
+            !has(IBV_QP_INIT_ATTR_CREATE_FLAGS) || (*attr).create_flags == 0,
+            "no creation flag is supported",
+        )?;
+        let pd = if has(IBV_QP_INIT_ATTR_PD) { (*attr).pd } else { std::ptr::null_mut() };
+        require(
+            !pd.is_null() && (*pd).context == context,
+            "a QP needs a protection domain of its context",
+        )?;
+        let public = if has(IBV_QP_INIT_ATTR_SEND_OPS_FLAGS) {
+            let unknown = (*attr).send_ops_flags & !wr::operations(service);
+            support(unknown == 0, "this type of QP does not have all those operations")?;
+            wr::functions()
+        } else {
+            QpEx::default()
+        };
+        create(pd, &mut *plain, public)
+    })
+    .cast()
 }
 
 pub unsafe extern "C" fn destroy_qp(raw: *mut ibv_qp) -> c_int {

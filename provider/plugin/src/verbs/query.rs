@@ -23,7 +23,11 @@ fn limits() -> ibv_device_attr_ex {
         page_size_cap: !0xfff,
         device_cap_flags: IBV_DEVICE_PORT_ACTIVE_EVENT
             | IBV_DEVICE_SYS_IMAGE_GUID
-            | IBV_DEVICE_RC_RNR_NAK_GEN,
+            | IBV_DEVICE_RC_RNR_NAK_GEN
+            | IBV_DEVICE_CURR_QP_STATE_MOD
+            | IBV_DEVICE_SRQ_RESIZE
+            | IBV_DEVICE_MEM_WINDOW
+            | IBV_DEVICE_MEM_WINDOW_TYPE_2B,
         max_qp: limits::MAX_QP as c_int,
         max_qp_wr: limits::MAX_QP_WR as c_int,
         max_sge: limits::MAX_SGE as c_int,
@@ -31,11 +35,40 @@ fn limits() -> ibv_device_attr_ex {
         max_cqe: limits::MAX_CQE as c_int,
         max_mr: limits::MAX_KEYS as c_int,
         max_pd: limits::MAX_PLAIN_OBJECTS as c_int,
+        max_sge_rd: limits::MAX_SGE as c_int,
+        max_qp_rd_atom: limits::MAX_RD_ATOMIC.into(),
+        max_qp_init_rd_atom: limits::MAX_RD_ATOMIC.into(),
+        max_res_rd_atom: limits::MAX_QP as c_int * c_int::from(limits::MAX_RD_ATOMIC),
+        atomic_cap: IBV_ATOMIC_GLOB,
+        max_mw: limits::MAX_KEYS as c_int,
+        max_mcast_grp: limits::MAX_MULTICAST_GROUPS as c_int,
+        max_mcast_qp_attach: limits::MAX_GROUP_MEMBERS as c_int,
+        max_total_mcast_qp_attach: (limits::MAX_MULTICAST_GROUPS * limits::MAX_GROUP_MEMBERS)
+            as c_int,
+        max_ah: limits::MAX_PLAIN_OBJECTS as c_int,
+        max_srq: limits::MAX_PLAIN_OBJECTS as c_int,
+        max_srq_wr: limits::MAX_QP_WR as c_int,
+        max_srq_sge: limits::MAX_SGE as c_int,
         max_pkeys: 1,
         local_ca_ack_delay: limits::MIN_ACK_TIMEOUT,
         ..Default::default()
     };
-    ibv_device_attr_ex { orig_attr, ..Default::default() }
+    let datagram = IBV_ODP_SUPPORT_SEND | IBV_ODP_SUPPORT_RECV | IBV_ODP_SUPPORT_SRQ_RECV;
+    let mut odp_caps = ibv_odp_caps {
+        general_caps: (IBV_ODP_SUPPORT | IBV_ODP_SUPPORT_IMPLICIT).into(),
+        ..Default::default()
+    };
+    let transports = &mut odp_caps.per_transport_caps;
+    transports.ud_odp_caps = datagram;
+    transports.uc_odp_caps = datagram | IBV_ODP_SUPPORT_WRITE;
+    transports.rc_odp_caps = transports.uc_odp_caps | IBV_ODP_SUPPORT_READ | IBV_ODP_SUPPORT_ATOMIC;
+    ibv_device_attr_ex {
+        orig_attr,
+        odp_caps,
+        completion_timestamp_mask: u64::MAX,
+        hca_core_clock: super::cq_ex::CLOCK_KHZ,
+        ..Default::default()
+    }
 }
 
 fn device_attr(device: &DeviceInfo) -> ibv_device_attr_ex {

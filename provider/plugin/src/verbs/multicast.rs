@@ -1,0 +1,29 @@
+//! Multicast groups.
+
+use std::ffi::c_int;
+
+use uhca_verbs::*;
+
+use super::ah::gid;
+use super::context::Context;
+use super::object::control;
+use super::qp::Qp;
+
+pub unsafe extern "C" fn attach_mcast(raw: *mut ibv_qp, group: *const ibv_gid, _lid: u16) -> c_int {
+    control(|| {
+        // SAFETY: libibverbs passes a live QP of an open context, and the program's GID.
+        let (context, qp, group) = unsafe {
+            (Context::from_raw((*raw).context), Qp::of(raw), gid(group.read_unaligned()))
+        };
+        context.data_path()?;
+        qp.shard.with(|endpoint| endpoint.attach(qp.number, group))?
+    })
+}
+
+pub unsafe extern "C" fn detach_mcast(raw: *mut ibv_qp, group: *const ibv_gid, _lid: u16) -> c_int {
+    control(|| {
+        // SAFETY: libibverbs passes a live QP, and the program's GID.
+        let (qp, group) = unsafe { (Qp::of(raw), gid(group.read_unaligned())) };
+        qp.shard.with(|endpoint| endpoint.detach(qp.number, group))?
+    })
+}

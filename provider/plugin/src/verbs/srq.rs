@@ -1,0 +1,128 @@
+//! Shared receive queues.
+
+use std::ffi::c_int;
+use std::sync::Arc;
+
+use nix::errno::Errno;
+use uhca_verbs::*;
+
+use super::context::Context;
+use super::object::{
+    Object, Users, control, creation, listener, refuse, require, retire_events, support,
+};
+use super::pd::Pd;
+use super::post::{along, each_receive};
+use crate::fork::Origin;
+
+pub struct Srq {
+    pub queue: Arc<uhca_engine::Srq>,
+    pub users: Users,
+    origin: Origin,
+    _pd: Users,
+}
+
+impl Object for Srq {
+    type Public = ibv_srq;
+}
+
+/// Makes an SRQ, and writes its true size back to `attr`. The limit there does not count.
+///
+/// # Safety
+/// `pd` must be live.
+unsafe fn create(
+    pd: *mut ibv_pd,
+    srq_context: *mut std::ffi::c_void,
+    attr: &mut ibv_srq_attr,
+) -> Result<*mut ibv_srq, Errno> {
+    // SAFETY: the caller's promise. A live domain's context is open.
+    let (raw_context, context, domain) =
+        unsafe { ((*pd).context, Context::from_raw((*pd).context), Pd::from_raw(pd)) };
+    context.data_path()?;
+    Srq::create(|address| {
+        let listener = listener(address, context.events.clone(), None);
+        let queue = uhca_engine::Srq::new(domain.domain, attr.max_wr, attr.max_sge, listener)
+            .map_err(refuse)?;
+        (attr.max_wr, attr.max_sge, _) = queue.query();
+        let public = ibv_srq { context: raw_context, srq_context, pd, ..Default::default() };
+        let (queue, _pd) = (Arc::new(queue), domain.users.clone());
+        Ok((public, Srq { queue, users: Users::default(), origin: Origin::here(), _pd }))
+    })
+}
+
+pub unsafe extern "C" fn create_srq(pd: *mut ibv_pd, attr: *mut ibv_srq_init_attr) -> *mut ibv_srq {
+    // SAFETY: libibverbs passes the program's domain and attributes.
+    creation(|| unsafe { create(pd, (*attr).srq_context, &mut (*attr).attr) })
+}
+
+pub unsafe extern "C" fn create_srq_ex(
+    _: *mut ibv_context,
+    attr: *mut ibv_srq_init_attr_ex,
+) -> *mut ibv_srq {
+    // SAFETY: the program passes attributes with the fields that their mask names.
+    creation(|| unsafe {
+        let mask = (*attr).comp_mask;
+        let is_basic = mask & IBV_SRQ_INIT_ATTR_TYPE == 0 || (*attr).srq_type == IBV_SRQT_BASIC;
+        support(is_basic, "XRC and tag matching are not supported")?;
+        require(mask < IBV_SRQ_INIT_ATTR_RESERVED, "unknown comp_mask")?;
+        require(
+            mask & IBV_SRQ_INIT_ATTR_PD != 0 && !(*attr).pd.is_null(),
+            "an SRQ needs a protection domain",
+        )?;
+        create((*attr).pd, (*attr).srq_context, &mut (*attr).attr)
+    })
+}
+
+pub unsafe extern "C" fn modify_srq(
+    raw: *mut ibv_srq,
+    attr: *mut ibv_srq_attr,
+    mask: c_int,
+) -> c_int {
+    // SAFETY: libibverbs passes a live SRQ of an open context, and the program's attributes.
+    control(|| unsafe {
+        let mask = mask as u32;
+        Context::from_raw((*raw).context).data_path()?;
+        require(mask & !(IBV_SRQ_MAX_WR | IBV_SRQ_LIMIT) == 0, "unknown attribute mask")?;
+        let max_wr = (mask & IBV_SRQ_MAX_WR != 0).then(|| (*attr).max_wr);
+        let limit = (mask & IBV_SRQ_LIMIT != 0).then(|| (*attr).srq_limit);
+        Srq::from_raw(raw).queue.modify(max_wr, limit).map_err(refuse)
+    })
+}
+
+pub unsafe extern "C" fn query_srq(raw: *mut ibv_srq, out: *mut ibv_srq_attr) -> c_int {
+    // SAFETY: libibverbs passes a live SRQ of an open context, and room for the attributes.
+    control(|| unsafe {
+        Context::from_raw((*raw).context).data_path()?;
+        let (max_wr, max_sge, srq_limit) = Srq::from_raw(raw).queue.query();
+        out.write(ibv_srq_attr { max_wr, max_sge, srq_limit });
+        Ok(())
+    })
+}
+
+pub unsafe extern "C" fn post_srq_recv(
+    raw: *mut ibv_srq,
+    first: *mut ibv_recv_wr,
+    bad: *mut *mut ibv_recv_wr,
+) -> c_int {
+    // SAFETY: the program passes a live SRQ and a valid list.
+    unsafe {
+        let srq = Srq::from_raw(raw);
+        along(first, bad, |cursor| {
+            if srq.origin.is_inherited() {
+                return Err(Errno::EIO);
+            }
+            each_receive(cursor, |request| srq.queue.post(request)).map_err(refuse)
+        })
+    }
+}
+
+pub unsafe extern "C" fn destroy_srq(raw: *mut ibv_srq) -> c_int {
+    // SAFETY: libibverbs passes a live SRQ of an open context, which the program gives up.
+    control(|| unsafe {
+        Srq::from_raw(raw).users.check_none("a QP still uses the SRQ")?;
+        let (mutex, cond) = (&raw mut (*raw).mutex, &raw mut (*raw).cond);
+        let events = &Context::from_raw((*raw).context).events;
+        retire_events(raw, events, mutex, cond, &raw const (*raw).events_completed);
+        Srq::free(raw);
+        Ok(())
+    })
+}
