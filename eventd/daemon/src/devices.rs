@@ -24,8 +24,8 @@ use crate::sysfs::Sysfs;
 use crate::watch::Watched;
 
 /// With these limits the list of devices, and the report on any one, fit a message.
-const MAX_DEVICES: usize = 256;
-const MAX_PORTS: usize = 16;
+pub const MAX_DEVICES: usize = 256;
+pub const MAX_PORTS: usize = 16;
 
 pub struct Devices {
     all: BTreeMap<DeviceId, Device>,
@@ -275,7 +275,7 @@ impl Devices {
         }
     }
 
-    fn is_taken(&self, name: &str) -> bool {
+    pub fn is_taken(&self, name: &str) -> bool {
         self.find(name).is_ok() || Path::new("/sys/class/infiniband").join(name).exists()
     }
 

@@ -19,6 +19,10 @@ impl Refusal {
         Self { errno, reason: reason.into() }
     }
 
+    pub fn into_reason(self) -> String {
+        self.reason
+    }
+
     /// For `map_err`: the daemon failed to do something.
     pub fn failed<E: Into<io::Error>>(action: &str) -> impl FnOnce(E) -> Self {
         move |error| {

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixListener;
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
@@ -17,6 +18,7 @@ use uhca_ipc::location::{Location, RUNTIME_DIR_VAR};
 use uhca_link::source::Source;
 use uhca_link::watchdog::Watchdog;
 
+use crate::config::ConfigFile;
 use crate::connection::{Connection, ConnectionId};
 use crate::device::Device;
 use crate::devices::Devices;
@@ -45,7 +47,8 @@ pub struct Daemon {
     _dir: RuntimeDir,
     poll: Poll,
     listener: Watched<UnixListener>,
-    _signals: Watched<SignalFd>,
+    signals: Watched<SignalFd>,
+    config: Option<ConfigFile>,
     next_connection: u64,
     retry_at: Option<Instant>,
     pub(crate) watcher: Watcher,
@@ -61,8 +64,8 @@ pub struct Daemon {
 impl Daemon {
     /// Claims the directory and listens there. Fails with [`AlreadyRunning`] if it is taken.
     ///
-    /// Blocks the signals that end the daemon, so call it on the thread that will [`Self::run`].
-    pub fn start(location: &Location, mode: Mode) -> anyhow::Result<Self> {
+    /// Blocks the signals that it handles, so call it on the thread that will [`Self::run`].
+    pub fn start(location: &Location, mode: Mode, config: Option<&Path>) -> anyhow::Result<Self> {
         // Every context and every connection costs files.
         let (_, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
         if let Err(error) = setrlimit(Resource::RLIMIT_NOFILE, hard, hard) {
@@ -70,9 +73,13 @@ impl Daemon {
         }
         let poll = Poll::new()?;
         let watcher = Watcher::new(poll.registry().try_clone()?);
-        let signals = SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT]);
+        let signals = SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP]);
         signals.thread_block()?;
-        let signals = SignalFd::with_flags(&signals, SfdFlags::SFD_CLOEXEC)?;
+        let signals =
+            SignalFd::with_flags(&signals, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
+        let mut config = config.map(ConfigFile::new);
+        // Read first, so that a bad file leaves no runtime directory behind.
+        let contents = config.as_ref().map(ConfigFile::read).transpose()?;
 
         let unusable = |error| {
             anyhow::anyhow!(
@@ -88,18 +95,23 @@ impl Daemon {
         let watchdog = Watchdog::start(source.asker()).context("cannot start to poll links")?;
         let watchdog = watcher.watch(watchdog, Wake::BarrierPassed)?;
         let sysfs = Sysfs::create(&location.dir).map_err(unusable)?;
+        let mut devices = Devices::new(watcher.watch(source, Wake::Netlink)?, watchdog, sysfs);
+        if let Some((file, contents)) = config.as_mut().zip(contents) {
+            file.start(contents, &mut devices)?;
+        }
         let listener = dir.listen(shared).map_err(unusable)?;
         tracing::info!("listening in {:?}", location.dir);
         Ok(Self {
             _dir: dir,
             poll,
             listener: watcher.watch(listener, Wake::Listener)?,
-            _signals: watcher.watch(signals, Wake::Signal)?,
+            signals: watcher.watch(signals, Wake::Signal)?,
+            config,
             next_connection: 0,
             retry_at: None,
             connections: HashMap::new(),
             leases: HashMap::new(),
-            devices: Devices::new(watcher.watch(source, Wake::Netlink)?, watchdog, sysfs),
+            devices,
             endpoints: Endpoints::new()?,
             watcher,
             stays_when_idle: mode != Mode::OnDemand,
@@ -150,7 +162,7 @@ impl Daemon {
 
     fn handle(&mut self, wake: Wake) {
         match wake {
-            Wake::Signal => self.stopping = true,
+            Wake::Signal => self.take_signals(),
             Wake::Netlink | Wake::BarrierPassed => self.follow_links(),
             Wake::Listener => self.accept(),
             Wake::Request(id) => {
@@ -170,6 +182,22 @@ impl Daemon {
             Wake::RoomForEvents(device, id, context) => {
                 self.devices.audience(device).flush((id, context));
             }
+        }
+    }
+
+    fn take_signals(&mut self) {
+        while let Ok(Some(signal)) = self.signals.read_signal() {
+            if signal.ssi_signo != Signal::SIGHUP as u32 {
+                self.stopping = true;
+                return;
+            }
+            // A netdev that was made just before the signal must be known.
+            self.follow_links();
+            match &mut self.config {
+                Some(file) => file.reload(&mut self.devices),
+                None => tracing::warn!("SIGHUP: there is nothing to reload without --config"),
+            }
+            self.publish_changes();
         }
     }
 

@@ -5,6 +5,7 @@
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::fd::RawFd;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
@@ -12,7 +13,7 @@ use clap::Parser;
 use nix::sys::stat;
 use nix::unistd;
 use tracing_subscriber::filter::LevelFilter;
-use uhca_daemon::{AlreadyRunning, Daemon, Mode};
+use uhca_daemon::{AlreadyRunning, Daemon, Mode, check_config};
 use uhca_ipc::location::{Location, Origin, SYSTEM_DIR};
 
 /// Keeps uhca's devices and turns link changes into port events. Runs in the foreground.
@@ -22,14 +23,24 @@ struct Args {
     /// Serve every user, from /run/uhca unless UHCA_RUNTIME_DIR is set
     #[arg(long)]
     system: bool,
+    /// Take devices and settings from this TOML file, and read it again on SIGHUP
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Only check the file of --config, and exit
+    #[arg(long, requires = "config")]
+    check: bool,
     /// How `uhca` starts it: detach, close standard error once ready, and end when idle
-    #[arg(long, hide = true, conflicts_with = "system")]
+    #[arg(long, hide = true, conflicts_with_all = ["system", "config", "check"])]
     on_demand: bool,
 }
 
 fn main() -> ExitCode {
     let args = Args::parse();
-    let result = if args.on_demand { on_demand() } else { foreground(args.system) };
+    let result = match args.config.as_deref() {
+        _ if args.on_demand => on_demand(),
+        Some(file) if args.check => check_config(file),
+        config => foreground(args.system, config),
+    };
     let Err(error) = result else { return ExitCode::SUCCESS };
     // On demand, `uhca` passes the line on under its own name.
     let prefix = if args.on_demand { "" } else { "uhca-eventd: " };
@@ -37,16 +48,16 @@ fn main() -> ExitCode {
     ExitCode::FAILURE
 }
 
-fn foreground(system: bool) -> Result<()> {
+fn foreground(system: bool, config: Option<&Path>) -> Result<()> {
     let level = std::env::var("UHCA_LOG").ok().filter(|level| !level.is_empty());
     let level = level.and_then(|level| level.parse().ok()).unwrap_or(LevelFilter::INFO);
     let log = tracing_subscriber::fmt().with_writer(io::stderr).log_internal_errors(false);
     log.with_max_level(level).with_target(false).init();
     if system {
         let default = Location { dir: SYSTEM_DIR.into(), origin: Origin::System };
-        start(&Location::named()?.unwrap_or(default), Mode::System)?.run()
+        start(&Location::named()?.unwrap_or(default), Mode::System, config)?.run()
     } else {
-        start(&Location::find()?, Mode::User)?.run()
+        start(&Location::find()?, Mode::User, config)?.run()
     }
 }
 
@@ -55,7 +66,7 @@ fn on_demand() -> Result<()> {
     // A second fork, so that the command of `uhca run` is not left with a child it never made.
     unistd::daemon(false, true).context("cannot detach the daemon")?;
     close_inherited_files();
-    let daemon = match start(&location, Mode::OnDemand) {
+    let daemon = match start(&location, Mode::OnDemand, None) {
         Err(error) if error.is::<AlreadyRunning>() => return Ok(()),
         result => result?,
     };
@@ -63,10 +74,10 @@ fn on_demand() -> Result<()> {
     daemon.run()
 }
 
-fn start(location: &Location, mode: Mode) -> Result<Daemon> {
+fn start(location: &Location, mode: Mode, config: Option<&Path>) -> Result<Daemon> {
     // Who may come in is for the directory and the socket to say, not for the caller's umask.
     stat::umask(stat::Mode::from_bits_truncate(0o022));
-    Daemon::start(location, mode)
+    Daemon::start(location, mode, config)
 }
 
 /// Whoever waits for the end of a pipe that the caller had must not wait for the daemon.

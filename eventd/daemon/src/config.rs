@@ -1,0 +1,145 @@
+//! The configuration file, and keeping the devices in step with it.
+
+#![forbid(unsafe_code)]
+
+mod parse;
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use uhca_control::device::DeviceId;
+
+use crate::devices::{Devices, MAX_DEVICES};
+use parse::{Config, DeviceConfig, Mistake};
+
+/// Far more than the most devices need, and little enough to read in the event loop.
+const MAX_BYTES: u64 = 1 << 20;
+
+/// Finds the mistakes that the file has on any machine and for any daemon.
+pub fn check_config(path: &Path) -> Result<()> {
+    ConfigFile::new(path).read().map(drop)
+}
+
+pub struct ConfigFile {
+    path: PathBuf,
+    /// The devices that the file has made. A name would not do as the key, since a device may be
+    /// deleted by hand and another made under its name.
+    made: BTreeMap<DeviceId, DeviceConfig>,
+}
+
+impl ConfigFile {
+    pub fn new(path: &Path) -> Self {
+        Self { path: path.to_owned(), made: BTreeMap::new() }
+    }
+
+    pub fn read(&self) -> Result<Config> {
+        let bytes =
+            read_bounded(&self.path).with_context(|| format!("cannot read {:?}", self.path))?;
+        parse::parse(&bytes).map_err(|mistake| self.locate(mistake))
+    }
+
+    /// Puts the file in force for the first time.
+    pub fn start(&mut self, config: Config, devices: &mut Devices) -> Result<()> {
+        self.check_fit(&config, devices)?;
+        self.apply(config, devices)
+    }
+
+    /// Reads the file again, and logs what came of it.
+    pub fn reload(&mut self, devices: &mut Devices) {
+        self.made.retain(|&id, _| devices.get_mut(id).is_ok());
+        let checked = self.read().and_then(|it| self.check_fit(&it, devices).map(|()| it));
+        match checked.map(|config| self.apply(config, devices)) {
+            Ok(Ok(())) => tracing::info!("reloaded {:?}", self.path),
+            Ok(Err(error)) => tracing::error!("{error:#} (the rest of the file is in force)"),
+            Err(error) => tracing::error!("{error:#} (nothing was changed)"),
+        }
+    }
+
+    /// Whether the file's devices can stand beside those that it did not make.
+    fn check_fit(&self, config: &Config, devices: &Devices) -> Result<()> {
+        let others = devices.iter().count() - self.made.len();
+        for (index, DeviceConfig { name, line, .. }) in config.devices.iter().enumerate() {
+            let ours = self.made.values().any(|made| made.name == *name);
+            let reason = if !ours && devices.is_taken(name) {
+                format!("the name {name:?} is taken by a device that is not from this file")
+            } else if others + index >= MAX_DEVICES {
+                format!("a daemon holds {MAX_DEVICES} devices, and has {others} from elsewhere")
+            } else {
+                continue;
+            };
+            return Err(self.locate(Mistake { line: *line, reason }));
+        }
+        Ok(())
+    }
+
+    /// Fails only for want of resources, and then still does all that it can.
+    fn apply(&mut self, config: Config, devices: &mut Devices) -> Result<()> {
+        devices.set_poll_interval(config.poll_interval);
+        // Deletions come first, since they free names and room.
+        self.made.retain(|&id, old| {
+            let stays = config.devices.iter().any(|new| new.is_same_device(old));
+            if !stays {
+                devices.delete(id);
+            }
+            stays
+        });
+        let mut result = Ok(());
+        for device in config.devices {
+            let line = device.line;
+            if let Err(refusal) = self.apply_device(device, devices) {
+                let reason = refusal.into_reason();
+                result = result.and(Err(self.locate(Mistake { line, reason })));
+            }
+        }
+        result
+    }
+
+    fn apply_device(
+        &mut self,
+        new: DeviceConfig,
+        devices: &mut Devices,
+    ) -> crate::refusal::Result<()> {
+        let id = match self.made.iter().find(|(_, old)| old.is_same_device(&new)) {
+            Some((&id, _)) => id,
+            None => devices.add_waiting(&new.name, &new.netdevs)?,
+        };
+        let fresh =
+            || DeviceConfig { hold_downs: vec![Duration::ZERO; new.netdevs.len()], ..new.clone() };
+        let made = self.made.entry(id).or_insert_with(fresh);
+        for (port, (old, &new)) in (1..).zip(made.hold_downs.iter_mut().zip(&new.hold_downs)) {
+            // A time that was set by hand lasts until the file changes its mind.
+            if *old != new {
+                devices.set_hold_down(id, port, new)?;
+                *old = new;
+            }
+        }
+        Ok(())
+    }
+
+    fn locate(&self, Mistake { line, reason }: Mistake) -> anyhow::Error {
+        // The path, and keys that the TOML parser quotes, must not break the log's line.
+        let mut text = String::new();
+        for c in format!("{}:{line}: {reason}", self.path.display()).chars() {
+            if c.is_control() { text.extend(c.escape_default()) } else { text.push(c) }
+        }
+        anyhow!(text)
+    }
+}
+
+fn read_bounded(path: &Path) -> io::Result<Vec<u8>> {
+    // Opening a FIFO would otherwise stop the event loop.
+    let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)?;
+    if !file.metadata()?.is_file() {
+        return Err(io::Error::other("it is not a regular file"));
+    }
+    let mut bytes = Vec::new();
+    if file.take(MAX_BYTES + 1).read_to_end(&mut bytes)? as u64 > MAX_BYTES {
+        return Err(io::Error::other("it is larger than 1 MiB"));
+    }
+    Ok(bytes)
+}

@@ -1,0 +1,285 @@
+//! From the bytes of a configuration file to checked values.
+
+use std::ops::Range;
+use std::time::Duration;
+
+use serde::Deserialize;
+use serde::de::{DeserializeOwned, IgnoredAny};
+use toml::{Spanned, Value};
+use uhca_link::watchdog::DEFAULT_INTERVAL;
+
+use crate::devices::{MAX_DEVICES, MAX_PORTS};
+use crate::identity;
+
+const VERSION: i64 = 1;
+const MAX_POLL_INTERVAL_MS: u64 = 60_000;
+const MAX_HOLD_DOWN_MS: u64 = 3_600_000;
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct Config {
+    pub poll_interval: Option<Duration>,
+    pub devices: Vec<DeviceConfig>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct DeviceConfig {
+    pub name: String,
+    /// Where the name stands.
+    pub line: usize,
+    pub netdevs: Vec<String>,
+    /// One for each netdev.
+    pub hold_downs: Vec<Duration>,
+}
+
+impl DeviceConfig {
+    /// Whether one can become the other without being made anew.
+    pub fn is_same_device(&self, other: &Self) -> bool {
+        self.name == other.name && self.netdevs == other.netdevs
+    }
+}
+
+#[derive(Debug)]
+pub struct Mistake {
+    pub line: usize,
+    pub reason: String,
+}
+
+type Result<T> = std::result::Result<T, Mistake>;
+
+/// Read first and alone, so that a later version's keys are not reported as unknown ones.
+#[derive(Deserialize)]
+struct Header {
+    version: Option<Spanned<Value>>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Document {
+    #[serde(rename = "version")]
+    _version: IgnoredAny,
+    poll_interval_ms: Option<Spanned<Value>>,
+    #[serde(default)]
+    device: Vec<DeviceTable>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a [[device]] table")]
+struct DeviceTable {
+    name: Spanned<String>,
+    netdevs: Spanned<Vec<Spanned<String>>>,
+    hold_down_ms: Option<Spanned<Value>>,
+}
+
+pub fn parse(bytes: &[u8]) -> Result<Config> {
+    let text = str::from_utf8(bytes).map_err(|error| Mistake {
+        line: line_at(bytes, error.valid_up_to()),
+        reason: "this is not UTF-8 text; save the file as UTF-8".to_owned(),
+    })?;
+    Text(text.trim_start_matches('\u{feff}')).config()
+}
+
+fn line_at(bytes: &[u8], offset: usize) -> usize {
+    1 + bytes.iter().take(offset).filter(|&&byte| byte == b'\n').count()
+}
+
+/// The kernel's rule. A port would wait for ever for a name that breaks it.
+fn is_netdev_name(name: &str) -> bool {
+    (1..libc::IFNAMSIZ).contains(&name.len())
+        && !matches!(name, "." | "..")
+        && !name.contains(['/', ':', '\0', ' ', '\t', '\n', '\x0b', '\x0c', '\r'])
+}
+
+struct Text<'a>(&'a str);
+
+impl Text<'_> {
+    fn config(&self) -> Result<Config> {
+        self.check_version()?;
+        let document: Document = self.deserialize()?;
+        let poll_interval = match document.poll_interval_ms {
+            Some(it) => {
+                self.millis("poll_interval_ms", it.get_ref(), it.span(), MAX_POLL_INTERVAL_MS)?
+            }
+            None => DEFAULT_INTERVAL,
+        };
+        let mut devices = Vec::new();
+        for table in document.device {
+            devices.push(self.device(table, &devices)?);
+        }
+        Ok(Config { poll_interval: Some(poll_interval).filter(|it| !it.is_zero()), devices })
+    }
+
+    fn check_version(&self) -> Result<()> {
+        let Header { version: Some(version) } = self.deserialize()? else {
+            let reason =
+                format!("the version is missing; begin the file with `version = {VERSION}`");
+            return Err(self.mistake(0..0, reason));
+        };
+        let reason = match version.get_ref().as_integer() {
+            Some(VERSION) => return Ok(()),
+            Some(later) if later > VERSION => {
+                format!("version {later} needs a later release of uhca; this one reads {VERSION}")
+            }
+            _ => {
+                format!("not a known version; write `version = {VERSION}`, without quotes")
+            }
+        };
+        Err(self.mistake(version.span(), reason))
+    }
+
+    fn device(&self, table: DeviceTable, earlier: &[DeviceConfig]) -> Result<DeviceConfig> {
+        let (span, name) = (table.name.span(), table.name.into_inner());
+        identity::check_name(&name).map_err(|it| self.mistake(span.clone(), it.into_reason()))?;
+        if let Some(DeviceConfig { line, .. }) = earlier.iter().find(|it| it.name == name) {
+            return Err(
+                self.mistake(span, format!("the name {name:?} is already used on line {line}"))
+            );
+        }
+        if earlier.len() == MAX_DEVICES {
+            return Err(self.mistake(span, format!("a daemon holds at most {MAX_DEVICES} devices")));
+        }
+        let netdevs = self.netdevs(table.netdevs)?;
+        let hold_downs = match table.hold_down_ms {
+            Some(value) => self.hold_downs(&value, netdevs.len())?,
+            None => vec![Duration::ZERO; netdevs.len()],
+        };
+        Ok(DeviceConfig { name, line: line_at(self.0.as_bytes(), span.start), netdevs, hold_downs })
+    }
+
+    fn netdevs(&self, list: Spanned<Vec<Spanned<String>>>) -> Result<Vec<String>> {
+        if !(1..=MAX_PORTS).contains(&list.get_ref().len()) {
+            let reason = format!("a device has 1 to {MAX_PORTS} ports, one for each netdev");
+            return Err(self.mistake(list.span(), reason));
+        }
+        let mut netdevs = Vec::new();
+        for item in list.into_inner() {
+            let (span, name) = (item.span(), item.into_inner());
+            let reason = if !is_netdev_name(&name) {
+                format!(
+                    "{name:?} is not a netdev's name: 1 to 15 bytes, without '/', ':' or blanks"
+                )
+            } else if netdevs.contains(&name) {
+                format!("the netdev {name:?} is named twice; each port needs its own")
+            } else {
+                netdevs.push(name);
+                continue;
+            };
+            return Err(self.mistake(span, reason));
+        }
+        Ok(netdevs)
+    }
+
+    fn hold_downs(&self, value: &Spanned<Value>, ports: usize) -> Result<Vec<Duration>> {
+        let millis = |item| self.millis("hold_down_ms", item, value.span(), MAX_HOLD_DOWN_MS);
+        match value.get_ref() {
+            Value::Array(items) if items.len() == ports => items.iter().map(millis).collect(),
+            Value::Array(items) => {
+                let reason = format!(
+                    "hold_down_ms lists {} and netdevs {ports}; give one time for each port, \
+                     or a plain number for all",
+                    items.len()
+                );
+                Err(self.mistake(value.span(), reason))
+            }
+            one => Ok(vec![millis(one)?; ports]),
+        }
+    }
+
+    fn millis(&self, key: &str, value: &Value, span: Range<usize>, max: u64) -> Result<Duration> {
+        let number = value.as_integer().and_then(|number| u64::try_from(number).ok());
+        number.filter(|&number| number <= max).map(Duration::from_millis).ok_or_else(|| {
+            self.mistake(span, format!("{key} must be a whole number from 0 to {max}, not {value}"))
+        })
+    }
+
+    fn deserialize<T: DeserializeOwned>(&self) -> Result<T> {
+        toml::from_str(self.0).map_err(|error| {
+            // serde's words for TOML's things would not tell anyone what to write.
+            let reason = match error.message().trim_end() {
+                "invalid type: map, expected a sequence" => {
+                    "expected a list; a device begins with [[device]], in double brackets"
+                        .to_owned()
+                }
+                other => other.replace("expected a sequence", "expected a list in [brackets]"),
+            };
+            self.mistake(error.span().unwrap_or_default(), reason)
+        })
+    }
+
+    fn mistake(&self, span: Range<usize>, reason: String) -> Mistake {
+        Mistake { line: line_at(self.0.as_bytes(), span.start), reason }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const SAMPLE: &str = "version = 1\npoll_interval_ms = 7\n\
+        [[device]]\nname = 'a'\nnetdevs = ['x', 'y']\nhold_down_ms = [5, 0]\n\
+        [[device]]\nname = 'b'\nnetdevs = ['x', 'z']\nhold_down_ms = 9\n";
+
+    #[track_caller]
+    fn assert_mistake(text: impl AsRef<[u8]>, line: usize, cause: &str) {
+        let mistake = parse(text.as_ref()).unwrap_err();
+        assert!(mistake.line == line && mistake.reason.contains(cause), "{cause}: {mistake:?}");
+    }
+
+    #[test]
+    fn a_file_reads_the_same_however_it_was_saved() {
+        let device = |name: &str, line, netdevs: [&str; 2], millis: [u64; 2]| DeviceConfig {
+            name: name.to_owned(),
+            line,
+            netdevs: netdevs.map(str::to_owned).into(),
+            hold_downs: millis.map(Duration::from_millis).into(),
+        };
+        let devices = vec![device("a", 4, ["x", "y"], [5, 0]), device("b", 8, ["x", "z"], [9, 9])];
+        let expected = Config { poll_interval: Some(Duration::from_millis(7)), devices };
+        let windows = format!("\u{feff}{SAMPLE}\n \n").replace('\n', "\r\n");
+        for text in [SAMPLE, SAMPLE.trim_end(), &windows] {
+            assert_eq!(parse(text.as_bytes()).unwrap(), expected);
+        }
+        assert_mistake(windows.replace("'b'", "'a'"), 8, "already used on line 4");
+    }
+
+    #[test]
+    fn polling_has_a_default_and_zero_turns_it_off() {
+        assert_eq!(parse(b"version = 1").unwrap().poll_interval, Some(DEFAULT_INTERVAL));
+        assert_eq!(parse(b"version = 1\npoll_interval_ms = 0").unwrap().poll_interval, None);
+    }
+
+    #[test]
+    fn every_mistake_names_its_line() {
+        for (from, to, line, cause) in [
+            ("version = 1", "", 1, "version is missing"),
+            ("version = 1", "\nversion = 2\nnew = 1", 2, "version 2 needs a later release"),
+            ("version = 1", "version = '1'", 1, "not a known version"),
+            ("version = 1", "version = 0", 1, "not a known version"),
+            ("poll_interval_ms", "poll_ms", 2, "unknown field `poll_ms`"),
+            ("= 7", "= -1", 2, "from 0 to 60000, not -1"),
+            ("= 7", "= 60001", 2, "from 0 to 60000"),
+            ("= 7", "= 0.5", 2, "whole number"),
+            ("= 7", "= 99999999999999999999999", 2, "99999999999999999999999"),
+            ("= 9", "= 3600001", 10, "from 0 to 3600000"),
+            ("= 9", "= 9\nmtu = 1", 11, "unknown field `mtu`"),
+            ("= 9", "= 9\nname = 'c'", 11, "duplicate key"),
+            ("[5, 0]", "[5]", 6, "one time for each port"),
+            ("[5, 0]", "[5, '1s']", 6, "whole number"),
+            ("name = 'b'", "", 7, "missing field `name`"),
+            ("'b'", "'b", 8, "string"),
+            ("'b'", "'b/c'", 8, "not a valid device name"),
+            ("'b'", "'uverbs0'", 8, "reserved"),
+            ("['x', 'z']", "[]", 9, "1 to 16 ports"),
+            ("['x', 'z']", "'x'", 9, "a list in [brackets]"),
+            ("'z'", "\n'x'", 10, "named twice"),
+            ("'z'", "'eth0:1'", 9, "not a netdev's name"),
+            ("'z'", "'sixteen-letters!'", 9, "not a netdev's name"),
+        ] {
+            assert_mistake(SAMPLE.replace(from, to), line, cause);
+        }
+        assert_mistake("version = 1\n[device]\nname = 'a'", 2, "double brackets");
+        assert_mistake(b"version = 1\n# caf\xe9", 2, "not UTF-8");
+        let device = |n| format!("[[device]]\nname = 'd{n}'\nnetdevs = ['lo']\n");
+        let many: String = (0..=MAX_DEVICES).map(device).collect();
+        assert_mistake(format!("version = 1\n{many}"), 3 + 3 * MAX_DEVICES, "at most 256");
+    }
+}
