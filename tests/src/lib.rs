@@ -27,6 +27,7 @@ mod procfs;
 mod require;
 mod sandbox;
 mod wait;
+mod watch;
 
 pub use build::{built, repository};
 pub use command::Cmd;
@@ -39,3 +40,4 @@ pub use process::{Output, Process};
 pub use require::{have, skip};
 pub use sandbox::Sandbox;
 pub use wait::{DEADLINE, wait_until};
+pub use watch::Watch;

@@ -1,0 +1,20 @@
+//! Tests that need a kernel of their own. `make test-guest` runs them all in one boot, as root.
+
+mod links;
+
+use std::process::Command;
+
+use uhca_tests::Sandbox;
+
+/// Loads these kernel modules, then does as [`Sandbox::isolated`].
+#[track_caller]
+fn sandbox(modules: &[&str], programs: &[&str]) -> Option<Sandbox> {
+    assert!(
+        std::env::var_os("UHCA_TEST_GUEST").is_some(),
+        "this test loads kernel modules, so it runs only in a guest: use `make test-guest`"
+    );
+    let loaded = Command::new("modprobe").arg("-a").args(modules).output().expect("modprobe");
+    let complaint = String::from_utf8_lossy(&loaded.stderr);
+    assert!(loaded.status.success(), "cannot load {modules:?}: {complaint}");
+    Sandbox::isolated(programs)
+}
