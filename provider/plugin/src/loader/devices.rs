@@ -7,7 +7,7 @@ use std::path::PathBuf;
 
 use nix::errno::Errno;
 use nix::fcntl::{OFlag, open};
-use nix::sys::stat::Mode;
+use nix::sys::stat::{Mode, stat};
 use uhca_control::device::DeviceInfo;
 use uhca_ipc::location;
 use uhca_verbs::*;
@@ -72,6 +72,12 @@ pub fn is_node(path: &CStr) -> bool {
         .is_some_and(|name| NAMES.with(|names| names.iter().any(|ours| ours.as_bytes() == name)))
 }
 
+/// The character device that is opened in place of the node of one of our devices.
+pub fn stand_in_node() -> &'static CStr {
+    // A command written to /dev/full fails, where /dev/null would let it seem to succeed.
+    if stat(c"/dev/full").is_ok() { c"/dev/full" } else { c"/dev/null" }
+}
+
 pub fn register(library: &Libibverbs) {
     let ops = Box::new(verbs_device_ops {
         name: c"uhca".as_ptr(),
@@ -124,6 +130,11 @@ unsafe extern "C" fn alloc_device(found: *mut verbs_sysfs_dev) -> *mut verbs_dev
         found.ibdev_path.fill(0);
         for (slot, &byte) in found.ibdev_path.iter_mut().zip(path.as_os_str().as_bytes()) {
             *slot = byte as c_char;
+        }
+        // ibv_import_device finds a device by the number of its node, and only then says that it
+        // cannot be imported. Without our hooks the node is whatever the administrator made.
+        if found.ibdev_idx != -1 {
+            found.sysfs_cdev = stat(stand_in_node()).map_or(0, |node| node.st_rdev);
         }
         Ok(Box::into_raw(Box::new(Device { verbs: verbs_device::default(), info })).cast())
     })

@@ -66,9 +66,7 @@ unsafe fn redirect(path: *const c_char) -> *const c_char {
     if boundary::guard(|| Ok(devices::is_node(unsafe { CStr::from_ptr(path) }))) != Ok(true) {
         return path;
     }
-    // A command written to /dev/full fails, where /dev/null would let it seem to succeed.
-    let has_full = nix::sys::stat::stat(c"/dev/full").is_ok();
-    if has_full { c"/dev/full".as_ptr() } else { c"/dev/null".as_ptr() }
+    devices::stand_in_node().as_ptr()
 }
 
 unsafe extern "C-unwind" fn open(path: *const c_char, flags: c_int, mode: libc::mode_t) -> c_int {
