@@ -26,6 +26,7 @@ mod process;
 mod procfs;
 mod require;
 mod sandbox;
+mod setting;
 mod wait;
 mod watch;
 
@@ -39,5 +40,6 @@ pub use pair::Pair;
 pub use process::{Output, Process};
 pub use require::{have, skip};
 pub use sandbox::Sandbox;
+pub use setting::Setting;
 pub use wait::{DEADLINE, wait_until};
 pub use watch::Watch;

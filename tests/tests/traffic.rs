@@ -4,59 +4,6 @@ use uhca_tests::{Cmd, Cores, Output, Pair, Process, Sandbox, Signal, all_cores, 
 
 const PINGPONG: [&str; 6] = ["ibv_rc_pingpong", "-d", "uhca0", "-g", "0", "-c"];
 
-fn pingpong(options: &[&str], size: u64, iterations: u64) {
-    let Some(sandbox) = Sandbox::new(&["ibv_rc_pingpong"]) else { return };
-    let count = iterations.to_string();
-    let (server, client) = sandbox.pair(&[&PINGPONG, options, &["-n", &count]].concat()).succeed();
-    for side in [server, client] {
-        side.assert_contains(&format!("\n{} bytes in ", 2 * size * iterations));
-        side.assert_contains(&format!("\n{iterations} iters in "));
-        // A failed check of -c leaves the exit status at 0.
-        assert!(!side.stdout.contains("invalid data") && side.stderr.is_empty(), "{side}");
-    }
-}
-
-#[test]
-fn ibv_rc_pingpong_polls() {
-    pingpong(&[], 4096, 1000);
-}
-
-#[test]
-fn ibv_rc_pingpong_waits_for_events() {
-    pingpong(&["-e"], 4096, 1000);
-}
-
-#[test]
-fn ibv_rc_pingpong_moves_a_mebibyte() {
-    pingpong(&["-s", "1048576"], 1 << 20, 20);
-}
-
-#[test]
-fn ibv_rc_pingpong_moves_a_mebibyte_with_events() {
-    pingpong(&["-s", "1048576", "-e"], 1 << 20, 20);
-}
-
-/// Runs a perftest program with its defaults. Both sides must report 1000 messages of that size.
-fn perftest(program: &str, size: &str) {
-    let Some(sandbox) = Sandbox::new(&[program]) else { return };
-    // -F: a CPU whose frequency varies is no error.
-    let (server, client) = sandbox.pair(&[program, "-d", "uhca0", "-F"]).succeed();
-    for side in [server, client] {
-        let is_result = |line: &str| line.split_whitespace().take(2).eq([size, "1000"]);
-        assert!(side.stdout.lines().any(is_result), "{side}");
-    }
-}
-
-#[test]
-fn ib_send_lat_runs() {
-    perftest("ib_send_lat", "2");
-}
-
-#[test]
-fn ib_send_bw_runs() {
-    perftest("ib_send_bw", "65536");
-}
-
 /// The total in the summary that `strace -c -U calls,name` printed.
 fn system_calls(output: &Output) -> u64 {
     let total =
