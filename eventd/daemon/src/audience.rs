@@ -15,54 +15,52 @@ use crate::watch::Watched;
 pub type Key = (ConnectionId, ContextId);
 pub type Queue = EventQueue<Watched<File>>;
 
-struct Member {
-    queue: Queue,
-    /// Whether it had read all earlier events when last looked at.
-    attentive: bool,
-}
-
 /// Most programs never read their events. Those that do are told first, so that a thousand others
 /// do not delay them.
 #[derive(Default)]
 pub struct Audience {
-    members: BTreeMap<Key, Member>,
+    /// Those that had read all earlier events when last looked at, and the others.
+    attentive: BTreeMap<Key, Queue>,
+    others: BTreeMap<Key, Queue>,
     /// Events dropped for contexts that have closed since.
     dropped: u64,
 }
 
 impl Audience {
     pub fn len(&self) -> usize {
-        self.members.len()
+        self.attentive.len() + self.others.len()
     }
 
     pub fn keys(&self) -> impl Iterator<Item = Key> {
-        self.members.keys().copied()
+        self.attentive.keys().chain(self.others.keys()).copied()
     }
 
     pub fn dropped(&self) -> u64 {
-        self.dropped + self.members.values().map(|member| member.queue.dropped()).sum::<u64>()
+        self.dropped
+            + self.attentive.values().chain(self.others.values()).map(Queue::dropped).sum::<u64>()
     }
 
     pub fn join(&mut self, key: Key, queue: Queue) {
-        self.members.insert(key, Member { queue, attentive: true });
+        self.attentive.insert(key, queue);
     }
 
     pub fn leave(&mut self, key: Key) {
-        let dropped = self.members.remove(&key).map_or(0, |member| member.queue.dropped());
+        let queue = self.attentive.remove(&key).or_else(|| self.others.remove(&key));
+        let dropped = queue.map_or(0, |queue| queue.dropped());
         if dropped > 0 {
             tracing::warn!("a context that did not read its events missed {dropped} of them");
         }
         self.dropped += dropped;
     }
 
-    pub fn absorb(&mut self, mut other: Self) {
-        self.members.append(&mut other.members);
+    pub fn absorb(&mut self, other: Self) {
+        self.others.extend(other.attentive.into_iter().chain(other.others));
     }
 
     /// A context's pipe has room again.
     pub fn flush(&mut self, key: Key) {
-        if let Some(member) = self.members.get_mut(&key) {
-            member.queue.flush();
+        if let Some(queue) = self.attentive.get_mut(&key).or_else(|| self.others.get_mut(&key)) {
+            queue.flush();
         }
     }
 
@@ -71,18 +69,23 @@ impl Audience {
         if count == 0 {
             return;
         }
-        for attentive in [true, false] {
-            for member in self.members.values_mut().filter(|member| member.attentive == attentive) {
-                kinds.clone().for_each(|kind| member.queue.push(kind, element));
+        let tell = |queue: &mut Queue| kinds.clone().for_each(|kind| queue.push(kind, element));
+        // The kernel wakes a reader on this CPU, in the belief that the writer is done.
+        for (told, queue) in (1usize..).zip(self.attentive.values_mut()) {
+            tell(queue);
+            if told.is_power_of_two() {
+                std::thread::yield_now();
             }
-            // The kernel wakes a reader on this CPU, in the belief that the writer is done.
-            std::thread::yield_now();
         }
-        if self.members.len() > 1 {
-            for member in self.members.values_mut() {
-                let unread = process::unread_bytes(member.queue.pipe().as_fd());
-                member.attentive = unread <= count * size_of::<EventRecord>();
-            }
+        self.others.values_mut().for_each(tell);
+        if self.len() > 1 {
+            let keeps_up = |queue: &Queue| {
+                process::unread_bytes(queue.pipe().as_fd()) <= count * size_of::<EventRecord>()
+            };
+            let all = std::mem::take(&mut self.attentive)
+                .into_iter()
+                .chain(std::mem::take(&mut self.others));
+            (self.attentive, self.others) = all.partition(|(_, queue)| keeps_up(queue));
         }
     }
 }

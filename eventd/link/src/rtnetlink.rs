@@ -87,11 +87,17 @@ impl Message<'_> {
         NetlinkBuffer::new(self.0.clone().into_inner()).payload()
     }
 
-    fn attribute(&self, header_len: usize, kind: u16) -> Option<&[u8]> {
-        let mut all = NlasIterator::new(self.payload().get(header_len..)?).map_while(Result::ok);
-        let found = all.find(|attribute| attribute.kind() == kind)?;
-        let len = found.length().into();
-        found.into_inner().get(4..len)
+    /// The attributes of these kinds, found in one pass: a link has some dozens.
+    fn attributes<const N: usize>(&self, header_len: usize, kinds: [u16; N]) -> [Option<&[u8]>; N] {
+        let mut found = [None; N];
+        let body = self.payload().get(header_len..).unwrap_or_default();
+        for attribute in NlasIterator::new(body).map_while(Result::ok) {
+            if let Some(index) = kinds.iter().position(|&kind| kind == attribute.kind()) {
+                let len = attribute.length().into();
+                found[index] = attribute.into_inner().get(4..len);
+            }
+        }
+        found
     }
 
     fn link(&self) -> Option<Netdev> {
@@ -100,23 +106,34 @@ impl Message<'_> {
         if header.interface_family != AddressFamily::Unspec {
             return None;
         }
-        let attribute = |kind| self.attribute(size_of::<libc::ifinfomsg>(), kind);
-        let name = attribute(libc::IFLA_IFNAME)?.split(|&byte| byte == 0).next()?;
-        let number = |kind| attribute(kind).and_then(|bytes| parse_u32(bytes).ok()).unwrap_or(0);
-        let lower_is_here = attribute(libc::IFLA_LINK_NETNSID).is_none();
+        let kinds = [
+            libc::IFLA_IFNAME,
+            libc::IFLA_ADDRESS,
+            libc::IFLA_MTU,
+            libc::IFLA_CARRIER_UP_COUNT,
+            libc::IFLA_CARRIER_DOWN_COUNT,
+            libc::IFLA_LINK,
+            libc::IFLA_LINK_NETNSID,
+            libc::IFLA_MASTER,
+        ];
+        let [name, mac, mtu, ups, downs, lower, lower_namespace, master] =
+            self.attributes(size_of::<libc::ifinfomsg>(), kinds);
+        let name = name?.split(|&byte| byte == 0).next()?;
+        let number =
+            |bytes: Option<&[u8]>| bytes.and_then(|bytes| parse_u32(bytes).ok()).unwrap_or(0);
         Some(Netdev {
             ifindex: header.index,
             name: String::from_utf8_lossy(name).into_owned(),
-            mac: attribute(libc::IFLA_ADDRESS).unwrap_or_default().to_vec(),
+            mac: mac.unwrap_or_default().to_vec(),
             // Wireless extensions send link messages with little but the name; they say nothing.
-            mtu: parse_u32(attribute(libc::IFLA_MTU)?).ok()?,
+            mtu: parse_u32(mtu?).ok()?,
             admin_up: header.flags.contains(LinkFlags::Up),
             lower_up: header.flags.contains(LinkFlags::LowerUp),
-            carrier_ups: number(libc::IFLA_CARRIER_UP_COUNT),
-            carrier_downs: number(libc::IFLA_CARRIER_DOWN_COUNT),
+            carrier_ups: number(ups),
+            carrier_downs: number(downs),
             is_loopback: header.flags.contains(LinkFlags::Loopback),
-            lower: if lower_is_here { number(libc::IFLA_LINK) } else { 0 },
-            master: number(libc::IFLA_MASTER),
+            lower: if lower_namespace.is_none() { number(lower) } else { 0 },
+            master: number(master),
             addresses: Vec::new(),
         })
     }
@@ -125,9 +142,8 @@ impl Message<'_> {
         const HEADER_LEN: usize = 8;
         let header = AddressHeader::parse(self.payload()).ok()?;
         // On a point-to-point link IFA_ADDRESS is the peer's.
-        let bytes = self
-            .attribute(HEADER_LEN, libc::IFA_LOCAL)
-            .or_else(|| self.attribute(HEADER_LEN, libc::IFA_ADDRESS))?;
+        let [local, address] = self.attributes(HEADER_LEN, [libc::IFA_LOCAL, libc::IFA_ADDRESS]);
+        let bytes = local.or(address)?;
         let ip = match header.family {
             AddressFamily::Inet => IpAddr::from(<[u8; 4]>::try_from(bytes).ok()?),
             AddressFamily::Inet6 => IpAddr::from(<[u8; 16]>::try_from(bytes).ok()?),
