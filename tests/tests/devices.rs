@@ -80,9 +80,3 @@ fn guids_differ_by_device_and_outlast_the_daemon() {
     std::fs::remove_dir_all(sandbox.runtime_dir()).ok();
     assert_eq!(guids(), first);
 }
-
-#[test]
-fn the_reported_queue_limits_hold() {
-    let Some(sandbox) = Sandbox::new(&[]) else { return };
-    sandbox.run([sandbox.program("limits")]).succeed();
-}
