@@ -31,6 +31,14 @@ impl Daemon {
                 self.refresh(device);
                 return Ok(AdminReply::Device(self.devices.get_mut(device)?.report()));
             }
+            AdminRequest::ReadCounters { device } => {
+                let ports = 1..=self.devices.get_mut(device)?.info.ports;
+                let totals = self.endpoints.totals(device);
+                return Ok(AdminReply::Counters(ports.map(|it| totals.of(device, it)).collect()));
+            }
+            AdminRequest::ListProcesses { from } => {
+                return Ok(AdminReply::Processes(self.processes(id, from)));
+            }
             AdminRequest::Stop => {
                 self.require_admin(id, "stop it")?;
                 self.stopping = true;

@@ -93,6 +93,11 @@ impl Notices {
         Self { channel, waiting: VecDeque::new() }
     }
 
+    /// Whether the client's socket is full.
+    pub fn is_backed_up(&self) -> bool {
+        !self.waiting.is_empty()
+    }
+
     pub fn send(&mut self, notice: Notice, fds: Vec<OwnedFd>) -> Result<()> {
         if self.waiting.len() >= MAX_NOTICES {
             let reason = format!("the peer has left over {MAX_NOTICES} notices unread; try later");

@@ -6,13 +6,16 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use nix::errno::Errno;
 use uhca_control::counters::CounterPage;
+use uhca_control::device::DeviceId;
 use uhca_control::directory::{Block, Directory, EndpointId};
 use uhca_ipc::shared::{Page, Rights};
 
 use crate::blocks::FreeBlocks;
 use crate::connection::ConnectionId;
+use crate::devices::Devices;
 use crate::groups::Groups;
 use crate::refusal::{Refusal, Result};
+use crate::totals::Totals;
 
 /// An endpoint is of no use without a block, so there need be no more endpoints than blocks.
 const MAX_ENDPOINTS: usize = Block::COUNT;
@@ -26,6 +29,8 @@ struct Endpoint {
 pub struct Endpoints {
     all: HashMap<EndpointId, Endpoint>,
     free: FreeBlocks,
+    /// What the endpoints that have ended had counted.
+    ended: Totals,
     pub groups: Groups,
     directory: Page,
     directory_fd: OwnedFd,
@@ -38,6 +43,7 @@ impl Endpoints {
         Ok(Self {
             all: HashMap::new(),
             free: FreeBlocks::new(),
+            ended: Totals::default(),
             groups: Groups::default(),
             directory,
             directory_fd,
@@ -85,9 +91,24 @@ impl Endpoints {
         Ok(block)
     }
 
+    /// What has been counted on a device since it was made.
+    pub fn totals(&self, device: DeviceId) -> Totals {
+        let mut totals = self.ended.clone();
+        for endpoint in self.all.values() {
+            totals.add(CounterPage(&endpoint.counters), |it| it == device);
+        }
+        totals
+    }
+
+    /// Drops the counts of devices that have been deleted.
+    pub fn forget_deleted(&mut self, devices: &Devices) {
+        self.ended.retain(|id| devices.iter().any(|device| device.info.id == id));
+    }
+
     /// Frees all that a connection had.
     pub fn release(&mut self, owner: ConnectionId) {
         for (id, endpoint) in self.all.extract_if(|_, endpoint| endpoint.owner == owner) {
+            self.ended.add(CounterPage(&endpoint.counters), |_| true);
             let ports = CounterPage(&endpoint.counters).rows();
             tracing::debug!("endpoint {:x} is gone; it used {} ports", id.0, ports.count());
             if self.groups.forget(id) {

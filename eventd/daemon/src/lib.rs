@@ -14,6 +14,7 @@ mod devices;
 mod endpoints;
 mod groups;
 mod identity;
+mod inspect;
 mod journal;
 mod process;
 mod refusal;
@@ -21,6 +22,7 @@ mod requests;
 mod runtime_dir;
 mod server;
 mod sysfs;
+mod totals;
 mod watch;
 
 pub use config::check_config;

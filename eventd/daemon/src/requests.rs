@@ -97,6 +97,11 @@ impl Daemon {
                 Reply::Done
             }
             Request::ListMembers { group } => Reply::Members(self.endpoints.groups.members(&group)),
+            Request::AskForInventory { connection } => {
+                let [socket] = exactly(fds)?;
+                self.ask_for_inventory(id, ConnectionId(connection), socket)?;
+                Reply::Done
+            }
             Request::Admin(request) => Reply::Admin(self.administer(id, request)?),
         };
         Ok((reply, None))

@@ -211,6 +211,7 @@ impl Daemon {
     /// Tells providers that what they remember about addresses may be out of date.
     pub(crate) fn publish_changes(&mut self) {
         if self.devices.take_changed() {
+            self.endpoints.forget_deleted(&self.devices);
             self.endpoints.directory().advance_generation();
         }
     }
@@ -260,6 +261,7 @@ impl Daemon {
         self.devices.release_holds(id);
         if connection.notices.is_some() {
             self.endpoints.release(id);
+            self.endpoints.forget_deleted(&self.devices);
         }
     }
 }

@@ -4,8 +4,9 @@
 
 use borsh::{BorshDeserialize, BorshSerialize};
 
-use crate::device::DeviceInfo;
+use crate::device::{DeviceId, DeviceInfo};
 use crate::event::EventKind;
+use crate::inventory::ProcessReport;
 
 #[derive(Debug, Clone, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
 pub enum AdminRequest {
@@ -33,6 +34,11 @@ pub enum AdminRequest {
     /// Asks for a [`Notice::Event`](crate::message::Notice::Event) of every event, on a connection
     /// that is attached. Gives [`AdminReply::Done`].
     Monitor,
+    /// Gives [`AdminReply::Counters`].
+    ReadCounters { device: DeviceId },
+    /// Gives [`AdminReply::Processes`]: the next few that the asker may see, from this connection
+    /// number on.
+    ListProcesses { from: u64 },
 }
 
 /// How long an on-demand daemon has to stay.
@@ -53,6 +59,9 @@ pub enum AdminReply {
         keep_connection: bool,
     },
     Device(DeviceReport),
+    /// For each port, every counter with its name.
+    Counters(Vec<Vec<(String, u64)>>),
+    Processes(Vec<ProcessReport>),
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, BorshSerialize, BorshDeserialize)]

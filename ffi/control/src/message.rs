@@ -64,6 +64,11 @@ pub enum Request {
         group: [u8; 16],
     },
     Admin(AdminRequest),
+    /// Carries a socket, which the daemon hands on in a [`Notice::Inventory`]. Gives
+    /// [`Reply::Done`].
+    AskForInventory {
+        connection: u64,
+    },
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
@@ -89,6 +94,8 @@ pub enum Notice {
     DeviceRemoved,
     /// For a monitor.
     Event(EventReport),
+    /// Carries a socket on which to send an [`Inventory`](crate::inventory::Inventory).
+    Inventory,
 }
 
 /// The other end of a link, as the daemon knows it.

@@ -103,6 +103,7 @@ impl Progress {
                     }
                     crate::verbs::context::end_channels_of_removed();
                 }
+                Ok((Notice::Inventory, fds)) => crate::verbs::inventory::answer(self.adapter, fds),
                 Ok((Notice::Event(_), _)) => {}
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return due,
                 Err(error) if error.raw_os_error() == Some(libc::EMFILE) => {

@@ -122,9 +122,14 @@ impl Context {
     }
 }
 
+/// The open contexts. Closing one waits while it is held here.
+pub fn all_open() -> Vec<Arc<Context>> {
+    OPEN.with(|open| open.values().cloned().collect())
+}
+
 /// Wakes, with EIO, whoever waits on a completion channel of a deleted device.
 pub fn end_channels_of_removed() {
-    let contexts: Vec<_> = OPEN.with(|open| open.values().cloned().collect());
+    let contexts = all_open();
     let removed =
         contexts.iter().filter(|it| !it.session.is_inherited() && it.check_present().is_err());
     for owned in removed.filter_map(|context| context.owned.get()) {
@@ -167,8 +172,15 @@ pub unsafe extern "C" fn free_context(raw: *mut ibv_context) {
         uncancellable(|| {
             // SAFETY: libibverbs passes a context that `open` made, for the last time.
             let key = unsafe { (*raw).cmd_fd };
+            let context = OPEN.with(|open| open.remove(&key));
+            // The progress thread may be looking at it, and its objects must end before this returns.
+            let is_held =
+                |it: &Arc<Context>| Arc::strong_count(it) > 1 && !it.session.is_inherited();
+            while context.as_ref().is_some_and(is_held) {
+                std::thread::sleep(std::time::Duration::from_micros(100));
+            }
             // The daemon lets go of the event pipe before its read end is closed.
-            drop(OPEN.with(|open| open.remove(&key)));
+            drop(context);
             // SAFETY: as above.
             unsafe { Libibverbs::get().free_context(raw) };
         });

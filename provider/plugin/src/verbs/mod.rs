@@ -5,6 +5,7 @@ pub mod channel;
 pub mod context;
 mod cq;
 mod cq_ex;
+pub mod inventory;
 mod mr;
 mod multicast;
 mod mw;

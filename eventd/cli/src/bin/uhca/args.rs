@@ -45,6 +45,24 @@ pub enum Command {
         #[arg(long, global = true)]
         json: bool,
     },
+    /// List QPs, CQs and MRs by process
+    #[command(alias = "res")]
+    Resource {
+        #[command(subcommand)]
+        command: Option<ResourceCommand>,
+        /// Print a JSON object
+        #[arg(long, global = true)]
+        json: bool,
+    },
+    /// Print each port's counters of packets, bytes, retries and errors
+    #[command(alias = "stat")]
+    Statistic {
+        #[command(subcommand)]
+        command: Option<StatisticCommand>,
+        /// Print a JSON array
+        #[arg(long, global = true)]
+        json: bool,
+    },
     /// Print each port and device event as it happens, with its cause
     Monitor {
         /// Print one JSON object a line
@@ -112,6 +130,26 @@ pub enum Setting {
         /// Such as 500ms or 2s; 0 for no wait
         #[arg(value_parser = words::duration)]
         duration: Duration,
+    },
+}
+
+#[derive(Subcommand)]
+pub enum ResourceCommand {
+    /// List all objects, or those of one kind, device, port or process
+    #[command(override_usage = "uhca resource show [qp|cq|mr] [link NAME[/PORT]] [pid PID]")]
+    Show {
+        /// A kind of object, then `link NAME[/PORT]` or `pid PID` or both
+        filter: Vec<String>,
+    },
+}
+
+#[derive(Subcommand)]
+pub enum StatisticCommand {
+    /// Print the counters of all ports, of one device or of one port
+    #[command(override_usage = "uhca statistic show [link NAME[/PORT]]")]
+    Show {
+        /// The word `link` and NAME[/PORT]
+        filter: Vec<String>,
     },
 }
 

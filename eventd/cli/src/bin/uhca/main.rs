@@ -5,12 +5,15 @@
 mod args;
 mod daemon;
 mod environment;
+mod filter;
 mod inject;
 mod install;
 mod link;
 mod monitor;
 mod output;
+mod resource;
 mod run;
+mod statistic;
 mod words;
 
 use std::process::ExitCode;
@@ -31,6 +34,8 @@ fn execute(command: Command) -> anyhow::Result<ExitCode> {
         Command::Run { selection, command } => run::run(&selection, &command)?,
         Command::Env { selection, json, plain } => environment::print(&selection, json, plain)?,
         Command::Link { command, json } => link::execute(command, json)?,
+        Command::Resource { command, json } => resource::execute(command, json)?,
+        Command::Statistic { command, json } => statistic::execute(command, json)?,
         Command::Monitor { json } => monitor::run(json)?,
         Command::Inject { command } => return inject::execute(command),
         Command::Stop => daemon::stop()?,

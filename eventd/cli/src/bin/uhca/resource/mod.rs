@@ -1,0 +1,133 @@
+//! `uhca resource`.
+
+mod objects;
+mod survey;
+
+use anyhow::Result;
+use serde::Serialize;
+use uhca_control::device::DeviceInfo;
+use uhca_control::inventory::{Inventory, ProcessReport};
+
+use self::objects::{Cq, Mr, Qp};
+use crate::args::ResourceCommand;
+use crate::filter::Filter;
+use crate::output;
+
+const USAGE: &str = "uhca resource show [qp|cq|mr] [link NAME[/PORT]] [pid PID]";
+const KINDS: [&str; 3] = ["qp", "cq", "mr"];
+
+// These are the JSON that docs/cli.md promises: add fields, but never change or remove one.
+
+#[derive(Default, Serialize)]
+struct Listing {
+    devices: Vec<Summary>,
+    processes: Vec<Process>,
+}
+
+#[derive(Serialize)]
+struct Summary {
+    name: String,
+    processes: usize,
+    qps: usize,
+    cqs: usize,
+    mrs: usize,
+}
+
+#[derive(Serialize)]
+struct Process {
+    pid: u32,
+    comm: String,
+    answered: bool,
+    devices: Vec<String>,
+    qps: Vec<Qp>,
+    cqs: Vec<Cq>,
+    mrs: Vec<Mr>,
+}
+
+pub fn execute(command: Option<ResourceCommand>, json: bool) -> Result<()> {
+    let words = command.map_or_else(Vec::new, |ResourceCommand::Show { filter }| filter);
+    let kind = words.first().map(String::as_str).filter(|word| KINDS.contains(word));
+    let mut listing = Listing::gather(&Filter::parse(&words[kind.iter().len()..], USAGE)?)?;
+    for process in &mut listing.processes {
+        let shown = |name| kind.is_none_or(|kind| kind == name);
+        process.qps.retain(|_| shown("qp"));
+        process.cqs.retain(|_| shown("cq"));
+        process.mrs.retain(|_| shown("mr"));
+    }
+    if json {
+        return output::json(&listing);
+    }
+    let summaries = listing.devices.iter().filter(|_| kind.is_none()).map(Summary::line);
+    let text: String = summaries.chain(listing.processes.iter().flat_map(Process::lines)).collect();
+    output::bytes(text.as_bytes())
+}
+
+impl Listing {
+    fn gather(filter: &Filter) -> Result<Self> {
+        let Some((mut daemon, devices)) = filter.devices()? else { return Ok(Self::default()) };
+        let answers = survey::survey(&mut daemon, |process| {
+            filter.pid.is_none_or(|pid| pid == process.pid)
+                && devices.iter().any(|device| process.devices.contains(&device.id))
+        })?;
+        let mut processes: Vec<_> = (answers.into_iter())
+            .map(|(report, inventory)| Process::new(report, inventory, &devices, filter))
+            .collect();
+        processes.sort_by_key(|process| process.pid);
+        let devices = devices.into_iter().map(|it| Summary::new(it.name, &processes)).collect();
+        Ok(Self { devices, processes })
+    }
+}
+
+impl Summary {
+    fn new(name: String, processes: &[Process]) -> Self {
+        let users = || processes.iter().filter(|process| process.devices.contains(&name));
+        Self {
+            processes: users().count(),
+            qps: users().flat_map(|it| &it.qps).filter(|qp| qp.device == name).count(),
+            cqs: users().flat_map(|it| &it.cqs).filter(|cq| cq.device == name).count(),
+            mrs: users().flat_map(|it| &it.mrs).filter(|mr| mr.device == name).count(),
+            name,
+        }
+    }
+
+    fn line(&self) -> String {
+        let Self { name, processes, qps, cqs, mrs } = self;
+        format!("dev {name} processes {processes} qp {qps} cq {cqs} mr {mrs}\n")
+    }
+}
+
+impl Process {
+    fn new(
+        report: ProcessReport,
+        inventory: Option<Inventory>,
+        devices: &[DeviceInfo],
+        filter: &Filter,
+    ) -> Self {
+        let open = || devices.iter().filter(|device| report.devices.contains(&device.id));
+        let answered = inventory.is_some();
+        let (mut qps, mut cqs, mut mrs) = (Vec::new(), Vec::new(), Vec::new());
+        for (id, objects) in inventory.unwrap_or_default().0 {
+            let Some(DeviceInfo { name, .. }) = open().find(|it| it.id == id) else { continue };
+            let on_port = objects.qps.into_iter().filter(|qp| filter.has_port(qp.port));
+            qps.extend(on_port.map(|qp| Qp::new(name, qp)));
+            cqs.extend(objects.cqs.into_iter().map(|cq| Cq::new(name, cq)));
+            mrs.extend(objects.mrs.into_iter().map(|mr| Mr::new(name, mr)));
+        }
+        qps.sort_by(|a, b| (&a.device, a.lqpn).cmp(&(&b.device, b.lqpn)));
+        cqs.sort_by(|a, b| (&a.device, a.cqn).cmp(&(&b.device, b.cqn)));
+        mrs.sort_by(|a, b| (&a.device, a.key).cmp(&(&b.device, b.key)));
+        let devices = open().map(|device| device.name.clone()).collect();
+        Self { pid: report.pid, comm: report.command, answered, devices, qps, cqs, mrs }
+    }
+
+    /// Each ends in the command's name, which may have blanks.
+    fn lines(&self) -> impl Iterator<Item = String> {
+        let owner = format!("pid {} comm {}", self.pid, self.comm.escape_debug());
+        let silent = self.devices.iter().filter(|_| !self.answered);
+        (silent.map(|device| format!("not-answering dev {device}")))
+            .chain(self.qps.iter().map(Qp::text))
+            .chain(self.cqs.iter().map(Cq::text))
+            .chain(self.mrs.iter().map(Mr::text))
+            .map(move |text| format!("{text} {owner}\n"))
+    }
+}

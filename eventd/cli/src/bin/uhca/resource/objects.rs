@@ -1,0 +1,122 @@
+//! QPs, CQs and MRs as they are printed.
+//!
+//! These are the JSON that docs/cli.md promises: add fields, but never change or remove one.
+
+use std::net::Ipv6Addr;
+
+use serde::Serialize;
+use uhca_control::inventory::{CqReport, MrReport, QpReport, QpType};
+
+/// In the order of `enum ibv_qp_state`.
+const STATES: [&str; 7] = ["RESET", "INIT", "RTR", "RTS", "SQD", "SQE", "ERR"];
+/// In the order of the bits of `enum ibv_access_flags`.
+const RIGHTS: [&str; 7] = [
+    "local_write",
+    "remote_write",
+    "remote_read",
+    "remote_atomic",
+    "mw_bind",
+    "zero_based",
+    "on_demand",
+];
+
+#[derive(Serialize)]
+pub struct Qp {
+    pub device: String,
+    port: Option<u8>,
+    pub lqpn: u32,
+    rqpn: Option<u32>,
+    rgid: Option<Ipv6Addr>,
+    r#type: &'static str,
+    state: &'static str,
+    rq_psn: u32,
+    sq_psn: u32,
+    pdn: u64,
+}
+
+impl Qp {
+    pub fn new(device: &str, report: QpReport) -> Self {
+        Self {
+            device: device.to_owned(),
+            port: report.port,
+            lqpn: report.number,
+            rqpn: report.peer.map(|(number, _)| number),
+            rgid: report.peer.map(|(_, gid)| gid.into()),
+            r#type: match report.kind {
+                QpType::Rc => "RC",
+                QpType::Uc => "UC",
+                QpType::Ud => "UD",
+            },
+            state: STATES.get(usize::from(report.state)).unwrap_or(&"UNKNOWN"),
+            rq_psn: report.rq_psn,
+            sq_psn: report.sq_psn,
+            pdn: report.pd,
+        }
+    }
+
+    pub fn text(&self) -> String {
+        let Self { device, lqpn, r#type: kind, state, rq_psn, sq_psn, pdn, .. } = self;
+        let port = self.port.map_or("-".into(), |port| port.to_string());
+        let peer = self.rqpn.zip(self.rgid);
+        let peer = peer.map_or(String::new(), |(number, gid)| format!(" rqpn {number} rgid {gid}"));
+        format!(
+            "qp link {device}/{port} lqpn {lqpn}{peer} type {kind} state {state} \
+             rq-psn {rq_psn} sq-psn {sq_psn} pdn {pdn}"
+        )
+    }
+}
+
+#[derive(Serialize)]
+pub struct Cq {
+    pub device: String,
+    pub cqn: u32,
+    cqe: u32,
+    waiting: u32,
+}
+
+impl Cq {
+    pub fn new(device: &str, CqReport { handle, size, waiting }: CqReport) -> Self {
+        Self { device: device.to_owned(), cqn: handle, cqe: size, waiting }
+    }
+
+    pub fn text(&self) -> String {
+        let Self { device, cqn, cqe, waiting } = self;
+        format!("cq dev {device} cqn {cqn} cqe {cqe} waiting {waiting}")
+    }
+}
+
+#[derive(Serialize)]
+pub struct Mr {
+    pub device: String,
+    pub key: u32,
+    // As text, since many JSON readers round a number beyond 53 bits.
+    address: String,
+    iova: String,
+    length: u64,
+    access: Vec<&'static str>,
+    pdn: u64,
+}
+
+impl Mr {
+    pub fn new(device: &str, report: MrReport) -> Self {
+        let rights = (0..).zip(RIGHTS).filter(|(bit, _)| report.access >> bit & 1 == 1u32);
+        Self {
+            device: device.to_owned(),
+            key: report.key,
+            address: format!("{:#x}", report.address),
+            iova: format!("{:#x}", report.iova),
+            length: report.length,
+            access: rights.map(|(_, name)| name).collect(),
+            pdn: report.pd,
+        }
+    }
+
+    pub fn text(&self) -> String {
+        let Self { device, key, address, iova, length, access, pdn } = self;
+        let access = if access.is_empty() { "-".into() } else { access.join(",") };
+        format!(
+            "mr dev {device} key {key:#x} address {address} iova {iova} length {length} \
+             access {access} pdn {pdn}"
+        )
+    }
+}

@@ -1,0 +1,98 @@
+//! Asks processes for their inventories.
+
+use std::fs::File;
+use std::io::{self, ErrorKind};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::FileExt;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use nix::errno::Errno;
+use nix::fcntl::{FcntlArg, fcntl};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use uhca_control::admin::{AdminReply, AdminRequest};
+use uhca_control::inventory::{Inventory, ProcessReport};
+use uhca_control::message::Request;
+use uhca_control::version;
+use uhca_ipc::channel::Channel;
+use uhca_ipc::client::Error;
+
+use crate::daemon::Daemon;
+
+/// How long a process may take to begin its answer, and then to finish it.
+const TO_BEGIN: Duration = Duration::from_secs(1);
+const TO_FINISH: Duration = Duration::from_secs(10);
+/// Room for millions of objects.
+const MAX_BYTES: u64 = 256 << 20;
+
+/// The processes that are `wanted`, each with its inventory if it answered.
+pub fn survey(
+    daemon: &mut Daemon,
+    wanted: impl Fn(&ProcessReport) -> bool,
+) -> Result<Vec<(ProcessReport, Option<Inventory>)>> {
+    let (mut found, mut from) = (Vec::new(), 0);
+    loop {
+        let page = list(daemon, from)?;
+        let Some(last) = page.last() else { return Ok(found) };
+        from = last.connection + 1;
+        // All are asked before any is waited for, so that the waits for stopped ones overlap.
+        let mut asked = Vec::new();
+        for process in page.into_iter().filter(&wanted) {
+            if process.attached {
+                asked.push((ask(daemon, &process)?, process));
+            } else {
+                found.push((process, Some(Inventory::default())));
+            }
+        }
+        let start = Instant::now();
+        for (socket, process) in asked {
+            let inventory = socket.and_then(|socket| receive(&socket, start).ok());
+            // One that has ended meanwhile is left out.
+            let is_same = |now: &ProcessReport| now.connection == process.connection;
+            if inventory.is_some() || list(daemon, process.connection)?.iter().any(is_same) {
+                found.push((process, inventory));
+            }
+        }
+    }
+}
+
+fn list(daemon: &mut Daemon, from: u64) -> Result<Vec<ProcessReport>, Error> {
+    match daemon.ask(AdminRequest::ListProcesses { from })? {
+        AdminReply::Processes(page) => Ok(page),
+        _ => Err(Error::Unexpected),
+    }
+}
+
+/// The socket on which the answer comes, unless the daemon cannot reach the process.
+fn ask(daemon: &mut Daemon, process: &ProcessReport) -> Result<Option<Channel>> {
+    let (near, far) = Channel::pair()?;
+    let request = Request::AskForInventory { connection: process.connection };
+    match daemon.client.call(&request, &[far.as_fd()]) {
+        Ok(_) => Ok(Some(near)),
+        Err(Error::Refused { errno, .. })
+            if matches!(Errno::from_raw(errno), Errno::ENOENT | Errno::EAGAIN) =>
+        {
+            Ok(None)
+        }
+        Err(error) => Err(error.into()),
+    }
+}
+
+fn receive(socket: &Channel, start: Instant) -> io::Result<Inventory> {
+    next_message(socket, start + TO_BEGIN)?;
+    let file = next_message(socket, start + TO_FINISH)?.pop().ok_or(ErrorKind::InvalidData)?;
+    // Only files in memory have seals. Reading any other kind could block.
+    fcntl(&file, FcntlArg::F_GET_SEALS)?;
+    let file = File::from(file);
+    let mut bytes = vec![0; file.metadata()?.len().min(MAX_BYTES) as usize];
+    file.read_exact_at(&mut bytes, 0)?;
+    Inventory::parse(&bytes)
+}
+
+fn next_message(socket: &Channel, deadline: Instant) -> io::Result<Vec<OwnedFd>> {
+    let left = PollTimeout::try_from(deadline.saturating_duration_since(Instant::now()));
+    poll(&mut [PollFd::new(socket.as_fd(), PollFlags::POLLIN)], left.map_err(io::Error::other)?)?;
+    let (stamp, fds) = socket.try_receive()?;
+    version::check(stamp).map_err(io::Error::other)?;
+    Ok(fds)
+}

@@ -1,0 +1,58 @@
+//! `uhca statistic`.
+
+use anyhow::{Result, ensure};
+use nix::errno::Errno;
+use serde::{Serialize, Serializer};
+use uhca_control::admin::{AdminReply, AdminRequest};
+use uhca_ipc::client::Error;
+
+use crate::args::StatisticCommand;
+use crate::filter::Filter;
+use crate::output;
+
+const USAGE: &str = "uhca statistic show [link NAME[/PORT]]";
+
+/// The JSON that docs/cli.md promises: add fields, but never change or remove one.
+#[derive(Serialize)]
+struct Port {
+    device: String,
+    port: u8,
+    #[serde(serialize_with = "as_object")]
+    counters: Vec<(String, u64)>,
+}
+
+fn as_object<S: Serializer>(pairs: &[(String, u64)], to: S) -> Result<S::Ok, S::Error> {
+    to.collect_map(pairs.iter().map(|(name, value)| (name, value)))
+}
+
+pub fn execute(command: Option<StatisticCommand>, json: bool) -> Result<()> {
+    let words = command.map_or_else(Vec::new, |StatisticCommand::Show { filter }| filter);
+    let filter = Filter::parse(&words, USAGE)?;
+    ensure!(filter.pid.is_none(), "counters are kept by port, not by process; write `{USAGE}`");
+    let ports = ports(&filter)?;
+    if json {
+        return output::json(&ports);
+    }
+    let lines = ports.iter().map(|Port { device, port, counters }| {
+        let pairs: Vec<_> = counters.iter().map(|(name, sum)| format!("{name} {sum}")).collect();
+        format!("link {device}/{port} {}\n", pairs.join(" "))
+    });
+    output::bytes(lines.collect::<String>().as_bytes())
+}
+
+fn ports(filter: &Filter) -> Result<Vec<Port>> {
+    let Some((mut daemon, devices)) = filter.devices()? else { return Ok(Vec::new()) };
+    let mut ports = Vec::new();
+    for device in devices {
+        let rows = match daemon.ask(AdminRequest::ReadCounters { device: device.id }) {
+            Ok(AdminReply::Counters(rows)) => rows,
+            // It was deleted meanwhile.
+            Err(Error::Refused { errno, .. }) if errno == Errno::ENODEV as i32 => continue,
+            other => return Err(other.err().unwrap_or(Error::Unexpected).into()),
+        };
+        for (port, counters) in (1..).zip(rows).filter(|(port, _)| filter.has_port(Some(*port))) {
+            ports.push(Port { device: device.name.clone(), port, counters });
+        }
+    }
+    Ok(ports)
+}

@@ -1,0 +1,62 @@
+//! Sums of endpoints' counters.
+
+use std::collections::BTreeMap;
+
+use uhca_control::counters::{Counter, CounterPage};
+use uhca_control::device::DeviceId;
+
+type Sums = [u64; Counter::ALL.len()];
+
+/// Every counter of each port. Sums saturate, since a page can hold any number.
+#[derive(Clone, Default)]
+pub struct Totals(BTreeMap<(DeviceId, u8), Sums>);
+
+impl Totals {
+    /// Adds the page's rows of the devices that are `wanted`.
+    pub fn add(&mut self, page: CounterPage, wanted: impl Fn(DeviceId) -> bool) {
+        for (device, port, row) in page.rows().filter(|(device, ..)| wanted(*device)) {
+            let sums = self.0.entry((device, port)).or_insert([0; Counter::ALL.len()]);
+            for (sum, &counter) in sums.iter_mut().zip(Counter::ALL) {
+                *sum = sum.saturating_add(row.get(counter));
+            }
+        }
+    }
+
+    pub fn retain(&mut self, wanted: impl Fn(DeviceId) -> bool) {
+        self.0.retain(|(device, _), _| wanted(*device));
+    }
+
+    /// A port's counters, each with its name.
+    pub fn of(&self, device: DeviceId, port: u8) -> Vec<(String, u64)> {
+        let sums = self.0.get(&(device, port)).unwrap_or(&[0; Counter::ALL.len()]);
+        Counter::ALL.iter().zip(sums).map(|(counter, sum)| (counter.name().into(), *sum)).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::AtomicU64;
+
+    use super::*;
+
+    #[test]
+    fn sums_saturate_stay_with_their_port_and_go_with_their_device() {
+        let words: Vec<_> = (0..CounterPage::WORDS).map(|_| AtomicU64::new(0)).collect();
+        let page = CounterPage(&words);
+        for (row, (device, port, amount)) in
+            [(1, 1, u64::MAX - 1), (1, 2, 3), (2, 1, 5)].into_iter().enumerate()
+        {
+            page.row(row).label(DeviceId(device), port);
+            page.row(row).add(Counter::ALL[0], amount);
+        }
+        let first = |totals: &Totals| {
+            [(1, 1), (1, 2), (2, 1)].map(|(device, port)| totals.of(DeviceId(device), port)[0].1)
+        };
+        let mut totals = Totals::default();
+        totals.add(page, |_| true);
+        totals.add(page, |device| device == DeviceId(1));
+        assert_eq!(first(&totals), [u64::MAX, 6, 5]);
+        totals.retain(|device| device == DeviceId(2));
+        assert_eq!(first(&totals), [0, 0, 5]);
+    }
+}

@@ -1,0 +1,100 @@
+//! The progress thread's answer to `uhca resource`. Nothing is recorded for it beforehand.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+
+use nix::sys::memfd::{MFdFlags, memfd_create};
+use uhca_control::inventory::{CqReport, Inventory, MrReport, Objects, QpReport, QpType};
+use uhca_control::version;
+use uhca_engine::qp::{Qp, State};
+use uhca_ipc::channel::Channel;
+use uhca_wire::Service;
+
+use super::context;
+use super::owned::{KeyKind, Owned};
+use crate::datapath::Adapter;
+use crate::fork::lock;
+
+/// A shard's lock is given up after so many QPs, so that the program's threads get their turn.
+const QPS_AT_ONCE: usize = 1024;
+
+/// Answers on the socket that came with the notice, without waiting for the reader.
+pub fn answer(adapter: &Adapter, sockets: Vec<OwnedFd>) {
+    let Some(socket) = sockets.into_iter().next() else { return };
+    if let Err(error) = send(adapter, &socket.into()) {
+        log::info!("cannot answer `uhca resource`: {error}");
+    }
+}
+
+fn send(adapter: &Adapter, asker: &Channel) -> io::Result<()> {
+    // A process that was stopped may find many questions whose askers have left. This fails for
+    // those, before any work is done.
+    asker.try_send(&version::STAMP, &[])?;
+    let contexts = context::all_open().into_iter().filter_map(|context| {
+        let owned = context.owned().ok().filter(|it| std::ptr::eq(it.adapter, adapter))?;
+        Some((context.device.id, Objects { qps: qps(owned), cqs: cqs(owned), mrs: mrs(owned) }))
+    });
+    let inventory = Inventory(contexts.collect());
+    let file = File::from(memfd_create("uhca-inventory", MFdFlags::MFD_CLOEXEC)?);
+    inventory.write_to(&file)?;
+    asker.try_send(&version::STAMP, &[file.as_fd()])
+}
+
+fn qps(owned: &Owned) -> Vec<QpReport> {
+    let all: Vec<_> = lock(&owned.qps).iter().map(|(qp, shard)| (*qp, shard.bit())).collect();
+    let mut reports = Vec::with_capacity(all.len());
+    for shard in owned.adapter.shards() {
+        let here: Vec<_> = all.iter().filter(|(_, bit)| *bit == shard.bit()).collect();
+        for chunk in here.chunks(QPS_AT_ONCE) {
+            let _ = shard.with(|endpoint| {
+                let found = chunk.iter().filter_map(|(number, _)| endpoint.engine.qp(*number).ok());
+                reports.extend(found.map(describe));
+            });
+        }
+    }
+    reports
+}
+
+fn describe(qp: &Qp) -> QpReport {
+    let (now, setup) = (qp.attributes(), qp.setup());
+    // A QP can reach ERR without ever having had a peer, and no peer has the number 0.
+    let connected = setup.service != Service::Ud && now.destination.get() != 0;
+    QpReport {
+        number: qp.number().get(),
+        kind: match setup.service {
+            Service::Rc => QpType::Rc,
+            Service::Uc => QpType::Uc,
+            Service::Ud => QpType::Ud,
+        },
+        state: now.state as u8,
+        port: (now.state != State::Reset).then(|| qp.port().number()),
+        peer: connected.then(|| (now.destination.get(), now.path.dgid.0)),
+        sq_psn: now.sq_psn.get(),
+        rq_psn: now.rq_psn.get(),
+        pd: setup.domain.number(),
+    }
+}
+
+fn cqs(owned: &Owned) -> Vec<CqReport> {
+    let cqs = lock(&owned.cqs);
+    cqs.iter()
+        .map(|(&handle, cq)| CqReport { handle, size: cq.capacity(), waiting: cq.len() as u32 })
+        .collect()
+}
+
+fn mrs(owned: &Owned) -> Vec<MrReport> {
+    let keys = lock(&owned.keys).clone();
+    let regions = keys.into_iter().filter(|(_, kind)| *kind == KeyKind::Region);
+    let reports = regions.filter_map(|(key, _)| {
+        owned.adapter.keys.region(key).map(|region| MrReport {
+            key,
+            address: region.memory.address() as u64,
+            iova: region.iova,
+            length: region.memory.len() as u64,
+            access: region.access.bits(),
+            pd: region.domain.number(),
+        })
+    });
+    reports.collect()
+}
