@@ -39,6 +39,9 @@ impl Daemon {
             AdminRequest::ListProcesses { from } => {
                 return Ok(AdminReply::Processes(self.processes(id, from)));
             }
+            AdminRequest::CheckUdpPort { name } => {
+                self.check_udp_port(self.devices.find(&name)?)?
+            }
             AdminRequest::Stop => {
                 self.require_admin(id, "stop it")?;
                 self.stopping = true;

@@ -5,7 +5,7 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use nix::errno::Errno;
-use uhca_control::counters::CounterPage;
+use uhca_control::counters::{Counter, CounterPage};
 use uhca_control::device::DeviceId;
 use uhca_control::directory::{Block, Directory, EndpointId};
 use uhca_ipc::shared::{Page, Rights};
@@ -74,6 +74,15 @@ impl Endpoints {
 
     pub fn owner(&self, id: EndpointId) -> Option<ConnectionId> {
         self.all.get(&id).map(|endpoint| endpoint.owner)
+    }
+
+    pub fn blocks(&self, id: EndpointId) -> &[Block] {
+        self.all.get(&id).map_or(&[], |endpoint| &endpoint.blocks)
+    }
+
+    /// Counts a packet that reached no endpoint.
+    pub fn count(&mut self, device: DeviceId, port: u8, counter: Counter) {
+        self.ended.count(device, port, counter);
     }
 
     pub fn check_owner(&self, asker: ConnectionId, id: EndpointId) -> Result<()> {

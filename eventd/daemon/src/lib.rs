@@ -24,6 +24,7 @@ mod server;
 mod sysfs;
 mod totals;
 mod watch;
+mod wire;
 
 pub use config::check_config;
 pub use runtime_dir::{AlreadyRunning, running_pid};

@@ -87,7 +87,9 @@ impl Daemon {
                 Reply::Done
             }
             Request::AllocateBlock { endpoint } => {
-                Reply::Block(self.endpoints.allocate_block(id, endpoint)?)
+                let block = self.endpoints.allocate_block(id, endpoint)?;
+                self.steer();
+                Reply::Block(block)
             }
             Request::Link { from, to } => Reply::Peer(self.link(id, from, to, exactly(fds)?)?),
             Request::SetMembership { endpoint, group, member } => {
@@ -100,6 +102,17 @@ impl Daemon {
             Request::AskForInventory { connection } => {
                 let [socket] = exactly(fds)?;
                 self.ask_for_inventory(id, ConnectionId(connection), socket)?;
+                Reply::Done
+            }
+            Request::Locate { gid } => {
+                let mut ports = self.devices.iter().flat_map(|device| device.ports());
+                Reply::Local(ports.any(|port| port.gids().any(|(_, own)| own == gid)))
+            }
+            Request::Listen { endpoint, what } => {
+                return Ok((Reply::Done, Some(self.listen(id, endpoint, what)?)));
+            }
+            Request::ForceWire => {
+                self.force_wire(id, true);
                 Reply::Done
             }
             Request::Admin(request) => Reply::Admin(self.administer(id, request)?),

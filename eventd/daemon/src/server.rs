@@ -26,6 +26,7 @@ use crate::endpoints::Endpoints;
 use crate::runtime_dir::{AlreadyRunning, RuntimeDir};
 use crate::sysfs::Sysfs;
 use crate::watch::{Wake, Watched, Watcher};
+use crate::wire::{self, Wire};
 
 /// How long an on-demand daemon stays idle, so that a script's commands share one.
 const LINGER: Duration = Duration::from_secs(2);
@@ -57,6 +58,7 @@ pub struct Daemon {
     pub(crate) leases: HashMap<ConnectionId, Watched<OwnedFd>>,
     pub(crate) devices: Devices,
     pub(crate) endpoints: Endpoints,
+    pub(crate) wire: Wire,
     pub(crate) stays_when_idle: bool,
     pub(crate) stopping: bool,
 }
@@ -80,6 +82,9 @@ impl Daemon {
         let mut config = config.map(ConfigFile::new);
         // Read first, so that a bad file leaves no runtime directory behind.
         let contents = config.as_ref().map(ConfigFile::read).transpose()?;
+
+        let endpoints = Endpoints::new()?;
+        endpoints.directory().set_udp_port(wire::udp_port_from_environment()?);
 
         let unusable = |error| {
             anyhow::anyhow!(
@@ -112,7 +117,8 @@ impl Daemon {
             connections: HashMap::new(),
             leases: HashMap::new(),
             devices,
-            endpoints: Endpoints::new()?,
+            endpoints,
+            wire: Wire::default(),
             watcher,
             stays_when_idle: mode != Mode::OnDemand,
             stopping: false,
@@ -165,6 +171,7 @@ impl Daemon {
             Wake::Signal => self.take_signals(),
             Wake::Netlink | Wake::BarrierPassed => self.follow_links(),
             Wake::Listener => self.accept(),
+            Wake::Strays(place) => self.take_strays(place),
             Wake::Request(id) => {
                 if let Err(error) = self.serve(id) {
                     tracing::debug!("connection {} ends: {error}", id.0);
@@ -213,6 +220,7 @@ impl Daemon {
         if self.devices.take_changed() {
             self.endpoints.forget_deleted(&self.devices);
             self.endpoints.directory().advance_generation();
+            self.follow_netdevs();
         }
     }
 
@@ -259,8 +267,10 @@ impl Daemon {
             self.devices.close_context(device, (id, context));
         }
         self.devices.release_holds(id);
+        self.force_wire(id, false);
         if connection.notices.is_some() {
             self.endpoints.release(id);
+            self.steer();
             self.endpoints.forget_deleted(&self.devices);
         }
     }

@@ -22,6 +22,12 @@ impl Totals {
         }
     }
 
+    pub fn count(&mut self, device: DeviceId, port: u8, counter: Counter) {
+        let sum =
+            &mut self.0.entry((device, port)).or_insert([0; Counter::ALL.len()])[counter as usize];
+        *sum = sum.saturating_add(1);
+    }
+
     pub fn retain(&mut self, wanted: impl Fn(DeviceId) -> bool) {
         self.0.retain(|(device, _), _| wanted(*device));
     }

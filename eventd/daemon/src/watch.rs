@@ -13,6 +13,7 @@ use uhca_control::device::DeviceId;
 use uhca_control::message::ContextId;
 
 use crate::connection::ConnectionId;
+use crate::wire::Place;
 
 /// What it means when a file descriptor is ready.
 #[derive(Debug, Clone, Copy)]
@@ -21,6 +22,7 @@ pub enum Wake {
     Netlink,
     BarrierPassed,
     Listener,
+    Strays(Place),
     Request(ConnectionId),
     ClientDied(ConnectionId),
     LeaseEnded(ConnectionId),

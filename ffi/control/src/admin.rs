@@ -19,6 +19,8 @@ pub enum AdminRequest {
     AddDevice { name: String, netdevs: Vec<String> },
     /// Gives [`AdminReply::Done`].
     DeleteDevice { name: String },
+    /// Gives [`AdminReply::Done`] if the device can have its UDP port.
+    CheckUdpPort { name: String },
     /// Gives [`AdminReply::Device`].
     DescribeDevice { name: String },
     /// Holds a port down, or lets it follow its link again. Gives [`AdminReply::Done`].

@@ -57,6 +57,7 @@ counters! {
     DroppedBadPkey = "dropped_bad_pkey",
     DroppedBadQkey = "dropped_bad_qkey",
     DroppedMalformed = "dropped_malformed",
+    DroppedBadIcrc = "dropped_bad_icrc",
 }
 
 const ROW_WORDS: usize = 64;

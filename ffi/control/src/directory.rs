@@ -34,6 +34,8 @@ impl Block {
 }
 
 const GENERATION: usize = 1;
+const UDP_PORT: usize = 2;
+const WIRE_FORCED: usize = 3;
 const OWNERS: usize = 8;
 
 /// A view of the directory. The daemon writes it and providers map it read-only.
@@ -57,6 +59,24 @@ impl Directory<'_> {
     #[inline]
     pub fn generation(self) -> u64 {
         self.0[GENERATION].load(Ordering::Acquire)
+    }
+
+    /// The port that RoCE packets go to and come to. It is set before any provider looks.
+    pub fn udp_port(self) -> u16 {
+        self.0[UDP_PORT].load(Ordering::Relaxed) as u16
+    }
+
+    pub fn set_udp_port(self, port: u16) {
+        self.0[UDP_PORT].store(port.into(), Ordering::Relaxed);
+    }
+
+    /// Whether some process reaches its local peers by RoCE.
+    pub fn is_wire_forced(self) -> bool {
+        self.0[WIRE_FORCED].load(Ordering::Acquire) != 0
+    }
+
+    pub fn set_wire_forced(self, forced: bool) {
+        self.0[WIRE_FORCED].store(forced.into(), Ordering::Release);
     }
 
     pub fn advance_generation(self) {

@@ -63,6 +63,18 @@ pub enum Request {
     ListMembers {
         group: [u8; 16],
     },
+    /// Gives [`Reply::Local`]: whether a port of this daemon has the GID. That holds until the
+    /// directory's generation changes.
+    Locate {
+        gid: [u8; 16],
+    },
+    /// Gives [`Reply::Done`] with a UDP socket that gets the endpoint's RoCE packets.
+    Listen {
+        endpoint: EndpointId,
+        what: Listen,
+    },
+    /// Says that the connection reaches local peers by RoCE too. Gives [`Reply::Done`].
+    ForceWire,
     Admin(AdminRequest),
     /// Carries a socket, which the daemon hands on in a [`Notice::Inventory`]. Gives
     /// [`Reply::Done`].
@@ -83,6 +95,7 @@ pub enum Reply {
     Block(Block),
     Peer(Peer),
     Members(Vec<EndpointId>),
+    Local(bool),
     Admin(AdminReply),
 }
 
@@ -92,6 +105,8 @@ pub enum Notice {
     Link { from: Peer, to: EndpointId },
     /// A device on which the connection has a context was deleted.
     DeviceRemoved,
+    /// A netdev has come or gone, or the wire is now forced: other sockets may be needed.
+    ListenAgain,
     /// For a monitor.
     Event(EventReport),
     /// Carries a socket on which to send an [`Inventory`](crate::inventory::Inventory).
@@ -104,4 +119,14 @@ pub struct Peer {
     pub endpoint: EndpointId,
     /// Whether both ends run as one user.
     pub same_user: bool,
+}
+
+/// The packets that one UDP socket gets.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, BorshSerialize, BorshDeserialize)]
+pub struct Listen {
+    pub device: DeviceId,
+    pub port: u8,
+    pub ipv6: bool,
+    /// A multicast group's, or else those to the endpoint's QP numbers.
+    pub group: Option<[u8; 16]>,
 }

@@ -18,6 +18,12 @@ pub const RUNTIME_DIR_VAR: &str = "UHCA_RUNTIME_DIR";
 pub const DAEMON_DIR_VAR: &str = "UHCA_DAEMON_DIR";
 /// The devices that a program sees, in order, with commas between them. Unset, it sees all.
 pub const DEVICES_VAR: &str = "UHCA_DEVICES";
+/// Set to 1, a program reaches local peers by RoCE v2 too.
+pub const WIRE_VAR: &str = "UHCA_WIRE";
+/// Set to 0, a program does without UDP segmentation and receive offload.
+pub const OFFLOAD_VAR: &str = "UHCA_OFFLOAD";
+/// The UDP port of a daemon that is started with it.
+pub const UDP_PORT_VAR: &str = "UHCA_UDP_PORT";
 
 /// The control socket's name in the runtime directory.
 pub const SOCKET: &str = "control";

@@ -193,6 +193,36 @@ impl Header {
             ..*self
         }
     }
+
+    /// The inverse of [`Self::part`]: this run of `count` packets with `next` added, if that is
+    /// the packet that follows it in the same message.
+    #[inline]
+    pub fn joined(&self, count: u32, next: &Self) -> Option<Self> {
+        let (before, after) = (self.operation.position(), next.operation.position());
+        let follows = !before.last
+            && !after.first
+            && (next.psn, next.destination, next.service, next.pkey)
+                == (self.psn + count, self.destination, self.service, self.pkey);
+        let position = Position { first: before.first, last: after.last };
+        let operation = match (self.operation, next.operation) {
+            (Operation::Send { .. }, Operation::Send { extra, .. }) => {
+                Operation::Send { position, extra }
+            }
+            (Operation::Write { reth, .. }, Operation::Write { last, immediate, .. }) => {
+                Operation::Write { reth, last, immediate }
+            }
+            (Operation::ReadResponse { .. }, Operation::ReadResponse { aeth, .. }) => {
+                Operation::ReadResponse { position, aeth }
+            }
+            _ => return None,
+        };
+        follows.then_some(Self {
+            operation,
+            psn: self.psn,
+            ack_request: self.ack_request || next.ack_request,
+            ..*next
+        })
+    }
 }
 
 #[cfg(test)]

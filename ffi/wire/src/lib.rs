@@ -7,6 +7,7 @@ mod codec;
 mod header;
 pub mod ip;
 mod numbers;
+pub mod roce;
 
 pub use address::{Gid, Path};
 pub use codec::{MAX_HEADER, Malformed, Parsed, padding};

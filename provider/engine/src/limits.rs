@@ -1,5 +1,6 @@
 //! The limits that a device reports and enforces. Counts are for one process.
 
+/// For each context.
 pub const MAX_QP: u32 = 1 << 18;
 pub const MAX_QP_WR: u32 = 1 << 20;
 pub const MAX_SGE: u32 = 32;

@@ -6,8 +6,10 @@ mod backend;
 pub mod memory;
 mod poller;
 mod port;
+pub mod roce;
 pub mod shm;
 pub mod sim;
+pub mod switch;
 
 pub use backend::{Arrival, Backend, Profile, Refusal, Route};
 pub use memory::{Fault, Memory, Pieces};

@@ -26,8 +26,18 @@ impl Poller {
 
     /// Reports `fd` for as long as it is readable.
     pub fn watch(&self, fd: impl AsFd, token: u32) -> io::Result<()> {
-        let data = u64::from(self.owner) << 32 | u64::from(token);
-        Ok(self.epoll.add(fd, EpollEvent::new(EpollFlags::EPOLLIN, data))?)
+        Ok(self.epoll.add(fd, self.event(EpollFlags::EPOLLIN, token))?)
+    }
+
+    /// Reports `fd` once, when it is writable.
+    pub fn watch_for_room(&self, fd: impl AsFd, token: u32) {
+        let mut event = self.event(EpollFlags::EPOLLOUT | EpollFlags::EPOLLONESHOT, token);
+        // Failing that, the sender's timer tries again.
+        let _ = self.epoll.modify(&fd, &mut event).or_else(|_| self.epoll.add(&fd, event));
+    }
+
+    fn event(&self, flags: EpollFlags, token: u32) -> EpollEvent {
+        EpollEvent::new(flags, u64::from(self.owner) << 32 | u64::from(token))
     }
 
     /// Closing `fd` would not do: a forked child may hold it too.

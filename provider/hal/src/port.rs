@@ -44,6 +44,17 @@ impl Port {
         self.page().is_active(self.number)
     }
 
+    /// The index of the port's netdev, or 0 while it has none.
+    #[inline]
+    pub fn ifindex(&self) -> u32 {
+        self.page().ifindex(self.number)
+    }
+
+    /// Whether the netdev is lo, which is the first in every network namespace.
+    pub fn is_loopback(&self) -> bool {
+        self.ifindex() == 1
+    }
+
     pub fn has_gid(&self, gid: &Gid) -> bool {
         self.page().has_gid(self.number, &gid.0)
     }

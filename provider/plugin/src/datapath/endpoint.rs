@@ -1,8 +1,7 @@
 //! What a shard's lock guards: an engine, its back end, and its standing with the daemon.
 
 use std::hash::{BuildHasher, RandomState};
-use std::io;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,17 +10,22 @@ use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFl
 use uhca_control::counters::CounterPage;
 use uhca_control::device::DeviceId;
 use uhca_control::directory::EndpointId;
-use uhca_control::message::{Peer, Reply, Request};
+use uhca_control::message::{Reply, Request};
 use uhca_engine::Engine;
-use uhca_hal::shm::{Broker, Shm};
+use uhca_hal::roce::{Roce, Settings};
+use uhca_hal::shm::Shm;
+use uhca_hal::switch::Switch;
 use uhca_hal::{Backend, Poller, Port};
 use uhca_ipc::client::Error;
+use uhca_ipc::location::OFFLOAD_VAR;
 use uhca_ipc::shared::{Page, Rights};
-use uhca_wire::{Gid, Operation, Qpn};
+use uhca_wire::{Gid, Operation, Path, Qpn};
 
 use super::Adapter;
+use super::daemon::Daemon;
+use super::listening::{Listening, Need, socket_for};
 use super::numbers::Numbers;
-use crate::session::{self, Session};
+use crate::session;
 use crate::verbs::object::refuse;
 
 /// The token of the timer, which no back end uses.
@@ -32,27 +36,9 @@ pub(super) fn random() -> u64 {
     RandomState::new().hash_one((std::process::id(), super::now()))
 }
 
-/// An endpoint's line to the daemon.
-#[derive(Clone)]
-struct Daemon {
-    session: Arc<Session>,
-    endpoint: EndpointId,
-}
-
-impl Broker for Daemon {
-    fn offer(&self, to: EndpointId, link: [BorrowedFd; 2]) -> io::Result<Peer> {
-        match self.session.call(&Request::Link { from: self.endpoint, to }, &link) {
-            Ok((Reply::Peer(peer), _)) => Ok(peer),
-            other => Err(io::Error::other(other.err().unwrap_or(Error::Unexpected))),
-        }
-    }
-
-    fn members(&self, group: Gid) -> io::Result<Vec<EndpointId>> {
-        match self.session.call(&Request::ListMembers { group: group.0 }, &[]) {
-            Ok((Reply::Members(members), _)) => Ok(members),
-            other => Err(io::Error::other(other.err().unwrap_or(Error::Unexpected))),
-        }
-    }
+/// Anyone on a real network may send a datagram. On lo there are only local peers.
+fn datagram_need(port: &Port) -> Need {
+    if port.is_loopback() { Need::IfForced } else { Need::Wanted }
 }
 
 /// What one round of receiving came upon.
@@ -65,7 +51,8 @@ pub struct Activity {
 
 pub struct Endpoint {
     pub engine: Engine,
-    pub(super) backend: Shm,
+    pub(super) backend: Switch,
+    listening: Listening,
     daemon: Daemon,
     numbers: Numbers,
     counters: Arc<Page>,
@@ -81,16 +68,27 @@ impl Endpoint {
             ClockId::CLOCK_MONOTONIC,
             TimerFlags::TFD_CLOEXEC | TimerFlags::TFD_NONBLOCK,
         )?;
-        let daemon =
-            Daemon { session: adapter.session.clone(), endpoint: EndpointId(random() | 1) };
+        let daemon = Daemon {
+            session: adapter.session.clone(),
+            directory: adapter.directory.clone(),
+            endpoint: EndpointId(random() | 1),
+        };
         let (counters, fd) = Page::create("uhca-counters", CounterPage::WORDS, Rights::Read)?;
         daemon.session.call(&Request::AddEndpoint { endpoint: daemon.endpoint }, &[fd.as_fd()])?;
         poller.watch(&timer, TIMER)?;
-        let mut backend = Shm::new(adapter.directory.clone(), Box::new(daemon.clone()), poller);
+        let settings = Settings {
+            udp_port: daemon.directory().udp_port(),
+            loops_multicast: adapter.prefers_wire,
+            offloads: std::env::var_os(OFFLOAD_VAR).is_none_or(|value| value != "0"),
+        };
+        let roce = Roce::new(settings, poller.clone());
+        let shm = Shm::new(adapter.directory.clone(), Box::new(daemon.clone()), poller);
+        let mut backend = Switch::new(shm, roce, daemon.clone().locator(), adapter.prefers_wire);
         backend.arm(true);
         Ok(Self {
             engine: Engine::new(adapter.keys.clone(), Arc::new(super::now)),
             backend,
+            listening: Listening::default(),
             daemon,
             numbers: Numbers::default(),
             counters: Arc::new(counters),
@@ -123,7 +121,7 @@ impl Endpoint {
     }
 
     pub fn take_number(&mut self) -> Result<Qpn, Errno> {
-        let Daemon { session, endpoint } = &self.daemon;
+        let Daemon { session, endpoint, .. } = &self.daemon;
         let more = || match session.call(&Request::AllocateBlock { endpoint: *endpoint }, &[])?.0 {
             Reply::Block(block) => Ok(block),
             _ => Err(Error::Unexpected),
@@ -135,19 +133,46 @@ impl Endpoint {
         self.numbers.give_back(number);
     }
 
-    pub fn attach(&mut self, qp: Qpn, group: Gid) -> Result<(), Errno> {
+    /// Makes sure that a QP on `port` can hear its peer at the end of `path`, or any peer.
+    pub fn listen(
+        &mut self,
+        device: DeviceId,
+        port: &Port,
+        path: Option<&Path>,
+    ) -> Result<(), Errno> {
+        let (families, need): (&[bool], _) = match path {
+            Some(path) if self.backend.uses_wire(port, path) => {
+                (&[path.sgid.ip().is_ipv6()], Need::Required)
+            }
+            Some(path) => (&[path.sgid.ip().is_ipv6()], Need::IfForced),
+            None => (&[false, true], datagram_need(port)),
+        };
+        families.iter().try_for_each(|&ipv6| {
+            let what = socket_for(device, port, ipv6, None);
+            self.listening.ask(what, port, need, &self.daemon, &mut self.backend.roce)
+        })
+    }
+
+    pub(super) fn listen_again(&mut self) {
+        self.listening.renew(&self.daemon, &mut self.backend.roce);
+    }
+
+    pub fn attach(&mut self, device: DeviceId, qp: Qpn, group: Gid) -> Result<(), Errno> {
         let is_first = self.engine.members(&group).is_empty();
         self.engine.attach(qp, group).map_err(refuse)?;
         if is_first && let Err(error) = self.set_membership(group, true) {
             let _ = self.engine.detach(qp, group);
             return Err(session::report(error));
         }
-        Ok(())
+        let port = self.engine.qp(qp).map_err(refuse)?.port();
+        let what = socket_for(device, port, group.ip().is_ipv6(), Some(group));
+        self.listening.ask(what, port, datagram_need(port), &self.daemon, &mut self.backend.roce)
     }
 
     pub fn detach(&mut self, qp: Qpn, group: Gid) -> Result<(), Errno> {
         self.engine.detach(qp, group).map_err(refuse)?;
         if self.engine.members(&group).is_empty() {
+            self.listening.leave(group, &mut self.backend.roce);
             // If this fails, packets still come, and are dropped here.
             let _ = self.set_membership(group, false);
         }

@@ -4,7 +4,9 @@
 //! under its own lock. Queue pairs that share a completion queue share a shard, so threads with
 //! separate completion queues do not meet.
 
+mod daemon;
 mod endpoint;
+mod listening;
 mod numbers;
 mod progress;
 mod shard;
@@ -23,6 +25,7 @@ use uhca_engine::keys::Keys;
 use uhca_hal::Poller;
 use uhca_ipc::channel::Channel;
 use uhca_ipc::client::Error;
+use uhca_ipc::location::WIRE_VAR;
 use uhca_ipc::shared::{Page, Rights};
 
 pub use self::endpoint::Endpoint;
@@ -49,6 +52,7 @@ pub struct Adapter {
     directory: Arc<Page>,
     epoll: Arc<Epoll>,
     pub keys: Arc<Keys>,
+    prefers_wire: bool,
     shards: [OnceLock<Shard>; SHARDS],
     /// Held while a shard is made.
     growing: Mutex<()>,
@@ -82,11 +86,16 @@ impl Adapter {
         let thread = progress::spawn(notices)?;
         let (_, fds) = session.call(&Request::Attach, &[far.as_fd()])?;
         let directory = fds.first().ok_or(Error::Unexpected)?;
+        let prefers_wire = std::env::var_os(WIRE_VAR).is_some_and(|value| value == "1");
+        if prefers_wire {
+            session.call(&Request::ForceWire, &[])?;
+        }
         let adapter = Box::leak(Box::new(Self {
             session: session.clone(),
             directory: Arc::new(Page::open(directory.as_fd(), Directory::WORDS, Rights::Read)?),
             epoll,
             keys: Arc::default(),
+            prefers_wire,
             shards: Default::default(),
             growing: Mutex::new(()),
             turn: AtomicUsize::new(0),

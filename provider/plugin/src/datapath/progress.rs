@@ -10,7 +10,7 @@ use uhca_control::message::Notice;
 use uhca_hal::Poller;
 use uhca_ipc::channel::Channel;
 
-use super::Adapter;
+use super::{Adapter, Endpoint};
 use crate::boundary;
 
 /// The poller's owner number for the daemon's notices. A shard's is its index.
@@ -91,7 +91,7 @@ impl Progress {
                     let shard = self.adapter.shards().find(|shard| shard.id == to);
                     let (Some(shard), Ok(fds)) = (shard, fds.try_into()) else { continue };
                     if let Ok(Err(error)) =
-                        shard.with(|endpoint| endpoint.backend.accept(from, fds))
+                        shard.with(|endpoint| endpoint.backend.shm.accept(from, fds))
                     {
                         log::warn!("cannot take a peer's link: {error}");
                     }
@@ -104,6 +104,9 @@ impl Progress {
                     crate::verbs::context::end_channels_of_removed();
                 }
                 Ok((Notice::Inventory, fds)) => crate::verbs::inventory::answer(self.adapter, fds),
+                Ok((Notice::ListenAgain, _)) => {
+                    self.adapter.shards().for_each(|shard| _ = shard.with(Endpoint::listen_again));
+                }
                 Ok((Notice::Event(_), _)) => {}
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return due,
                 Err(error) if error.raw_os_error() == Some(libc::EMFILE) => {

@@ -20,6 +20,9 @@ use crate::fork::{Origin, lock};
 const SPINNING: u32 = 64;
 /// After so many polls in vain, some tens of microseconds, the peer may be waiting for this core.
 const POLLS_BEFORE_YIELD: u32 = 1024;
+/// A program that left a one-sided request to the progress thread will leave the next one too,
+/// although it polls in between. So its shard stays armed for so many wake-ups.
+const VIGIL: u32 = 16;
 /// The progress thread turns to other shards after so many rounds.
 const ROUNDS: usize = 64;
 
@@ -38,6 +41,8 @@ pub struct Shard {
     polls: AtomicU32,
     polls_seen: AtomicU32,
     polls_in_vain: AtomicU32,
+    /// The wake-ups for which the shard stays armed, polled or not.
+    vigil: AtomicU32,
 }
 
 impl Shard {
@@ -53,6 +58,7 @@ impl Shard {
             polls: AtomicU32::new(0),
             polls_seen: AtomicU32::new(0),
             polls_in_vain: AtomicU32::new(0),
+            vigil: AtomicU32::new(0),
         }
     }
 
@@ -156,21 +162,25 @@ impl Shard {
     /// The progress thread's turn, after a wake-up with `token` if there is one. Returns whether
     /// work is left, for which nothing will wake the thread.
     pub(super) fn serve(&self, token: Option<u32>) -> bool {
-        let mut seen = token.map_or(Activity::default(), |token| self.enter().woken(token));
+        let woken = token.map_or(Activity::default(), |token| self.enter().woken(token));
         let mut armed = false;
+        let mut vigil = self.vigil.load(Relaxed).saturating_sub(1);
         for _ in 0..ROUNDS {
             let mut endpoint = self.enter();
             let activity = endpoint.receive();
             endpoint.transmit();
-            seen.one_sided |= activity.one_sided;
+            if woken.one_sided || activity.one_sided {
+                vigil = VIGIL;
+            }
+            self.vigil.store(vigil, Relaxed);
             let polls = self.polls.load(Relaxed).wrapping_sub(self.polls_seen.load(Relaxed));
-            if polls >= SPINNING && !seen.one_sided {
+            if polls >= SPINNING && vigil == 0 {
                 self.polls_since_last_look();
                 self.set_armed(&mut endpoint, false);
                 return false;
             }
             if armed && !activity.any {
-                if seen.one_sided {
+                if vigil > 0 {
                     self.polls_since_last_look();
                 }
                 return false;

@@ -16,7 +16,7 @@ pub unsafe extern "C" fn attach_mcast(raw: *mut ibv_qp, group: *const ibv_gid, _
             (Context::from_raw((*raw).context), Qp::of(raw), gid(group.read_unaligned()))
         };
         context.data_path()?;
-        qp.shard.with(|endpoint| endpoint.attach(qp.number, group))?
+        qp.shard.with(|endpoint| endpoint.attach(context.device.id, qp.number, group))?
     })
 }
 

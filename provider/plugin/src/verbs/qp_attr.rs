@@ -73,6 +73,16 @@ pub unsafe extern "C" fn modify_qp(raw: *mut ibv_qp, attr: *mut ibv_qp_attr, mas
             change.port = port
                 .map(|port| endpoint.port(context.device.id, &context.page, port))
                 .transpose()?;
+            let starts_receiving = mask.contains(Mask::STATE) && change.to.state == State::Rtr;
+            if starts_receiving && qp.service == Service::Ud || mask.contains(Mask::AV) {
+                let current = endpoint.engine.qp(qp.number).map_err(refuse)?.port();
+                let port = change.port.as_ref().unwrap_or(current).clone();
+                endpoint.listen(
+                    context.device.id,
+                    &port,
+                    mask.contains(Mask::AV).then_some(&change.to.path),
+                )?;
+            }
             endpoint.engine.modify_qp(qp.number, change).map_err(refuse)
         })??;
         if mask.contains(Mask::AV) {

@@ -1,0 +1,181 @@
+//! The daemon's part in RoCE v2: it binds the UDP port, and has the kernel steer each packet
+//! straight to the process that owns its QP. The port is open only while some process needs it.
+
+mod sockets;
+
+use std::collections::btree_map::Entry;
+use std::collections::{BTreeMap, BTreeSet};
+use std::os::fd::{AsRawFd, OwnedFd};
+
+use nix::errno::Errno;
+use nix::sys::socket::{MsgFlags, recv};
+use uhca_control::counters::Counter;
+use uhca_control::device::DeviceId;
+use uhca_control::directory::EndpointId;
+use uhca_control::message::{Listen, Notice};
+use uhca_ipc::location::UDP_PORT_VAR;
+use uhca_wire::{Gid, Header};
+
+pub use self::sockets::Place;
+use self::sockets::Sockets;
+use crate::connection::ConnectionId;
+use crate::device::Device;
+use crate::refusal::{Refusal, Result};
+use crate::server::Daemon;
+use crate::watch::Wake;
+
+/// Stray packets that are read before others get a turn.
+const TURN: usize = 64;
+
+#[derive(Default)]
+pub struct Wire {
+    /// Each with the port that it was first opened for, against which strays are counted.
+    places: BTreeMap<Place, (Sockets, (DeviceId, u8))>,
+    /// The connections that reach local peers by RoCE too.
+    forcing: BTreeSet<ConnectionId>,
+    /// The netdevs of all ports, as providers were last told.
+    netdevs: BTreeSet<u32>,
+}
+
+/// The UDP port that the environment asks for, or the standard one.
+pub fn udp_port_from_environment() -> anyhow::Result<u16> {
+    let Some(text) = std::env::var_os(UDP_PORT_VAR).filter(|text| !text.is_empty()) else {
+        return Ok(uhca_wire::roce::UDP_PORT);
+    };
+    let port = text.to_str().and_then(|text| text.trim().parse().ok()).filter(|&port| port != 0);
+    port.ok_or_else(|| anyhow::anyhow!("{UDP_PORT_VAR} is {text:?}; give a number from 1 to 65535"))
+}
+
+fn refusal(netdev: &str, udp_port: u16, errno: Errno) -> Refusal {
+    let reason = match errno {
+        Errno::EADDRINUSE => format!(
+            "UDP port {udp_port} is taken on {netdev:?}, perhaps by Soft-RoCE or another uhca daemon; \
+             free it, or give the daemons of all peers another with {UDP_PORT_VAR} or udp_port"
+        ),
+        _ => format!("cannot listen on UDP port {udp_port} of {netdev:?}: {}", errno.desc()),
+    };
+    Refusal::new(errno, reason)
+}
+
+impl Daemon {
+    /// The place of a port's sockets, and its netdev's name.
+    fn place(&mut self, device: DeviceId, port: u8, ipv6: bool) -> Result<(Place, String)> {
+        let ports = self.devices.get_mut(device)?.ports();
+        let port =
+            ports.get(usize::from(port).wrapping_sub(1)).filter(|port| port.state().ifindex != 0);
+        let port = port.ok_or_else(|| Refusal::new(Errno::ENETDOWN, "the port has no netdev"))?;
+        Ok((Place { ifindex: port.state().ifindex, ipv6 }, port.netdev_name().to_owned()))
+    }
+
+    /// Fails if a port of the device could not listen, so that a user is told before a program is.
+    pub(crate) fn check_udp_port(&mut self, device: DeviceId) -> Result<()> {
+        let udp_port = self.endpoints.directory().udp_port();
+        for port in 1..=self.devices.get_mut(device)?.info.ports {
+            if let Ok((place, netdev)) = self.place(device, port, false)
+                && !self.wire.places.contains_key(&place)
+            {
+                place.check_free(udp_port).map_err(|errno| refusal(&netdev, udp_port, errno))?;
+            }
+        }
+        Ok(())
+    }
+
+    pub(crate) fn listen(
+        &mut self,
+        id: ConnectionId,
+        endpoint: EndpointId,
+        what: Listen,
+    ) -> Result<OwnedFd> {
+        self.endpoints.check_owner(id, endpoint)?;
+        let (place, netdev) = self.place(what.device, what.port, what.ipv6)?;
+        let (user, udp_port) = (self.connection(id).user, self.endpoints.directory().udp_port());
+        let failed = |errno| refusal(&netdev, udp_port, errno);
+        let (sockets, _) = match self.wire.places.entry(place) {
+            Entry::Occupied(open) => open.into_mut(),
+            Entry::Vacant(closed) => {
+                let first = place
+                    .check_free(udp_port)
+                    .and_then(|()| place.member(udp_port))
+                    .map_err(failed)?;
+                let strays = self
+                    .watcher
+                    .watch(first, Wake::Strays(place))
+                    .map_err(Refusal::failed("watch a socket"))?;
+                closed.insert((Sockets::new(strays), (what.device, what.port)))
+            }
+        };
+        // A subscriber borrows a socket too, which keeps the port this daemon's.
+        let lent = sockets.lend(endpoint, user, || place.member(udp_port));
+        let steered = sockets.steer(|id| self.endpoints.blocks(id));
+        match what.group.map(|group| Gid(group).ip()) {
+            None => steered.and(lent),
+            Some(group) if group.is_multicast() && group.is_ipv6() == place.ipv6 => {
+                steered.and(lent).and_then(|_| place.subscriber(group, udp_port))
+            }
+            Some(_) => Err(Errno::EINVAL),
+        }
+        .map_err(failed)
+    }
+
+    /// Call it when endpoints have gone, or got more QP numbers.
+    pub(crate) fn steer(&mut self) {
+        self.wire
+            .places
+            .retain(|_, (sockets, _)| sockets.reclaim(|id| self.endpoints.owner(id).is_some()));
+        for (sockets, _) in self.wire.places.values() {
+            if let Err(errno) = sockets.steer(|id| self.endpoints.blocks(id)) {
+                tracing::warn!("cannot steer packets to all processes: {errno}");
+            }
+        }
+    }
+
+    /// Notes whether a connection reaches local peers by RoCE. While any does, all listen on lo.
+    pub(crate) fn force_wire(&mut self, id: ConnectionId, forces: bool) {
+        let was_forced = !self.wire.forcing.is_empty();
+        if forces {
+            self.wire.forcing.insert(id);
+        } else {
+            self.wire.forcing.remove(&id);
+        }
+        self.endpoints.directory().set_wire_forced(!self.wire.forcing.is_empty());
+        if forces && !was_forced {
+            self.ask_to_listen_again();
+        }
+    }
+
+    /// Call it when devices have changed. A socket is bound to one netdev, and ends with it.
+    pub(crate) fn follow_netdevs(&mut self) {
+        let netdevs: BTreeSet<_> =
+            self.devices.iter().flat_map(Device::ports).map(|port| port.state().ifindex).collect();
+        if netdevs != self.wire.netdevs {
+            self.wire.places.retain(|place, _| netdevs.contains(&place.ifindex));
+            self.wire.netdevs = netdevs;
+            self.ask_to_listen_again();
+        }
+    }
+
+    fn ask_to_listen_again(&mut self) {
+        for notices in self.connections.values_mut().filter_map(|it| it.notices.as_mut()) {
+            let _ = notices.send(Notice::ListenAgain, Vec::new());
+        }
+    }
+
+    /// Counts and drops the packets that are for no process.
+    pub(crate) fn take_strays(&mut self, place: Place) {
+        let Some((sockets, (device, port))) = self.wire.places.get(&place) else { return };
+        let mut packet = [0; uhca_wire::MAX_HEADER];
+        for _ in 0..TURN {
+            let Ok(len) = recv(sockets.strays.as_raw_fd(), &mut packet, MsgFlags::MSG_DONTWAIT)
+            else {
+                return;
+            };
+            let counter = if Header::parse(&packet[..len]).is_ok() {
+                Counter::DroppedUnknownQp
+            } else {
+                Counter::DroppedMalformed
+            };
+            self.endpoints.count(*device, *port, counter);
+        }
+        let _ = sockets.strays.rearm();
+    }
+}

@@ -1,0 +1,138 @@
+//! The sockets on RoCE's UDP port of one netdev and one address family.
+//!
+//! They form an `SO_REUSEPORT` group, whose BPF program picks a socket by the block of the
+//! destination QP number. The kernel renumbers a group when a member closes, so the daemon keeps
+//! every socket for as long as the group lasts, and only lends them out.
+
+use std::net::{IpAddr, SocketAddr, SocketAddrV6};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+
+use libc::{
+    BPF_ABS, BPF_ALU, BPF_AND, BPF_JEQ, BPF_JMP, BPF_K, BPF_LD, BPF_RET, BPF_RSH, BPF_W, SOL_SOCKET,
+};
+use nix::errno::Errno;
+use nix::sys::socket::{MsgFlags, recv};
+use uhca_control::directory::{Block, EndpointId};
+use uhca_ipc::udp;
+
+use crate::connection::User;
+use crate::watch::Watched;
+
+/// The system's limit usually cuts this down.
+const RECEIVE_BUFFER: i32 = 4 << 20;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Place {
+    pub ifindex: u32,
+    pub ipv6: bool,
+}
+
+impl Place {
+    fn bound(self, address: IpAddr, udp_port: u16, shared: bool) -> nix::Result<OwnedFd> {
+        let socket = udp::socket(self.ipv6)?;
+        udp::set(&socket, SOL_SOCKET, libc::SO_BINDTOIFINDEX, self.ifindex as i32)?;
+        udp::set(&socket, SOL_SOCKET, libc::SO_REUSEPORT, shared.into())?;
+        udp::set(&socket, SOL_SOCKET, libc::SO_RCVBUF, RECEIVE_BUFFER)?;
+        let address = match address {
+            IpAddr::V4(ip) => {
+                udp::set(&socket, libc::IPPROTO_IP, libc::IP_MULTICAST_ALL, 0)?;
+                SocketAddr::from((ip, udp_port))
+            }
+            IpAddr::V6(ip) => {
+                udp::set(&socket, libc::IPPROTO_IPV6, libc::IPV6_MULTICAST_ALL, 0)?;
+                // RoCE devices leave the UDP checksum at zero.
+                udp::set(&socket, libc::SOL_UDP, libc::UDP_NO_CHECK6_RX, 1)?;
+                SocketAddrV6::new(ip, udp_port, 0, self.ifindex).into()
+            }
+        };
+        udp::bind(&socket, address).map(|()| socket)
+    }
+
+    /// Fails if anyone has the port. A socket that is ready to share would not: it would join the
+    /// group of another daemon of the same user.
+    pub fn check_free(self, udp_port: u16) -> nix::Result<()> {
+        self.bound(udp::any(self.ipv6), udp_port, false).map(drop)
+    }
+
+    pub fn member(self, udp_port: u16) -> nix::Result<OwnedFd> {
+        self.bound(udp::any(self.ipv6), udp_port, true)
+    }
+
+    /// A socket that gets one multicast group's packets, outside the group of sockets.
+    pub fn subscriber(self, group: IpAddr, udp_port: u16) -> nix::Result<OwnedFd> {
+        let socket = self.bound(group, udp_port, true)?;
+        udp::join(&socket, group, self.ifindex).map(|()| socket)
+    }
+}
+
+struct Loan {
+    socket: OwnedFd,
+    /// A borrower may have kept a copy, so a socket only ever serves one user.
+    user: User,
+    borrower: Option<EndpointId>,
+}
+
+pub struct Sockets {
+    /// The group's first socket, which gets the packets that are no endpoint's.
+    pub strays: Watched<OwnedFd>,
+    loans: Vec<Loan>,
+}
+
+impl Sockets {
+    pub fn new(strays: Watched<OwnedFd>) -> Self {
+        Self { strays, loans: Vec::new() }
+    }
+
+    pub fn lend(
+        &mut self,
+        to: EndpointId,
+        user: User,
+        make: impl FnOnce() -> nix::Result<OwnedFd>,
+    ) -> nix::Result<OwnedFd> {
+        let own = self.loans.iter().position(|loan| loan.borrower == Some(to));
+        let free = || {
+            self.loans.iter().position(|loan| loan.borrower.is_none() && loan.user.is_same_as(user))
+        };
+        let index = match own.or_else(free) {
+            Some(index) => index,
+            None => {
+                self.loans.push(Loan { socket: make()?, user, borrower: None });
+                self.loans.len() - 1
+            }
+        };
+        let loan = &mut self.loans[index];
+        if loan.borrower.replace(to).is_none() {
+            // What waits there was for the last borrower.
+            while recv(loan.socket.as_raw_fd(), &mut [], MsgFlags::MSG_DONTWAIT).is_ok() {}
+        }
+        loan.socket.try_clone().map_err(|_| Errno::EMFILE)
+    }
+
+    /// Takes back the sockets of endpoints that have gone, and says whether any is still lent.
+    pub fn reclaim(&mut self, exists: impl Fn(EndpointId) -> bool) -> bool {
+        self.loans
+            .iter_mut()
+            .for_each(|loan| loan.borrower = loan.borrower.filter(|id| exists(*id)));
+        self.loans.iter().any(|loan| loan.borrower.is_some())
+    }
+
+    /// Makes each borrower's blocks lead to its socket.
+    pub fn steer<'a>(&self, blocks: impl Fn(EndpointId) -> &'a [Block]) -> nix::Result<()> {
+        // The program sees the UDP payload, whose second word ends in the destination QP.
+        let mut program = vec![
+            (BPF_LD | BPF_W | BPF_ABS, 0, 0, 4),
+            (BPF_ALU | BPF_AND | BPF_K, 0, 0, 0xff_ffff),
+            (BPF_ALU | BPF_RSH | BPF_K, 0, 0, Block::LEN.ilog2()),
+        ];
+        for (index, loan) in (1..).zip(&self.loans) {
+            for block in loan.borrower.map_or(&[][..], &blocks) {
+                program.extend([
+                    (BPF_JMP | BPF_JEQ | BPF_K, 0, 1, block.0.into()),
+                    (BPF_RET | BPF_K, 0, 0, index),
+                ]);
+            }
+        }
+        program.push((BPF_RET | BPF_K, 0, 0, 0));
+        udp::attach(&self.strays.as_fd(), libc::SO_ATTACH_REUSEPORT_CBPF, &program)
+    }
+}

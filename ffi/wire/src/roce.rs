@@ -1,0 +1,138 @@
+//! RoCE v2: an InfiniBand packet, padded and closed by its ICRC, as the payload of a UDP datagram.
+
+use crate::ip::{self, GRH_LEN, ICRC_LEN, UDP_LEN};
+use crate::{Header, MAX_HEADER, Malformed, Path, padding};
+
+pub const UDP_PORT: u16 = 4791;
+/// The most that a packet adds to its payload.
+pub const MAX_OVERHEAD: usize = MAX_HEADER + 3 + ICRC_LEN;
+
+const BTH_LEN: usize = 12;
+/// The eight bytes of ones that stand for the LRH.
+const LRH_LEN: usize = 8;
+
+/// What the ICRC covers of the IP and UDP headers.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Envelope<'a> {
+    pub path: &'a Path,
+    pub source_port: u16,
+    pub destination_port: u16,
+    /// IPv4's identification field.
+    pub identification: u16,
+}
+
+impl Envelope<'_> {
+    /// The ICRC of `packet`, which holds a BTH and does not hold its ICRC. Fields that routers may
+    /// change count as all ones.
+    fn icrc(&self, packet: &[u8]) -> u32 {
+        let udp_len = UDP_LEN + packet.len() + ICRC_LEN;
+        let (ip, start) = ip::header(self.path, udp_len, self.identification);
+        let mut masked = [0xff; LRH_LEN + GRH_LEN + UDP_LEN + BTH_LEN];
+        let (network, transport) = masked[LRH_LEN..].split_at_mut(GRH_LEN);
+        network[start..].copy_from_slice(&ip[start..]);
+        if start == 0 {
+            network[0] |= 0x0f;
+            [1, 2, 3, 7].into_iter().for_each(|index| network[index] = 0xff);
+        } else {
+            [1, 8, 10, 11].into_iter().for_each(|index| network[start + index] = 0xff);
+        }
+        transport[..2].copy_from_slice(&self.source_port.to_be_bytes());
+        transport[2..4].copy_from_slice(&self.destination_port.to_be_bytes());
+        transport[4..6].copy_from_slice(&(udp_len as u16).to_be_bytes());
+        transport[UDP_LEN..].copy_from_slice(&packet[..BTH_LEN]);
+        transport[UDP_LEN + 4] = 0xff;
+        let mut crc = crc32fast::Hasher::new();
+        crc.update(&masked[start..]);
+        crc.update(&packet[BTH_LEN..]);
+        crc.finalize()
+    }
+
+    /// Fills in the last four bytes of a packet that is otherwise complete.
+    pub fn seal(&self, packet: &mut [u8]) {
+        let (covered, icrc) = packet.split_at_mut(packet.len() - ICRC_LEN);
+        icrc.copy_from_slice(&self.icrc(covered).to_le_bytes());
+    }
+
+    /// The whole UDP payload for a header and its payload.
+    pub fn packet(&self, header: &Header, payload: &[u8]) -> Vec<u8> {
+        let mut headers = [0; MAX_HEADER];
+        let len = header.emit(payload.len(), &mut headers);
+        let mut packet =
+            [&headers[..len], payload, &[0; 8][..padding(payload.len()) + ICRC_LEN]].concat();
+        self.seal(&mut packet);
+        packet
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
+pub enum Damage {
+    #[error(transparent)]
+    Malformed(#[from] Malformed),
+    #[error("the ICRC is wrong")]
+    Icrc,
+}
+
+/// Checks packets that came through a UDP socket, which does not tell IPv4's identification field.
+///
+/// A CRC is linear, so a wrong guess at that field leaves a difference from which the right value
+/// can be worked out. A packet passes if *some* value explains its ICRC, which keeps 16 of the 32
+/// bits of protection. Over IPv6 all 32 hold.
+#[derive(Debug, Default)]
+pub struct Verifier {
+    /// A count of bytes, and the polynomial that undoes running the CRC over so many.
+    rewind: (usize, u32),
+}
+
+// Polynomials modulo that of CRC-32, with the coefficient of x^0 in the top bit.
+const POLYNOMIAL: u32 = 0xedb8_8320;
+const ONE: u32 = 1 << 31;
+const ONE_OVER_X: u32 = (ONE ^ POLYNOMIAL) << 1 | 1;
+
+fn multiply(a: u32, mut b: u32) -> u32 {
+    (0..32).fold(0, |product, power| {
+        let term = if a << power & ONE == 0 { 0 } else { b };
+        b = b >> 1 ^ if b & 1 == 0 { 0 } else { POLYNOMIAL };
+        product ^ term
+    })
+}
+
+fn power(base: u32, exponent: usize) -> u32 {
+    (0..usize::BITS - exponent.leading_zeros()).rev().fold(ONE, |result, bit| {
+        let square = multiply(result, result);
+        if exponent >> bit & 1 == 0 { square } else { multiply(square, base) }
+    })
+}
+
+impl Verifier {
+    /// The header and payload of a packet. The envelope's identification is only a first guess.
+    pub fn open<'a>(
+        &mut self,
+        envelope: &Envelope,
+        packet: &'a [u8],
+    ) -> Result<(Header, &'a [u8]), Damage> {
+        let (covered, icrc) = packet
+            .split_last_chunk()
+            .filter(|(covered, _)| covered.len() >= BTH_LEN)
+            .ok_or(Malformed::Truncated)?;
+        let difference = envelope.icrc(covered) ^ u32::from_le_bytes(*icrc);
+        if difference != 0
+            && !(envelope.path.sgid.ip().is_ipv4()
+                && self.is_identification(difference, covered.len()))
+        {
+            return Err(Damage::Icrc);
+        }
+        let parsed = Header::parse(covered)?;
+        let end = covered.len() - parsed.padding;
+        let payload = covered.get(parsed.len..end).filter(|_| covered.len().is_multiple_of(4));
+        Ok((parsed.header, payload.ok_or(Malformed::Truncated)?))
+    }
+
+    fn is_identification(&mut self, difference: u32, covered: usize) -> bool {
+        // From the field to the end: the rest of the IPv4 header, the UDP header and the packet.
+        let distance = 16 + UDP_LEN + covered;
+        if self.rewind.0 != distance {
+            self.rewind = (distance, power(ONE_OVER_X, 8 * distance));
+        }
+        multiply(difference, self.rewind.1) >> 16 == 0
+    }
+}

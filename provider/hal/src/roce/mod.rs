@@ -1,0 +1,178 @@
+//! The back end for all peers that are not on this daemon: RoCE v2 through UDP sockets.
+//!
+//! It sends through sockets of its own, and receives through sockets that the daemon has bound to
+//! RoCE's port and steers this endpoint's QP numbers to.
+
+mod receive;
+mod send;
+mod sys;
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+
+use slab::Slab;
+use uhca_ipc::udp;
+use uhca_wire::Header;
+use uhca_wire::roce::Verifier;
+
+use self::send::{MAX_SEGMENTS, Sender};
+use self::sys::Inbox;
+use crate::{Arrival, Backend, Memory, Poller, Port, Profile, Refusal, Route};
+
+/// All of this back end's tokens have this bit.
+pub(crate) const TOKENS: u32 = 1 << 30;
+const ROOM_TO_SEND: u32 = TOKENS | TOKENS >> 1;
+const MAX_BURST: usize = 64 * 1024;
+/// Looking at a socket is a system call. After so many in vain, about a millisecond's worth, it is
+/// left to the progress thread, so that a wire that is silent costs shared memory nothing.
+const LOOKS: u32 = 4096;
+
+struct Listener {
+    socket: OwnedFd,
+    port: Port,
+    /// How many more times it is looked at while nothing comes.
+    looks: u32,
+    is_watched: bool,
+}
+
+impl Listener {
+    /// The poller watches a socket whenever the caller does not.
+    fn update_watch(&mut self, index: usize, armed: bool, poller: &Poller) {
+        let wanted = armed || self.looks == 0;
+        if wanted && !self.is_watched {
+            self.is_watched = poller.watch(&self.socket, TOKENS | index as u32).is_ok();
+            self.looks += u32::from(!self.is_watched);
+        } else if !wanted && std::mem::take(&mut self.is_watched) {
+            poller.unwatch(&self.socket);
+        }
+    }
+}
+
+/// How a [`Roce`] behaves.
+#[derive(Debug, Clone, Copy)]
+pub struct Settings {
+    /// The port that packets go to and come to.
+    pub udp_port: u16,
+    /// Whether this host's own members of a multicast group get what is sent to it.
+    pub loops_multicast: bool,
+    /// Whether to let the kernel cut up and join datagrams, where it can.
+    pub offloads: bool,
+}
+
+pub struct Roce {
+    settings: Settings,
+    sender: Sender,
+    listeners: Slab<Listener>,
+    inbox: Option<Inbox>,
+    verifier: Verifier,
+    poller: Poller,
+    armed: bool,
+}
+
+impl Roce {
+    pub fn new(settings: Settings, poller: Poller) -> Self {
+        let sender = Sender::new(settings.udp_port, settings.loops_multicast, settings.offloads);
+        let (listeners, inbox, verifier, armed) = Default::default();
+        Self { settings, sender, listeners, inbox, verifier, poller, armed }
+    }
+
+    /// Receives through a bound UDP socket, and counts what is wrong there against `port`.
+    /// Returns the number for [`Self::stop_listening`].
+    pub fn listen(&mut self, socket: OwnedFd, ipv6: bool, port: Port) -> io::Result<usize> {
+        let (level, options): (_, &[_]) = match ipv6 {
+            true => (
+                libc::IPPROTO_IPV6,
+                &[
+                    libc::IPV6_RECVPKTINFO,
+                    libc::IPV6_RECVTCLASS,
+                    libc::IPV6_RECVHOPLIMIT,
+                    libc::IPV6_FLOWINFO,
+                ],
+            ),
+            false => (libc::IPPROTO_IP, &[libc::IP_PKTINFO, libc::IP_RECVTOS, libc::IP_RECVTTL]),
+        };
+        options.iter().try_for_each(|&option| udp::set(&socket, level, option, 1))?;
+        // Without it, the kernel hands over the packets one by one.
+        let _ = udp::set(&socket, libc::SOL_UDP, libc::UDP_GRO, self.settings.offloads.into());
+        let index = self.listeners.vacant_key();
+        self.poller.watch(&socket, TOKENS | index as u32)?;
+        Ok(self.listeners.insert(Listener { socket, port, looks: 0, is_watched: true }))
+    }
+
+    pub fn stop_listening(&mut self, index: usize) {
+        if let Some(listener) = self.listeners.try_remove(index) {
+            self.poller.unwatch(&listener.socket);
+        }
+    }
+
+    /// As [`Backend::transmit`], for an address of this host: no netdev leads there.
+    pub fn transmit_locally(
+        &mut self,
+        route: &Route,
+        header: &Header,
+        payload: &[Memory],
+    ) -> Result<(), Refusal> {
+        let is_scoped =
+            matches!(route.path.dgid.ip(), std::net::IpAddr::V6(ip) if ip.is_unicast_link_local());
+        self.sender.push(route, if is_scoped { route.port.ifindex() } else { 0 }, header, payload)
+    }
+}
+
+impl Backend for Roce {
+    #[inline]
+    fn profile(&mut self, route: &mut Route) -> Profile {
+        Profile { burst: MAX_BURST.min(MAX_SEGMENTS * route.mtu.bytes()), lossy: true }
+    }
+
+    fn transmit(
+        &mut self,
+        route: &mut Route,
+        header: &Header,
+        payload: &[Memory],
+    ) -> Result<(), Refusal> {
+        self.sender.push(route, route.port.ifindex(), header, payload)
+    }
+
+    #[inline]
+    fn flush(&mut self) {
+        if !self.sender.is_empty()
+            && let Some(socket) = self.sender.flush()
+        {
+            self.poller.watch_for_room(socket, ROOM_TO_SEND);
+        }
+    }
+
+    #[inline]
+    fn receive(&mut self, deliver: &mut impl FnMut(&Arrival)) -> bool {
+        let mut any = false;
+        for (index, listener) in
+            self.listeners.iter_mut().filter(|(_, listener)| listener.looks > 0)
+        {
+            let inbox = self.inbox.get_or_insert_with(Inbox::new);
+            if inbox.receive(listener.socket.as_fd()) {
+                (any, listener.looks) = (true, LOOKS);
+                let at = (&listener.port, self.settings.udp_port);
+                receive::unpack(inbox.datagrams(), at, &mut self.verifier, deliver);
+            } else {
+                listener.looks -= 1;
+            }
+            listener.update_watch(index, self.armed, &self.poller);
+        }
+        any
+    }
+
+    fn arm(&mut self, wake: bool) {
+        self.armed = wake;
+        self.listeners
+            .iter_mut()
+            .for_each(|(index, listener)| listener.update_watch(index, wake, &self.poller));
+    }
+
+    fn woken(&mut self, token: u32) {
+        if token == ROOM_TO_SEND {
+            self.flush();
+        } else if let Some(listener) = self.listeners.get_mut((token & !TOKENS) as usize) {
+            listener.looks = listener.looks.max(1);
+        }
+    }
+}

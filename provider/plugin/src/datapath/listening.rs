@@ -1,0 +1,98 @@
+//! Which UDP sockets an endpoint receives through.
+//!
+//! A port listens once a QP on it may hear from outside the daemon: one that is connected to a
+//! remote address, or a datagram QP on a real network. So programs that keep to one host open no
+//! network port, and do not mind if another has taken it.
+
+use std::collections::HashMap;
+
+use nix::errno::Errno;
+use uhca_control::device::DeviceId;
+use uhca_control::message::{Listen, Request};
+use uhca_hal::Port;
+use uhca_hal::roce::Roce;
+use uhca_ipc::client::Error;
+use uhca_wire::Gid;
+
+use super::daemon::Daemon;
+use crate::session;
+
+/// How much a QP depends on the wire, from least to most.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Need {
+    /// Only if a local peer chooses it.
+    IfForced,
+    /// Others may send to it that way.
+    Wanted,
+    /// It cannot work without.
+    Required,
+}
+
+struct Wish {
+    port: Port,
+    need: Need,
+    /// The netdev that the socket is bound to, and the back end's number for it.
+    open: Option<(u32, usize)>,
+}
+
+#[derive(Default)]
+pub struct Listening(HashMap<Listen, Wish>);
+
+impl Wish {
+    fn fulfil(&mut self, what: Listen, daemon: &Daemon, roce: &mut Roce) -> Result<(), Error> {
+        let ifindex = self.port.ifindex();
+        if let Some((_, index)) = self.open.take_if(|(bound_to, _)| *bound_to != ifindex) {
+            roce.stop_listening(index);
+        }
+        let is_due = self.need > Need::IfForced || daemon.directory().is_wire_forced();
+        if self.open.is_none() && is_due && ifindex != 0 {
+            let (_, mut fds) =
+                daemon.call(&Request::Listen { endpoint: daemon.endpoint, what }, &[])?;
+            let socket = fds.pop().ok_or(Error::Unexpected)?;
+            self.open = Some((ifindex, roce.listen(socket, what.ipv6, self.port.clone())?));
+        }
+        Ok(())
+    }
+}
+
+/// The socket for a port's unicast packets of one family, or for a group's.
+pub fn socket_for(device: DeviceId, port: &Port, ipv6: bool, group: Option<Gid>) -> Listen {
+    Listen { device, port: port.number(), ipv6, group: group.map(|group| group.0) }
+}
+
+impl Listening {
+    /// Fails only for what is [`Need::Required`], and then tells the user why.
+    pub fn ask(
+        &mut self,
+        what: Listen,
+        port: &Port,
+        need: Need,
+        daemon: &Daemon,
+        roce: &mut Roce,
+    ) -> Result<(), Errno> {
+        let wish =
+            self.0.entry(what).or_insert_with(|| Wish { port: port.clone(), need, open: None });
+        wish.need = wish.need.max(need);
+        match wish.fulfil(what, daemon, roce) {
+            Err(error) if need == Need::Required => return Err(session::report(error)),
+            Err(error) => log::warn!("only local peers can be heard: {error}"),
+            Ok(()) => {}
+        }
+        Ok(())
+    }
+
+    pub fn leave(&mut self, group: Gid, roce: &mut Roce) {
+        for (_, wish) in self.0.extract_if(|what, _| what.group == Some(group.0)) {
+            wish.open.into_iter().for_each(|(_, index)| roce.stop_listening(index));
+        }
+    }
+
+    /// A netdev has come or gone, or a local process has begun to force the wire.
+    pub fn renew(&mut self, daemon: &Daemon, roce: &mut Roce) {
+        for (what, wish) in &mut self.0 {
+            if let Err(error) = wish.fulfil(*what, daemon, roce) {
+                log::warn!("only local peers can be heard: {error}");
+            }
+        }
+    }
+}
