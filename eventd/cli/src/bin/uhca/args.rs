@@ -78,12 +78,15 @@ pub enum Command {
     Stop,
 }
 
-/// Which of uhca's devices a program sees.
+/// Which of uhca's devices a program sees, and how they reach local peers.
 #[derive(clap::Args)]
 pub struct Selection {
     /// Show only the device on this interface, made if there is none; may be repeated
     #[arg(long = "netdev", value_name = "IF")]
     pub netdevs: Vec<String>,
+    /// Reach peers on this host by RoCE v2 too, not through shared memory
+    #[arg(long)]
+    pub wire: bool,
 }
 
 #[derive(Subcommand)]
@@ -181,6 +184,7 @@ pub enum InjectCommand {
     },
     /// Play a file of timed steps, alone or beside a command
     #[command(mut_arg("netdevs", |arg| arg.requires("command")))]
+    #[command(mut_arg("wire", |arg| arg.requires("command")))]
     Script {
         file: PathBuf,
         #[command(flatten)]

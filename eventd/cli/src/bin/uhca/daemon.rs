@@ -13,7 +13,7 @@ use uhca_control::device::DeviceInfo;
 use uhca_control::message::{Reply, Request};
 use uhca_daemon::running_pid;
 use uhca_ipc::client::{Client, Error};
-use uhca_ipc::location::{Location, Origin, RUNTIME_DIR_VAR};
+use uhca_ipc::location::{Location, Origin, RUNTIME_DIR_VAR, UDP_PORT_VAR};
 
 use crate::install;
 use crate::words::PortName;
@@ -175,6 +175,7 @@ fn spawn(location: &Location) -> Result<()> {
     if location.origin == Origin::Named {
         command.env(RUNTIME_DIR_VAR, &location.dir);
     }
+    command.envs(std::env::var_os(UDP_PORT_VAR).map(|port| (UDP_PORT_VAR, port)));
     // `output` would fail for a caller that ignores SIGCHLD, and the status says nothing.
     let mut child = (command.stderr(Stdio::piped()).spawn())
         .with_context(|| format!("cannot start {program:?}"))?;

@@ -11,7 +11,7 @@ use anyhow::{Context, Result, ensure};
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 use uhca_control::admin::{AdminReply, AdminRequest, Lease};
 use uhca_ipc::client::Error;
-use uhca_ipc::location::{DAEMON_DIR_VAR, DEVICES_VAR};
+use uhca_ipc::location::{DAEMON_DIR_VAR, DEVICES_VAR, WIRE_VAR};
 
 use crate::args::Selection;
 use crate::daemon::Daemon;
@@ -26,7 +26,7 @@ pub type Variables = BTreeMap<&'static str, Option<OsString>>;
 pub fn prepare(selection: &Selection, lease: Lease) -> Result<(Variables, Daemon)> {
     let library = install::preloadable_library()?;
     let request = AdminRequest::Prepare { netdevs: selection.netdevs.clone(), lease };
-    let (daemon, reply) = Daemon::start_and_ask(request)?;
+    let (mut daemon, reply) = Daemon::start_and_ask(request)?;
     let AdminReply::Prepared { devices, keep_connection } = reply else {
         return Err(Error::Unexpected.into());
     };
@@ -43,7 +43,27 @@ pub fn prepare(selection: &Selection, lease: Lease) -> Result<(Variables, Daemon
         // The names that an outer `uhca run` chose are another daemon's.
         variables.insert(DEVICES_VAR, None);
     }
+    if selection.wire {
+        let inherited = || env::var_os(DEVICES_VAR);
+        check_udp_ports(
+            &mut daemon,
+            variables.get(DEVICES_VAR).cloned().unwrap_or_else(inherited),
+        )?;
+        variables.insert(WIRE_VAR, Some("1".into()));
+    }
     Ok((variables, daemon))
+}
+
+/// Fails if a device that the program will see cannot listen. The program would learn only an errno.
+fn check_udp_ports(daemon: &mut Daemon, visible: Option<OsString>) -> Result<()> {
+    let visible = visible.as_deref().map(OsStr::to_string_lossy);
+    for device in daemon.devices()? {
+        if visible.as_ref().is_none_or(|names| names.split(',').any(|it| it.trim() == device.name))
+        {
+            daemon.ask(AdminRequest::CheckUdpPort { name: device.name })?;
+        }
+    }
+    Ok(())
 }
 
 pub fn print(selection: &Selection, json: bool, plain: bool) -> Result<()> {
