@@ -211,8 +211,9 @@ impl Header {
             (Operation::Write { reth, .. }, Operation::Write { last, immediate, .. }) => {
                 Operation::Write { reth, last, immediate }
             }
-            (Operation::ReadResponse { .. }, Operation::ReadResponse { aeth, .. }) => {
-                Operation::ReadResponse { position, aeth }
+            (Operation::ReadResponse { aeth: front, .. }, Operation::ReadResponse { aeth, .. }) => {
+                // A middle packet has none to give.
+                Operation::ReadResponse { position, aeth: if after.last { aeth } else { front } }
             }
             _ => return None,
         };
@@ -233,5 +234,67 @@ mod tests {
     fn rnr_delays_follow_the_specifications_table() {
         let micros = [0, 1, 2, 3, 4, 5, 12, 13, 31].map(|c| Syndrome::rnr_delay(c).as_micros());
         assert_eq!(micros, [655_360, 10, 20, 30, 40, 60, 640, 960, 491_520]);
+    }
+
+    /// Whole messages that can take several packets, starting just before the PSN wraps.
+    fn messages() -> [Header; 5] {
+        let (position, reth) = (Position::ONLY, Some(Reth { address: 1, rkey: 2, len: 3 }));
+        [
+            Operation::Send { position, extra: Extra::Immediate(4) },
+            Operation::Send { position, extra: Extra::Invalidate(5) },
+            Operation::Write { reth, last: true, immediate: None },
+            Operation::Write { reth, last: true, immediate: Some(6) },
+            Operation::ReadResponse { position, aeth: Aeth { msn: 7, ..Aeth::default() } },
+        ]
+        .map(|operation| Header {
+            service: Service::Rc,
+            operation,
+            destination: Qpn::new(8),
+            psn: Psn::new(0xff_fffe),
+            pkey: 0xffff,
+            solicited: true,
+            ack_request: true,
+        })
+    }
+
+    #[test]
+    fn joining_the_parts_of_any_run_gives_the_run() {
+        let runs = [(0, true), (0, false), (1, true), (1, false)];
+        for run in messages().iter().flat_map(|whole| runs.map(|(skip, end)| whole.part(skip, end)))
+        {
+            for packets in 2..6 {
+                let joined = (1..packets).try_fold(run.part(0, false), |front, count| {
+                    front.joined(count, &run.part(count, count + 1 == packets))
+                });
+                assert_eq!(joined, Some(run));
+            }
+        }
+    }
+
+    #[test]
+    fn a_middle_read_response_leaves_the_aeth_of_the_first() {
+        let [.., response] = messages();
+        let (front, mut bytes) = (response.part(0, false), [0; crate::MAX_HEADER]);
+        response.part(1, false).emit(0, &mut bytes);
+        assert_eq!(front.joined(1, &Header::parse(&bytes).unwrap().header), Some(front));
+    }
+
+    #[test]
+    fn only_the_next_packet_of_the_same_message_joins() {
+        for whole in messages() {
+            let (front, next) = (whole.part(0, false), whole.part(1, true));
+            for stranger in [
+                whole.part(2, true),
+                Header { psn: next.psn, ..whole },
+                Header { destination: Qpn::new(9), ..next },
+                Header { service: Service::Uc, ..next },
+                Header { pkey: 0x7fff, ..next },
+            ] {
+                assert_eq!(front.joined(1, &stranger), None, "{stranger:?}");
+            }
+            assert_eq!(whole.joined(1, &next), None);
+        }
+        let [send, _, write, ..] = messages();
+        assert_eq!(send.part(0, false).joined(1, &write.part(1, true)), None);
     }
 }
