@@ -136,3 +136,100 @@ impl Verifier {
         multiply(difference, self.rewind.1) >> 16 == 0
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::net::IpAddr;
+
+    use super::*;
+    use crate::{Extra, Operation, Position, Psn, Qpn, Service};
+
+    const HEADER: Header = Header {
+        service: Service::Rc,
+        operation: Operation::Send { position: Position::ONLY, extra: Extra::Immediate(7) },
+        destination: Qpn::new(0x1234),
+        psn: Psn::new(0x100),
+        pkey: 0xffff,
+        solicited: false,
+        ack_request: true,
+    };
+
+    /// One over IPv4 and one over IPv6.
+    fn paths() -> [Path; 2] {
+        [["192.0.2.1", "192.0.2.2"], ["2001:db8::1", "2001:db8::2"]].map(|ends| {
+            let [sgid, dgid] = ends.map(|text| text.parse::<IpAddr>().unwrap().into());
+            Path { sgid, dgid, hop_limit: 64, ..Path::default() }
+        })
+    }
+
+    fn envelope(path: &Path, identification: u16) -> Envelope<'_> {
+        Envelope { path, source_port: 0xc123, destination_port: UDP_PORT, identification }
+    }
+
+    #[test]
+    fn any_identification_passes_at_any_length() {
+        let ([path, _], mut verifier) = (paths(), Verifier::default());
+        let by_value = (0..=u16::MAX).map(|identification| (identification, 5));
+        let by_len = (0..=4096).map(|len| (!len, usize::from(len)));
+        for (identification, len) in by_value.chain(by_len) {
+            let payload = &[0xa5; 4096][..len];
+            let packet = envelope(&path, identification).packet(&HEADER, payload);
+            assert_eq!(verifier.open(&envelope(&path, 3), &packet), Ok((HEADER, payload)));
+        }
+    }
+
+    #[test]
+    fn a_flipped_bit_fails_unless_it_is_in_the_byte_that_switches_may_change() {
+        for path in paths() {
+            let (packet, mut verifier) =
+                (envelope(&path, 0xbeef).packet(&HEADER, &[9; 61]), Verifier::default());
+            for bit in 0..8 * packet.len() {
+                let mut damaged = packet.clone();
+                damaged[bit / 8] ^= 1 << (bit % 8);
+                let expected = if bit / 8 == 4 { Ok(HEADER) } else { Err(Damage::Icrc) };
+                let opened = verifier.open(&envelope(&path, 0), &damaged);
+                assert_eq!(opened.map(|(header, _)| header), expected, "bit {bit}");
+            }
+        }
+    }
+
+    #[test]
+    fn a_truncated_packet_fails() {
+        for path in paths() {
+            let (envelope, mut verifier) = (envelope(&path, 0), Verifier::default());
+            let packet = envelope.packet(&HEADER, &[9; 61]);
+            for len in 0..packet.len() {
+                assert!(verifier.open(&envelope, &packet[..len]).is_err(), "{len} bytes");
+            }
+            // With a right ICRC: inside the immediate, without room for the padding, and ragged.
+            for len in [12, 16, 21] {
+                let mut short = packet[..len + ICRC_LEN].to_vec();
+                envelope.seal(&mut short);
+                assert_eq!(verifier.open(&envelope, &short), Err(Malformed::Truncated.into()));
+            }
+        }
+    }
+
+    #[test]
+    fn addresses_and_ports_are_covered_and_what_routers_change_is_not() {
+        for path in paths() {
+            let packet = envelope(&path, 77).packet(&HEADER, &[]);
+            let passes = |envelope| Verifier::default().open(&envelope, &packet).is_ok();
+            let routed = Path { hop_limit: 3, traffic_class: 0xb9, flow_label: 0xabcde, ..path };
+            let reversed = Path { sgid: path.dgid, dgid: path.sgid, ..path };
+            assert!(passes(envelope(&routed, 0)));
+            assert!(!passes(envelope(&reversed, 0)));
+            assert!(!passes(Envelope { source_port: 0xc124, ..envelope(&path, 0) }));
+            assert!(!passes(Envelope { destination_port: 4792, ..envelope(&path, 0) }));
+        }
+    }
+
+    #[test]
+    fn ipv6_does_not_forgive_what_an_identification_would_explain() {
+        let [v4, v6] = paths();
+        let [plain, other] = [0, 0xbeef].map(|id| envelope(&v4, id).packet(&HEADER, &[1; 8]));
+        let mut packet = envelope(&v6, 0).packet(&HEADER, &[1; 8]);
+        (0..packet.len()).for_each(|index| packet[index] ^= plain[index] ^ other[index]);
+        assert_eq!(Verifier::default().open(&envelope(&v6, 0), &packet), Err(Damage::Icrc));
+    }
+}
