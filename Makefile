@@ -2,9 +2,14 @@
 PROFILE ?= release
 CARGO ?= cargo
 
-BIN = $(or $(CARGO_TARGET_DIR),target)/$(if $(filter dev,$(PROFILE)),debug,$(PROFILE))
+TARGET = $(or $(CARGO_TARGET_DIR),target)
+BIN = $(TARGET)/$(if $(filter dev,$(PROFILE)),debug,$(PROFILE))
 INSTALL_DEPENDENCIES = packaging/install-dependencies
 CARGO_BUILD = $(CARGO) build --locked --workspace --profile $(PROFILE)
+# Debian 12 has no ruff, and its rules change from one release to the next.
+RUFF_VERSION = 0.17.8
+RUFF_VENV = $(TARGET)/ruff-$(RUFF_VERSION)
+RUFF = "$(RUFF_VENV)/bin/ruff"
 
 .PHONY: all deps demo test test-guest bench lint clean
 .NOTPARALLEL:
@@ -45,6 +50,10 @@ lint:
 	$(CARGO) clippy --locked --workspace --all-targets -- -D warnings
 	$(CARGO) clippy --locked --workspace --test guest -- -D warnings
 	git grep -lzE --untracked '^#!.*[/ ](ba)?sh$$' -- ':!*.md' ':!*.rs' | xargs -0 shellcheck
+	test -x "$(RUFF_VENV)/bin/ruff" || { python3 -m venv --clear "$(RUFF_VENV)" && \
+		"$(RUFF_VENV)/bin/python" -m pip install --quiet --only-binary :all: ruff==$(RUFF_VERSION); }
+	git ls-files -zco --exclude-standard '*.py' | xargs -0 $(RUFF) check --no-cache
+	git ls-files -zco --exclude-standard '*.py' | xargs -0 $(RUFF) format --check --no-cache
 
 clean:
 	$(CARGO) clean
