@@ -67,6 +67,10 @@ impl Daemon {
             AdminRequest::Inject { name, port, kind } => {
                 self.change(id, &name, |device| device.inject(port, kind))?;
             }
+            AdminRequest::SetPacketFaults { name, port, faults, while_connected } => {
+                let holder = while_connected.then_some(id);
+                self.change(id, &name, |device| device.set_faults(port, holder, faults))?;
+            }
             AdminRequest::Monitor => self.connection(id).missed_reports = Some(0),
         }
         Ok(AdminReply::Done)

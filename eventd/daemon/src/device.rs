@@ -9,6 +9,7 @@ use nix::errno::Errno;
 use uhca_control::admin::{Cause, DeviceReport, EventReport, PortReport};
 use uhca_control::device::{DeviceInfo, DevicePage};
 use uhca_control::event::{EventKind, EventRecord};
+use uhca_control::faults::PacketFaults;
 use uhca_ipc::shared::{Page, Rights};
 use uhca_link::netdev::Change;
 use uhca_link::port::{Event, Port};
@@ -29,6 +30,8 @@ pub struct Device {
     pub told: Vec<(EventReport, u32)>,
     ports: Vec<Port>,
     holds: BTreeSet<(u8, Holder)>,
+    /// Of those for one port, the last is in force.
+    faults: Vec<(u8, Holder, PacketFaults)>,
     page: Page,
     page_fd: OwnedFd,
 }
@@ -40,8 +43,8 @@ impl Device {
         for (number, port) in (1..).zip(&ports) {
             DevicePage(&page).publish(number, port.state());
         }
-        let (audience, told, holds) = Default::default();
-        Ok(Self { info, automatic, audience, told, ports, holds, page, page_fd })
+        let (audience, told, holds, faults) = Default::default();
+        Ok(Self { info, automatic, audience, told, ports, holds, faults, page, page_fd })
     }
 
     pub fn ports(&self) -> &[Port] {
@@ -54,7 +57,9 @@ impl Device {
 
     /// Whether the user has set something that would be lost with the daemon.
     pub fn is_set_by_hand(&self) -> bool {
-        !self.automatic || self.ports.iter().any(|it| it.is_held() || !it.hold_down().is_zero())
+        !self.automatic
+            || !self.faults.is_empty()
+            || self.ports.iter().any(|it| it.is_held() || !it.hold_down().is_zero())
     }
 
     fn port(&mut self, number: u8) -> Result<&mut Port> {
@@ -105,6 +110,29 @@ impl Device {
         self.holds.iter().filter(move |hold| hold.1 == holder).map(|hold| hold.0)
     }
 
+    pub fn set_faults(&mut self, number: u8, holder: Holder, faults: PacketFaults) -> Result<()> {
+        self.port(number)?;
+        if !faults.is_in_range() {
+            return Err(Refusal::new(Errno::EINVAL, "a chance or the delay is out of range"));
+        }
+        self.faults.retain(|(port, by, _)| *port != number || holder.is_some() && *by != holder);
+        if !faults.is_none() {
+            self.faults.push((number, holder, faults));
+        }
+        let last = self.faults.iter().rfind(|it| it.0 == number);
+        DevicePage(&self.page).set_faults(number, last.map(|it| it.2).unwrap_or_default());
+        Ok(())
+    }
+
+    /// Ends the packet faults that were to last as long as this connection.
+    pub fn end_faults_of(&mut self, connection: ConnectionId) {
+        for (number, holder, _) in self.faults.clone() {
+            if holder == Some(connection) {
+                let _ = self.set_faults(number, holder, PacketFaults::default());
+            }
+        }
+    }
+
     pub fn set_hold_down(&mut self, number: u8, time: Duration) -> Result<()> {
         self.port(number)?.set_hold_down(time);
         self.expire(Instant::now());
@@ -132,7 +160,7 @@ impl Device {
     }
 
     pub fn report(&self) -> DeviceReport {
-        let ports = self.ports.iter().map(|port| PortReport {
+        let ports = (1..=self.info.ports).zip(&self.ports).map(|(number, port)| PortReport {
             netdev: port.netdev_name().to_owned(),
             ifindex: port.state().ifindex,
             state: port.state().state,
@@ -140,6 +168,7 @@ impl Device {
             active_mtu: port.state().active_mtu,
             held: port.is_held(),
             hold_down_millis: port.hold_down().as_millis() as u32,
+            faults: DevicePage(&self.page).faults(number).1,
             gids: port.gids().collect(),
         });
         DeviceReport {

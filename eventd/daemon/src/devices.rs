@@ -174,6 +174,7 @@ impl Devices {
 
     /// Lets go of the ports that a connection held.
     pub fn release_holds(&mut self, holder: ConnectionId) {
+        self.all.values_mut().for_each(|device| device.end_faults_of(holder));
         let held = |device: &Device| {
             device
                 .ports_held_by(Some(holder))

@@ -6,6 +6,7 @@ use borsh::{BorshDeserialize, BorshSerialize};
 
 use crate::device::{DeviceId, DeviceInfo};
 use crate::event::EventKind;
+use crate::faults::PacketFaults;
 use crate::inventory::ProcessReport;
 
 #[derive(Debug, Clone, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
@@ -41,6 +42,9 @@ pub enum AdminRequest {
     /// Gives [`AdminReply::Processes`]: the next few that the asker may see, from this connection
     /// number on.
     ListProcesses { from: u64 },
+    /// Replaces all packet faults of a port. With `while_connected` they only cover the others, until
+    /// the connection ends or sets none. Gives [`AdminReply::Done`].
+    SetPacketFaults { name: String, port: u8, faults: PacketFaults, while_connected: bool },
 }
 
 /// How long an on-demand daemon has to stay.
@@ -87,6 +91,7 @@ pub struct PortReport {
     pub active_mtu: u8,
     pub held: bool,
     pub hold_down_millis: u32,
+    pub faults: PacketFaults,
     /// The slots in use, each with its index.
     pub gids: Vec<(u16, [u8; 16])>,
 }

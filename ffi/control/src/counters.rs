@@ -58,6 +58,10 @@ counters! {
     DroppedBadQkey = "dropped_bad_qkey",
     DroppedMalformed = "dropped_malformed",
     DroppedBadIcrc = "dropped_bad_icrc",
+    /// Packets that `uhca inject packets` dropped, sent twice and held back.
+    InjectedLosses = "injected_losses",
+    InjectedDuplicates = "injected_duplicates",
+    InjectedReorders = "injected_reorders",
 }
 
 const ROW_WORDS: usize = 64;

@@ -5,6 +5,8 @@ use std::sync::atomic::{AtomicU64, Ordering, fence};
 use borsh::{BorshDeserialize, BorshSerialize};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
+use crate::faults::PacketFaults;
+
 /// Slots in a port's GID table.
 pub const GID_TABLE_LEN: usize = 128;
 /// The one P_Key of an Ethernet port: full membership of the default partition.
@@ -58,7 +60,11 @@ impl Default for PortState {
 }
 
 const STATE_WORDS: usize = size_of::<PortState>() / 8;
-const PORT_WORDS: usize = 1 + 2 * STATE_WORDS;
+const FAULT_WORDS: usize = size_of::<PacketFaults>() / 8;
+/// The two status words come first, side by side, since the data path loads both.
+const STATES: usize = 2;
+const FAULTS: usize = STATES + 2 * STATE_WORDS;
+const PORT_WORDS: usize = FAULTS + 2 * FAULT_WORDS;
 const REMOVED: usize = 1;
 const FIRST_PORT: usize = 2;
 
@@ -66,7 +72,8 @@ const FIRST_PORT: usize = 2;
 ///
 /// Each port has a status word (a generation count above one "active" bit) and two copies of its
 /// [`PortState`]. The daemon fills the copy that is not current and then moves the generation on,
-/// so a reader never waits for a daemon that died in the middle of a write.
+/// so a reader never waits for a daemon that died in the middle of a write. Its
+/// [`PacketFaults`] are kept in the same way, under a status word of their own.
 ///
 /// Ports count from 1. Methods panic on a port that the page has no room for.
 #[derive(Clone, Copy)]
@@ -100,11 +107,7 @@ impl<'a> DevicePage<'a> {
     }
 
     pub fn read(self, port: u8) -> PortState {
-        self.inspect(port, |copy| {
-            let words: [u64; STATE_WORDS] =
-                std::array::from_fn(|i| copy[i].load(Ordering::Relaxed));
-            zerocopy::transmute!(words)
-        })
+        zerocopy::transmute!(self.inspect(port, load::<STATE_WORDS>))
     }
 
     /// [`PortState::ifindex`], without copying the rest.
@@ -135,28 +138,55 @@ impl<'a> DevicePage<'a> {
         wanted != [0; 2] && self.inspect(port, |copy| copy[table..].chunks_exact(2).any(is_wanted))
     }
 
-    /// Runs `look` until it has seen a copy that stayed whole.
     #[inline]
     fn inspect<T>(self, port: u8, look: impl Fn(&[AtomicU64]) -> T) -> T {
-        loop {
-            let generation = self.generation(port);
-            let seen = look(self.copy(port, generation));
-            fence(Ordering::Acquire);
-            if self.generation(port) == generation {
-                return seen;
-            }
-        }
+        steady(|| self.generation(port), |generation| look(self.copy(port, generation)))
     }
 
     pub fn publish(self, port: u8, state: &PortState) {
         let generation = self.generation(port) + 1;
         let words: [u64; STATE_WORDS] = zerocopy::transmute!(state.clone());
-        fence(Ordering::Release);
-        for (slot, word) in self.copy(port, generation).iter().zip(words) {
-            slot.store(word, Ordering::Relaxed);
-        }
+        store(self.copy(port, generation), &words);
         let active = u64::from(state.state == PortState::ACTIVE);
         self.status(port).store(generation << 1 | active, Ordering::Release);
+    }
+
+    /// Whether the port has packet faults. One load, for the data path.
+    #[inline]
+    pub fn has_faults(self, port: u8) -> bool {
+        self.fault_status(port).load(Ordering::Relaxed) & 1 != 0
+    }
+
+    /// A number that changes whenever the port's packet faults are set, even to what they were.
+    pub fn faults_edition(self, port: u8) -> u64 {
+        self.fault_status(port).load(Ordering::Acquire) >> 1
+    }
+
+    /// The port's packet faults, after their edition.
+    pub fn faults(self, port: u8) -> (u64, PacketFaults) {
+        let (edition, words): (_, [u64; FAULT_WORDS]) = steady(
+            || self.faults_edition(port),
+            |edition| (edition, load(self.fault_copy(port, edition))),
+        );
+        (edition, zerocopy::transmute!(words))
+    }
+
+    pub fn set_faults(self, port: u8, faults: PacketFaults) {
+        let edition = self.faults_edition(port) + 1;
+        let words: [u64; FAULT_WORDS] = zerocopy::transmute!(faults);
+        store(self.fault_copy(port, edition), &words);
+        let any = u64::from(!faults.is_none());
+        self.fault_status(port).store(edition << 1 | any, Ordering::Release);
+    }
+
+    #[inline]
+    fn fault_status(self, port: u8) -> &'a AtomicU64 {
+        &self.0[Self::words(port - 1) + 1]
+    }
+
+    fn fault_copy(self, port: u8, edition: u64) -> &'a [AtomicU64] {
+        &self.0[Self::words(port - 1) + FAULTS + (edition & 1) as usize * FAULT_WORDS..]
+            [..FAULT_WORDS]
     }
 
     #[inline]
@@ -165,8 +195,32 @@ impl<'a> DevicePage<'a> {
     }
 
     fn copy(self, port: u8, generation: u64) -> &'a [AtomicU64] {
-        &self.0[Self::words(port - 1) + 1 + (generation & 1) as usize * STATE_WORDS..]
+        &self.0[Self::words(port - 1) + STATES + (generation & 1) as usize * STATE_WORDS..]
             [..STATE_WORDS]
+    }
+}
+
+/// Runs `look` until it has seen a copy that stayed whole.
+#[inline]
+fn steady<T>(current: impl Fn() -> u64, look: impl Fn(u64) -> T) -> T {
+    loop {
+        let generation = current();
+        let seen = look(generation);
+        fence(Ordering::Acquire);
+        if current() == generation {
+            return seen;
+        }
+    }
+}
+
+fn load<const N: usize>(copy: &[AtomicU64]) -> [u64; N] {
+    std::array::from_fn(|i| copy[i].load(Ordering::Relaxed))
+}
+
+fn store(copy: &[AtomicU64], words: &[u64]) {
+    fence(Ordering::Release);
+    for (slot, word) in copy.iter().zip(words) {
+        slot.store(*word, Ordering::Relaxed);
     }
 }
 

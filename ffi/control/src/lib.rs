@@ -10,6 +10,7 @@ pub mod counters;
 pub mod device;
 pub mod directory;
 pub mod event;
+pub mod faults;
 pub mod inventory;
 pub mod link;
 pub mod message;

@@ -1,5 +1,7 @@
 //! What the transport engine needs of a device.
 
+use std::time::Duration;
+
 use uhca_wire::{Header, Mtu, Path, Qpn};
 
 use crate::{Fault, Memory, Port};
@@ -39,6 +41,12 @@ pub trait Backend {
     /// its packets, and says whether a peer may be waiting for the caller's CPU.
     fn prod(&mut self) -> bool {
         false
+    }
+
+    /// When the caller is to receive and transmit again although nothing wakes it, on its
+    /// monotonic clock. It holds until the next call that takes `&mut self`.
+    fn deadline(&self) -> Option<Duration> {
+        None
     }
 }
 

@@ -3,6 +3,8 @@
 #![deny(unsafe_code)]
 
 mod backend;
+pub mod capture;
+pub mod faults;
 pub mod memory;
 mod poller;
 mod port;

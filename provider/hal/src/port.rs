@@ -44,6 +44,11 @@ impl Port {
         self.page().is_active(self.number)
     }
 
+    #[inline]
+    pub fn has_faults(&self) -> bool {
+        self.page().has_faults(self.number)
+    }
+
     /// The index of the port's netdev, or 0 while it has none.
     #[inline]
     pub fn ifindex(&self) -> u32 {

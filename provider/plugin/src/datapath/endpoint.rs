@@ -12,12 +12,14 @@ use uhca_control::device::DeviceId;
 use uhca_control::directory::EndpointId;
 use uhca_control::message::{Reply, Request};
 use uhca_engine::Engine;
+use uhca_hal::capture::Capture;
+use uhca_hal::faults::Faults;
 use uhca_hal::roce::{Roce, Settings};
 use uhca_hal::shm::Shm;
 use uhca_hal::switch::Switch;
 use uhca_hal::{Backend, Poller, Port};
 use uhca_ipc::client::Error;
-use uhca_ipc::location::OFFLOAD_VAR;
+use uhca_ipc::location::{OFFLOAD_VAR, capture_file};
 use uhca_ipc::shared::{Page, Rights};
 use uhca_wire::{Gid, Operation, Path, Qpn};
 
@@ -51,7 +53,7 @@ pub struct Activity {
 
 pub struct Endpoint {
     pub engine: Engine,
-    pub(super) backend: Switch,
+    pub(super) backend: Faults<Capture<Switch>>,
     listening: Listening,
     daemon: Daemon,
     numbers: Numbers,
@@ -83,7 +85,11 @@ impl Endpoint {
         };
         let roce = Roce::new(settings, poller.clone());
         let shm = Shm::new(adapter.directory.clone(), Box::new(daemon.clone()), poller);
-        let mut backend = Switch::new(shm, roce, daemon.clone().locator(), adapter.prefers_wire);
+        let backend = Capture::new(
+            Switch::new(shm, roce, daemon.clone().locator(), adapter.prefers_wire),
+            capture_file().as_deref(),
+        );
+        let mut backend = Faults::new(backend, super::now);
         backend.arm(true);
         Ok(Self {
             engine: Engine::new(adapter.keys.clone(), Arc::new(super::now)),
@@ -130,6 +136,7 @@ impl Endpoint {
     }
 
     pub fn give_back_number(&mut self, number: Qpn) {
+        self.backend.hurry(number);
         self.numbers.give_back(number);
     }
 
@@ -200,7 +207,8 @@ impl Endpoint {
     #[inline]
     pub(super) fn transmit(&mut self) {
         self.engine.transmit(&mut self.backend);
-        if let Some(deadline) = self.engine.deadline()
+        if let Some(deadline) =
+            self.engine.deadline().into_iter().chain(self.backend.deadline()).min()
             && self.timer_due.is_none_or(|due| deadline < due)
         {
             let expiration = Expiration::OneShot(deadline.into());

@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::{Parser, Subcommand};
+use clap::{ArgGroup, Parser, Subcommand};
 
 use crate::words;
 
@@ -22,6 +22,9 @@ pub enum Command {
     Run {
         #[command(flatten)]
         selection: Selection,
+        /// Write the packets that the command sends and receives to this pcap file
+        #[arg(long, value_name = "FILE")]
+        capture: Option<PathBuf>,
         /// The program and its arguments
         #[arg(required = true, trailing_var_arg = true)]
         command: Vec<OsString>,
@@ -69,7 +72,7 @@ pub enum Command {
         #[arg(long)]
         json: bool,
     },
-    /// Cause events, flaps and scripted faults
+    /// Cause events, flaps, packet faults and scripted faults
     Inject {
         #[command(subcommand)]
         command: InjectCommand,
@@ -181,6 +184,31 @@ pub enum InjectCommand {
         /// How long it stays up in between
         #[arg(long, value_name = "DURATION", default_value = "1s", value_parser = words::duration)]
         up: Duration,
+    },
+    /// Lose, duplicate, reorder or delay the packets that a port sends, until cleared
+    #[command(group(ArgGroup::new("fault").required(true).multiple(true)))]
+    Packets {
+        #[arg(value_name = "NAME/PORT")]
+        port: String,
+        /// The chance that a packet is lost
+        #[arg(long, group = "fault", value_name = "P%", value_parser = words::chance)]
+        loss: Option<u32>,
+        /// The chance that it is sent twice
+        #[arg(long, group = "fault", value_name = "P%", value_parser = words::chance)]
+        duplicate: Option<u32>,
+        /// The chance that later ones overtake it
+        #[arg(long, group = "fault", value_name = "P%", value_parser = words::chance)]
+        reorder: Option<u32>,
+        /// How long every packet is held
+        #[arg(long, group = "fault", value_name = "DURATION", value_parser = words::delay)]
+        delay: Option<u32>,
+        /// Chooses the pattern
+        #[arg(long, value_name = "N", default_value = "0", value_parser = words::seed)]
+        seed: u64,
+        /// End the port's packet faults
+        #[arg(long, group = "fault")]
+        #[arg(conflicts_with_all = ["loss", "duplicate", "reorder", "delay", "seed"])]
+        clear: bool,
     },
     /// Play a file of timed steps, alone or beside a command
     #[command(mut_arg("netdevs", |arg| arg.requires("command")))]

@@ -1,5 +1,6 @@
 //! `uhca link`.
 
+use std::fmt::Display;
 use std::net::Ipv6Addr;
 
 use anyhow::{Context, Result, ensure};
@@ -7,6 +8,7 @@ use nix::errno::Errno;
 use serde::Serialize;
 use uhca_control::admin::{AdminRequest, DeviceReport, PortReport};
 use uhca_control::device::PortState;
+use uhca_control::faults::PacketFaults;
 use uhca_ipc::client::Error;
 
 use crate::args::{LinkCommand, Setting};
@@ -104,6 +106,16 @@ struct Port {
     netdev_index: Option<u32>,
     active_mtu: u32,
     gids: Vec<Gid>,
+    packet_faults: Option<Faults>,
+}
+
+#[derive(Serialize)]
+struct Faults {
+    loss_percent: f64,
+    duplicate_percent: f64,
+    reorder_percent: f64,
+    delay_us: u32,
+    seed: u64,
 }
 
 #[derive(Serialize)]
@@ -123,24 +135,48 @@ impl Device {
     fn lines(&self) -> impl Iterator<Item = String> {
         self.ports.iter().map(|port| {
             format!(
-                "link {}/{} state {} physical_state {} netdev {}{}{}{}{}{}\n",
+                "link {}/{} state {} physical_state {} netdev {}{}{}{}{}{}{}\n",
                 self.name,
                 port.port,
                 port.state,
                 port.physical_state,
                 port.netdev.escape_debug(),
                 if port.netdev_index.is_none() { " absent" } else { "" },
-                unless_zero("hold-down", port.hold_down_ms.into(), "ms"),
-                unless_zero("contexts", self.contexts.into(), ""),
+                unless_zero("hold-down", port.hold_down_ms, "ms"),
+                unless_zero("contexts", self.contexts, ""),
                 unless_zero("dropped_events", self.dropped_events, ""),
+                port.packet_faults.as_ref().map(Faults::words).unwrap_or_default(),
                 if port.held { " held" } else { "" },
             )
         })
     }
 }
 
-fn unless_zero(name: &str, value: u64, unit: &str) -> String {
-    if value == 0 { String::new() } else { format!(" {name} {value}{unit}") }
+impl Faults {
+    fn new(faults: PacketFaults) -> Option<Self> {
+        (!faults.is_none()).then(|| Self {
+            loss_percent: words::percent(faults.loss),
+            duplicate_percent: words::percent(faults.duplicate),
+            reorder_percent: words::percent(faults.reorder),
+            delay_us: faults.delay_micros,
+            seed: faults.seed,
+        })
+    }
+
+    fn words(&self) -> String {
+        [
+            unless_zero("loss", self.loss_percent, "%"),
+            unless_zero("duplicate", self.duplicate_percent, "%"),
+            unless_zero("reorder", self.reorder_percent, "%"),
+            unless_zero("delay", self.delay_us, "us"),
+            unless_zero("seed", self.seed, ""),
+        ]
+        .concat()
+    }
+}
+
+fn unless_zero<T: Default + Display + PartialEq>(name: &str, value: T, unit: &str) -> String {
+    if value == T::default() { String::new() } else { format!(" {name} {value}{unit}") }
 }
 
 impl Port {
@@ -155,6 +191,7 @@ impl Port {
             },
             held: report.held,
             hold_down_ms: report.hold_down_millis,
+            packet_faults: Faults::new(report.faults),
             netdev: report.netdev,
             netdev_index: (report.ifindex != 0).then_some(report.ifindex),
             active_mtu: 128 << report.active_mtu,

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use uhca_control::event::EventKind;
+use uhca_control::faults::PacketFaults;
 
 /// Keeps deadlines far from overflow, and milliseconds within 32 bits.
 const LONGEST: Duration = Duration::from_secs(24 * 60 * 60);
@@ -88,6 +89,36 @@ pub fn count(text: &str) -> Result<u32> {
         .with_context(|| format!("{text:?} is not a count; write a whole number from 1"))
 }
 
+/// A percentage, in parts of [`PacketFaults::CERTAIN`].
+pub fn chance(text: &str) -> Result<u32> {
+    // Without the sign, 0.1 could be a tenth or a thousandth.
+    let number = text.strip_suffix('%').or((text == "0").then_some(text));
+    let percent = number.and_then(|number| number.parse::<f64>().ok());
+    let percent = percent.filter(|it| (0.0..=100.0).contains(it)).with_context(|| {
+        format!("{text:?} is not a chance; write 0% to 100%, such as 5% or 0.1%")
+    })?;
+    ensure!(percent == 0.0 || percent >= 0.0001, "{text:?} is too small; the least is 0.0001%");
+    Ok((percent / 100.0 * f64::from(PacketFaults::CERTAIN)).round() as u32)
+}
+
+/// The inverse of [`chance`].
+pub fn percent(chance: u32) -> f64 {
+    f64::from(chance) / f64::from(PacketFaults::CERTAIN / 100)
+}
+
+/// The delay of a packet, in microseconds.
+pub fn delay(text: &str) -> Result<u32> {
+    let (time, most) = (duration(text)?, PacketFaults::LONGEST_DELAY);
+    ensure!(time <= most, "{text:?} is too long for a delay; the limit is {most:?}");
+    Ok(time.as_nanos().div_ceil(1000).try_into()?)
+}
+
+pub fn seed(text: &str) -> Result<u64> {
+    text.parse().ok().with_context(|| {
+        format!("{text:?} is not a seed; write a whole number from 0 to {}", u64::MAX)
+    })
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -98,6 +129,17 @@ mod tests {
             assert_eq!(event(text).unwrap(), EventKind::PortErr);
         }
         assert!(event("qp-fatal").unwrap_err().to_string().contains("client-reregister"));
+    }
+
+    #[test]
+    fn a_chance_is_a_percentage() {
+        for (text, parts) in [("0", 0), ("0.0001%", 1), ("0.07%", 700), ("100%", 1_000_000)] {
+            assert_eq!(chance(text).unwrap(), parts);
+            assert_eq!(percent(parts).to_string(), text.trim_end_matches('%'));
+        }
+        for text in ["0.1", "%", "", "-1%", "100.1%", "1,5%", "nan%", "inf%", "0.00001%", "5%%"] {
+            assert!(chance(text).is_err(), "{text}");
+        }
     }
 
     #[test]

@@ -12,6 +12,7 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, ensure};
 use uhca_control::admin::{AdminRequest, Lease};
 use uhca_control::device::PortState;
+use uhca_control::faults::PacketFaults;
 
 use self::child::Child;
 use self::player::{CommandEnded, Player};
@@ -34,6 +35,19 @@ pub fn execute(command: InjectCommand) -> Result<ExitCode> {
                 "{port} is down, so a flap would give no event; `uhca link show` tells why"
             );
             Player::new(daemon).play(&Step::Flap { port, count, down, up }, None)?;
+        }
+        InjectCommand::Packets { port, loss, duplicate, reorder, delay, seed, clear: _ } => {
+            let PortName { device: name, number: port } = PortName::parse(&port)?;
+            let [loss, duplicate, reorder, delay_micros] =
+                [loss, duplicate, reorder, delay].map(Option::unwrap_or_default);
+            let faults = PacketFaults { loss, duplicate, reorder, delay_micros, seed };
+            let mut daemon = Daemon::with_device(&name)?;
+            daemon.ask(AdminRequest::SetPacketFaults {
+                name,
+                port,
+                faults,
+                while_connected: false,
+            })?;
         }
         InjectCommand::Script { file, selection, command } => {
             return run_script(&file, &selection, &command);

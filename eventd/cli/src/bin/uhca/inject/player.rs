@@ -10,6 +10,7 @@ use nix::poll::{PollFd, PollFlags, ppoll};
 use uhca_control::admin::AdminRequest;
 use uhca_control::device::PortState;
 use uhca_control::event::EventKind;
+use uhca_control::faults::PacketFaults;
 
 use super::child::Child;
 use super::step::Step;
@@ -29,11 +30,13 @@ pub struct Player {
     /// When the next action is due. Times add to this, not to the present, so delays do not add up.
     due: Instant,
     held: BTreeSet<PortName>,
+    /// The ports that have been given packet faults.
+    faulty: BTreeSet<PortName>,
 }
 
 impl Player {
     pub fn new(daemon: Daemon) -> Self {
-        Self { daemon, due: Instant::now(), held: BTreeSet::new() }
+        Self { daemon, due: Instant::now(), held: BTreeSet::new(), faulty: BTreeSet::new() }
     }
 
     pub fn play(&mut self, step: &Step, mut child: Option<&mut Child>) -> Result<()> {
@@ -71,6 +74,10 @@ impl Player {
                     self.due += *up;
                 }
             }
+            Step::Packets(port, faults) => {
+                self.set_faults(port, *faults)?;
+                self.faulty.insert(port.clone());
+            }
             Step::PortEvent(port, kind) => self.send(&port.device, port.number, *kind)?,
             Step::DeviceEvent(device, kind) => self.send(device, 0, *kind)?,
         }
@@ -83,6 +90,20 @@ impl Player {
             // A device or a daemon that is gone holds nothing.
             let _ = self.hold(&port, false);
         }
+        while let Some(port) = self.faulty.pop_first() {
+            let _ = self.set_faults(&port, PacketFaults::default());
+        }
+    }
+
+    fn set_faults(&mut self, port: &PortName, faults: PacketFaults) -> Result<()> {
+        let (name, port) = (port.device.clone(), port.number);
+        self.daemon.ask(AdminRequest::SetPacketFaults {
+            name,
+            port,
+            faults,
+            while_connected: true,
+        })?;
+        Ok(())
     }
 
     fn hold(&mut self, port: &PortName, held: bool) -> Result<()> {

@@ -6,6 +6,7 @@ use std::io::Read;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
+use uhca_control::faults::PacketFaults;
 
 use super::step::Step;
 use crate::words::{self, PortName};
@@ -94,12 +95,41 @@ fn step(line: &[&str]) -> Result<Step> {
                 up: words::duration(up.context(usage)?)?,
             }
         }
+        ("packets", [port, word]) if is(word, "clear") => {
+            Step::Packets(PortName::parse(port)?, PacketFaults::default())
+        }
+        ("packets", [port, rest @ ..]) if !rest.is_empty() => {
+            Step::Packets(PortName::parse(port)?, packet_faults(rest)?)
+        }
+        ("packets", _) => bail!(
+            "write `packets NAME/PORT [loss P%] [duplicate P%] [reorder P%] [delay DURATION] \
+             [seed N]`, or `packets NAME/PORT clear`"
+        ),
         ("event", [target, event]) => Step::event(target, event, false)?,
         ("event", [target, event, flag]) if is(flag, "spurious") => {
             Step::event(target, event, true)?
         }
         ("event", _) => bail!("write `event NAME[/PORT] EVENT [spurious]`"),
-        _ => bail!("{:?} is not a step; write sleep, wait, down, up, flap or event", line[0]),
+        _ => bail!(
+            "{:?} is not a step; write sleep, wait, down, up, flap, packets or event",
+            line[0]
+        ),
+    })
+}
+
+fn packet_faults(pairs: &[&str]) -> Result<PacketFaults> {
+    let [loss, duplicate, reorder, delay, seed] =
+        options(pairs, ["loss", "duplicate", "reorder", "delay", "seed"])?;
+    ensure!(
+        loss.or(duplicate).or(reorder).or(delay).is_some(),
+        "a seed alone does nothing; add loss, duplicate, reorder or delay"
+    );
+    Ok(PacketFaults {
+        loss: loss.map_or(Ok(0), words::chance)?,
+        duplicate: duplicate.map_or(Ok(0), words::chance)?,
+        reorder: reorder.map_or(Ok(0), words::chance)?,
+        delay_micros: delay.map_or(Ok(0), words::delay)?,
+        seed: seed.map_or(Ok(0), words::seed)?,
     })
 }
 
@@ -139,12 +169,20 @@ mod tests {
 
     const SAMPLE: &str = "# café\nuhca-script 1\n\nwait open a timeout 2s\ndown a/1 # why\n\
         sleep 5ms\nevent a/1 port-active\nflap a/2 up 1ms count 3 down 2ms\n\
-        event a/1 port-err spurious\nevent a device-fatal\n";
+        event a/1 port-err spurious\nevent a device-fatal\n\
+        packets a/1 seed 5 delay 4us reorder 3% duplicate 2% loss 0.1%\npackets a/1 clear\n";
 
     #[test]
     fn every_kind_of_step_is_read() {
         let port = |number| PortName { device: "a".into(), number };
         let ms = Duration::from_millis;
+        let faults = PacketFaults {
+            loss: 1000,
+            duplicate: 20_000,
+            reorder: 30_000,
+            delay_micros: 4,
+            seed: 5,
+        };
         let expected = [
             (4, Step::WaitOpen { device: "a".into(), contexts: 1, timeout: Some(ms(2000)) }),
             (5, Step::Down(port(1))),
@@ -153,6 +191,8 @@ mod tests {
             (8, Step::Flap { port: port(2), count: 3, down: ms(2), up: ms(1) }),
             (9, Step::PortEvent(port(1), EventKind::PortErr)),
             (10, Step::DeviceEvent("a".into(), EventKind::DeviceFatal)),
+            (11, Step::Packets(port(1), faults)),
+            (12, Step::Packets(port(1), PacketFaults::default())),
         ];
         assert_eq!(parse(SAMPLE.as_bytes()).unwrap(), expected);
     }
@@ -193,6 +233,9 @@ mod tests {
             ("flap a/2 down 1s", "write `flap"),
             ("flap a/2 down 1s down 2s", "\"down\" is given twice"),
             ("flap a/2 count 0 down 0 up 0", "\"0\" is not a count"),
+            ("packets a/1", "write `packets"),
+            ("packets a/1 loss 5", "\"5\" is not a chance"),
+            ("packets a/1 seed 5", "a seed alone does nothing"),
             ("wait open a timeout", "\"timeout\" needs a value"),
             ("event a/1 device-fatal", "device-fatal concerns a whole device"),
         ] {

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use uhca_control::event::EventKind;
+use uhca_control::faults::PacketFaults;
 
 use crate::daemon::Daemon;
 use crate::words::{self, PortName};
@@ -24,6 +25,7 @@ pub enum Step {
         down: Duration,
         up: Duration,
     },
+    Packets(PortName, PacketFaults),
     /// An event alone, with no change of state.
     PortEvent(PortName, EventKind),
     DeviceEvent(String, EventKind),
@@ -55,7 +57,7 @@ impl Step {
 
     fn port(&self) -> Option<&PortName> {
         match self {
-            Self::Down(port) | Self::Up(port) => Some(port),
+            Self::Down(port) | Self::Up(port) | Self::Packets(port, _) => Some(port),
             Self::Flap { port, .. } | Self::PortEvent(port, _) => Some(port),
             Self::Sleep(_) | Self::WaitOpen { .. } | Self::DeviceEvent(..) => None,
         }
