@@ -157,3 +157,24 @@ fn a_check_or_a_bad_file_starts_nothing() {
     }
     assert!(!sandbox.runtime_dir().exists());
 }
+
+#[test]
+fn a_taken_udp_port_is_reported_and_another_can_be_set() {
+    let Some(sandbox) = Sandbox::isolated(&["python3"]) else { return };
+    let script = "import socket; s = socket.socket(type=socket.SOCK_DGRAM); \
+        s.bind(('127.0.0.1', 4791)); print('bound', flush=True); input()";
+    let mut occupant = sandbox.command(["python3", "-c", script]).spawn();
+    occupant.wait_for("bound");
+    let run = sandbox.run_with(["--wire"], ["printenv", "UHCA_WIRE"]);
+    let refused = run.clone().output();
+    assert_eq!((refused.status.code(), refused.stderr.lines().count()), (Some(1), 1));
+    assert_has(refused.stderr, "UDP port 4791 is taken");
+    sandbox.uhca(["stop"]).succeed();
+    assert_eq!(run.clone().env("UHCA_UDP_PORT", "4792").succeed().stdout.trim(), "1");
+    sandbox.uhca(["stop"]).succeed();
+
+    let mut daemon = start(&sandbox, "version = 1\nudp_port = 4792");
+    run.clone().succeed();
+    assert_has(reload(&sandbox, &mut daemon, "version = 1"), "needs a restart");
+    run.succeed();
+}

@@ -13,6 +13,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use uhca_control::device::DeviceId;
+use uhca_wire::roce::UDP_PORT;
 
 use crate::devices::{Devices, MAX_DEVICES};
 use parse::{Config, DeviceConfig, Mistake};
@@ -30,11 +31,13 @@ pub struct ConfigFile {
     /// The devices that the file has made. A name would not do as the key, since a device may be
     /// deleted by hand and another made under its name.
     made: BTreeMap<DeviceId, DeviceConfig>,
+    /// What the file said at the start. Programs have sockets on it, so it cannot change.
+    udp_port: Option<u16>,
 }
 
 impl ConfigFile {
     pub fn new(path: &Path) -> Self {
-        Self { path: path.to_owned(), made: BTreeMap::new() }
+        Self { path: path.to_owned(), made: BTreeMap::new(), udp_port: None }
     }
 
     pub fn read(&self) -> Result<Config> {
@@ -46,6 +49,7 @@ impl ConfigFile {
     /// Puts the file in force for the first time.
     pub fn start(&mut self, config: Config, devices: &mut Devices) -> Result<()> {
         self.check_fit(&config, devices)?;
+        self.udp_port = config.udp_port;
         self.apply(config, devices)
     }
 
@@ -53,6 +57,10 @@ impl ConfigFile {
     pub fn reload(&mut self, devices: &mut Devices) {
         self.made.retain(|&id, _| devices.get_mut(id).is_ok());
         let checked = self.read().and_then(|it| self.check_fit(&it, devices).map(|()| it));
+        let port = |setting: Option<u16>| setting.unwrap_or(UDP_PORT);
+        if checked.as_ref().is_ok_and(|config| port(config.udp_port) != port(self.udp_port)) {
+            tracing::warn!("{:?}: the change of udp_port needs a restart of the daemon", self.path);
+        }
         match checked.map(|config| self.apply(config, devices)) {
             Ok(Ok(())) => tracing::info!("reloaded {:?}", self.path),
             Ok(Err(error)) => tracing::error!("{error:#} (the rest of the file is in force)"),

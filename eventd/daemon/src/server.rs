@@ -84,7 +84,8 @@ impl Daemon {
         let contents = config.as_ref().map(ConfigFile::read).transpose()?;
 
         let endpoints = Endpoints::new()?;
-        endpoints.directory().set_udp_port(wire::udp_port_from_environment()?);
+        let configured = contents.as_ref().and_then(|contents| contents.udp_port);
+        endpoints.directory().set_udp_port(wire::udp_port(configured)?);
 
         let unusable = |error| {
             anyhow::anyhow!(

@@ -18,6 +18,7 @@ const MAX_HOLD_DOWN_MS: u64 = 3_600_000;
 #[derive(Debug, PartialEq, Eq)]
 pub struct Config {
     pub poll_interval: Option<Duration>,
+    pub udp_port: Option<u16>,
     pub devices: Vec<DeviceConfig>,
 }
 
@@ -58,6 +59,7 @@ struct Document {
     #[serde(rename = "version")]
     _version: IgnoredAny,
     poll_interval_ms: Option<Spanned<Value>>,
+    udp_port: Option<Spanned<Value>>,
     #[serde(default)]
     device: Vec<DeviceTable>,
 }
@@ -101,11 +103,22 @@ impl Text<'_> {
             }
             None => DEFAULT_INTERVAL,
         };
+        let udp_port = document.udp_port.map(|it| self.udp_port(&it)).transpose()?;
         let mut devices = Vec::new();
         for table in document.device {
             devices.push(self.device(table, &devices)?);
         }
-        Ok(Config { poll_interval: Some(poll_interval).filter(|it| !it.is_zero()), devices })
+        let poll_interval = Some(poll_interval).filter(|it| !it.is_zero());
+        Ok(Config { poll_interval, udp_port, devices })
+    }
+
+    fn udp_port(&self, value: &Spanned<Value>) -> Result<u16> {
+        let number = value.get_ref().as_integer().and_then(|number| u16::try_from(number).ok());
+        number.filter(|&port| port != 0).ok_or_else(|| {
+            let reason =
+                format!("udp_port must be a whole number from 1 to 65535, not {}", value.get_ref());
+            self.mistake(value.span(), reason)
+        })
     }
 
     fn check_version(&self) -> Result<()> {
@@ -233,7 +246,8 @@ mod tests {
             hold_downs: millis.map(Duration::from_millis).into(),
         };
         let devices = vec![device("a", 4, ["x", "y"], [5, 0]), device("b", 8, ["x", "z"], [9, 9])];
-        let expected = Config { poll_interval: Some(Duration::from_millis(7)), devices };
+        let expected =
+            Config { poll_interval: Some(Duration::from_millis(7)), udp_port: None, devices };
         let windows = format!("\u{feff}{SAMPLE}\n \n").replace('\n', "\r\n");
         for text in [SAMPLE, SAMPLE.trim_end(), &windows] {
             assert_eq!(parse(text.as_bytes()).unwrap(), expected);
@@ -245,6 +259,14 @@ mod tests {
     fn polling_has_a_default_and_zero_turns_it_off() {
         assert_eq!(parse(b"version = 1").unwrap().poll_interval, Some(DEFAULT_INTERVAL));
         assert_eq!(parse(b"version = 1\npoll_interval_ms = 0").unwrap().poll_interval, None);
+    }
+
+    #[test]
+    fn the_udp_port_is_a_port_number() {
+        assert_eq!(parse(b"version = 1\nudp_port = 65535").unwrap().udp_port, Some(65535));
+        for value in ["0", "65536", "-1", "'4791'"] {
+            assert_mistake(format!("version = 1\nudp_port = {value}"), 2, "from 1 to 65535");
+        }
     }
 
     #[test]

@@ -37,10 +37,10 @@ pub struct Wire {
     netdevs: BTreeSet<u32>,
 }
 
-/// The UDP port that the environment asks for, or the standard one.
-pub fn udp_port_from_environment() -> anyhow::Result<u16> {
+/// The UDP port that the environment asks for, or else the configured or the standard one.
+pub fn udp_port(configured: Option<u16>) -> anyhow::Result<u16> {
     let Some(text) = std::env::var_os(UDP_PORT_VAR).filter(|text| !text.is_empty()) else {
-        return Ok(uhca_wire::roce::UDP_PORT);
+        return Ok(configured.unwrap_or(uhca_wire::roce::UDP_PORT));
     };
     let port = text.to_str().and_then(|text| text.trim().parse().ok()).filter(|&port| port != 0);
     port.ok_or_else(|| anyhow::anyhow!("{UDP_PORT_VAR} is {text:?}; give a number from 1 to 65535"))
