@@ -13,6 +13,7 @@ use uhca_ipc::location;
 use uhca_verbs::*;
 
 use super::library::Libibverbs;
+use super::numa;
 use crate::boundary::{self, uncancellable};
 use crate::fork::Global;
 use crate::session::{self, Session};
@@ -34,9 +35,15 @@ struct Device {
 
 /// Asks the daemon for its devices, and returns those that the program sees, in order.
 pub fn refresh() -> Vec<DeviceInfo> {
-    let all = Session::current().and_then(|session| session.devices());
-    let all = all.map_err(session::report).unwrap_or_default();
     let wanted = std::env::var_os(location::DEVICES_VAR);
+    let all = Session::current().and_then(|session| {
+        let mut all = session.devices()?;
+        if wanted.is_none() {
+            numa::near_first(&session, &mut all);
+        }
+        Ok(all)
+    });
+    let all = all.map_err(session::report).unwrap_or_default();
     let visible = select(&all, wanted.as_ref().map(|names| names.to_string_lossy()).as_deref());
     LISTED.with(|listed| listed.clone_from(&visible));
     NAMES.with(|names| {

@@ -11,6 +11,7 @@ mod ioctl;
 pub mod library;
 mod netlink;
 mod nldev;
+mod numa;
 mod sysfs;
 
 use std::ffi::{c_int, c_void};
