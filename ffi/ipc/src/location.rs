@@ -24,6 +24,8 @@ pub const WIRE_VAR: &str = "UHCA_WIRE";
 pub const OFFLOAD_VAR: &str = "UHCA_OFFLOAD";
 /// The UDP port of a daemon that is started with it.
 pub const UDP_PORT_VAR: &str = "UHCA_UDP_PORT";
+/// The pcap file to which a program appends its packets.
+pub const CAPTURE_VAR: &str = "UHCA_CAPTURE";
 
 /// The control socket's name in the runtime directory.
 pub const SOCKET: &str = "control";
@@ -162,6 +164,11 @@ pub fn sysfs_device(dir: &Path, name: &str) -> PathBuf {
 pub fn provider_dir() -> Option<PathBuf> {
     variable(DAEMON_DIR_VAR)
         .or_else(|| Location::find().ok().filter(|found| found.check().is_ok()).map(|it| it.dir))
+}
+
+/// The file that [`CAPTURE_VAR`] names.
+pub fn capture_file() -> Option<PathBuf> {
+    variable(CAPTURE_VAR)
 }
 
 /// Calls `action` with the address of the control socket, however long the directory's path is.

@@ -7,6 +7,7 @@ mod codec;
 mod header;
 pub mod ip;
 mod numbers;
+pub mod pcap;
 pub mod roce;
 
 pub use address::{Gid, Path};

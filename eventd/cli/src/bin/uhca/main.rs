@@ -31,7 +31,9 @@ fn main() -> ExitCode {
 
 fn execute(command: Command) -> anyhow::Result<ExitCode> {
     match command {
-        Command::Run { selection, command } => run::run(&selection, &command)?,
+        Command::Run { selection, capture, command } => {
+            run::run(&selection, capture.as_deref(), &command)?;
+        }
         Command::Env { selection, json, plain } => environment::print(&selection, json, plain)?,
         Command::Link { command, json } => link::execute(command, json)?,
         Command::Resource { command, json } => resource::execute(command, json)?,

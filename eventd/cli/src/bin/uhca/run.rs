@@ -1,12 +1,15 @@
 //! `uhca run`.
 
 use std::ffi::OsString;
-use std::io;
 use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
+use std::{fs, io};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use uhca_control::admin::Lease;
+use uhca_ipc::location::CAPTURE_VAR;
+use uhca_wire::pcap;
 
 use crate::args::Selection;
 use crate::environment;
@@ -29,8 +32,15 @@ impl CannotExecute {
     }
 }
 
+/// Makes an empty capture, and returns a path that holds in any process and directory.
+fn start_capture(file: &Path) -> Result<PathBuf> {
+    ensure!(fs::metadata(file).ok().is_none_or(|it| it.is_file()), "it is not a regular file");
+    fs::write(file, pcap::file_header())?;
+    Ok(fs::canonicalize(file)?)
+}
+
 /// Becomes the command, so its signals and exit status need no passing on. Returns only an error.
-pub fn run(selection: &Selection, words: &[OsString]) -> Result<()> {
+pub fn run(selection: &Selection, capture: Option<&Path>, words: &[OsString]) -> Result<()> {
     let (program, arguments) = words.split_first().context("no command was given")?;
     let (variables, _daemon) = environment::prepare(selection, Lease::Process)?;
     let mut command = Command::new(program);
@@ -39,6 +49,10 @@ pub fn run(selection: &Selection, words: &[OsString]) -> Result<()> {
             Some(value) => command.env(name, value),
             None => command.env_remove(name),
         };
+    }
+    if let Some(file) = capture {
+        let path = start_capture(file).with_context(|| format!("cannot capture to {file:?}"))?;
+        command.env(CAPTURE_VAR, path);
     }
     let error = command.args(arguments).exec();
     Err(match error.kind() {
