@@ -24,7 +24,7 @@ use crate::{build, procfs};
 pub struct Host {
     pub(crate) files: Arc<Files>,
     dir: PathBuf,
-    namespace: Option<Namespace>,
+    pub(crate) namespace: Option<Namespace>,
 }
 
 impl Host {

@@ -40,6 +40,6 @@ pub use pair::Pair;
 pub use process::{Output, Process};
 pub use require::{have, skip};
 pub use sandbox::Sandbox;
-pub use setting::Setting;
+pub use setting::{Carrier, Setting};
 pub use wait::{DEADLINE, wait_until};
 pub use watch::Watch;

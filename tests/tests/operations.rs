@@ -1,25 +1,44 @@
 //! Operations, datagrams, memory protection and threads. Each test is a case of a C program.
 
-use uhca_tests::{Output, Sandbox, all_cores};
+use uhca_tests::{Carrier, Output, Setting, all_cores};
 
-/// The options of `uhca run`, for every case.
-const RUN_OPTIONS: &[&str] = &[];
-
-fn run(program: &str, case: &str) -> Option<Output> {
-    // Multicast must not leave the test's own network.
-    let sandbox = if program == "datagrams" { Sandbox::isolated(&[]) } else { Sandbox::new(&[]) }?;
-    let command = sandbox.run_with(RUN_OPTIONS, [&sandbox.program(program), case]);
+fn run(setting: &Setting, program: &str, case: &str) -> Output {
+    let command = setting.server(&[&setting.sandbox.program(program), case]);
     let _cores = all_cores();
-    Some(command.env("UHCA_LOG", "warn").succeed())
+    command.env("UHCA_LOG", "warn").succeed()
 }
 
-/// A module for each program, with a test for each case.
+fn passes(setting: Option<Setting>, program: &str, case: &str) {
+    let Some(setting) = setting else { return };
+    run(&setting, program, case);
+}
+
+fn shared_memory(program: &str) -> Option<Setting> {
+    // Multicast must not leave the test's own network.
+    match program {
+        "datagrams" => Setting::isolated_shared_memory(&[]),
+        _ => Setting::shared_memory(&[]),
+    }
+}
+
+/// A module for each program, and in it one for each case, with a test for each back end.
+/// A case's attributes apply to its test over the wire.
 macro_rules! cases {
-    ($($program:ident: $($case:ident),+;)+) => {$(
+    ($($program:ident: $($(#[$on_wire:meta])* $case:ident),+;)+) => {$(
         mod $program {$(
-            #[test]
-            fn $case() {
-                super::run(stringify!($program), stringify!($case));
+            mod $case {
+                const PROGRAM: &str = stringify!($program);
+
+                #[test]
+                fn shared_memory() {
+                    crate::passes(crate::shared_memory(PROGRAM), PROGRAM, stringify!($case));
+                }
+
+                #[test]
+                $(#[$on_wire])*
+                fn wire() {
+                    crate::passes(crate::Setting::wire(&[]), PROGRAM, stringify!($case));
+                }
             }
         )+}
     )+};
@@ -27,7 +46,9 @@ macro_rules! cases {
 
 cases! {
     rc_operations: passive_target, atomic_write, send_with_invalidate, fence, inline_data,
-        long_lists, largest_message;
+        long_lists,
+        #[cfg_attr(debug_assertions, ignore = "2 GiB of packets need a release build")]
+        largest_message;
     datagrams: reply_ipv4, reply_ipv6, qkey_mismatch, multicast_ipv4, multicast_ipv6;
     protection: chosen_iova, on_demand, implicit, stale_keys, refused_registration, huge_region,
         unmapped_by_owner;
@@ -36,9 +57,24 @@ cases! {
 
 #[test]
 fn an_unregistered_header_is_named_in_the_log() {
-    let Some(output) = run("protection", "unregistered_header") else { return };
-    let parts: Vec<_> = output.stdout.lines().collect();
-    assert_eq!(parts.len(), 3, "{output}");
-    let names_all = |line: &str| line.contains("QP ") && parts.iter().all(|p| line.contains(p));
-    assert!(output.stderr.lines().any(names_all), "{output}");
+    for setting in [Setting::shared_memory(&[]), Setting::wire(&[])].iter().flatten() {
+        let output = run(setting, "protection", "unregistered_header");
+        let parts: Vec<_> = output.stdout.lines().collect();
+        assert_eq!(parts.len(), 3, "{output}");
+        let names_all = |line: &str| line.contains("QP ") && parts.iter().all(|p| line.contains(p));
+        assert!(output.stderr.lines().any(names_all), "{output}");
+    }
+}
+
+#[test]
+fn datagrams_take_the_wire_in_the_family_of_their_addresses() {
+    for (case, carrier) in [
+        ("reply_ipv4", Carrier::Ipv4),
+        ("reply_ipv6", Carrier::Ipv6),
+        ("multicast_ipv4", Carrier::Ipv4),
+    ] {
+        let Some(setting) = Setting::wire(&[]) else { return };
+        run(&setting, "datagrams", case);
+        Setting { carrier, ..setting }.assert_carried(2);
+    }
 }

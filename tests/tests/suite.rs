@@ -61,6 +61,7 @@ fn suite_passes(setting: &Setting) {
     let passes = soft_roce.keys().filter(|name| results[name]["outcome"] == "passed").count();
     println!("{passes} of {} passed", soft_roce.len());
     assert!(passes >= LEAST_PASSES, "only {passes} passed");
+    setting.assert_carried(1000);
 }
 
 #[test]
@@ -75,5 +76,11 @@ fn nothing_that_soft_roce_passes_may_be_skipped() {
 #[test]
 fn the_suite_passes_over_shared_memory() {
     let Some(setting) = Setting::shared_memory(&["python3", "gzip", "find"]) else { return };
+    suite_passes(&setting);
+}
+
+#[test]
+fn the_suite_passes_over_the_wire() {
+    let Some(setting) = Setting::wire(&["python3", "gzip", "find"]) else { return };
     suite_passes(&setting);
 }
