@@ -1,6 +1,8 @@
 //! Tests that need a kernel of their own. `make test-guest` runs them all in one boot, as root.
 
 mod links;
+mod rig;
+mod soft_roce;
 
 use std::process::Command;
 

@@ -50,6 +50,8 @@ struct endpoint {
 	struct ibv_qp *qp;
 	struct ibv_mr *mr;
 	uint8_t *buffer;
+	/* These may be set before it connects; 0 is the default. */
+	uint8_t gid_index, ack_timeout;
 };
 
 /* What a peer must know to connect to an endpoint. */
@@ -100,7 +102,7 @@ static inline struct address address_of(struct endpoint *e)
 {
 	struct address address = { .qpn = e->qp->qp_num };
 
-	CHECK_OK(ibv_query_gid(e->context, 1, 0, &address.gid));
+	CHECK_OK(ibv_query_gid(e->context, 1, e->gid_index, &address.gid));
 	return address;
 }
 
@@ -114,12 +116,13 @@ static inline void connect_to(struct endpoint *e, struct address peer)
 		.max_dest_rd_atomic = 1,
 		.min_rnr_timer = 12,
 		.ah_attr = { .is_global = 1, .grh = { .dgid = peer.gid, .hop_limit = 1 }, .port_num = 1 },
-		.timeout = 14,
+		.timeout = e->ack_timeout ? e->ack_timeout : 14,
 		.retry_cnt = 7,
 		.rnr_retry = 7,
 		.max_rd_atomic = 1,
 	};
 
+	attr.ah_attr.grh.sgid_index = e->gid_index;
 	CHECK_OK(ibv_modify_qp(e->qp, &attr, IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU |
 		IBV_QP_DEST_QPN | IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER));
 	attr.qp_state = IBV_QPS_RTS;

@@ -65,6 +65,11 @@ impl Sandbox {
         Host::new(self.host.files.clone(), &name, Some(namespace))
     }
 
+    /// A host in the test's own network, for a guest's kernel devices. It has no [`Host::admin`].
+    pub fn add_outer_host(&self) -> Host {
+        Host::new(self.host.files.clone(), "outer", None)
+    }
+
     /// The running `uhca-eventd` processes of all hosts.
     pub fn daemons(&self) -> Vec<Pid> {
         let running = procfs::running_from(&self.host.files.bin).into_iter();
