@@ -59,6 +59,8 @@ impl Flow {
 /// Packets of one flow that go out as one segmented datagram.
 struct Run {
     flow: usize,
+    /// A run may reach the receiver whole, and is then steered by its first packet's QP.
+    receiver: Block,
     path: Path,
     ifindex: u32,
     port: Port,
@@ -145,17 +147,25 @@ impl Sender {
         places.extend(layout.iter().filter_map(|(_, part)| stage.get(part.start, part.len())));
         memory::copy(&places, payload)?;
         drop(places);
+        let receiver = Block::of(header.destination.get());
         for (start, part) in layout {
             let bytes = start..part.end + padding(part.len()) + ICRC_LEN;
-            self.append(flow, &route.path, ifindex, &route.port, bytes);
+            self.append((flow, receiver), &route.path, ifindex, &route.port, bytes);
         }
         Ok(())
     }
 
     /// Seals the packet at `bytes`, and adds it to the last run or starts another.
-    fn append(&mut self, flow: usize, path: &Path, ifindex: u32, port: &Port, bytes: Range<usize>) {
+    fn append(
+        &mut self,
+        (flow, receiver): (usize, Block),
+        path: &Path,
+        ifindex: u32,
+        port: &Port,
+        bytes: Range<usize>,
+    ) {
         let continues = |run: &&mut Run| {
-            (run.flow, &run.path, run.ifindex) == (flow, path, ifindex)
+            (run.flow, run.receiver, &run.path, run.ifindex) == (flow, receiver, path, ifindex)
                 && bytes.len() <= run.segment
                 && run.bytes.len() == run.count * run.segment
                 && run.count < MAX_SEGMENTS
@@ -171,6 +181,7 @@ impl Sender {
                     let (path, port, segment) = (*path, port.clone(), bytes.len());
                     self.runs.push_back(Run {
                         flow,
+                        receiver,
                         path,
                         ifindex,
                         port,
@@ -227,7 +238,7 @@ impl Sender {
         for run in std::mem::take(&mut self.runs) {
             for start in run.bytes.clone().step_by(run.segment) {
                 let bytes = start..run.bytes.end.min(start + run.segment);
-                self.append(run.flow, &run.path, run.ifindex, &run.port, bytes);
+                self.append((run.flow, run.receiver), &run.path, run.ifindex, &run.port, bytes);
             }
         }
     }
