@@ -17,6 +17,7 @@
 
 mod build;
 mod command;
+mod connection;
 mod cores;
 mod host;
 mod namespace;
@@ -32,6 +33,7 @@ mod watch;
 
 pub use build::{built, repository};
 pub use command::Cmd;
+pub use connection::Connection;
 pub use cores::{Cores, all_cores};
 pub use host::Host;
 pub use net::Tap;

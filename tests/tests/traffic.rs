@@ -1,6 +1,6 @@
 //! RC sends between two processes, each under a `uhca run` of its own.
 
-use uhca_tests::{Cmd, Cores, Output, Pair, Process, Sandbox, Signal, all_cores, skip};
+use uhca_tests::{Connection, Output, Pair, Sandbox, Signal, skip};
 
 const PINGPONG: [&str; 6] = ["ibv_rc_pingpong", "-d", "uhca0", "-g", "0", "-c"];
 
@@ -36,61 +36,6 @@ fn polling_makes_no_system_call_per_message() {
         seen = runs.iter().map(|(short, long)| format!("{short}\n{long}\n")).collect();
     }
     panic!("system calls grow with the messages, or two CPUs were never free:\n{seen}");
-}
-
-/// Two connected processes of tests/programs/transfer.c.
-struct Connection {
-    ends: [Process; 2],
-    _cores: Cores,
-}
-
-impl Connection {
-    fn open(a: Cmd, b: Cmd) -> Self {
-        let _cores = all_cores();
-        let mut ends = [a.spawn(), b.spawn()];
-        let [a, b] = ends.each_mut().map(|end| end.wait_for("address"));
-        for (end, peer) in ends.iter_mut().zip([b, a]) {
-            end.send_line(&peer);
-            end.wait_for("connected");
-        }
-        Self { ends, _cores }
-    }
-
-    fn on_loopback(sandbox: &Sandbox) -> Self {
-        let end = sandbox.run([sandbox.program("transfer")]);
-        Self::open(end.clone(), end)
-    }
-
-    /// Sends checked messages one way, and then the other.
-    #[track_caller]
-    fn exchange(&mut self, count: u32, size: u32) {
-        for (from, to) in [(0, 1), (1, 0)] {
-            self.ends[to].send_line(&format!("recv {count} {size}"));
-            self.ends[from].send_line(&format!("send {count} {size}"));
-            for end in [to, from] {
-                assert_eq!(self.ends[end].next_line(), "status success", "{size} bytes");
-            }
-        }
-    }
-
-    #[track_caller]
-    fn expect_sends_to_fail(&mut self) {
-        for end in &mut self.ends {
-            end.send_line("send 1 64");
-        }
-        for end in &mut self.ends {
-            assert_eq!(end.next_line(), "status transport retry counter exceeded");
-            end.send_line("send 1 64");
-            assert_eq!(end.next_line(), "status Work Request Flushed Error");
-        }
-    }
-
-    #[track_caller]
-    fn close(self) {
-        for end in self.ends {
-            assert_eq!(end.succeed().stderr, "");
-        }
-    }
 }
 
 #[test]

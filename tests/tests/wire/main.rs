@@ -1,0 +1,7 @@
+//! RoCE v2 between hosts, which are network namespaces joined by a veth.
+
+mod damage;
+mod loss;
+mod network;
+mod rig;
+mod sockets;

@@ -1,0 +1,67 @@
+//! Who has the UDP port, and when.
+
+use std::collections::BTreeSet;
+
+use uhca_tests::{Connection, Host, Sandbox, Signal, all_cores, wait_until};
+
+use crate::rig::{Crowd, IPV4, NETDEV, Rig, counter, peer, udp_socket};
+
+fn udp_ports(host: &Host) -> BTreeSet<u16> {
+    let table = host.command(["ss", "-Huan"]).succeed().stdout;
+    let port = |line: &str| line.split_whitespace().nth(3)?.rsplit_once(':')?.1.parse().ok();
+    table.lines().map(|line| port(line).expect("a local port")).collect()
+}
+
+#[test]
+fn many_processes_share_a_device_and_need_no_daemon_for_their_packets() {
+    let Some(rig) = Rig::new(&[], IPV4) else { return };
+    let _cores = all_cores();
+    let mut crowd = Crowd::connect(&rig, 256);
+    rig.hosts().into_iter().for_each(|host| host.signal_daemon(Signal::SIGSTOP));
+    crowd.exchange();
+    rig.hosts().into_iter().for_each(|host| host.signal_daemon(Signal::SIGCONT));
+    // A batch that held packets for several processes would have gone to the first of them.
+    assert_eq!(counter(&rig.a, "dropped_unknown_qp"), 0);
+    crowd.close();
+}
+
+#[test]
+fn a_taken_port_is_named_and_another_can_be_set() {
+    let Some(rig) = Rig::new(&["ss"], IPV4) else { return };
+    let _holder = udp_socket(&rig.a, "0.0.0.0", 4791);
+    let mut refused = peer(&rig.a, NETDEV, "rc", IPV4[0]).spawn();
+    refused.wait_for("address");
+    refused.send_line(&format!("address {} 17 0 0", IPV4[1]));
+    let output = refused.finish();
+    assert!(!output.status.success(), "{output}");
+    output.assert_contains("UDP port 4791 is taken on \"v0\"").assert_contains("UHCA_UDP_PORT");
+
+    // The setting is the daemon's.
+    rig.a.signal_daemon(Signal::SIGTERM);
+    let mut connection = rig.connect_with(IPV4, |end| end.env("UHCA_UDP_PORT", "14791"));
+    connection.exchange(2, 5000);
+    let ports = udp_ports(&rig.b);
+    assert!(ports.contains(&14791) && !ports.contains(&4791), "{ports:?}");
+    connection.close();
+}
+
+#[test]
+fn programs_that_keep_to_loopback_open_no_udp_port() {
+    let Some(sandbox) = Sandbox::isolated(&["ss"]) else { return };
+    let mut datagrams = peer(&sandbox, "lo", "ud", "127.0.0.1").spawn();
+    datagrams.wait_for("connected");
+    let mut connection = Connection::on_loopback(&sandbox);
+    connection.exchange(1, 5000);
+    assert_eq!(udp_ports(&sandbox), BTreeSet::new());
+}
+
+#[test]
+fn the_port_closes_with_its_last_user() {
+    let Some(rig) = Rig::new(&["ss"], IPV4) else { return };
+    let mut daemon = rig.a.start_daemon();
+    let connection = rig.connect(IPV4);
+    assert!(udp_ports(&rig.a).contains(&4791));
+    connection.close();
+    wait_until("the port to close", || udp_ports(&rig.a).is_empty());
+    assert!(daemon.is_running());
+}
