@@ -19,6 +19,8 @@ use crate::watch::{Wake, Watched, Watcher};
 
 /// Notices that may wait for one client, beyond those that its socket holds.
 const MAX_NOTICES: usize = 1024;
+/// A peer that dies ends all its connections at once, and none of those events may be lost.
+const MAX_CM_EVENTS: usize = 1 << 20;
 /// What every user that the daemon's user namespace does not map appears as.
 const OVERFLOW_UID: Uid = Uid::from_raw(65534);
 
@@ -99,8 +101,9 @@ impl Notices {
     }
 
     pub fn send(&mut self, notice: Notice, fds: Vec<OwnedFd>) -> Result<()> {
-        if self.waiting.len() >= MAX_NOTICES {
-            let reason = format!("the peer has left over {MAX_NOTICES} notices unread; try later");
+        let most = if matches!(notice, Notice::Cm(_)) { MAX_CM_EVENTS } else { MAX_NOTICES };
+        if self.waiting.len() >= most {
+            let reason = format!("the peer has left over {most} notices unread; try later");
             return Err(Refusal::new(Errno::EAGAIN, reason));
         }
         self.waiting.push_back((notice, fds));

@@ -267,12 +267,9 @@ impl Devices {
     fn after_change(&mut self, id: DeviceId) {
         let Some(device) = self.all.get_mut(&id) else { return };
         record(device, &mut self.journal, &mut self.watchdog);
-        match self.sysfs.update(device) {
-            Ok(changed) => self.changed |= changed,
-            Err(error) => {
-                self.changed = true;
-                tracing::warn!("{}: cannot update its files: {error}", device.info.name);
-            }
+        self.changed = true;
+        if let Err(error) = self.sysfs.update(device) {
+            tracing::warn!("{}: cannot update its files: {error}", device.info.name);
         }
     }
 

@@ -7,6 +7,7 @@
 mod admin;
 mod audience;
 mod blocks;
+mod cm;
 mod config;
 mod connection;
 mod device;

@@ -39,6 +39,8 @@ impl Daemon {
                 Err(error) => return Err(error),
             };
             self.publish_changes();
+            // Before the reply, so that a call's own event is on its way when the call returns.
+            self.run_cm();
             let (reply, page) = answer.unwrap_or_else(|refusal| (refusal.into(), None));
             // The socket is full only if the client has stopped reading its replies.
             let page = page.as_ref().map(AsFd::as_fd);
@@ -115,6 +117,7 @@ impl Daemon {
                 self.force_wire(id, true);
                 Reply::Done
             }
+            Request::Cm(request) => Reply::Cm(self.call_cm(id, request)?),
             Request::Admin(request) => Reply::Admin(self.administer(id, request)?),
         };
         Ok((reply, None))

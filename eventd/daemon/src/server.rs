@@ -18,6 +18,7 @@ use uhca_ipc::location::{Location, RUNTIME_DIR_VAR};
 use uhca_link::source::Source;
 use uhca_link::watchdog::Watchdog;
 
+use crate::cm::Cm;
 use crate::config::ConfigFile;
 use crate::connection::{Connection, ConnectionId};
 use crate::device::Device;
@@ -59,6 +60,7 @@ pub struct Daemon {
     pub(crate) devices: Devices,
     pub(crate) endpoints: Endpoints,
     pub(crate) wire: Wire,
+    pub(crate) cm: Cm,
     pub(crate) stays_when_idle: bool,
     pub(crate) stopping: bool,
 }
@@ -120,6 +122,7 @@ impl Daemon {
             devices,
             endpoints,
             wire: Wire::default(),
+            cm: Cm::new(),
             watcher,
             stays_when_idle: mode != Mode::OnDemand,
             stopping: false,
@@ -130,14 +133,19 @@ impl Daemon {
     pub fn run(mut self) -> anyhow::Result<()> {
         let mut events = Events::with_capacity(256);
         let mut leave_at = None;
+        self.publish_changes();
         while !self.stopping {
             let now = Instant::now();
             leave_at = self.is_idle().then(|| leave_at.unwrap_or(now + LINGER));
             if leave_at.is_some_and(|time| time <= now) {
                 break;
             }
-            let deadline =
-                leave_at.into_iter().chain(self.retry_at).chain(self.devices.deadline()).min();
+            let deadline = leave_at
+                .into_iter()
+                .chain(self.retry_at)
+                .chain(self.devices.deadline())
+                .chain(self.cm.deadline())
+                .min();
             match self.poll.poll(&mut events, deadline.map(|time| time - now)) {
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
                 result => result.context("cannot wait for events")?,
@@ -155,6 +163,7 @@ impl Daemon {
                 self.handle(Wake::Listener);
             }
             self.devices.expire(Instant::now());
+            self.run_cm();
             self.send_notices();
             self.publish_changes();
         }
@@ -164,7 +173,11 @@ impl Daemon {
 
     fn is_idle(&self) -> bool {
         let by_hand = || self.devices.iter().any(Device::is_set_by_hand);
-        !self.stays_when_idle && self.connections.is_empty() && self.leases.is_empty() && !by_hand()
+        !self.stays_when_idle
+            && self.connections.is_empty()
+            && self.leases.is_empty()
+            && self.cm.is_idle()
+            && !by_hand()
     }
 
     fn handle(&mut self, wake: Wake) {
@@ -221,6 +234,8 @@ impl Daemon {
         if self.devices.take_changed() {
             self.endpoints.forget_deleted(&self.devices);
             self.endpoints.directory().advance_generation();
+            // First, since a deleted device says goodbye through its sockets.
+            self.show_ports_to_cm();
             self.follow_netdevs();
         }
     }
@@ -268,6 +283,7 @@ impl Daemon {
             self.devices.close_context(device, (id, context));
         }
         self.devices.release_holds(id);
+        self.cm.release(id);
         self.force_wire(id, false);
         if connection.notices.is_some() {
             self.endpoints.release(id);

@@ -53,14 +53,14 @@ impl Sysfs {
         Ok(())
     }
 
-    /// Rewrites the files that differ, and tells whether any did.
-    pub fn update(&mut self, device: &Device) -> io::Result<bool> {
+    /// Rewrites the files that differ.
+    pub fn update(&mut self, device: &Device) -> io::Result<()> {
         let dir = location::sysfs_device(&self.runtime_dir, &device.info.name);
         let aside = self.root.join("new-file");
         let written = self.written.entry(device.info.id).or_default();
         let files = changing_files(device);
         if files == *written {
-            return Ok(false);
+            return Ok(());
         }
         for (path, line) in files.iter().filter(|(path, line)| written.get(*path) != Some(line)) {
             let path = dir.join(path);
@@ -72,7 +72,7 @@ impl Sysfs {
             unless_missing(fs::remove_file(dir.join(path)))?;
         }
         *written = files;
-        Ok(true)
+        Ok(())
     }
 
     pub fn remove(&mut self, info: &DeviceInfo) -> io::Result<()> {

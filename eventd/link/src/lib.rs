@@ -11,6 +11,7 @@ mod model;
 pub mod netdev;
 pub mod port;
 pub mod queue;
+pub mod route;
 mod rtnetlink;
 pub mod source;
 pub mod watchdog;

@@ -22,6 +22,8 @@ pub struct Netdev {
     pub lower: u32,
     /// The bridge or bond that this one is a member of, or 0.
     pub master: u32,
+    /// How often a bond has been heard to change its active member.
+    pub failovers: u32,
     pub addresses: Vec<Address>,
 }
 
@@ -84,7 +86,9 @@ impl Netdevs {
         let netdev = match update {
             Update::Link(link) => {
                 let netdev = self.0.entry(link.ifindex).or_default();
-                *netdev = Netdev { addresses: std::mem::take(&mut netdev.addresses), ..link };
+                let failovers = netdev.failovers.wrapping_add(link.failovers);
+                *netdev =
+                    Netdev { addresses: std::mem::take(&mut netdev.addresses), failovers, ..link };
                 netdev
             }
             Update::LinkGone(ifindex) => {

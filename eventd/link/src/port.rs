@@ -56,6 +56,11 @@ impl Port {
         &self.netdev.name
     }
 
+    /// Differs after the netdev's hardware address has changed, or a bond has failed over.
+    pub fn hardware(&self) -> (Vec<u8>, u32) {
+        (self.netdev.mac.clone(), self.netdev.failovers)
+    }
+
     pub fn is_held(&self) -> bool {
         self.held
     }

@@ -16,6 +16,9 @@ use netlink_packet_route::{AddressFamily, RouteNetlinkMessage};
 
 use crate::netdev::{Address, Netdev, Update};
 
+/// A value of IFLA_EVENT.
+const BONDING_FAILOVER: u32 = 3;
+
 #[derive(Debug, Clone, Copy)]
 pub enum Query {
     AllLinks,
@@ -36,13 +39,24 @@ impl Query {
                 (RouteNetlinkMessage::GetLink(link), 0)
             }
         };
-        let mut message = NetlinkMessage::from(payload);
-        message.header.flags = NLM_F_REQUEST | flags;
-        message.finalize();
-        let mut bytes = vec![0; message.buffer_len()];
-        message.serialize(&mut bytes);
-        bytes
+        encode(NetlinkMessage::from(payload), NLM_F_REQUEST | flags)
     }
+}
+
+pub fn encode(mut message: NetlinkMessage<RouteNetlinkMessage>, flags: u16) -> Vec<u8> {
+    message.header.flags = flags;
+    message.finalize();
+    let mut bytes = vec![0; message.buffer_len()];
+    message.serialize(&mut bytes);
+    bytes
+}
+
+/// An attribute that holds an address of either family.
+pub fn ip_address(bytes: &[u8]) -> Option<IpAddr> {
+    <[u8; 4]>::try_from(bytes)
+        .map(IpAddr::from)
+        .or(<[u8; 16]>::try_from(bytes).map(IpAddr::from))
+        .ok()
 }
 
 pub struct Message<'a>(NetlinkBuffer<&'a [u8]>);
@@ -83,12 +97,16 @@ impl Message<'_> {
         }
     }
 
-    fn payload(&self) -> &[u8] {
+    pub fn payload(&self) -> &[u8] {
         NetlinkBuffer::new(self.0.clone().into_inner()).payload()
     }
 
     /// The attributes of these kinds, found in one pass: a link has some dozens.
-    fn attributes<const N: usize>(&self, header_len: usize, kinds: [u16; N]) -> [Option<&[u8]>; N] {
+    pub fn attributes<const N: usize>(
+        &self,
+        header_len: usize,
+        kinds: [u16; N],
+    ) -> [Option<&[u8]>; N] {
         let mut found = [None; N];
         let body = self.payload().get(header_len..).unwrap_or_default();
         for attribute in NlasIterator::new(body).map_while(Result::ok) {
@@ -115,8 +133,9 @@ impl Message<'_> {
             libc::IFLA_LINK,
             libc::IFLA_LINK_NETNSID,
             libc::IFLA_MASTER,
+            libc::IFLA_EVENT,
         ];
-        let [name, mac, mtu, ups, downs, lower, lower_namespace, master] =
+        let [name, mac, mtu, ups, downs, lower, lower_namespace, master, event] =
             self.attributes(size_of::<libc::ifinfomsg>(), kinds);
         let name = name?.split(|&byte| byte == 0).next()?;
         let number =
@@ -134,6 +153,7 @@ impl Message<'_> {
             is_loopback: header.flags.contains(LinkFlags::Loopback),
             lower: if lower_namespace.is_none() { number(lower) } else { 0 },
             master: number(master),
+            failovers: (number(event) == BONDING_FAILOVER).into(),
             addresses: Vec::new(),
         })
     }
@@ -143,12 +163,8 @@ impl Message<'_> {
         let header = AddressHeader::parse(self.payload()).ok()?;
         // On a point-to-point link IFA_ADDRESS is the peer's.
         let [local, address] = self.attributes(HEADER_LEN, [libc::IFA_LOCAL, libc::IFA_ADDRESS]);
-        let bytes = local.or(address)?;
-        let ip = match header.family {
-            AddressFamily::Inet => IpAddr::from(<[u8; 4]>::try_from(bytes).ok()?),
-            AddressFamily::Inet6 => IpAddr::from(<[u8; 16]>::try_from(bytes).ok()?),
-            _ => return None,
-        };
+        let is_ip = matches!(header.family, AddressFamily::Inet | AddressFamily::Inet6);
+        let ip = ip_address(local.or(address).filter(|_| is_ip)?)?;
         Some((header.index, Address { ip, prefix_len: header.prefix_len }))
     }
 }

@@ -6,6 +6,7 @@
 #![forbid(unsafe_code)]
 
 pub mod admin;
+pub mod cm;
 pub mod counters;
 pub mod device;
 pub mod directory;

@@ -8,6 +8,7 @@
 use borsh::{BorshDeserialize, BorshSerialize};
 
 use crate::admin::{AdminReply, AdminRequest, EventReport};
+use crate::cm::{CmEvent, CmReply, CmRequest};
 use crate::device::{DeviceId, DeviceInfo};
 use crate::directory::{Block, EndpointId};
 
@@ -75,6 +76,8 @@ pub enum Request {
     },
     /// Says that the connection reaches local peers by RoCE too. Gives [`Reply::Done`].
     ForceWire,
+    /// Gives [`Reply::Cm`]. Events come as [`Notice::Cm`].
+    Cm(CmRequest),
     Admin(AdminRequest),
     /// Carries a socket, which the daemon hands on in a [`Notice::Inventory`]. Gives
     /// [`Reply::Done`].
@@ -96,17 +99,22 @@ pub enum Reply {
     Peer(Peer),
     Members(Vec<EndpointId>),
     Local(bool),
+    Cm(CmReply),
     Admin(AdminReply),
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
 pub enum Notice {
     /// Carries the two file descriptors of a [`Request::Link`].
-    Link { from: Peer, to: EndpointId },
+    Link {
+        from: Peer,
+        to: EndpointId,
+    },
     /// A device on which the connection has a context was deleted.
     DeviceRemoved,
     /// A netdev has come or gone, or the wire is now forced: other sockets may be needed.
     ListenAgain,
+    Cm(CmEvent),
     /// For a monitor.
     Event(EventReport),
     /// Carries a socket on which to send an [`Inventory`](crate::inventory::Inventory).

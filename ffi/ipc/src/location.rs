@@ -22,6 +22,8 @@ pub const DEVICES_VAR: &str = "UHCA_DEVICES";
 pub const WIRE_VAR: &str = "UHCA_WIRE";
 /// Set to 0, a program does without UDP segmentation and receive offload.
 pub const OFFLOAD_VAR: &str = "UHCA_OFFLOAD";
+/// Whose connection manager librdmacm uses: `uhca` or `kernel`.
+pub const CM_VAR: &str = "UHCA_CM";
 /// The UDP port of a daemon that is started with it.
 pub const UDP_PORT_VAR: &str = "UHCA_UDP_PORT";
 /// The pcap file to which a program appends its packets.

@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 mod address;
+pub mod cm;
 mod codec;
 mod header;
 pub mod ip;

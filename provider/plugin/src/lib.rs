@@ -4,6 +4,7 @@
 //! round its providers. [`verbs`] holds the entry points of the ops table.
 
 mod boundary;
+mod cm;
 mod datapath;
 mod events;
 mod fork;

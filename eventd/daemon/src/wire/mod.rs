@@ -1,20 +1,20 @@
 //! The daemon's part in RoCE v2: it binds the UDP port, and has the kernel steer each packet
-//! straight to the process that owns its QP. The port is open only while some process needs it.
+//! straight to the process that owns its QP. On lo the port is open only while a process needs
+//! it; on other netdevs, which the user has named, QP1 always listens.
 
+mod qp1;
 mod sockets;
 
 use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 
 use nix::errno::Errno;
-use nix::sys::socket::{MsgFlags, recv};
-use uhca_control::counters::Counter;
 use uhca_control::device::DeviceId;
 use uhca_control::directory::EndpointId;
 use uhca_control::message::{Listen, Notice};
 use uhca_ipc::location::UDP_PORT_VAR;
-use uhca_wire::{Gid, Header};
+use uhca_wire::{Gid, Psn};
 
 pub use self::sockets::Place;
 use self::sockets::Sockets;
@@ -22,10 +22,7 @@ use crate::connection::ConnectionId;
 use crate::device::Device;
 use crate::refusal::{Refusal, Result};
 use crate::server::Daemon;
-use crate::watch::Wake;
-
-/// Stray packets that are read before others get a turn.
-const TURN: usize = 64;
+use crate::watch::{Wake, Watcher};
 
 #[derive(Default)]
 pub struct Wire {
@@ -35,6 +32,30 @@ pub struct Wire {
     forcing: BTreeSet<ConnectionId>,
     /// The netdevs of all ports, as providers were last told.
     netdevs: BTreeSet<u32>,
+    /// Of the last management datagram.
+    psn: Psn,
+}
+
+impl Wire {
+    fn open(
+        &mut self,
+        place: Place,
+        port: (DeviceId, u8),
+        udp_port: u16,
+        watcher: &Watcher,
+    ) -> nix::Result<&mut Sockets> {
+        let (sockets, _) = match self.places.entry(place) {
+            Entry::Occupied(open) => open.into_mut(),
+            Entry::Vacant(closed) => {
+                place.check_free(udp_port)?;
+                let strays = watcher
+                    .watch(place.first(udp_port)?, Wake::Strays(place))
+                    .map_err(|_| Errno::ENOMEM)?;
+                closed.insert((Sockets::new(strays), port))
+            }
+        };
+        Ok(sockets)
+    }
 }
 
 /// The UDP port that the environment asks for, or else the configured or the standard one.
@@ -90,20 +111,10 @@ impl Daemon {
         let (place, netdev) = self.place(what.device, what.port, what.ipv6)?;
         let (user, udp_port) = (self.connection(id).user, self.endpoints.directory().udp_port());
         let failed = |errno| refusal(&netdev, udp_port, errno);
-        let (sockets, _) = match self.wire.places.entry(place) {
-            Entry::Occupied(open) => open.into_mut(),
-            Entry::Vacant(closed) => {
-                let first = place
-                    .check_free(udp_port)
-                    .and_then(|()| place.member(udp_port))
-                    .map_err(failed)?;
-                let strays = self
-                    .watcher
-                    .watch(first, Wake::Strays(place))
-                    .map_err(Refusal::failed("watch a socket"))?;
-                closed.insert((Sockets::new(strays), (what.device, what.port)))
-            }
-        };
+        let sockets = self
+            .wire
+            .open(place, (what.device, what.port), udp_port, &self.watcher)
+            .map_err(failed)?;
         // A subscriber borrows a socket too, which keeps the port this daemon's.
         let lent = sockets.lend(endpoint, user, || place.member(udp_port));
         let steered = sockets.steer(|id| self.endpoints.blocks(id));
@@ -119,9 +130,9 @@ impl Daemon {
 
     /// Call it when endpoints have gone, or got more QP numbers.
     pub(crate) fn steer(&mut self) {
-        self.wire
-            .places
-            .retain(|_, (sockets, _)| sockets.reclaim(|id| self.endpoints.owner(id).is_some()));
+        self.wire.places.retain(|place, (sockets, _)| {
+            sockets.reclaim(|id| self.endpoints.owner(id).is_some()) || place.is_on_a_network()
+        });
         for (sockets, _) in self.wire.places.values() {
             if let Err(errno) = sockets.steer(|id| self.endpoints.blocks(id)) {
                 tracing::warn!("cannot steer packets to all processes: {errno}");
@@ -150,7 +161,30 @@ impl Daemon {
         if netdevs != self.wire.netdevs {
             self.wire.places.retain(|place, _| netdevs.contains(&place.ifindex));
             self.wire.netdevs = netdevs;
+            self.open_qp1();
             self.ask_to_listen_again();
+        }
+    }
+
+    /// Listens on every real network that a port is on, so that even a request for no listener is
+    /// answered. A port that is taken is no error here; it is one for a QP that needs it.
+    pub(crate) fn open_qp1(&mut self) {
+        let udp_port = self.endpoints.directory().udp_port();
+        for device in self.devices.iter() {
+            for ((number, port), ipv6) in
+                (1..).zip(device.ports()).flat_map(|port| [(port, false), (port, true)])
+            {
+                let place = Place { ifindex: port.state().ifindex, ipv6 };
+                if place.is_on_a_network()
+                    && let Err(errno) =
+                        self.wire.open(place, (device.info.id, number), udp_port, &self.watcher)
+                {
+                    tracing::debug!(
+                        "{}",
+                        refusal(port.netdev_name(), udp_port, errno).into_reason()
+                    );
+                }
+            }
         }
     }
 
@@ -158,24 +192,5 @@ impl Daemon {
         for notices in self.connections.values_mut().filter_map(|it| it.notices.as_mut()) {
             let _ = notices.send(Notice::ListenAgain, Vec::new());
         }
-    }
-
-    /// Counts and drops the packets that are for no process.
-    pub(crate) fn take_strays(&mut self, place: Place) {
-        let Some((sockets, (device, port))) = self.wire.places.get(&place) else { return };
-        let mut packet = [0; uhca_wire::MAX_HEADER];
-        for _ in 0..TURN {
-            let Ok(len) = recv(sockets.strays.as_raw_fd(), &mut packet, MsgFlags::MSG_DONTWAIT)
-            else {
-                return;
-            };
-            let counter = if Header::parse(&packet[..len]).is_ok() {
-                Counter::DroppedUnknownQp
-            } else {
-                Counter::DroppedMalformed
-            };
-            self.endpoints.count(*device, *port, counter);
-        }
-        let _ = sockets.strays.rearm();
     }
 }

@@ -54,6 +54,24 @@ impl Place {
         self.bound(udp::any(self.ipv6), udp_port, false).map(drop)
     }
 
+    /// Whether this is a netdev other than lo, whose index is always 1.
+    pub fn is_on_a_network(self) -> bool {
+        self.ifindex > 1
+    }
+
+    /// The daemon's own member, through which it also sends.
+    pub fn first(self, udp_port: u16) -> nix::Result<OwnedFd> {
+        let socket = self.member(udp_port)?;
+        if self.ipv6 {
+            udp::set(&socket, libc::IPPROTO_IPV6, libc::IPV6_RECVPKTINFO, 1)?;
+        } else {
+            udp::set(&socket, libc::IPPROTO_IP, libc::IP_PKTINFO, 1)?;
+            // This makes the identification field 0, which the ICRC counts on.
+            udp::set(&socket, libc::IPPROTO_IP, libc::IP_MTU_DISCOVER, libc::IP_PMTUDISC_DO)?;
+        }
+        Ok(socket)
+    }
+
     pub fn member(self, udp_port: u16) -> nix::Result<OwnedFd> {
         self.bound(udp::any(self.ipv6), udp_port, true)
     }

@@ -56,6 +56,24 @@ fn an_outage_within_the_budget_costs_only_time() {
 }
 
 #[test]
+fn a_long_round_trip_is_learned_and_then_causes_no_retry() {
+    let mut pair = Pair::of(Service::Rc);
+    let write = Action::Write { to: pair.b.remote(0), immediate: None };
+    let mut retries = Vec::new();
+    for id in 0..12 {
+        pair.a.post(id, write, &[]);
+        // The responder is kept from running for 30 ms.
+        for _ in 0..30 {
+            pair.a.step();
+            pair.wire.advance(pair.wire.now() + Duration::from_millis(1));
+        }
+        pair.settle();
+        retries.push(pair.a.counted(Counter::Retries));
+    }
+    assert!(retries[0] > 0 && retries[4] == retries[11], "{retries:?}");
+}
+
+#[test]
 fn timeout_zero_waits_for_ever() {
     let mut options = Options::of(Service::Rc);
     options.attributes.timeout = 0;

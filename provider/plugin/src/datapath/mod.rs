@@ -48,7 +48,8 @@ pub fn now() -> Duration {
 
 /// The data path of all contexts on one session. Like the session, it stays for good.
 pub struct Adapter {
-    session: Arc<Session>,
+    pub session: Arc<Session>,
+    pub cm: Mutex<crate::cm::Ids>,
     directory: Arc<Page>,
     epoll: Arc<Epoll>,
     pub keys: Arc<Keys>,
@@ -95,6 +96,7 @@ impl Adapter {
             directory: Arc::new(Page::open(directory.as_fd(), Directory::WORDS, Rights::Read)?),
             epoll,
             keys: Arc::default(),
+            cm: Mutex::default(),
             prefers_wire,
             shards: Default::default(),
             growing: Mutex::new(()),

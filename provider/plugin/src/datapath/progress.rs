@@ -107,6 +107,7 @@ impl Progress {
                 Ok((Notice::ListenAgain, _)) => {
                     self.adapter.shards().for_each(|shard| _ = shard.with(Endpoint::listen_again));
                 }
+                Ok((Notice::Cm(event), _)) => crate::cm::deliver(self.adapter, event),
                 Ok((Notice::Event(_), _)) => {}
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return due,
                 Err(error) if error.raw_os_error() == Some(libc::EMFILE) => {

@@ -54,6 +54,12 @@ pub fn refresh() -> Vec<DeviceInfo> {
     visible
 }
 
+/// The devices that the program sees, in the daemon's order unless the program has its own.
+pub fn visible(session: &Session) -> Result<Vec<DeviceInfo>, uhca_ipc::client::Error> {
+    let wanted = std::env::var_os(location::DEVICES_VAR);
+    Ok(select(&session.devices()?, wanted.as_ref().map(|names| names.to_string_lossy()).as_deref()))
+}
+
 fn select(all: &[DeviceInfo], wanted: Option<&str>) -> Vec<DeviceInfo> {
     let Some(wanted) = wanted else { return all.to_vec() };
     let mut chosen = Vec::new();

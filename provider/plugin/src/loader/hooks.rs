@@ -18,12 +18,13 @@ use super::{devices, ioctl};
 use crate::boundary::{self, uncancellable};
 use crate::events::{Event, EventQueue, QueueId};
 
-mod real {
+pub mod real {
     use super::*;
 
     unsafe extern "C-unwind" {
         pub fn open(path: *const c_char, flags: c_int, ...) -> c_int;
         pub fn read(fd: c_int, buffer: *mut c_void, count: usize) -> isize;
+        pub fn write(fd: c_int, buffer: *const c_void, count: usize) -> isize;
         pub fn close(fd: c_int) -> c_int;
         pub safe fn pause() -> c_int;
     }
@@ -84,7 +85,7 @@ unsafe extern "C" fn xstat(_version: c_int, path: *const c_char, out: *mut libc:
     unsafe { stat(path, out) }
 }
 
-unsafe extern "C-unwind" fn close(fd: c_int) -> c_int {
+pub unsafe extern "C-unwind" fn close(fd: c_int) -> c_int {
     withdraw(fd);
     // SAFETY: the descriptor is the caller's to close.
     unsafe { real::close(fd) }
@@ -101,7 +102,7 @@ unsafe extern "C" fn ioctl(fd: c_int, request: c_ulong, argument: *mut c_void) -
     }
 }
 
-unsafe extern "C-unwind" fn read(fd: c_int, buffer: *mut c_void, count: usize) -> isize {
+pub unsafe extern "C-unwind" fn read(fd: c_int, buffer: *mut c_void, count: usize) -> isize {
     let queue = match count {
         ASYNC_EVENT_SIZE | COMPLETION_EVENT_SIZE => queue_behind(fd),
         _ => Ok(None),

@@ -4,6 +4,7 @@
 //! devices. As a plain plugin, libibverbs loads it and its constructor runs. Both end in
 //! [`activate`], and neither changes anything unless a daemon answers.
 
+mod cm_hooks;
 mod devices;
 mod elf;
 mod hooks;
@@ -17,6 +18,7 @@ mod sysfs;
 use std::ffi::{c_int, c_void};
 use std::sync::OnceLock;
 
+pub use self::devices::visible as visible_devices;
 use self::elf::Object;
 use self::library::Libibverbs;
 use crate::boundary::{self, uncancellable};
@@ -78,7 +80,7 @@ fn activate() -> bool {
     if Session::current().map_err(session::report).is_err() {
         return false;
     }
-    *ACTIVE.get_or_init(|| {
+    let active = *ACTIVE.get_or_init(|| {
         let installed = Libibverbs::load(&object).and_then(|library| {
             hooks::install(&object)?;
             devices::register(library);
@@ -88,5 +90,10 @@ fn activate() -> bool {
             logging::complain(format_args!("cannot use {}: {reason}", object.path()));
         };
         installed.inspect_err(complain).is_ok()
-    })
+    });
+    // Each time, since librdmacm may have been loaded since the last.
+    if active {
+        cm_hooks::install();
+    }
+    active
 }

@@ -128,7 +128,7 @@ pub unsafe extern "C" fn query_port(
             (*out).active_mtu = state.active_mtu.into();
             (*out).gid_tbl_len = GID_TABLE_LEN as c_int;
             (*out).pkey_tbl_len = 1;
-            (*out).port_cap_flags = IBV_PORT_IP_BASED_GIDS;
+            (*out).port_cap_flags = IBV_PORT_CM_SUP | IBV_PORT_IP_BASED_GIDS;
             (*out).max_msg_sz = limits::MAX_MESSAGE;
             (*out).max_vl_num = 1;
             (*out).active_width = WIDTH_4X;

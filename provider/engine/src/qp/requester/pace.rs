@@ -19,6 +19,7 @@ const MOST: u64 = 512;
 /// Packets added to the window for each window acknowledged, once there has been a loss.
 const GROWTH: u64 = 2;
 const LEAST_PROBE_DELAY: Duration = Duration::from_millis(1);
+const LONGEST_GUESS: Duration = Duration::from_secs(1);
 
 #[derive(Debug)]
 pub(super) struct Pace {
@@ -68,7 +69,9 @@ impl Pace {
         self.probing = false;
         if let Some((_, start)) = self.timed.take_if(|(end, _)| *end <= acked) {
             let sample = timers.now().saturating_sub(start);
-            self.round_trip = Some(self.round_trip.map_or(sample, |mean| (mean * 7 + sample) / 8));
+            self.round_trip = Some(self.round_trip.map_or(sample, |mean| {
+                if sample < mean { (mean + sample) / 2 } else { (mean * 7 + sample) / 8 }
+            }));
         }
         // A window that is not being used proves nothing about a larger one.
         if flying * 2 < self.window {
@@ -87,6 +90,13 @@ impl Pace {
     pub fn note_loss(&mut self) {
         self.window = (self.window * 7 / 10).max(LEAST);
         self.threshold = self.window;
+    }
+
+    /// The silence may also mean that the round trip has grown beyond the probe's delay. No sample
+    /// could show that, so the estimate is raised until one does.
+    pub fn note_silence(&mut self) {
+        self.note_loss();
+        self.round_trip = Some((self.probe_delay() / 2).min(LONGEST_GUESS));
     }
 
     /// Packets are sent again, so an acknowledgement no longer tells a round trip (Karn's rule).

@@ -116,7 +116,7 @@ impl Qp {
             return;
         } else if now < patience.silent_since + timeout {
             if patience.probes == 0 {
-                self.requester.pace.note_loss();
+                self.requester.pace.note_silence();
             }
             patience.probes = patience.probes.saturating_add(1);
             self.go_back(true);

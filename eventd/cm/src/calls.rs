@@ -1,0 +1,332 @@
+//! What programs ask of their ids.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::time::Duration;
+
+use uhca_control::cm::{
+    Action, Address, CmEvent, CmEventKind as Kind, CmReply, CmRequest, Description, Handle, Route,
+    Setting, Terms, Transport,
+};
+use uhca_control::device::DEFAULT_PKEY;
+use uhca_wire::cm::{IpHeader, Message, Req, SidrReq};
+use uhca_wire::{Gid, Mtu, Psn, Qpn};
+
+use crate::exchange::{Exchange, MAX_RETRIES, RESPONSE_TIMEOUT, State};
+use crate::id::{Id, Owner, Stage};
+use crate::network::Lookup;
+use crate::{Error, Manager, Output, require};
+
+const MAX_BACKLOG: u32 = 1024;
+/// For the whole daemon.
+pub(crate) const MAX_IDS: usize = 1 << 19;
+const NO_DEVICE: Error = Error(libc::ENODEV, "no device of this program has that address");
+/// `IBV_RATE_100_GBPS`, which is what a port reports.
+const RATE: u8 = 16;
+
+fn wildcard_like(ip: IpAddr) -> Address {
+    Address {
+        ip: if ip.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() },
+        ..Address::ANY
+    }
+}
+
+impl Manager {
+    pub fn call(
+        &mut self,
+        owner: Owner,
+        request: CmRequest,
+        now: Duration,
+    ) -> Result<CmReply, Error> {
+        self.now = now;
+        let (handle, action) = match request {
+            CmRequest::On(handle, action) => (handle, action),
+            CmRequest::Create { .. } if self.ids.len() >= MAX_IDS => {
+                return Err(Error(libc::ENOMEM, "too many ids"));
+            }
+            CmRequest::Create { port_space, transport, devices } => {
+                return Ok(CmReply::Created(
+                    self.add_id(Id::new(owner, port_space, transport, devices)),
+                ));
+            }
+        };
+        let stage = self
+            .ids
+            .get(&handle)
+            .filter(|id| id.owner == owner)
+            .ok_or(Error(libc::ENOENT, "no such id"))?
+            .stage;
+        let mut exchange = |action: &mut dyn FnMut(&mut Exchange) -> Result<(), Error>| {
+            let Stage::Connecting(local_id) = stage else {
+                return require(false, "the id has no connection");
+            };
+            self.with_exchange(local_id, action).unwrap_or(Ok(()))
+        };
+        match action {
+            Action::Destroy => self.destroy(handle),
+            Action::Describe => return Ok(CmReply::Described(self.describe(handle))),
+            _ if stage == Stage::Removed => {
+                return Err(Error(libc::ENODEV, "the device has been deleted"));
+            }
+            Action::Accept(mut terms) => {
+                exchange(&mut |exchange| exchange.accept(terms.take(), now))?
+            }
+            Action::Reject { reason, private } => {
+                exchange(&mut |exchange| exchange.reject(reason, private.clone(), now))?
+            }
+            Action::Establish => exchange(&mut Exchange::establish)?,
+            Action::Disconnect => exchange(&mut |exchange| {
+                exchange.disconnect(now);
+                Ok(())
+            })?,
+            Action::Bind(address) => self.bind(handle, address)?,
+            Action::ResolveAddress { source, destination, timeout_millis } => {
+                self.resolve_address(handle, source, destination, timeout_millis)?;
+            }
+            Action::ResolveRoute => self.resolve_route(handle)?,
+            Action::Listen { backlog } => self.listen(handle, backlog)?,
+            Action::Connect(terms) => self.connect(handle, terms)?,
+            Action::Set(setting) => self.set(handle, setting)?,
+        }
+        Ok(CmReply::Done)
+    }
+
+    fn id(&mut self, handle: Handle) -> &mut Id {
+        self.ids.get_mut(&handle).expect("`call` has checked the handle")
+    }
+
+    fn describe(&mut self, handle: Handle) -> Description {
+        self.mark_read(handle);
+        let id = &self.ids[&handle];
+        let exchange = if let Stage::Connecting(local_id) = id.stage {
+            self.exchanges.get(&local_id)
+        } else {
+            None
+        };
+        let has_heard = |exchange: &&Exchange| {
+            id.transport != Transport::Ud
+                && !matches!(exchange.state, State::ReqSent | State::TimeWait | State::Closed)
+        };
+        Description {
+            transport: id.transport,
+            source: id.source,
+            destination: id.destination,
+            route: id.tuned_route(),
+            has_path: matches!(id.stage, Stage::RouteResolved | Stage::Connecting(_)),
+            agreement: exchange.filter(has_heard).map(|exchange| exchange.agreement),
+        }
+    }
+
+    fn set(&mut self, handle: Handle, setting: Setting) -> Result<(), Error> {
+        let id = self.id(handle);
+        match setting {
+            Setting::TrafficClass(class) => id.traffic_class = class,
+            Setting::ReuseAddress(reuse) => {
+                let is_early = id.stage == Stage::Idle
+                    || reuse && !matches!(id.stage, Stage::Listening { .. });
+                require(is_early, "too late to set REUSEADDR")?;
+                id.reuses_address = reuse;
+            }
+            Setting::OneFamily(one) => {
+                require(matches!(id.stage, Stage::Idle | Stage::Bound), "too late to set AFONLY")?;
+                id.set_one_family(one);
+            }
+            Setting::AckTimeout(code) => {
+                require(
+                    id.transport == Transport::Rc && code < 32,
+                    "an ACK timeout is for RC, and at most 31",
+                )?;
+                id.ack_timeout = Some(code);
+            }
+        }
+        Ok(())
+    }
+
+    fn bind(&mut self, handle: Handle, mut address: Address) -> Result<(), Error> {
+        let id = &self.ids[&handle];
+        require(id.stage == Stage::Idle, "the id is bound already")?;
+        let route = self.network.route_from(&id.devices, address);
+        if route.is_none() && !address.ip.is_unspecified() && !address.ip.is_loopback() {
+            return Err(NO_DEVICE);
+        }
+        if address.port == 0 {
+            address.port = self.bindings.free_port(id.port_space, &mut self.random)?;
+        }
+        self.bindings.check(&self.ids, handle, address, id.reuses_address)?;
+        self.bindings.add(id.port_space, address.port, handle);
+        let id = self.id(handle);
+        (id.stage, id.source, id.route) = (Stage::Bound, Some(address), route);
+        Ok(())
+    }
+
+    fn listen(&mut self, handle: Handle, backlog: u32) -> Result<(), Error> {
+        if self.id(handle).stage == Stage::Idle {
+            self.bind(handle, Address::ANY)?;
+        }
+        let id = &self.ids[&handle];
+        require(id.stage == Stage::Bound, "the id is in use")?;
+        self.bindings.check(&self.ids, handle, id.source.unwrap_or(Address::ANY), false)?;
+        let backlog = if (1..MAX_BACKLOG).contains(&backlog) { backlog } else { MAX_BACKLOG };
+        let id = self.id(handle);
+        (id.stage, id.reuses_address) = (Stage::Listening { backlog, unread: 0 }, false);
+        Ok(())
+    }
+
+    fn resolve_address(
+        &mut self,
+        handle: Handle,
+        source: Option<Address>,
+        mut destination: Address,
+        timeout_millis: u32,
+    ) -> Result<(), Error> {
+        if self.id(handle).stage == Stage::Idle {
+            self.bind(handle, source.unwrap_or(wildcard_like(destination.ip)))?;
+        }
+        let id = self.id(handle);
+        require(id.stage == Stage::Bound, "the id is in use")?;
+        let source = id.source.unwrap_or(Address::ANY);
+        require(
+            source.ip.is_ipv4() == destination.ip.is_ipv4(),
+            "the addresses are of two families",
+        )?;
+        if destination.ip.is_unspecified() {
+            destination.ip = if destination.ip.is_ipv4() {
+                Ipv4Addr::LOCALHOST.into()
+            } else {
+                Ipv6Addr::LOCALHOST.into()
+            };
+        }
+        (id.stage, id.destination) = (Stage::Resolving, Some(destination));
+        let id = &self.ids[&handle];
+        let own_source = (!source.ip.is_unspecified()).then_some(source.ip);
+        let is_local = self.network.0.iter().any(|port| port.has(destination.ip.into()));
+        if destination.ip.is_loopback() {
+            let route = id.route.or_else(|| self.network.loopback(&id.devices, destination));
+            let route = route.map(|route| Route { dgid: route.sgid, ..route });
+            self.resolved(
+                handle,
+                route
+                    .map(|route| (route, own_source.unwrap_or(destination.ip)))
+                    .ok_or(libc::ENODEV),
+            );
+        } else if is_local || destination.ip.is_multicast() && id.route.is_some() {
+            // Any port reaches the others of its daemon.
+            let route = id.route.or_else(|| self.network.loopback(&id.devices, destination));
+            let route =
+                route.filter(|route| Gid(route.sgid).ip().is_ipv4() == destination.ip.is_ipv4());
+            self.resolved_by(handle, route.ok_or(libc::ENODEV));
+        } else {
+            let ifindex = id
+                .route
+                .and_then(|route| self.network.port(&route))
+                .map_or(destination.scope, |port| port.ifindex);
+            let lookup =
+                Lookup { source: own_source, destination: destination.ip, ifindex, timeout_millis };
+            self.outputs.push_back(Output::Lookup(handle, lookup));
+        }
+        Ok(())
+    }
+
+    /// Takes the source address and netdev that lead to the destination, or an error number.
+    pub fn looked_up(&mut self, handle: Handle, outcome: Result<(IpAddr, u32), i32>) {
+        let Some(id) = self.ids.get(&handle).filter(|id| id.stage == Stage::Resolving) else {
+            return;
+        };
+        let route = |(ip, scope)| {
+            id.route
+                .or_else(|| self.network.route_from(&id.devices, Address { ip, port: 0, scope }))
+        };
+        self.resolved_by(handle, outcome.and_then(|found| route(found).ok_or(libc::ENODEV)));
+    }
+
+    fn resolved_by(&mut self, handle: Handle, route: Result<Route, i32>) {
+        let dgid = Gid::from(self.id(handle).destination.unwrap_or(Address::ANY).ip).0;
+        self.resolved(handle, route.map(|route| (Route { dgid, ..route }, Gid(route.sgid).ip())));
+    }
+
+    fn resolved(&mut self, handle: Handle, outcome: Result<(Route, IpAddr), i32>) {
+        let id = self.id(handle);
+        let event = match outcome {
+            Ok((route, ip)) => {
+                let scope = id.destination.map_or(0, |destination| destination.scope);
+                id.source = id.source.map(|source| Address { ip, scope, ..source });
+                (id.stage, id.route) = (Stage::AddressResolved, Some(route));
+                CmEvent::new(handle, Kind::AddressResolved, 0)
+            }
+            Err(errno) => {
+                id.stage = Stage::Bound;
+                CmEvent::new(handle, Kind::AddressError, -errno)
+            }
+        };
+        self.tell(event);
+    }
+
+    fn resolve_route(&mut self, handle: Handle) -> Result<(), Error> {
+        let id = &self.ids[&handle];
+        let route = id.route.filter(|_| id.stage == Stage::AddressResolved);
+        let route = route.ok_or(Error(libc::EINVAL, "the address has not been resolved"))?;
+        let mtu = self.network.port(&route).map_or(route.mtu, |port| port.mtu);
+        let id = self.id(handle);
+        (id.stage, id.route) =
+            (Stage::RouteResolved, Some(Route { mtu, traffic_class: id.traffic_class, ..route }));
+        self.tell(CmEvent::new(handle, Kind::RouteResolved, 0));
+        Ok(())
+    }
+
+    fn connect(&mut self, handle: Handle, terms: Terms) -> Result<(), Error> {
+        let (local_id, starting_psn) = (self.new_local_id(), Psn::new(self.random.u32(..)));
+        let id = self.id(handle);
+        let (Stage::RouteResolved, Some(route), Some(source), Some(destination)) =
+            (id.stage, id.tuned_route(), id.source, id.destination)
+        else {
+            return require(false, "the route has not been resolved");
+        };
+        let private = IpHeader {
+            source: SocketAddr::new(source.ip, source.port),
+            destination: destination.ip,
+        }
+        .emit(&terms.private);
+        let service_id = u64::from(id.port_space) << 16 | u64::from(destination.port);
+        let request = if id.transport == Transport::Ud {
+            require(private.len() <= SidrReq::PRIVATE_LEN, "more than 180 bytes of private data")?;
+            Message::SidrReq(SidrReq {
+                request_id: local_id,
+                pkey: DEFAULT_PKEY,
+                service_id,
+                private,
+            })
+        } else {
+            require(private.len() <= Req::PRIVATE_LEN, "more than 56 bytes of private data")?;
+            Message::Req(Req {
+                local_id,
+                service_id,
+                guid: route.guid,
+                qpn: Qpn::new(terms.qpn),
+                responder_resources: terms.responder_resources,
+                initiator_depth: terms.initiator_depth,
+                remote_response_timeout: RESPONSE_TIMEOUT,
+                transport: (id.transport == Transport::Uc).into(),
+                flow_control: terms.flow_control,
+                starting_psn,
+                local_response_timeout: RESPONSE_TIMEOUT,
+                retry_count: terms.retry_count.min(7),
+                pkey: DEFAULT_PKEY,
+                mtu: Mtu::from_code(route.mtu).unwrap_or(Mtu::MIN),
+                rnr_retry_count: terms.rnr_retry_count.min(7),
+                max_retries: MAX_RETRIES,
+                srq: terms.srq,
+                lids: u32::MAX,
+                flow_label: route.flow_label,
+                rate: RATE,
+                traffic_class: route.traffic_class,
+                hop_limit: route.hop_limit,
+                ack_timeout: route.ack_timeout,
+                local_gid: Gid(route.sgid),
+                remote_gid: Gid(route.dgid),
+                private,
+            })
+        };
+        id.stage = Stage::Connecting(local_id);
+        self.add_exchange(Exchange::active(handle, route, local_id, request, self.now));
+        Ok(())
+    }
+}

@@ -1,0 +1,434 @@
+//! The protocol between two managers about one connection, or one question for a datagram service.
+
+use std::time::Duration;
+
+use uhca_control::cm::{Agreement, CmEventKind as Kind, Handle, Route, Terms};
+use uhca_wire::cm::{self, Dreq, Mad, Message, Mra, Plain, Rej, Rep, SidrRep};
+use uhca_wire::{Psn, Qpn};
+
+use crate::{Error, require};
+
+/// 1.07 s. Linux waits four times as long; a peer that needs more says so with an MRA.
+pub const RESPONSE_TIMEOUT: u8 = 18;
+pub const MAX_RETRIES: u8 = 15;
+/// 69 s: how long a peer is asked to wait while the program thinks.
+const SERVICE_TIMEOUT: u8 = 24;
+/// The longest wait that a peer's message can ask for: 275 s.
+const LONGEST_TIMEOUT: u8 = 26;
+/// Longer than the peer's wait, so that its first retry is still known for a duplicate.
+const TIME_WAIT: Duration = Duration::from_millis(1500);
+const ACK_DELAY: u8 = 12;
+
+fn duration(code: u8) -> Duration {
+    Duration::from_nanos(4096 << code.min(LONGEST_TIMEOUT))
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum State {
+    ReqSent,
+    ReqReceived,
+    RepSent,
+    RepReceived,
+    Established,
+    DreqSent,
+    DreqReceived,
+    SidrSent,
+    SidrReceived,
+    /// Over, but a duplicate still gets the last answer.
+    TimeWait,
+    Closed,
+}
+
+#[derive(Debug)]
+pub enum Effect {
+    Send(Mad),
+    /// With the Q_Key, if a datagram service has answered.
+    Tell(Kind, i32, Terms, Option<u32>),
+}
+
+#[derive(Debug)]
+pub struct Exchange {
+    pub state: State,
+    /// It outlives its id, to finish what the protocol asks.
+    pub handle: Option<Handle>,
+    pub route: Route,
+    pub local_id: u32,
+    pub remote_id: u32,
+    pub agreement: Agreement,
+    pub deadline: Option<Duration>,
+    pub effects: Vec<Effect>,
+    service_id: u64,
+    local_qpn: Qpn,
+    transaction: u64,
+    /// What is sent again on a timeout or a duplicate.
+    last: Option<Mad>,
+    timeout: u8,
+    retries: (u8, u8),
+    told_disconnected: bool,
+}
+
+impl Exchange {
+    fn new(
+        state: State,
+        handle: Handle,
+        route: Route,
+        local_id: u32,
+        agreement: Agreement,
+    ) -> Self {
+        Self {
+            state,
+            handle: Some(handle),
+            route,
+            local_id,
+            remote_id: 0,
+            agreement,
+            deadline: None,
+            effects: Vec::new(),
+            service_id: 0,
+            local_qpn: Qpn::default(),
+            transaction: local_id.into(),
+            last: None,
+            timeout: RESPONSE_TIMEOUT,
+            retries: (0, MAX_RETRIES),
+            told_disconnected: false,
+        }
+    }
+
+    /// Starts with sending `request`, a REQ or a SIDR_REQ.
+    pub fn active(
+        handle: Handle,
+        route: Route,
+        local_id: u32,
+        request: Message,
+        now: Duration,
+    ) -> Self {
+        let mut exchange =
+            Self::new(State::SidrSent, handle, route, local_id, Agreement::default());
+        if let Message::Req(req) = &request {
+            (exchange.state, exchange.local_qpn) = (State::ReqSent, req.qpn);
+            (exchange.agreement.rq_psn, exchange.agreement.retry_count) =
+                (req.starting_psn.get(), req.retry_count);
+        }
+        exchange.ask(exchange.state, request, now);
+        exchange
+    }
+
+    /// Starts with having received `request`. `rq_psn` is a random number.
+    pub fn passive(
+        handle: Handle,
+        route: Route,
+        (local_id, rq_psn): (u32, Psn),
+        request: &Mad,
+    ) -> Self {
+        let mut exchange =
+            Self::new(State::SidrReceived, handle, route, local_id, Agreement::default());
+        exchange.transaction = request.transaction;
+        match &request.message {
+            Message::Req(req) => {
+                (exchange.state, exchange.remote_id) = (State::ReqReceived, req.local_id);
+                (exchange.timeout, exchange.retries.1) =
+                    (req.local_response_timeout, req.max_retries);
+                exchange.agreement = Agreement {
+                    remote_qpn: req.qpn.get(),
+                    rq_psn: rq_psn.get(),
+                    sq_psn: req.starting_psn.get(),
+                    responder_resources: req.initiator_depth,
+                    initiator_depth: req.responder_resources,
+                    retry_count: req.retry_count,
+                    rnr_retry_count: req.rnr_retry_count,
+                };
+            }
+            Message::SidrReq(req) => {
+                (exchange.remote_id, exchange.service_id) = (req.request_id, req.service_id)
+            }
+            _ => {}
+        }
+        exchange
+    }
+
+    /// The peer's side of the agreement, as an event shows it.
+    pub fn terms(&self, private: &[u8], (flow_control, srq): (bool, bool)) -> Terms {
+        let Agreement {
+            remote_qpn: qpn,
+            responder_resources,
+            initiator_depth,
+            retry_count,
+            rnr_retry_count,
+            ..
+        } = self.agreement;
+        let private = private.to_vec();
+        Terms {
+            qpn,
+            private,
+            responder_resources,
+            initiator_depth,
+            retry_count,
+            rnr_retry_count,
+            flow_control,
+            srq,
+        }
+    }
+
+    fn send(&mut self, message: Message) -> Mad {
+        let mad = Mad { transaction: self.transaction, message };
+        self.effects.push(Effect::Send(mad.clone()));
+        mad
+    }
+
+    fn send_again(&mut self) {
+        self.effects.extend(self.last.clone().map(Effect::Send));
+    }
+
+    /// Sends a message that is repeated until it is answered.
+    fn ask(&mut self, state: State, message: Message, now: Duration) {
+        self.last = Some(self.send(message));
+        (self.state, self.retries.0, self.deadline) =
+            (state, 0, Some(now + duration(self.timeout)));
+    }
+
+    fn enter(&mut self, state: State) {
+        (self.state, self.deadline) = (state, None);
+    }
+
+    /// Ends the exchange, with a last message or without.
+    fn finish(&mut self, message: Option<Message>, now: Duration) {
+        self.last = message.map(|message| self.send(message));
+        (self.state, self.deadline) = (State::TimeWait, Some(now + TIME_WAIT));
+    }
+
+    fn tell(&mut self, kind: Kind, status: i32) {
+        self.effects.push(Effect::Tell(kind, status, Terms::default(), None));
+    }
+
+    fn tell_disconnected(&mut self, status: i32) {
+        if !std::mem::replace(&mut self.told_disconnected, true) {
+            self.tell(Kind::Disconnected, status);
+        }
+    }
+
+    fn plain(&self) -> Plain {
+        Plain { local_id: self.local_id, remote_id: self.remote_id, private: Vec::new() }
+    }
+
+    fn mra(&mut self, about: u8) {
+        let Plain { local_id, remote_id, private } = self.plain();
+        self.send(Message::Mra(Mra {
+            local_id,
+            remote_id,
+            about,
+            service_timeout: SERVICE_TIMEOUT,
+            private,
+        }));
+    }
+
+    fn sidr_rep(&self, status: u8, qpn: u32, private: Vec<u8>) -> Message {
+        let qkey = if status == 0 { uhca_control::cm::UDP_QKEY } else { 0 };
+        let (request_id, service_id, qpn) = (self.remote_id, self.service_id, Qpn::new(qpn));
+        Message::SidrRep(SidrRep { request_id, status, qpn, service_id, qkey, private })
+    }
+
+    pub fn accept(&mut self, terms: Option<Terms>, now: Duration) -> Result<(), Error> {
+        match (self.state, terms) {
+            (State::ReqReceived, Some(terms)) => {
+                require(
+                    terms.private.len() <= Rep::PRIVATE_LEN,
+                    "more than 196 bytes of private data",
+                )?;
+                let Terms {
+                    private, responder_resources, initiator_depth, flow_control, srq, ..
+                } = terms;
+                (self.agreement.responder_resources, self.agreement.initiator_depth) =
+                    (responder_resources, initiator_depth);
+                self.local_qpn = Qpn::new(terms.qpn);
+                let rep = Rep {
+                    local_id: self.local_id,
+                    remote_id: self.remote_id,
+                    qpn: self.local_qpn,
+                    starting_psn: Psn::new(self.agreement.rq_psn),
+                    responder_resources,
+                    initiator_depth,
+                    ack_delay: ACK_DELAY,
+                    flow_control,
+                    rnr_retry_count: terms.rnr_retry_count.min(7),
+                    srq,
+                    guid: self.route.guid,
+                    private,
+                };
+                self.ask(State::RepSent, Message::Rep(rep), now);
+            }
+            (State::RepReceived, None) => {
+                self.last = Some(self.send(Message::Rtu(self.plain())));
+                self.enter(State::Established);
+            }
+            (State::SidrReceived, Some(terms)) => {
+                require(
+                    terms.private.len() <= SidrRep::PRIVATE_LEN,
+                    "more than 136 bytes of private data",
+                )?;
+                self.finish(Some(self.sidr_rep(0, terms.qpn, terms.private)), now);
+            }
+            _ => return require(false, "there is nothing to accept"),
+        }
+        Ok(())
+    }
+
+    pub fn reject(&mut self, reason: u16, private: Vec<u8>, now: Duration) -> Result<(), Error> {
+        let about = match self.state {
+            State::SidrReceived => {
+                require(
+                    private.len() <= SidrRep::PRIVATE_LEN,
+                    "more than 136 bytes of private data",
+                )?;
+                self.finish(Some(self.sidr_rep(cm::SIDR_REJECTED, 0, private)), now);
+                return Ok(());
+            }
+            State::ReqReceived => cm::ABOUT_REQ,
+            State::RepReceived => cm::ABOUT_REP,
+            State::ReqSent | State::RepSent => cm::ABOUT_OTHER,
+            _ => return require(false, "there is nothing to reject"),
+        };
+        require(private.len() <= Rej::PRIVATE_LEN, "more than 148 bytes of private data")?;
+        // Before the REP, the peer can find the connection only by this side's GUID.
+        let (information_len, information) =
+            if reason == cm::REJECT_TIMEOUT { (8, self.route.guid) } else { (0, 0) };
+        let (local_id, remote_id) = (self.local_id, self.remote_id);
+        self.finish(
+            Some(Message::Rej(Rej {
+                local_id,
+                remote_id,
+                about,
+                information_len,
+                reason,
+                information,
+                private,
+            })),
+            now,
+        );
+        Ok(())
+    }
+
+    /// Starts the disconnection, or answers the peer's. In any other state there is nothing to do.
+    pub fn disconnect(&mut self, now: Duration) {
+        match self.state {
+            State::Established => {
+                let Plain { local_id, remote_id, private } = self.plain();
+                let remote_qpn = Qpn::new(self.agreement.remote_qpn);
+                self.transaction = 1 << 32 | u64::from(local_id);
+                self.ask(
+                    State::DreqSent,
+                    Message::Dreq(Dreq { local_id, remote_id, remote_qpn, private }),
+                    now,
+                );
+            }
+            State::DreqReceived => self.finish(Some(Message::Drep(self.plain())), now),
+            _ => {}
+        }
+    }
+
+    pub fn establish(&mut self) -> Result<(), Error> {
+        if self.state == State::Established {
+            return Err(Error(libc::EISCONN, "the connection is established already"));
+        }
+        require(self.state == State::RepSent, "no RTU is awaited")?;
+        self.enter(State::Established);
+        self.tell(Kind::Established, 0);
+        Ok(())
+    }
+
+    /// The id is gone. The peer is told in whatever way suits the state.
+    pub fn abandon(&mut self, now: Duration) {
+        self.handle = None;
+        let reason =
+            if self.state == State::ReqSent { cm::REJECT_TIMEOUT } else { cm::REJECT_CONSUMER };
+        if self.state == State::SidrSent {
+            self.enter(State::Closed);
+        } else if self.reject(reason, Vec::new(), now).is_err() {
+            self.disconnect(now);
+        }
+    }
+
+    pub fn expire(&mut self, now: Duration) {
+        if self.state == State::TimeWait {
+            if self.told_disconnected {
+                self.tell(Kind::TimewaitExit, 0);
+            }
+            self.enter(State::Closed);
+        } else if self.retries.0 < self.retries.1 {
+            (self.retries.0, self.deadline) =
+                (self.retries.0 + 1, Some(now + duration(self.timeout)));
+            self.send_again();
+        } else if self.state == State::DreqSent {
+            self.tell_disconnected(-libc::ETIMEDOUT);
+            self.finish(None, now);
+        } else {
+            self.tell(Kind::Unreachable, -libc::ETIMEDOUT);
+            self.enter(State::Closed);
+        }
+    }
+
+    /// Takes a message that names this exchange. One that does not suit the state is ignored.
+    pub fn receive(&mut self, Mad { transaction, message }: Mad, now: Duration) {
+        use State::*;
+        match (self.state, message) {
+            (ReqReceived, Message::Req(_)) => self.mra(cm::ABOUT_REQ),
+            (RepReceived, Message::Rep(_)) => self.mra(cm::ABOUT_REP),
+            (RepSent | TimeWait, Message::Req(_) | Message::SidrReq(_))
+            | (Established | TimeWait, Message::Rep(_)) => self.send_again(),
+            (ReqSent, Message::Mra(Mra { about: cm::ABOUT_REQ, service_timeout, .. }))
+            | (RepSent, Message::Mra(Mra { about: cm::ABOUT_REP, service_timeout, .. })) => {
+                self.deadline = Some(now + duration(self.timeout) + duration(service_timeout));
+            }
+            (ReqSent, Message::Rep(rep)) => {
+                self.remote_id = rep.local_id;
+                self.agreement = Agreement {
+                    remote_qpn: rep.qpn.get(),
+                    sq_psn: rep.starting_psn.get(),
+                    responder_resources: rep.initiator_depth,
+                    initiator_depth: rep.responder_resources,
+                    rnr_retry_count: rep.rnr_retry_count,
+                    ..self.agreement
+                };
+                self.enter(RepReceived);
+                let terms = self.terms(&rep.private, (rep.flow_control, rep.srq));
+                self.effects.push(Effect::Tell(Kind::ConnectResponse, 0, terms, None));
+            }
+            (RepSent, Message::Rtu(_)) => _ = self.establish(),
+            (ReqSent | ReqReceived | RepSent | RepReceived | Established, Message::Rej(rej)) => {
+                self.finish(None, now);
+                let terms = Terms { private: rej.private, ..Terms::default() };
+                self.effects.push(Effect::Tell(Kind::Rejected, rej.reason.into(), terms, None));
+            }
+            (RepSent | Established | DreqSent, Message::Dreq(dreq))
+                if dreq.remote_qpn == self.local_qpn =>
+            {
+                let crossed = self.state == DreqSent;
+                self.transaction = transaction;
+                self.enter(DreqReceived);
+                self.tell_disconnected(0);
+                // The DREP waits for the program, unless that has asked for the end itself.
+                if crossed {
+                    self.disconnect(now);
+                }
+            }
+            (TimeWait | Closed, Message::Dreq(_)) => {
+                self.transaction = transaction;
+                self.send(Message::Drep(self.plain()));
+            }
+            (DreqSent, Message::Drep(_) | Message::Rej(_)) => {
+                self.tell_disconnected(0);
+                self.finish(None, now);
+            }
+            (SidrSent, Message::SidrRep(rep)) => {
+                self.enter(Closed);
+                let terms = Terms { qpn: rep.qpn.get(), private: rep.private, ..Terms::default() };
+                let (kind, qkey) = if rep.status == 0 {
+                    (Kind::Established, Some(rep.qkey))
+                } else {
+                    (Kind::Unreachable, None)
+                };
+                self.effects.push(Effect::Tell(kind, rep.status.into(), terms, qkey));
+            }
+            _ => {}
+        }
+    }
+}

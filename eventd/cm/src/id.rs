@@ -1,0 +1,85 @@
+//! One `rdma_cm_id`.
+
+use uhca_control::cm::{Address, Handle, Route, Transport};
+use uhca_control::device::DeviceId;
+
+/// The process that an id belongs to.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Owner(pub u64);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Stage {
+    Idle,
+    Bound,
+    Resolving,
+    AddressResolved,
+    RouteResolved,
+    /// `unread` counts the requests that the program has yet to take.
+    Listening {
+        backlog: u32,
+        unread: u32,
+    },
+    /// It has, or had, the exchange with this communication id.
+    Connecting(u32),
+    Removed,
+}
+
+#[derive(Debug, Clone)]
+pub(crate) struct Id {
+    pub owner: Owner,
+    pub port_space: u16,
+    pub transport: Transport,
+    pub devices: Vec<DeviceId>,
+    pub stage: Stage,
+    pub source: Option<Address>,
+    pub destination: Option<Address>,
+    pub route: Option<Route>,
+    /// The listener in whose backlog it waits.
+    pub unread_by: Option<Handle>,
+    pub reuses_address: bool,
+    one_family: Option<bool>,
+    pub traffic_class: u8,
+    pub ack_timeout: Option<u8>,
+}
+
+impl Id {
+    pub fn new(
+        owner: Owner,
+        port_space: u16,
+        transport: Transport,
+        devices: Vec<DeviceId>,
+    ) -> Self {
+        Self {
+            owner,
+            port_space,
+            transport,
+            devices,
+            stage: Stage::Idle,
+            source: None,
+            destination: None,
+            route: None,
+            unread_by: None,
+            reuses_address: false,
+            one_family: None,
+            traffic_class: 0,
+            ack_timeout: None,
+        }
+    }
+
+    /// Whether a wildcard at `address` leaves the other family out. IPv6's takes both by default.
+    pub fn keeps_to_family(&self, address: Address) -> bool {
+        self.one_family.unwrap_or(address.ip.is_ipv4())
+    }
+
+    pub fn set_one_family(&mut self, one: bool) {
+        self.one_family = Some(one);
+    }
+
+    /// The route, with this id's options.
+    pub fn tuned_route(&self) -> Option<Route> {
+        self.route.map(|route| Route {
+            ack_timeout: self.ack_timeout.unwrap_or(route.ack_timeout),
+            ..route
+        })
+    }
+}

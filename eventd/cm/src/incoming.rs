@@ -1,0 +1,197 @@
+//! Finding the exchange or the listener that a datagram is for.
+
+use std::time::Duration;
+
+use uhca_control::cm::{Address, CmEvent, CmEventKind as Kind, Handle, Route, Transport};
+use uhca_wire::cm::{self, IpHeader, Mad, Message, Plain, Rej, SidrRep};
+use uhca_wire::{Gid, Path, Psn, Qpn};
+
+use crate::Manager;
+use crate::calls::MAX_IDS;
+use crate::exchange::Exchange;
+use crate::id::{Id, Stage};
+
+impl Manager {
+    /// Takes a datagram that came to QP1 along `path`.
+    pub fn receive(&mut self, path: &Path, mad: Mad, now: Duration) {
+        self.now = now;
+        let mut ports = self.network.0.iter().filter(|port| port.active);
+        let Some(route) = ports.find_map(|port| port.route_from(|gid| gid == path.dgid)) else {
+            return;
+        };
+        let back = Route { dgid: path.sgid.0, traffic_class: path.traffic_class, ..route };
+        // The sender's communication id, if the message has one, and this side's, or 0.
+        let (theirs, ours) = match &mad.message {
+            Message::Req(req) => (req.local_id, 0),
+            Message::SidrReq(req) => (req.request_id, 0),
+            Message::SidrRep(rep) => (0, rep.request_id),
+            Message::Mra(mra) => (mra.local_id, mra.remote_id),
+            Message::Rej(rej) => (rej.local_id, rej.remote_id),
+            Message::Rep(rep) => (rep.local_id, rep.remote_id),
+            Message::Dreq(dreq) => (dreq.local_id, dreq.remote_id),
+            Message::Rtu(plain) | Message::Drep(plain) => (plain.local_id, plain.remote_id),
+        };
+        let local_id =
+            if ours == 0 { self.by_peer.get(&(path.sgid, theirs)).copied() } else { Some(ours) };
+        let is_meant = |exchange: &&Exchange| {
+            exchange.route.dgid == path.sgid.0
+                && (exchange.remote_id == theirs || exchange.remote_id == 0)
+        };
+        match local_id
+            .and_then(|id| self.exchanges.get(&id))
+            .filter(is_meant)
+            .map(|exchange| exchange.local_id)
+        {
+            Some(local_id) => {
+                _ = self.with_exchange(local_id, |exchange| exchange.receive(mad, now))
+            }
+            None => {
+                let transaction = mad.transaction;
+                if let Some(message) = self.answer_stranger(&back, (theirs, ours), mad) {
+                    self.send(&back, Mad { transaction, message });
+                }
+            }
+        }
+    }
+
+    /// Deals with a message for which there is no exchange, and returns the answer if one is due.
+    fn answer_stranger(
+        &mut self,
+        back: &Route,
+        (theirs, ours): (u32, u32),
+        mad: Mad,
+    ) -> Option<Message> {
+        let reject = |about, reason| {
+            let (local_id, remote_id, private) = (ours, theirs, Vec::new());
+            Message::Rej(Rej {
+                local_id,
+                remote_id,
+                about,
+                information_len: 0,
+                reason,
+                information: 0,
+                private,
+            })
+        };
+        match &mad.message {
+            Message::Req(req) => {
+                let transport = match req.transport {
+                    0 => Transport::Rc,
+                    1 => Transport::Uc,
+                    _ => return Some(reject(cm::ABOUT_REQ, cm::REJECT_INVALID_TRANSPORT)),
+                };
+                let Path { sgid, dgid, flow_label, traffic_class, hop_limit } = req.reverse_path();
+                // A request cannot make this side send to a third party.
+                if (sgid.0, dgid.0) != (back.sgid, back.dgid) {
+                    return None;
+                }
+                let (mtu, ack_timeout) = (req.mtu.code(), req.ack_timeout);
+                let route =
+                    Route { mtu, flow_label, traffic_class, hop_limit, ack_timeout, ..*back };
+                let offered = self.offer(
+                    route,
+                    transport,
+                    (req.service_id, &req.private),
+                    (req.flow_control, req.srq),
+                    &mad,
+                );
+                offered.is_none().then(|| reject(cm::ABOUT_REQ, cm::REJECT_INVALID_SERVICE))
+            }
+            Message::SidrReq(req) => {
+                let offered = self.offer(
+                    *back,
+                    Transport::Ud,
+                    (req.service_id, &req.private),
+                    (false, false),
+                    &mad,
+                );
+                let (status, qpn, service_id) =
+                    (cm::SIDR_UNSUPPORTED, Qpn::default(), req.service_id);
+                let rep = SidrRep {
+                    request_id: theirs,
+                    status,
+                    qpn,
+                    service_id,
+                    qkey: 0,
+                    private: Vec::new(),
+                };
+                offered.is_none().then_some(Message::SidrRep(rep))
+            }
+            Message::Rep(_) => Some(reject(cm::ABOUT_REP, cm::REJECT_STALE)),
+            Message::Dreq(_) => Some(Message::Drep(Plain {
+                local_id: ours,
+                remote_id: theirs,
+                private: Vec::new(),
+            })),
+            _ => None,
+        }
+    }
+
+    /// The listener for an address, and the route as it starts from a port of that listener's.
+    fn listener(
+        &self,
+        port_space: u16,
+        address: Address,
+        transport: Transport,
+        route: Route,
+    ) -> Option<(Handle, Route)> {
+        self.bindings.on(port_space, address.port).iter().find_map(|handle| {
+            let id = &self.ids[handle];
+            let own = id.source.filter(|_| {
+                matches!(id.stage, Stage::Listening { .. }) && id.transport == transport
+            })?;
+            let has_family = own.ip.is_ipv4() == address.ip.is_ipv4() || !id.keeps_to_family(own);
+            let mut ports = self
+                .network
+                .of(&id.devices)
+                .filter(|_| own.ip == address.ip || own.ip.is_unspecified() && has_family);
+            let Route { device, guid, port, sgid_index, .. } =
+                ports.find_map(|port| port.route_from(|gid| gid.0 == route.sgid))?;
+            Some((*handle, Route { device, guid, port, sgid_index, ..route }))
+        })
+    }
+
+    /// Hands a request to its listener. `None` if there is none.
+    fn offer(
+        &mut self,
+        route: Route,
+        transport: Transport,
+        (service_id, private): (u64, &[u8]),
+        flags: (bool, bool),
+        mad: &Mad,
+    ) -> Option<()> {
+        let (header, private) = IpHeader::parse(private)?;
+        let port_space = u16::try_from(service_id >> 16).ok()?;
+        let own = Address { ip: header.destination, port: service_id as u16, scope: 0 };
+        let (listener, route) = self.listener(port_space, own, transport, route)?;
+        let is_link_local =
+            matches!(own.ip, std::net::IpAddr::V6(ip) if ip.is_unicast_link_local());
+        let scope =
+            self.network.port(&route).filter(|_| is_link_local).map_or(0, |port| port.ifindex);
+        let has_room = self.ids.len() < MAX_IDS;
+        let parent = self.ids.get_mut(&listener)?;
+        match &mut parent.stage {
+            Stage::Listening { backlog, unread } if *unread < *backlog && has_room => *unread += 1,
+            // The peer will ask again.
+            _ => return Some(()),
+        }
+        let peer = Address { ip: header.source.ip(), port: header.source.port(), scope };
+        let mut id = Id::new(parent.owner, port_space, transport, parent.devices.clone());
+        let local_id = self.new_local_id();
+        (id.source, id.destination, id.route) =
+            (Some(Address { scope, ..own }), Some(peer), Some(route));
+        (id.stage, id.unread_by) = (Stage::Connecting(local_id), Some(listener));
+        let handle = self.add_id(id);
+        let exchange =
+            Exchange::passive(handle, route, (local_id, Psn::new(self.random.u32(..))), mad);
+        let terms = exchange.terms(private, flags);
+        self.by_peer.insert((Gid(route.dgid), exchange.remote_id), local_id);
+        self.add_exchange(exchange);
+        self.tell(CmEvent {
+            terms,
+            new_handle: Some(handle),
+            ..CmEvent::new(listener, Kind::ConnectRequest, 0)
+        });
+        Some(())
+    }
+}

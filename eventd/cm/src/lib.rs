@@ -1,0 +1,28 @@
+//! The connection manager, as a state machine without I/O.
+//!
+//! A [`Manager`] takes the calls of programs, management datagrams, the state of the ports and the
+//! time. It yields [`Output`]s and its next deadline. Its behaviour is that of Linux's `rdma_cm`
+//! and `ib_cm`, down to the error numbers. Peers on one daemon speak the same protocol, but their
+//! datagrams never leave the manager.
+
+#![forbid(unsafe_code)]
+
+mod bindings;
+mod calls;
+mod exchange;
+mod id;
+mod incoming;
+mod manager;
+mod network;
+
+pub use id::Owner;
+pub use manager::{Manager, Output};
+pub use network::{Lookup, PortView};
+
+/// Why a call is refused: an error number, and the reason for the log.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Error(pub i32, pub &'static str);
+
+fn require(condition: bool, otherwise: &'static str) -> Result<(), Error> {
+    if condition { Ok(()) } else { Err(Error(libc::EINVAL, otherwise)) }
+}

@@ -1,0 +1,239 @@
+//! All ids and exchanges of one daemon.
+
+use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::time::Duration;
+
+use uhca_control::cm::{CmEvent, CmEventKind as Kind, Handle, Route};
+use uhca_wire::cm::Mad;
+use uhca_wire::{Gid, Path};
+
+use crate::bindings::Bindings;
+use crate::exchange::{Effect, Exchange, State};
+use crate::id::{Id, Owner, Stage};
+use crate::network::{Lookup, Network, PortView};
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Output {
+    Event(Owner, CmEvent),
+    /// A datagram for QP1 of another host, to leave by this netdev.
+    Send(u32, Path, Mad),
+    /// Answer with [`Manager::looked_up`].
+    Lookup(Handle, Lookup),
+}
+
+/// Times count from any fixed moment. After each call, take [`Self::output`] until there is none.
+pub struct Manager {
+    pub(crate) network: Network,
+    pub(crate) ids: HashMap<Handle, Id>,
+    pub(crate) bindings: Bindings,
+    /// By local communication id.
+    pub(crate) exchanges: HashMap<u32, Exchange>,
+    /// The exchanges that peers started, by the peer's GID and communication id.
+    pub(crate) by_peer: HashMap<(Gid, u32), u32>,
+    pub(crate) random: fastrand::Rng,
+    pub(crate) now: Duration,
+    pub(crate) outputs: VecDeque<Output>,
+    /// Datagrams on their way to a port of this daemon.
+    local: VecDeque<(Path, Mad)>,
+    timers: BTreeSet<(Duration, u32)>,
+    last_handle: u32,
+}
+
+/// librdmacm keeps a table of lower handles, which would only grow.
+const FIRST_HANDLE: u32 = 1 << 16;
+
+impl Manager {
+    /// The seed decides communication ids, PSNs and ephemeral ports.
+    pub fn new(seed: u64) -> Self {
+        let (network, ids, bindings, exchanges, by_peer, now, outputs, local, timers) =
+            Default::default();
+        let random = fastrand::Rng::with_seed(seed);
+        Self {
+            network,
+            ids,
+            bindings,
+            exchanges,
+            by_peer,
+            random,
+            now,
+            outputs,
+            local,
+            timers,
+            last_handle: 0,
+        }
+    }
+
+    /// Whether nothing is left that a peer may still ask about.
+    pub fn is_idle(&self) -> bool {
+        self.ids.is_empty() && self.exchanges.is_empty()
+    }
+
+    pub fn output(&mut self) -> Option<Output> {
+        while let Some((path, mad)) = self.local.pop_front() {
+            self.receive(&path, mad, self.now);
+        }
+        self.outputs.pop_front()
+    }
+
+    pub fn deadline(&self) -> Option<Duration> {
+        self.timers.first().map(|(time, _)| *time)
+    }
+
+    pub fn expire(&mut self, now: Duration) {
+        self.now = now;
+        while let Some(&(_, id)) = self.timers.first().filter(|(time, _)| *time <= now) {
+            self.with_exchange(id, |exchange| exchange.expire(now));
+        }
+    }
+
+    /// Takes the present state of all ports, and tells the ids on those that have changed.
+    pub fn set_ports(&mut self, ports: Vec<PortView>, now: Duration) {
+        self.now = now;
+        let old = std::mem::replace(&mut self.network, Network(ports));
+        let bound = self.ids.iter().filter(|(_, id)| id.stage != Stage::Removed);
+        let mut bound: Vec<_> =
+            bound.filter_map(|(handle, id)| Some((*handle, id.route?))).collect();
+        bound.sort_unstable_by_key(|(handle, _)| *handle);
+        for (handle, route) in bound {
+            let Some(before) = old.port(&route) else { continue };
+            match self.network.port(&route) {
+                None => {
+                    // The peer is told through the port that is going, while it is still there.
+                    let new = std::mem::replace(&mut self.network.0, vec![before.clone()]);
+                    self.network.0.extend(new.iter().cloned());
+                    self.detach(handle, Stage::Removed);
+                    self.network.0 = new;
+                    self.tell(CmEvent::new(handle, Kind::DeviceRemoval, 0));
+                }
+                Some(after)
+                    if after.hardware != before.hardware
+                        || before.has(Gid(route.sgid)) && !after.has(Gid(route.sgid)) =>
+                {
+                    self.tell(CmEvent::new(handle, Kind::AddressChange, 0));
+                }
+                Some(_) => {}
+            }
+        }
+    }
+
+    /// A process has gone.
+    pub fn release(&mut self, owner: Owner, now: Duration) {
+        self.now = now;
+        let owned: Vec<_> = self
+            .ids
+            .iter()
+            .filter(|(_, id)| id.owner == owner)
+            .map(|(handle, _)| *handle)
+            .collect();
+        owned.into_iter().for_each(|handle| self.destroy(handle));
+    }
+
+    pub(crate) fn add_id(&mut self, id: Id) -> Handle {
+        loop {
+            self.last_handle = self.last_handle.wrapping_add(1).max(FIRST_HANDLE);
+            let handle = Handle(self.last_handle);
+            if let std::collections::hash_map::Entry::Vacant(free) = self.ids.entry(handle) {
+                free.insert(id);
+                return handle;
+            }
+        }
+    }
+
+    pub(crate) fn destroy(&mut self, handle: Handle) {
+        self.detach(handle, Stage::Idle);
+        self.ids.remove(&handle);
+    }
+
+    /// Takes an id out of its backlog, its port and its exchange.
+    fn detach(&mut self, handle: Handle, stage: Stage) {
+        self.mark_read(handle);
+        let Some(id) = self.ids.get_mut(&handle) else { return };
+        self.bindings.remove(id.port_space, id.source.map_or(0, |source| source.port), handle);
+        if let Stage::Connecting(local_id) = std::mem::replace(&mut id.stage, stage) {
+            let now = self.now;
+            self.with_exchange(local_id, |exchange| exchange.abandon(now));
+        }
+    }
+
+    pub(crate) fn mark_read(&mut self, handle: Handle) {
+        let listener = self.ids.get_mut(&handle).and_then(|id| id.unread_by.take());
+        if let Some(Id { stage: Stage::Listening { unread, .. }, .. }) =
+            listener.and_then(|it| self.ids.get_mut(&it))
+        {
+            *unread -= 1;
+        }
+    }
+
+    pub(crate) fn tell(&mut self, event: CmEvent) {
+        self.outputs.extend(self.ids.get(&event.handle).map(|id| Output::Event(id.owner, event)));
+    }
+
+    pub(crate) fn new_local_id(&mut self) -> u32 {
+        loop {
+            let id = self.random.u32(1..);
+            if !self.exchanges.contains_key(&id) {
+                return id;
+            }
+        }
+    }
+
+    pub(crate) fn add_exchange(&mut self, exchange: Exchange) {
+        let local_id = exchange.local_id;
+        self.exchanges.insert(local_id, exchange);
+        self.with_exchange(local_id, |_| ());
+    }
+
+    /// Runs `action`, and carries out what the exchange asks for.
+    pub(crate) fn with_exchange<T>(
+        &mut self,
+        local_id: u32,
+        action: impl FnOnce(&mut Exchange) -> T,
+    ) -> Option<T> {
+        let exchange = self.exchanges.get_mut(&local_id)?;
+        if let Some(time) = exchange.deadline {
+            self.timers.remove(&(time, local_id));
+        }
+        let result = action(exchange);
+        self.timers.extend(exchange.deadline.map(|time| (time, local_id)));
+        let (effects, handle, route) =
+            (std::mem::take(&mut exchange.effects), exchange.handle, exchange.route);
+        if exchange.state == State::Closed {
+            let key = (Gid(route.dgid), exchange.remote_id);
+            if self.by_peer.get(&key) == Some(&local_id) {
+                self.by_peer.remove(&key);
+            }
+            if handle.is_none() {
+                self.exchanges.remove(&local_id);
+            }
+        }
+        for effect in effects {
+            match (effect, handle) {
+                (Effect::Send(mad), _) => self.send(&route, mad),
+                (Effect::Tell(kind, status, terms, qkey), Some(handle)) => {
+                    let service = qkey.map(|qkey| (route, qkey));
+                    self.tell(CmEvent { terms, service, ..CmEvent::new(handle, kind, status) });
+                }
+                (Effect::Tell(..), None) => {}
+            }
+        }
+        Some(result)
+    }
+
+    /// A port that is down loses the datagram.
+    pub(crate) fn send(&mut self, route: &Route, mad: Mad) {
+        let Some(port) = self.network.port(route).filter(|port| port.active) else { return };
+        let Route { flow_label, traffic_class, hop_limit, .. } = *route;
+        let path = Path {
+            sgid: Gid(route.sgid),
+            dgid: Gid(route.dgid),
+            flow_label,
+            traffic_class,
+            hop_limit,
+        };
+        if self.network.0.iter().any(|port| port.has(path.dgid)) {
+            self.local.push_back((path, mad));
+        } else {
+            self.outputs.push_back(Output::Send(port.ifindex, path, mad));
+        }
+    }
+}

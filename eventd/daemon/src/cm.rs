@@ -1,0 +1,179 @@
+//! The I/O around the connection manager: programs' calls, QP1, and the host's routes.
+
+use std::hash::{BuildHasher, RandomState};
+use std::net::{IpAddr, UdpSocket};
+use std::time::{Duration, Instant};
+
+use nix::errno::Errno;
+use uhca_cm::{Lookup, Manager, Output, Owner, PortView};
+use uhca_control::cm::{Action, CmReply, CmRequest, Handle};
+use uhca_control::device::PortState;
+use uhca_control::message::Notice;
+use uhca_link::route::Hop;
+use uhca_wire::cm::Mad;
+use uhca_wire::{Gid, Path};
+
+use crate::connection::ConnectionId;
+use crate::refusal::{Refusal, Result};
+use crate::server::Daemon;
+
+/// A neighbour that is being looked for.
+struct Search {
+    handle: Handle,
+    hop: Hop,
+    started: Instant,
+    next_look: Instant,
+    end: Instant,
+}
+
+pub struct Cm {
+    manager: Manager,
+    epoch: Instant,
+    searches: Vec<Search>,
+}
+
+impl Cm {
+    pub fn new() -> Self {
+        Self {
+            manager: Manager::new(RandomState::new().hash_one(0)),
+            epoch: Instant::now(),
+            searches: Vec::new(),
+        }
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.manager.is_idle()
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        let protocol = self.manager.deadline().map(|time| self.epoch + time);
+        self.searches.iter().map(|search| search.next_look).chain(protocol).min()
+    }
+
+    pub fn receive(&mut self, path: &Path, mad: Mad) {
+        self.manager.receive(path, mad, self.epoch.elapsed());
+    }
+
+    pub fn release(&mut self, id: ConnectionId) {
+        self.manager.release(Owner(id.0), self.epoch.elapsed());
+    }
+
+    fn look_up(&mut self, handle: Handle, lookup: Lookup) {
+        match Hop::toward(lookup.destination, lookup.source, lookup.ifindex) {
+            Ok(hop) if hop.is_resolved() => {
+                self.manager.looked_up(handle, Ok((hop.source, hop.ifindex)))
+            }
+            Ok(hop) => {
+                hop.solicit();
+                let now = Instant::now();
+                let end = now + Duration::from_millis(lookup.timeout_millis.into());
+                self.searches.push(Search { handle, hop, started: now, next_look: now, end });
+            }
+            Err(error) => self
+                .manager
+                .looked_up(handle, Err(error.raw_os_error().unwrap_or(libc::ENETUNREACH))),
+        }
+    }
+
+    fn expire(&mut self) {
+        let now = Instant::now();
+        self.manager.expire(now - self.epoch);
+        self.searches.retain_mut(|search| {
+            let outcome = match search.next_look <= now {
+                false => return true,
+                true if search.hop.is_resolved() => Ok((search.hop.source, search.hop.ifindex)),
+                true if now >= search.end => Err(libc::ETIMEDOUT),
+                true => {
+                    let waited = now - search.started;
+                    // The kernel gives up after some seconds, unless it is asked again.
+                    if waited > Duration::from_secs(1) {
+                        search.hop.solicit();
+                    }
+                    search.next_look = search.end.min(
+                        now + waited.clamp(Duration::from_millis(1), Duration::from_millis(250)),
+                    );
+                    return true;
+                }
+            };
+            self.manager.looked_up(search.handle, outcome);
+            false
+        });
+    }
+}
+
+fn is_this_hosts(ip: IpAddr) -> bool {
+    UdpSocket::bind((ip, 0)).err().and_then(|error| error.raw_os_error())
+        != Some(libc::EADDRNOTAVAIL)
+}
+
+impl Daemon {
+    pub(crate) fn call_cm(&mut self, id: ConnectionId, request: CmRequest) -> Result<CmReply> {
+        let mut bound = None;
+        if let CmRequest::On(handle, action) = &request {
+            match action {
+                Action::Bind(address) => bound = Some(address.ip),
+                Action::ResolveAddress { source, .. } => bound = source.map(|source| source.ip),
+                Action::Destroy => self.cm.searches.retain(|search| search.handle != *handle),
+                _ => {}
+            }
+            // An address that the caller has just added must be known.
+            if matches!(action, Action::Bind(_) | Action::ResolveAddress { .. }) {
+                self.follow_links();
+            }
+            if matches!(action, Action::Listen { .. } | Action::ResolveAddress { .. }) {
+                self.open_qp1();
+            }
+        }
+        let reply = self.cm.manager.call(Owner(id.0), request, self.cm.epoch.elapsed());
+        reply.map_err(|uhca_cm::Error(errno, reason)| match Errno::from_raw(errno) {
+            Errno::ENODEV if bound.is_some_and(|ip| !is_this_hosts(ip)) => {
+                Refusal::new(Errno::EADDRNOTAVAIL, "that is no address of this host")
+            }
+            errno => Refusal::new(errno, reason),
+        })
+    }
+
+    /// Call it when devices have changed.
+    pub(crate) fn show_ports_to_cm(&mut self) {
+        let mut ports = Vec::new();
+        for device in self.devices.iter() {
+            ports.extend((1..).zip(device.ports()).map(|(number, port)| PortView {
+                device: device.info.id,
+                guid: device.info.guid,
+                number,
+                ifindex: port.state().ifindex,
+                active: port.state().state == PortState::ACTIVE,
+                mtu: port.state().active_mtu,
+                gids: port.gids().map(|(index, gid)| (index as u8, Gid(gid))).collect(),
+                hardware: port.hardware(),
+            }));
+        }
+        self.cm.manager.set_ports(ports, self.cm.epoch.elapsed());
+        self.run_cm();
+    }
+
+    /// Carries out all that the manager has to do now.
+    pub(crate) fn run_cm(&mut self) {
+        self.cm.expire();
+        while let Some(output) = self.cm.manager.output() {
+            match output {
+                Output::Event(Owner(id), event) => {
+                    let notices = self
+                        .connections
+                        .get_mut(&ConnectionId(id))
+                        .and_then(|it| it.notices.as_mut());
+                    if let Some(Err(refusal)) =
+                        notices.map(|it| it.send(Notice::Cm(event), Vec::new()))
+                    {
+                        tracing::debug!(
+                            "connection {id} misses an event: {}",
+                            refusal.into_reason()
+                        );
+                    }
+                }
+                Output::Send(ifindex, path, mad) => self.send_mad(ifindex, &path, &mad),
+                Output::Lookup(handle, lookup) => self.cm.look_up(handle, lookup),
+            }
+        }
+    }
+}

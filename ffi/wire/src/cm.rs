@@ -1,0 +1,341 @@
+//! The management datagrams of the communication manager, and the IP addressing inside them.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+
+use crate::{Gid, Mtu, Path, Psn, Qpn};
+
+pub const MAD_LEN: usize = 256;
+/// Where management datagrams go, and the Q_Key that they need.
+pub const QP1: Qpn = Qpn::new(1);
+pub const QP1_QKEY: u32 = 0x8001_0000;
+
+/// Base version 1, class 7, class version 2, method Send.
+const CLASS: [u8; 4] = [1, 7, 2, 3];
+const HEADER_LEN: usize = 24;
+const BODY_LEN: usize = MAD_LEN - HEADER_LEN;
+
+/// A field of a message's body: its first bit, counted from the top of byte 0, and its width.
+type Field = (usize, usize);
+
+const fn at(byte: usize, bit: usize, width: usize) -> Field {
+    (byte * 8 + bit, width)
+}
+
+struct Body([u8; BODY_LEN]);
+
+impl Body {
+    fn get(&self, (start, width): Field) -> u64 {
+        (start..start + width)
+            .fold(0, |value, bit| value << 1 | u64::from(self.0[bit / 8] >> (7 - bit % 8) & 1))
+    }
+
+    fn set(&mut self, (start, width): Field, value: u64) {
+        for (index, bit) in (start..start + width).rev().enumerate() {
+            self.0[bit / 8] |= (value >> index & 1).to_le_bytes()[0] << (7 - bit % 8);
+        }
+    }
+
+    fn gid(&self, offset: usize) -> Gid {
+        Gid(std::array::from_fn(|index| self.0[offset + index]))
+    }
+
+    fn put(&mut self, offset: usize, bytes: &[u8]) {
+        self.0[offset..].iter_mut().zip(bytes).for_each(|(slot, byte)| *slot = *byte);
+    }
+}
+
+/// A value that a [`Field`] holds.
+trait Bits: Sized {
+    fn from_bits(bits: u64) -> Option<Self>;
+    fn bits(&self) -> u64;
+}
+
+macro_rules! bits {
+    ($($type:ty: $from:expr, $to:expr;)*) => {$(
+        impl Bits for $type {
+            fn from_bits(bits: u64) -> Option<Self> {
+                $from(bits)
+            }
+
+            fn bits(&self) -> u64 {
+                $to(*self)
+            }
+        }
+    )*};
+}
+
+bits! {
+    bool: |bits| Some(bits != 0), u64::from;
+    u8: |bits| Some(bits as u8), u64::from;
+    u16: |bits| Some(bits as u16), u64::from;
+    u32: |bits| Some(bits as u32), u64::from;
+    u64: Some, u64::from;
+    Qpn: |bits| Some(Qpn::new(bits as u32)), |qpn: Qpn| qpn.get().into();
+    Psn: |bits| Some(Psn::new(bits as u32)), |psn: Psn| psn.get().into();
+    Mtu: |bits| Mtu::from_code(bits as u8), |mtu: Mtu| mtu.code().into();
+}
+
+/// Declares a message by the places of its fields. Its private data fills the rest of the body.
+macro_rules! message {
+    ($(#[$doc:meta])* $name:ident, private at $private:literal {
+        $($(#[$field_doc:meta])* $field:ident: $type:ty = $place:expr,)*
+    } $(gids { $($gid:ident = $offset:literal,)* })?) => {
+        $(#[$doc])*
+        #[derive(Debug, Clone, PartialEq, Eq)]
+        pub struct $name {
+            $($(#[$field_doc])* pub $field: $type,)*
+            $($(pub $gid: Gid,)*)?
+            /// Padded with zeros on the wire, and so when it has been parsed.
+            pub private: Vec<u8>,
+        }
+
+        impl $name {
+            pub const PRIVATE_LEN: usize = BODY_LEN - $private;
+
+            fn parse(body: &Body) -> Option<Self> {
+                Some(Self {
+                    $($field: Bits::from_bits(body.get($place))?,)*
+                    $($($gid: body.gid($offset),)*)?
+                    private: body.0[$private..].to_vec(),
+                })
+            }
+
+            fn emit(&self, body: &mut Body) {
+                $(body.set($place, self.$field.bits());)*
+                $($(body.put($offset, &self.$gid.0);)*)?
+                body.put($private, &self.private);
+            }
+        }
+    };
+}
+
+message! {
+    /// "Local" is the sender throughout. Timeouts are powers of two times 4.096 µs.
+    Req, private at 140 {
+        local_id: u32 = at(0, 0, 32),
+        service_id: u64 = at(8, 0, 64),
+        guid: u64 = at(16, 0, 64),
+        qpn: Qpn = at(32, 0, 24),
+        responder_resources: u8 = at(35, 0, 8),
+        initiator_depth: u8 = at(39, 0, 8),
+        remote_response_timeout: u8 = at(43, 0, 5),
+        /// 0 for RC, 1 for UC.
+        transport: u8 = at(43, 5, 2),
+        flow_control: bool = at(43, 7, 1),
+        /// Linux takes this for the first PSN that the sender expects to *receive*.
+        starting_psn: Psn = at(44, 0, 24),
+        local_response_timeout: u8 = at(47, 0, 5),
+        retry_count: u8 = at(47, 5, 3),
+        pkey: u16 = at(48, 0, 16),
+        mtu: Mtu = at(50, 0, 4),
+        rnr_retry_count: u8 = at(50, 5, 3),
+        max_retries: u8 = at(51, 0, 4),
+        srq: bool = at(51, 4, 1),
+        /// Both LIDs. RoCE has the permissive one, all ones.
+        lids: u32 = at(52, 0, 32),
+        flow_label: u32 = at(88, 0, 20),
+        rate: u8 = at(91, 2, 6),
+        traffic_class: u8 = at(92, 0, 8),
+        hop_limit: u8 = at(93, 0, 8),
+        ack_timeout: u8 = at(95, 0, 5),
+    } gids {
+        local_gid = 56,
+        remote_gid = 72,
+    }
+}
+
+message! {
+    /// Asks the peer to wait longer.
+    Mra, private at 10 {
+        local_id: u32 = at(0, 0, 32),
+        remote_id: u32 = at(4, 0, 32),
+        /// [`ABOUT_REQ`] or [`ABOUT_REP`].
+        about: u8 = at(8, 0, 2),
+        service_timeout: u8 = at(9, 0, 5),
+    }
+}
+
+message! {
+    Rej, private at 84 {
+        local_id: u32 = at(0, 0, 32),
+        remote_id: u32 = at(4, 0, 32),
+        about: u8 = at(8, 0, 2),
+        information_len: u8 = at(9, 0, 7),
+        reason: u16 = at(10, 0, 16),
+        /// For [`REJECT_TIMEOUT`], the sender's GUID.
+        information: u64 = at(12, 0, 64),
+    }
+}
+
+message! {
+    Rep, private at 36 {
+        local_id: u32 = at(0, 0, 32),
+        remote_id: u32 = at(4, 0, 32),
+        qpn: Qpn = at(12, 0, 24),
+        starting_psn: Psn = at(20, 0, 24),
+        responder_resources: u8 = at(24, 0, 8),
+        initiator_depth: u8 = at(25, 0, 8),
+        ack_delay: u8 = at(26, 0, 5),
+        flow_control: bool = at(26, 7, 1),
+        rnr_retry_count: u8 = at(27, 0, 3),
+        srq: bool = at(27, 3, 1),
+        guid: u64 = at(28, 0, 64),
+    }
+}
+
+message! {
+    /// An RTU or a DREP.
+    Plain, private at 8 {
+        local_id: u32 = at(0, 0, 32),
+        remote_id: u32 = at(4, 0, 32),
+    }
+}
+
+message! {
+    Dreq, private at 12 {
+        local_id: u32 = at(0, 0, 32),
+        remote_id: u32 = at(4, 0, 32),
+        remote_qpn: Qpn = at(8, 0, 24),
+    }
+}
+
+message! {
+    /// Asks which datagram QP offers a service.
+    SidrReq, private at 16 {
+        request_id: u32 = at(0, 0, 32),
+        pkey: u16 = at(4, 0, 16),
+        service_id: u64 = at(8, 0, 64),
+    }
+}
+
+message! {
+    SidrRep, private at 96 {
+        request_id: u32 = at(0, 0, 32),
+        /// 0, [`SIDR_UNSUPPORTED`] or [`SIDR_REJECTED`].
+        status: u8 = at(4, 0, 8),
+        qpn: Qpn = at(8, 0, 24),
+        service_id: u64 = at(12, 0, 64),
+        qkey: u32 = at(20, 0, 32),
+    }
+}
+
+pub const ABOUT_REQ: u8 = 0;
+pub const ABOUT_REP: u8 = 1;
+pub const ABOUT_OTHER: u8 = 2;
+pub const REJECT_TIMEOUT: u16 = 4;
+pub const REJECT_INVALID_SERVICE: u16 = 8;
+pub const REJECT_INVALID_TRANSPORT: u16 = 9;
+pub const REJECT_STALE: u16 = 10;
+pub const REJECT_CONSUMER: u16 = 28;
+pub const SIDR_UNSUPPORTED: u8 = 1;
+pub const SIDR_REJECTED: u8 = 2;
+
+impl Req {
+    /// The path back to the sender.
+    pub fn reverse_path(&self) -> Path {
+        let Self { flow_label, traffic_class, hop_limit, .. } = *self;
+        Path { sgid: self.remote_gid, dgid: self.local_gid, flow_label, traffic_class, hop_limit }
+    }
+}
+
+macro_rules! messages {
+    ($($variant:ident($type:ty) = $attribute:literal,)*) => {
+        #[derive(Debug, Clone, PartialEq, Eq)]
+        pub enum Message {
+            $($variant($type),)*
+        }
+
+        impl Message {
+            fn parse(attribute: u16, body: &Body) -> Option<Self> {
+                match attribute {
+                    $($attribute => <$type>::parse(body).map(Self::$variant),)*
+                    _ => None,
+                }
+            }
+
+            /// Returns the attribute's number.
+            fn emit(&self, body: &mut Body) -> u16 {
+                match self {
+                    $(Self::$variant(message) => {
+                        message.emit(body);
+                        $attribute
+                    })*
+                }
+            }
+        }
+    };
+}
+
+messages! {
+    Req(Req) = 0x10,
+    Mra(Mra) = 0x11,
+    Rej(Rej) = 0x12,
+    Rep(Rep) = 0x13,
+    Rtu(Plain) = 0x14,
+    Dreq(Dreq) = 0x15,
+    Drep(Plain) = 0x16,
+    SidrReq(SidrReq) = 0x17,
+    SidrRep(SidrRep) = 0x18,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Mad {
+    pub transaction: u64,
+    pub message: Message,
+}
+
+impl Mad {
+    /// `None` for a datagram of another class or size, and for a message that is not known.
+    pub fn parse(bytes: &[u8]) -> Option<Self> {
+        let (header, body) =
+            bytes.split_first_chunk::<HEADER_LEN>().filter(|(header, _)| header[..4] == CLASS)?;
+        let message = Message::parse(
+            u16::from_be_bytes([header[16], header[17]]),
+            &Body(body.try_into().ok()?),
+        )?;
+        Some(Self { transaction: u64::from_be_bytes(*header[8..].first_chunk()?), message })
+    }
+
+    pub fn emit(&self) -> [u8; MAD_LEN] {
+        let (mut bytes, mut body) = ([0; MAD_LEN], Body([0; BODY_LEN]));
+        bytes[..4].copy_from_slice(&CLASS);
+        bytes[8..16].copy_from_slice(&self.transaction.to_be_bytes());
+        bytes[16..18].copy_from_slice(&self.message.emit(&mut body).to_be_bytes());
+        bytes[HEADER_LEN..].copy_from_slice(&body.0);
+        bytes
+    }
+}
+
+/// What the RDMA IP CM service puts at the start of a request's private data.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct IpHeader {
+    pub source: SocketAddr,
+    pub destination: IpAddr,
+}
+
+impl IpHeader {
+    pub const LEN: usize = 36;
+
+    /// The header, and the consumer's own data behind it.
+    pub fn parse(private: &[u8]) -> Option<(Self, &[u8])> {
+        let (header, rest) = private.split_first_chunk::<{ Self::LEN }>()?;
+        let address = |offset: usize| match (header[0], header[1] >> 4) {
+            (0, 4) => header[offset + 12..].first_chunk().map(|ip| Ipv4Addr::from(*ip).into()),
+            (0, 6) => header[offset..].first_chunk().map(|ip| Ipv6Addr::from(*ip).into()),
+            _ => None,
+        };
+        let source = SocketAddr::new(address(4)?, u16::from_be_bytes([header[2], header[3]]));
+        Some((Self { source, destination: address(20)? }, rest))
+    }
+
+    pub fn emit(&self, own_data: &[u8]) -> Vec<u8> {
+        let octets = |ip| match ip {
+            IpAddr::V4(ip) => ip.to_ipv6_compatible().octets(),
+            IpAddr::V6(ip) => ip.octets(),
+        };
+        let version = if self.destination.is_ipv4() { 0x40 } else { 0x60 };
+        let port = self.source.port().to_be_bytes();
+        [&[0, version][..], &port, &octets(self.source.ip()), &octets(self.destination), own_data]
+            .concat()
+    }
+}
