@@ -16,6 +16,7 @@
 #![forbid(unsafe_code)]
 
 mod build;
+mod cm;
 mod command;
 mod connection;
 mod cores;
@@ -32,6 +33,7 @@ mod wait;
 mod watch;
 
 pub use build::{built, repository};
+pub use cm::cm_pair;
 pub use command::Cmd;
 pub use connection::Connection;
 pub use cores::{Cores, all_cores};
