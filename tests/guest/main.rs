@@ -2,6 +2,7 @@
 
 mod links;
 mod rig;
+mod rping;
 mod soft_roce;
 
 use std::process::Command;
