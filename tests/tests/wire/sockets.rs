@@ -56,12 +56,26 @@ fn programs_that_keep_to_loopback_open_no_udp_port() {
 }
 
 #[test]
-fn the_port_closes_with_its_last_user() {
+fn on_loopback_the_port_closes_with_its_last_user() {
+    let Some(sandbox) = Sandbox::isolated(&["ss"]) else { return };
+    let mut daemon = sandbox.start_daemon();
+    let end = sandbox.run_with(["--wire"], [sandbox.program("transfer")]);
+    let connection = Connection::open(end.clone(), end);
+    assert!(udp_ports(&sandbox).contains(&4791));
+    connection.close();
+    wait_until("the port to close", || udp_ports(&sandbox).is_empty());
+    assert!(daemon.is_running());
+}
+
+#[test]
+fn the_port_is_open_for_the_connection_manager_as_long_as_a_device_is_on_the_network() {
     let Some(rig) = Rig::new(&["ss"], IPV4) else { return };
     let mut daemon = rig.a.start_daemon();
-    let connection = rig.connect(IPV4);
+    rig.a.uhca(["link", "add", "uhca0", "netdev", NETDEV]).succeed();
+    wait_until("the port to open", || udp_ports(&rig.a).contains(&4791));
+    rig.connect(IPV4).close();
     assert!(udp_ports(&rig.a).contains(&4791));
-    connection.close();
+    rig.a.uhca(["link", "delete", "uhca0"]).succeed();
     wait_until("the port to close", || udp_ports(&rig.a).is_empty());
     assert!(daemon.is_running());
 }
