@@ -1,5 +1,6 @@
 //! How the library gets into a program, and what it leaves alone there.
 
+use std::collections::BTreeSet;
 use std::os::unix::fs::symlink;
 
 use uhca_control::version::{STAMP, VERSION};
@@ -174,14 +175,20 @@ fn an_unknown_ops_layout_is_refused_in_one_line() {
 }
 
 #[test]
-fn the_library_exports_one_symbol_and_needs_only_the_c_runtime() {
+fn the_library_exports_only_its_hooks_and_needs_only_the_c_runtime() {
     let Some(sandbox) = Sandbox::new(&["nm", "readelf"]) else { return };
     let inspect =
         |argv: &[&str]| sandbox.command(argv).arg(sandbox.product("libuhca.so")).succeed();
-    assert_eq!(
-        inspect(&["nm", "--dynamic", "--defined-only", "--format=just-symbols"]).stdout,
-        "nl_connect\n"
-    );
+    let exports = inspect(&["nm", "--dynamic", "--defined-only", "--format=just-symbols"]).stdout;
+    let expected = "nl_connect
+        open open64 openat openat64 __open_2 __open64_2 __openat_2 __openat64_2
+        fopen fopen64 freopen freopen64 opendir scandir scandir64 glob glob64 chdir
+        access eaccess euidaccess faccessat getxattr lgetxattr listxattr llistxattr
+        stat stat64 lstat lstat64 fstatat fstatat64 statx statfs statfs64
+        __xstat __xstat64 __lxstat __lxstat64 __fxstatat __fxstatat64
+        readlink readlinkat __readlink_chk __readlinkat_chk
+        realpath __realpath_chk canonicalize_file_name";
+    assert_eq!(BTreeSet::from_iter(exports.lines()), expected.split_whitespace().collect());
 
     let dynamic = inspect(&["readelf", "--dynamic"]);
     let needed = dynamic.stdout.lines().filter(|line| line.contains("(NEEDED)"));

@@ -36,6 +36,13 @@ impl Daemon {
                 let totals = self.endpoints.totals(device);
                 return Ok(AdminReply::Counters(ports.map(|it| totals.of(device, it)).collect()));
             }
+            AdminRequest::RefreshFiles { name: None } => self.devices.list_kernel_devices(),
+            AdminRequest::RefreshFiles { name: Some(name) } => {
+                if let Ok(device) = self.devices.find(&name) {
+                    self.refresh(device);
+                    self.devices.write_counters(device, &self.endpoints.totals(device));
+                }
+            }
             AdminRequest::ListProcesses { from } => {
                 return Ok(AdminReply::Processes(self.processes(id, from)));
             }

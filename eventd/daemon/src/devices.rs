@@ -2,13 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
-use std::path::Path;
 use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
 use uhca_control::admin::{Cause, EventReport};
 use uhca_control::device::{DeviceId, DeviceInfo};
 use uhca_control::event::EventKind;
+use uhca_ipc::location::kernel_path;
 use uhca_link::netdev::{Change, Netdev};
 use uhca_link::port::Port;
 use uhca_link::source::Source;
@@ -21,6 +21,7 @@ use crate::identity;
 use crate::journal::Journal;
 use crate::refusal::{Refusal, Result};
 use crate::sysfs::Sysfs;
+use crate::totals::Totals;
 use crate::watch::Watched;
 
 /// With these limits the list of devices, and the report on any one, fit a message.
@@ -273,8 +274,21 @@ impl Devices {
         }
     }
 
+    pub fn write_counters(&mut self, id: DeviceId, totals: &Totals) {
+        let Some(Device { info, .. }) = self.all.get(&id) else { return };
+        if let Err(error) = self.sysfs.update_counters(info, totals) {
+            tracing::warn!("{}: cannot update its files: {error}", info.name);
+        }
+    }
+
+    pub fn list_kernel_devices(&self) {
+        if let Err(error) = self.sysfs.link_kernel_entries() {
+            tracing::warn!("cannot list the kernel's devices beside its own: {error}");
+        }
+    }
+
     pub fn is_taken(&self, name: &str) -> bool {
-        self.find(name).is_ok() || Path::new("/sys/class/infiniband").join(name).exists()
+        self.find(name).is_ok() || kernel_path("/sys/class/infiniband").join(name).exists()
     }
 
     fn free_name(&self) -> String {

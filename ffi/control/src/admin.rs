@@ -45,6 +45,9 @@ pub enum AdminRequest {
     /// Replaces all packet faults of a port. With `while_connected` they only cover the others, until
     /// the connection ends or sets none. Gives [`AdminReply::Done`].
     SetPacketFaults { name: String, port: u8, faults: PacketFaults, while_connected: bool },
+    /// Brings the stand-in for sysfs up to date: the files of the device of this name, if there is
+    /// one, or without a name the listings. Gives [`AdminReply::Done`].
+    RefreshFiles { name: Option<String> },
 }
 
 /// How long an on-demand daemon has to stay.

@@ -152,6 +152,18 @@ fn variable(name: &str) -> Option<PathBuf> {
     std::env::var_os(name).filter(|value| !privileged && !value.is_empty()).map(PathBuf::from)
 }
 
+/// The kernel's directories of RDMA devices, each with its stand-in below [`sysfs_root`].
+pub const RDMA_DIRS: [(&str, &str); 3] = [
+    ("/sys/class/infiniband", "class/infiniband"),
+    ("/sys/class/infiniband_verbs", "class/infiniband_verbs"),
+    ("/dev/infiniband", "nodes"),
+];
+
+/// An absolute path, spelled so that a preloaded provider never leads it to a stand-in.
+pub fn kernel_path(path: &str) -> PathBuf {
+    format!("/.{path}").into()
+}
+
 /// The stand-in for /sys in the runtime directory.
 pub fn sysfs_root(dir: &Path) -> PathBuf {
     dir.join("sys")

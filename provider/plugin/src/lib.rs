@@ -11,5 +11,6 @@ mod fork;
 mod loader;
 mod logging;
 mod mappings;
+mod paths;
 mod session;
 mod verbs;

@@ -6,10 +6,12 @@
 
 use std::path::{Path, PathBuf};
 
+use uhca_ipc::location::kernel_path;
+
 use super::nldev::Description;
 
 pub fn kernel_devices() -> Vec<Description> {
-    scan(&std::env::var_os("SYSFS_PATH").map_or("/sys".into(), PathBuf::from))
+    scan(&std::env::var_os("SYSFS_PATH").map_or_else(|| kernel_path("/sys"), PathBuf::from))
 }
 
 fn scan(root: &Path) -> Vec<Description> {

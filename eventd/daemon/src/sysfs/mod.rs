@@ -1,0 +1,195 @@
+//! The stand-in for the files that the kernel keeps under /sys and /dev for an RDMA device.
+//!
+//! Everything is made aside and renamed into place, so a reader never sees half of anything. A
+//! device's own directory is not touched afterwards: libibverbs takes a new mtime for a new device.
+
+mod files;
+
+use std::collections::HashMap;
+use std::io::Write;
+use std::os::unix::fs::{OpenOptionsExt, symlink};
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+use uhca_control::device::{DeviceId, DeviceInfo};
+use uhca_control::version::VERSION;
+use uhca_ipc::location;
+
+use self::files::{Files, NETDEVS, changing_files, counter_files, fixed_files};
+use crate::device::Device;
+use crate::totals::Totals;
+
+/// Marks the tree as the daemon's own, and so as safe to remove.
+const MARKER: &str = "uhca-version";
+const VERBS_CLASS: &str = location::RDMA_DIRS[1].1;
+const NODES: &str = location::RDMA_DIRS[2].1;
+
+/// What a device's files hold, of those that do not stay the same.
+#[derive(Default)]
+struct Written {
+    changing: Files,
+    counters: Files,
+}
+
+pub struct Sysfs {
+    runtime_dir: PathBuf,
+    root: PathBuf,
+    written: HashMap<DeviceId, Written>,
+}
+
+impl Sysfs {
+    pub fn create(runtime_dir: &Path) -> io::Result<Self> {
+        let root = location::sysfs_root(runtime_dir);
+        remove_tree(runtime_dir)?;
+        fs::create_dir(&root)?;
+        fs::write(root.join(MARKER), format!("{VERSION}\n"))?;
+        location::RDMA_DIRS.iter().try_for_each(|(_, dir)| fs::create_dir_all(root.join(dir)))?;
+        write(&root.join(VERBS_CLASS).join("abi_version"), "6")?;
+        let sysfs = Self { runtime_dir: runtime_dir.to_owned(), root, written: HashMap::new() };
+        sysfs.add_node("rdma_cm")?;
+        Ok(sysfs)
+    }
+
+    pub fn add(&mut self, device: &Device) -> io::Result<()> {
+        let info = &device.info;
+        let changing = changing_files(device);
+        let verbs = [("ibdev", info.name.as_str()), ("dev", "0:0"), ("abi_version", "1")];
+        let verbs = verbs.map(|(path, line)| (path.to_owned(), line.to_owned())).into();
+        let [device_dir, verbs_dir] = self.dirs(info);
+        let mut files = fixed_files(device);
+        let counters = counter_files(info, &Totals::default());
+        files.extend(counters.clone());
+        files.extend(changing.clone());
+        // A kernel device that has gone may have left links of this name.
+        self.link_kernel_entries()?;
+        // libibverbs finds a device by its verbs directory, so that comes last.
+        self.install(&device_dir, &files)?;
+        self.add_node(&info.name).and_then(|()| self.install(&verbs_dir, &verbs)).inspect_err(
+            |_| {
+                let _ = fs::remove_file(self.root.join(NODES).join(&info.name));
+                let _ = fs::remove_dir_all(device_dir);
+            },
+        )?;
+        self.written.insert(info.id, Written { changing, counters });
+        Ok(())
+    }
+
+    pub fn update(&mut self, device: &Device) -> io::Result<()> {
+        let dir = location::sysfs_device(&self.runtime_dir, &device.info.name);
+        let written = self.written.entry(device.info.id).or_default();
+        rewrite(&self.root, &dir, &mut written.changing, changing_files(device))
+    }
+
+    /// Counters move all the time, so they are written only when someone is about to read them.
+    pub fn update_counters(&mut self, info: &DeviceInfo, totals: &Totals) -> io::Result<()> {
+        let dir = location::sysfs_device(&self.runtime_dir, &info.name);
+        let written = self.written.entry(info.id).or_default();
+        rewrite(&self.root, &dir, &mut written.counters, counter_files(info, totals))
+    }
+
+    /// Gives each directory a link to every entry that only the kernel's has, and to no other.
+    pub fn link_kernel_entries(&self) -> io::Result<()> {
+        for (kernel, ours) in location::RDMA_DIRS {
+            let (kernel, ours) = (location::kernel_path(kernel), self.root.join(ours));
+            for entry in fs::read_dir(&ours)? {
+                let path = entry?.path();
+                if path.is_symlink() && !path.exists() {
+                    fs::remove_file(path)?;
+                }
+            }
+            for entry in fs::read_dir(kernel).into_iter().flatten().flatten() {
+                let link = ours.join(entry.file_name());
+                if link.symlink_metadata().is_err() {
+                    symlink(entry.path(), link)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn add_node(&self, name: &str) -> io::Result<()> {
+        let node = self.root.join(NODES).join(name);
+        unless_missing(fs::remove_file(&node))?;
+        // A command written to /dev/full fails, where /dev/null would let it seem to succeed.
+        symlink(if Path::new("/dev/full").exists() { "/dev/full" } else { "/dev/null" }, node)
+    }
+
+    pub fn remove(&mut self, info: &DeviceInfo) -> io::Result<()> {
+        self.written.remove(&info.id);
+        let aside = self.root.join("old-dir");
+        self.dirs(info).iter().rev().try_for_each(|dir| {
+            fs::rename(dir, &aside)?;
+            fs::remove_dir_all(&aside)
+        })?;
+        fs::remove_file(self.root.join(NODES).join(&info.name))
+    }
+
+    fn dirs(&self, info: &DeviceInfo) -> [PathBuf; 2] {
+        let verbs = self.root.join(VERBS_CLASS).join(&info.name);
+        [location::sysfs_device(&self.runtime_dir, &info.name), verbs]
+    }
+
+    fn install(&self, dir: &Path, files: &Files) -> io::Result<()> {
+        let aside = self.root.join("new-dir");
+        unless_missing(fs::remove_dir_all(&aside))?;
+        // Most of the hundreds of files are alike, and a link costs far less than a file.
+        let mut originals = HashMap::new();
+        for (path, line) in files {
+            let path = aside.join(path);
+            if originals.get(line).is_none_or(|original| fs::hard_link(original, &path).is_err()) {
+                write(&path, line)?;
+                originals.insert(line, path);
+            }
+        }
+        fs::rename(aside, dir)
+    }
+}
+
+/// Rewrites the files in `dir` that differ.
+fn rewrite(root: &Path, dir: &Path, written: &mut Files, files: Files) -> io::Result<()> {
+    let aside = root.join("new-file");
+    for (path, line) in files.iter().filter(|(path, line)| written.get(*path) != Some(line)) {
+        let path = dir.join(path);
+        unless_missing(fs::remove_file(&aside))?;
+        write(&aside, line)?;
+        create_parent(&path)?;
+        fs::rename(&aside, path)?;
+    }
+    for name in written.keys().filter(|path| !files.contains_key(*path)) {
+        let path = dir.join(name);
+        unless_missing(fs::remove_file(&path))?;
+        // A netdev's directory goes with the last of its files.
+        if let Some(netdev) = path.parent().filter(|_| name.starts_with(NETDEVS)) {
+            let _ = fs::remove_dir(netdev);
+        }
+    }
+    *written = files;
+    Ok(())
+}
+
+/// Removes the tree of a daemon that has ended, but never a directory that is something else.
+pub fn remove_tree(runtime_dir: &Path) -> io::Result<()> {
+    let root = location::sysfs_root(runtime_dir);
+    if root.join(MARKER).exists() {
+        // The marker outlasts the bulk, in case this is cut short.
+        unless_missing(fs::remove_dir_all(root.join("class")))?;
+        return fs::remove_dir_all(root);
+    }
+    unless_missing(fs::remove_dir(root))
+        .map_err(|_| io::Error::other("it holds a \"sys\" that is not uhca's"))
+}
+
+fn unless_missing(result: io::Result<()>) -> io::Result<()> {
+    result
+        .or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
+}
+
+fn create_parent(path: &Path) -> io::Result<()> {
+    path.parent().map_or(Ok(()), fs::create_dir_all)
+}
+
+fn write(path: &Path, line: &str) -> io::Result<()> {
+    create_parent(path)?;
+    let mut file = fs::File::options().write(true).create_new(true).mode(0o444).open(path)?;
+    file.write_all(format!("{line}\n").as_bytes())
+}
