@@ -410,7 +410,7 @@ impl Exchange {
                     self.disconnect(now);
                 }
             }
-            (TimeWait | Closed, Message::Dreq(_)) => {
+            (TimeWait, Message::Dreq(_)) => {
                 self.transaction = transaction;
                 self.send(Message::Drep(self.plain()));
             }

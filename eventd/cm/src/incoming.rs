@@ -8,7 +8,7 @@ use uhca_wire::{Gid, Path, Psn, Qpn};
 
 use crate::Manager;
 use crate::calls::MAX_IDS;
-use crate::exchange::Exchange;
+use crate::exchange::{Exchange, State};
 use crate::id::{Id, Stage};
 
 impl Manager {
@@ -33,8 +33,10 @@ impl Manager {
         };
         let local_id =
             if ours == 0 { self.by_peer.get(&(path.sgid, theirs)).copied() } else { Some(ours) };
+        // A closed exchange is kept only for its id; to the peer it is gone.
         let is_meant = |exchange: &&Exchange| {
-            exchange.route.dgid == path.sgid.0
+            exchange.state != State::Closed
+                && exchange.route.dgid == path.sgid.0
                 && (exchange.remote_id == theirs || exchange.remote_id == 0)
         };
         match local_id

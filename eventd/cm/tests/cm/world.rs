@@ -1,0 +1,281 @@
+//! Two hosts with one port each, the network between them, and a clock.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::time::Duration;
+
+use uhca_cm::{Manager, Output, Owner, PortView};
+use uhca_control::cm::{
+    Action, Address, Agreement, CmEvent, CmEventKind as Kind, CmReply, CmRequest, Description,
+    Handle, Terms, Transport,
+};
+use uhca_control::device::DeviceId;
+use uhca_wire::Path;
+use uhca_wire::cm::{Mad, Message};
+
+pub const CLIENT: usize = 0;
+pub const SERVER: usize = 1;
+pub const OWNER: Owner = Owner(1);
+pub const PORT: u16 = 7174;
+pub const LATENCY: Duration = Duration::from_millis(1);
+/// Response timeout code 18.
+pub const TIMEOUT: Duration = Duration::from_nanos(4096 << 18);
+const DEVICE: DeviceId = DeviceId(1);
+const IFINDEX: u32 = 2;
+
+/// A host, and a handle of its manager.
+pub type Id = (usize, Handle);
+
+pub fn address(ip: &str, port: u16) -> Address {
+    Address { ip: ip.parse().unwrap(), port, scope: 0 }
+}
+
+/// A host's IPv4 and IPv6 address.
+pub fn ips(host: usize) -> [IpAddr; 2] {
+    [format!("192.0.2.{}", host + 1), format!("2001:db8::{}", host + 1)]
+        .map(|ip| ip.parse().unwrap())
+}
+
+pub fn service(host: usize) -> Address {
+    Address { ip: ips(host)[0], port: PORT, scope: 0 }
+}
+
+pub fn port(host: usize) -> PortView {
+    PortView {
+        device: DEVICE,
+        guid: 0x100 + host as u64,
+        number: 1,
+        ifindex: IFINDEX,
+        active: true,
+        mtu: 3,
+        gids: (0..).zip(ips(host).map(Into::into)).collect(),
+        hardware: (vec![host as u8], 0),
+    }
+}
+
+pub fn terms(qpn: u32) -> Terms {
+    Terms { qpn, ..Terms::default() }
+}
+
+fn name(message: &Message) -> &'static str {
+    match message {
+        Message::Req(_) => "REQ",
+        Message::Mra(_) => "MRA",
+        Message::Rej(_) => "REJ",
+        Message::Rep(_) => "REP",
+        Message::Rtu(_) => "RTU",
+        Message::Dreq(_) => "DREQ",
+        Message::Drep(_) => "DREP",
+        Message::SidrReq(_) => "SIDR_REQ",
+        Message::SidrRep(_) => "SIDR_REP",
+    }
+}
+
+pub struct World {
+    managers: [Manager; 2],
+    pub now: Duration,
+    /// The events that no test has taken yet.
+    pub events: Vec<(usize, CmEvent)>,
+    /// All that was put on the network, lost or not.
+    pub sent: Vec<&'static str>,
+    /// Gives the delay of each copy of a message that arrives.
+    pub fate: Box<dyn FnMut(&'static str) -> Vec<Duration>>,
+    flying: BTreeMap<(Duration, usize), (usize, Path, Mad)>,
+    copies: usize,
+}
+
+impl World {
+    pub fn new(seed: u64) -> Self {
+        let mut world = Self {
+            managers: [Manager::new(seed), Manager::new(!seed)],
+            now: Duration::ZERO,
+            events: Vec::new(),
+            sent: Vec::new(),
+            fate: Box::new(|_| vec![LATENCY]),
+            flying: BTreeMap::new(),
+            copies: 0,
+        };
+        for host in [CLIENT, SERVER] {
+            world.set_ports(host, vec![port(host)]);
+        }
+        world
+    }
+
+    /// Loses the next `count` messages of this name.
+    pub fn lose(&mut self, lost: &'static str, mut count: usize) {
+        self.fate = Box::new(move |name| {
+            if name != lost || count == 0 {
+                return vec![LATENCY];
+            }
+            count -= 1;
+            Vec::new()
+        });
+    }
+
+    fn drain(&mut self, host: usize) {
+        while let Some(output) = self.managers[host].output() {
+            match output {
+                Output::Event(_, event) => self.events.push((host, event)),
+                Output::Lookup(handle, lookup) => {
+                    let family = usize::from(lookup.destination.is_ipv6());
+                    let found = (lookup.destination == ips(1 - host)[family])
+                        .then_some((ips(host)[family], IFINDEX));
+                    self.managers[host].looked_up(handle, found.ok_or(libc::ETIMEDOUT));
+                }
+                Output::Send(ifindex, path, mad) => {
+                    assert_eq!(ifindex, IFINDEX);
+                    let mad = Mad::parse(&mad.emit()).unwrap();
+                    self.sent.push(name(&mad.message));
+                    for delay in (self.fate)(name(&mad.message)) {
+                        self.copies += 1;
+                        let key = (self.now + delay, self.copies);
+                        self.flying.insert(key, (1 - host, path, mad.clone()));
+                    }
+                }
+            }
+        }
+    }
+
+    pub fn pass(&mut self, time: Duration) {
+        let end = self.now + time;
+        loop {
+            let arrival = self.flying.keys().next().map(|key| key.0);
+            let next = self.managers.iter().filter_map(Manager::deadline).chain(arrival).min();
+            let Some(now) = next.filter(|next| *next <= end) else { break };
+            self.now = now;
+            if arrival == next {
+                let (host, path, mad) = self.flying.pop_first().unwrap().1;
+                self.managers[host].receive(&path, mad, now);
+            }
+            for host in [CLIENT, SERVER] {
+                self.managers[host].expire(now);
+                self.drain(host);
+            }
+        }
+        self.now = end;
+    }
+
+    /// Long enough for all answers, and too short for any timer.
+    pub fn settle(&mut self) {
+        self.pass(10 * LATENCY);
+    }
+
+    pub fn set_ports(&mut self, host: usize, ports: Vec<PortView>) {
+        self.managers[host].set_ports(ports, self.now);
+        self.drain(host);
+    }
+
+    pub fn kill(&mut self, host: usize) {
+        self.managers[host].release(OWNER, self.now);
+        self.drain(host);
+    }
+
+    /// Ends the programs, and checks that nothing stays behind.
+    pub fn finish(mut self) {
+        self.kill(CLIENT);
+        self.kill(SERVER);
+        self.pass(Duration::from_secs(60));
+        assert!(self.managers.iter().all(|it| it.is_idle() && it.deadline().is_none()));
+        assert!(self.flying.is_empty());
+        assert_eq!(self.events, []);
+    }
+
+    pub fn call(&mut self, host: usize, owner: Owner, request: CmRequest) -> Result<CmReply, i32> {
+        let reply = self.managers[host].call(owner, request, self.now);
+        self.drain(host);
+        reply.map_err(|error| error.0)
+    }
+
+    pub fn attempt(&mut self, (host, handle): Id, action: Action) -> Result<(), i32> {
+        self.call(host, OWNER, CmRequest::On(handle, action)).map(drop)
+    }
+
+    #[track_caller]
+    pub fn act(&mut self, id: Id, action: Action) {
+        self.attempt(id, action).unwrap();
+    }
+
+    pub fn describe(&mut self, (host, handle): Id) -> Description {
+        match self.call(host, OWNER, CmRequest::On(handle, Action::Describe)) {
+            Ok(CmReply::Described(description)) => description,
+            other => panic!("{other:?}"),
+        }
+    }
+
+    pub fn create(&mut self, host: usize, transport: Transport) -> Id {
+        let port_space = if transport == Transport::Ud { 0x111 } else { 0x106 };
+        let request = CmRequest::Create { port_space, transport, devices: vec![DEVICE] };
+        match self.call(host, OWNER, request) {
+            Ok(CmReply::Created(handle)) => (host, handle),
+            other => panic!("{other:?}"),
+        }
+    }
+
+    /// Takes the id's next event, which must be there and be this.
+    #[track_caller]
+    pub fn expect(&mut self, id: Id, kind: Kind, status: i32) -> CmEvent {
+        let index = self.events.iter().position(|(host, event)| (*host, event.handle) == id);
+        let event = self.events.remove(index.expect("an event")).1;
+        assert_eq!((event.kind, event.status), (kind, status));
+        event
+    }
+
+    pub fn listen(&mut self, host: usize, transport: Transport, backlog: u32) -> Id {
+        let id = self.create(host, transport);
+        self.act(id, Action::Bind(address("::", PORT)));
+        self.act(id, Action::Listen { backlog });
+        id
+    }
+
+    pub fn resolve(&mut self, id: Id, destination: Address) {
+        self.act(id, Action::ResolveAddress { source: None, destination, timeout_millis: 2000 });
+    }
+
+    /// A new id that is ready to connect.
+    pub fn routed(&mut self, host: usize, transport: Transport, destination: Address) -> Id {
+        let id = self.create(host, transport);
+        self.resolve(id, destination);
+        self.expect(id, Kind::AddressResolved, 0);
+        self.act(id, Action::ResolveRoute);
+        self.expect(id, Kind::RouteResolved, 0);
+        id
+    }
+
+    /// A new id of the client's, whose request has had the time to arrive.
+    pub fn dial(&mut self, transport: Transport) -> Id {
+        let id = self.routed(CLIENT, transport, service(SERVER));
+        self.act(id, Action::Connect(terms(11)));
+        self.settle();
+        id
+    }
+
+    #[track_caller]
+    pub fn take_request(&mut self, listener: Id) -> Id {
+        let id = (listener.0, self.expect(listener, Kind::ConnectRequest, 0).new_handle.unwrap());
+        self.describe(id);
+        id
+    }
+
+    /// Takes a request as far as the REP's arrival.
+    pub fn reply(&mut self, client: Id, server: Id) {
+        self.act(server, Action::Accept(Some(terms(22))));
+        self.settle();
+        self.expect(client, Kind::ConnectResponse, 0);
+    }
+
+    pub fn establish(&mut self, client: Id, server: Id) {
+        self.reply(client, server);
+        self.act(client, Action::Accept(None));
+        self.settle();
+        self.expect(server, Kind::Established, 0);
+    }
+}
+
+#[track_caller]
+pub fn assert_agreed(one: Agreement, other: Agreement) {
+    assert_eq!((one.sq_psn, one.rq_psn), (other.rq_psn, other.sq_psn));
+    assert_eq!(
+        (one.initiator_depth, one.responder_resources),
+        (other.responder_resources, other.initiator_depth)
+    );
+}
