@@ -2,8 +2,9 @@
 
 use std::net::IpAddr;
 
+use uhca_wire::cm::{self, IpHeader, Mad, Message};
 use uhca_wire::roce::{Envelope, UDP_PORT, Verifier};
-use uhca_wire::{Extra, Gid, Header, Nak, Operation, Path, Psn, Syndrome, ip};
+use uhca_wire::{Extra, Gid, Header, Mtu, Nak, Operation, Path, Psn, Qpn, Syndrome, ip};
 
 const FILES: [&str; 10] = [
     "cm-rping-v4",
@@ -132,4 +133,115 @@ fn the_naks_read_as_what_was_provoked() {
     };
     assert!(has("rc-nak-v4", |syndrome| syndrome == Syndrome::Nak(Nak::RemoteAccess)));
     assert!(has("rc-rnr-v4", |syndrome| matches!(syndrome, Syndrome::RnrNak { .. })));
+}
+
+/// The management datagrams of the `rping` run, each with its bytes.
+fn mads() -> Vec<(Mad, Vec<u8>)> {
+    let mad = |packet: &Captured| {
+        let (header, payload) = packet.open(&mut Verifier::default());
+        let Operation::Datagram { deth, .. } = header.operation else { return None };
+        assert_eq!((header.destination, deth.source, deth.qkey), (cm::QP1, cm::QP1, cm::QP1_QKEY));
+        Some((Mad::parse(payload).unwrap(), payload.to_vec()))
+    };
+    read("cm-rping-v4").iter().filter_map(mad).collect()
+}
+
+#[test]
+fn the_cm_messages_are_emitted_again_byte_for_byte() {
+    assert_eq!(mads().len(), 5);
+    for (mad, bytes) in mads() {
+        assert_eq!(mad.emit()[..], bytes, "{mad:?}");
+    }
+}
+
+#[test]
+fn the_cm_messages_read_as_the_connection_that_was_made() {
+    let (client, server) = (0xd0ae_6123, 0xd3ae_6123);
+    let [source, destination] = [1, 2].map(|host| IpAddr::from([192, 0, 2, host]));
+    let header = IpHeader { source: (source, 58702).into(), destination };
+    let plain = |local_id, remote_id| cm::Plain { local_id, remote_id, private: vec![0; 224] };
+    let req = cm::Req {
+        local_id: client,
+        service_id: 0x0106 << 16 | 7174,
+        guid: 0xff_fe00_0001,
+        qpn: Qpn::new(0x1a),
+        responder_resources: 1,
+        initiator_depth: 1,
+        remote_response_timeout: 20,
+        transport: 0,
+        flow_control: false,
+        starting_psn: Psn::new(0x54_5dd9),
+        local_response_timeout: 20,
+        retry_count: 7,
+        pkey: 0xffff,
+        mtu: Mtu::from_code(3).unwrap(),
+        rnr_retry_count: 7,
+        max_retries: 15,
+        srq: false,
+        lids: u32::MAX,
+        flow_label: 0xb_e078,
+        rate: 0,
+        traffic_class: 0,
+        hop_limit: 64,
+        ack_timeout: 17,
+        local_gid: source.into(),
+        remote_gid: destination.into(),
+        private: header.emit(&[0; 56]),
+    };
+    let rep = cm::Rep {
+        local_id: server,
+        remote_id: client,
+        qpn: Qpn::new(0x1a),
+        starting_psn: Psn::new(0x1a_b2c3),
+        responder_resources: 1,
+        initiator_depth: 1,
+        ack_delay: 15,
+        flow_control: false,
+        rnr_retry_count: 7,
+        srq: false,
+        guid: 0xff_fe00_0002,
+        private: vec![0; 196],
+    };
+    assert_eq!(IpHeader::parse(&req.private), Some((header, &[0; 56][..])));
+
+    // Each side starts to send with the PSN that the other one named.
+    let first_psn = |from: IpAddr| {
+        let packets = read("cm-rping-v4").into_iter().filter(|it| it.path.sgid == from.into());
+        let mut headers = packets.map(|packet| packet.open(&mut Verifier::default()).0);
+        let is_request = |it: &Header| {
+            !matches!(it.operation, Operation::Acknowledge(_)) && it.destination != cm::QP1
+        };
+        headers.find(is_request).unwrap().psn
+    };
+    assert_eq!([source, destination].map(first_psn), [rep.starting_psn, req.starting_psn]);
+
+    let dreq = cm::Dreq {
+        local_id: client,
+        remote_id: server,
+        remote_qpn: rep.qpn,
+        private: vec![0; 220],
+    };
+    let expected = [
+        Message::Req(req),
+        Message::Rep(rep),
+        Message::Rtu(plain(client, server)),
+        Message::Dreq(dreq),
+        Message::Drep(plain(server, client)),
+    ];
+    assert_eq!(
+        mads().into_iter().map(|(mad, _)| mad).collect::<Vec<_>>(),
+        expected.map(|message| Mad { transaction: 0x2_2361_aed0, message })
+    );
+}
+
+#[test]
+fn a_datagram_that_is_no_cm_message_is_refused() {
+    let req = mads().remove(0).1;
+    // The class, the method, the attribute, and an MTU that does not exist.
+    for (at, byte) in [(1, 4), (3, 1), (17, 0x19), (24 + 50, 0x07)] {
+        let mut bytes = req.clone();
+        bytes[at] = byte;
+        assert_eq!(Mad::parse(&bytes), None, "byte {at}");
+    }
+    assert!((0..req.len()).all(|len| Mad::parse(&req[..len]).is_none()));
 }
