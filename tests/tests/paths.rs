@@ -1,0 +1,132 @@
+//! The literal paths in /sys and /dev that programs probe.
+
+use uhca_ipc::location;
+use uhca_tests::{Connection, Sandbox, Signal};
+
+const DEVICE: &str = "/sys/class/infiniband/uhca0";
+
+/// What a script prints under `uhca run`, with `$D` for [`DEVICE`]. It must not complain.
+#[track_caller]
+fn shell(sandbox: &Sandbox, script: &str) -> String {
+    let output = sandbox.run(["bash", "-ec", script]).env("D", DEVICE).succeed();
+    assert_eq!(output.stderr, "");
+    output.stdout
+}
+
+#[test]
+fn ls_cat_and_the_shell_see_the_device() {
+    let Some(sandbox) = Sandbox::new(&["bash"]) else { return };
+    let script = "ls -laR $D /dev/infiniband /sys/class/infiniband_verbs > /dev/null
+        test -c /dev/infiniband/uhca0 -a -w /dev/infiniband/uhca0 -a -c /dev/infiniband/rdma_cm
+        test ! -e /sys/class/infiniband/uhca9 -a ! -e /dev/infiniband/uhca9
+        ls $D/device/net/
+        cat $D/device/numa_node /sys/class/infiniband_verbs/uhca0/ibdev
+        cat $D/ports/*/{state,gids/0,gid_attrs/{types,ndevs}/0,pkeys/0}
+        cd $D/ports/1
+        cat link_layer";
+    let expected = "lo\n-1\nuhca0\n4: ACTIVE\n0000:0000:0000:0000:0000:ffff:7f00:0001\n\
+                    RoCE v2\nlo\n0xffff\nEthernet\n";
+    assert_eq!(shell(&sandbox, script), expected);
+}
+
+#[test]
+fn the_files_agree_with_the_verbs() {
+    let Some(sandbox) = Sandbox::new(&["bash", "ibv_devinfo"]) else { return };
+    let info = sandbox.run(["ibv_devinfo", "-v"]).succeed();
+    for (file, field) in
+        [("fw_ver", "fw_ver"), ("node_guid", "node_guid"), ("ports/1/cap_mask", "port_cap_flags")]
+    {
+        assert_eq!(shell(&sandbox, &format!("cat $D/{file}")).trim(), info.field(field));
+    }
+    assert_eq!(shell(&sandbox, "cat $D/ports/1/rate"), "100 Gb/sec (4X EDR)\n");
+    info.assert_contains("4X (2)").assert_contains("25.0 Gbps (32)");
+}
+
+#[test]
+fn python_sees_the_device() {
+    let Some(sandbox) = Sandbox::new(&["python3"]) else { return };
+    let script = "import os, sys
+device = sys.argv[1]
+print('uhca0' in os.listdir('/sys/class/infiniband'), os.path.exists(device + '/device/net/'))
+print(os.listdir(device + '/ports'), open(device + '/ports/1/phys_state').read(), end='')";
+    let output = sandbox.run(["python3", "-c", script, DEVICE]).succeed();
+    assert_eq!(output.stdout, "True True\n['1'] 5: LinkUp\n");
+}
+
+#[test]
+fn the_files_follow_the_link_and_go_with_the_device() {
+    let Some(sandbox) = Sandbox::isolated(&["bash", "ip"]) else { return };
+    sandbox.veth("near", "far");
+    sandbox.uhca(["link", "add", "uhca0", "netdev", "near"]).succeed();
+    let look = || shell(&sandbox, "cat $D/ports/1/state; ls $D/device/net");
+    assert_eq!(look(), "4: ACTIVE\nnear\n");
+    sandbox.ip("link set far down");
+    assert_eq!(look(), "1: DOWN\nnear\n");
+    sandbox.ip("link set far up");
+    assert_eq!(look(), "4: ACTIVE\nnear\n");
+    sandbox.ip("link delete near");
+    assert_eq!(look(), "1: DOWN\n");
+    shell(&sandbox, "uhca link delete uhca0; test ! -e $D -a ! -e /dev/infiniband/uhca0");
+}
+
+#[test]
+fn counters_are_current_while_a_program_runs() {
+    let Some(sandbox) = Sandbox::new(&["bash"]) else { return };
+    let mut connection = Connection::on_loopback(&sandbox);
+    let look = || shell(&sandbox, "cat $D/ports/1/{hw_counters/rx_bytes,counters/port_rcv_data}");
+    assert_eq!(look(), "0\n0\n");
+    connection.exchange(10, 100);
+    let seen = look();
+    // A message that comes before its receive request is sent, and counted, again.
+    let ports = sandbox.uhca(["statistic", "show", "--json"]).succeed().json();
+    let bytes = ports[0]["counters"]["rx_bytes"].as_u64().unwrap();
+    assert!(bytes >= 2000, "{ports}");
+    assert_eq!(seen, format!("{bytes}\n{}\n", bytes / 4));
+    connection.close();
+}
+
+#[test]
+fn the_kernels_devices_keep_their_paths_and_are_listed_too() {
+    let Some(sandbox) = Sandbox::isolated(&["bash", "mount"]) else { return };
+    let script = "cd /sys/class/infiniband; ls; cat siw0/node_desc uhca0/node_desc
+        realpath -e /sys/class/infiniband/siw0; cd /sys/class/infiniband/siw0; env pwd -P";
+    let output = sandbox.run(["bash", "-ec", script]).with_mounts(
+        "mount -t tmpfs -o mode=755 none /sys/class
+         umask 022
+         mkdir -p /sys/class/infiniband/siw0
+         echo kernel > /sys/class/infiniband/siw0/node_desc",
+    );
+    let real = "/sys/class/infiniband/siw0\n";
+    assert_eq!(output.succeed().stdout, format!("siw0\nuhca0\nkernel\nuhca0\n{real}{real}"));
+}
+
+#[test]
+fn nothing_is_redirected_outside_uhca_run_or_to_a_dead_daemon() {
+    let Some(sandbox) = Sandbox::new(&[]) else { return };
+    sandbox.uhca(["link", "add", "uhca0", "netdev", "lo"]).succeed();
+    let preloaded =
+        sandbox.command(["test", "-e", DEVICE]).env("LD_PRELOAD", sandbox.product("libuhca.so"));
+    let directed = preloaded.clone().env(location::DAEMON_DIR_VAR, sandbox.runtime_dir());
+    assert_eq!(preloaded.output().status.code(), Some(1));
+    directed.clone().succeed();
+    sandbox.signal_daemon(Signal::SIGKILL);
+    assert_eq!(directed.output().status.code(), Some(1));
+}
+
+#[test]
+fn the_calls_keep_their_contracts() {
+    let Some(sandbox) = Sandbox::new(&[]) else { return };
+    let program = sandbox.run([sandbox.program("paths")]);
+    assert_eq!(program.succeed().stdout, "passed\n");
+}
+
+#[test]
+fn make_and_the_compiler_run_unharmed() {
+    let Some(sandbox) = Sandbox::new(&["bash", "make", "cc"]) else { return };
+    let script = r#"printf '#include <stdio.h>\nint main(void) { puts("built"); }' > hello.c
+        make -s hello
+        ./hello"#;
+    let build = sandbox.run(["bash", "-ec", script]);
+    let output = build.env_remove("MAKEFLAGS").succeed();
+    assert_eq!((&*output.stdout, &*output.stderr), ("built\n", ""));
+}
