@@ -117,6 +117,7 @@ static void reply(const char *address)
 		struct ibv_ah *ah;
 
 		check_header(e.buffer, address, address);
+		CHECK_EQ(wc.sl, address == IPV4 ? 10 : 9);
 		CHECK(ah = ibv_create_ah_from_wc(e.pd, &wc, (void *)e.buffer, 1));
 		send_to(&e, ah, wc.src_qp, QKEY, 2);
 	}

@@ -54,6 +54,8 @@ pub struct Completion {
     pub source: Qpn,
     /// Whether the buffer starts with a GRH.
     pub grh: bool,
+    /// Whether an IPv4 header stands in for that GRH.
+    pub ipv4: bool,
     /// In nanoseconds, if the queue has a clock.
     pub time: u64,
 }

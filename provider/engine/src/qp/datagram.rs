@@ -36,6 +36,7 @@ impl Qp {
             extra: immediate.map_or(Extra::None, Extra::Immediate),
             source: deth.source,
             grh: true,
+            ipv4: arrival.path.dgid.ip().is_ipv4(),
             ..Completion::default()
         };
         self.complete_receive(completion, arrival.header.solicited);

@@ -71,6 +71,20 @@ pub fn extra_word(extra: Extra) -> (u32, u32) {
     }
 }
 
+/// RoCE has no service level to report. In its place mlx5 adapters give a datagram's packet type,
+/// and UCX drops every IPv4 datagram of a device that does not.
+#[inline]
+pub fn service_level(completion: &Completion) -> u8 {
+    const IPV6: u8 = 1;
+    const IPV4: u8 = 2;
+    const UDP: u8 = 8;
+    match (completion.grh, completion.ipv4) {
+        (false, _) => 0,
+        (true, false) => UDP | IPV6,
+        (true, true) => UDP | IPV4,
+    }
+}
+
 /// A completion in the program's terms.
 #[inline]
 pub fn work_completion(completion: &Completion) -> ibv_wc {
@@ -84,6 +98,7 @@ pub fn work_completion(completion: &Completion) -> ibv_wc {
         qp_num: completion.qp.get(),
         src_qp: completion.source.get(),
         wc_flags: flag | if completion.grh { IBV_WC_GRH } else { 0 },
+        sl: service_level(completion),
         ..Default::default()
     }
 }
