@@ -168,6 +168,7 @@ impl Manager {
         let backlog = if (1..MAX_BACKLOG).contains(&backlog) { backlog } else { MAX_BACKLOG };
         let id = self.id(handle);
         (id.stage, id.reuses_address) = (Stage::Listening { backlog, unread: 0 }, false);
+        self.dispatch_held();
         Ok(())
     }
 

@@ -11,10 +11,37 @@ use crate::calls::MAX_IDS;
 use crate::exchange::{Exchange, State};
 use crate::id::{Id, Stage};
 
+/// How long a request waits for a server that is between two listeners. perftest tells its client
+/// to connect again before it listens again, and counts on an adapter being slow to make a QP.
+const GRACE: Duration = Duration::from_millis(250);
+const MAX_HELD: usize = 1024;
+
+/// A request that nobody listens for yet, and when it is to be rejected.
+pub(crate) type Held = (Duration, Path, Mad);
+
 impl Manager {
     /// Takes a datagram that came to QP1 along `path`.
     pub fn receive(&mut self, path: &Path, mad: Mad, now: Duration) {
         self.now = now;
+        self.dispatch((now + GRACE, *path, mad));
+    }
+
+    /// Call it when there is a new listener, or the time of a held request is up.
+    pub(crate) fn dispatch_held(&mut self) {
+        std::mem::take(&mut self.held).into_iter().for_each(|held| self.dispatch(held));
+    }
+
+    /// Whether a connection that was made to this service is still in use.
+    fn is_serving(&self, service_id: u64) -> bool {
+        let accepted = self.by_peer.values().filter_map(|id| self.exchanges.get(id)?.handle);
+        accepted.filter_map(|handle| self.ids.get(&handle)).any(|id| {
+            let service = |own: Address| u64::from(id.port_space) << 16 | u64::from(own.port);
+            id.source.map(service) == Some(service_id)
+        })
+    }
+
+    fn dispatch(&mut self, (until, path, mad): Held) {
+        let now = self.now;
         let mut ports = self.network.0.iter().filter(|port| port.active);
         let Some(route) = ports.find_map(|port| port.route_from(|gid| gid == path.dgid)) else {
             return;
@@ -48,9 +75,15 @@ impl Manager {
                 _ = self.with_exchange(local_id, |exchange| exchange.receive(mad, now))
             }
             None => {
-                let transaction = mad.transaction;
-                if let Some(message) = self.answer_stranger(&back, (theirs, ours), mad) {
-                    self.send(&back, Mad { transaction, message });
+                let Some(message) = self.answer_stranger(&back, (theirs, ours), &mad) else {
+                    return;
+                };
+                let may_wait = now < until && self.held.len() < MAX_HELD;
+                match &mad.message {
+                    Message::Req(req) if may_wait && self.is_serving(req.service_id) => {
+                        self.held.push((until, path, mad))
+                    }
+                    _ => self.send(&back, Mad { transaction: mad.transaction, message }),
                 }
             }
         }
@@ -61,7 +94,7 @@ impl Manager {
         &mut self,
         back: &Route,
         (theirs, ours): (u32, u32),
-        mad: Mad,
+        mad: &Mad,
     ) -> Option<Message> {
         let reject = |about, reason| {
             let (local_id, remote_id, private) = (ours, theirs, Vec::new());
@@ -95,7 +128,7 @@ impl Manager {
                     transport,
                     (req.service_id, &req.private),
                     (req.flow_control, req.srq),
-                    &mad,
+                    mad,
                 );
                 offered.is_none().then(|| reject(cm::ABOUT_REQ, cm::REJECT_INVALID_SERVICE))
             }
@@ -105,7 +138,7 @@ impl Manager {
                     Transport::Ud,
                     (req.service_id, &req.private),
                     (false, false),
-                    &mad,
+                    mad,
                 );
                 let (status, qpn, service_id) =
                     (cm::SIDR_UNSUPPORTED, Qpn::default(), req.service_id);

@@ -10,6 +10,7 @@ use uhca_wire::{Gid, Path};
 use crate::bindings::Bindings;
 use crate::exchange::{Effect, Exchange, State};
 use crate::id::{Id, Owner, Stage};
+use crate::incoming::Held;
 use crate::network::{Lookup, Network, PortView};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -30,6 +31,8 @@ pub struct Manager {
     pub(crate) exchanges: HashMap<u32, Exchange>,
     /// The exchanges that peers started, by the peer's GID and communication id.
     pub(crate) by_peer: HashMap<(Gid, u32), u32>,
+    /// Oldest first.
+    pub(crate) held: Vec<Held>,
     pub(crate) random: fastrand::Rng,
     pub(crate) now: Duration,
     pub(crate) outputs: VecDeque<Output>,
@@ -54,6 +57,7 @@ impl Manager {
             bindings,
             exchanges,
             by_peer,
+            held: Vec::new(),
             random,
             now,
             outputs,
@@ -65,7 +69,7 @@ impl Manager {
 
     /// Whether nothing is left that a peer may still ask about.
     pub fn is_idle(&self) -> bool {
-        self.ids.is_empty() && self.exchanges.is_empty()
+        self.ids.is_empty() && self.exchanges.is_empty() && self.held.is_empty()
     }
 
     pub fn output(&mut self) -> Option<Output> {
@@ -76,11 +80,15 @@ impl Manager {
     }
 
     pub fn deadline(&self) -> Option<Duration> {
-        self.timers.first().map(|(time, _)| *time)
+        let held = self.held.first().map(|(time, ..)| *time);
+        self.timers.first().map(|(time, _)| *time).into_iter().chain(held).min()
     }
 
     pub fn expire(&mut self, now: Duration) {
         self.now = now;
+        if self.held.first().is_some_and(|(time, ..)| *time <= now) {
+            self.dispatch_held();
+        }
         while let Some(&(_, id)) = self.timers.first().filter(|(time, _)| *time <= now) {
             self.with_exchange(id, |exchange| exchange.expire(now));
         }

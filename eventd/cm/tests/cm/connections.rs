@@ -339,3 +339,26 @@ fn an_address_change_is_told_once_to_the_ids_that_it_concerns() {
     }
     world.finish();
 }
+
+#[test]
+fn a_request_waits_briefly_for_a_server_that_is_between_two_listeners() {
+    let mut world = World::new(1);
+    let listener = world.listen(SERVER, Rc, 1);
+    let client = world.dial(Rc);
+    let server = world.take_request(listener);
+    world.establish(client, server);
+    world.act(listener, Destroy);
+
+    let early = world.dial(Rc);
+    assert_eq!(world.events, []);
+    let listener = world.listen(SERVER, Rc, 1);
+    let second = world.take_request(listener);
+    world.establish(early, second);
+    world.act(listener, Destroy);
+
+    let late = world.dial(Rc);
+    world.pass(Duration::from_millis(250));
+    world.expect(late, Rejected, 8);
+    assert_eq!(world.sent.iter().filter(|name| **name == "REQ").count(), 3);
+    world.finish();
+}
