@@ -45,15 +45,16 @@ fn rping(setting: &Setting, options: &str) {
     rping_at(setting, options, address(setting), address(setting));
 }
 
-/// ucmatose and udaddy: four connections, with messages both ways on each.
+/// ucmatose and udaddy, with messages both ways. They make one connection: of several, the first
+/// could be refused and the next accepted, and neither side survives that.
 fn transfers(setting: &Setting, command: &str) {
-    let common = format!("{command} -c 4 -C 10 -S 1000");
+    let common = format!("{command} -C 10 -S 1000");
     let address = address(setting);
     let (server, client) = (format!("-b {address}"), format!("-s {address}"));
     for side in run(setting, &common, &server, &client).into_iter().flatten() {
         side.assert_contains("data transfers complete").assert_contains("return status 0");
         assert_eq!(side.stderr, "", "{side}");
-        setting.assert_carried(4);
+        setting.assert_carried(1);
     }
 }
 
