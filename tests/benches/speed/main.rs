@@ -3,6 +3,7 @@
 
 #![forbid(unsafe_code)]
 
+mod connections;
 mod events;
 mod link_timer;
 mod report;
@@ -17,7 +18,7 @@ use report::Report;
 /// `None` means that the machine lacks something, which the harness has reported.
 type Section = fn(&mut Report) -> Option<()>;
 
-const SECTIONS: &[(&str, Section)] = &[("events", events::run)];
+const SECTIONS: &[(&str, Section)] = &[("events", events::run), ("connections", connections::run)];
 
 fn main() -> ExitCode {
     let (flags, wanted): (Vec<_>, Vec<_>) =
