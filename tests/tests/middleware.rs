@@ -1,0 +1,155 @@
+//! libfabric, UCX and Open MPI, unmodified, on one host and between two.
+
+use uhca_tests::{Carrier, Cmd, Host, Output, Pair, Setting, all_cores, repository};
+
+type NewSetting = fn(&[&str]) -> Option<Setting>;
+
+/// libfabric offers no connected endpoints on `lo`, so its device is on another interface.
+fn one_host_off_lo(programs: &[&str]) -> Option<Setting> {
+    let setting = Setting::isolated_shared_memory(programs)?;
+    setting.sandbox.veth("v0", "v1");
+    setting.sandbox.add_address("v0", "192.0.2.1/24");
+    Some(Setting { run_options: &["--netdev", "v0"], mtu: 1024, ..setting })
+}
+
+/// A setting whose daemons, and so their counters, outlast the programs.
+fn prepare(new: NewSetting, programs: &[&str]) -> Option<Setting> {
+    let setting = new(programs)?;
+    for host in setting.hosts() {
+        host.uhca(["env"]).args(setting.run_options).succeed();
+    }
+    Some(setting)
+}
+
+fn counter(host: &Host, name: &str) -> u64 {
+    let ports = host.uhca(["statistic", "--json"]).succeed().json();
+    ports[0]["counters"][name].as_u64().unwrap_or_else(|| panic!("no {name} in {ports}"))
+}
+
+/// Middleware falls back to other transports unasked, so its success alone proves little.
+#[track_caller]
+fn assert_uhca_carried(setting: &Setting, bytes: u64) {
+    for name in ["tx_bytes", "rx_bytes"] {
+        let counts: Vec<_> = setting.hosts().map(|host| counter(host, name)).collect();
+        assert!(counts.iter().sum::<u64>() >= bytes, "{name} is {counts:?}, under {bytes}");
+    }
+    setting.assert_carried((setting.carrier != Carrier::SharedMemory).into());
+}
+
+fn fi_pingpong(new: NewSetting, endpoint: &str, provider: &str) {
+    const PORT: u16 = 47592;
+    let Some(setting) = prepare(new, &["fi_pingpong"]) else { return };
+    let _cores = all_cores();
+    // A checked round trip of each size, from those sent inline to those sent by rendezvous.
+    let argv = ["fi_pingpong", "-p", provider, "-e", endpoint, "-c", "-I", "1", "-S", "all"];
+    let mut server = setting.server(&argv).spawn();
+    server.wait_listening(PORT);
+    let client = setting.client(&argv).arg(setting.server_address).succeed();
+    server.succeed();
+    let all_answered = |line: &str| line.split_whitespace().take(3).eq(["4m", "1", "=1"]);
+    assert!(client.stdout.lines().any(all_answered), "{client}");
+    assert_uhca_carried(&setting, 2 * (4 << 20));
+}
+
+fn with_ucx(command: Cmd) -> Cmd {
+    command.env("UCX_TLS", "rc_v,ud_v")
+}
+
+#[track_caller]
+fn assert_ucx_is_content(output: &Output) {
+    let mut lines = output.stdout.lines().chain(output.stderr.lines());
+    let complaint = |line: &str| line.contains("UCX  WARN") || line.contains("UCX  ERROR");
+    assert!(!lines.any(complaint), "{output}");
+}
+
+fn ucx_perftest(new: NewSetting) {
+    const ROUNDS: u64 = 20;
+    const TESTS: [(&str, u64); 4] =
+        [("tag_lat", 8), ("tag_bw", 1 << 18), ("ucp_put_bw", 1 << 18), ("ucp_fadd", 8)];
+    let Some(setting) = prepare(new, &["ucx_perftest"]) else { return };
+    // UCX is slow to start, so one pair of processes runs them all.
+    let lines = TESTS.map(|(test, size)| format!("{test} -t {test} -s {size} -n {ROUNDS} -w 1\n"));
+    let batch = setting.sandbox.write("batch", lines.concat());
+    let argv = ["ucx_perftest", "-f", "-b", batch.to_str().unwrap()];
+    let (server, client) = (with_ucx(setting.server(&argv)), with_ucx(setting.client(&argv)));
+    let (server, client) = Pair::start(server, client, setting.server_address).succeed();
+    assert_ucx_is_content(&server);
+    assert_ucx_is_content(&client);
+    for (test, _) in TESTS {
+        let rounds = ROUNDS.to_string();
+        let finished = |line: &str| line.split_whitespace().take(2).eq([test, &rounds]);
+        assert!(client.stdout.lines().any(finished), "no result of {test} in {client}");
+    }
+    assert_uhca_carried(&setting, TESTS.iter().map(|(_, size)| ROUNDS * size).sum());
+}
+
+/// Stands in for ssh: it leaves the command in a FIFO, which a shell on the other host reads.
+const AGENT: &str = "shift; printf '%s\\n' \"$*\" > commands";
+
+fn mpi_allreduce(new: NewSetting) {
+    const ELEMENTS: u64 = 1 << 18;
+    let Some(setting) = prepare(new, &["mpirun", "mpicc"]) else { return };
+    let host = &setting.sandbox;
+    for name in ["allreduce.c", "check.h"] {
+        host.write(name, std::fs::read(repository().join("tests/programs").join(name)).unwrap());
+    }
+    host.command("mpicc -O1 -Wall -Wextra -Werror -o allreduce allreduce.c".split(' ')).succeed();
+
+    let _cores = all_cores();
+    let options = "mpirun -np 2 --oversubscribe --bind-to none -x UCX_TLS --mca pml ucx";
+    let argv: Vec<_> = options.split_whitespace().collect();
+    // In a user namespace the ordinary user's id is 0.
+    let mut mpirun = with_ucx(setting.server(&argv)).arg("--allow-run-as-root");
+    let remote_shell = setting.client_host.as_ref().map(|_| {
+        host.write("agent", AGENT);
+        host.command(["mkfifo", "commands"]).succeed();
+        setting.client(&["sh"]).arg(host.dir().join("commands")).spawn()
+    });
+    if remote_shell.is_some() {
+        mpirun = mpirun.args(["--host", "192.0.2.1,192.0.2.2", "--leave-session-attached"]).args([
+            "--mca",
+            "plm_rsh_agent",
+            "sh agent",
+        ]);
+    }
+    let output = mpirun.arg(host.dir().join("allreduce")).arg(ELEMENTS.to_string()).succeed();
+    remote_shell.map(|shell| shell.succeed());
+
+    for rank in 0..2 {
+        output.assert_contains(&format!("rank {rank} of 2: all sums are right"));
+    }
+    assert_ucx_is_content(&output);
+    // Whatever the algorithm, each of two ranks sends a vector's worth.
+    assert_uhca_carried(&setting, 2 * 8 * ELEMENTS);
+}
+
+macro_rules! tests {
+    ($module:ident, $setting:expr, $off_lo:expr) => {
+        mod $module {
+            use super::*;
+
+            #[test]
+            fn libfabric_msg() {
+                fi_pingpong($off_lo, "msg", "verbs");
+            }
+
+            #[test]
+            fn libfabric_rdm() {
+                fi_pingpong($off_lo, "rdm", "verbs;ofi_rxm");
+            }
+
+            #[test]
+            fn ucx() {
+                ucx_perftest($setting);
+            }
+
+            #[test]
+            fn open_mpi() {
+                mpi_allreduce($setting);
+            }
+        }
+    };
+}
+
+tests!(one_host, Setting::isolated_shared_memory, one_host_off_lo);
+tests!(two_hosts, Setting::veth_1500, Setting::veth_1500);
