@@ -99,6 +99,12 @@ impl CounterRow<'_> {
         self.0[0].store(u64::from(device.0) << 8 | u64::from(port), Ordering::Release);
     }
 
+    /// A number that stands for the device and the port.
+    #[inline]
+    pub fn identity(self) -> u64 {
+        self.0[0].load(Ordering::Relaxed)
+    }
+
     /// A row has one writer at a time, so this needs no locked instruction.
     #[inline]
     pub fn add(self, counter: Counter, amount: u64) {

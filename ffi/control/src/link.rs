@@ -13,9 +13,14 @@ pub const DATA_BYTES: usize = 512 * 1024;
 /// The most payload behind one slot.
 pub const MAX_BURST: usize = 32 * 1024;
 
+/// The regions that one side can have granted at a time.
+pub const GRANTS: usize = 32;
+
 /// Words that different sides write lie this far apart: two cache lines, which CPUs fetch in pairs.
 const APART: usize = 16;
-const HEAD_WORDS: usize = 512;
+const DESK_WORDS: usize = 4 * APART + GRANTS * 8;
+const DESKS: usize = 16 * APART;
+const HEAD_WORDS: usize = (DESKS + 2 * DESK_WORDS).next_multiple_of(512);
 const RING_WORDS: usize = SLOTS * SLOT_WORDS + DATA_BYTES / 8;
 
 /// The size of a link's page.
@@ -67,5 +72,61 @@ impl<'a> Ring<'a> {
     #[inline]
     pub fn slot(&self, count: u32) -> &'a [AtomicU64] {
         &self.slots[count as usize % SLOTS * SLOT_WORDS..][..SLOT_WORDS]
+    }
+}
+
+/// A view of what one side says about direct access to memory. Both sides are of one user.
+#[derive(Clone, Copy)]
+pub struct Desk<'a>(&'a [AtomicU64]);
+
+impl<'a> Desk<'a> {
+    #[inline]
+    pub fn new(page: &'a [AtomicU64], side: Side) -> Self {
+        Self(&page[DESKS + side as usize * DESK_WORDS..][..DESK_WORDS])
+    }
+
+    #[inline]
+    fn words<const N: usize>(self, at: usize) -> &'a [AtomicU64; N] {
+        self.0[at..].first_chunk().expect("a place inside the desk")
+    }
+
+    /// Zero unless this side lets the other reach its memory.
+    pub fn pid(self) -> &'a AtomicU64 {
+        &self.0[0]
+    }
+
+    /// The address of a page that only this process has.
+    pub fn mark(self) -> &'a AtomicU64 {
+        &self.0[1]
+    }
+
+    /// Not zero if this side can fetch a payload from the other's memory.
+    #[inline]
+    pub fn borrows(self) -> &'a AtomicU64 {
+        &self.0[2]
+    }
+
+    /// The thread of this side that is reaching into the other's memory, or zero.
+    #[inline]
+    pub fn busy(self) -> &'a AtomicU64 {
+        &self.0[APART]
+    }
+
+    /// The two `iovec`s that it hands to the kernel for that.
+    #[inline]
+    pub fn ranges(self) -> &'a [AtomicU64; 4] {
+        self.words(APART + 1)
+    }
+
+    /// A part of a fetch that the other side may do: its state, source, target and length.
+    #[inline]
+    pub fn job(self) -> &'a [AtomicU64; 4] {
+        self.words(2 * APART)
+    }
+
+    /// A permit, and the terms on which the other side may reach a region.
+    #[inline]
+    pub fn grant(self, index: usize) -> &'a [AtomicU64; 7] {
+        self.words(4 * APART + 8 * index)
     }
 }

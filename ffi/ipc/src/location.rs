@@ -24,6 +24,8 @@ pub const WIRE_VAR: &str = "UHCA_WIRE";
 pub const OFFLOAD_VAR: &str = "UHCA_OFFLOAD";
 /// Whose connection manager librdmacm uses: `uhca` or `kernel`.
 pub const CM_VAR: &str = "UHCA_CM";
+/// Set to 0, a program neither reaches into its peers' memory nor lets them reach its own.
+pub const DIRECT_VAR: &str = "UHCA_DIRECT";
 /// The UDP port of a daemon that is started with it.
 pub const UDP_PORT_VAR: &str = "UHCA_UDP_PORT";
 /// The pcap file to which a program appends its packets.

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 use uhca_control::counters::Counter;
+use uhca_hal::direct::Scope;
 use uhca_hal::{Arrival, Backend, Port};
 use uhca_wire::{Gid, Qpn, Service};
 
@@ -42,7 +43,11 @@ pub struct Engine {
 
 impl Engine {
     pub fn new(keys: Arc<Keys>, clock: Clock) -> Self {
-        let common = Common { checker: Checker::new(keys), timers: Timers::new(clock) };
+        let common = Common {
+            checker: Checker::new(keys),
+            timers: Timers::new(clock),
+            retractions: Vec::new(),
+        };
         let (qps, groups, line, ports) = Default::default();
         Self { qps, groups, line, common, ports }
     }
@@ -180,6 +185,7 @@ impl Engine {
     /// Says whether anything was under way.
     #[inline]
     pub fn transmit(&mut self, backend: &mut impl Backend) -> bool {
+        self.retract(backend);
         if self.line.0.is_empty() {
             return false;
         }
@@ -199,7 +205,16 @@ impl Engine {
             self.line.0.push_back(number);
         }
         backend.flush();
+        self.retract(backend);
         true
+    }
+
+    #[inline]
+    fn retract(&mut self, backend: &mut impl Backend) {
+        while let Some(number) = self.common.retractions.pop() {
+            backend.retract(Scope::Qp(number));
+            self.qps.get_mut(&number).into_iter().for_each(|qp| qp.flush());
+        }
     }
 
     /// Whether a queue pair waits for room at the back end.

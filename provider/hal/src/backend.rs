@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use uhca_wire::{Header, Mtu, Path, Qpn};
 
+use crate::direct::{Direct, Scope};
 use crate::{Fault, Memory, Port};
 
 /// Moves packets between queue pairs. It may lose, duplicate and reorder them.
@@ -36,6 +37,20 @@ pub trait Backend {
 
     /// The file descriptor that the back end registered under `token` is readable.
     fn woken(&mut self, token: u32);
+
+    /// Access to the memory of the process that has the QP `peer`, if there is any on this route.
+    #[inline]
+    fn direct(&mut self, _route: &mut Route, _peer: Qpn) -> Option<&mut dyn Direct> {
+        None
+    }
+
+    /// Closes what was lent or granted. It may wait for a peer to finish a copy that has begun.
+    fn retract(&mut self, _scope: Scope) {}
+
+    /// Whether a peer is likely to need this side within microseconds, so that sleeping is unwise.
+    fn expects_work(&mut self) -> bool {
+        false
+    }
 
     /// The caller has polled in vain for a while. A back end that can wakes peers that sit on
     /// its packets, and says whether a peer may be waiting for the caller's CPU.

@@ -11,9 +11,10 @@ use std::time::{Duration, SystemTime};
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 use nix::sys::signal::{SigSet, SigmaskHow, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
-use uhca_wire::Header;
 use uhca_wire::pcap::{self, Direction};
+use uhca_wire::{Header, Qpn};
 
+use crate::direct::{Direct, Scope};
 use crate::{Arrival, Backend, Memory, Profile, Refusal, Route, memory};
 
 pub struct Capture<B> {
@@ -95,6 +96,20 @@ impl<B: Backend> Backend for Capture<B> {
 
     fn woken(&mut self, token: u32) {
         self.inner.woken(token);
+    }
+
+    /// While it records there is none, so that everything shows as packets.
+    #[inline]
+    fn direct(&mut self, route: &mut Route, peer: Qpn) -> Option<&mut dyn Direct> {
+        if self.recorder.is_some() { None } else { self.inner.direct(route, peer) }
+    }
+
+    fn retract(&mut self, scope: Scope) {
+        self.inner.retract(scope);
+    }
+
+    fn expects_work(&mut self) -> bool {
+        self.inner.expects_work()
     }
 
     fn prod(&mut self) -> bool {

@@ -8,6 +8,7 @@ use uhca_control::counters::Counter;
 use uhca_control::faults::PacketFaults;
 use uhca_wire::{Header, Qpn};
 
+use crate::direct::{Direct, Scope};
 use crate::{Arrival, Backend, Memory, Port, Profile, Refusal, Route, memory};
 
 /// No burst is taken once so many packets are held: for one flow, and for all. The first bound
@@ -285,6 +286,19 @@ impl<B: Backend> Backend for Faults<B> {
 
     fn woken(&mut self, token: u32) {
         self.inner.woken(token);
+    }
+
+    #[inline]
+    fn direct(&mut self, route: &mut Route, peer: Qpn) -> Option<&mut dyn Direct> {
+        if route.port.has_faults() { None } else { self.inner.direct(route, peer) }
+    }
+
+    fn retract(&mut self, scope: Scope) {
+        self.inner.retract(scope);
+    }
+
+    fn expects_work(&mut self) -> bool {
+        self.inner.expects_work()
     }
 
     fn prod(&mut self) -> bool {

@@ -4,6 +4,7 @@
 
 mod backend;
 pub mod capture;
+pub mod direct;
 pub mod faults;
 pub mod memory;
 mod poller;

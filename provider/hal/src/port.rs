@@ -73,6 +73,12 @@ impl Port {
         CounterPage(&self.counters).row(self.row).add(counter, amount);
     }
 
+    /// The same for one port in all processes.
+    #[inline]
+    pub fn identity(&self) -> u64 {
+        CounterPage(&self.counters).row(self.row).identity()
+    }
+
     pub fn counted(&self, counter: Counter) -> u64 {
         CounterPage(&self.counters).row(self.row).get(counter)
     }

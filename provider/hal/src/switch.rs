@@ -2,6 +2,7 @@
 
 use uhca_wire::{Gid, Header, Path, Qpn};
 
+use crate::direct::{Direct, Scope};
 use crate::roce::{self, Roce};
 use crate::shm::Shm;
 use crate::{Arrival, Backend, Memory, Port, Profile, Refusal, Route};
@@ -114,6 +115,19 @@ impl Backend for Switch {
 
     fn woken(&mut self, token: u32) {
         if token & roce::TOKENS == 0 { self.shm.woken(token) } else { self.roce.woken(token) }
+    }
+
+    #[inline]
+    fn direct(&mut self, route: &mut Route, peer: Qpn) -> Option<&mut dyn Direct> {
+        if self.way(route) == Way::Shm { self.shm.direct(route, peer) } else { None }
+    }
+
+    fn retract(&mut self, scope: Scope) {
+        self.shm.retract(scope);
+    }
+
+    fn expects_work(&mut self) -> bool {
+        self.shm.expects_work()
     }
 
     fn prod(&mut self) -> bool {

@@ -121,6 +121,12 @@ impl Checker {
         memory.ok_or_else(|| self.report(format_args!("QP {qp}, a request of its peer"), &attempt))
     }
 
+    /// The region with this key. A window is none: it can close at any time, on any thread.
+    #[inline]
+    pub fn region(&mut self, key: u32) -> Option<Region> {
+        self.find(key).filter(|cached| cached.holder == Holder::All).map(|cached| cached.region)
+    }
+
     #[cold]
     fn report(&self, who: fmt::Arguments, attempt: &Attempt) -> Denied {
         if !log::log_enabled!(log::Level::Warn) {

@@ -5,6 +5,7 @@ use uhca_hal::{Arrival, Memory, Pieces, memory};
 use uhca_wire::ip::{self, GRH_LEN, ICRC_LEN, UDP_LEN};
 use uhca_wire::{Deth, Extra, MAX_HEADER, padding};
 
+use super::responder::Rejection;
 use super::{Common, Qp};
 use crate::{Completion, CompletionOpcode, Status};
 
@@ -28,7 +29,11 @@ impl Qp {
             ip::header(arrival.path, UDP_LEN + headers + len + padding(len) + ICRC_LEN, 0);
         let mut message = Pieces::from_slice(&[Memory::of(&grh)]);
         message.extend_from_slice(arrival.payload);
-        let status = self.scatter(0, &message, common).err().unwrap_or(Status::Success);
+        let status = match self.scatter(0, &message, common) {
+            Ok(()) => Status::Success,
+            Err(Rejection::Receive(status)) => status,
+            Err(_) => return self.count(Counter::DroppedMalformed),
+        };
         let completion = Completion {
             status,
             opcode: CompletionOpcode::Receive,

@@ -46,6 +46,8 @@ pub struct Setup {
 pub(crate) struct Common {
     pub checker: Checker,
     pub timers: Timers,
+    /// Queue pairs whose loans and grants are to be retracted.
+    pub retractions: Vec<Qpn>,
 }
 
 /// The outcome of one turn at the back end, from least to most.
@@ -68,6 +70,9 @@ pub struct Qp {
     deadline: Option<Duration>,
     /// A completion was lost to an overrun, and the queue pair has yet to fail for it.
     overran: bool,
+    /// Whether the peer may be able to reach memory through a loan or a grant.
+    is_exposed: bool,
+    is_unflushed: bool,
     /// Whether it is in the engine's line for a turn.
     pub(crate) queued: bool,
 }
@@ -101,6 +106,8 @@ impl Qp {
             responder: Responder::default(),
             deadline: None,
             overran: false,
+            is_exposed: false,
+            is_unflushed: false,
             queued: false,
         })
     }
@@ -146,6 +153,9 @@ impl Qp {
         if change.mask.contains(Mask::RQ_PSN) {
             self.responder.expected = new.rq_psn;
         }
+        if change.mask.intersects(Mask::ACCESS | Mask::AV | Mask::PORT) {
+            self.retract(common);
+        }
         match new.state {
             State::Reset => self.reset(common),
             State::Error => {
@@ -162,6 +172,7 @@ impl Qp {
     /// Drops all work without completions.
     pub(crate) fn reset(&mut self, common: &mut Common) {
         self.set_deadline(None, common);
+        self.retract(common);
         (self.attributes, self.requester, self.responder) = Default::default();
         self.rq.requests.clear();
         self.setup.send_cq.forget(self.number);
@@ -174,6 +185,23 @@ impl Qp {
             return;
         }
         self.set_deadline(None, common);
+        self.retract(common);
+        self.is_unflushed = true;
+        // A completion gives the memory back to the program, so the peer must have let go first.
+        if !common.retractions.contains(&self.number) {
+            self.flush();
+        }
+    }
+
+    fn retract(&mut self, common: &mut Common) {
+        common.retractions.extend(std::mem::take(&mut self.is_exposed).then_some(self.number));
+    }
+
+    /// Completes the work of a queue pair that has just failed.
+    pub(crate) fn flush(&mut self) {
+        if !std::mem::take(&mut self.is_unflushed) || self.attributes.state != State::Error {
+            return;
+        }
         self.flush_sends();
         self.flush_receives();
         if self.setup.srq.is_some() {
@@ -301,13 +329,37 @@ fn send(
     header: &Header,
     payload: &[Memory],
 ) -> Result<(), Refusal> {
+    account(route, memory::total(payload), |route| backend.transmit(route, header, payload))
+}
+
+/// As [`send`], for a payload in the region `key` that the peer is to fetch.
+fn lend(
+    route: &mut Route,
+    backend: &mut impl Backend,
+    header: &Header,
+    payload: Memory,
+    key: u32,
+) -> Result<(), Refusal> {
+    account(route, payload.len(), |route| {
+        backend
+            .direct(route, header.destination)
+            .ok_or(Refusal::Busy)?
+            .lend(route, header, payload, key)
+    })
+}
+
+#[inline]
+fn account(
+    route: &mut Route,
+    len: usize,
+    transmit: impl FnOnce(&mut Route) -> Result<(), Refusal>,
+) -> Result<(), Refusal> {
     if !route.port.is_active() {
         route.port.count(Counter::DroppedPortDown, 1);
         return Ok(());
     }
-    match backend.transmit(route, header, payload) {
+    match transmit(route) {
         Ok(()) => {
-            let len = memory::total(payload);
             route.port.count(Counter::TxPackets, route.mtu.packets(len).into());
             route.port.count(Counter::TxBytes, len as u64);
         }

@@ -12,7 +12,7 @@ use super::{Fault, Memory, total, window};
 /// Set once a seccomp filter has refused `process_vm_readv`.
 static REFUSED: AtomicBool = AtomicBool::new(false);
 
-fn iovecs(pieces: &[Memory]) -> SmallVec<[libc::iovec; 8]> {
+pub(super) fn iovecs(pieces: &[Memory]) -> SmallVec<[libc::iovec; 8]> {
     let iovec = |piece: &Memory| libc::iovec {
         iov_base: std::ptr::with_exposed_provenance_mut(piece.address),
         iov_len: piece.len,
@@ -31,7 +31,7 @@ pub(super) fn copy(to: &[Memory], from: &[Memory]) -> Result<(), Fault> {
             Err(Errno::EPERM | Errno::ENOSYS | Errno::EACCES) => {
                 REFUSED.store(true, Ordering::Relaxed)
             }
-            copied => return (copied == Ok(len)).then_some(()).ok_or(Fault),
+            copied => return (copied == Ok(len)).then_some(()).ok_or(Fault::Unmapped),
         }
     }
     through_file(to, &window(from, 0, len))
@@ -55,7 +55,8 @@ fn within_process(to: &[Memory], from: &[Memory]) -> nix::Result<usize> {
 
 /// Slower, but needs only calls that no sandbox forbids.
 fn through_file(to: &[Memory], from: &[Memory]) -> Result<(), Fault> {
-    let file: OwnedFd = memfd_create("uhca-copy", MFdFlags::MFD_CLOEXEC).map_err(|_| Fault)?;
+    let file: OwnedFd =
+        memfd_create("uhca-copy", MFdFlags::MFD_CLOEXEC).map_err(|_| Fault::Unmapped)?;
     let len = total(from) as isize;
     let (to, from) = (iovecs(to), iovecs(from));
     // SAFETY: as in `within_process`.
@@ -63,7 +64,7 @@ fn through_file(to: &[Memory], from: &[Memory]) -> Result<(), Fault> {
         libc::pwritev(file.as_raw_fd(), from.as_ptr(), from.len() as i32, 0) == len
             && libc::preadv(file.as_raw_fd(), to.as_ptr(), to.len() as i32, 0) == len
     };
-    whole.then_some(()).ok_or(Fault)
+    whole.then_some(()).ok_or(Fault::Unmapped)
 }
 
 /// Has the kernel add zero, atomically, to the 32 bits at `address`.
@@ -76,7 +77,7 @@ pub(super) fn probe_writable(address: usize) -> Result<(), Fault> {
     let result = unsafe {
         libc::syscall(libc::SYS_futex, &raw const unused, operation, 0, 0, address, add_zero)
     };
-    Errno::result(result).map(drop).map_err(|_| Fault)
+    Errno::result(result).map(drop).map_err(|_| Fault::Unmapped)
 }
 
 #[cfg(test)]
@@ -90,7 +91,7 @@ mod tests {
         assert_eq!(crate::memory::to_vec(&[target]).unwrap(), [1, 2, 3, 4]);
         // SAFETY: only the kernel touches it. The first page is never mapped.
         let hole = unsafe { Memory::foreign(8, 4, true) };
-        assert_eq!(through_file(&[hole], &[target]), Err(Fault));
-        assert_eq!(through_file(&[target], &[hole]), Err(Fault));
+        assert_eq!(through_file(&[hole], &[target]), Err(Fault::Unmapped));
+        assert_eq!(through_file(&[target], &[hole]), Err(Fault::Unmapped));
     }
 }

@@ -5,29 +5,56 @@
 #![allow(unsafe_code)]
 
 mod guarded;
+mod process;
 
-use std::marker::PhantomData;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use smallvec::SmallVec;
 
-/// An access met memory that is not mapped, or not with the rights needed.
+pub use self::process::Process;
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
-#[error("the memory is not mapped with the rights needed")]
-pub struct Fault;
+pub enum Fault {
+    #[error("the memory is not mapped with the rights needed")]
+    Unmapped,
+    /// The source was another process's, and is no longer to be had. The burst counts as lost.
+    #[error("the sender has taken its payload back")]
+    Withdrawn,
+}
+
+/// Copies from memory that another process has lent.
+pub trait Lender: Sync {
+    /// Fills `to` from `address` on.
+    fn fetch(&self, to: &[Memory], address: usize) -> Result<(), Fault>;
+}
 
 /// A scatter-gather list, resolved.
 pub type Pieces<'a> = SmallVec<[Memory<'a>; 4]>;
 
 /// A range of bytes in this process.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy)]
 pub struct Memory<'a> {
     address: usize,
     len: usize,
     writable: bool,
     guarded: bool,
-    lifetime: PhantomData<&'a ()>,
+    /// If there is one, the range is in that process and not in this.
+    lender: Option<&'a &'a dyn Lender>,
 }
+
+impl std::fmt::Debug for Memory<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(f, "{} bytes at {:#x}", self.len, self.address)
+    }
+}
+
+impl PartialEq for Memory<'_> {
+    fn eq(&self, other: &Self) -> bool {
+        (self.address, self.len, self.writable) == (other.address, other.len, other.writable)
+    }
+}
+
+impl Eq for Memory<'_> {}
 
 impl Memory<'static> {
     /// Memory that the application owns.
@@ -50,7 +77,7 @@ impl Memory<'static> {
 impl<'a> Memory<'a> {
     #[inline]
     fn new(address: usize, len: usize, writable: bool) -> Self {
-        Self { address, len, writable, guarded: false, lifetime: PhantomData }
+        Self { address, len, writable, guarded: false, lender: None }
     }
 
     /// Bytes to copy from.
@@ -69,6 +96,35 @@ impl<'a> Memory<'a> {
     #[inline]
     pub fn shared(words: &'a [AtomicU64]) -> Self {
         Self::new(words.as_ptr().expose_provenance(), words.len() * 8, true)
+    }
+
+    /// Any range, to copy from through the kernel.
+    pub fn readable(address: usize, len: usize) -> Self {
+        Self::new(address, len, false).guarded()
+    }
+
+    /// A range in another process, to copy from.
+    pub fn lent(lender: &'a &'a dyn Lender, address: usize, len: usize) -> Self {
+        Self { lender: Some(lender), ..Self::readable(address, len.min(usize::MAX - address)) }
+    }
+
+    fn is_lent(&self) -> bool {
+        self.lender.is_some()
+    }
+
+    /// Whether this follows `before`, and lies wholly in the page that `before` ends in.
+    pub fn continues_page_of(&self, before: &Self) -> bool {
+        const LEAST_PAGE: usize = 4096;
+        !before.is_empty()
+            && before.address + before.len == self.address
+            && (self.address - 1) / LEAST_PAGE == (self.address + self.len - 1) / LEAST_PAGE
+    }
+
+    /// Copies `source` here without a system call, if the page is that in which `written` ends.
+    /// The kernel has just written `written`, which is as good as a probe.
+    pub(crate) fn store_after(&self, written: &Self, source: Self) -> bool {
+        let is_safe = self.writable && self.continues_page_of(written) && !source.guarded;
+        is_safe && copy_plain(self, &source) == self.len
     }
 
     /// The same bytes, reached only through the kernel, so that a hole gives [`Fault`] and no
@@ -117,7 +173,7 @@ impl<'a> Memory<'a> {
     /// that map it, and returns what it held.
     pub fn update_word(&self, change: impl Fn(u64) -> u64) -> Result<u64, Fault> {
         if self.len != 8 || !self.address.is_multiple_of(8) || !self.writable {
-            return Err(Fault);
+            return Err(Fault::Unmapped);
         }
         if self.guarded {
             guarded::probe_writable(self.address)?;
@@ -138,6 +194,7 @@ pub fn total(pieces: &[Memory]) -> usize {
 }
 
 /// Up to `len` bytes of `pieces`, from `offset` on.
+#[inline]
 pub fn window<'a>(pieces: &[Memory<'a>], mut offset: usize, mut len: usize) -> Pieces<'a> {
     let mut part = Pieces::new();
     for piece in pieces {
@@ -174,7 +231,15 @@ pub fn copy(to: &[Memory], from: &[Memory]) -> Result<(), Fault> {
 
 fn copy_lists(to: &[Memory], from: &[Memory]) -> Result<(), Fault> {
     if to.iter().any(|piece| !piece.writable) {
-        return Err(Fault);
+        return Err(Fault::Unmapped);
+    }
+    if let [source] = from
+        && let Some(lender) = source.lender
+    {
+        return lender.fetch(&window(to, 0, source.len), source.address);
+    }
+    if from.iter().any(Memory::is_lent) {
+        return Err(Fault::Withdrawn);
     }
     if to.iter().chain(from).any(|piece| piece.guarded) {
         return guarded::copy(to, from);
@@ -228,10 +293,10 @@ mod tests {
     fn a_hole_or_read_only_memory_is_a_fault() {
         // SAFETY: only reached through the guard. The first page is never mapped.
         let hole = unsafe { Memory::foreign(8, 8, true) }.guarded();
-        assert_eq!(copy(&[hole], &[Memory::of(&[1; 8])]), Err(Fault));
-        assert_eq!(to_vec(&[hole]), Err(Fault));
-        assert_eq!(hole.update_word(|word| word + 1), Err(Fault));
-        assert_eq!(copy(&[Memory::of(&[0])], &[Memory::of(&[1])]), Err(Fault));
+        assert_eq!(copy(&[hole], &[Memory::of(&[1; 8])]), Err(Fault::Unmapped));
+        assert_eq!(to_vec(&[hole]), Err(Fault::Unmapped));
+        assert_eq!(hole.update_word(|word| word + 1), Err(Fault::Unmapped));
+        assert_eq!(copy(&[Memory::of(&[0])], &[Memory::of(&[1])]), Err(Fault::Unmapped));
     }
 
     #[test]

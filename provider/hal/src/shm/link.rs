@@ -7,18 +7,34 @@ use std::sync::atomic::Ordering;
 
 use nix::errno::Errno;
 use nix::sys::socket::{self, AddressFamily, MsgFlags, SockFlag, SockType};
-use uhca_control::link::{self, Ring, Side};
+use uhca_control::link::{self, Desk, Ring, Side};
 use uhca_control::message::Peer;
 use uhca_ipc::shared::{Page, Rights};
-use uhca_wire::Header;
+use uhca_wire::{Header, Qpn, Reth};
 
 use super::bell;
+use super::lending::{self, Lending, Lent};
+use super::reach::Reach;
 use super::ring::{Corrupt, Cursor, Reader, Writer};
+use crate::direct::{Direct, Grant, Scope};
+use crate::memory::Process;
 use crate::{Arrival, Memory, Refusal, Route};
 
 /// One call takes at most so many slots and bytes, so that acknowledgements go out in time and
 /// other links get their turn.
 const BATCH: (usize, usize) = (64, 128 * 1024);
+
+/// Whether this side can reach the other's memory.
+#[derive(Debug, Clone, Copy)]
+enum Standing {
+    /// This process has offered its own, and has yet to hear from the peer.
+    Untried(Process),
+    Within {
+        own_pid: u64,
+        peer: Process,
+    },
+    Apart,
+}
 
 #[derive(Debug)]
 pub struct Link {
@@ -30,6 +46,10 @@ pub struct Link {
     reader: Reader,
     /// How far the peer had read at the last [`Self::prod`], and whether that rang.
     prodded: Option<(Cursor, bool)>,
+    /// Whether a full ring is to be followed by a wake-up once it has room.
+    armed: bool,
+    standing: Standing,
+    lending: Lending,
 }
 
 impl Link {
@@ -53,7 +73,73 @@ impl Link {
 
     fn new(peer: Peer, page: Page, side: Side, socket: OwnedFd) -> Self {
         let (writer, reader) = Default::default();
-        Self { peer, page, side, socket, writer, reader, prodded: None }
+        Self {
+            peer,
+            page,
+            side,
+            socket,
+            writer,
+            reader,
+            prodded: None,
+            armed: false,
+            standing: Standing::Apart,
+            lending: Lending::default(),
+        }
+    }
+
+    /// Lets a peer of the same user reach this process's memory. Call it before the first write.
+    pub fn offer_memory(&mut self) {
+        if let Some(own) = self.peer.same_user.then(Process::own).flatten() {
+            let [desk, _] = desks(&self.page, self.side);
+            desk.mark().store(own.mark, Ordering::Relaxed);
+            desk.pid().store(own.pid, Ordering::Relaxed);
+            self.standing = Standing::Untried(own);
+        }
+    }
+
+    /// The peer has written, so it has said on its desk what it is going to.
+    #[cold]
+    fn try_reach(&mut self, own: Process) {
+        let [desk, theirs] = desks(&self.page, self.side);
+        let peer = Process {
+            pid: theirs.pid().load(Ordering::Relaxed),
+            mark: theirs.mark().load(Ordering::Relaxed),
+        };
+        self.standing = Standing::Apart;
+        if peer.pid != 0 && peer.is_within_reach() {
+            self.standing = Standing::Within { own_pid: own.pid, peer };
+            desk.borrows().store(1, Ordering::Relaxed);
+        }
+    }
+
+    /// Whether each side can reach the other's memory.
+    #[inline]
+    pub fn is_direct(&self) -> bool {
+        matches!(self.standing, Standing::Within { .. })
+            && desks(&self.page, self.side)[1].borrows().load(Ordering::Relaxed) != 0
+    }
+
+    /// Helps a peer that is fetching what was lent, and says whether it did.
+    #[inline]
+    pub fn help(&mut self) -> bool {
+        !self.lending.loans.is_empty() && {
+            self.lending.settle(&Ring::new(&self.page, self.side));
+            reach(&self.page, self.side, self.standing)
+                .is_some_and(|reach| self.lending.help(&reach))
+        }
+    }
+
+    pub fn has_loans(&self) -> bool {
+        !self.lending.loans.is_empty()
+    }
+
+    /// With no scope, everything.
+    pub fn retract(&mut self, scope: Option<Scope>) {
+        self.lending.retract(
+            &Ring::new(&self.page, self.side),
+            desks(&self.page, self.side),
+            scope,
+        );
     }
 
     #[inline]
@@ -66,18 +152,17 @@ impl Link {
         Ring::new(&self.page, self.side.other())
     }
 
-    /// With `wake`, a full ring is followed by a wake-up once it has room.
     #[inline]
     pub fn write(
         &mut self,
         route: &Route,
         header: &Header,
         payload: &[Memory],
-        mut wake: bool,
-    ) -> Result<(), Refusal> {
-        let ring = Ring::new(&self.page, self.side);
+        lent: bool,
+    ) -> Result<Cursor, Refusal> {
+        let (ring, mut wake) = (Ring::new(&self.page, self.side), self.armed);
         loop {
-            match self.writer.write(&ring, route, header, payload) {
+            match self.writer.write(&ring, route, header, payload, lent) {
                 Err(Refusal::Busy) if std::mem::take(&mut wake) => bell::ask(ring.writer_asleep),
                 result => return result,
             }
@@ -99,10 +184,14 @@ impl Link {
 
     #[inline]
     pub fn read(&mut self, mut deliver: impl FnMut(&Arrival)) -> Result<(), Corrupt> {
-        let ring = Ring::new(&self.page, self.side.other());
+        if let Standing::Untried(own) = self.standing {
+            self.try_reach(own);
+        }
+        let (ring, reach) =
+            (Ring::new(&self.page, self.side.other()), reach(&self.page, self.side, self.standing));
         let (mut slots, mut bytes) = (0, 0);
         while slots < BATCH.0 && bytes < BATCH.1 && self.reader.is_ready(&ring) {
-            bytes += self.reader.read(&ring, &mut deliver)?;
+            bytes += self.reader.read(&ring, reach.as_ref(), &mut deliver)?;
             slots += 1;
         }
         if bell::is_due(ring.writer_asleep) {
@@ -111,7 +200,8 @@ impl Link {
         Ok(())
     }
 
-    pub fn arm(&self, wake: bool) {
+    pub fn arm(&mut self, wake: bool) {
+        self.armed = wake;
         if wake {
             bell::ask(self.incoming().reader_asleep);
         } else {
@@ -155,6 +245,56 @@ impl Link {
     pub fn answer_bell(&self) -> bool {
         let received = socket::recv(self.socket.as_raw_fd(), &mut [0; 256], MsgFlags::MSG_DONTWAIT);
         matches!(received, Ok(1..) | Err(Errno::EAGAIN | Errno::EINTR))
+    }
+}
+
+/// This side's and the other's.
+#[inline]
+fn desks(page: &Page, side: Side) -> [Desk<'_>; 2] {
+    [Desk::new(page, side), Desk::new(page, side.other())]
+}
+
+#[inline]
+fn reach(page: &Page, side: Side, standing: Standing) -> Option<Reach<'_>> {
+    let (Standing::Within { own_pid, peer }, [own, theirs]) = (standing, desks(page, side)) else {
+        return None;
+    };
+    Some(Reach { own, theirs, peer, own_pid })
+}
+
+impl Direct for Link {
+    fn lend(
+        &mut self,
+        route: &Route,
+        header: &Header,
+        payload: Memory,
+        key: u32,
+    ) -> Result<(), Refusal> {
+        let at = self.write(route, header, &[payload], true)?;
+        self.lending.loans.push_back(Lent {
+            at,
+            qp: route.source,
+            key,
+            address: payload.address(),
+            len: payload.len(),
+        });
+        Ok(())
+    }
+
+    fn grant(&mut self, route: &Route, peer: Qpn, grant: &Grant) {
+        self.lending.grant(desks(&self.page, self.side), route, peer, grant);
+    }
+
+    fn access(
+        &mut self,
+        route: &Route,
+        peer: Qpn,
+        reth: &Reth,
+        write: bool,
+        local: &[Memory],
+    ) -> bool {
+        reach(&self.page, self.side, self.standing)
+            .is_some_and(|reach| lending::use_grant(&reach, route, peer, reth, write, local))
     }
 }
 

@@ -1,7 +1,9 @@
 //! The back end for peers on one daemon: rings in shared memory.
 
 mod bell;
+mod lending;
 mod link;
+mod reach;
 mod ring;
 
 use std::collections::hash_map::Entry;
@@ -19,6 +21,7 @@ use uhca_ipc::shared::Page;
 use uhca_wire::{Gid, Header, Qpn, Service};
 
 use self::link::Link;
+use crate::direct::{Direct, Scope};
 use crate::{Arrival, Backend, Memory, Poller, Profile, Refusal, Route};
 
 /// What the back end needs of the daemon. It is asked once for each peer or group.
@@ -44,6 +47,8 @@ pub struct Shm {
     /// Links whose peer has gone. They stay until all that it wrote has been read.
     closing: Vec<usize>,
     armed: bool,
+    /// Whether peers of the same user may reach this process's memory, and it theirs.
+    pub allows_direct: bool,
     /// The members of multicast groups, as of one generation of the directory.
     groups: (u64, FxHashMap<Gid, Arc<[EndpointId]>>),
 }
@@ -59,6 +64,7 @@ impl Shm {
             touched: Vec::new(),
             closing: Vec::new(),
             armed: false,
+            allows_direct: true,
             groups: Default::default(),
         }
     }
@@ -68,10 +74,13 @@ impl Shm {
         self.add(Link::accept(peer, fds)?).map(drop)
     }
 
-    fn add(&mut self, link: Link) -> io::Result<usize> {
+    fn add(&mut self, mut link: Link) -> io::Result<usize> {
         let index = self.links.vacant_key();
         self.poller.watch(&link, index as u32)?;
         link.arm(self.armed);
+        if self.allows_direct {
+            link.offer_memory();
+        }
         self.outgoing.entry(link.peer.endpoint).or_insert(index);
         Ok(self.links.insert(link))
     }
@@ -79,15 +88,22 @@ impl Shm {
     /// The endpoint that a burst goes to. A connection keeps to the first that it reached, so a
     /// later owner of the QP number gets nothing that was meant for an earlier one.
     #[inline]
-    fn endpoint(&self, route: &mut Route, header: &Header) -> Option<EndpointId> {
+    fn endpoint(&self, route: &mut Route, destination: Qpn, connected: bool) -> Option<EndpointId> {
         if route.memo[0] != 0 {
             return Some(EndpointId(route.memo[0]));
         }
-        let owner = owner(&self.directory, header.destination)?;
-        if header.service != Service::Ud {
+        let owner = owner(&self.directory, destination)?;
+        if connected {
             route.memo[0] = owner.0;
         }
         Some(owner)
+    }
+
+    #[inline]
+    fn touch(&mut self, index: usize) {
+        if !self.touched.contains(&index) {
+            self.touched.push(index);
+        }
     }
 
     #[cold]
@@ -113,10 +129,8 @@ impl Shm {
             Some(&index) => index,
             None => self.connect(to, header.destination).ok_or(Refusal::NoRoute)?,
         };
-        if !self.touched.contains(&index) {
-            self.touched.push(index);
-        }
-        self.links[index].write(route, header, payload, self.armed)
+        self.touch(index);
+        self.links[index].write(route, header, payload, false).map(drop)
     }
 
     /// A member without room misses the packet, so that it cannot hold up the others.
@@ -157,7 +171,7 @@ impl Shm {
     #[cold]
     fn remove(&mut self, index: usize) {
         self.disconnect(index);
-        self.links.remove(index);
+        self.links.remove(index).retract(None);
     }
 }
 
@@ -182,7 +196,9 @@ impl Backend for Shm {
         if header.destination == Qpn::MULTICAST {
             return self.multicast(route, header, payload);
         }
-        let to = self.endpoint(route, header).ok_or(Refusal::NoRoute)?;
+        let to = self
+            .endpoint(route, header.destination, header.service != Service::Ud)
+            .ok_or(Refusal::NoRoute)?;
         self.send_to(to, route, header, payload)
     }
 
@@ -196,7 +212,11 @@ impl Backend for Shm {
     #[inline]
     fn receive(&mut self, deliver: &mut impl FnMut(&Arrival)) -> bool {
         let (mut any, mut corrupt) = (false, None);
-        for (index, link) in self.links.iter_mut().filter(|(_, link)| link.is_ready()) {
+        for (index, link) in &mut self.links {
+            any |= link.help();
+            if !link.is_ready() {
+                continue;
+            }
             any = true;
             let peer = link.peer.endpoint;
             // A QP number without an owner is let through: its process may have sent and exited.
@@ -222,7 +242,7 @@ impl Backend for Shm {
 
     fn arm(&mut self, wake: bool) {
         self.armed = wake;
-        self.links.iter().for_each(|(_, link)| link.arm(wake));
+        self.links.iter_mut().for_each(|(_, link)| link.arm(wake));
     }
 
     fn woken(&mut self, token: u32) {
@@ -231,6 +251,22 @@ impl Backend for Shm {
             self.disconnect(index);
             self.closing.push(index);
         }
+    }
+
+    #[inline]
+    fn direct(&mut self, route: &mut Route, peer: Qpn) -> Option<&mut dyn Direct> {
+        let index = *self.outgoing.get(&self.endpoint(route, peer, true)?)?;
+        self.touch(index);
+        let link = &mut self.links[index];
+        if link.is_direct() { Some(link) } else { None }
+    }
+
+    fn retract(&mut self, scope: Scope) {
+        self.links.iter_mut().for_each(|(_, link)| link.retract(Some(scope)));
+    }
+
+    fn expects_work(&mut self) -> bool {
+        self.links.iter().any(|(_, link)| link.has_loans())
     }
 
     fn prod(&mut self) -> bool {

@@ -2,7 +2,7 @@
 //!
 //! | Word of a slot | A burst | A change of path |
 //! |---|---|---|
-//! | 0 | sequence (32 bits), header length (8), MTU code (8) | sequence, header length 0 |
+//! | 0 | sequence (32 bits), header length (8), MTU code (8), lent (8) | sequence, header length 0 |
 //! | 1 | payload length (32), source QP (32) | flow label (32), class (8), hop limit (8) |
 //! | 2… | transport headers, then the payload if it fits | source GID, destination GID |
 
@@ -11,10 +11,19 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use uhca_control::link::{DATA_BYTES, MAX_BURST, Ring, SLOT_WORDS, SLOTS};
 use uhca_wire::{Header, MAX_HEADER, Mtu, Path, Qpn};
 
-use crate::memory::{self, Memory};
+use super::reach::{Loan, Reach};
+use crate::direct::MAX_LOAN;
+use crate::memory::{self, Lender, Memory};
 use crate::{Arrival, Refusal, Route};
 
 const BODY: usize = 2;
+/// Where a slot whose payload is lent has its address, and the permit to fetch it.
+const ADDRESS: usize = BODY + MAX_HEADER / 8;
+const PERMIT: usize = ADDRESS + 1;
+
+pub fn permit<'a>(ring: &Ring<'a>, at: Cursor) -> &'a AtomicU64 {
+    &ring.slot(at.slots)[PERMIT]
+}
 
 /// How far a side has come. Both counts wrap.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -43,6 +52,10 @@ impl Cursor {
         let start = self.bytes.wrapping_add(if len > before_end { before_end as u32 } else { 0 });
         let place = Memory::shared(ring.data).split(start as usize % DATA_BYTES).1.split(len).0;
         (place, Self { slots, bytes: start.wrapping_add(len.next_multiple_of(64) as u32) })
+    }
+
+    pub fn is_past(self, other: Self) -> bool {
+        self.slots.wrapping_sub(other.slots).cast_signed() > 0
     }
 
     #[inline]
@@ -82,6 +95,7 @@ pub struct Writer {
 }
 
 impl Writer {
+    /// Returns the cursor at the burst's slot. A payload that is `lent` has one piece.
     #[inline]
     pub fn write(
         &mut self,
@@ -89,21 +103,31 @@ impl Writer {
         route: &Route,
         header: &Header,
         payload: &[Memory],
-    ) -> Result<(), Refusal> {
+        lent: bool,
+    ) -> Result<Cursor, Refusal> {
         if self.path != route.path {
             self.write_path(ring, &route.path)?;
         }
         let len = memory::total(payload);
         let mut bytes = [0; MAX_HEADER];
         let header_len = header.emit(len, &mut bytes);
-        let (place, after) = self.written.place(ring, header_len, len);
+        let (at, slot) = (self.written, ring.slot(self.written.slots));
+        let (place, after) = at.place(ring, header_len, if lent { 0 } else { len });
         self.reserve(ring, after)?;
-        memory::copy(&[place], payload)?;
-        let slot = ring.slot(self.written.slots);
+        if lent {
+            slot[ADDRESS].store(payload[0].address() as u64, Ordering::Relaxed);
+            slot[PERMIT].store(Loan::PERMITTED, Ordering::Relaxed);
+        } else {
+            memory::copy(&[place], payload)?;
+        }
         store_bytes(&slot[BODY..BODY + header_len.div_ceil(8)], &bytes);
         slot[1].store(u64::from(route.source.get()) << 32 | len as u64, Ordering::Relaxed);
-        self.publish(slot, u64::from(route.mtu.code()) << 8 | header_len as u64, after);
-        Ok(())
+        self.publish(
+            slot,
+            u64::from(lent) << 16 | u64::from(route.mtu.code()) << 8 | header_len as u64,
+            after,
+        );
+        Ok(at)
     }
 
     fn write_path(&mut self, ring: &Ring, path: &Path) -> Result<(), Refusal> {
@@ -155,9 +179,14 @@ impl Reader {
 
     /// Takes the next slot, which [`Self::is_ready`] has seen, and returns its payload's length.
     #[inline]
-    pub fn read(&mut self, ring: &Ring, deliver: impl FnOnce(&Arrival)) -> Result<usize, Corrupt> {
+    pub fn read(
+        &mut self,
+        ring: &Ring,
+        reach: Option<&Reach>,
+        deliver: impl FnOnce(&Arrival),
+    ) -> Result<usize, Corrupt> {
         let slot = &ring.slot(self.read.slots)[..SLOT_WORDS];
-        let [.., header_len, mtu, _, _] = slot[0].load(Ordering::Relaxed).to_le_bytes();
+        let [.., header_len, mtu, lent, _] = slot[0].load(Ordering::Relaxed).to_le_bytes();
         let (header_len, second) = (usize::from(header_len), slot[1].load(Ordering::Relaxed));
         if header_len == 0 {
             let [.., traffic_class, hop_limit, _, _] = second.to_le_bytes();
@@ -169,13 +198,19 @@ impl Reader {
         }
         let len = second as u32 as usize;
         let mtu = Mtu::from_code(mtu).ok_or(Corrupt)?;
-        if header_len > MAX_HEADER || len > MAX_BURST {
+        if header_len > MAX_HEADER || len > if lent == 0 { MAX_BURST } else { MAX_LOAN } {
             return Err(Corrupt);
         }
         let mut bytes = [0; MAX_HEADER];
         load_bytes(&slot[BODY..BODY + header_len.div_ceil(8)], &mut bytes);
         let parsed = Header::parse(&bytes[..header_len]).map_err(|_| Corrupt)?;
-        let (place, after) = self.read.place(ring, header_len, len);
+        let (mut place, after) = self.read.place(ring, header_len, if lent == 0 { len } else { 0 });
+        let (loan, lender): (Loan, &dyn Lender);
+        if lent != 0 {
+            loan = Loan { reach: *reach.ok_or(Corrupt)?, permit: &slot[PERMIT] };
+            lender = &loan;
+            place = Memory::lent(&lender, slot[ADDRESS].load(Ordering::Relaxed) as usize, len);
+        }
         deliver(&Arrival {
             path: &self.path,
             header: &parsed.header,
@@ -236,7 +271,7 @@ mod tests {
                 solicited: false,
                 ack_request: true,
             };
-            while writer.write(&ring, &route, &header, &[Memory::of(payload)]).is_err() {
+            while writer.write(&ring, &route, &header, &[Memory::of(payload)], false).is_err() {
                 refusals += 1;
                 assert!(reader.is_ready(&ring));
                 let check = |arrival: &Arrival| {
@@ -244,7 +279,7 @@ mod tests {
                     assert_eq!((*arrival.path, *arrival.header), (path, header));
                     assert!(memory::to_vec(arrival.payload).unwrap() == payload);
                 };
-                reader.read(&ring, check).unwrap();
+                reader.read(&ring, None, check).unwrap();
             }
             expected.push_back((route.path, header, payload));
         }
@@ -262,7 +297,7 @@ mod tests {
             for (word, mask) in slot.iter().zip(masks) {
                 word.store(random.u64(..) & mask, Ordering::Relaxed);
             }
-            let _ = reader.read(&ring, |arrival| {
+            let _ = reader.read(&ring, None, |arrival| {
                 let place = arrival.payload[0];
                 assert!(whole.get(place.address() - whole.address(), place.len()).is_some());
                 delivered += 1;

@@ -19,7 +19,7 @@ use uhca_hal::shm::Shm;
 use uhca_hal::switch::Switch;
 use uhca_hal::{Backend, Poller, Port};
 use uhca_ipc::client::Error;
-use uhca_ipc::location::{OFFLOAD_VAR, capture_file};
+use uhca_ipc::location::{DIRECT_VAR, OFFLOAD_VAR, capture_file};
 use uhca_ipc::shared::{Page, Rights};
 use uhca_wire::{Gid, Operation, Path, Qpn};
 
@@ -78,13 +78,15 @@ impl Endpoint {
         let (counters, fd) = Page::create("uhca-counters", CounterPage::WORDS, Rights::Read)?;
         daemon.session.call(&Request::AddEndpoint { endpoint: daemon.endpoint }, &[fd.as_fd()])?;
         poller.watch(&timer, TIMER)?;
+        let is_on = |variable| std::env::var_os(variable).is_none_or(|value| value != "0");
         let settings = Settings {
             udp_port: daemon.directory().udp_port(),
             loops_multicast: adapter.prefers_wire,
-            offloads: std::env::var_os(OFFLOAD_VAR).is_none_or(|value| value != "0"),
+            offloads: is_on(OFFLOAD_VAR),
         };
         let roce = Roce::new(settings, poller.clone());
-        let shm = Shm::new(adapter.directory.clone(), Box::new(daemon.clone()), poller);
+        let mut shm = Shm::new(adapter.directory.clone(), Box::new(daemon.clone()), poller);
+        shm.allows_direct = is_on(DIRECT_VAR);
         let backend = Capture::new(
             Switch::new(shm, roce, daemon.clone().locator(), adapter.prefers_wire),
             capture_file().as_deref(),

@@ -22,7 +22,8 @@ use nix::time::{ClockId, clock_gettime};
 use uhca_control::directory::Directory;
 use uhca_control::message::Request;
 use uhca_engine::keys::Keys;
-use uhca_hal::Poller;
+use uhca_hal::direct::Scope;
+use uhca_hal::{Backend, Poller};
 use uhca_ipc::channel::Channel;
 use uhca_ipc::client::Error;
 use uhca_ipc::location::WIRE_VAR;
@@ -139,9 +140,11 @@ impl Adapter {
         })
     }
 
-    /// Returns once no access under a key that was removed or changed is still going on.
-    pub fn quiesce(&self) {
-        self.shards().for_each(|shard| _ = shard.with(|_| ()));
+    /// Returns once no access under a key that was removed or changed is going on, by this process
+    /// or by a peer.
+    pub fn quiesce(&self, key: u32) {
+        self.shards()
+            .for_each(|shard| _ = shard.with(|endpoint| endpoint.backend.retract(Scope::Key(key))));
     }
 
     #[inline]

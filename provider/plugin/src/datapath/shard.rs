@@ -7,6 +7,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Mutex, MutexGuard, TryLockError};
+use std::time::Duration;
 
 use nix::errno::Errno;
 use uhca_control::directory::EndpointId;
@@ -23,6 +24,8 @@ const POLLS_BEFORE_YIELD: u32 = 1024;
 /// A program that left a one-sided request to the progress thread will leave the next one too,
 /// although it polls in between. So its shard stays armed for so many wake-ups.
 const VIGIL: u32 = 16;
+/// About what it costs to sleep and be woken.
+const LINGER: Duration = Duration::from_micros(30);
 /// The progress thread turns to other shards after so many rounds.
 const ROUNDS: usize = 64;
 
@@ -159,6 +162,18 @@ impl Shard {
         self.polls_since_last_look() > 0
     }
 
+    /// Waits a moment for work without sleeping.
+    fn linger(&self, endpoint: &mut Endpoint) -> Activity {
+        let end = super::now() + LINGER;
+        loop {
+            let activity = endpoint.receive();
+            if activity.any || self.is_wanted.load(Relaxed) || super::now() > end {
+                endpoint.transmit();
+                return activity;
+            }
+        }
+    }
+
     /// The progress thread's turn, after a wake-up with `token` if there is one. Returns whether
     /// work is left, for which nothing will wake the thread.
     pub(super) fn serve(&self, token: Option<u32>) -> bool {
@@ -167,8 +182,11 @@ impl Shard {
         let mut vigil = self.vigil.load(Relaxed).saturating_sub(1);
         for _ in 0..ROUNDS {
             let mut endpoint = self.enter();
-            let activity = endpoint.receive();
+            let mut activity = endpoint.receive();
             endpoint.transmit();
+            if !activity.any && !armed && endpoint.backend.expects_work() {
+                activity = self.linger(&mut endpoint);
+            }
             if woken.one_sided || activity.one_sided {
                 vigil = VIGIL;
             }

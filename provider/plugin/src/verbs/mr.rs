@@ -119,7 +119,7 @@ pub unsafe extern "C" fn rereg_mr(
             .keys
             .replace(mr.key, region(pd.domain, address, len, iova, access)?)
             .map_err(refuse)?;
-        adapter.quiesce();
+        adapter.quiesce(mr.key);
         (*lock(&mr.pd), (*raw).access) = (pd.users.clone(), access);
         Ok(())
     })

@@ -57,7 +57,7 @@ impl Owned {
             KeyKind::Region => self.adapter.keys.deregister(key)?,
         }
         lock(&self.keys).remove(&key);
-        self.adapter.quiesce();
+        self.adapter.quiesce(key);
         Ok(())
     }
 }

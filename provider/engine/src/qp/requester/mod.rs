@@ -2,6 +2,7 @@
 //!
 //! Packets are counted in a `u64` from the first PSN on, so only the edge deals with the wrap.
 
+mod direct;
 mod pace;
 mod responses;
 mod retry;
@@ -48,6 +49,8 @@ pub(super) struct Requester {
     fetches: VecDeque<u64>,
     pace: Pace,
     patience: Patience,
+    /// What the oldest request completes with when the queue is flushed.
+    verdict: Option<Status>,
 }
 
 impl Requester {
@@ -184,7 +187,7 @@ impl Qp {
         if let Some(wqe) = self.requester.queue.front() {
             log::warn!("QP {}, request {:#x}: failed with {status:?}", self.number, wqe.request.id);
         }
-        self.complete_send(status);
+        self.requester.verdict = Some(status);
         if self.setup.service == Service::Rc {
             self.responder.abandon_responses();
             self.fail(common);
@@ -196,7 +199,8 @@ impl Qp {
 
     pub(super) fn flush_sends(&mut self) {
         while !self.requester.queue.is_empty() {
-            self.complete_send(Status::Flushed);
+            let status = self.requester.verdict.take().unwrap_or(Status::Flushed);
+            self.complete_send(status);
         }
         let requester = &mut self.requester;
         (requester.acked, requester.next, requester.assigned) =

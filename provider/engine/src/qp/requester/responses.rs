@@ -1,7 +1,7 @@
 //! What the requester makes of acknowledgements and responses.
 
 use uhca_control::counters::Counter;
-use uhca_hal::{Arrival, Memory, memory};
+use uhca_hal::{Arrival, Fault, Memory, memory};
 use uhca_wire::{Nak, Operation, Syndrome};
 
 use crate::qp::{Common, Qp};
@@ -52,7 +52,8 @@ impl Qp {
             }
         };
         match outcome {
-            Ok(()) => self.advance(end, common),
+            Ok(true) => self.advance(end, common),
+            Ok(false) => self.recover(),
             Err(status) => self.fail_send(status, common),
         }
     }
@@ -89,14 +90,15 @@ impl Qp {
         self.retire(common);
     }
 
-    /// Stores the response to the oldest packets, which reaches up to packet `end`.
+    /// Stores the response to the oldest packets, which reaches up to packet `end`. False if its
+    /// payload was withdrawn.
     fn take_response(
         &self,
         operation: &Operation,
         payload: &[Memory],
         end: u64,
         common: &mut Common,
-    ) -> Result<(), Status> {
+    ) -> Result<bool, Status> {
         let wqe =
             self.requester.queue.front().filter(|wqe| end <= wqe.end).ok_or(Status::BadResponse)?;
         let (mtu, len) = (self.route.mtu.bytes(), memory::total(payload));
@@ -104,11 +106,14 @@ impl Qp {
         let due = ((end - wqe.start) as usize * mtu).min(wqe.len as usize) - offset;
         let mut store = |bytes: &[Memory]| {
             let target = memory::window(&self.memory_of(wqe, common)?, offset, due);
-            memory::copy(&target, bytes).map_err(|_| Status::LocalProtection)
+            match memory::copy(&target, bytes) {
+                Err(Fault::Unmapped) => Err(Status::LocalProtection),
+                copied => Ok(copied.is_ok()),
+            }
         };
         match (operation, &wqe.request.action) {
             (Operation::ReadResponse { .. }, Action::Read(_)) if len == due => store(payload),
-            (Operation::ReadResponse { .. }, Action::AtomicWrite(_)) if len == 0 => Ok(()),
+            (Operation::ReadResponse { .. }, Action::AtomicWrite(_)) if len == 0 => Ok(true),
             (Operation::AtomicAcknowledge { original, .. }, Action::Atomic(..)) => {
                 store(&[Memory::of(&original.to_ne_bytes())])
             }

@@ -1,5 +1,6 @@
 //! Turning requests into packets.
 
+use uhca_hal::direct::{LEAST_LOAN, MAX_LOAN};
 use uhca_hal::{Backend, Memory, Pieces, Profile, Refusal, memory};
 use uhca_wire::{Deth, Header, Operation, Position, Reth, Service};
 
@@ -20,10 +21,16 @@ impl Qp {
         common: &mut Common,
     ) -> Turn {
         let requester = &self.requester;
-        if !requester.has_output() || requester.patience.is_paused() {
+        if !requester.has_output() || requester.patience.is_paused() || self.is_unflushed {
             return Turn::Idle;
         }
-        if requester.cursor == requester.started
+        if requester.started == 0
+            && self.attributes.state == State::Rts
+            && self.try_directly(backend, common).is_some()
+        {
+            return Turn::Again;
+        }
+        if self.requester.cursor == self.requester.started
             && let Some(turn) = self.start(common)
         {
             return turn;
@@ -178,8 +185,20 @@ impl Qp {
         backend: &mut impl Backend,
         common: &mut Common,
     ) -> Result<Turn, Status> {
-        let profile = backend.profile(&mut self.route);
+        let mut profile = backend.profile(&mut self.route);
         let wqe = &self.requester.queue[self.requester.cursor];
+        // The memory stays the queue pair's until the ACK, so the peer can fetch it from there.
+        let loan = match &wqe.request.data {
+            Data::Sges(sges) if wqe.len as usize >= LEAST_LOAN && sges.len() == 1 => {
+                let can_lend = self.setup.service == Service::Rc && !wqe.request.action.scatters();
+                (can_lend && backend.direct(&mut self.route, self.attributes.destination).is_some())
+                    .then(|| sges[0].lkey)
+            }
+            _ => None,
+        };
+        if loan.is_some() {
+            profile.burst = MAX_LOAN;
+        }
         let Some(packets) = self.burst_len(wqe, profile) else { return Ok(Turn::Idle) };
         let mtu = self.route.mtu.bytes();
         let offset = (self.requester.next - wqe.start) as usize * mtu;
@@ -191,7 +210,13 @@ impl Qp {
         } else if len < wqe.len as usize {
             payload = memory::window(&payload, offset, len);
         }
-        let sent = crate::qp::send(&mut self.route, backend, &header, &payload);
+        let sent = match loan {
+            Some(key) if len >= LEAST_LOAN => {
+                self.is_exposed = true;
+                crate::qp::lend(&mut self.route, backend, &header, payload[0], key)
+            }
+            _ => crate::qp::send(&mut self.route, backend, &header, &payload),
+        };
         drop(payload);
         let (end, awaits_response) = (wqe.end, wqe.request.action.awaits_response());
         match sent {

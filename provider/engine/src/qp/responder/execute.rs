@@ -55,7 +55,7 @@ impl Qp {
         };
         let received = offset + len as u32;
         require(received <= limits::MAX_MESSAGE, "the message is longer than max_msg_sz")?;
-        self.scatter(offset as usize, payload, common).map_err(Rejection::Receive)?;
+        self.scatter(offset as usize, payload, common)?;
         if !header.operation.position().last {
             self.responder.message = Message::Send { received };
             return Ok(());
@@ -114,7 +114,9 @@ impl Qp {
                     header.solicited,
                 );
             }
-            None if last => self.responder.message = Message::None,
+            None if last => {
+                (self.responder.message, self.responder.to_grant) = (Message::None, Some(reth.rkey))
+            }
             None => self.responder.message = Message::Write { reth, received: offset + len as u32 },
         }
         Ok(())
@@ -145,6 +147,7 @@ impl Qp {
         match header.operation {
             Operation::ReadRequest(reth) if len == 0 => {
                 self.reach(&reth, Access::REMOTE_READ, common)?;
+                self.responder.to_grant = Some(reth.rkey);
                 Ok(Reply::Read(reth))
             }
             Operation::Atomic { op, address, rkey } if len == 0 => {
@@ -219,6 +222,9 @@ impl Qp {
 
     #[cold]
     pub(super) fn unmapped(&self, Reth { address, rkey, len }: &Reth, fault: Fault) -> Rejection {
+        if fault == Fault::Withdrawn {
+            return Rejection::Lost;
+        }
         let (qp, end) = (self.number, address.wrapping_add((*len).into()));
         log::warn!(
             "QP {qp}, a request of its peer: {address:#x}..{end:#x} in region {rkey:#x}: {fault}"

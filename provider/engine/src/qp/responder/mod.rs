@@ -30,7 +30,9 @@ enum Message {
 
 /// Why a request in sequence was not carried out.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum Rejection {
+pub(super) enum Rejection {
+    /// The payload could not be had after all.
+    Lost,
     NotReady,
     Invalid(&'static str),
     Access,
@@ -54,6 +56,8 @@ pub(super) struct Responder {
     acknowledgement: Option<(Psn, Syndrome)>,
     /// What the latest atomics found, for when their requests come again.
     atomics: VecDeque<(Psn, u64)>,
+    /// A key that the peer has just used, and is likely to use again.
+    to_grant: Option<u32>,
 }
 
 impl Qp {
@@ -152,6 +156,8 @@ impl Qp {
     fn reject(&mut self, rejection: Rejection, common: &mut Common) {
         let is_reliable = self.setup.service == Service::Rc;
         let (nak, event) = match rejection {
+            Rejection::Lost if !is_reliable => return self.responder.message = Message::None,
+            Rejection::Lost => return self.responder.refuse(Syndrome::Nak(Nak::Sequence)),
             Rejection::NotReady if is_reliable => {
                 self.count(Counter::RnrNaksSent);
                 return self

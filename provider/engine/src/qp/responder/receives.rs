@@ -1,8 +1,9 @@
 //! Taking, filling and completing receive requests.
 
 use uhca_control::counters::Counter;
-use uhca_hal::{Memory, memory};
+use uhca_hal::{Fault, Memory, memory};
 
+use super::Rejection;
 use crate::keys::Access;
 use crate::qp::{Common, Qp, State};
 use crate::{Completion, CompletionOpcode, Error, RecvRequest, Status};
@@ -38,7 +39,7 @@ impl Qp {
         offset: usize,
         payload: &[Memory],
         common: &mut Common,
-    ) -> Result<(), Status> {
+    ) -> Result<(), Rejection> {
         let (Some(request), len @ 1..) = (&self.responder.held, memory::total(payload)) else {
             return Ok(());
         };
@@ -51,17 +52,19 @@ impl Qp {
         let Some(reached) = reached else {
             let (qp, id) = (self.number, request.id);
             log::warn!("QP {qp}, request {id:#x}: the message is longer than its {room} bytes");
-            return Err(Status::LocalLength);
+            return Err(Rejection::Receive(Status::LocalLength));
         };
         let domain = self.setup.srq.as_ref().map_or(self.setup.domain, |srq| srq.domain);
+        let unprotected = Rejection::Receive(Status::LocalProtection);
         let sges = &request.sges[..=reached];
         let target =
             common.checker.local((self.number, request.id), domain, sges, Access::LOCAL_WRITE);
-        let mut target = target.map_err(|_| Status::LocalProtection)?;
+        let mut target = target.map_err(|_| unprotected)?;
         if offset > 0 {
             target = memory::window(&target, offset, len);
         }
-        memory::copy(&target, payload).map_err(|_| Status::LocalProtection)
+        memory::copy(&target, payload)
+            .map_err(|fault| if fault == Fault::Withdrawn { Rejection::Lost } else { unprotected })
     }
 
     /// Completes the held request.

@@ -1,11 +1,12 @@
 //! What an RC responder sends: acknowledgements, and the responses to reads and atomics.
 
-use uhca_hal::{Backend, Refusal};
-use uhca_wire::{Aeth, Header, Mtu, Operation, Position, Psn, Reth, Syndrome};
+use uhca_hal::direct::{Grant, LEAST_LOAN, MAX_LOAN};
+use uhca_hal::{Backend, Fault, Refusal};
+use uhca_wire::{Aeth, Header, Mtu, Nak, Operation, Position, Psn, Reth, Service, Syndrome};
 
 use super::{Rejection, Responder};
 use crate::keys::Access;
-use crate::qp::{Common, Qp, Turn, send};
+use crate::qp::{Common, Qp, State, Turn, lend, send};
 
 #[derive(Debug, Clone, Copy)]
 pub(super) enum Reply {
@@ -110,11 +111,20 @@ impl Qp {
         backend: &mut impl Backend,
         common: &mut Common,
     ) -> Turn {
+        if let Some(key) = self.responder.to_grant.take() {
+            self.grant(key, backend, common);
+        }
         if let Some(&response) = self.responder.responses.front() {
             return self.send_response(response, backend, common).unwrap_or_else(|rejection| {
                 self.responder.responses.pop_front();
-                // A stray copy of a read that has long completed must not end the connection.
-                if !response.repeated {
+                if response.repeated {
+                    // It may be a stray copy of a read that has long completed, which must not end
+                    // the connection. A requester that is still waiting gets its error.
+                    let nak = Syndrome::Nak(Nak::RemoteAccess);
+                    self.responder
+                        .acknowledgement
+                        .get_or_insert((response.psn + response.done, nak));
+                } else {
                     self.responder.responses.clear();
                     self.responder.expected = response.psn + response.done;
                     self.reject(rejection, common);
@@ -130,6 +140,25 @@ impl Qp {
         }
         self.responder.acknowledgement = None;
         Turn::Idle
+    }
+
+    /// Lets the peer do with a region, unasked, all that its requests would be allowed to.
+    fn grant(&mut self, key: u32, backend: &mut impl Backend, common: &mut Common) -> Option<()> {
+        let peer = self.attributes.destination;
+        let is_live = self.setup.service == Service::Rc && self.attributes.state != State::Error;
+        let direct = backend.direct(&mut self.route, peer).filter(|_| is_live)?;
+        let region =
+            common.checker.region(key).filter(|region| region.domain == self.setup.domain)?;
+        let rights = region.access & self.attributes.access;
+        let (readable, writable) =
+            (rights.contains(Access::REMOTE_READ), rights.contains(Access::REMOTE_WRITE));
+        direct.grant(
+            &self.route,
+            peer,
+            &Grant { key, iova: region.iova, memory: region.memory, readable, writable },
+        );
+        self.is_exposed = true;
+        Some(())
     }
 
     fn send_response(
@@ -150,11 +179,26 @@ impl Qp {
                 let needs = if reth.len == 0 { Access::empty() } else { Access::REMOTE_READ };
                 let rest =
                     self.reach(&reth, needs, common)?.split(response.done as usize * mtu.bytes()).1;
-                let (part, after) = rest.split(backend.profile(&mut self.route).burst);
+                // A queue pair that has failed could not take a loan back.
+                let lends = rest.len() >= LEAST_LOAN
+                    && self.attributes.state != State::Error
+                    && common.checker.region(reth.rkey).is_some()
+                    && backend.direct(&mut self.route, self.attributes.destination).is_some();
+                self.is_exposed |= lends;
+                let (part, after) = rest.split(if lends {
+                    MAX_LOAN
+                } else {
+                    backend.profile(&mut self.route).burst
+                });
                 let position = Position { first: response.done == 0, last: after.is_empty() };
                 let header = self.header(Operation::ReadResponse { position, aeth }, psn);
-                match send(&mut self.route, backend, &header, &[part]) {
-                    Err(Refusal::Fault) => return Err(self.unmapped(&reth, uhca_hal::Fault)),
+                let route = &mut self.route;
+                match if lends {
+                    lend(route, backend, &header, part, reth.rkey)
+                } else {
+                    send(route, backend, &header, &[part])
+                } {
+                    Err(Refusal::Fault) => return Err(self.unmapped(&reth, Fault::Unmapped)),
                     sent => (sent, mtu.packets(part.len())),
                 }
             }

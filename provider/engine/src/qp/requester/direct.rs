@@ -1,0 +1,58 @@
+//! Reads and writes that need no packets, because the peer has granted the memory.
+
+use uhca_control::counters::Counter;
+use uhca_hal::direct::LEAST_LOAN;
+use uhca_hal::{Backend, memory};
+use uhca_wire::{Reth, Service};
+
+use crate::qp::{Common, Qp};
+use crate::{Action, Remote, Status};
+
+impl Qp {
+    /// Carries out and completes the next request, if it can. Nothing may be under way before it.
+    #[inline]
+    pub(super) fn try_directly(
+        &mut self,
+        backend: &mut impl Backend,
+        common: &mut Common,
+    ) -> Option<()> {
+        let wqe = self.requester.queue.front()?;
+        let (Remote { address, rkey }, write) = match wqe.request.action {
+            Action::Write { to, immediate: None } => (to, true),
+            Action::Read(from) => (from, false),
+            _ => return None,
+        };
+        // Larger ones are lent, so that both processes copy.
+        let len = wqe.len as usize;
+        let is_suited = self.setup.service == Service::Rc && (1..2 * LEAST_LOAN).contains(&len);
+        if !is_suited || wqe.failure.is_some() || !self.route.port.is_active() {
+            return None;
+        }
+        let peer = self.attributes.destination;
+        let direct = backend.direct(&mut self.route, peer)?;
+        let Ok(whole) = self.memory_of(wqe, common) else {
+            self.requester.queue[0].failure = Some(Status::LocalProtection);
+            return None;
+        };
+        // The end of a write is written last.
+        let body = if write { len.saturating_sub(8) } else { len };
+        let mut local = memory::window(&whole, 0, body);
+        local.extend(memory::window(&whole, body, len));
+        direct
+            .access(&self.route, peer, &Reth { address, rkey, len: wqe.len }, write, &local)
+            .then_some(())?;
+        drop((whole, local));
+        // Both queue pairs are on this port.
+        let packets = self.route.mtu.packets(len).into();
+        for (counter, amount) in [
+            (Counter::TxPackets, packets),
+            (Counter::RxPackets, packets),
+            (Counter::TxBytes, len as u64),
+            (Counter::RxBytes, len as u64),
+        ] {
+            self.route.port.count(counter, amount);
+        }
+        self.complete_send(Status::Success);
+        Some(())
+    }
+}

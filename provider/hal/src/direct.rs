@@ -1,0 +1,60 @@
+//! What a back end may offer beyond packets: access to a peer's memory, for RC.
+//!
+//! Whatever a back end lends or grants stays open to the peer until
+//! [`Backend::retract`](crate::Backend::retract) closes it.
+
+use uhca_wire::{Header, Qpn, Reth};
+
+use crate::{Memory, Refusal, Route};
+
+/// Below this a copy through a ring is cheaper than the peer's system call.
+pub const LEAST_LOAN: usize = 32 * 1024;
+pub const MAX_LOAN: usize = 1 << 20;
+
+pub trait Direct {
+    /// As [`Backend::transmit`](crate::Backend::transmit), but the peer fetches the payload when it
+    /// receives the burst. `key` is that of the region that `payload` lies in.
+    fn lend(
+        &mut self,
+        route: &Route,
+        header: &Header,
+        payload: Memory,
+        key: u32,
+    ) -> Result<(), Refusal>;
+
+    /// Lets the QP `peer` reach a region without asking. The owner has checked all that is granted.
+    fn grant(&mut self, route: &Route, peer: Qpn, grant: &Grant);
+
+    /// Writes `local` to, or fills it from, memory that the QP `peer` has granted. If that returns
+    /// false the request must go as packets, which also finds out what is wrong with it.
+    fn access(
+        &mut self,
+        route: &Route,
+        peer: Qpn,
+        reth: &Reth,
+        write: bool,
+        local: &[Memory],
+    ) -> bool;
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Grant {
+    pub key: u32,
+    pub iova: u64,
+    pub memory: Memory<'static>,
+    pub readable: bool,
+    pub writable: bool,
+}
+
+/// What to retract.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Scope {
+    Qp(Qpn),
+    Key(u32),
+}
+
+impl Scope {
+    pub fn covers(self, qp: Qpn, key: u32) -> bool {
+        self == Self::Qp(qp) || self == Self::Key(key)
+    }
+}

@@ -1,0 +1,117 @@
+//! The memory of another process of the same user.
+
+use std::hash::{BuildHasher, RandomState};
+use std::num::NonZeroUsize;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use nix::sys::mman::{MapFlags, MmapAdvise, ProtFlags, madvise, mmap_anonymous};
+
+use super::guarded::iovecs;
+use super::{Memory, total};
+
+/// A process, known for certain.
+///
+/// A process id may pass to another process at any moment. So each process has a *mark*: a page at
+/// a random address, which neither a child nor a program that it executes inherits. Every transfer
+/// starts at the mark, and the kernel ends a transfer at the first range that is not mapped.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Process {
+    pub pid: u64,
+    pub mark: u64,
+}
+
+/// What a mark starts with. The word after it may be overwritten.
+fn signature(process: Process) -> u64 {
+    !process.mark ^ process.pid
+}
+
+impl Process {
+    /// This process.
+    pub fn own() -> Option<Self> {
+        // The mark's page number, and below it the low bits of the process id that it was made in.
+        static MARK: AtomicU64 = AtomicU64::new(0);
+        const PID_BITS: u32 = 24;
+        let pid = u64::from(std::process::id());
+        let known = MARK.load(Ordering::Acquire);
+        if known != 0 && known % (1 << PID_BITS) == pid {
+            return Some(Self { pid, mark: known >> PID_BITS << 12 });
+        }
+        let wish = ((1 << 44) + RandomState::new().hash_one(pid) % (1 << 46)) & !0xffff;
+        let (len, rights) = (NonZeroUsize::new(16)?, ProtFlags::PROT_READ | ProtFlags::PROT_WRITE);
+        // SAFETY: without MAP_FIXED the address is only a wish, so no existing memory is affected.
+        // The new page is this function's alone, and is never unmapped.
+        unsafe {
+            let page = mmap_anonymous(
+                NonZeroUsize::new(wish as usize),
+                len,
+                rights,
+                MapFlags::MAP_PRIVATE,
+            )
+            .ok()?;
+            madvise(page, len.get(), MmapAdvise::MADV_DONTFORK).ok()?;
+            let own = Self { pid, mark: page.as_ptr().expose_provenance() as u64 };
+            page.cast::<u64>().write(signature(own));
+            MARK.store(own.mark >> 12 << PID_BITS | pid, Ordering::Release);
+            Some(own)
+        }
+    }
+
+    /// Whether the kernel lets this process at that one, and it is who it claims to be: in another
+    /// PID namespace the number means someone else.
+    pub fn is_within_reach(self) -> bool {
+        let ranges = [self.mark, 8, self.mark, 0].map(AtomicU64::new);
+        self.transfer(&ranges, false, &[])
+    }
+
+    /// The two `iovec`s for a transfer of `len` bytes at `address`.
+    pub fn ranges(self, write: bool, address: u64, len: usize) -> [u64; 4] {
+        [self.mark + if write { 8 } else { 0 }, 8, address, len as u64]
+    }
+
+    /// Copies between `local` and the [`Self::ranges`] in `ranges`, and says whether all of it
+    /// went. The kernel reads them as the call starts, so emptying them calls a transfer off.
+    pub fn transfer(self, ranges: &[AtomicU64; 4], write: bool, local: &[Memory]) -> bool {
+        if local.iter().any(|piece| piece.is_lent() || !write && !piece.writable) {
+            return false;
+        }
+        let mut seen = [0; 8];
+        let mut pieces = iovecs(&[Memory::of_mut(&mut seen)]);
+        pieces.extend(iovecs(local));
+        let call = if write { libc::SYS_process_vm_writev } else { libc::SYS_process_vm_readv };
+        // SAFETY: in this process the kernel touches only `pieces`, which are ours to read or to
+        // write, and checks each page. `ranges` has the layout of two iovecs.
+        let moved = unsafe {
+            libc::syscall(call, self.pid, pieces.as_ptr(), pieces.len(), ranges.as_ptr(), 2, 0)
+        };
+        moved == 8 + total(local) as libc::c_long
+            && (write || u64::from_ne_bytes(seen) == signature(self))
+    }
+
+    /// Whether that thread of the process is running or about to, and so may be inside a transfer.
+    pub fn is_running(self, thread: u64) -> bool {
+        let status =
+            std::fs::read(format!("/proc/{}/task/{thread}/stat", self.pid)).unwrap_or_default();
+        let state =
+            status.iter().rposition(|byte| *byte == b')').and_then(|end| status.get(end + 2));
+        matches!(state, Some(b'R' | b'D'))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::memory::to_vec;
+
+    #[test]
+    fn a_process_that_has_the_id_but_not_the_mark_is_never_written_to() {
+        let (own, target) = (Process::own().unwrap(), Memory::leak(8));
+        let write = |process: Process, byte| {
+            let ranges = process.ranges(true, target.address() as u64, 8).map(AtomicU64::new);
+            process.transfer(&ranges, true, &[Memory::of(&[byte; 8])])
+        };
+        assert!(own.is_within_reach() && write(own, 1));
+        let earlier = Process { mark: own.mark ^ 1 << 40, ..own };
+        assert!(!earlier.is_within_reach() && !write(earlier, 2));
+        assert_eq!(to_vec(&[target]).unwrap(), [1; 8]);
+    }
+}
