@@ -75,7 +75,15 @@ pub(super) fn probe_writable(address: usize) -> Result<(), Fault> {
     // SAFETY: no value changes. At worst a thread that waits on that word wakes spuriously, which
     // the futex contract allows.
     let result = unsafe {
-        libc::syscall(libc::SYS_futex, &raw const unused, operation, 0, 0, address, add_zero)
+        libc::syscall(
+            libc::SYS_futex,
+            &raw const unused,
+            operation,
+            0usize,
+            0usize,
+            address,
+            add_zero,
+        )
     };
     Errno::result(result).map(drop).map_err(|_| Fault::Unmapped)
 }

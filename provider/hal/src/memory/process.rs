@@ -77,14 +77,12 @@ impl Process {
         let mut seen = [0; 8];
         let mut pieces = iovecs(&[Memory::of_mut(&mut seen)]);
         pieces.extend(iovecs(local));
-        let call = if write { libc::SYS_process_vm_writev } else { libc::SYS_process_vm_readv };
+        let call = if write { libc::process_vm_writev } else { libc::process_vm_readv };
+        let (pid, count) = (self.pid as libc::pid_t, pieces.len() as libc::c_ulong);
         // SAFETY: in this process the kernel touches only `pieces`, which are ours to read or to
         // write, and checks each page. `ranges` has the layout of two iovecs.
-        let moved = unsafe {
-            libc::syscall(call, self.pid, pieces.as_ptr(), pieces.len(), ranges.as_ptr(), 2, 0)
-        };
-        moved == 8 + total(local) as libc::c_long
-            && (write || u64::from_ne_bytes(seen) == signature(self))
+        let moved = unsafe { call(pid, pieces.as_ptr(), count, ranges.as_ptr().cast(), 2, 0) };
+        moved == 8 + total(local) as isize && (write || u64::from_ne_bytes(seen) == signature(self))
     }
 
     /// Whether that thread of the process is running or about to, and so may be inside a transfer.
