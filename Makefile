@@ -18,7 +18,7 @@ all:
 	$(CARGO_BUILD)
 
 deps:
-	@$(INSTALL_DEPENDENCIES) build demo test guest lint
+	@$(INSTALL_DEPENDENCIES) build demo test guest bench lint
 
 demo:
 	@$(INSTALL_DEPENDENCIES) build demo
@@ -38,9 +38,10 @@ test-guest:
 	$(CARGO) test --locked --workspace --profile $(PROFILE) --test guest \
 		--config 'target."cfg(unix)".runner="tests/guest/runner"' -- $(TESTS)
 
-# BENCH names the sections to run, such as BENCH=events. Without it, all run.
+# BENCH names the sections to run, such as BENCH=events. Without it, all run. BENCH=host:send_lat
+# picks rows of host or wire by a part of their name, and ROUNDS=9 sets how often each of those runs.
 bench:
-	@$(INSTALL_DEPENDENCIES) build demo test
+	@$(INSTALL_DEPENDENCIES) build demo test guest bench
 	$(CARGO_BUILD)
 	$(CARGO) bench --locked -p uhca-tests --bench speed --profile $(PROFILE) -- $(BENCH)
 

@@ -1,14 +1,21 @@
 //! The benchmarks of `make bench`. Arguments name the sections to run; with none, all run.
+//! `SECTION:TEXT` runs only the rows with that text in their name.
 //! docs/performance.md has the method.
 
 #![forbid(unsafe_code)]
 
+mod comparison;
 mod connections;
 mod events;
+mod guest;
+mod host;
 mod link_timer;
+mod probe;
 mod report;
 mod samples;
+mod scale;
 mod usage;
+mod wire;
 
 use std::process::ExitCode;
 use std::time::Instant;
@@ -18,7 +25,14 @@ use report::Report;
 /// `None` means that the machine lacks something, which the harness has reported.
 type Section = fn(&mut Report) -> Option<()>;
 
-const SECTIONS: &[(&str, Section)] = &[("events", events::run), ("connections", connections::run)];
+const SECTIONS: &[(&str, Section)] = &[
+    ("events", events::run),
+    ("connections", connections::run),
+    ("host", host::run),
+    ("wire", wire::run),
+    ("scale", scale::run),
+    ("guest", guest::run),
+];
 
 fn main() -> ExitCode {
     let (flags, wanted): (Vec<_>, Vec<_>) =
@@ -27,9 +41,15 @@ fn main() -> ExitCode {
     if !flags.iter().any(|flag| flag == "--bench") {
         return ExitCode::SUCCESS;
     }
+    let wanted: Vec<_> =
+        wanted.iter().map(|word| word.split_once(':').unwrap_or((word, ""))).collect();
     let names: Vec<_> = SECTIONS.iter().map(|(name, _)| *name).collect();
-    if let Some(unknown) = wanted.iter().find(|name| !names.contains(&name.as_str())) {
+    if let Some((unknown, _)) = wanted.iter().find(|(name, _)| !names.contains(name)) {
         eprintln!("no section {unknown:?}; the sections are: {}", names.join(", "));
+        return ExitCode::FAILURE;
+    }
+    if let Err(error) = comparison::rounds_wanted() {
+        eprintln!("{error}");
         return ExitCode::FAILURE;
     }
 
@@ -37,12 +57,22 @@ fn main() -> ExitCode {
     let mut report = Report::start();
     let mut status = ExitCode::SUCCESS;
     for (name, run) in SECTIONS {
-        if wanted.is_empty() || wanted.iter().any(|wanted| wanted == name) {
+        let mut parts: Vec<_> =
+            wanted.iter().filter(|(section, _)| section == name).map(|(_, part)| *part).collect();
+        if wanted.is_empty() {
+            parts.push("");
+        }
+        if !parts.is_empty() {
+            report.pick_rows(&parts);
             println!("\n== {name}");
             let start = Instant::now();
             match run(&mut report) {
                 Some(()) => println!("\n{name} took {:.0?}", start.elapsed()),
                 None => status = ExitCode::FAILURE,
+            }
+            for part in report.unused_picks() {
+                eprintln!("{part:?} picked no row of {name}");
+                status = ExitCode::FAILURE;
             }
         }
     }

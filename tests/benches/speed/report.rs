@@ -15,16 +15,36 @@ impl Target {
         Some(Self { text: format!("<= {limit}{unit}"), met: value <= limit })
     }
 
+    pub fn at_least(value: f64, limit: f64, unit: &str) -> Option<Self> {
+        Some(Self { text: format!(">= {limit}{unit}"), met: value >= limit })
+    }
+
     pub fn under(value: f64, limit: f64, unit: &str) -> Option<Self> {
         Some(Self { text: format!("< {limit}{unit}"), met: value < limit })
     }
 }
 
 #[derive(Default)]
+struct Tally {
+    all: usize,
+    met: usize,
+}
+
+impl Tally {
+    fn judge(&mut self, Target { text, met }: Target, missed: &str) -> String {
+        self.all += 1;
+        self.met += usize::from(met);
+        format!("{text:<10} {}", if met { "met" } else { missed })
+    }
+}
+
+#[derive(Default)]
 pub struct Report {
     widths: Vec<usize>,
-    targets: usize,
-    met: usize,
+    targets: Tally,
+    aims: Tally,
+    /// Parts of the wanted rows' names, and whether a row has had each.
+    picks: Vec<(String, bool)>,
 }
 
 impl Report {
@@ -52,16 +72,46 @@ impl Report {
 
     /// A row without a target is there for comparison.
     pub fn row(&mut self, label: &str, cells: &[String], target: Option<Target>) {
-        let verdict = target.map_or("none".to_owned(), |Target { text, met }| {
-            self.targets += 1;
-            self.met += usize::from(met);
-            format!("{text:<10} {}", if met { "met" } else { "MISSED" })
-        });
+        self.row_with_aim(label, cells, target, None);
+    }
+
+    /// An aim lies beyond the target, and is counted apart.
+    pub fn row_with_aim(
+        &mut self,
+        label: &str,
+        cells: &[String],
+        target: Option<Target>,
+        aim: Option<Target>,
+    ) {
+        let mut verdict =
+            target.map_or("none".to_owned(), |target| self.targets.judge(target, "MISSED"));
+        if let Some(aim) = aim {
+            verdict = format!("{verdict:<17}  aim {}", self.aims.judge(aim, "missed"));
+        }
         self.line(label, cells, &verdict);
     }
 
+    /// From now on a row is wanted if its name contains one of these.
+    pub fn pick_rows(&mut self, parts: &[&str]) {
+        self.picks = parts.iter().map(|part| (part.to_string(), false)).collect();
+    }
+
+    pub fn wants(&mut self, name: &str) -> bool {
+        let matching = self.picks.iter_mut().filter(|(part, _)| name.contains(part.as_str()));
+        matching.map(|(_, is_used)| *is_used = true).count() > 0
+    }
+
+    /// The parts of names that have picked no row.
+    pub fn unused_picks(&self) -> impl Iterator<Item = &str> {
+        let unused = self.picks.iter().filter(|(part, is_used)| !is_used && !part.is_empty());
+        unused.map(|(part, _)| part.as_str())
+    }
+
     pub fn finish(self) {
-        println!("{} of {} targets met", self.met, self.targets);
+        println!("{} of {} targets met", self.targets.met, self.targets.all);
+        if self.aims.all > 0 {
+            println!("{} of {} aims met", self.aims.met, self.aims.all);
+        }
     }
 
     fn line(&self, label: &str, cells: &[impl AsRef<str>], end: &str) {

@@ -1,0 +1,146 @@
+//! The programs that measure uhca and its peers. Whatever unit one prints, its result here is the
+//! mean time of one message, in seconds.
+
+use uhca_tests::{Cmd, Host, Output, Pair, Process, Setting};
+
+pub const KIB: usize = 1 << 10;
+pub const MIB: usize = 1 << 20;
+
+const SERVER_CPU: [&str; 3] = ["taskset", "-c", "0"];
+const CLIENT_CPU: [&str; 3] = ["taskset", "-c", "1"];
+const RUN_SECONDS: f64 = 0.15;
+/// perftest takes no fewer than 5, and leaves the 2 slowest out of a latency.
+const MIN_COUNT: usize = 20;
+
+/// One way to move messages of one size.
+pub struct Probe<'a> {
+    /// Times that many messages.
+    time: Box<dyn Fn(usize) -> f64 + 'a>,
+    count: usize,
+    is_sized: bool,
+}
+
+impl<'a> Probe<'a> {
+    /// `test` is a program such as `ib_send_lat` and its options. It runs under `wrapper`, which is
+    /// the first words of a command, or none.
+    pub fn perftest(setting: &'a Setting, wrapper: &'a [&str], test: &str, size: usize) -> Self {
+        let is_latency = test.contains("_lat");
+        // -F: a CPU whose frequency varies is no error. -N: the search for a peak is quadratic.
+        let flags = if is_latency { "-F" } else { "-F -N" };
+        let Setting { device, gid_index, .. } = setting;
+        let line = format!("{test} {flags} -d {device} -x {gid_index} -s {size} -n");
+        Self::new(is_latency, size, move |count| {
+            let argv = |cpu: [&'static str; 3]| -> Vec<&str> {
+                cpu.into_iter().chain(wrapper.iter().copied()).chain(line.split(' ')).collect()
+            };
+            let sides = [setting.server(&argv(SERVER_CPU)), setting.client(&argv(CLIENT_CPU))];
+            let output = client_output(setting, sides.map(|side| side.arg(count.to_string())));
+            let start = format!("{size} {count} ");
+            let row = output.stdout.lines().find_map(|line| {
+                let cells: Vec<_> = line.split_whitespace().collect();
+                cells.join(" ").starts_with(&start).then_some(cells)
+            });
+            let cell =
+                |index| number(row.as_ref().and_then(|row| row.get(index).copied()), &output);
+            // Of the two rates, each has too few digits at one end of the sizes.
+            match (is_latency, size < KIB) {
+                (true, _) => cell(5) / 1e6,
+                (false, true) => 1.0 / (cell(4) * 1e6),
+                (false, false) => size as f64 / (cell(3) * MIB as f64),
+            }
+        })
+    }
+
+    /// `test` is a test of `ucx_perftest` and its options, and `transports` the value of `UCX_TLS`.
+    pub fn ucx(setting: &'a Setting, transports: &'a str, test: &'a str, size: usize) -> Self {
+        let is_latency = test.contains("_lat");
+        Self::new(is_latency, size, move |count| {
+            let line =
+                format!("ucx_perftest -f -v -t {test} -s {size} -n {count} -w {}", count / 10);
+            let sides = [(&*setting.sandbox, SERVER_CPU), (client_host(setting), CLIENT_CPU)]
+                .map(|(host, cpu)| host.command(cpu).args(line.split(' ')));
+            let output = client_output(setting, sides.map(|side| side.env("UCX_TLS", transports)));
+            let cell = |column| {
+                let mut lines = output.stdout.lines();
+                let index = lines.find_map(|line| line.split(',').position(|name| name == column));
+                number(index.and_then(|index| lines.last()?.split(',').nth(index)), &output)
+            };
+            if is_latency { cell("overall_lat") / 1e6 } else { 1.0 / cell("overall_mr") }
+        })
+    }
+
+    /// `test` is `tcp_lat` or `tcp_bw`. qperf runs for whole seconds, and takes no count.
+    pub fn qperf(setting: &'a Setting, test: &'a str, size: usize) -> Self {
+        const PORT: u16 = 19765;
+        let time = move |_| {
+            let mut server = setting.sandbox.command(SERVER_CPU).arg("qperf").spawn();
+            server.wait_listening(PORT);
+            let line = format!("qperf {} -t 1 -uu -m {size} {test} quit", setting.server_address);
+            let output = client_host(setting).command(CLIENT_CPU).args(line.split(' ')).succeed();
+            server.finish();
+            let result = output.stdout.lines().find_map(|line| line.split_once('='));
+            match result.and_then(|(_, result)| result.trim().split_once(' ')) {
+                Some((value, "ns")) => number(Some(value), &output) / 1e9,
+                Some((value, "bytes/sec")) => size as f64 / number(Some(value), &output),
+                _ => panic!("no result in {output}"),
+            }
+        };
+        Self { time: Box::new(time), count: 0, is_sized: true }
+    }
+
+    /// `call` is `memcpy` or `process_vm_writev`.
+    pub fn bare(host: &'a Host, call: &'a str, size: usize) -> Self {
+        Self::new(false, size, move |count| {
+            let command = host.command(CLIENT_CPU).args([&host.program("bare_copy"), call]);
+            let output = command.args([size, count].map(|number| number.to_string())).succeed();
+            number(Some(output.field("nanoseconds")), &output) / 1e9
+        })
+    }
+
+    fn new(is_latency: bool, size: usize, time: impl Fn(usize) -> f64 + 'a) -> Self {
+        let count = if is_latency { 100 } else { (32 * MIB / size).min(20_000) };
+        Self { time: Box::new(time), count, is_sized: false }
+    }
+
+    /// Runs once. Speeds differ a thousandfold, so each run takes its length from the one before,
+    /// and the first from a short one that is not counted.
+    pub fn measure(&mut self) -> f64 {
+        if !std::mem::replace(&mut self.is_sized, true) {
+            self.measure();
+        }
+        let seconds = (self.time)(self.count);
+        self.count = ((RUN_SECONDS / seconds) as usize).max(MIN_COUNT);
+        seconds
+    }
+}
+
+/// Keeps each host's daemon and device, with its faults and counters, from one run to the next.
+pub fn keep_devices(setting: &Setting) -> Vec<Process> {
+    let keep = |host: &Host| {
+        let mut idler =
+            host.run_with(setting.run_options, ["sh", "-c", "echo ready; exec cat"]).spawn();
+        idler.wait_for("ready");
+        idler
+    };
+    setting.hosts().map(keep).collect()
+}
+
+fn client_host(setting: &Setting) -> &Host {
+    setting.client_host.as_ref().unwrap_or(&setting.sandbox)
+}
+
+fn client_output(setting: &Setting, [server, client]: [Cmd; 2]) -> Output {
+    let pair = Pair::start(server, client, setting.server_address);
+    // `Pair::succeed` polls, which would take time from the cores under measurement.
+    let output = pair.client.succeed();
+    pair.server.succeed();
+    output
+}
+
+#[track_caller]
+fn number(text: Option<&str>, output: &Output) -> f64 {
+    match text.and_then(|text| text.trim().parse::<f64>().ok()) {
+        Some(number) if number.is_finite() && number > 0.0 => number,
+        _ => panic!("no result in {output}"),
+    }
+}
