@@ -26,6 +26,12 @@ const RING_WORDS: usize = SLOTS * SLOT_WORDS + DATA_BYTES / 8;
 /// The size of a link's page.
 pub const WORDS: usize = HEAD_WORDS + 2 * RING_WORDS;
 
+/// With all sizes in the types, the compiler drops the checks of every index after the first.
+#[inline(always)]
+fn part<const N: usize>(words: &[AtomicU64], at: usize) -> &[AtomicU64; N] {
+    words[at..].first_chunk().expect("a place inside the page")
+}
+
 /// One end of a link.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Side {
@@ -53,41 +59,42 @@ pub struct Ring<'a> {
     pub writer_asleep: &'a AtomicU64,
     /// One more than the CPU on which the writer last waited.
     pub writer_cpu: &'a AtomicU64,
-    slots: &'a [AtomicU64],
-    pub data: &'a [AtomicU64],
+    slots: &'a [AtomicU64; SLOTS * SLOT_WORDS],
+    pub data: &'a [AtomicU64; DATA_BYTES / 8],
 }
 
 impl<'a> Ring<'a> {
-    #[inline]
+    #[inline(always)]
     pub fn new(page: &'a [AtomicU64], writer: Side) -> Self {
+        let page = part::<WORDS>(page, 0);
         let control = &page[APART + writer as usize * 4 * APART..];
-        let ring = &page[HEAD_WORDS + writer as usize * RING_WORDS..][..RING_WORDS];
-        let (slots, data) = ring.split_at(SLOTS * SLOT_WORDS);
-        let [consumed, reader_asleep, writer_asleep, writer_cpu] =
-            [0, 1, 2, 3].map(|line| &control[line * APART]);
+        let start = HEAD_WORDS + writer as usize * RING_WORDS;
+        let (slots, data) = (part(page, start), part(page, start + SLOTS * SLOT_WORDS));
+        let (consumed, reader_asleep) = (&control[0], &control[APART]);
+        let (writer_asleep, writer_cpu) = (&control[2 * APART], &control[3 * APART]);
         Self { consumed, reader_asleep, writer_asleep, writer_cpu, slots, data }
     }
 
     /// The slot that the writer fills after `count` others.
-    #[inline]
-    pub fn slot(&self, count: u32) -> &'a [AtomicU64] {
-        &self.slots[count as usize % SLOTS * SLOT_WORDS..][..SLOT_WORDS]
+    #[inline(always)]
+    pub fn slot(&self, count: u32) -> &'a [AtomicU64; SLOT_WORDS] {
+        part(self.slots, count as usize % SLOTS * SLOT_WORDS)
     }
 }
 
 /// A view of what one side says about direct access to memory. Both sides are of one user.
 #[derive(Clone, Copy)]
-pub struct Desk<'a>(&'a [AtomicU64]);
+pub struct Desk<'a>(&'a [AtomicU64; DESK_WORDS]);
 
 impl<'a> Desk<'a> {
     #[inline]
     pub fn new(page: &'a [AtomicU64], side: Side) -> Self {
-        Self(&page[DESKS + side as usize * DESK_WORDS..][..DESK_WORDS])
+        Self(part(part::<WORDS>(page, 0), DESKS + side as usize * DESK_WORDS))
     }
 
     #[inline]
     fn words<const N: usize>(self, at: usize) -> &'a [AtomicU64; N] {
-        self.0[at..].first_chunk().expect("a place inside the desk")
+        part(self.0, at)
     }
 
     /// Zero unless this side lets the other reach its memory.

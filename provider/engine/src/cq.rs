@@ -148,7 +148,7 @@ impl Cq {
     }
 
     /// Returns false if the queue has overrun, now or before.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn push(&self, mut completion: Completion, solicited: bool) -> bool {
         let mut state = lock(&self.state);
         if state.overrun || state.entries.len() == state.capacity {

@@ -19,16 +19,31 @@ const NO_SUCH_QP: Error = Error::Invalid("no such QP");
 
 /// The queue pairs that have something to send. Idle ones cost no time.
 #[derive(Default)]
-struct Line(VecDeque<Qpn>);
+struct Line {
+    ready: VecDeque<Qpn>,
+    /// Those that found no room at the back end.
+    blocked: VecDeque<Qpn>,
+}
 
 impl Line {
-    #[inline]
+    #[inline(always)]
     fn join(&mut self, qp: &mut Qp) {
         if !qp.queued && qp.wants_turn() {
             qp.queued = true;
-            self.0.push_back(qp.number());
+            self.ready.push_back(qp.number());
         }
     }
+}
+
+/// What the caller of [`Engine::transmit_for`] does next.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Caller {
+    /// It may sleep until it is woken.
+    Leaving,
+    /// It calls again soon.
+    Polling,
+    /// It calls again soon, and perhaps with the answer to a message, which can carry the ACK.
+    Answering,
 }
 
 /// After any call that takes `&mut self`, call [`Self::transmit`] and look at [`Self::deadline`].
@@ -47,6 +62,8 @@ impl Engine {
             checker: Checker::new(keys),
             timers: Timers::new(clock),
             retractions: Vec::new(),
+            delayed: Vec::new(),
+            may_delay: false,
         };
         let (qps, groups, line, ports) = Default::default();
         Self { qps, groups, line, common, ports }
@@ -72,7 +89,8 @@ impl Engine {
         let mut qp = self.qps.remove(&number).ok_or(NO_SUCH_QP)?;
         qp.reset(&mut self.common);
         if qp.queued {
-            self.line.0.retain(|queued| *queued != number);
+            self.line.ready.retain(|queued| *queued != number);
+            self.line.blocked.retain(|queued| *queued != number);
         }
         Ok(())
     }
@@ -85,7 +103,7 @@ impl Engine {
         self.qps.values().map(Box::as_ref)
     }
 
-    #[inline]
+    #[inline(always)]
     fn with_qp(
         &mut self,
         number: Qpn,
@@ -102,7 +120,7 @@ impl Engine {
         self.with_qp(number, |qp, common| qp.modify(change, common))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn post_send(&mut self, number: Qpn, request: SendRequest) -> Result<(), Error> {
         self.with_qp(number, |qp, _| qp.post_send(request))
     }
@@ -183,33 +201,54 @@ impl Engine {
 
     /// Sends, a burst from each queue pair in turn, until all are done or out of room.
     /// Says whether anything was under way.
-    #[inline]
     pub fn transmit(&mut self, backend: &mut impl Backend) -> bool {
+        self.transmit_for(Caller::Leaving, backend)
+    }
+
+    /// As [`Self::transmit`], but it may leave work for a caller that is coming back.
+    #[inline]
+    pub fn transmit_for(&mut self, caller: Caller, backend: &mut impl Backend) -> bool {
+        let (common, line) = (&self.common, &self.line);
+        let is_idle = line.ready.is_empty()
+            && line.blocked.is_empty()
+            && common.delayed.is_empty()
+            && common.retractions.is_empty();
+        !is_idle && self.give_turns(caller, backend)
+    }
+
+    #[inline(never)]
+    fn give_turns(&mut self, caller: Caller, backend: &mut impl Backend) -> bool {
         self.retract(backend);
-        if self.line.0.is_empty() {
-            return false;
+        while let Some(number) = self.common.delayed.pop() {
+            self.qps.get_mut(&number).into_iter().for_each(|qp| self.line.join(qp));
         }
-        let mut blocked = 0;
-        while blocked < self.line.0.len()
-            && let Some(number) = self.line.0.pop_front()
-        {
+        self.common.may_delay = caller == Caller::Answering;
+        let mut retries = self.line.blocked.len();
+        let any = retries + self.line.ready.len() > 0;
+        loop {
+            let is_retry = retries > 0;
+            let line = if is_retry { &mut self.line.blocked } else { &mut self.line.ready };
+            let Some(number) = line.pop_front() else { break };
+            retries -= usize::from(is_retry);
             let Some(qp) = self.qps.get_mut(&number) else { continue };
             match qp.turn(backend, &mut self.common) {
-                Turn::Idle => {
-                    qp.queued = false;
-                    continue;
+                Turn::Idle => qp.queued = false,
+                Turn::Again => self.line.ready.push_back(number),
+                Turn::Blocked => {
+                    self.line.blocked.push_back(number);
+                    // The others most likely wait for the same room.
+                    if caller != Caller::Leaving {
+                        retries = 0;
+                    }
                 }
-                Turn::Blocked => blocked += 1,
-                Turn::Again => blocked = 0,
             }
-            self.line.0.push_back(number);
         }
         backend.flush();
         self.retract(backend);
-        true
+        any
     }
 
-    #[inline]
+    #[inline(always)]
     fn retract(&mut self, backend: &mut impl Backend) {
         while let Some(number) = self.common.retractions.pop() {
             backend.retract(Scope::Qp(number));
@@ -219,7 +258,7 @@ impl Engine {
 
     /// Whether a queue pair waits for room at the back end.
     pub fn is_blocked(&self) -> bool {
-        !self.line.0.is_empty()
+        !self.line.blocked.is_empty()
     }
 
     /// When [`Self::expire`] is next due.

@@ -19,7 +19,7 @@ mod timers;
 mod work;
 
 pub use cq::{Completion, CompletionOpcode, Cq, Notify, Status};
-pub use engine::Engine;
+pub use engine::{Caller, Engine};
 pub use error::Error;
 pub use event::{Event, Listener};
 pub use rq::Srq;

@@ -20,7 +20,7 @@ impl RecvQueue {
         Ok(Self { requests: VecDeque::new(), max_wr, max_sge })
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, request: RecvRequest) -> Result<(), Error> {
         Error::check(
             request.sges.len() <= self.max_sge as usize,

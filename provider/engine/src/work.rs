@@ -43,6 +43,7 @@ impl Data {
     #[inline]
     pub(crate) fn len(&self) -> u64 {
         match self {
+            Self::Sges(sges) if sges.len() == 1 => sges[0].len.into(),
             Self::Sges(sges) => sges.iter().map(|sge| u64::from(sge.len)).sum(),
             Self::Inline(bytes) => bytes.len() as u64,
         }

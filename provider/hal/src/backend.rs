@@ -113,3 +113,12 @@ pub struct Arrival<'a> {
     /// The sending queue pair, if the medium knows it.
     pub source: Option<Qpn>,
 }
+
+/// The earlier of two deadlines.
+#[inline(always)]
+pub fn earlier(one: Option<Duration>, other: Option<Duration>) -> Option<Duration> {
+    match (one, other) {
+        (Some(one), Some(other)) => Some(one.min(other)),
+        _ => one.or(other),
+    }
+}

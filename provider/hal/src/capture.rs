@@ -77,7 +77,7 @@ impl<B: Backend> Backend for Capture<B> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn flush(&mut self) {
         self.inner.flush();
     }
@@ -116,7 +116,7 @@ impl<B: Backend> Backend for Capture<B> {
         self.inner.prod()
     }
 
-    #[inline]
+    #[inline(always)]
     fn deadline(&self) -> Option<Duration> {
         self.inner.deadline()
     }

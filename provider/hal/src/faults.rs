@@ -9,7 +9,7 @@ use uhca_control::faults::PacketFaults;
 use uhca_wire::{Header, Qpn};
 
 use crate::direct::{Direct, Scope};
-use crate::{Arrival, Backend, Memory, Port, Profile, Refusal, Route, memory};
+use crate::{Arrival, Backend, Memory, Port, Profile, Refusal, Route, earlier, memory};
 
 /// No burst is taken once so many packets are held: for one flow, and for all. The first bound
 /// keeps a peer that takes nothing from using up the room of the others.
@@ -264,7 +264,7 @@ impl<B: Backend> Backend for Faults<B> {
         self.inner.transmit(route, header, payload)
     }
 
-    #[inline]
+    #[inline(always)]
     fn flush(&mut self) {
         if self.is_at_work() {
             self.release(None);
@@ -305,9 +305,9 @@ impl<B: Backend> Backend for Faults<B> {
         self.inner.prod()
     }
 
-    #[inline]
+    #[inline(always)]
     fn deadline(&self) -> Option<Duration> {
-        self.deadline.into_iter().chain(self.inner.deadline()).min()
+        earlier(self.deadline, self.inner.deadline())
     }
 }
 

@@ -14,7 +14,7 @@ pub mod shm;
 pub mod sim;
 pub mod switch;
 
-pub use backend::{Arrival, Backend, Profile, Refusal, Route};
+pub use backend::{Arrival, Backend, Profile, Refusal, Route, earlier};
 pub use memory::{Fault, Memory, Pieces};
 pub use poller::Poller;
 pub use port::Port;

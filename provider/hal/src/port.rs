@@ -39,12 +39,12 @@ impl Port {
         DevicePage(&self.device)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn is_active(&self) -> bool {
         self.page().is_active(self.number)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn has_faults(&self) -> bool {
         self.page().has_faults(self.number)
     }
@@ -68,7 +68,7 @@ impl Port {
         Mtu::from_code(self.page().active_mtu(self.number)).unwrap_or(Mtu::MIN)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn count(&self, counter: Counter, amount: u64) {
         CounterPage(&self.counters).row(self.row).add(counter, amount);
     }

@@ -43,6 +43,17 @@ pub fn uncancellable<T>(body: impl FnOnce() -> T) -> T {
     body()
 }
 
+/// Has `exit` call `handler`.
+pub fn at_exit<T: Sync>(handler: extern "C" fn(&'static T), argument: &'static T) {
+    unsafe extern "C" {
+        fn __cxa_atexit(handler: *const (), argument: *const (), library: *const ()) -> c_int;
+    }
+    // SAFETY: the handler takes that argument, and both stay mapped for good.
+    unsafe {
+        __cxa_atexit(handler as *const (), std::ptr::from_ref(argument).cast(), std::ptr::null())
+    };
+}
+
 /// The error number of an I/O error, or EIO if it has none.
 pub fn errno_of(error: &std::io::Error) -> Errno {
     error.raw_os_error().map_or(Errno::EIO, Errno::from_raw)

@@ -42,7 +42,7 @@ struct Attempt {
 }
 
 impl Attempt {
-    #[inline]
+    #[inline(always)]
     fn judge(&self, region: &Region, holder: Holder) -> Result<Memory<'static>, &'static str> {
         match (holder, self.peer_of) {
             (Holder::All, _) | (Holder::Peers, Some(_)) => {}
@@ -65,7 +65,7 @@ impl Checker {
         Self { keys, cache: Box::new([None; CACHED]) }
     }
 
-    #[inline]
+    #[inline(always)]
     fn find(&mut self, key: u32) -> Option<&Cached> {
         let epoch = self.keys.epoch();
         let slot = &mut self.cache[(key >> 8) as usize % CACHED];
@@ -76,15 +76,34 @@ impl Checker {
         slot.as_ref()
     }
 
-    #[inline]
+    #[inline(always)]
     fn check(&mut self, attempt: &Attempt) -> Option<Memory<'static>> {
         let cached = self.find(attempt.key)?;
         attempt.judge(&cached.region, cached.holder).ok()
     }
 
     /// The memory of the list of work request `id`. Empty entries name no memory, and are not checked.
-    #[inline]
+    #[inline(always)]
     pub fn local<'a>(
+        &mut self,
+        (qp, id): (Qpn, u64),
+        domain: Domain,
+        sges: &[Sge],
+        needs: Access,
+    ) -> Result<Pieces<'a>, Denied> {
+        if let &[Sge { address, len: len @ 1.., lkey: key }] = sges
+            && let Some(only) =
+                self.check(&Attempt { domain, key, address, len: len.into(), needs, peer_of: None })
+        {
+            let mut pieces = Pieces::new();
+            pieces.push(only);
+            return Ok(pieces);
+        }
+        self.local_list((qp, id), domain, sges, needs)
+    }
+
+    #[inline(never)]
+    fn local_list<'a>(
         &mut self,
         (qp, id): (Qpn, u64),
         domain: Domain,

@@ -48,6 +48,9 @@ pub(crate) struct Common {
     pub timers: Timers,
     /// Queue pairs whose loans and grants are to be retracted.
     pub retractions: Vec<Qpn>,
+    /// Queue pairs that keep an ACK for the next round of turns, and whether they may now.
+    pub delayed: Vec<Qpn>,
+    pub may_delay: bool,
 }
 
 /// The outcome of one turn at the back end, from least to most.
@@ -218,7 +221,7 @@ impl Qp {
     }
 
     /// Ends each entry point. An overrun is dealt with here, where no queue is half changed.
-    #[inline]
+    #[inline(always)]
     fn settle(&mut self, common: &mut Common) {
         if std::mem::take(&mut self.overran) && self.attributes.state != State::Error {
             self.raise(Event::QpFatal);
@@ -245,7 +248,7 @@ impl Qp {
         self.settle(common);
     }
 
-    #[inline]
+    #[inline(always)]
     fn admit(&self, Arrival { header, path, source, .. }: &Arrival) -> Result<(), Counter> {
         let require = |condition: bool, otherwise| if condition { Ok(()) } else { Err(otherwise) };
         let listening = !matches!(self.attributes.state, State::Reset | State::Init | State::Error);
@@ -276,7 +279,16 @@ impl Qp {
     /// Sends at most one burst for each half.
     #[inline]
     pub(crate) fn turn(&mut self, backend: &mut impl Backend, common: &mut Common) -> Turn {
-        let turn = self.respond(backend, common).max(self.request(backend, common));
+        let mut turn = Turn::Idle;
+        // An ACK that has waited goes behind the answer, as the short last packet of its run.
+        let ack_is_last = std::mem::take(&mut self.responder.is_delayed);
+        if !ack_is_last && self.responder.has_output() {
+            turn = self.respond(backend, common);
+        }
+        turn = turn.max(self.request(backend, common));
+        if ack_is_last {
+            turn = turn.max(self.respond(backend, common));
+        }
         self.settle(common);
         if self.wants_turn() { turn } else { Turn::Idle }
     }
@@ -322,7 +334,7 @@ impl Qp {
 }
 
 /// Hands a burst to the back end. One that has nowhere to go is lost, as on a wire.
-#[inline]
+#[inline(always)]
 fn send(
     route: &mut Route,
     backend: &mut impl Backend,
@@ -348,7 +360,7 @@ fn lend(
     })
 }
 
-#[inline]
+#[inline(always)]
 fn account(
     route: &mut Route,
     len: usize,

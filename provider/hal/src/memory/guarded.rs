@@ -1,5 +1,6 @@
 //! Accesses that the kernel makes for us, and that fail with EFAULT where ours would crash.
 
+use std::cell::Cell;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -55,8 +56,15 @@ fn within_process(to: &[Memory], from: &[Memory]) -> nix::Result<usize> {
 
 /// Slower, but needs only calls that no sandbox forbids.
 fn through_file(to: &[Memory], from: &[Memory]) -> Result<(), Fault> {
-    let file: OwnedFd =
-        memfd_create("uhca-copy", MFdFlags::MFD_CLOEXEC).map_err(|_| Fault::Unmapped)?;
+    thread_local! {
+        /// With the process that made it, since a forked child would share it.
+        static FILE: Cell<Option<(u32, OwnedFd)>> = const { Cell::new(None) };
+    }
+    let pid = std::process::id();
+    let file = match FILE.try_with(Cell::take) {
+        Ok(Some((maker, file))) if maker == pid => file,
+        _ => memfd_create("uhca-copy", MFdFlags::MFD_CLOEXEC).map_err(|_| Fault::Unmapped)?,
+    };
     let len = total(from) as isize;
     let (to, from) = (iovecs(to), iovecs(from));
     // SAFETY: as in `within_process`.
@@ -64,6 +72,7 @@ fn through_file(to: &[Memory], from: &[Memory]) -> Result<(), Fault> {
         libc::pwritev(file.as_raw_fd(), from.as_ptr(), from.len() as i32, 0) == len
             && libc::preadv(file.as_raw_fd(), to.as_ptr(), to.len() as i32, 0) == len
     };
+    let _ = FILE.try_with(|kept| kept.set(Some((pid, file))));
     whole.then_some(()).ok_or(Fault::Unmapped)
 }
 

@@ -187,10 +187,25 @@ impl<'a> Memory<'a> {
     }
 }
 
+/// Starts to fetch the cache line of `word`, which is about to be written.
+#[inline(always)]
+pub fn prefetch_for_writing(word: &AtomicU64) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a hint, which changes no memory and never faults.
+    unsafe {
+        std::arch::asm!("prefetchw [{}]", in(reg) word, options(nostack, readonly, preserves_flags));
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = word;
+}
+
 /// The bytes in all pieces together.
-#[inline]
+#[inline(always)]
 pub fn total(pieces: &[Memory]) -> usize {
-    pieces.iter().map(Memory::len).sum()
+    match pieces {
+        [only] => only.len,
+        _ => pieces.iter().map(Memory::len).sum(),
+    }
 }
 
 /// Up to `len` bytes of `pieces`, from `offset` on.
@@ -217,7 +232,7 @@ pub fn to_vec(pieces: &[Memory]) -> Result<Vec<u8>, Fault> {
 }
 
 /// Copies until either list ends. The pieces of `to` are filled in order.
-#[inline]
+#[inline(always)]
 pub fn copy(to: &[Memory], from: &[Memory]) -> Result<(), Fault> {
     match (to, from) {
         (_, []) => Ok(()),

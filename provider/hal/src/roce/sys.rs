@@ -138,7 +138,7 @@ impl Batching {
         if messages.len() > 1 && !self.refused {
             // SAFETY: the caller's promise.
             match Errno::result(unsafe {
-                libc::syscall(several, fd, first, messages.len(), flags, 0)
+                libc::syscall(several, fd, first, messages.len(), flags, 0usize)
             }) {
                 Err(Errno::ENOSYS) => self.refused = true,
                 count => return count.map(|count| count as usize),

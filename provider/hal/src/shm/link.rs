@@ -142,12 +142,12 @@ impl Link {
         );
     }
 
-    #[inline]
+    #[inline(always)]
     fn outgoing(&self) -> Ring<'_> {
         Ring::new(&self.page, self.side)
     }
 
-    #[inline]
+    #[inline(always)]
     fn incoming(&self) -> Ring<'_> {
         Ring::new(&self.page, self.side.other())
     }
@@ -160,13 +160,24 @@ impl Link {
         payload: &[Memory],
         lent: bool,
     ) -> Result<Cursor, Refusal> {
-        let (ring, mut wake) = (Ring::new(&self.page, self.side), self.armed);
-        loop {
-            match self.writer.write(&ring, route, header, payload, lent) {
-                Err(Refusal::Busy) if std::mem::take(&mut wake) => bell::ask(ring.writer_asleep),
-                result => return result,
-            }
+        let ring = Ring::new(&self.page, self.side);
+        match self.writer.write(&ring, route, header, payload, lent) {
+            Err(Refusal::Busy) if self.armed => self.write_or_ask(route, header, payload, lent),
+            result => result,
         }
+    }
+
+    #[cold]
+    fn write_or_ask(
+        &mut self,
+        route: &Route,
+        header: &Header,
+        payload: &[Memory],
+        lent: bool,
+    ) -> Result<Cursor, Refusal> {
+        let ring = Ring::new(&self.page, self.side);
+        bell::ask(ring.writer_asleep);
+        self.writer.write(&ring, route, header, payload, lent)
     }
 
     /// Wakes the peer for what was written, if it sleeps.
@@ -177,7 +188,7 @@ impl Link {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn is_ready(&self) -> bool {
         self.reader.is_ready(&self.incoming())
     }
@@ -187,11 +198,11 @@ impl Link {
         if let Standing::Untried(own) = self.standing {
             self.try_reach(own);
         }
-        let (ring, reach) =
-            (Ring::new(&self.page, self.side.other()), reach(&self.page, self.side, self.standing));
+        let ring = Ring::new(&self.page, self.side.other());
+        let reach = || reach(&self.page, self.side, self.standing);
         let (mut slots, mut bytes) = (0, 0);
         while slots < BATCH.0 && bytes < BATCH.1 && self.reader.is_ready(&ring) {
-            bytes += self.reader.read(&ring, reach.as_ref(), &mut deliver)?;
+            bytes += self.reader.read(&ring, reach, &mut deliver)?;
             slots += 1;
         }
         if bell::is_due(ring.writer_asleep) {

@@ -8,7 +8,7 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use uhca_control::link::{DATA_BYTES, MAX_BURST, Ring, SLOT_WORDS, SLOTS};
+use uhca_control::link::{DATA_BYTES, MAX_BURST, Ring, SLOTS};
 use uhca_wire::{Header, MAX_HEADER, Mtu, Path, Qpn};
 
 use super::reach::{Loan, Reach};
@@ -17,6 +17,8 @@ use crate::memory::{self, Lender, Memory};
 use crate::{Arrival, Refusal, Route};
 
 const BODY: usize = 2;
+/// The room that the headers of a send or an ACK take, and that any headers take at least.
+const SHORT_HEADER: usize = 16;
 /// Where a slot whose payload is lent has its address, and the permit to fetch it.
 const ADDRESS: usize = BODY + MAX_HEADER / 8;
 const PERMIT: usize = ADDRESS + 1;
@@ -40,7 +42,7 @@ impl Cursor {
     }
 
     /// Where the payload of the burst at this cursor lies, and the cursor after that burst.
-    #[inline]
+    #[inline(always)]
     fn place<'a>(self, ring: &Ring<'a>, header_len: usize, len: usize) -> (Memory<'a>, Self) {
         let slots = self.slots.wrapping_add(1);
         let rest_of_slot = Memory::shared(&ring.slot(self.slots)[BODY + header_len.div_ceil(8)..]);
@@ -71,14 +73,14 @@ impl Cursor {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn store_bytes(words: &[AtomicU64], bytes: &[u8]) {
     for (word, chunk) in words.iter().zip(bytes.as_chunks().0) {
         word.store(u64::from_ne_bytes(*chunk), Ordering::Relaxed);
     }
 }
 
-#[inline]
+#[inline(always)]
 fn load_bytes(words: &[AtomicU64], bytes: &mut [u8]) {
     for (word, chunk) in words.iter().zip(bytes.as_chunks_mut().0) {
         *chunk = word.load(Ordering::Relaxed).to_ne_bytes();
@@ -96,7 +98,7 @@ pub struct Writer {
 
 impl Writer {
     /// Returns the cursor at the burst's slot. A payload that is `lent` has one piece.
-    #[inline]
+    #[inline(always)]
     pub fn write(
         &mut self,
         ring: &Ring,
@@ -120,16 +122,23 @@ impl Writer {
         } else {
             memory::copy(&[place], payload)?;
         }
-        store_bytes(&slot[BODY..BODY + header_len.div_ceil(8)], &bytes);
+        if header_len <= SHORT_HEADER {
+            store_bytes(&slot[BODY..], &bytes[..SHORT_HEADER]);
+        } else {
+            store_bytes(&slot[BODY..BODY + header_len.div_ceil(8)], &bytes);
+        }
         slot[1].store(u64::from(route.source.get()) << 32 | len as u64, Ordering::Relaxed);
         self.publish(
             slot,
             u64::from(lent) << 16 | u64::from(route.mtu.code()) << 8 | header_len as u64,
             after,
         );
+        // The fence that follows waits for this slot's cache line, so a later one is asked for now.
+        memory::prefetch_for_writing(&ring.slot(after.slots.wrapping_add(2))[0]);
         Ok(at)
     }
 
+    #[cold]
     fn write_path(&mut self, ring: &Ring, path: &Path) -> Result<(), Refusal> {
         let (_, after) = self.written.place(ring, 0, 0);
         self.reserve(ring, after)?;
@@ -143,7 +152,7 @@ impl Writer {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn reserve(&mut self, ring: &Ring, after: Cursor) -> Result<(), Refusal> {
         if !after.fits_after(self.consumed) {
             self.consumed = Cursor::consumed(ring);
@@ -154,7 +163,7 @@ impl Writer {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn publish(&mut self, slot: &[AtomicU64], fields: u64, after: Cursor) {
         slot[0].store(fields << 32 | u64::from(self.written.sequence()), Ordering::Release);
         self.written = after;
@@ -172,20 +181,20 @@ pub struct Reader {
 }
 
 impl Reader {
-    #[inline]
+    #[inline(always)]
     pub fn is_ready(&self, ring: &Ring) -> bool {
         ring.slot(self.read.slots)[0].load(Ordering::Acquire) as u32 == self.read.sequence()
     }
 
     /// Takes the next slot, which [`Self::is_ready`] has seen, and returns its payload's length.
     #[inline]
-    pub fn read(
+    pub fn read<'a>(
         &mut self,
-        ring: &Ring,
-        reach: Option<&Reach>,
+        ring: &Ring<'a>,
+        reach: impl FnOnce() -> Option<Reach<'a>>,
         deliver: impl FnOnce(&Arrival),
     ) -> Result<usize, Corrupt> {
-        let slot = &ring.slot(self.read.slots)[..SLOT_WORDS];
+        let slot = ring.slot(self.read.slots);
         let [.., header_len, mtu, lent, _] = slot[0].load(Ordering::Relaxed).to_le_bytes();
         let (header_len, second) = (usize::from(header_len), slot[1].load(Ordering::Relaxed));
         if header_len == 0 {
@@ -202,12 +211,12 @@ impl Reader {
             return Err(Corrupt);
         }
         let mut bytes = [0; MAX_HEADER];
-        load_bytes(&slot[BODY..BODY + header_len.div_ceil(8)], &mut bytes);
+        load_bytes(&slot[BODY..], &mut bytes);
         let parsed = Header::parse(&bytes[..header_len]).map_err(|_| Corrupt)?;
         let (mut place, after) = self.read.place(ring, header_len, if lent == 0 { len } else { 0 });
         let (loan, lender): (Loan, &dyn Lender);
         if lent != 0 {
-            loan = Loan { reach: *reach.ok_or(Corrupt)?, permit: &slot[PERMIT] };
+            loan = Loan { reach: reach().ok_or(Corrupt)?, permit: &slot[PERMIT] };
             lender = &loan;
             place = Memory::lent(&lender, slot[ADDRESS].load(Ordering::Relaxed) as usize, len);
         }
@@ -279,7 +288,7 @@ mod tests {
                     assert_eq!((*arrival.path, *arrival.header), (path, header));
                     assert!(memory::to_vec(arrival.payload).unwrap() == payload);
                 };
-                reader.read(&ring, None, check).unwrap();
+                reader.read(&ring, || None, check).unwrap();
             }
             expected.push_back((route.path, header, payload));
         }
@@ -297,11 +306,15 @@ mod tests {
             for (word, mask) in slot.iter().zip(masks) {
                 word.store(random.u64(..) & mask, Ordering::Relaxed);
             }
-            let _ = reader.read(&ring, None, |arrival| {
-                let place = arrival.payload[0];
-                assert!(whole.get(place.address() - whole.address(), place.len()).is_some());
-                delivered += 1;
-            });
+            let _ = reader.read(
+                &ring,
+                || None,
+                |arrival| {
+                    let place = arrival.payload[0];
+                    assert!(whole.get(place.address() - whole.address(), place.len()).is_some());
+                    delivered += 1;
+                },
+            );
         }
         assert!(delivered > 1000);
     }

@@ -11,13 +11,13 @@ use uhca_control::counters::CounterPage;
 use uhca_control::device::DeviceId;
 use uhca_control::directory::EndpointId;
 use uhca_control::message::{Reply, Request};
-use uhca_engine::Engine;
+use uhca_engine::{Caller, Engine};
 use uhca_hal::capture::Capture;
 use uhca_hal::faults::Faults;
 use uhca_hal::roce::{Roce, Settings};
 use uhca_hal::shm::Shm;
 use uhca_hal::switch::Switch;
-use uhca_hal::{Backend, Poller, Port};
+use uhca_hal::{Backend, Poller, Port, earlier};
 use uhca_ipc::client::Error;
 use uhca_ipc::location::{DIRECT_VAR, OFFLOAD_VAR, capture_file};
 use uhca_ipc::shared::{Page, Rights};
@@ -206,18 +206,22 @@ impl Endpoint {
     }
 
     /// Sends what can be sent, and makes sure that the progress thread wakes for the next deadline.
-    #[inline]
-    pub(super) fn transmit(&mut self) {
-        self.engine.transmit(&mut self.backend);
-        if let Some(deadline) =
-            self.engine.deadline().into_iter().chain(self.backend.deadline()).min()
+    #[inline(always)]
+    pub(super) fn transmit(&mut self, caller: Caller) {
+        self.engine.transmit_for(caller, &mut self.backend);
+        if let Some(deadline) = earlier(self.engine.deadline(), self.backend.deadline())
             && self.timer_due.is_none_or(|due| deadline < due)
         {
-            let expiration = Expiration::OneShot(deadline.into());
-            // It fails only for a time out of range, which the engine does not produce.
-            let _ = self.timer.set(expiration, TimerSetTimeFlags::TFD_TIMER_ABSTIME);
-            self.timer_due = Some(deadline);
+            self.set_timer(deadline);
         }
+    }
+
+    #[cold]
+    fn set_timer(&mut self, deadline: Duration) {
+        let expiration = Expiration::OneShot(deadline.into());
+        // It fails only for a time out of range, which the engine does not produce.
+        let _ = self.timer.set(expiration, TimerSetTimeFlags::TFD_TIMER_ABSTIME);
+        self.timer_due = Some(deadline);
     }
 
     /// A file descriptor of this endpoint is readable.

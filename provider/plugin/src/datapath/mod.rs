@@ -31,6 +31,7 @@ use uhca_ipc::shared::{Page, Rights};
 
 pub use self::endpoint::Endpoint;
 pub use self::shard::Shard;
+use crate::boundary;
 use crate::fork::{Global, lock};
 use crate::session::{self, Session};
 
@@ -92,7 +93,7 @@ impl Adapter {
         if prefers_wire {
             session.call(&Request::ForceWire, &[])?;
         }
-        let adapter = Box::leak(Box::new(Self {
+        let adapter = &*Box::leak(Box::new(Self {
             session: session.clone(),
             directory: Arc::new(Page::open(directory.as_fd(), Directory::WORDS, Rights::Read)?),
             epoll,
@@ -104,7 +105,14 @@ impl Adapter {
             turn: AtomicUsize::new(0),
         }));
         thread.send(adapter).map_err(|_| Errno::EIO)?;
+        boundary::at_exit(Self::leave, adapter);
         Ok(adapter)
+    }
+
+    extern "C" fn leave(&'static self) {
+        if !self.is_inherited() {
+            boundary::uncancellable(|| self.shards().for_each(Shard::settle_debts));
+        }
     }
 
     /// The shard for a queue pair whose completion queues are fed by the shards in `preferred`.

@@ -11,6 +11,7 @@ use std::time::Duration;
 
 use nix::errno::Errno;
 use uhca_control::directory::EndpointId;
+use uhca_engine::{Caller, Engine};
 use uhca_hal::Backend;
 
 use super::Endpoint;
@@ -78,7 +79,7 @@ impl Shard {
         self.is_armed.load(Relaxed)
     }
 
-    #[inline]
+    #[inline(always)]
     fn try_enter(&self) -> Option<MutexGuard<'_, Endpoint>> {
         if self.is_wanted.load(Relaxed) {
             return None;
@@ -90,7 +91,7 @@ impl Shard {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn enter(&self) -> MutexGuard<'_, Endpoint> {
         self.try_enter().unwrap_or_else(|| self.wait_to_enter())
     }
@@ -104,17 +105,42 @@ impl Shard {
         endpoint
     }
 
-    /// Runs `action`, and sends whatever it made ready. Fails in a forked child, which must leave
-    /// its parent's rings alone.
-    #[inline]
+    /// Fails in a forked child, which must leave its parent's rings alone.
+    #[inline(always)]
+    pub fn endpoint(&self) -> Result<MutexGuard<'_, Endpoint>, Errno> {
+        if self.origin.is_inherited() { Err(Errno::EIO) } else { Ok(self.enter()) }
+    }
+
+    /// Runs `action`, and sends whatever it made ready.
     pub fn with<T>(&self, action: impl FnOnce(&mut Endpoint) -> T) -> Result<T, Errno> {
-        if self.origin.is_inherited() {
-            return Err(Errno::EIO);
-        }
-        let mut endpoint = self.enter();
+        let mut endpoint = self.endpoint()?;
+        // The action may end a queue pair that still owes an ACK.
+        endpoint.transmit(Caller::Leaving);
         let result = action(&mut endpoint);
-        endpoint.transmit();
+        endpoint.transmit(Caller::Leaving);
         Ok(result)
+    }
+
+    /// As [`Self::with`], for an action that only posts requests.
+    #[inline(always)]
+    pub fn post<T>(&self, action: impl FnOnce(&mut Engine) -> T) -> Result<T, Errno> {
+        let mut endpoint = self.endpoint()?;
+        let result = action(&mut endpoint.engine);
+        endpoint.transmit(self.unless_armed(Caller::Polling));
+        Ok(result)
+    }
+
+    /// Work can be left only while the progress thread glances at the shard.
+    #[inline(always)]
+    fn unless_armed(&self, caller: Caller) -> Caller {
+        if self.is_armed() { Caller::Leaving } else { caller }
+    }
+
+    /// Sends the ACKs that are owed. It does not wait: the caller may be a signal's handler.
+    pub(super) fn settle_debts(&self) {
+        if let Some(mut endpoint) = self.try_enter() {
+            endpoint.transmit(Caller::Leaving);
+        }
     }
 
     /// One round of work for a thread that polls a completion queue.
@@ -123,7 +149,7 @@ impl Shard {
         self.polls.store(self.polls.load(Relaxed).wrapping_add(1), Relaxed);
         let mut endpoint = self.enter();
         let in_vain = if endpoint.receive().any { 0 } else { self.polls_in_vain.load(Relaxed) + 1 };
-        endpoint.transmit();
+        endpoint.transmit(self.unless_armed(Caller::Answering));
         self.polls_in_vain.store(in_vain % POLLS_BEFORE_YIELD, Relaxed);
         // Yielding to any other process would give away a whole time slice for nothing.
         if in_vain == POLLS_BEFORE_YIELD && endpoint.backend.prod() {
@@ -140,7 +166,7 @@ impl Shard {
         // What came before the arming wakes nobody. So many rounds take all that a ring can hold.
         for _ in 0..ROUNDS {
             let any = endpoint.receive().any;
-            endpoint.transmit();
+            endpoint.transmit(Caller::Leaving);
             if !any {
                 break;
             }
@@ -168,7 +194,7 @@ impl Shard {
         loop {
             let activity = endpoint.receive();
             if activity.any || self.is_wanted.load(Relaxed) || super::now() > end {
-                endpoint.transmit();
+                endpoint.transmit(Caller::Leaving);
                 return activity;
             }
         }
@@ -183,7 +209,7 @@ impl Shard {
         for _ in 0..ROUNDS {
             let mut endpoint = self.enter();
             let mut activity = endpoint.receive();
-            endpoint.transmit();
+            endpoint.transmit(Caller::Leaving);
             if !activity.any && !armed && endpoint.backend.expects_work() {
                 activity = self.linger(&mut endpoint);
             }

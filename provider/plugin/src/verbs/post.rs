@@ -9,7 +9,7 @@ use uhca_engine::{Action, Data, Error, RecvRequest, Remote, SendRequest, Sge, Sg
 use uhca_verbs::*;
 use uhca_wire::{AtomicOp, Extra, Service};
 
-use super::object::array;
+use super::object::{array, refuse};
 use super::qp::Qp;
 use super::{ah, mw};
 use crate::boundary;
@@ -23,7 +23,7 @@ unsafe fn entries<'a>(list: *const ibv_sge, count: c_int) -> Result<&'a [ibv_sge
     Ok(unsafe { array(list, count as usize) })
 }
 
-#[inline]
+#[inline(always)]
 pub fn sge_list(entries: &[ibv_sge]) -> SgeList {
     let sge = |entry: &ibv_sge| Sge { address: entry.addr, len: entry.length, lkey: entry.lkey };
     match entries {
@@ -50,7 +50,7 @@ pub unsafe fn inline_data(buffers: impl Iterator<Item = (usize, usize)>) -> Resu
     Ok(Data::Inline(bytes))
 }
 
-#[inline]
+#[inline(always)]
 pub fn send_request(
     id: u64,
     flags: c_uint,
@@ -66,7 +66,7 @@ pub fn send_request(
 
 /// # Safety
 /// `wr` must be a request whose fields for its opcode are set. Programs may leave the others out.
-#[inline]
+#[inline(always)]
 unsafe fn action(wr: *const ibv_send_wr, service: Service) -> Result<Action, Error> {
     // SAFETY: the caller's promise.
     unsafe {
@@ -115,7 +115,7 @@ unsafe fn action(wr: *const ibv_send_wr, service: Service) -> Result<Action, Err
 
 /// # Safety
 /// As for [`action`].
-#[inline]
+#[inline(always)]
 unsafe fn read_send(wr: *const ibv_send_wr, service: Service) -> Result<SendRequest, Error> {
     // SAFETY: the caller's promise. Inline entries are the program's own buffers.
     unsafe {
@@ -135,7 +135,7 @@ unsafe fn read_send(wr: *const ibv_send_wr, service: Service) -> Result<SendRequ
 ///
 /// # Safety
 /// `bad` must be null or writable.
-#[inline]
+#[inline(always)]
 pub unsafe fn along<T>(
     first: *mut T,
     bad: *mut *mut T,
@@ -154,7 +154,7 @@ pub unsafe fn along<T>(
 ///
 /// # Safety
 /// `cursor` must point into a valid list.
-#[inline]
+#[inline(always)]
 pub unsafe fn each_receive(
     cursor: &mut *mut ibv_recv_wr,
     mut post: impl FnMut(RecvRequest) -> Result<(), Error>,
@@ -198,9 +198,9 @@ pub unsafe extern "C" fn post_recv(
     unsafe {
         let qp = Qp::of(raw);
         along(first, bad, |cursor| {
-            qp.with_engine(|engine| {
-                each_receive(cursor, |request| engine.post_recv(qp.number, request))
-            })
+            // A receive request gives the engine nothing to send.
+            let engine = &mut qp.shard.endpoint()?.engine;
+            each_receive(cursor, |request| engine.post_recv(qp.number, request)).map_err(refuse)
         })
     }
 }

@@ -48,12 +48,12 @@ impl Qp {
         unsafe { Self::from_raw(raw.cast()) }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn with_engine<T>(
         &self,
         action: impl FnOnce(&mut Engine) -> Result<T, Error>,
     ) -> Result<T, Errno> {
-        self.shard.with(|endpoint| action(&mut endpoint.engine))?.map_err(refuse)
+        self.shard.post(action)?.map_err(refuse)
     }
 }
 

@@ -80,7 +80,7 @@ impl Qp {
     }
 
     /// Whether the send queue takes `request` once `ahead` others have been added to it.
-    #[inline]
+    #[inline(always)]
     pub fn check_send(&self, request: &SendRequest, ahead: usize) -> Result<(), Error> {
         let (action, capacity) = (&request.action, &self.setup.capacity);
         let ready = !matches!(self.attributes.state, State::Reset | State::Init | State::Rtr);
@@ -115,7 +115,7 @@ impl Qp {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn post_send(&mut self, request: SendRequest) -> Result<(), Error> {
         self.check_send(&request, 0)?;
         let len = request.data.len();
@@ -124,6 +124,7 @@ impl Qp {
             Action::Datagram { .. } => (len, len <= self.route.port.active_mtu().bytes() as u64),
             _ => (len, len <= limits::MAX_MESSAGE.into()),
         };
+        self.responder.is_answered = true;
         let failure = (!fits).then_some(Status::LocalLength);
         self.requester.queue.push_back(Wqe { request, len: len as u32, start: 0, end: 0, failure });
         if matches!(self.attributes.state, State::Sqe | State::Error) {
@@ -133,7 +134,7 @@ impl Qp {
     }
 
     /// Takes the oldest request off the queue, with a completion if one is due.
-    #[inline]
+    #[inline(always)]
     fn complete_send(&mut self, status: Status) {
         let Some(Wqe { request, len, .. }) = self.requester.queue.front() else { return };
         if status != Status::Success || request.signalled || self.setup.signal_all {

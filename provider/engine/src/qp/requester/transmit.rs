@@ -120,7 +120,7 @@ impl Qp {
     }
 
     /// The header of the burst of `wqe` that takes `packets` numbers and `len` bytes from `offset`.
-    #[inline]
+    #[inline(always)]
     fn burst_header(&self, wqe: &Wqe, packets: u64, offset: usize, len: usize) -> Header {
         let next = self.requester.next;
         let position = Position { first: next == wqe.start, last: next + packets == wqe.end };
@@ -160,7 +160,7 @@ impl Qp {
 
     /// The local memory of a request. It is checked anew for each burst, since a region may have
     /// been deregistered in between.
-    #[inline]
+    #[inline(always)]
     pub(super) fn memory_of<'a>(
         &self,
         wqe: &'a Wqe,

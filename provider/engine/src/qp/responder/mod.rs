@@ -58,6 +58,9 @@ pub(super) struct Responder {
     atomics: VecDeque<(Psn, u64)>,
     /// A key that the peer has just used, and is likely to use again.
     to_grant: Option<u32>,
+    /// The program has posted a send since an ACK last waited for one.
+    pub is_answered: bool,
+    pub is_delayed: bool,
 }
 
 impl Qp {
@@ -88,7 +91,7 @@ impl Qp {
 
     /// Deals with a burst that is early or old. For one that brings the expected packet, returns
     /// how many packets it has before that.
-    #[inline]
+    #[inline(always)]
     fn place_in_sequence(&mut self, header: &Header, len: usize) -> Option<u32> {
         let distance = header.psn.since(self.responder.expected);
         if self.setup.service == Service::Uc {

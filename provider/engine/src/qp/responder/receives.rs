@@ -9,7 +9,7 @@ use crate::qp::{Common, Qp, State};
 use crate::{Completion, CompletionOpcode, Error, RecvRequest, Status};
 
 impl Qp {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn post_recv(&mut self, request: RecvRequest) -> Result<(), Error> {
         Error::check(self.setup.srq.is_none(), "the QP takes its receive requests from an SRQ")?;
         Error::check(self.attributes.state != State::Reset, "the QP is in the reset state")?;
@@ -21,7 +21,7 @@ impl Qp {
     }
 
     /// Makes sure that a request is held for the current message, if there is one to be had.
-    #[inline]
+    #[inline(always)]
     pub(in crate::qp) fn hold_receive(&mut self) -> bool {
         if self.responder.held.is_none() {
             self.responder.held = match &self.setup.srq {
@@ -68,7 +68,7 @@ impl Qp {
     }
 
     /// Completes the held request.
-    #[inline]
+    #[inline(always)]
     pub(in crate::qp) fn complete_receive(&mut self, completion: Completion, solicited: bool) {
         let Some(request) = self.responder.held.take() else { return };
         match completion.status {

@@ -133,6 +133,16 @@ impl Qp {
             });
         }
         let Some((psn, syndrome)) = self.responder.acknowledgement else { return Turn::Idle };
+        // On a wire an ACK of its own costs a system call, which would hold up the answer.
+        if common.may_delay
+            && syndrome == Syndrome::ACK
+            && std::mem::take(&mut self.responder.is_answered)
+            && backend.profile(&mut self.route).lossy
+        {
+            self.responder.is_delayed = true;
+            common.delayed.push(self.number);
+            return Turn::Idle;
+        }
         let header =
             self.header(Operation::Acknowledge(Aeth { syndrome, msn: self.responder.msn }), psn);
         if send(&mut self.route, backend, &header, &[]).is_err() {
@@ -143,6 +153,7 @@ impl Qp {
     }
 
     /// Lets the peer do with a region, unasked, all that its requests would be allowed to.
+    #[inline(never)]
     fn grant(&mut self, key: u32, backend: &mut impl Backend, common: &mut Common) -> Option<()> {
         let peer = self.attributes.destination;
         let is_live = self.setup.service == Service::Rc && self.attributes.state != State::Error;
@@ -161,6 +172,7 @@ impl Qp {
         Some(())
     }
 
+    #[inline(never)]
     fn send_response(
         &mut self,
         response: Response,
