@@ -281,13 +281,14 @@ impl Qp {
     pub(crate) fn turn(&mut self, backend: &mut impl Backend, common: &mut Common) -> Turn {
         let mut turn = Turn::Idle;
         // An ACK that has waited goes behind the answer, as the short last packet of its run.
-        let ack_is_last = std::mem::take(&mut self.responder.is_delayed);
+        let ack_is_last = self.responder.is_delayed;
         if !ack_is_last && self.responder.has_output() {
             turn = self.respond(backend, common);
         }
         turn = turn.max(self.request(backend, common));
         if ack_is_last {
             turn = turn.max(self.respond(backend, common));
+            self.responder.is_delayed = false;
         }
         self.settle(common);
         if self.wants_turn() { turn } else { Turn::Idle }

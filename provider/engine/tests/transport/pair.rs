@@ -9,8 +9,8 @@ use uhca_control::device::PortState;
 use uhca_engine::keys::{Access, Domain, Keys, Region};
 use uhca_engine::qp::{Attributes, Capacity, Change, Mask, Setup, State};
 use uhca_engine::{
-    Action, Completion, Cq, Data, Engine, Error, Event, Listener, RecvRequest, Remote, SendRequest,
-    Sge, Srq, Status,
+    Action, Caller, Completion, Cq, Data, Engine, Error, Event, Listener, RecvRequest, Remote,
+    SendRequest, Sge, Srq, Status,
 };
 use uhca_hal::sim::{self, Station, Weather, Wire};
 use uhca_hal::{Backend, Memory, Port, memory};
@@ -196,9 +196,13 @@ impl Node {
     }
 
     pub fn step(&mut self) {
+        self.step_as(Caller::Leaving);
+    }
+
+    pub fn step_as(&mut self, caller: Caller) {
         self.station.receive(&mut |arrival| self.engine.receive(arrival));
         self.engine.expire();
-        self.engine.transmit(&mut self.station);
+        self.engine.transmit_for(caller, &mut self.station);
     }
 }
 
@@ -227,6 +231,8 @@ impl Pair {
     pub fn run_for(&mut self, span: Duration) {
         let end = self.wire.now() + span;
         loop {
+            // As a program that polls would, so that every test meets ACKs that wait.
+            self.a.step_as(Caller::Answering);
             self.a.step();
             self.b.step();
             let engines = [&self.a.engine, &self.b.engine];

@@ -5,7 +5,8 @@ use std::time::Duration;
 use uhca_control::counters::Counter;
 use uhca_control::device::PortState;
 use uhca_engine::qp::State;
-use uhca_engine::{Action, Event, Status};
+use uhca_engine::{Action, Caller, Event, Status};
+use uhca_hal::sim::Wire;
 use uhca_wire::{Mtu, Service};
 
 use crate::pair::{Options, Pair, SEND};
@@ -143,4 +144,28 @@ fn a_packet_from_another_address_changes_nothing() {
     pair.settle();
     assert_eq!((pair.a.outcomes(), pair.b.outcomes()), (vec![(1, Status::RetryExceeded)], vec![]));
     assert_eq!(pair.b.counted(Counter::DroppedWrongAddress), pair.a.counted(Counter::TxPackets));
+}
+
+#[test]
+fn an_ack_waits_one_call_for_the_answer_but_only_in_a_conversation() {
+    let mut pair = Pair::of(Service::Rc);
+    // Whether B answers each message, and whether the message's ACK waits for that.
+    for (answers, waits) in [(true, false), (true, true), (false, true), (false, false)] {
+        pair.b.post_recv(0, &[]);
+        pair.a.post_recv(0, &[]);
+        pair.a.post(1, SEND, &[]);
+        pair.a.step();
+        pair.wire.advance(pair.wire.now() + Wire::LATENCY);
+        let before = pair.b.counted(Counter::TxPackets);
+        pair.b.step_as(Caller::Answering);
+        assert_eq!(pair.b.counted(Counter::TxPackets) - before, u64::from(!waits));
+        if answers {
+            pair.b.post(2, SEND, &[]);
+        }
+        pair.b.step_as(Caller::Answering);
+        assert_eq!(pair.b.counted(Counter::TxPackets) - before, 1 + u64::from(answers));
+        pair.settle();
+        assert!(pair.a.outcomes().contains(&(1, Status::Success)));
+    }
+    assert_eq!(pair.a.counted(Counter::Retries), 0);
 }

@@ -9,6 +9,7 @@ mod endpoint;
 mod listening;
 mod numbers;
 mod progress;
+mod scheduling;
 mod shard;
 
 use std::os::fd::AsFd;

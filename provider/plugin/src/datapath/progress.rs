@@ -25,6 +25,7 @@ pub fn spawn(notices: Channel) -> io::Result<SyncSender<&'static Adapter>> {
     let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
     let thread = std::thread::Builder::new().name("uhca-progress".into()).spawn(move || {
         let Ok(adapter) = receiver.recv() else { return };
+        super::scheduling::ask_for_short_slices();
         let mut progress =
             Progress { adapter, notices, unfinished: 0, next_glance: Duration::ZERO };
         while boundary::guard(|| progress.turn()) != Err(nix::errno::Errno::EBADF) {}
