@@ -68,7 +68,6 @@ fn only_with_access_does_a_write_complete_while_its_target_is_stopped() {
 }
 
 #[test]
-#[ignore = "two links that cross each carry one direction, and neither becomes direct"]
 fn peers_that_begin_at_once_get_access_too() {
     let Some(sandbox) = Sandbox::new(&[]) else { return };
     let _cores = all_cores();

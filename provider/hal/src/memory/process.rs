@@ -1,10 +1,15 @@
 //! The memory of another process of the same user.
 
 use std::hash::{BuildHasher, RandomState};
+use std::io::ErrorKind;
 use std::num::NonZeroUsize;
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use nix::errno::Errno;
 use nix::sys::mman::{MapFlags, MmapAdvise, ProtFlags, madvise, mmap_anonymous};
+use nix::sys::signal::kill;
+use nix::unistd::Pid;
 
 use super::guarded::iovecs;
 use super::{Memory, total};
@@ -85,13 +90,19 @@ impl Process {
         moved == 8 + total(local) as isize && (write || u64::from_ne_bytes(seen) == signature(self))
     }
 
-    /// Whether that thread of the process is running or about to, and so may be inside a transfer.
+    /// Whether that thread of the process may be inside a transfer: it is not known to be stopped
+    /// or gone.
     pub fn is_running(self, thread: u64) -> bool {
-        let status =
-            std::fs::read(format!("/proc/{}/task/{thread}/stat", self.pid)).unwrap_or_default();
-        let state =
-            status.iter().rposition(|byte| *byte == b')').and_then(|end| status.get(end + 2));
-        matches!(state, Some(b'R' | b'D'))
+        let tasks = PathBuf::from(format!("/proc/{}/task", self.pid));
+        match std::fs::read(tasks.join(format!("{thread}/stat"))) {
+            Ok(status) => {
+                let name_end = status.iter().rposition(|byte| *byte == b')');
+                let state = name_end.and_then(|end| status.get(end + 2));
+                !matches!(state, Some(b'T' | b't' | b'Z' | b'X'))
+            }
+            Err(error) if error.kind() == ErrorKind::NotFound && tasks.exists() => false,
+            Err(_) => kill(Pid::from_raw(self.pid as libc::pid_t), None) != Err(Errno::ESRCH),
+        }
     }
 }
 

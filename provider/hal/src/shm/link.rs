@@ -16,7 +16,7 @@ use super::bell;
 use super::lending::{self, Lending, Lent};
 use super::reach::Reach;
 use super::ring::{Corrupt, Cursor, Reader, Writer};
-use crate::direct::{Direct, Grant, Scope};
+use crate::direct::{Grant, Scope};
 use crate::memory::Process;
 use crate::{Arrival, Memory, Refusal, Route};
 
@@ -97,7 +97,7 @@ impl Link {
         }
     }
 
-    /// The peer has written, so it has said on its desk what it is going to.
+    /// Call it once the peer has said on its desk what it is going to.
     #[cold]
     fn try_reach(&mut self, own: Process) {
         let [desk, theirs] = desks(&self.page, self.side);
@@ -108,15 +108,21 @@ impl Link {
         self.standing = Standing::Apart;
         if peer.pid != 0 && peer.is_within_reach() {
             self.standing = Standing::Within { own_pid: own.pid, peer };
-            desk.borrows().store(1, Ordering::Relaxed);
+            desk.borrows().store(1, Ordering::Release);
         }
     }
 
     /// Whether each side can reach the other's memory.
     #[inline]
-    pub fn is_direct(&self) -> bool {
+    pub fn is_direct(&mut self) -> bool {
+        if desks(&self.page, self.side)[1].borrows().load(Ordering::Acquire) == 0 {
+            return false;
+        }
+        // Nothing is ever read from the link that this side made, if the peer has made one too.
+        if let Standing::Untried(own) = self.standing {
+            self.try_reach(own);
+        }
         matches!(self.standing, Standing::Within { .. })
-            && desks(&self.page, self.side)[1].borrows().load(Ordering::Relaxed) != 0
     }
 
     /// Helps a peer that is fetching what was lent, and says whether it did.
@@ -273,8 +279,9 @@ fn reach(page: &Page, side: Side, standing: Standing) -> Option<Reach<'_>> {
     Some(Reach { own, theirs, peer, own_pid })
 }
 
-impl Direct for Link {
-    fn lend(
+/// The methods of [`Direct`](crate::direct::Direct), for this link.
+impl Link {
+    pub fn lend(
         &mut self,
         route: &Route,
         header: &Header,
@@ -292,11 +299,11 @@ impl Direct for Link {
         Ok(())
     }
 
-    fn grant(&mut self, route: &Route, peer: Qpn, grant: &Grant) {
+    pub fn grant(&mut self, route: &Route, peer: Qpn, grant: &Grant) {
         self.lending.grant(desks(&self.page, self.side), route, peer, grant);
     }
 
-    fn access(
+    pub fn access(
         &mut self,
         route: &Route,
         peer: Qpn,

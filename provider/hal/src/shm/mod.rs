@@ -18,10 +18,10 @@ use uhca_control::directory::{Block, Directory, EndpointId};
 use uhca_control::link::MAX_BURST;
 use uhca_control::message::Peer;
 use uhca_ipc::shared::Page;
-use uhca_wire::{Gid, Header, Qpn, Service};
+use uhca_wire::{Gid, Header, Qpn, Reth, Service};
 
 use self::link::Link;
-use crate::direct::{Direct, Scope};
+use crate::direct::{Direct, Grant, Scope};
 use crate::{Arrival, Backend, Memory, Poller, Profile, Refusal, Route};
 
 /// What the back end needs of the daemon. It is asked once for each peer or group.
@@ -42,6 +42,10 @@ pub struct Shm {
     /// The link that carries all traffic to a peer. Two endpoints that call each other at once
     /// have two links, and each keeps to the one that it knew first.
     outgoing: FxHashMap<EndpointId, usize>,
+    /// The second of two such links, on which the peer sends and looks for grants.
+    crossed: FxHashMap<EndpointId, usize>,
+    /// The link that [`Backend::direct`] last agreed to.
+    chosen: usize,
     /// Links written to since the last flush.
     touched: Vec<usize>,
     /// Links whose peer has gone. They stay until all that it wrote has been read.
@@ -61,6 +65,8 @@ impl Shm {
             poller,
             links: Slab::new(),
             outgoing: FxHashMap::default(),
+            crossed: FxHashMap::default(),
+            chosen: 0,
             touched: Vec::new(),
             closing: Vec::new(),
             armed: false,
@@ -81,7 +87,9 @@ impl Shm {
         if self.allows_direct {
             link.offer_memory();
         }
-        self.outgoing.entry(link.peer.endpoint).or_insert(index);
+        if *self.outgoing.entry(link.peer.endpoint).or_insert(index) != index {
+            self.crossed.insert(link.peer.endpoint, index);
+        }
         Ok(self.links.insert(link))
     }
 
@@ -164,6 +172,7 @@ impl Shm {
     fn disconnect(&mut self, index: usize) {
         self.poller.unwatch(&self.links[index]);
         self.outgoing.retain(|_, link| *link != index);
+        self.crossed.retain(|_, link| *link != index);
         self.touched.retain(|link| *link != index);
         self.closing.retain(|link| *link != index);
     }
@@ -256,9 +265,8 @@ impl Backend for Shm {
     #[inline]
     fn direct(&mut self, route: &mut Route, peer: Qpn) -> Option<&mut dyn Direct> {
         let index = *self.outgoing.get(&self.endpoint(route, peer, true)?)?;
-        self.touch(index);
-        let link = &mut self.links[index];
-        if link.is_direct() { Some(link) } else { None }
+        self.chosen = index;
+        if self.links[index].is_direct() { Some(self) } else { None }
     }
 
     fn retract(&mut self, scope: Scope) {
@@ -273,5 +281,34 @@ impl Backend for Shm {
         self.links.iter_mut().for_each(|(_, link)| link.prod());
         let Ok(cpu) = nix::sched::sched_getcpu() else { return false };
         self.links.iter().filter(|(_, link)| link.shares_cpu(cpu)).count() > 0
+    }
+}
+
+impl Direct for Shm {
+    fn lend(
+        &mut self,
+        route: &Route,
+        header: &Header,
+        payload: Memory,
+        key: u32,
+    ) -> Result<(), Refusal> {
+        self.touch(self.chosen);
+        self.links[self.chosen].lend(route, header, payload, key)
+    }
+
+    fn grant(&mut self, route: &Route, peer: Qpn, grant: &Grant) {
+        let index = self.crossed.get(&self.links[self.chosen].peer.endpoint);
+        self.links[*index.unwrap_or(&self.chosen)].grant(route, peer, grant);
+    }
+
+    fn access(
+        &mut self,
+        route: &Route,
+        peer: Qpn,
+        reth: &Reth,
+        write: bool,
+        local: &[Memory],
+    ) -> bool {
+        self.links[self.chosen].access(route, peer, reth, write, local)
     }
 }

@@ -59,7 +59,7 @@ impl Reach<'_> {
         for (word, value) in
             self.own.ranges().iter().zip(self.peer.ranges(write, address, memory::total(local)))
         {
-            word.store(value, Relaxed);
+            word.store(value, Release);
         }
         self.own.busy().store(self.thread(), Release);
         fence(SeqCst);

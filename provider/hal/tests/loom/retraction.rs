@@ -42,7 +42,6 @@ fn a_stopped_accessor_need_not_be_waited_for() {
 }
 
 #[test]
-#[ignore = "fails until `Reach::access` stores its ranges with Release"]
 fn a_later_access_ends_the_wait_only_after_the_earlier_one() {
     retract(&[0, 1], false, None);
 }

@@ -75,7 +75,8 @@ impl Shard {
         self.with(|endpoint| endpoint.engine.qps().next().is_none()).unwrap_or(false)
     }
 
-    pub(super) fn is_armed(&self) -> bool {
+    #[inline]
+    pub fn is_armed(&self) -> bool {
         self.is_armed.load(Relaxed)
     }
 
@@ -143,10 +144,15 @@ impl Shard {
         }
     }
 
+    #[inline(always)]
+    pub fn count_poll(&self) {
+        self.polls.store(self.polls.load(Relaxed).wrapping_add(1), Relaxed);
+    }
+
     /// One round of work for a thread that polls a completion queue.
     #[inline]
     pub fn poll(&self) {
-        self.polls.store(self.polls.load(Relaxed).wrapping_add(1), Relaxed);
+        self.count_poll();
         let mut endpoint = self.enter();
         let in_vain = if endpoint.receive().any { 0 } else { self.polls_in_vain.load(Relaxed) + 1 };
         endpoint.transmit(self.unless_armed(Caller::Answering));

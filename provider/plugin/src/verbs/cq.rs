@@ -52,10 +52,12 @@ impl Cq {
         if self.adapter.is_inherited() {
             return Err(Errno::EIO);
         }
+        let shards = self.adapter.shards_in(self.shards.load(Ordering::Relaxed));
         if self.queue.is_empty() {
-            self.adapter
-                .shards_in(self.shards.load(Ordering::Relaxed))
-                .for_each(|shard| shard.poll());
+            shards.for_each(|shard| shard.poll());
+        } else if self.channel.is_none() {
+            // A progress thread that keeps the queue filled would never learn that it is polled.
+            shards.filter(|shard| shard.is_armed()).for_each(|shard| shard.count_poll());
         }
         Ok(self.queue.poll(most, take))
     }
