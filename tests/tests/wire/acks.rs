@@ -5,8 +5,11 @@ use uhca_tests::{Connection, Sandbox};
 #[test]
 fn the_last_message_is_acknowledged_whatever_its_receiver_does_next() {
     let Some(sandbox) = Sandbox::isolated(&[]) else { return };
-    let end = |role| sandbox.run([sandbox.program("last_word")]).arg(role).env("UHCA_WIRE", "1");
-    for next in ["exit", "destroy", "wait"] {
+    for (wire, next) in
+        ["0", "1"].iter().flat_map(|wire| ["exit", "destroy", "wait"].map(|next| (wire, next)))
+    {
+        let end =
+            |role| sandbox.run([sandbox.program("last_word")]).arg(role).env("UHCA_WIRE", wire);
         let mut connection = Connection::open(end("ask"), end(next));
         connection.ends.iter_mut().for_each(|end| end.send_line("go"));
         connection.close();

@@ -280,7 +280,7 @@ impl Qp {
     #[inline]
     pub(crate) fn turn(&mut self, backend: &mut impl Backend, common: &mut Common) -> Turn {
         let mut turn = Turn::Idle;
-        // An ACK that has waited goes behind the answer, as the short last packet of its run.
+        // An ACK that has waited goes behind the answer, where a back end can join the two.
         let ack_is_last = self.responder.is_delayed;
         if !ack_is_last && self.responder.has_output() {
             turn = self.respond(backend, common);

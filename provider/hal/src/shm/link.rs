@@ -48,6 +48,8 @@ pub struct Link {
     prodded: Option<(Cursor, bool)>,
     /// Whether a full ring is to be followed by a wake-up once it has room.
     armed: bool,
+    /// Whether the ring has been found empty since the last read.
+    was_quiet: bool,
     standing: Standing,
     lending: Lending,
 }
@@ -82,6 +84,7 @@ impl Link {
             reader,
             prodded: None,
             armed: false,
+            was_quiet: false,
             standing: Standing::Apart,
             lending: Lending::default(),
         }
@@ -186,17 +189,25 @@ impl Link {
         self.writer.write(&ring, route, header, payload, lent)
     }
 
-    /// Wakes the peer for what was written, if it sleeps.
+    #[inline(always)]
+    pub fn ride(&mut self, route: &Route, header: &Header) -> bool {
+        self.writer.ride(&Ring::new(&self.page, self.side), route, header)
+    }
+
+    /// Shows the peer all that was written, and wakes it if it sleeps.
     #[inline]
-    pub fn announce(&self) {
+    pub fn announce(&mut self) {
+        self.writer.publish(&Ring::new(&self.page, self.side));
         if bell::is_due(self.outgoing().reader_asleep) {
             self.ring_bell();
         }
     }
 
     #[inline(always)]
-    pub fn is_ready(&self) -> bool {
-        self.reader.is_ready(&self.incoming())
+    pub fn is_ready(&mut self) -> bool {
+        let is_ready = self.reader.is_ready(&self.incoming());
+        self.was_quiet |= !is_ready;
+        is_ready
     }
 
     #[inline]
@@ -207,7 +218,9 @@ impl Link {
         let ring = Ring::new(&self.page, self.side.other());
         let reach = || reach(&self.page, self.side, self.standing);
         let (mut slots, mut bytes) = (0, 0);
-        while slots < BATCH.0 && bytes < BATCH.1 && self.reader.is_ready(&ring) {
+        // A burst after a silence is likely to be alone, and to look for another is a cache miss.
+        let most = if std::mem::take(&mut self.was_quiet) && !self.armed { 1 } else { BATCH.0 };
+        while slots < most && bytes < BATCH.1 && self.reader.is_ready(&ring) {
             bytes += self.reader.read(&ring, reach, &mut deliver)?;
             slots += 1;
         }

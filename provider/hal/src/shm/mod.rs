@@ -138,7 +138,11 @@ impl Shm {
             None => self.connect(to, header.destination).ok_or(Refusal::NoRoute)?,
         };
         self.touch(index);
-        self.links[index].write(route, header, payload, false).map(drop)
+        let link = &mut self.links[index];
+        if link.ride(route, header) {
+            return Ok(());
+        }
+        link.write(route, header, payload, false).map(drop)
     }
 
     /// A member without room misses the packet, so that it cannot hold up the others.

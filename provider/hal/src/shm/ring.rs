@@ -2,21 +2,24 @@
 //!
 //! | Word of a slot | A burst | A change of path |
 //! |---|---|---|
-//! | 0 | sequence (32 bits), header length (8), MTU code (8), lent (8) | sequence, header length 0 |
+//! | 0 | sequence (32 bits), header length (8), MTU code (8), lent (8), has an ACK (8) | sequence, header length 0, 1 (8) |
 //! | 1 | payload length (32), source QP (32) | flow label (32), class (8), hop limit (8) |
-//! | 2… | transport headers, then the payload if it fits | source GID, destination GID |
+//! | 2 | an ACK between the same QPs that rides along: PSN (32), MSN (32) | |
+//! | 3… | transport headers, then the payload if it fits | source GID, destination GID |
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use uhca_control::link::{DATA_BYTES, MAX_BURST, Ring, SLOTS};
-use uhca_wire::{Header, MAX_HEADER, Mtu, Path, Qpn};
+use uhca_wire::{Aeth, Header, MAX_HEADER, Mtu, Operation, Path, Psn, Qpn, Service, Syndrome};
 
 use super::reach::{Loan, Reach};
 use crate::direct::MAX_LOAN;
 use crate::memory::{self, Lender, Memory};
 use crate::{Arrival, Refusal, Route};
 
-const BODY: usize = 2;
+const RIDER: usize = 2;
+const HAS_RIDER: u64 = 1 << 56;
+const BODY: usize = 3;
 /// The room that the headers of a send or an ACK take, and that any headers take at least.
 const SHORT_HEADER: usize = 16;
 /// Where a slot whose payload is lent has its address, and the permit to fetch it.
@@ -94,10 +97,33 @@ pub struct Writer {
     consumed: Cursor,
     /// The path that the reader takes bursts to be on.
     path: Path,
+    /// The first word of the last slot while it is kept back, or else zero.
+    unpublished: u64,
+    /// That slot's source and destination.
+    ends: (Qpn, Qpn),
 }
 
 impl Writer {
-    /// Returns the cursor at the burst's slot. A payload that is `lent` has one piece.
+    /// Puts an ACK into the slot before it, if it can. Each slot costs the reader a cache miss.
+    #[inline(always)]
+    pub fn ride(&mut self, ring: &Ring, route: &Route, header: &Header) -> bool {
+        let Operation::Acknowledge(Aeth { syndrome: Syndrome::ACK, msn }) = header.operation else {
+            return false;
+        };
+        let fits = self.unpublished != 0
+            && self.ends == (route.source, header.destination)
+            && self.path == route.path;
+        if fits {
+            let word = u64::from(header.psn.get()) << 32 | u64::from(msn);
+            ring.slot(self.written.slots.wrapping_sub(1))[RIDER].store(word, Ordering::Relaxed);
+            self.unpublished |= HAS_RIDER;
+            self.publish(ring);
+        }
+        fits
+    }
+
+    /// Returns the cursor at the burst's slot, which the reader sees after the next call or
+    /// [`Self::publish`]. A payload that is `lent` has one piece.
     #[inline(always)]
     pub fn write(
         &mut self,
@@ -107,6 +133,7 @@ impl Writer {
         payload: &[Memory],
         lent: bool,
     ) -> Result<Cursor, Refusal> {
+        self.publish(ring);
         if self.path != route.path {
             self.write_path(ring, &route.path)?;
         }
@@ -128,8 +155,8 @@ impl Writer {
             store_bytes(&slot[BODY..BODY + header_len.div_ceil(8)], &bytes);
         }
         slot[1].store(u64::from(route.source.get()) << 32 | len as u64, Ordering::Relaxed);
-        self.publish(
-            slot,
+        self.ends = (route.source, header.destination);
+        self.finish(
             u64::from(lent) << 16 | u64::from(route.mtu.code()) << 8 | header_len as u64,
             after,
         );
@@ -147,7 +174,8 @@ impl Writer {
         slot[1].store(class << 32 | u64::from(path.flow_label), Ordering::Relaxed);
         store_bytes(&slot[BODY..], &path.sgid.0);
         store_bytes(&slot[BODY + 2..], &path.dgid.0);
-        self.publish(slot, 0, after);
+        self.finish(1 << 8, after);
+        self.publish(ring);
         self.path = *path;
         Ok(())
     }
@@ -164,9 +192,17 @@ impl Writer {
     }
 
     #[inline(always)]
-    fn publish(&mut self, slot: &[AtomicU64], fields: u64, after: Cursor) {
-        slot[0].store(fields << 32 | u64::from(self.written.sequence()), Ordering::Release);
+    fn finish(&mut self, fields: u64, after: Cursor) {
+        self.unpublished = fields << 32 | u64::from(self.written.sequence());
         self.written = after;
+    }
+
+    #[inline(always)]
+    pub fn publish(&mut self, ring: &Ring) {
+        if self.unpublished != 0 {
+            let slot = ring.slot(self.written.slots.wrapping_sub(1));
+            slot[0].store(std::mem::take(&mut self.unpublished), Ordering::Release);
+        }
     }
 }
 
@@ -192,10 +228,10 @@ impl Reader {
         &mut self,
         ring: &Ring<'a>,
         reach: impl FnOnce() -> Option<Reach<'a>>,
-        deliver: impl FnOnce(&Arrival),
+        mut deliver: impl FnMut(&Arrival),
     ) -> Result<usize, Corrupt> {
         let slot = ring.slot(self.read.slots);
-        let [.., header_len, mtu, lent, _] = slot[0].load(Ordering::Relaxed).to_le_bytes();
+        let [.., header_len, mtu, lent, has_rider] = slot[0].load(Ordering::Relaxed).to_le_bytes();
         let (header_len, second) = (usize::from(header_len), slot[1].load(Ordering::Relaxed));
         if header_len == 0 {
             let [.., traffic_class, hop_limit, _, _] = second.to_le_bytes();
@@ -220,13 +256,29 @@ impl Reader {
             lender = &loan;
             place = Memory::lent(&lender, slot[ADDRESS].load(Ordering::Relaxed) as usize, len);
         }
-        deliver(&Arrival {
+        let arrival = Arrival {
             path: &self.path,
             header: &parsed.header,
             payload: &[place],
             segment: len.min(mtu.bytes()),
             source: Some(Qpn::new((second >> 32) as u32)),
-        });
+        };
+        deliver(&arrival);
+        if has_rider != 0 {
+            let word = slot[RIDER].load(Ordering::Relaxed);
+            let header = Header {
+                service: Service::Rc,
+                operation: Operation::Acknowledge(Aeth {
+                    syndrome: Syndrome::ACK,
+                    msn: word as u32,
+                }),
+                psn: Psn::new((word >> 32) as u32),
+                solicited: false,
+                ack_request: false,
+                ..parsed.header
+            };
+            deliver(&Arrival { header: &header, payload: &[], segment: 0, ..arrival });
+        }
         self.release(ring, after);
         Ok(len)
     }
@@ -244,7 +296,7 @@ mod tests {
     use std::collections::VecDeque;
 
     use uhca_control::link::{Side, WORDS};
-    use uhca_wire::{Extra, Gid, Operation, Position, Psn, Service};
+    use uhca_wire::{Extra, Gid, Position};
 
     use super::*;
 
@@ -291,8 +343,15 @@ mod tests {
                 reader.read(&ring, || None, check).unwrap();
             }
             expected.push_back((route.path, header, payload));
+            let operation = Operation::Acknowledge(Aeth { syndrome: Syndrome::ACK, msn: psn });
+            let ack = Header { operation, ack_request: false, ..header };
+            assert!(!writer.ride(&ring, &route, &Header { destination: Qpn::new(8), ..ack }));
+            if random.bool() {
+                assert!(writer.ride(&ring, &route, &ack) && !writer.ride(&ring, &route, &ack));
+                expected.push_back((route.path, ack, &[]));
+            }
         }
-        assert!(refusals > 1000 && expected.len() <= SLOTS);
+        assert!(refusals > 1000 && expected.len() <= 2 * SLOTS);
     }
 
     #[test]
@@ -302,7 +361,7 @@ mod tests {
         let (mut reader, mut delivered) = (Reader::default(), 0);
         for _ in 0..50_000 {
             let slot = ring.slot(reader.read.slots);
-            let masks = [0x073f << 32, 0xffff, 0xffff_f01f];
+            let masks = [0x073f << 32, 0xffff, 0, 0xffff_f01f];
             for (word, mask) in slot.iter().zip(masks) {
                 word.store(random.u64(..) & mask, Ordering::Relaxed);
             }

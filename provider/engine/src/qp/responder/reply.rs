@@ -133,12 +133,11 @@ impl Qp {
             });
         }
         let Some((psn, syndrome)) = self.responder.acknowledgement else { return Turn::Idle };
-        // On a wire an ACK of its own costs a system call, which would hold up the answer.
+        // An ACK of its own costs a system call or a cache miss, which would hold up the answer.
         if common.may_delay
             && !self.responder.is_delayed
             && syndrome == Syndrome::ACK
             && std::mem::take(&mut self.responder.is_answered)
-            && backend.profile(&mut self.route).lossy
         {
             self.responder.is_delayed = true;
             common.delayed.push(self.number);
