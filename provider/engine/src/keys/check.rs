@@ -82,28 +82,20 @@ impl Checker {
         attempt.judge(&cached.region, cached.holder).ok()
     }
 
-    /// The memory of the list of work request `id`. Empty entries name no memory, and are not checked.
+    /// The short way through [`Self::local`], for a list of one entry that is in order.
     #[inline(always)]
-    pub fn local<'a>(
+    pub fn only_entry<'a>(
         &mut self,
-        (qp, id): (Qpn, u64),
         domain: Domain,
         sges: &[Sge],
         needs: Access,
-    ) -> Result<Pieces<'a>, Denied> {
-        if let &[Sge { address, len: len @ 1.., lkey: key }] = sges
-            && let Some(only) =
-                self.check(&Attempt { domain, key, address, len: len.into(), needs, peer_of: None })
-        {
-            let mut pieces = Pieces::new();
-            pieces.push(only);
-            return Ok(pieces);
-        }
-        self.local_list((qp, id), domain, sges, needs)
+    ) -> Option<Memory<'a>> {
+        let &[Sge { address, len, lkey: key }] = sges else { return None };
+        self.check(&Attempt { domain, key, address, len: len.into(), needs, peer_of: None })
     }
 
-    #[inline(never)]
-    fn local_list<'a>(
+    /// The memory of the list of work request `id`. Empty entries name no memory, and are not checked.
+    pub fn local<'a>(
         &mut self,
         (qp, id): (Qpn, u64),
         domain: Domain,

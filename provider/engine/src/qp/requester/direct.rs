@@ -10,7 +10,7 @@ use crate::{Action, Remote, Status};
 
 impl Qp {
     /// Carries out and completes the next request, if it can. Nothing may be under way before it.
-    #[inline]
+    #[inline(never)]
     pub(super) fn try_directly(
         &mut self,
         backend: &mut impl Backend,

@@ -26,6 +26,7 @@ impl Qp {
         }
         if requester.started == 0
             && self.attributes.state == State::Rts
+            && !matches!(requester.queue[0].request.action, Action::Send(_))
             && self.try_directly(backend, common).is_some()
         {
             return Turn::Again;
@@ -160,7 +161,6 @@ impl Qp {
 
     /// The local memory of a request. It is checked anew for each burst, since a region may have
     /// been deregistered in between.
-    #[inline(always)]
     pub(super) fn memory_of<'a>(
         &self,
         wqe: &'a Wqe,
@@ -204,20 +204,24 @@ impl Qp {
         let offset = (self.requester.next - wqe.start) as usize * mtu;
         let len = (wqe.len as usize - offset).min(packets as usize * mtu);
         let header = self.burst_header(wqe, packets, offset, len);
-        let mut payload = self.memory_of(wqe, common)?;
-        if wqe.request.action.scatters() {
-            payload.clear();
-        } else if len < wqe.len as usize {
-            payload = memory::window(&payload, offset, len);
-        }
-        let sent = match loan {
-            Some(key) if len >= LEAST_LOAN => {
-                self.is_exposed = true;
-                crate::qp::lend(&mut self.route, backend, &header, payload[0], key)
-            }
-            _ => crate::qp::send(&mut self.route, backend, &header, &payload),
+        let only = match &wqe.request.data {
+            _ if wqe.request.action.scatters() => None,
+            Data::Inline(bytes) => Some(Memory::of(bytes)),
+            Data::Sges(sges) => common.checker.only_entry(self.setup.domain, sges, Access::empty()),
         };
-        drop(payload);
+        let only = only.and_then(|only| only.get(offset, len));
+        let sent = match (only, loan) {
+            (Some(payload), Some(key)) if len >= LEAST_LOAN => {
+                self.is_exposed = true;
+                crate::qp::lend(&mut self.route, backend, &header, payload, key)
+            }
+            (Some(payload), _) => crate::qp::send(&mut self.route, backend, &header, &[payload]),
+            (None, _) => {
+                let len = if wqe.request.action.scatters() { 0 } else { len };
+                let payload = memory::window(&self.memory_of(wqe, common)?, offset, len);
+                crate::qp::send(&mut self.route, backend, &header, &payload)
+            }
+        };
         let (end, awaits_response) = (wqe.end, wqe.request.action.awaits_response());
         match sent {
             Err(Refusal::Fault) => return Err(Status::LocalProtection),

@@ -1,12 +1,14 @@
 //! Taking, filling and completing receive requests.
 
 use uhca_control::counters::Counter;
-use uhca_hal::{Fault, Memory, memory};
+use uhca_hal::{Fault, Memory, Pieces, memory};
 
 use super::Rejection;
-use crate::keys::Access;
+use crate::keys::{Access, Domain};
 use crate::qp::{Common, Qp, State};
 use crate::{Completion, CompletionOpcode, Error, RecvRequest, Status};
+
+const UNPROTECTED: Rejection = Rejection::Receive(Status::LocalProtection);
 
 impl Qp {
     #[inline(always)]
@@ -24,16 +26,16 @@ impl Qp {
     #[inline(always)]
     pub(in crate::qp) fn hold_receive(&mut self) -> bool {
         if self.responder.held.is_none() {
-            self.responder.held = match &self.setup.srq {
-                Some(srq) => srq.take(),
-                None => self.rq.requests.pop_front(),
-            };
+            match &self.setup.srq {
+                Some(srq) => self.responder.held = srq.take(),
+                None => self.responder.held = self.rq.requests.pop_front(),
+            }
         }
         self.responder.held.is_some()
     }
 
     /// Copies `payload` into the held request, from `offset` on.
-    #[inline]
+    #[inline(always)]
     pub(in crate::qp) fn scatter(
         &self,
         offset: usize,
@@ -43,6 +45,24 @@ impl Qp {
         let (Some(request), len @ 1..) = (&self.responder.held, memory::total(payload)) else {
             return Ok(());
         };
+        let domain = self.setup.srq.as_ref().map_or(self.setup.domain, |srq| srq.domain);
+        let only = common.checker.only_entry(domain, &request.sges, Access::LOCAL_WRITE);
+        let copied = match only.and_then(|only| only.get(offset, len)) {
+            Some(target) => memory::copy(&[target], payload),
+            None => memory::copy(&self.room_in(request, domain, offset, len, common)?, payload),
+        };
+        copied
+            .map_err(|fault| if fault == Fault::Withdrawn { Rejection::Lost } else { UNPROTECTED })
+    }
+
+    fn room_in(
+        &self,
+        request: &RecvRequest,
+        domain: Domain,
+        offset: usize,
+        len: usize,
+        common: &mut Common,
+    ) -> Result<Pieces<'static>, Rejection> {
         // Like hardware, this looks only at the entries that the message reaches.
         let mut room = 0;
         let reached = request.sges.iter().position(|sge| {
@@ -54,29 +74,23 @@ impl Qp {
             log::warn!("QP {qp}, request {id:#x}: the message is longer than its {room} bytes");
             return Err(Rejection::Receive(Status::LocalLength));
         };
-        let domain = self.setup.srq.as_ref().map_or(self.setup.domain, |srq| srq.domain);
-        let unprotected = Rejection::Receive(Status::LocalProtection);
         let sges = &request.sges[..=reached];
         let target =
             common.checker.local((self.number, request.id), domain, sges, Access::LOCAL_WRITE);
-        let mut target = target.map_err(|_| unprotected)?;
-        if offset > 0 {
-            target = memory::window(&target, offset, len);
-        }
-        memory::copy(&target, payload)
-            .map_err(|fault| if fault == Fault::Withdrawn { Rejection::Lost } else { unprotected })
+        Ok(memory::window(&target.map_err(|_| UNPROTECTED)?, offset, len))
     }
 
     /// Completes the held request.
     #[inline(always)]
     pub(in crate::qp) fn complete_receive(&mut self, completion: Completion, solicited: bool) {
-        let Some(request) = self.responder.held.take() else { return };
+        let Some(RecvRequest { id, .. }) = self.responder.held else { return };
+        self.responder.held = None;
         match completion.status {
             Status::LocalLength => self.count(Counter::LocalLengthErrors),
             Status::LocalProtection => self.count(Counter::LocalProtectionErrors),
             _ => {}
         }
-        let completion = Completion { id: request.id, qp: self.number, ..completion };
+        let completion = Completion { id, qp: self.number, ..completion };
         self.note_push(self.setup.recv_cq.push(completion, solicited));
     }
 
