@@ -1,7 +1,9 @@
 //! Injected loss, duplication, reordering and delay, around any back end.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
 use std::time::Duration;
 
 use uhca_control::counters::Counter;
@@ -53,12 +55,14 @@ impl Dice {
 struct Burst {
     route: Route,
     header: Header,
-    payload: Vec<u8>,
+    /// The payload is this part of a copy, which the other parts of its burst share.
+    part: Range<usize>,
+    bytes: Arc<Vec<u8>>,
 }
 
 impl Burst {
     fn packets(&self) -> usize {
-        self.route.mtu.packets(self.payload.len()) as usize
+        self.route.mtu.packets(self.part.len()) as usize
     }
 
     /// Says whether the burst is done with, be it sent or lost.
@@ -67,7 +71,11 @@ impl Burst {
             self.route.port.count(Counter::DroppedPortDown, 1);
             return true;
         }
-        match backend.transmit(&mut self.route, &self.header, &[Memory::of(&self.payload)]) {
+        match backend.transmit(
+            &mut self.route,
+            &self.header,
+            &[Memory::of(&self.bytes[self.part.clone()])],
+        ) {
             Ok(()) => {}
             Err(Refusal::Busy) => return false,
             Err(_) => self.route.port.count(Counter::DroppedNoRoute, 1),
@@ -186,7 +194,7 @@ impl<B: Backend> Faults<B> {
             self.has_refused = true;
             return Err(Refusal::Busy);
         }
-        let bytes = memory::to_vec(payload)?;
+        let bytes = Arc::new(memory::to_vec(payload)?);
         // What the inner back end notes on the copies of the route is lost, so let it look now.
         self.inner.profile(route);
         let now = (self.clock)();
@@ -207,7 +215,8 @@ impl<B: Backend> Faults<B> {
             let burst = Burst {
                 route: route.clone(),
                 header: header.part(start as u32, end == fates.len()),
-                payload: bytes[start * mtu..bytes.len().min(end * mtu)].to_vec(),
+                part: start * mtu..bytes.len().min(end * mtu),
+                bytes: bytes.clone(),
             };
             for copy in std::iter::repeat_n(burst, 1 + usize::from(fate.doubled)) {
                 self.packets += copy.packets();

@@ -13,11 +13,15 @@ use super::{Fault, Memory, total, window};
 /// Set once a seccomp filter has refused `process_vm_readv`.
 static REFUSED: AtomicBool = AtomicBool::new(false);
 
-pub(super) fn iovecs(pieces: &[Memory]) -> SmallVec<[libc::iovec; 8]> {
-    let iovec = |piece: &Memory| libc::iovec {
+#[inline]
+pub(super) fn iovec(piece: &Memory) -> libc::iovec {
+    libc::iovec {
         iov_base: std::ptr::with_exposed_provenance_mut(piece.address),
         iov_len: piece.len,
-    };
+    }
+}
+
+fn iovecs(pieces: &[Memory]) -> SmallVec<[libc::iovec; 8]> {
     pieces.iter().map(iovec).collect()
 }
 

@@ -10,8 +10,9 @@ use nix::errno::Errno;
 use nix::sys::mman::{MapFlags, MmapAdvise, ProtFlags, madvise, mmap_anonymous};
 use nix::sys::signal::kill;
 use nix::unistd::Pid;
+use smallvec::SmallVec;
 
-use super::guarded::iovecs;
+use super::guarded::iovec;
 use super::{Memory, total};
 
 /// A process, known for certain.
@@ -80,8 +81,9 @@ impl Process {
             return false;
         }
         let mut seen = [0; 8];
-        let mut pieces = iovecs(&[Memory::of_mut(&mut seen)]);
-        pieces.extend(iovecs(local));
+        let mut pieces = SmallVec::<[libc::iovec; 8]>::new();
+        pieces.push(iovec(&Memory::of_mut(&mut seen)));
+        local.iter().filter(|piece| !piece.is_empty()).for_each(|piece| pieces.push(iovec(piece)));
         let call = if write { libc::process_vm_writev } else { libc::process_vm_readv };
         let (pid, count) = (self.pid as libc::pid_t, pieces.len() as libc::c_ulong);
         // SAFETY: in this process the kernel touches only `pieces`, which are ours to read or to

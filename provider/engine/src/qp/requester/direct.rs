@@ -30,18 +30,18 @@ impl Qp {
         }
         let peer = self.attributes.destination;
         let direct = backend.direct(&mut self.route, peer)?;
-        let Ok(whole) = self.memory_of(wqe, common) else {
-            self.requester.queue[0].failure = Some(Status::LocalProtection);
-            return None;
-        };
+        let reth = Reth { address, rkey, len: wqe.len };
         // The end of a write is written last.
         let body = if write { len.saturating_sub(8) } else { len };
-        let mut local = memory::window(&whole, 0, body);
-        local.extend(memory::window(&whole, body, len));
-        direct
-            .access(&self.route, peer, &Reth { address, rkey, len: wqe.len }, write, &local)
-            .then_some(())?;
-        drop((whole, local));
+        let is_done = if let Some(only) = self.only_memory_of(wqe, common) {
+            direct.access(&self.route, peer, &reth, write, &<[_; 2]>::from(only.split(body)))
+        } else {
+            let whole = self.memory_of(wqe, common).ok()?;
+            let mut local = memory::window(&whole, 0, body);
+            local.extend(memory::window(&whole, body, len));
+            direct.access(&self.route, peer, &reth, write, &local)
+        };
+        is_done.then_some(())?;
         // Both queue pairs are on this port.
         let packets = self.route.mtu.packets(len).into();
         for (counter, amount) in [

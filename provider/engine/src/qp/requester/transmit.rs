@@ -12,6 +12,11 @@ use crate::{Action, Data, Remote, Status};
 /// A Q_Key with this bit stands for the sending queue pair's own.
 const OWN_QKEY: u32 = 1 << 31;
 
+#[inline]
+fn needs(action: &Action) -> Access {
+    if action.scatters() { Access::LOCAL_WRITE } else { Access::empty() }
+}
+
 impl Qp {
     /// Sends the next burst of the send queue, if one may go.
     #[inline]
@@ -170,11 +175,25 @@ impl Qp {
         match &request.data {
             Data::Inline(bytes) => Ok(Pieces::from_slice(&[Memory::of(bytes)])),
             Data::Sges(sges) => {
-                let needs =
-                    if request.action.scatters() { Access::LOCAL_WRITE } else { Access::empty() };
+                let needs = needs(&request.action);
                 let pieces =
                     common.checker.local((self.number, request.id), self.setup.domain, sges, needs);
                 pieces.map_err(|_| Status::LocalProtection)
+            }
+        }
+    }
+
+    /// The short way through [`Self::memory_of`], for memory that is in one piece and in order.
+    #[inline(always)]
+    pub(super) fn only_memory_of<'a>(
+        &self,
+        wqe: &'a Wqe,
+        common: &mut Common,
+    ) -> Option<Memory<'a>> {
+        match &wqe.request.data {
+            Data::Inline(bytes) => Some(Memory::of(bytes)),
+            Data::Sges(sges) => {
+                common.checker.only_entry(self.setup.domain, sges, needs(&wqe.request.action))
             }
         }
     }
@@ -204,11 +223,7 @@ impl Qp {
         let offset = (self.requester.next - wqe.start) as usize * mtu;
         let len = (wqe.len as usize - offset).min(packets as usize * mtu);
         let header = self.burst_header(wqe, packets, offset, len);
-        let only = match &wqe.request.data {
-            _ if wqe.request.action.scatters() => None,
-            Data::Inline(bytes) => Some(Memory::of(bytes)),
-            Data::Sges(sges) => common.checker.only_entry(self.setup.domain, sges, Access::empty()),
-        };
+        let only = self.only_memory_of(wqe, common).filter(|_| !wqe.request.action.scatters());
         let only = only.and_then(|only| only.get(offset, len));
         let sent = match (only, loan) {
             (Some(payload), Some(key)) if len >= LEAST_LOAN => {

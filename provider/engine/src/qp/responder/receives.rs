@@ -26,10 +26,10 @@ impl Qp {
     #[inline(always)]
     pub(in crate::qp) fn hold_receive(&mut self) -> bool {
         if self.responder.held.is_none() {
-            match &self.setup.srq {
-                Some(srq) => self.responder.held = srq.take(),
-                None => self.responder.held = self.rq.requests.pop_front(),
-            }
+            self.responder.held = match &self.setup.srq {
+                Some(srq) => srq.take(),
+                None => self.rq.requests.pop_front(),
+            };
         }
         self.responder.held.is_some()
     }
