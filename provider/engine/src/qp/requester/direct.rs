@@ -36,7 +36,10 @@ impl Qp {
         let is_done = if let Some(only) = self.only_memory_of(wqe, common) {
             direct.access(&self.route, peer, &reth, write, &<[_; 2]>::from(only.split(body)))
         } else {
-            let whole = self.memory_of(wqe, common).ok()?;
+            let Ok(whole) = self.memory_of(wqe, common) else {
+                self.requester.queue[0].failure = Some(Status::LocalProtection);
+                return None;
+            };
             let mut local = memory::window(&whole, 0, body);
             local.extend(memory::window(&whole, body, len));
             direct.access(&self.route, peer, &reth, write, &local)
