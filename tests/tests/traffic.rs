@@ -106,3 +106,12 @@ fn a_send_between_devices_exceeds_its_retries_when_one_loses_its_link() {
     connection.expect_sends_to_fail();
     connection.close();
 }
+
+#[test]
+fn moving_data_is_no_cancellation_point() {
+    let Some(sandbox) = Sandbox::isolated(&[]) else { return };
+    let (program, file) = (sandbox.program("cancel"), sandbox.dir().join("all.pcap"));
+    for options in [&[][..], &["--capture", file.to_str().unwrap()], &["--wire"]] {
+        sandbox.uhca(["run"]).args(options).args(["--", &program]).succeed();
+    }
+}

@@ -4,6 +4,7 @@
 
 #![deny(unsafe_code)]
 
+pub mod cancel;
 pub mod channel;
 pub mod client;
 pub mod location;

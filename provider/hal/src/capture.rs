@@ -11,6 +11,7 @@ use std::time::{Duration, SystemTime};
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 use nix::sys::signal::{SigSet, SigmaskHow, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
+use uhca_ipc::cancel::uncancellable;
 use uhca_wire::pcap::{self, Direction};
 use uhca_wire::{Header, Qpn};
 
@@ -141,10 +142,12 @@ fn now() -> Duration {
 }
 
 fn record(slot: &mut Option<Box<Recorder>>, time: Duration, direction: Direction, burst: &Arrival) {
-    if let Some(Err(error)) = slot.as_mut().map(|it| it.append(time, direction, burst)) {
-        log::error!("the capture ends here: {error}");
-        *slot = None;
-    }
+    uncancellable(|| {
+        if let Some(Err(error)) = slot.as_mut().map(|it| it.append(time, direction, burst)) {
+            log::error!("the capture ends here: {error}");
+            *slot = None;
+        }
+    });
 }
 
 struct Recorder {

@@ -4,6 +4,7 @@ use std::ffi::c_int;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use nix::errno::Errno;
+pub use uhca_ipc::cancel::uncancellable;
 
 /// Runs `body`. On failure sets `errno`; a panic counts as EIO.
 #[inline(always)]
@@ -21,26 +22,6 @@ pub fn status(body: impl FnOnce() -> Result<(), Errno>) -> c_int {
 #[inline(always)]
 pub fn pointer<T>(body: impl FnOnce() -> Result<*mut T, Errno>) -> *mut T {
     guard(body).unwrap_or(std::ptr::null_mut())
-}
-
-/// Runs `body` with thread cancellation put off.
-///
-/// glibc cancels a thread by unwinding it from inside `read`, `write`, `close` and the like, and
-/// that aborts the process when it meets [`guard`]. So code that makes such calls belongs in here.
-pub fn uncancellable<T>(body: impl FnOnce() -> T) -> T {
-    const PTHREAD_CANCEL_DISABLE: c_int = 1;
-    unsafe extern "C" {
-        safe fn pthread_setcancelstate(state: c_int, old: &mut c_int) -> c_int;
-    }
-    struct Restore(c_int);
-    impl Drop for Restore {
-        fn drop(&mut self) {
-            pthread_setcancelstate(self.0, &mut 0);
-        }
-    }
-    let mut restore = Restore(0);
-    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &mut restore.0);
-    body()
 }
 
 /// Has `exit` call `handler`.

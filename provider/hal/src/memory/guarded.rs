@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use nix::errno::Errno;
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use smallvec::SmallVec;
+use uhca_ipc::cancel::uncancellable;
 
 use super::{Fault, Memory, total, window};
 
@@ -39,7 +40,7 @@ pub(super) fn copy(to: &[Memory], from: &[Memory]) -> Result<(), Fault> {
             copied => return (copied == Ok(len)).then_some(()).ok_or(Fault::Unmapped),
         }
     }
-    through_file(to, &window(from, 0, len))
+    uncancellable(|| through_file(to, &window(from, 0, len)))
 }
 
 fn within_process(to: &[Memory], from: &[Memory]) -> nix::Result<usize> {

@@ -11,6 +11,7 @@ use nix::sys::mman::{MapFlags, MmapAdvise, ProtFlags, madvise, mmap_anonymous};
 use nix::sys::signal::kill;
 use nix::unistd::Pid;
 use smallvec::SmallVec;
+use uhca_ipc::cancel::uncancellable;
 
 use super::guarded::iovec;
 use super::{Memory, total};
@@ -96,7 +97,7 @@ impl Process {
     /// or gone.
     pub fn is_running(self, thread: u64) -> bool {
         let tasks = PathBuf::from(format!("/proc/{}/task", self.pid));
-        match std::fs::read(tasks.join(format!("{thread}/stat"))) {
+        match uncancellable(|| std::fs::read(tasks.join(format!("{thread}/stat")))) {
             Ok(status) => {
                 let name_end = status.iter().rposition(|byte| *byte == b')');
                 let state = name_end.and_then(|end| status.get(end + 2));

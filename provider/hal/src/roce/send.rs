@@ -8,6 +8,7 @@ use nix::errno::Errno;
 use smallvec::SmallVec;
 use uhca_control::counters::Counter;
 use uhca_control::directory::Block;
+use uhca_ipc::cancel::uncancellable;
 use uhca_ipc::udp;
 use uhca_wire::ip::ICRC_LEN;
 use uhca_wire::roce::{Envelope, MAX_OVERHEAD};
@@ -100,7 +101,7 @@ impl Sender {
             route.source.get() as usize + usize::from(Block::of(header.destination.get()).0);
         let index = usize::from(ipv6) * FLOWS + spread % FLOWS;
         if self.flows[index].is_none() {
-            let flow = Flow::open(ipv6, self.loops_multicast)?;
+            let flow = uncancellable(|| Flow::open(ipv6, self.loops_multicast))?;
             self.segments_work &=
                 udp::set(&flow.socket, libc::SOL_UDP, libc::UDP_SEGMENT, 0).is_ok();
             self.flows[index] = Some(flow);

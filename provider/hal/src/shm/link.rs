@@ -9,6 +9,7 @@ use nix::errno::Errno;
 use nix::sys::socket::{self, AddressFamily, MsgFlags, SockFlag, SockType};
 use uhca_control::link::{self, Desk, Ring, Side};
 use uhca_control::message::Peer;
+use uhca_ipc::cancel::uncancellable;
 use uhca_ipc::shared::{Page, Rights};
 use uhca_wire::{Header, Qpn, Reth};
 
@@ -268,7 +269,7 @@ impl Link {
     fn ring_bell(&self) {
         // A full socket wakes the peer anyway, and a closed one shows in `answer_bell`.
         let flags = MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_NOSIGNAL;
-        let _ = socket::send(self.socket.as_raw_fd(), &[0], flags);
+        let _ = uncancellable(|| socket::send(self.socket.as_raw_fd(), &[0], flags));
     }
 
     /// Takes the wake-ups out of the socket, and says whether the peer is still there.

@@ -17,6 +17,7 @@ use uhca_control::counters::Counter;
 use uhca_control::directory::{Block, Directory, EndpointId};
 use uhca_control::link::MAX_BURST;
 use uhca_control::message::Peer;
+use uhca_ipc::cancel::uncancellable;
 use uhca_ipc::shared::Page;
 use uhca_wire::{Gid, Header, Qpn, Reth, Service};
 
@@ -119,8 +120,7 @@ impl Shm {
         if destination != Qpn::MULTICAST && owner(&self.directory, destination) != Some(to) {
             return None;
         }
-        Link::create(|fds| self.broker.offer(to, fds))
-            .and_then(|link| self.add(link))
+        uncancellable(|| self.add(Link::create(|fds| self.broker.offer(to, fds))?))
             .inspect_err(|error| log::warn!("cannot reach the owner of QP {destination}: {error}"))
             .ok()
     }
@@ -184,7 +184,7 @@ impl Shm {
     #[cold]
     fn remove(&mut self, index: usize) {
         self.disconnect(index);
-        self.links.remove(index).retract(None);
+        uncancellable(|| self.links.remove(index).retract(None));
     }
 }
 
