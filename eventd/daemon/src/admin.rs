@@ -78,6 +78,10 @@ impl Daemon {
                 let holder = while_connected.then_some(id);
                 self.change(id, &name, |device| device.set_faults(port, holder, faults))?;
             }
+            AdminRequest::Adopt { .. } | AdminRequest::Release { .. } => {
+                return Err(Refusal::new(Errno::ENOSYS, "this daemon adopts no devices"));
+            }
+            AdminRequest::ListAdopted => return Ok(AdminReply::Names(Vec::new())),
             AdminRequest::Monitor => self.connection(id).missed_reports = Some(0),
         }
         Ok(AdminReply::Done)

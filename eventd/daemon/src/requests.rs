@@ -1,5 +1,6 @@
 //! The daemon's side of the control protocol.
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -115,6 +116,14 @@ impl Daemon {
             }
             Request::ForceWire => {
                 self.force_wire(id, true);
+                Reply::Done
+            }
+            Request::OpenAdopted { name } => {
+                return Err(Refusal::new(Errno::ENODEV, format!("{name:?} is not adopted")));
+            }
+            Request::Refresh => {
+                let open: BTreeSet<_> = self.connection(id).contexts.values().copied().collect();
+                open.into_iter().for_each(|device| self.refresh(device));
                 Reply::Done
             }
             Request::Cm(request) => Reply::Cm(self.call_cm(id, request)?),

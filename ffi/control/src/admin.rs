@@ -48,6 +48,13 @@ pub enum AdminRequest {
     /// Brings the stand-in for sysfs up to date: the files of the device of this name, if there is
     /// one, or without a name the listings. Gives [`AdminReply::Done`].
     RefreshFiles { name: Option<String> },
+    /// Follows the netdevs behind the kernel's device of this name. Gives [`AdminReply::Done`].
+    /// The device can then be described, and its ports held and sent events, like any other.
+    Adopt { name: String },
+    /// Undoes [`Self::Adopt`]. Gives [`AdminReply::Done`].
+    Release { name: String },
+    /// Gives [`AdminReply::Names`], including those of devices that are absent for now.
+    ListAdopted,
 }
 
 /// How long an on-demand daemon has to stay.
@@ -71,6 +78,7 @@ pub enum AdminReply {
     /// For each port, every counter with its name.
     Counters(Vec<Vec<(String, u64)>>),
     Processes(Vec<ProcessReport>),
+    Names(Vec<String>),
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
@@ -87,6 +95,7 @@ pub struct DeviceReport {
 /// A port, with its numbers as in [`PortState`](crate::device::PortState).
 #[derive(Debug, Clone, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
 pub struct PortReport {
+    /// Empty for a port of an adopted device that is not followed.
     pub netdev: String,
     pub ifindex: u32,
     pub state: u8,
@@ -111,6 +120,8 @@ pub enum Cause {
     Removed,
     Address,
     Injected,
+    /// The driver of an adopted device changed its word on the port, and the netdev did not.
+    Hardware,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, BorshSerialize, BorshDeserialize)]

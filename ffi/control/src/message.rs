@@ -84,6 +84,15 @@ pub enum Request {
     AskForInventory {
         connection: u64,
     },
+    /// As [`Self::OpenContext`], for the kernel's device of this name. Gives [`Reply::Adopted`]
+    /// with the page, or ENODEV if the device is not adopted. The context is alone on its
+    /// connection, which the daemon closes when the device is released.
+    OpenAdopted {
+        name: String,
+    },
+    /// Gives [`Reply::Done`] once the pages and pipes of the connection's contexts show every link
+    /// change that was made before the request.
+    Refresh,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
@@ -101,6 +110,12 @@ pub enum Reply {
     Local(bool),
     Cm(CmReply),
     Admin(AdminReply),
+    Adopted {
+        /// How many ports the page has.
+        ports: u8,
+        /// The numbers of those whose events the daemon supplies.
+        followed: Vec<u8>,
+    },
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, BorshSerialize, BorshDeserialize)]

@@ -80,6 +80,7 @@ impl Event {
                 Cause::Removed => "removed",
                 Cause::Address => "address",
                 Cause::Injected => "injected",
+                Cause::Hardware => "hardware",
             },
             missed,
         }
