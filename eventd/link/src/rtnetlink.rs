@@ -59,6 +59,11 @@ pub fn ip_address(bytes: &[u8]) -> Option<IpAddr> {
         .ok()
 }
 
+/// An attribute that holds a C string.
+pub fn text(bytes: &[u8]) -> String {
+    String::from_utf8_lossy(bytes.split(|&byte| byte == 0).next().unwrap_or_default()).into_owned()
+}
+
 pub struct Message<'a>(NetlinkBuffer<&'a [u8]>);
 
 /// The messages of one datagram.
@@ -137,12 +142,11 @@ impl Message<'_> {
         ];
         let [name, mac, mtu, ups, downs, lower, lower_namespace, master, event] =
             self.attributes(size_of::<libc::ifinfomsg>(), kinds);
-        let name = name?.split(|&byte| byte == 0).next()?;
         let number =
             |bytes: Option<&[u8]>| bytes.and_then(|bytes| parse_u32(bytes).ok()).unwrap_or(0);
         Some(Netdev {
             ifindex: header.index,
-            name: String::from_utf8_lossy(name).into_owned(),
+            name: text(name?),
             mac: mac.unwrap_or_default().to_vec(),
             // Wireless extensions send link messages with little but the name; they say nothing.
             mtu: parse_u32(mtu?).ok()?,

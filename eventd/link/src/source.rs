@@ -14,7 +14,7 @@ use crate::rtnetlink::{Query, messages};
 const GROUPS: i32 = libc::RTMGRP_LINK | libc::RTMGRP_IPV4_IFADDR | libc::RTMGRP_IPV6_IFADDR;
 /// Room for a burst of some thousand changes, where the system's limit allows it.
 const SOCKET_BUFFER: i32 = 4 << 20;
-const DATAGRAM: usize = 64 << 10;
+pub(crate) const DATAGRAM: usize = 64 << 10;
 /// How often a dump is taken again because something changed meanwhile.
 const DUMP_ATTEMPTS: usize = 4;
 
