@@ -35,7 +35,7 @@ impl Line {
     }
 }
 
-/// What the caller of [`Engine::transmit_for`] does next.
+/// What the caller of [`Engine::transmit`] does next.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Caller {
     /// It may sleep until it is woken.
@@ -200,31 +200,27 @@ impl Engine {
     }
 
     /// Sends, a burst from each queue pair in turn, until all are done or out of room.
-    /// Says whether anything was under way.
-    pub fn transmit(&mut self, backend: &mut impl Backend) -> bool {
-        self.transmit_for(Caller::Leaving, backend)
-    }
-
-    /// As [`Self::transmit`], but it may leave work for a caller that is coming back.
+    /// It may leave work for a caller that is coming back.
     #[inline]
-    pub fn transmit_for(&mut self, caller: Caller, backend: &mut impl Backend) -> bool {
+    pub fn transmit(&mut self, caller: Caller, backend: &mut impl Backend) {
         let (common, line) = (&self.common, &self.line);
         let is_idle = line.ready.is_empty()
             && line.blocked.is_empty()
             && common.delayed.is_empty()
             && common.retractions.is_empty();
-        !is_idle && self.give_turns(caller, backend)
+        if !is_idle {
+            self.give_turns(caller, backend);
+        }
     }
 
     #[inline(never)]
-    fn give_turns(&mut self, caller: Caller, backend: &mut impl Backend) -> bool {
+    fn give_turns(&mut self, caller: Caller, backend: &mut impl Backend) {
         self.retract(backend);
         while let Some(number) = self.common.delayed.pop() {
             self.qps.get_mut(&number).into_iter().for_each(|qp| self.line.join(qp));
         }
         self.common.may_delay = caller == Caller::Answering;
         let mut retries = self.line.blocked.len();
-        let any = retries + self.line.ready.len() > 0;
         loop {
             let is_retry = retries > 0;
             let line = if is_retry { &mut self.line.blocked } else { &mut self.line.ready };
@@ -245,7 +241,6 @@ impl Engine {
         }
         backend.flush();
         self.retract(backend);
-        any
     }
 
     #[inline(always)]

@@ -202,7 +202,7 @@ impl Node {
     pub fn step_as(&mut self, caller: Caller) {
         self.station.receive(&mut |arrival| self.engine.receive(arrival));
         self.engine.expire();
-        self.engine.transmit_for(caller, &mut self.station);
+        self.engine.transmit(caller, &mut self.station);
     }
 }
 

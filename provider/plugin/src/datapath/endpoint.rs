@@ -208,7 +208,7 @@ impl Endpoint {
     /// Sends what can be sent, and makes sure that the progress thread wakes for the next deadline.
     #[inline(always)]
     pub(super) fn transmit(&mut self, caller: Caller) {
-        self.engine.transmit_for(caller, &mut self.backend);
+        self.engine.transmit(caller, &mut self.backend);
         if let Some(deadline) = earlier(self.engine.deadline(), self.backend.deadline())
             && self.timer_due.is_none_or(|due| deadline < due)
         {
