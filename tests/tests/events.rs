@@ -3,10 +3,10 @@
 //! Events arrive in order, so each test reads them one by one and ends by deleting the device: an
 //! event too many would be read in the place of a later one.
 
-use uhca_tests::{Host, Process, Sandbox};
+use uhca_tests::{Host, Sandbox, Watch};
 
-const ERR: &str = "IBV_EVENT_PORT_ERR (10), port 1";
-const ACTIVE: &str = "IBV_EVENT_PORT_ACTIVE (9), port 1";
+const ERR: &str = Watch::ERR;
+const ACTIVE: &str = Watch::ACTIVE;
 
 /// A sandbox with the veth pair v0 and v1.
 fn with_veth() -> Option<Sandbox> {
@@ -14,28 +14,6 @@ fn with_veth() -> Option<Sandbox> {
     sandbox.veth("v0", "v1");
     sandbox.add_address("v0", "192.0.2.1/24");
     Some(sandbox)
-}
-
-/// Stock ibv_asyncwatch, with its device open.
-struct Watch(Process);
-
-impl Watch {
-    fn start(host: &Host, netdev: &str, device: &str) -> Self {
-        let mut process =
-            host.run_with(["--netdev", netdev], ["ibv_asyncwatch", "-d", device]).spawn();
-        process.wait_for("async event FD");
-        Self(process)
-    }
-
-    #[track_caller]
-    fn expect(&mut self, event: &str) {
-        assert_eq!(self.0.next_line().trim(), format!("event_type {event}"));
-    }
-
-    #[track_caller]
-    fn expect_removal(mut self) {
-        self.expect("IBV_EVENT_DEVICE_FATAL (8), port 0");
-    }
 }
 
 fn delete(host: &Host, device: &str) {
