@@ -3,10 +3,11 @@
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::path::Path;
+use std::time::Duration;
 
 use nix::errno::Errno;
 use nix::sys::socket::{self, AddressFamily, SockFlag, SockType, sockopt};
-use nix::sys::time::TimeVal;
+use nix::sys::time::{TimeVal, TimeValLike};
 use uhca_control::message::{Reply, Request};
 use uhca_control::version::{self, Mismatch};
 
@@ -14,7 +15,7 @@ use crate::channel::Channel;
 use crate::location;
 
 /// How long a daemon may take over one request before it counts as stuck.
-const PATIENCE: TimeVal = TimeVal::new(10, 0);
+const PATIENCE: Duration = Duration::from_secs(10);
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -62,10 +63,16 @@ pub struct Client {
 impl Client {
     /// Connects to the daemon whose runtime directory is `dir`.
     pub fn connect(dir: &Path) -> Result<Self, Error> {
+        Self::connect_within(dir, PATIENCE)
+    }
+
+    /// As [`Self::connect`], with another limit on how long each answer may take.
+    pub fn connect_within(dir: &Path, patience: Duration) -> Result<Self, Error> {
+        let patience = TimeVal::microseconds(patience.as_micros() as i64);
         let socket =
             socket::socket(AddressFamily::Unix, SockType::SeqPacket, SockFlag::SOCK_CLOEXEC, None)?;
-        socket::setsockopt(&socket, sockopt::ReceiveTimeout, &PATIENCE)?;
-        socket::setsockopt(&socket, sockopt::SendTimeout, &PATIENCE)?;
+        socket::setsockopt(&socket, sockopt::ReceiveTimeout, &patience)?;
+        socket::setsockopt(&socket, sockopt::SendTimeout, &patience)?;
         let connected = location::with_socket_address(dir, |address| {
             loop {
                 match socket::connect(socket.as_raw_fd(), address) {

@@ -2,8 +2,10 @@
 
 use std::ffi::c_int;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::thread::JoinHandle;
 
 use nix::errno::Errno;
+use nix::sys::signal::{SigSet, SigmaskHow};
 pub use uhca_ipc::cancel::uncancellable;
 
 /// Runs `body`. On failure sets `errno`; a panic counts as EIO.
@@ -33,6 +35,14 @@ pub fn at_exit<T: Sync>(handler: extern "C" fn(&'static T), argument: &'static T
     unsafe {
         __cxa_atexit(handler as *const (), std::ptr::from_ref(argument).cast(), std::ptr::null())
     };
+}
+
+/// Starts a thread on which none of the program's signals is ever handled.
+pub fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> std::io::Result<JoinHandle<()>> {
+    let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
+    let thread = std::thread::Builder::new().name(name.into()).spawn(body);
+    mask.thread_set_mask()?;
+    thread
 }
 
 /// The error number of an I/O error, or EIO if it has none.

@@ -92,6 +92,14 @@ impl EventQueue {
         fd
     }
 
+    /// As [`Self::publish`], but the read end takes the place of the open file `fd`.
+    pub fn publish_as(self: &Arc<Self>, ends: Ends, fd: RawFd) -> Result<(), Errno> {
+        // SAFETY: no memory is involved, and `fd` stays open for its owner.
+        Errno::result(unsafe { libc::dup3(ends.reader.as_raw_fd(), fd, libc::O_CLOEXEC) })?;
+        QUEUES.with(|queues| queues.insert(fd, self.clone()));
+        Ok(())
+    }
+
     pub fn behind(fd: RawFd) -> Option<Arc<Self>> {
         QUEUES.with(|queues| queues.get(&fd).cloned())
     }
@@ -131,16 +139,28 @@ impl EventQueue {
     /// Removes an object's unread events, and returns how many the program has got.
     pub fn forget(&self, element: u64) -> u32 {
         self.change(|state| {
-            let before = state.waiting.len();
-            state
-                .waiting
-                .retain(|(event, sequence)| sequence.is_some() || event.element != element);
-            if !state.ended {
-                self.take_back(state, before - state.waiting.len());
-            }
+            self.take_out(state, |event| event.element == element);
             state.delivered.remove(&element).unwrap_or(0)
         })
         .unwrap_or(0)
+    }
+
+    /// Removes and returns those unread events that were pushed and that `unwanted` picks.
+    pub fn discard(&self, unwanted: impl Fn(&Event) -> bool) -> Vec<Event> {
+        self.change(|state| self.take_out(state, unwanted)).unwrap_or_default()
+    }
+
+    fn take_out(&self, state: &mut State, unwanted: impl Fn(&Event) -> bool) -> Vec<Event> {
+        let mut taken = Vec::new();
+        state.waiting.retain(|(event, sequence)| {
+            let stays = sequence.is_some() || !unwanted(event);
+            taken.extend((!stays).then_some(*event));
+            stays
+        });
+        if !state.ended {
+            self.take_back(state, taken.len());
+        }
+        taken
     }
 
     /// The event that is due for a record just read from the pipe. There is none if the event was

@@ -3,6 +3,7 @@
 //! [`loader`] gets the provider into libibverbs and stands in for the kernel where libibverbs goes
 //! round its providers. [`verbs`] holds the entry points of the ops table.
 
+mod adopted;
 mod boundary;
 mod cm;
 mod datapath;

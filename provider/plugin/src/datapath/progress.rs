@@ -1,11 +1,10 @@
-//! The one thread that uhca adds to a process.
+//! The one thread that uhca's devices add to a process.
 
 use std::io;
 use std::sync::mpsc::{self, SyncSender};
 use std::time::Duration;
 
 use nix::sys::epoll::{EpollEvent, EpollTimeout};
-use nix::sys::signal::{SigSet, SigmaskHow};
 use uhca_control::message::Notice;
 use uhca_hal::Poller;
 use uhca_ipc::channel::Channel;
@@ -21,17 +20,14 @@ const GLANCE_MS: u8 = 1;
 /// Starts the thread. It waits to be sent its adapter, and ends if none comes.
 pub fn spawn(notices: Channel) -> io::Result<SyncSender<&'static Adapter>> {
     let (sender, receiver) = mpsc::sync_channel(1);
-    // The thread inherits the mask, so none of the program's signals is ever handled on it.
-    let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
-    let thread = std::thread::Builder::new().name("uhca-progress".into()).spawn(move || {
+    boundary::spawn("uhca-progress", move || {
         let Ok(adapter) = receiver.recv() else { return };
         super::scheduling::ask_for_short_slices();
         let mut progress =
             Progress { adapter, notices, unfinished: 0, next_glance: Duration::ZERO };
         while boundary::guard(|| progress.turn()) != Err(nix::errno::Errno::EBADF) {}
-    });
-    mask.thread_set_mask()?;
-    thread.map(|_| sender)
+    })?;
+    Ok(sender)
 }
 
 struct Progress {

@@ -15,6 +15,7 @@ use zerocopy::FromZeros;
 use super::elf::Object;
 use super::library::DRIVER_ID;
 use super::{devices, ioctl};
+use crate::adopted::{self, commands};
 use crate::boundary::{self, uncancellable};
 use crate::events::{Event, EventQueue, QueueId};
 
@@ -26,6 +27,10 @@ pub mod real {
         pub fn read(fd: c_int, buffer: *mut c_void, count: usize) -> isize;
         pub fn write(fd: c_int, buffer: *const c_void, count: usize) -> isize;
         pub fn close(fd: c_int) -> c_int;
+        pub fn pthread_cond_wait(
+            condition: *mut libc::pthread_cond_t,
+            mutex: *mut libc::pthread_mutex_t,
+        ) -> c_int;
         pub safe fn pause() -> c_int;
     }
 }
@@ -40,9 +45,11 @@ pub fn install(libibverbs: &Object) -> Result<(), String> {
         (c"ioctl", ioctl as *const ()),
         (c"open", open as *const ()),
         (c"open64", open as *const ()),
+        (c"pthread_cond_wait", cond_wait as *const ()),
         (c"read", read as *const ()),
         (c"stat", stat as *const ()),
         (c"stat64", stat as *const ()),
+        (c"write", write as *const ()),
         (c"__xstat", xstat as *const ()),
         (c"__xstat64", xstat as *const ()),
     ];
@@ -86,7 +93,10 @@ unsafe extern "C" fn xstat(_version: c_int, path: *const c_char, out: *mut libc:
 }
 
 pub unsafe extern "C-unwind" fn close(fd: c_int) -> c_int {
-    withdraw(fd);
+    aside(|| {
+        adopted::close(fd);
+        EventQueue::withdraw(fd);
+    });
     // SAFETY: the descriptor is the caller's to close.
     unsafe { real::close(fd) }
 }
@@ -95,11 +105,54 @@ unsafe extern "C" fn ioctl(fd: c_int, request: c_ulong, argument: *mut c_void) -
     let header = argument.cast::<ib_uverbs_ioctl_hdr>();
     // SAFETY: the argument of this request is a command; others go on unchanged.
     unsafe {
-        if request as u32 != RDMA_VERBS_IOCTL || (*header).driver_id != DRIVER_ID {
+        if request as u32 != RDMA_VERBS_IOCTL {
             return libc::ioctl(fd, request, argument);
         }
-        boundary::guard(|| uncancellable(|| ioctl::serve(fd, header))).map_or(-1, |()| 0)
+        if (*header).driver_id == DRIVER_ID {
+            return boundary::guard(|| uncancellable(|| ioctl::serve(fd, header)))
+                .map_or(-1, |()| 0);
+        }
+        aside(|| commands::Ioctl::new(fd, header).before());
+        let result = libc::ioctl(fd, request, argument);
+        if result == 0 {
+            aside(|| commands::Ioctl::new(fd, header).after());
+        }
+        result
     }
+}
+
+unsafe extern "C-unwind" fn write(fd: c_int, buffer: *const c_void, count: usize) -> isize {
+    // SAFETY: the arguments are those of a call to `write`.
+    unsafe {
+        let result = real::write(fd, buffer, count);
+        if result == count as isize {
+            aside(|| commands::after_write(fd, std::slice::from_raw_parts(buffer.cast(), count)));
+        }
+        result
+    }
+}
+
+/// libibverbs waits only to destroy an object, and looks at its counters again on each return.
+unsafe extern "C-unwind" fn cond_wait(
+    condition: *mut libc::pthread_cond_t,
+    mutex: *mut libc::pthread_mutex_t,
+) -> c_int {
+    // SAFETY: the arguments are those of a call to `pthread_cond_wait`, so the mutex is held.
+    unsafe {
+        match aside(|| adopted::acknowledge_unread(condition)) {
+            Some(true) => 0,
+            _ => real::pthread_cond_wait(condition, mutex),
+        }
+    }
+}
+
+/// Runs what must neither fail the caller's own call nor change its `errno`.
+#[inline(never)]
+fn aside<T>(body: impl FnOnce() -> T) -> Option<T> {
+    let errno = Errno::last();
+    let result = boundary::guard(|| Ok(uncancellable(body)));
+    errno.set();
+    result.ok()
 }
 
 pub unsafe extern "C-unwind" fn read(fd: c_int, buffer: *mut c_void, count: usize) -> isize {
@@ -134,14 +187,6 @@ pub unsafe extern "C-unwind" fn read(fd: c_int, buffer: *mut c_void, count: usiz
             Err(_) => return -1,
         }
     }
-}
-
-#[inline(never)]
-fn withdraw(fd: c_int) {
-    boundary::status(|| {
-        uncancellable(|| EventQueue::withdraw(fd));
-        Ok(())
-    });
 }
 
 #[inline(never)]

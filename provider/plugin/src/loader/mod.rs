@@ -1,8 +1,8 @@
 //! How the provider gets into a program; docs/loading.md gives the outline.
 //!
 //! There are two ways in. Preloaded, the library's one export is called when libibverbs looks for
-//! devices. As a plain plugin, libibverbs loads it and its constructor runs. Both end in
-//! [`activate`], and neither changes anything unless a daemon answers.
+//! devices. As a plain plugin, libibverbs loads it and its constructor runs. Neither changes
+//! anything unless a daemon answers.
 
 mod cm_hooks;
 mod devices;
@@ -59,10 +59,23 @@ extern "C" fn on_load() {
     boundary::status(|| {
         let own = elf::file_name_at(on_load as *const c_void).unwrap_or_default();
         if own.contains("-rdmav") && !other_copy_is_preloaded(own) {
-            uncancellable(activate);
+            uncancellable(|| match std::env::var_os("SYSFS_PATH") {
+                Some(_) => _ = activate(),
+                None => serve_adopted_only(),
+            });
         }
         Ok(())
     });
+}
+
+/// An installed plugin is loaded into every program on the kernel's devices, and cannot list its
+/// own there. So it holds no connection, and never speaks unasked.
+fn serve_adopted_only() {
+    logging::init();
+    let library = Object::find("libibverbs").filter(|_| crate::adopted::is_daemon_there());
+    if let Some(Err(reason)) = library.map(|library| hooks::install(&library)) {
+        log::warn!("cannot serve adopted devices in this libibverbs: {reason}");
+    }
 }
 
 /// Whether, say, a build tree's library is preloaded and this is the installed one. Two copies may
