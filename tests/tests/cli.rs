@@ -17,8 +17,10 @@ fn uhca(host: &Host, line: &str) -> Cmd {
     host.uhca(line.split(' '))
 }
 
+/// uhca's own devices: the host may have some of the kernel's.
 fn show(host: &Host) -> Value {
-    uhca(host, "link show --json").succeed().json()
+    let all = uhca(host, "link show --json").succeed().json();
+    all.as_array().unwrap().iter().filter(|device| device["kind"] == "uhca").cloned().collect()
 }
 
 #[track_caller]
@@ -112,13 +114,13 @@ fn link_commands_make_change_and_list_devices() {
     let guid = &listed[0]["guid"];
     let device = json!({
         "name": "two", "guid": guid, "automatic": false, "contexts": 0, "dropped_events": 0,
-        "ports": [port],
+        "kind": "uhca", "adopted": false, "ports": [port],
     });
     assert_eq!(listed, json!([device]));
 
     sandbox.ip("link set v1 down");
     assert_eq!(
-        uhca(&sandbox, "link show").succeed().stdout,
+        uhca(&sandbox, "link show two").succeed().stdout,
         "link two/1 state DOWN physical_state POLLING netdev v0\n\
          link two/2 state DOWN physical_state DISABLED netdev lo held\n"
     );
@@ -175,6 +177,8 @@ fn netdev_options_choose_devices_in_their_order() {
 fn each_mistake_gets_one_line() {
     let Some(sandbox) = Sandbox::new(&[]) else { return };
     assert_fails(uhca(&sandbox, "link delete dev"), 1, "no device \"dev\"");
+    assert_fails(uhca(&sandbox, "link show dev"), 1, "no device \"dev\"");
+    assert_fails(uhca(&sandbox, "link release dev"), 1, "\"dev\" is not adopted");
     uhca(&sandbox, "link add dev netdev lo").succeed();
     sandbox.write("data", "");
     for (line, code, cause) in [
@@ -190,11 +194,39 @@ fn each_mistake_gets_one_line() {
         ("link show dev/2", 1, "no port 2"),
         ("link set dev/0 down", 1, "no port 0"),
         ("link set dev down", 1, "NAME/PORT"),
+        ("link adopt nope", 1, "\"nope\""),
+        ("link adopt dev", 1, "\"dev\""),
+        ("link adopt nope/1", 1, "leave out the port"),
+        ("link release dev", 1, "not adopted"),
+        ("monitor dev/x", 1, "not a port number"),
     ] {
         assert_fails(uhca(&sandbox, line), code, cause);
     }
     assert_fails(sandbox.command(["uhca-eventd"]), 1, "already runs");
     assert_eq!(show(&sandbox).as_array().unwrap().len(), 1);
+}
+
+#[test]
+fn help_says_what_faults_do_to_an_adopted_device() {
+    let Some(sandbox) = Sandbox::new(&[]) else { return };
+    for command in ["link set", "inject", "inject event", "inject flap", "inject script"] {
+        uhca(&sandbox, command).arg("--help").succeed().assert_contains("not traffic");
+    }
+}
+
+#[test]
+fn monitor_narrows_to_one_port_and_its_device() {
+    let Some(sandbox) = Sandbox::isolated(&[]) else { return };
+    sandbox.veth("v0", "v1");
+    let mut monitor = uhca(&sandbox, "monitor two/2").spawn();
+    monitor.wait_for("listening");
+    uhca(&sandbox, "link add one netdev lo").succeed();
+    uhca(&sandbox, "link add two netdev v0 netdev lo").succeed();
+    for line in ["one device-fatal", "two/1 sm-change", "two/2 lid-change", "two device-fatal"] {
+        assert_eq!(uhca(&sandbox, &format!("inject event {line}")).succeed().stderr, "");
+    }
+    assert!(monitor.next_line().ends_with(" two/2 LID_CHANGE cause injected"));
+    assert!(monitor.next_line().ends_with(" two DEVICE_FATAL cause injected"));
 }
 
 #[test]

@@ -67,7 +67,7 @@ impl Rdma {
     /// The devices that this network namespace sees.
     pub fn devices(&self) -> io::Result<Vec<KernelDevice>> {
         let mut devices = Vec::new();
-        for (mut device, last) in self.ask(&request(CMD_GET, NLM_F_DUMP, &[]), device)? {
+        for (mut device, last) in self.dump()? {
             // A switch has only port 0.
             let ports = (last.min(1)..=last).map(|number| self.port(device.index, number));
             match ports.collect() {
@@ -81,12 +81,21 @@ impl Rdma {
         Ok(devices)
     }
 
+    /// Each device's index and name, without a question to any driver.
+    pub fn names(&self) -> io::Result<Vec<(u32, String)>> {
+        Ok(self.dump()?.into_iter().map(|(device, _)| (device.index, device.name)).collect())
+    }
+
     /// A port's state, which the kernel asks of the driver afresh.
     pub fn port(&self, index: u32, number: u8) -> io::Result<KernelPort> {
         let which = [(ATTR_DEV_INDEX, index), (ATTR_PORT_INDEX, number.into())];
         self.ask(&request(CMD_PORT_GET, NLM_F_ACK, &which), port)?.pop().ok_or_else(|| {
             io::Error::new(io::ErrorKind::InvalidData, "the kernel's answer describes no port")
         })
+    }
+
+    fn dump(&self) -> io::Result<Vec<(KernelDevice, u8)>> {
+        self.ask(&request(CMD_GET, NLM_F_DUMP, &[]), device)
     }
 
     /// Reads an answer to its end, so that nothing is left over for the next question.

@@ -8,6 +8,9 @@ use clap::{ArgGroup, Parser, Subcommand};
 
 use crate::words;
 
+const ON_ADOPTED: &str = "On an adopted kernel device only the events and the reported state are \
+                          affected, not traffic.";
+
 /// An RDMA adapter in user space.
 #[derive(Parser)]
 #[command(name = "uhca", version)]
@@ -40,7 +43,7 @@ pub enum Command {
         #[arg(long, conflicts_with = "json")]
         plain: bool,
     },
-    /// Add, delete, show and change devices
+    /// Add, delete, adopt, show and change devices
     Link {
         #[command(subcommand)]
         command: Option<LinkCommand>,
@@ -68,11 +71,15 @@ pub enum Command {
     },
     /// Print each port and device event as it happens, with its cause
     Monitor {
+        /// Leave out the events of other devices; this one need not exist yet
+        #[arg(value_name = "NAME[/PORT]")]
+        only: Option<String>,
         /// Print one JSON object a line
         #[arg(long)]
         json: bool,
     },
     /// Cause events, flaps, packet faults and scripted faults
+    #[command(after_help = ON_ADOPTED)]
     Inject {
         #[command(subcommand)]
         command: InjectCommand,
@@ -106,7 +113,18 @@ pub enum LinkCommand {
     /// Delete a device; programs that have it open get IBV_EVENT_DEVICE_FATAL
     #[command(alias = "del")]
     Delete { name: String },
-    /// List the ports of all devices, or of one
+    /// Give a kernel RDMA device uhca's port events in place of the kernel's
+    Adopt {
+        /// The kernel's name for it, such as mlx5_0 or rxe0
+        #[arg(value_name = "DEVICE")]
+        name: String,
+    },
+    /// Let an adopted device have the kernel's own port events again
+    Release {
+        #[arg(value_name = "DEVICE")]
+        name: String,
+    },
+    /// List the ports of all devices, the kernel's too, or of one
     Show {
         #[arg(value_name = "NAME[/PORT]")]
         only: Option<String>,
@@ -115,7 +133,8 @@ pub enum LinkCommand {
     #[command(
         subcommand_value_name = "SETTING",
         subcommand_help_heading = "Settings",
-        disable_help_subcommand = true
+        disable_help_subcommand = true,
+        after_help = ON_ADOPTED
     )]
     Set {
         #[arg(value_name = "NAME/PORT")]
@@ -162,6 +181,7 @@ pub enum StatisticCommand {
 #[derive(Subcommand)]
 pub enum InjectCommand {
     /// Cause one event; port-err holds the port down, and port-active releases it
+    #[command(after_help = ON_ADOPTED)]
     Event {
         #[arg(value_name = "NAME[/PORT]")]
         target: String,
@@ -172,6 +192,7 @@ pub enum InjectCommand {
         spurious: bool,
     },
     /// Take a port down and up
+    #[command(after_help = ON_ADOPTED)]
     Flap {
         #[arg(value_name = "NAME/PORT")]
         port: String,
@@ -213,6 +234,7 @@ pub enum InjectCommand {
     /// Play a file of timed steps, alone or beside a command
     #[command(mut_arg("netdevs", |arg| arg.requires("command")))]
     #[command(mut_arg("wire", |arg| arg.requires("command")))]
+    #[command(after_help = ON_ADOPTED)]
     Script {
         file: PathBuf,
         #[command(flatten)]

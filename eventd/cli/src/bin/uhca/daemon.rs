@@ -16,6 +16,7 @@ use uhca_ipc::client::{Client, Error};
 use uhca_ipc::location::{Location, Origin, RUNTIME_DIR_VAR, UDP_PORT_VAR};
 
 use crate::install;
+use crate::kernel::Owner;
 use crate::words::PortName;
 
 /// How long a daemon may take to start or to end.
@@ -34,11 +35,19 @@ impl Daemon {
         Self::connect(&locate()?)
     }
 
-    /// The daemon, for a command on a device that a new one would not have.
-    pub fn with_device(name: &str) -> Result<Self> {
-        Self::running()?.with_context(|| {
-            format!("there is no device {name:?}, since no daemon runs; `uhca link add` makes one")
-        })
+    /// The daemon, for a command on the ports of one of its own devices or an adopted one.
+    pub fn with_device(name: &str) -> Result<(Self, Owner)> {
+        let mut daemon = Self::running()?;
+        let owner = Owner::of(name, daemon.as_mut())?;
+        owner.ensure_followed(name)?;
+        Ok((daemon.with_context(|| no_daemon(name))?, owner))
+    }
+
+    /// The daemon, for a command that makes no sense on a kernel device, for the reason `why`.
+    pub fn with_own_device(name: &str, why: &str) -> Result<Self> {
+        let mut daemon = Self::running()?;
+        Owner::of(name, daemon.as_mut())?.ensure_ours(name, why)?;
+        daemon.with_context(|| no_daemon(name))
     }
 
     pub fn start_and_ask(request: AdminRequest) -> Result<(Self, AdminReply)> {
@@ -87,6 +96,13 @@ impl Daemon {
         }
     }
 
+    pub fn adopted(&mut self) -> Result<Vec<String>, Error> {
+        match self.ask(AdminRequest::ListAdopted)? {
+            AdminReply::Names(names) => Ok(names),
+            _ => Err(Error::Unexpected),
+        }
+    }
+
     pub fn describe(&mut self, name: &str) -> Result<DeviceReport, Error> {
         match self.ask(AdminRequest::DescribeDevice { name: name.to_owned() })? {
             AdminReply::Device(report) => Ok(report),
@@ -118,6 +134,10 @@ impl Daemon {
             Err(error) => Err(error.into()),
         }
     }
+}
+
+pub fn no_daemon(name: &str) -> String {
+    format!("there is no device {name:?}, since no daemon runs; `uhca link add` makes one")
 }
 
 fn has_left(error: &io::Error) -> bool {

@@ -41,7 +41,8 @@ impl Filter {
             let devices = daemon.devices()?;
             return Ok(Some((daemon, devices)));
         };
-        let mut daemon = Daemon::with_device(name)?;
+        let mut daemon =
+            Daemon::with_own_device(name, "iproute2's `rdma` has its counters and objects")?;
         let device = daemon.describe(name)?.info;
         if let Some(port) = self.port {
             ensure!(

@@ -8,6 +8,7 @@ mod environment;
 mod filter;
 mod inject;
 mod install;
+mod kernel;
 mod link;
 mod monitor;
 mod output;
@@ -38,7 +39,7 @@ fn execute(command: Command) -> anyhow::Result<ExitCode> {
         Command::Link { command, json } => link::execute(command, json)?,
         Command::Resource { command, json } => resource::execute(command, json)?,
         Command::Statistic { command, json } => statistic::execute(command, json)?,
-        Command::Monitor { json } => monitor::run(json)?,
+        Command::Monitor { only, json } => monitor::run(only.as_deref(), json)?,
         Command::Inject { command } => return inject::execute(command),
         Command::Stop => daemon::stop()?,
     }

@@ -5,6 +5,7 @@ mod player;
 mod script;
 mod step;
 
+use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::Path;
 use std::process::ExitCode;
@@ -16,24 +17,30 @@ use uhca_control::faults::PacketFaults;
 
 use self::child::Child;
 use self::player::{CommandEnded, Player};
-use self::step::Step;
+use self::step::{NO_PACKET_FAULTS, Step};
 use crate::args::{InjectCommand, Selection};
 use crate::daemon::Daemon;
+use crate::kernel::Owner;
 use crate::output;
 use crate::words::PortName;
 
 pub fn execute(command: InjectCommand) -> Result<ExitCode> {
     match command {
         InjectCommand::Event { target, event, spurious } => {
-            single(&Step::event(&target, &event, spurious)?)?;
+            let step = Step::event(&target, &event, spurious)?;
+            let name = step.device().context("no device was named")?;
+            let (daemon, owner) = Daemon::with_device(name)?;
+            single(daemon, &step)?;
+            owner.note_limits(name);
         }
         InjectCommand::Flap { port, count, down, up } => {
             let port = PortName::parse(&port)?;
-            let mut daemon = Daemon::with_device(&port.device)?;
+            let (mut daemon, owner) = Daemon::with_device(&port.device)?;
             ensure!(
                 daemon.port(&port)?.state == PortState::ACTIVE,
                 "{port} is down, so a flap would give no event; `uhca link show` tells why"
             );
+            owner.note_limits(&port.device);
             Player::new(daemon).play(&Step::Flap { port, count, down, up }, None)?;
         }
         InjectCommand::Packets { port, loss, duplicate, reorder, delay, seed, clear: _ } => {
@@ -41,7 +48,7 @@ pub fn execute(command: InjectCommand) -> Result<ExitCode> {
             let [loss, duplicate, reorder, delay_micros] =
                 [loss, duplicate, reorder, delay].map(Option::unwrap_or_default);
             let faults = PacketFaults { loss, duplicate, reorder, delay_micros, seed };
-            let mut daemon = Daemon::with_device(&name)?;
+            let mut daemon = Daemon::with_own_device(&name, NO_PACKET_FAULTS)?;
             daemon.ask(AdminRequest::SetPacketFaults {
                 name,
                 port,
@@ -57,8 +64,7 @@ pub fn execute(command: InjectCommand) -> Result<ExitCode> {
 }
 
 /// Unlike a script's, these holds outlast the process.
-fn single(step: &Step) -> Result<()> {
-    let mut daemon = Daemon::with_device(step.device().context("no device was named")?)?;
+fn single(mut daemon: Daemon, step: &Step) -> Result<()> {
     step.check(&mut daemon)?;
     let (port, held) = match step {
         Step::Down(port) => (port, true),
@@ -83,18 +89,39 @@ fn single(step: &Step) -> Result<()> {
     Ok(())
 }
 
+/// Makes sure that a script's step can be played. `owners` gathers the devices met so far.
+fn check<'a>(
+    step: &'a Step,
+    daemon: &mut Daemon,
+    owners: &mut BTreeMap<&'a str, Owner>,
+) -> Result<()> {
+    let Some(name) = step.device() else { return Ok(()) };
+    if !owners.contains_key(name) {
+        owners.insert(name, Owner::of(name, Some(daemon))?);
+    }
+    match step {
+        Step::Packets(..) => owners[name].ensure_ours(name, NO_PACKET_FAULTS)?,
+        _ => owners[name].ensure_followed(name)?,
+    }
+    step.check(daemon)
+}
+
 fn run_script(file: &Path, selection: &Selection, command: &[OsString]) -> Result<ExitCode> {
     let steps = script::read(file).with_context(|| format!("{file:?}"))?;
     let place = |line| format!("{file:?}: line {line}");
     let mut daemon = if command.is_empty() {
-        Daemon::running()?.context("no daemon runs; add a device, or give a command after --")?
+        Daemon::running()?.context(
+            "no daemon runs; use `uhca link add` or `uhca link adopt`, or give a command after --",
+        )?
     } else {
         let netdevs = selection.netdevs.clone();
         Daemon::start_and_ask(AdminRequest::Prepare { netdevs, lease: Lease::Process })?.0
     };
+    let mut owners = BTreeMap::new();
     for (line, step) in &steps {
-        step.check(&mut daemon).with_context(|| place(line))?;
+        check(step, &mut daemon, &mut owners).with_context(|| place(line))?;
     }
+    owners.iter().for_each(|(name, owner)| owner.note_limits(name));
     let mut child = (!command.is_empty()).then(|| Child::spawn(selection, command)).transpose()?;
     let mut player = Player::new(daemon);
     for (line, step) in &steps {

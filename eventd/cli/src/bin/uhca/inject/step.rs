@@ -9,6 +9,8 @@ use uhca_control::faults::PacketFaults;
 use crate::daemon::Daemon;
 use crate::words::{self, PortName};
 
+pub const NO_PACKET_FAULTS: &str = "packet faults need traffic that passes through uhca";
+
 #[derive(Debug, PartialEq, Eq)]
 pub enum Step {
     Sleep(Duration),

@@ -1,0 +1,314 @@
+//! `uhca link show`.
+
+use std::fmt::Display;
+use std::net::Ipv6Addr;
+
+use anyhow::{Context, Result, ensure};
+use nix::errno::Errno;
+use serde::Serialize;
+use uhca_control::admin::{DeviceReport, PortReport};
+use uhca_control::device::PortState;
+use uhca_control::faults::PacketFaults;
+use uhca_ipc::client::Error;
+use uhca_link::rdma::{KernelDevice, KernelPort};
+
+use crate::daemon::{Daemon, no_daemon};
+use crate::kernel::{self, Owner};
+use crate::{output, words};
+
+pub fn print(only: Option<&str>, json: bool) -> Result<()> {
+    let devices = only.map_or_else(all_devices, one_device)?;
+    if json {
+        return output::json(&devices);
+    }
+    output::bytes(devices.iter().flat_map(Device::lines).collect::<String>().as_bytes())
+}
+
+fn all_devices() -> Result<Vec<Device>> {
+    // uhca's own devices are worth listing even where RDMA netlink is forbidden.
+    let kernels = kernel::devices().unwrap_or_else(|error| {
+        output::note(format_args!("{error:#}"));
+        Vec::new()
+    });
+    let Some(mut daemon) = Daemon::running()? else {
+        return Ok(kernels.into_iter().map(|device| Device::kernel(device, None)).collect());
+    };
+    let mut devices = Vec::new();
+    for info in daemon.devices()? {
+        devices.extend(describe(&mut daemon, &info.name)?.map(Device::new));
+    }
+    let adopted = daemon.adopted()?;
+    for device in kernels {
+        let report = match adopted.contains(&device.name) {
+            true => describe(&mut daemon, &device.name)?,
+            false => None,
+        };
+        devices.push(Device::kernel(device, report));
+    }
+    Ok(devices)
+}
+
+/// `None` if the device was deleted or released meanwhile.
+fn describe(daemon: &mut Daemon, name: &str) -> Result<Option<DeviceReport>> {
+    match daemon.describe(name) {
+        Err(Error::Refused { errno, .. }) if errno == Errno::ENODEV as i32 => Ok(None),
+        result => Ok(Some(result?)),
+    }
+}
+
+fn find(name: &str) -> Result<Device> {
+    let mut daemon = Daemon::running()?;
+    let owner = Owner::of(name, daemon.as_mut())?;
+    if owner == Owner::Uhca {
+        return Ok(Device::new(daemon.with_context(|| no_daemon(name))?.describe(name)?));
+    }
+    let device = (kernel::devices()?.into_iter().find(|device| device.name == name))
+        .with_context(|| format!("the kernel has no device {name:?} at present"))?;
+    let report = match daemon {
+        Some(mut daemon) if owner == Owner::Adopted => describe(&mut daemon, name)?,
+        _ => None,
+    };
+    Ok(Device::kernel(device, report))
+}
+
+fn one_device(text: &str) -> Result<Vec<Device>> {
+    let (name, number) = words::device_or_port(text)?;
+    let mut device = find(name)?;
+    if let Some(number) = number {
+        device.ports.retain(|port| port.port == number);
+        ensure!(
+            !device.ports.is_empty(),
+            "{name} has no port {number}; `uhca link show` lists its ports"
+        );
+    }
+    Ok(vec![device])
+}
+
+// These are the JSON that docs/cli.md promises: add fields, but never change or remove one.
+
+#[derive(Serialize, Default)]
+#[serde(rename_all = "lowercase")]
+enum Kind {
+    #[default]
+    Uhca,
+    Kernel,
+}
+
+#[derive(Serialize, Default)]
+struct Device {
+    name: String,
+    kind: Kind,
+    adopted: bool,
+    guid: String,
+    automatic: bool,
+    contexts: u32,
+    dropped_events: u64,
+    ports: Vec<Port>,
+}
+
+#[derive(Serialize, Default)]
+struct Port {
+    port: u8,
+    state: &'static str,
+    physical_state: &'static str,
+    held: bool,
+    hold_down_ms: u32,
+    netdev: Option<String>,
+    netdev_index: Option<u32>,
+    active_mtu: Option<u32>,
+    gids: Vec<Gid>,
+    packet_faults: Option<Faults>,
+    /// Whether the state is the daemon's word, not the kernel's.
+    #[serde(skip)]
+    followed: bool,
+}
+
+#[derive(Serialize)]
+struct Faults {
+    loss_percent: f64,
+    duplicate_percent: f64,
+    reorder_percent: f64,
+    delay_us: u32,
+    seed: u64,
+}
+
+#[derive(Serialize)]
+struct Gid {
+    index: u16,
+    gid: Ipv6Addr,
+}
+
+impl Device {
+    fn new(report: DeviceReport) -> Self {
+        let DeviceReport { info, automatic, ports, contexts, dropped_events } = report;
+        let ports = (1..).zip(ports).map(|(number, port)| Port::new(number, port)).collect();
+        let (name, guid) = (info.name, guid(info.guid));
+        Self { name, guid, automatic, contexts, dropped_events, ports, ..Self::default() }
+    }
+
+    /// `report` is the daemon's, if it has adopted the device.
+    fn kernel(device: KernelDevice, report: Option<DeviceReport>) -> Self {
+        let adopted = report.is_some();
+        let Self { contexts, dropped_events, mut ports, .. } =
+            report.map(Self::new).unwrap_or_default();
+        let ports = device.ports.into_iter().map(|port| {
+            match ports.iter().position(|it| it.port == port.number && it.netdev.is_some()) {
+                // These two remain the kernel's business.
+                Some(at) => Port { active_mtu: None, gids: Vec::new(), ..ports.swap_remove(at) },
+                None => Port::kernel(port),
+            }
+        });
+        Self {
+            name: device.name,
+            kind: Kind::Kernel,
+            adopted,
+            guid: guid(device.guid),
+            automatic: false,
+            contexts,
+            dropped_events,
+            ports: ports.collect(),
+        }
+    }
+
+    fn lines(&self) -> impl Iterator<Item = String> {
+        self.ports.iter().map(|port| {
+            let netdev = port.netdev.as_ref().map(|name| {
+                let absent = if port.netdev_index.is_none() { " absent" } else { "" };
+                format!(" netdev {}{absent}", name.escape_debug())
+            });
+            format!(
+                "link {}/{} state {} physical_state {}{}{}{}{}{}{}{}\n",
+                self.name.escape_debug(),
+                port.port,
+                port.state,
+                port.physical_state,
+                netdev.unwrap_or_default(),
+                unless_zero("hold-down", port.hold_down_ms, "ms"),
+                unless_zero("contexts", self.contexts, ""),
+                unless_zero("dropped_events", self.dropped_events, ""),
+                port.packet_faults.as_ref().map(Faults::words).unwrap_or_default(),
+                if port.held { " held" } else { "" },
+                match self.kind {
+                    Kind::Uhca => "",
+                    Kind::Kernel if port.followed => " adopted",
+                    Kind::Kernel => " kernel",
+                },
+            )
+        })
+    }
+}
+
+fn guid(guid: u64) -> String {
+    [48, 32, 16, 0].map(|shift| format!("{:04x}", (guid >> shift) as u16)).join(":")
+}
+
+impl Faults {
+    fn new(faults: PacketFaults) -> Option<Self> {
+        (!faults.is_none()).then(|| Self {
+            loss_percent: words::percent(faults.loss),
+            duplicate_percent: words::percent(faults.duplicate),
+            reorder_percent: words::percent(faults.reorder),
+            delay_us: faults.delay_micros,
+            seed: faults.seed,
+        })
+    }
+
+    fn words(&self) -> String {
+        [
+            unless_zero("loss", self.loss_percent, "%"),
+            unless_zero("duplicate", self.duplicate_percent, "%"),
+            unless_zero("reorder", self.reorder_percent, "%"),
+            unless_zero("delay", self.delay_us, "us"),
+            unless_zero("seed", self.seed, ""),
+        ]
+        .concat()
+    }
+}
+
+fn unless_zero<T: Default + Display + PartialEq>(name: &str, value: T, unit: &str) -> String {
+    if value == T::default() { String::new() } else { format!(" {name} {value}{unit}") }
+}
+
+impl Port {
+    fn new(port: u8, report: PortReport) -> Self {
+        Self {
+            port,
+            state: state_name(report.state),
+            physical_state: physical_state_name(report.phys_state),
+            held: report.held,
+            hold_down_ms: report.hold_down_millis,
+            packet_faults: Faults::new(report.faults),
+            netdev: Some(report.netdev).filter(|name| !name.is_empty()),
+            netdev_index: (report.ifindex != 0).then_some(report.ifindex),
+            active_mtu: Some(128 << report.active_mtu),
+            gids: report.gids.iter().map(|&(index, gid)| Gid { index, gid: gid.into() }).collect(),
+            followed: true,
+        }
+    }
+
+    fn kernel(port: KernelPort) -> Self {
+        let (netdev_index, netdev) = port.netdev.unzip();
+        Self {
+            port: port.number,
+            state: state_name(port.state),
+            physical_state: physical_state_name(port.phys_state),
+            netdev,
+            netdev_index,
+            ..Self::default()
+        }
+    }
+}
+
+/// The name in `enum ibv_port_state`.
+fn state_name(state: u8) -> &'static str {
+    match state {
+        PortState::DOWN => "DOWN",
+        2 => "INIT",
+        3 => "ARMED",
+        PortState::ACTIVE => "ACTIVE",
+        5 => "ACTIVE_DEFER",
+        _ => "UNKNOWN",
+    }
+}
+
+/// The name of PortInfo's PortPhysicalState.
+fn physical_state_name(state: u8) -> &'static str {
+    match state {
+        1 => "SLEEP",
+        PortState::POLLING => "POLLING",
+        PortState::DISABLED => "DISABLED",
+        4 => "TRAINING",
+        PortState::LINK_UP => "LINK_UP",
+        6 => "LINK_ERROR_RECOVERY",
+        7 => "PHY_TEST",
+        _ => "UNKNOWN",
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_kernel_device_shows_the_kernels_states() {
+        let netdev = Some((3, "eth0".into()));
+        let ports = vec![
+            KernelPort { number: 1, state: 2, phys_state: 5, netdev: None, infiniband: true },
+            KernelPort { number: 2, state: 1, phys_state: 3, netdev, infiniband: false },
+        ];
+        let device = KernelDevice { index: 0, name: "mlx4_0".into(), guid: 0xab_0000_0001, ports };
+        let device = Device::kernel(device, None);
+        assert_eq!(
+            device.lines().collect::<String>(),
+            "link mlx4_0/1 state INIT physical_state LINK_UP kernel\n\
+             link mlx4_0/2 state DOWN physical_state DISABLED netdev eth0 kernel\n"
+        );
+        let it = serde_json::to_value(device).unwrap();
+        assert_eq!(
+            json!([it["kind"], it["adopted"], it["guid"], it["ports"][0]["netdev"]]),
+            json!(["kernel", false, "0000:00ab:0000:0001", null])
+        );
+    }
+}
