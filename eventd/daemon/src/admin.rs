@@ -24,12 +24,17 @@ impl Daemon {
     ) -> Result<AdminReply> {
         // A netdev that the caller has just made must be known.
         self.follow_links();
+        // These two come from programs at work, and do not concern adopted devices.
+        if !matches!(request, AdminRequest::RefreshFiles { .. } | AdminRequest::ReadCounters { .. })
+        {
+            self.devices.rescan();
+        }
         match request {
             AdminRequest::Prepare { netdevs, lease } => return self.prepare(id, &netdevs, lease),
             AdminRequest::DescribeDevice { name } => {
                 let device = self.devices.find(&name)?;
                 self.refresh(device);
-                return Ok(AdminReply::Device(self.devices.get_mut(device)?.report()));
+                return Ok(AdminReply::Device(self.devices.own_or_adopted(device)?.report()));
             }
             AdminRequest::ReadCounters { device } => {
                 let ports = 1..=self.devices.get_mut(device)?.info.ports;
@@ -38,7 +43,8 @@ impl Daemon {
             }
             AdminRequest::RefreshFiles { name: None } => self.devices.list_kernel_devices(),
             AdminRequest::RefreshFiles { name: Some(name) } => {
-                if let Ok(device) = self.devices.find(&name) {
+                let own = self.devices.iter().find(|it| it.info.name == name).map(|it| it.info.id);
+                if let Some(device) = own {
                     self.refresh(device);
                     self.devices.write_counters(device, &self.endpoints.totals(device));
                 }
@@ -59,7 +65,10 @@ impl Daemon {
             }
             AdminRequest::DeleteDevice { name } => {
                 self.require_admin(id, "delete a device")?;
-                self.devices.delete(self.devices.find(&name)?);
+                let device = self.devices.find(&name)?;
+                let lack = "uhca cannot delete it; `uhca link release` ends its adoption";
+                self.devices.own_or_adopted(device)?.check_own(lack)?;
+                self.devices.delete(device);
             }
             AdminRequest::HoldPort { name, port, held } => {
                 self.change(id, &name, |device| device.hold(port, None, held))?;
@@ -78,10 +87,18 @@ impl Daemon {
                 let holder = while_connected.then_some(id);
                 self.change(id, &name, |device| device.set_faults(port, holder, faults))?;
             }
-            AdminRequest::Adopt { .. } | AdminRequest::Release { .. } => {
-                return Err(Refusal::new(Errno::ENOSYS, "this daemon adopts no devices"));
+            AdminRequest::Adopt { name } => {
+                self.require_admin(id, "adopt a device")?;
+                self.devices.adopt(&name)?;
             }
-            AdminRequest::ListAdopted => return Ok(AdminReply::Names(Vec::new())),
+            AdminRequest::Release { name } => {
+                self.require_admin(id, "release a device")?;
+                self.devices.release(self.devices.find_adopted(&name)?.0.info.id);
+            }
+            AdminRequest::ListAdopted => {
+                let names = self.devices.adopted().map(|(device, _)| device.info.name.clone());
+                return Ok(AdminReply::Names(names.collect()));
+            }
             AdminRequest::Monitor => self.connection(id).missed_reports = Some(0),
         }
         Ok(AdminReply::Done)

@@ -73,7 +73,11 @@ impl ConfigFile {
         let others = devices.iter().count() - self.made.len();
         for (index, DeviceConfig { name, line, .. }) in config.devices.iter().enumerate() {
             let ours = self.made.values().any(|made| made.name == *name);
-            let reason = if !ours && devices.is_taken(name) {
+            // A name that the file no longer adopts is free once that has been applied.
+            let freed = devices
+                .find_adopted(name)
+                .is_ok_and(|(_, it)| it.in_file.is_some() && it.index.is_none());
+            let reason = if !ours && !freed && devices.is_taken(name) {
                 format!("the name {name:?} is taken by a device that is not from this file")
             } else if others + index >= MAX_DEVICES {
                 format!("a daemon holds {MAX_DEVICES} devices, and has {others} from elsewhere")
@@ -81,6 +85,15 @@ impl ConfigFile {
                 continue;
             };
             return Err(self.locate(Mistake { line: *line, reason }));
+        }
+        for (name, line) in &config.adopt {
+            if devices
+                .iter()
+                .any(|it| it.info.name == *name && !self.made.contains_key(&it.info.id))
+            {
+                let reason = format!("{name} is uhca's own device, and cannot be adopted");
+                return Err(self.locate(Mistake { line: *line, reason }));
+            }
         }
         Ok(())
     }
@@ -96,15 +109,18 @@ impl ConfigFile {
             }
             stays
         });
-        let mut result = Ok(());
-        for device in config.devices {
-            let line = device.line;
-            if let Err(refusal) = self.apply_device(device, devices) {
-                let reason = refusal.into_reason();
-                result = result.and(Err(self.locate(Mistake { line, reason })));
-            }
+        devices.release_all_but(&config.adopt.iter().map(|it| &*it.0).collect::<Vec<_>>());
+        let mut outcomes = Vec::new();
+        for (name, line) in &config.adopt {
+            outcomes.push((*line, devices.adopt_waiting(name)));
         }
-        result
+        devices.rescan();
+        for device in config.devices {
+            outcomes.push((device.line, self.apply_device(device, devices)));
+        }
+        outcomes.into_iter().try_for_each(|(line, outcome)| {
+            outcome.map_err(|refusal| self.locate(Mistake { line, reason: refusal.into_reason() }))
+        })
     }
 
     fn apply_device(

@@ -34,6 +34,8 @@ pub struct Connection {
     pub greeted: bool,
     pub user: User,
     pub contexts: HashMap<ContextId, DeviceId>,
+    /// Whether it serves a context on one of the kernel's devices, and so has no objects of uhca's.
+    pub adopted: bool,
     pub notices: Option<Notices>,
     /// For a monitor: how many reports it has missed since the last that it got.
     pub missed_reports: Option<u64>,
@@ -55,6 +57,7 @@ impl Connection {
             greeted: false,
             user,
             contexts,
+            adopted: false,
             notices: None,
             missed_reports: None,
             _process: process,

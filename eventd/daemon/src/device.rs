@@ -1,5 +1,7 @@
 //! One device: its ports, its page, and the contexts that hear of its events.
 
+mod kernel;
+
 use std::collections::BTreeSet;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -17,6 +19,7 @@ use uhca_link::port::{Event, Port};
 use crate::audience::Audience;
 use crate::connection::ConnectionId;
 use crate::refusal::{Refusal, Result};
+pub use kernel::{Kernel, netdev_behind};
 
 /// Who holds a port down: a connection for as long as it lasts, or else the user until told.
 pub type Holder = Option<ConnectionId>;
@@ -25,6 +28,8 @@ pub struct Device {
     pub info: DeviceInfo,
     /// Made for `uhca run`, not by hand.
     pub automatic: bool,
+    /// Set if the device is the kernel's, and only its port events are the daemon's.
+    pub kernel: Option<Kernel>,
     pub audience: Audience,
     /// Events that the audience has been told, each with its port's netdev, for the journal.
     pub told: Vec<(EventReport, u32)>,
@@ -43,8 +48,8 @@ impl Device {
         for (number, port) in (1..).zip(&ports) {
             DevicePage(&page).publish(number, port.state());
         }
-        let (audience, told, holds, faults) = Default::default();
-        Ok(Self { info, automatic, audience, told, ports, holds, faults, page, page_fd })
+        let (kernel, audience, told, holds, faults) = Default::default();
+        Ok(Self { info, automatic, kernel, audience, told, ports, holds, faults, page, page_fd })
     }
 
     pub fn ports(&self) -> &[Port] {
@@ -62,7 +67,24 @@ impl Device {
             || self.ports.iter().any(|it| it.is_held() || !it.hold_down().is_zero())
     }
 
+    pub fn check_followed(&self, number: u8) -> Result<()> {
+        self.kernel.as_ref().and_then(|kernel| kernel.obstacle(number)).map_or(Ok(()), |why| {
+            let reason = format!("port {number} of {} is not adopted: it {why}", self.info.name);
+            Err(Refusal::new(Errno::EOPNOTSUPP, reason))
+        })
+    }
+
+    /// Refuses an adopted device, for which `lack` says what cannot be had.
+    pub fn check_own(&self, lack: &str) -> Result<()> {
+        if self.kernel.is_none() {
+            return Ok(());
+        }
+        let reason = format!("{} is the kernel's device, so {lack}", self.info.name);
+        Err(Refusal::new(Errno::EOPNOTSUPP, reason))
+    }
+
     fn port(&mut self, number: u8) -> Result<&mut Port> {
+        self.check_followed(number)?;
         let name = &self.info.name;
         self.ports.get_mut(usize::from(number).wrapping_sub(1)).ok_or_else(|| {
             let reason = format!("{name} has no port {number}; `uhca link show` lists its ports");
@@ -111,6 +133,7 @@ impl Device {
     }
 
     pub fn set_faults(&mut self, number: u8, holder: Holder, faults: PacketFaults) -> Result<()> {
+        self.check_own("its packets do not pass through uhca and can have no faults")?;
         self.port(number)?;
         if !faults.is_in_range() {
             return Err(Refusal::new(Errno::EINVAL, "a chance or the delay is out of range"));

@@ -1,5 +1,8 @@
 //! The set of devices, kept in step with the network interfaces.
 
+mod adopted;
+mod verdicts;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::time::{Duration, Instant};
@@ -22,7 +25,8 @@ use crate::journal::Journal;
 use crate::refusal::{Refusal, Result};
 use crate::sysfs::Sysfs;
 use crate::totals::Totals;
-use crate::watch::Watched;
+use crate::watch::{Watched, Watcher};
+use adopted::Scanner;
 
 /// With these limits the list of devices, and the report on any one, fit a message.
 pub const MAX_DEVICES: usize = 256;
@@ -39,12 +43,18 @@ pub struct Devices {
     journal: Journal,
     bereaved: BTreeSet<ConnectionId>,
     sysfs: Sysfs,
+    scanner: Scanner,
     /// Whether a device has come, gone or changed since [`Self::take_changed`].
     changed: bool,
 }
 
 impl Devices {
-    pub fn new(source: Watched<Source>, watchdog: Watched<Watchdog>, sysfs: Sysfs) -> Self {
+    pub fn new(
+        source: Watched<Source>,
+        watchdog: Watched<Watchdog>,
+        sysfs: Sysfs,
+        watcher: Watcher,
+    ) -> Self {
         let (all, orphans, journal, bereaved, changed) = Default::default();
         let poll_interval = Some(DEFAULT_INTERVAL);
         Self {
@@ -57,25 +67,39 @@ impl Devices {
             journal,
             bereaved,
             sysfs,
+            scanner: Scanner::new(watcher),
             changed,
         }
     }
 
-    /// In the order of their making.
+    /// uhca's own, in the order of their making.
     pub fn iter(&self) -> impl Iterator<Item = &Device> {
-        self.all.values()
+        self.all.values().filter(|device| device.kernel.is_none())
     }
 
+    /// One of uhca's own.
     pub fn get_mut(&mut self, id: DeviceId) -> Result<&mut Device> {
+        let device = self.own_or_adopted(id)?;
+        device.check_own("uhca neither carries nor counts its packets")?;
+        Ok(device)
+    }
+
+    pub fn own_or_adopted(&mut self, id: DeviceId) -> Result<&mut Device> {
         let deleted = || Refusal::new(Errno::ENODEV, "the device has been deleted");
         self.all.get_mut(&id).ok_or_else(deleted)
     }
 
     pub fn find(&self, name: &str) -> Result<DeviceId> {
-        self.iter().find(|device| device.info.name == name).map(|it| it.info.id).ok_or_else(|| {
-            let reason = format!("there is no device {name:?}; `uhca link show` lists them");
-            Refusal::new(Errno::ENODEV, reason)
-        })
+        self.all.values().find(|device| device.info.name == name).map(|it| it.info.id).ok_or_else(
+            || {
+                let reason = if identity::check_kernel_name(name).is_ok() && is_the_kernels(name) {
+                    format!("{name} is the kernel's device and not adopted; see `uhca link adopt`")
+                } else {
+                    format!("there is no device {name:?}; `uhca link show` lists them")
+                };
+                Refusal::new(Errno::ENODEV, reason)
+            },
+        )
     }
 
     /// The first device with a port on that netdev.
@@ -119,13 +143,12 @@ impl Devices {
         let guid = identity::guid(&name, &netdevs[0].mac, |guid| {
             self.iter().any(|device| device.info.guid == guid)
         });
-        let id = DeviceId(self.next_id);
+        let id = self.new_id();
         let info = DeviceInfo { id, name, guid, ports: netdevs.len() as u8 };
         let device = Device::new(info, netdevs.iter().map(Port::new).collect(), automatic)
             .map_err(Refusal::failed("make the device's page"))?;
         self.sysfs.add(&device).map_err(Refusal::failed("write to its runtime directory"))?;
         tracing::info!("{}: added", device.info.name);
-        self.next_id += 1;
         self.changed = true;
         self.all.insert(id, device);
         Ok(id)
@@ -151,7 +174,7 @@ impl Devices {
         id: DeviceId,
         action: impl FnOnce(&mut Device) -> Result<()>,
     ) -> Result<()> {
-        action(self.get_mut(id)?)?;
+        action(self.own_or_adopted(id)?)?;
         self.after_change(id);
         Ok(())
     }
@@ -167,7 +190,7 @@ impl Devices {
     }
 
     fn aim_watchdog(&mut self) {
-        let in_use = self.iter().filter(|device| device.audience.len() > 0);
+        let in_use = self.all.values().filter(|device| device.audience.len() > 0);
         let ifindexes = in_use.flat_map(Device::ports).map(|port| port.state().ifindex);
         let links = self.source.netdevs().with_all_below(ifindexes);
         self.watchdog.watch(Round { links, interval: self.poll_interval });
@@ -182,19 +205,22 @@ impl Devices {
                 .map(|port| (device.info.id, port))
                 .collect::<Vec<_>>()
         };
-        for (id, port) in self.iter().flat_map(held).collect::<Vec<_>>() {
+        for (id, port) in self.all.values().flat_map(held).collect::<Vec<_>>() {
             let _ = self.change(id, |device| device.hold(port, Some(holder), false));
         }
     }
 
-    /// When a port's hold-down time next ends.
+    /// When a port's hold-down time next ends, or the kernel is next asked about adopted devices.
     pub fn deadline(&self) -> Option<Instant> {
-        self.iter().filter_map(Device::deadline).min()
+        let hold_downs = self.all.values().filter_map(Device::deadline);
+        hold_downs.chain(self.scanner.rescan_at).chain(self.scanner.recheck_at).min()
     }
 
     pub fn expire(&mut self, now: Instant) {
+        self.expire_adopted(now);
         let is_due = |device: &&Device| device.deadline().is_some_and(|time| time <= now);
-        for id in self.iter().filter(is_due).map(|device| device.info.id).collect::<Vec<_>>() {
+        for id in self.all.values().filter(is_due).map(|device| device.info.id).collect::<Vec<_>>()
+        {
             self.all.entry(id).and_modify(|device| device.expire(now));
             self.after_change(id);
         }
@@ -202,6 +228,12 @@ impl Devices {
 
     /// Takes in all that the kernel has announced.
     pub fn follow_links(&mut self) -> io::Result<()> {
+        let result = self.drain_links();
+        self.consult_drivers(|_, port| port.awaits_verdict());
+        result
+    }
+
+    fn drain_links(&mut self) -> io::Result<()> {
         let (mut touched, mut any) = (BTreeSet::new(), false);
         let result = self.source.drain(&mut |change| {
             any = true;
@@ -268,6 +300,9 @@ impl Devices {
     fn after_change(&mut self, id: DeviceId) {
         let Some(device) = self.all.get_mut(&id) else { return };
         record(device, &mut self.journal, &mut self.watchdog);
+        if device.kernel.is_some() {
+            return;
+        }
         self.changed = true;
         if let Err(error) = self.sysfs.update(device) {
             tracing::warn!("{}: cannot update its files: {error}", device.info.name);
@@ -288,7 +323,12 @@ impl Devices {
     }
 
     pub fn is_taken(&self, name: &str) -> bool {
-        self.find(name).is_ok() || kernel_path("/sys/class/infiniband").join(name).exists()
+        self.find(name).is_ok() || is_the_kernels(name)
+    }
+
+    fn new_id(&mut self) -> DeviceId {
+        self.next_id += 1;
+        DeviceId(self.next_id - 1)
     }
 
     fn free_name(&self) -> String {
@@ -299,7 +339,7 @@ impl Devices {
         identity::check_name(name)?;
         let (errno, reason) = if self.is_taken(name) {
             (Errno::EEXIST, format!("the name {name:?} is taken; choose another"))
-        } else if self.all.len() >= MAX_DEVICES {
+        } else if self.iter().count() >= MAX_DEVICES {
             (Errno::ENOSPC, format!("there are {MAX_DEVICES} devices already; delete one"))
         } else if !(1..=MAX_PORTS).contains(&netdevs.len()) {
             (Errno::EINVAL, format!("a device has 1 to {MAX_PORTS} ports, one for each netdev"))
@@ -310,6 +350,10 @@ impl Devices {
         };
         Err(Refusal::new(errno, reason))
     }
+}
+
+fn is_the_kernels(name: &str) -> bool {
+    kernel_path("/sys/class/infiniband").join(name).exists()
 }
 
 /// Enters what a device has told its audience into the journal.

@@ -28,6 +28,18 @@ pub fn check_name(name: &str) -> Result<()> {
     Err(Refusal::new(Errno::EINVAL, reason))
 }
 
+/// The kernel allows more, but nothing that could not be a file's name.
+pub fn check_kernel_name(name: &str) -> Result<()> {
+    let odd = |c: char| c == '/' || c.is_control() || c.is_whitespace();
+    if (1..=MAX_NAME).contains(&name.len()) && !matches!(name, "." | "..") && !name.contains(odd) {
+        return Ok(());
+    }
+    let reason = format!(
+        "{name:?} is not a kernel device's name: 1 to {MAX_NAME} bytes, without '/' or blanks"
+    );
+    Err(Refusal::new(Errno::EINVAL, reason))
+}
+
 /// A locally administered EUI-64 that is the same whenever this device is made on this netdev.
 pub fn guid(name: &str, mac: &[u8], is_taken: impl Fn(u64) -> bool) -> u64 {
     // FNV-1a, since the standard library's hashes may change between releases.

@@ -51,7 +51,9 @@ impl Daemon {
 
 /// An inventory holds keys and addresses, so it is not for other users.
 fn is_listed(connection: &Connection, asker: User) -> bool {
-    !connection.contexts.is_empty() && (asker.is_admin() || asker.is_same_as(connection.user))
+    !connection.contexts.is_empty()
+        && !connection.adopted
+        && (asker.is_admin() || asker.is_same_as(connection.user))
 }
 
 fn report(

@@ -8,7 +8,7 @@ use std::os::unix::fs::FileTypeExt;
 
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
-use uhca_control::device::DeviceId;
+use uhca_control::device::{DeviceId, DeviceInfo};
 use uhca_control::directory::EndpointId;
 use uhca_control::message::{ContextId, Notice, Peer, Reply, Request};
 use uhca_control::version;
@@ -39,6 +39,11 @@ impl Daemon {
                 }
                 Err(error) => return Err(error),
             };
+            // Before the reply, so that a release is complete when it is confirmed.
+            self.close_dismissed();
+            if !self.connections.contains_key(&id) {
+                return Ok(());
+            }
             self.publish_changes();
             // Before the reply, so that a call's own event is on its way when the call returns.
             self.run_cm();
@@ -60,6 +65,7 @@ impl Daemon {
             tracing::warn!("cannot ask for the state of a link: {error}");
         }
         self.follow_links();
+        self.devices.consult_drivers(|it, _| it.info.id == device);
     }
 
     fn answer(&mut self, id: ConnectionId, request: Request, fds: Vec<OwnedFd>) -> Result<Answer> {
@@ -69,6 +75,7 @@ impl Daemon {
             }
             Request::OpenContext { context, device } => {
                 let [pipe] = exactly(fds)?;
+                self.devices.get_mut(device)?;
                 return Ok((Reply::Done, Some(self.open_context(id, context, device, pipe)?)));
             }
             Request::CloseContext { context } => {
@@ -119,7 +126,8 @@ impl Daemon {
                 Reply::Done
             }
             Request::OpenAdopted { name } => {
-                return Err(Refusal::new(Errno::ENODEV, format!("{name:?} is not adopted")));
+                let [pipe] = exactly(fds)?;
+                return self.open_adopted(id, &name, pipe);
             }
             Request::Refresh => {
                 let open: BTreeSet<_> = self.connection(id).contexts.values().copied().collect();
@@ -130,6 +138,27 @@ impl Daemon {
             Request::Admin(request) => Reply::Admin(self.administer(id, request)?),
         };
         Ok((reply, None))
+    }
+
+    fn open_adopted(&mut self, id: ConnectionId, name: &str, pipe: OwnedFd) -> Result<Answer> {
+        // Every program that opens any kernel device asks, so a refusal must cost nothing.
+        self.devices.follow_uevents();
+        self.devices.find_adopted(name)?;
+        self.devices.rescan();
+        let (device, kernel) = self.devices.find_adopted(name)?;
+        let (DeviceInfo { id: device, ports, .. }, followed) =
+            (device.info.clone(), kernel.followed());
+        if kernel.index.is_none() || followed.is_empty() {
+            let reason = format!("{name} is absent, or has no port with a netdev");
+            return Err(Refusal::new(Errno::ENODEV, reason));
+        }
+        if !self.connection(id).contexts.is_empty() {
+            let reason = "a context on an adopted device needs a connection of its own";
+            return Err(Refusal::new(Errno::EPROTO, reason));
+        }
+        let page = self.open_context(id, ContextId(0), device, pipe)?;
+        self.connection(id).adopted = true;
+        Ok((Reply::Adopted { ports, followed }, Some(page)))
     }
 
     fn open_context(
@@ -157,7 +186,7 @@ impl Daemon {
             .map_err(Refusal::failed("watch the pipe"))?;
         // Before the context joins, so that it hears of nothing that happened before it opened.
         self.refresh(device);
-        let opened = self.devices.get_mut(device)?;
+        let opened = self.devices.own_or_adopted(device)?;
         let page =
             opened.page_fd().try_clone_to_owned().map_err(Refusal::failed("share a page"))?;
         self.devices.open_context(device, (id, context), EventQueue::new(pipe));

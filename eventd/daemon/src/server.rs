@@ -103,7 +103,8 @@ impl Daemon {
         let watchdog = Watchdog::start(source.asker()).context("cannot start to poll links")?;
         let watchdog = watcher.watch(watchdog, Wake::BarrierPassed)?;
         let sysfs = Sysfs::create(&location.dir).map_err(unusable)?;
-        let mut devices = Devices::new(watcher.watch(source, Wake::Netlink)?, watchdog, sysfs);
+        let mut devices =
+            Devices::new(watcher.watch(source, Wake::Netlink)?, watchdog, sysfs, watcher.clone());
         if let Some((file, contents)) = config.as_mut().zip(contents) {
             file.start(contents, &mut devices)?;
         }
@@ -165,6 +166,7 @@ impl Daemon {
             self.devices.expire(Instant::now());
             self.run_cm();
             self.send_notices();
+            self.close_dismissed();
             self.publish_changes();
         }
         tracing::info!("stopping");
@@ -177,6 +179,7 @@ impl Daemon {
             && self.connections.is_empty()
             && self.leases.is_empty()
             && self.cm.is_idle()
+            && self.devices.adopted().next().is_none()
             && !by_hand()
     }
 
@@ -184,6 +187,7 @@ impl Daemon {
         match wake {
             Wake::Signal => self.take_signals(),
             Wake::Netlink | Wake::BarrierPassed => self.follow_links(),
+            Wake::Uevent => self.devices.follow_uevents(),
             Wake::Listener => self.accept(),
             Wake::Strays(place) => self.take_strays(place),
             Wake::Request(id) => {
@@ -275,6 +279,10 @@ impl Daemon {
     fn retry_later(&mut self, action: &str, error: &io::Error) {
         tracing::warn!("cannot {action}: {error}");
         self.retry_at.get_or_insert(Instant::now() + RETRY);
+    }
+
+    pub(crate) fn close_dismissed(&mut self) {
+        self.devices.take_dismissed().into_iter().for_each(|id| self.disconnect(id));
     }
 
     fn disconnect(&mut self, id: ConnectionId) {

@@ -21,6 +21,7 @@ pub enum Wake {
     Signal,
     Netlink,
     BarrierPassed,
+    Uevent,
     Listener,
     Strays(Place),
     Request(ConnectionId),

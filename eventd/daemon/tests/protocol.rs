@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, poll};
 use tempfile::TempDir;
-use uhca_control::admin::AdminRequest;
+use uhca_control::admin::{AdminReply, AdminRequest};
 use uhca_control::counters::CounterPage;
 use uhca_control::device::DevicePage;
 use uhca_control::directory::{Directory, EndpointId};
@@ -37,11 +37,17 @@ struct Provider {
 
 impl Fixture {
     fn new() -> Self {
+        Self::configured("")
+    }
+
+    fn configured(settings: &str) -> Self {
         let dir = tempfile::tempdir().unwrap();
+        let config = dir.path().join("uhca.toml");
+        fs::write(&config, format!("version = 1\n{settings}")).unwrap();
         let location = Location { dir: dir.path().to_owned(), origin: Origin::Named };
         let (ready, started) = mpsc::channel();
         let thread = thread::spawn(move || {
-            let daemon = Daemon::start(&location, Mode::User, None).unwrap();
+            let daemon = Daemon::start(&location, Mode::User, Some(&config)).unwrap();
             ready.send(()).unwrap();
             daemon.run().unwrap();
         });
@@ -199,4 +205,30 @@ fn notices_wait_for_a_slow_peer_up_to_a_limit() {
     assert!(accepted > 1024);
     (0..accepted).for_each(|_| assert_eq!(b.next_link(), (A, B)));
     a.link(A, B).unwrap();
+}
+
+#[test]
+fn an_absent_kernel_device_keeps_its_name_and_is_none_of_uhcas_own() {
+    let mut daemon = Fixture::configured("adopt = ['absent0']");
+    let (_reader, pipe) = nix::unistd::pipe().unwrap();
+    let name = || "absent0".to_owned();
+    for name in [name(), "dev".into(), "other".into()] {
+        let reply = daemon.admin.call(&Request::OpenAdopted { name }, &[pipe.as_fd()]);
+        assert_eq!(outcome(reply), Err(Errno::ENODEV));
+    }
+    let own = outcome(daemon.admin.call(&Request::ListDevices, &[]));
+    assert!(matches!(own, Ok(Reply::Devices(own)) if own.len() == 1));
+
+    let mut ask = |request| outcome(daemon.admin.call(&Request::Admin(request), &[]));
+    let names = |names| Ok(Reply::Admin(AdminReply::Names(names)));
+    let add = || AdminRequest::AddDevice { name: name(), netdevs: vec!["lo".into()] };
+    assert_eq!(ask(AdminRequest::ListAdopted), names(vec![name()]));
+    assert_eq!(ask(add()), Err(Errno::EEXIST));
+    assert_eq!(ask(AdminRequest::DeleteDevice { name: name() }), Err(Errno::EOPNOTSUPP));
+    assert_eq!(ask(AdminRequest::Adopt { name: "dev".into() }), Err(Errno::EINVAL));
+    assert_eq!(ask(AdminRequest::Release { name: "dev".into() }), Err(Errno::ENODEV));
+    assert!(ask(AdminRequest::Release { name: name() }).is_ok());
+    assert_eq!(ask(AdminRequest::ListAdopted), names(vec![]));
+    assert_eq!(ask(AdminRequest::Adopt { name: name() }), Err(Errno::ENODEV));
+    assert!(ask(add()).is_ok());
 }

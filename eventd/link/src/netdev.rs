@@ -27,6 +27,13 @@ pub struct Netdev {
     pub addresses: Vec<Address>,
 }
 
+impl Netdev {
+    /// What a port keeps of a netdev that has gone.
+    pub(crate) fn remains(&self) -> Self {
+        Self { name: self.name.clone(), mtu: self.mtu, ..Self::default() }
+    }
+}
+
 /// An interface can have one IPv4 address several times, with different prefixes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Address {
@@ -62,6 +69,15 @@ impl Netdevs {
         self.0.values().find(|netdev| netdev.name == name)
     }
 
+    pub fn by_index(&self, ifindex: u32) -> Option<&Netdev> {
+        self.0.get(&ifindex)
+    }
+
+    /// The members of a bond or bridge.
+    pub fn members(&self, master: u32) -> impl Iterator<Item = &Netdev> {
+        self.0.values().filter(move |netdev| netdev.master == master)
+    }
+
     /// These netdevs and all that their carrier depends on, lowest first, without those whose
     /// carrier cannot change.
     pub fn with_all_below(&self, ifindexes: impl IntoIterator<Item = u32>) -> Vec<u32> {
@@ -74,8 +90,7 @@ impl Netdevs {
             if !found.contains(&ifindex) {
                 found.push(ifindex);
                 pending.push_back(netdev.lower);
-                pending
-                    .extend(self.0.values().filter(|it| it.master == ifindex).map(|it| it.ifindex));
+                pending.extend(self.members(ifindex).map(|it| it.ifindex));
             }
         }
         found.reverse();

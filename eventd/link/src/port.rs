@@ -1,5 +1,7 @@
 //! The state of a port that follows a netdev. No I/O: changes go in, events come out.
 
+mod hardware;
+
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
@@ -9,6 +11,7 @@ use uhca_control::event::EventKind;
 
 use crate::flaps::Flaps;
 use crate::netdev::{Change, Netdev};
+use hardware::Verdict;
 
 /// The most that surrounds a payload: IPv6, UDP, BTH, XRCETH, AtomicETH and ICRC. The kernel
 /// counts the same, so both arrive at one MTU for one link.
@@ -30,17 +33,24 @@ pub struct Port {
     hold_down: Duration,
     /// When the link came back and why, while the port waits out its hold-down time.
     returned: Option<(Instant, Cause)>,
+    /// Only a port of a kernel device has one.
+    verdict: Option<Verdict>,
     state: PortState,
 }
 
 impl Port {
     pub fn new(netdev: &Netdev) -> Self {
+        Self::with_verdict(netdev, None)
+    }
+
+    fn with_verdict(netdev: &Netdev, verdict: Option<Verdict>) -> Self {
         let mut port = Self {
             netdev: netdev.clone(),
             flaps: Flaps::default(),
             held: false,
             hold_down: Duration::ZERO,
             returned: None,
+            verdict,
             state: PortState::default(),
         };
         port.settle(Cause::Admin);
@@ -73,18 +83,16 @@ impl Port {
     /// Takes in news of any netdev. Gives the events, or `None` if it concerns another port.
     pub fn observe(&mut self, change: Change, now: Instant) -> Option<Vec<Event>> {
         let old = &self.netdev;
+        let waits_by_name = old.ifindex == 0 && self.verdict.is_none();
         let (netdev, cause) = match change {
             Change::Present(new) if new.ifindex == old.ifindex => {
                 let admin = new.admin_up != old.admin_up;
                 (new.clone(), if admin { Cause::Admin } else { Cause::Carrier })
             }
-            Change::Present(new) if old.ifindex == 0 && new.name == old.name => {
+            Change::Present(new) if waits_by_name && new.name == old.name => {
                 (new.clone(), Cause::Removed)
             }
-            Change::Gone(ifindex) if ifindex == old.ifindex => (
-                Netdev { name: old.name.clone(), mtu: old.mtu, ..Netdev::default() },
-                Cause::Removed,
-            ),
+            Change::Gone(ifindex) if ifindex == old.ifindex => (old.remains(), Cause::Removed),
             _ => return None,
         };
         let hidden = if cause == Cause::Removed {
@@ -103,11 +111,14 @@ impl Port {
     }
 
     fn follow(&mut self, netdev: Netdev, cause: Cause, now: Instant) -> Vec<Event> {
+        let mut events = Vec::new();
         if netdev.lower_up != self.netdev.lower_up {
+            events = self.before_link_change(cause);
             self.returned = (netdev.lower_up && !self.hold_down.is_zero()).then_some((now, cause));
         }
         self.netdev = netdev;
-        self.settle(cause)
+        events.extend(self.settle(cause));
+        events
     }
 
     pub fn hold_down(&self) -> Duration {
@@ -137,7 +148,9 @@ impl Port {
     /// Derives the state afresh. Events come only from differences, so none is ever doubled.
     fn settle(&mut self, cause: Cause) -> Vec<Event> {
         let Netdev { ifindex, mtu, admin_up, lower_up, .. } = self.netdev;
-        let (state, phys_state) = match (self.held, lower_up && self.returned.is_none(), admin_up) {
+        let allowed =
+            self.returned.is_none() && self.verdict.as_ref().is_none_or(Verdict::allows_active);
+        let (state, phys_state) = match (self.held, lower_up && allowed, admin_up) {
             (false, true, _) => (PortState::ACTIVE, PortState::LINK_UP),
             (false, false, true) => (PortState::DOWN, PortState::POLLING),
             _ => (PortState::DOWN, PortState::DISABLED),
@@ -148,7 +161,7 @@ impl Port {
             let kind = if active { EventKind::PortActive } else { EventKind::PortErr };
             events.push(Event { kind, cause });
         }
-        if self.settle_gids() {
+        if self.verdict.is_none() && self.settle_gids() {
             let cause = if cause == Cause::Removed { cause } else { Cause::Address };
             events.push(Event { kind: EventKind::GidChange, cause });
         }

@@ -19,6 +19,8 @@ const MAX_HOLD_DOWN_MS: u64 = 3_600_000;
 pub struct Config {
     pub poll_interval: Option<Duration>,
     pub udp_port: Option<u16>,
+    /// Names of the kernel's devices, each with its line.
+    pub adopt: Vec<(String, usize)>,
     pub devices: Vec<DeviceConfig>,
 }
 
@@ -60,6 +62,8 @@ struct Document {
     _version: IgnoredAny,
     poll_interval_ms: Option<Spanned<Value>>,
     udp_port: Option<Spanned<Value>>,
+    #[serde(default)]
+    adopt: Vec<Spanned<String>>,
     #[serde(default)]
     device: Vec<DeviceTable>,
 }
@@ -109,7 +113,33 @@ impl Text<'_> {
             devices.push(self.device(table, &devices)?);
         }
         let poll_interval = Some(poll_interval).filter(|it| !it.is_zero());
-        Ok(Config { poll_interval, udp_port, devices })
+        let adopt = self.adopt(document.adopt, &devices)?;
+        Ok(Config { poll_interval, udp_port, adopt, devices })
+    }
+
+    fn adopt(
+        &self,
+        list: Vec<Spanned<String>>,
+        own: &[DeviceConfig],
+    ) -> Result<Vec<(String, usize)>> {
+        let mut names: Vec<(String, usize)> = Vec::new();
+        for item in list {
+            let (span, name) = (item.span(), item.into_inner());
+            let reason = if let Err(refusal) = identity::check_kernel_name(&name) {
+                refusal.into_reason()
+            } else if let Some(DeviceConfig { line, .. }) = own.iter().find(|it| it.name == name) {
+                format!("{name} is the device on line {line}; only the kernel's can be adopted")
+            } else if names.iter().any(|it| it.0 == name) {
+                format!("the device {name:?} is named twice")
+            } else if names.len() == MAX_DEVICES {
+                format!("a daemon adopts at most {MAX_DEVICES} devices")
+            } else {
+                names.push((name, line_at(self.0.as_bytes(), span.start)));
+                continue;
+            };
+            return Err(self.mistake(span, reason));
+        }
+        Ok(names)
     }
 
     fn udp_port(&self, value: &Spanned<Value>) -> Result<u16> {
@@ -246,8 +276,12 @@ mod tests {
             hold_downs: millis.map(Duration::from_millis).into(),
         };
         let devices = vec![device("a", 4, ["x", "y"], [5, 0]), device("b", 8, ["x", "z"], [9, 9])];
-        let expected =
-            Config { poll_interval: Some(Duration::from_millis(7)), udp_port: None, devices };
+        let expected = Config {
+            poll_interval: Some(Duration::from_millis(7)),
+            udp_port: None,
+            adopt: Vec::new(),
+            devices,
+        };
         let windows = format!("\u{feff}{SAMPLE}\n \n").replace('\n', "\r\n");
         for text in [SAMPLE, SAMPLE.trim_end(), &windows] {
             assert_eq!(parse(text.as_bytes()).unwrap(), expected);
@@ -267,6 +301,17 @@ mod tests {
         for value in ["0", "65536", "-1", "'4791'"] {
             assert_mistake(format!("version = 1\nudp_port = {value}"), 2, "from 1 to 65535");
         }
+    }
+
+    #[test]
+    fn only_kernel_devices_are_adopted_and_each_once() {
+        let with = |list: &str| SAMPLE.replace("poll_interval_ms = 7", &format!("adopt = {list}"));
+        let adopt = parse(with("['rxe0',\n'mlx5_0']").as_bytes()).unwrap().adopt;
+        assert_eq!(adopt, [("rxe0".to_owned(), 2), ("mlx5_0".to_owned(), 3)]);
+        assert_mistake(with("'rxe0'"), 2, "a list in [brackets]");
+        assert_mistake(with("['rxe0',\n'rxe0']"), 3, "named twice");
+        assert_mistake(with("['rxe0/1']"), 2, "not a kernel device's name");
+        assert_mistake(with("['b']"), 2, "the device on line 8");
     }
 
     #[test]

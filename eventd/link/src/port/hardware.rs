@@ -1,0 +1,88 @@
+//! Ports of the kernel's devices, whose driver has a say beside the netdev.
+//!
+//! The link alone takes such a port down. It comes up only once the driver agrees.
+
+use std::time::Instant;
+
+use uhca_control::admin::Cause;
+
+use super::{Event, Port};
+use crate::flaps::Flaps;
+use crate::netdev::Netdev;
+
+/// What the driver says of a port.
+#[derive(Debug, Default)]
+pub(super) struct Verdict {
+    /// Its last answer while the link was up.
+    up: bool,
+    /// Why the link came up, if the driver has not answered since.
+    pending: Option<Cause>,
+    link_changes: u64,
+}
+
+impl Verdict {
+    pub(super) fn allows_active(&self) -> bool {
+        self.up && self.pending.is_none()
+    }
+}
+
+impl Port {
+    /// A port of a kernel device, which its driver now reports as active or not. It has no GIDs,
+    /// since that table is the kernel's.
+    pub fn adopted(netdev: &Netdev, active: bool) -> Self {
+        // With the link down the driver's "down" says nothing about the hardware.
+        let up = active || !netdev.lower_up;
+        Self::with_verdict(netdev, Some(Verdict { up, ..Verdict::default() }))
+    }
+
+    /// Moves the port to another netdev, or takes it down for want of one or of its device.
+    pub fn rebind(&mut self, netdev: Option<&Netdev>, now: Instant) -> Vec<Event> {
+        if netdev.map_or(0, |it| it.ifindex) == self.netdev.ifindex {
+            return Vec::new();
+        }
+        self.flaps = Flaps::default();
+        let netdev = netdev.cloned().unwrap_or_else(|| self.netdev.remains());
+        self.follow(netdev, Cause::Removed, now)
+    }
+
+    /// Whether the link has come up and the port waits for [`Self::set_verdict`].
+    pub fn awaits_verdict(&self) -> bool {
+        self.verdict.as_ref().is_some_and(|verdict| verdict.pending.is_some())
+    }
+
+    /// Whether the driver's answer `active` would change nothing.
+    pub fn agrees_with(&self, active: bool) -> bool {
+        self.verdict.as_ref().is_none_or(|it| it.pending.is_none() && it.up == active)
+    }
+
+    /// While the link is up, a number that stays the same for as long as the link does.
+    pub fn link_epoch(&self) -> Option<u64> {
+        self.verdict.as_ref().filter(|_| self.netdev.lower_up).map(|it| it.link_changes)
+    }
+
+    /// Takes in the driver's answer. Give a "down" only if [`Self::link_epoch`] was the same before
+    /// and after the question, since otherwise it may be a mere echo of the link.
+    pub fn set_verdict(&mut self, active: bool) -> Vec<Event> {
+        let Some(verdict) = self.verdict.as_mut().filter(|_| self.netdev.lower_up) else {
+            return Vec::new();
+        };
+        verdict.up = active;
+        let cause = verdict.pending.take().unwrap_or(Cause::Hardware);
+        self.settle(cause)
+    }
+
+    /// The link is about to come or go. If it goes before the driver could be asked, the driver's
+    /// last answer stands in, so that a quick flap counts on sound hardware and on no other.
+    pub(super) fn before_link_change(&mut self, cause: Cause) -> Vec<Event> {
+        let Some(verdict) = &mut self.verdict else { return Vec::new() };
+        verdict.link_changes += 1;
+        let coming_up = (!self.netdev.lower_up).then_some(cause);
+        match std::mem::replace(&mut verdict.pending, coming_up) {
+            Some(unanswered) if cause != Cause::Removed => self.settle(unanswered),
+            _ => Vec::new(),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests;
