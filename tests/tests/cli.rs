@@ -195,7 +195,7 @@ fn each_mistake_gets_one_line() {
         ("link set dev/0 down", 1, "no port 0"),
         ("link set dev down", 1, "NAME/PORT"),
         ("link adopt nope", 1, "\"nope\""),
-        ("link adopt dev", 1, "\"dev\""),
+        ("link adopt dev", 1, "dev is uhca's own device"),
         ("link adopt nope/1", 1, "leave out the port"),
         ("link release dev", 1, "not adopted"),
         ("monitor dev/x", 1, "not a port number"),
