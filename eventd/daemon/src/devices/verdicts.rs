@@ -52,7 +52,9 @@ impl Devices {
 
     /// Tells whether the matter is settled.
     fn consult(&mut self, id: DeviceId, number: u8) -> io::Result<bool> {
-        if self.port(id, number).link_epoch().is_none() {
+        // Taken first: a change that is read with an answer below may be later than that answer.
+        let before = self.port(id, number).link_epoch();
+        if before.is_none() {
             return Ok(true);
         }
         let mut active = self.is_active(id, number)?;
@@ -62,7 +64,9 @@ impl Devices {
         if !active {
             // The driver may not have heard yet that the link is up, or may have heard before the
             // daemon that it is down. A question about the link waits for both to catch up.
-            let before = self.fresh_epoch(id, number)?;
+            if self.fresh_epoch(id, number)? != before {
+                return Ok(false);
+            }
             active = self.is_active(id, number)?;
             if !active && self.fresh_epoch(id, number)? != before {
                 return Ok(false);
