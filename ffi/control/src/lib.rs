@@ -11,6 +11,7 @@ pub mod counters;
 pub mod device;
 pub mod directory;
 pub mod event;
+pub mod fabric;
 pub mod faults;
 pub mod inventory;
 pub mod link;

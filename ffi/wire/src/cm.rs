@@ -2,39 +2,26 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
+pub use crate::mad::MAD_LEN;
+use crate::mad::{Field, HEADER_LEN};
 use crate::{Gid, Mtu, Path, Psn, Qpn};
 
-pub const MAD_LEN: usize = 256;
 /// Where management datagrams go, and the Q_Key that they need.
 pub const QP1: Qpn = Qpn::new(1);
 pub const QP1_QKEY: u32 = 0x8001_0000;
 
 /// Base version 1, class 7, class version 2, method Send.
 const CLASS: [u8; 4] = [1, 7, 2, 3];
-const HEADER_LEN: usize = 24;
 const BODY_LEN: usize = MAD_LEN - HEADER_LEN;
 
-/// A field of a message's body: its first bit, counted from the top of byte 0, and its width.
-type Field = (usize, usize);
-
+/// A field of a message's body.
 const fn at(byte: usize, bit: usize, width: usize) -> Field {
-    (byte * 8 + bit, width)
+    Field::new(byte * 8 + bit, width)
 }
 
 struct Body([u8; BODY_LEN]);
 
 impl Body {
-    fn get(&self, (start, width): Field) -> u64 {
-        (start..start + width)
-            .fold(0, |value, bit| value << 1 | u64::from(self.0[bit / 8] >> (7 - bit % 8) & 1))
-    }
-
-    fn set(&mut self, (start, width): Field, value: u64) {
-        for (index, bit) in (start..start + width).rev().enumerate() {
-            self.0[bit / 8] |= (value >> index & 1).to_le_bytes()[0] << (7 - bit % 8);
-        }
-    }
-
     fn gid(&self, offset: usize) -> Gid {
         Gid(std::array::from_fn(|index| self.0[offset + index]))
     }
@@ -94,14 +81,14 @@ macro_rules! message {
 
             fn parse(body: &Body) -> Option<Self> {
                 Some(Self {
-                    $($field: Bits::from_bits(body.get($place))?,)*
+                    $($field: Bits::from_bits($place.get(&body.0))?,)*
                     $($($gid: body.gid($offset),)*)?
                     private: body.0[$private..].to_vec(),
                 })
             }
 
             fn emit(&self, body: &mut Body) {
-                $(body.set($place, self.$field.bits());)*
+                $($place.set(&mut body.0, self.$field.bits());)*
                 $($(body.put($offset, &self.$gid.0);)*)?
                 body.put($private, &self.private);
             }

@@ -7,6 +7,7 @@ pub mod cm;
 mod codec;
 mod header;
 pub mod ip;
+pub mod mad;
 mod numbers;
 pub mod pcap;
 pub mod roce;

@@ -1,0 +1,174 @@
+//! The way of a management datagram: by LID or by directed route, to an agent, and back.
+
+use std::time::Instant;
+
+use uhca_control::fabric::{Loss, MadTrace, NodeKind, PortId};
+use uhca_wire::cm::QP1_QKEY;
+use uhca_wire::mad::attributes::port_info::{P_KEY_VIOLATIONS, Q_KEY_VIOLATIONS};
+use uhca_wire::mad::{MAD_LEN, Mad, Status, class, method, smp};
+use uhca_wire::{Path, Qpn};
+
+use super::forwarding::{Hops, Lane, Lost, Traffic, require};
+use super::{Fabric, Output};
+use crate::node::PERMISSIVE_LID;
+use crate::sma::Verdict;
+use crate::{pma, sma};
+
+/// A MAD with its LRH, BTH, DETH and ICRC.
+const ONE_MAD: Traffic = Traffic { packets: 1, bytes: MAD_LEN as u64 + 32 };
+
+/// A management datagram with the headers that carry it.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Packet {
+    pub slid: u16,
+    pub dlid: u16,
+    pub sl: u8,
+    pub pkey: u16,
+    /// QP0 takes subnet management packets, and QP1 all others. The sender's is of the same number.
+    pub destination: Qpn,
+    pub qkey: u32,
+    /// Carried along, and not looked at.
+    pub grh: Option<Path>,
+    pub mad: Mad,
+}
+
+impl Packet {
+    /// With the default P_Key, and the QP and Q_Key that the class needs.
+    pub fn new(slid: u16, dlid: u16, mad: Mad) -> Self {
+        let (qp, qkey) = if mad.is_smp() { (0, 0) } else { (1, QP1_QKEY) };
+        Self { slid, dlid, sl: 0, pkey: 0xffff, destination: Qpn::new(qp), qkey, grh: None, mad }
+    }
+
+    /// The packet that takes `mad` back to the sender of this one, under the replier's P_Key.
+    pub fn reply(&self, pkey: u16, mad: Mad) -> Self {
+        let grh = self.grh.map(|grh| Path { sgid: grh.dgid, dgid: grh.sgid, ..grh });
+        Self { slid: self.dlid, dlid: self.slid, pkey, grh, mad, ..*self }
+    }
+}
+
+impl Fabric {
+    /// Sends a datagram from a port of an HCA. What comes of it is in [`Self::next_output`].
+    pub fn send(&mut self, from: PortId, packet: Packet, now: Instant) {
+        self.carry(from, packet, now);
+        self.settle(now);
+    }
+
+    /// Carries a datagram, and the reply if an agent gives one.
+    pub(super) fn carry(&mut self, from: PortId, packet: Packet, now: Instant) {
+        let mut next = Some((from, packet));
+        while let Some((from, mut packet)) = next.take() {
+            let mut hops = Hops::new();
+            let arrival = self.travel(from, &mut packet, &mut hops);
+            self.count(&hops, false, ONE_MAD);
+            let verdict = arrival.map(|at| (at, self.arrive(at, &packet, now)));
+            let (end, loss) = match verdict {
+                Ok((at, Verdict::Refused(loss))) => (at, Some(loss)),
+                Ok((at, _)) => (at, None),
+                Err((at, loss)) => (at, Some(loss)),
+            };
+            if self.is_traced {
+                let Packet { slid, dlid, mad: Mad(mad), .. } = packet;
+                let trace = MadTrace { from, slid, dlid, end, loss, mad };
+                self.outputs.push_back(Output::Trace(Box::new(trace)));
+            }
+            match verdict {
+                Ok((at, Verdict::Reply(mad))) => {
+                    let port = self.port(self.end_port(at));
+                    let pkey = port.pkey_index(packet.pkey).map_or(0xffff, |it| port.pkeys()[it]);
+                    next = Some((self.end_port(at), packet.reply(pkey, *mad)));
+                }
+                Ok((at, Verdict::PassOn)) => {
+                    self.outputs.push_back(Output::Deliver(at, Box::new(packet)));
+                }
+                Ok(_) => {}
+                Err(lost) => self.count_loss(lost, &hops, 1),
+            }
+        }
+    }
+
+    fn travel(&self, from: PortId, packet: &mut Packet, hops: &mut Hops) -> Result<PortId, Lost> {
+        if packet.mad.is_directed() {
+            return self.travel_directed(from, packet, hops);
+        }
+        let lane = if packet.mad.is_smp() { Lane::Management } else { Lane::Data(packet.pkey) };
+        self.walk(from, packet.dlid, lane, hops)
+    }
+
+    /// A directed route may have a leg by LID before it and one behind it.
+    fn travel_directed(
+        &self,
+        from: PortId,
+        packet: &mut Packet,
+        hops: &mut Hops,
+    ) -> Result<PortId, Lost> {
+        let mad = &mut packet.mad;
+        let (count, returning) = (mad.get(smp::HOP_COUNT) as usize, mad.get(smp::RETURNING) != 0);
+        require(count < 64, (from, Loss::BadPath))?;
+        let mut ends = [smp::DR_SLID, smp::DR_DLID].map(|field| mad.get(field) as u16);
+        if returning {
+            ends.reverse();
+        }
+        let mut at = from;
+        if ends[0] != PERMISSIVE_LID {
+            at = self.walk(at, packet.dlid, Lane::Management, hops)?;
+        }
+        for step in 0..count {
+            let hop = if returning { count - step } else { step + 1 };
+            let path = if returning { Mad::RETURN_PATH } else { Mad::INITIAL_PATH };
+            let (number, node) = (mad.0[path + hop], self.node(at.node));
+            let may_leave = if node.is_switch() {
+                number != 0 && node.has_port(number)
+            } else {
+                step == 0 && number == at.number
+            };
+            require(may_leave, (at, Loss::BadPath))?;
+            at = self.cross(PortId { number, ..at }, Lane::Management, hops)?;
+            if !returning {
+                mad.0[Mad::RETURN_PATH + hop] = at.number;
+            }
+        }
+        mad.set(smp::HOP_POINTER, if returning { 0 } else { count as u8 + 1 });
+        (packet.slid, packet.dlid) = (PERMISSIVE_LID, ends[1]);
+        if ends[1] != PERMISSIVE_LID {
+            packet.slid = self.port(self.end_port(at)).lid();
+            at = self.walk(at, ends[1], Lane::Management, hops)?;
+        }
+        Ok(at)
+    }
+
+    /// Offers a datagram to the node's own agents.
+    fn arrive(&mut self, at: PortId, packet: &Packet, now: Instant) -> Verdict {
+        let (mad, node) = (&packet.mad, &mut self.nodes[at.node.0 as usize]);
+        let port = node.port_mut(node.end_port(at.number));
+        let verdict = if packet.destination.get() != u32::from(!mad.is_smp()) {
+            Verdict::Refused(Loss::WrongQp)
+        } else if mad.is_smp() {
+            self.change(at.node, |node, effects| sma::handle(node, at.number, mad, now, effects))
+        } else if port.pkey_index(packet.pkey).is_none() {
+            port.count(P_KEY_VIOLATIONS, 1);
+            Verdict::Refused(Loss::Partition)
+        } else if packet.qkey != QP1_QKEY {
+            port.count(Q_KEY_VIOLATIONS, 1);
+            Verdict::Refused(Loss::WrongQp)
+        } else if mad.class() == class::PERFORMANCE {
+            pma::handle(node, mad)
+        } else {
+            Verdict::PassOn
+        };
+        match verdict {
+            // Only HCAs run programs.
+            Verdict::PassOn if self.node(at.node).spec.kind != NodeKind::Hca => unclaimed(mad),
+            verdict => verdict,
+        }
+    }
+}
+
+/// What becomes of a datagram that no agent has registered for.
+pub fn unclaimed(mad: &Mad) -> Verdict {
+    match mad.method() {
+        method::GET | method::SET => {
+            Verdict::Reply(Box::new(mad.response(Some(Status::UnsupportedAttribute))))
+        }
+        _ => Verdict::Refused(Loss::Unclaimed),
+    }
+}

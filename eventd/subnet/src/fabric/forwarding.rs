@@ -1,0 +1,165 @@
+//! The way of a packet through the switches, by LID.
+
+use rustc_hash::FxHashSet;
+use smallvec::SmallVec;
+use uhca_control::fabric::{Loss, PortId};
+
+use super::Fabric;
+use crate::node::{FIRST_MULTICAST_LID, PERMISSIVE_LID};
+use crate::pma::Counter;
+use crate::port::State;
+
+/// No directed route is longer, so no manager can have set up a longer way.
+const MAX_HOPS: usize = 64;
+
+/// Which rules a packet travels under.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Lane {
+    /// VL15, which needs only a link.
+    Management,
+    /// With its P_Key.
+    Data(u16),
+}
+
+/// Where a packet was lost, and why.
+pub(super) type Lost = (PortId, Loss);
+
+/// The cables that a packet has crossed, each from its near end to its far end.
+pub(super) type Hops = SmallVec<[[PortId; 2]; 8]>;
+
+/// Packets, and their bytes with all headers.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Traffic {
+    pub packets: u64,
+    pub bytes: u64,
+}
+
+pub fn is_multicast(lid: u16) -> bool {
+    (FIRST_MULTICAST_LID..PERMISSIVE_LID).contains(&lid)
+}
+
+impl Fabric {
+    /// The entries of the P_Key table of `from`, as a mask, under which a packet for the unicast
+    /// `dlid` arrives at the port that has it. Whether that port takes the P_Key is its own affair.
+    pub fn reach(&self, from: PortId, dlid: u16) -> u64 {
+        let arrives = |pkey| self.walk(from, dlid, Lane::Data(pkey), &mut Hops::new()).is_ok();
+        let pkeys = self.port(from).pkeys().iter().enumerate();
+        pkeys.filter(|&(_, &pkey)| arrives(pkey)).fold(0, |mask, (index, _)| mask | 1 << index)
+    }
+
+    /// The ports of HCAs at which a packet for `dlid`, unicast or multicast, arrives.
+    pub fn receivers(&self, from: PortId, dlid: u16, pkey: u16) -> Vec<PortId> {
+        let mut ports = if is_multicast(dlid) {
+            self.flood(from, dlid, pkey).iter().map(|[_, far]| *far).collect()
+        } else {
+            Vec::from_iter(self.walk(from, dlid, Lane::Data(pkey), &mut Hops::new()))
+        };
+        ports.retain(|port| !self.node(port.node).is_switch());
+        ports
+    }
+
+    /// Enters traffic that went from process to process into the counters along its way.
+    pub fn account(&mut self, from: PortId, dlid: u16, pkey: u16, traffic: Traffic) {
+        if is_multicast(dlid) {
+            let hops = self.flood(from, dlid, pkey);
+            return self.count(&hops, true, traffic);
+        }
+        let mut hops = Hops::new();
+        let outcome = self.walk(from, dlid, Lane::Data(pkey), &mut hops);
+        self.count(&hops, false, traffic);
+        if let Err(lost) = outcome {
+            self.count_loss(lost, &hops, traffic.packets);
+        }
+    }
+
+    pub(super) fn count(&mut self, hops: &Hops, is_multicast: bool, traffic: Traffic) {
+        let kinds = if is_multicast {
+            [Counter::MulticastXmitPackets, Counter::MulticastRcvPackets]
+        } else {
+            [Counter::UnicastXmitPackets, Counter::UnicastRcvPackets]
+        };
+        let sides = [
+            (Counter::XmitData, Counter::XmitPackets, kinds[0]),
+            (Counter::RcvData, Counter::RcvPackets, kinds[1]),
+        ];
+        for (&port, (data, packets, kind)) in hops.iter().flat_map(|hop| hop.iter().zip(sides)) {
+            let counters = &mut self.port_mut(port).counters;
+            counters.add(data, traffic.bytes);
+            counters.add(packets, traffic.packets);
+            counters.add(kind, traffic.packets);
+        }
+    }
+
+    pub(super) fn count_loss(&mut self, (port, loss): Lost, hops: &Hops, packets: u64) {
+        let came_in = hops.last().is_some_and(|[_, far]| *far == port);
+        let counter = match loss {
+            Loss::NoRoute | Loss::Loop => Counter::RelayErrors,
+            Loss::Partition if came_in => Counter::RcvConstraintErrors,
+            Loss::Partition => Counter::XmitConstraintErrors,
+            Loss::LinkDown | Loss::NotActive if !came_in => Counter::XmitDiscards,
+            _ => return,
+        };
+        self.port_mut(port).counters.add(counter, packets);
+    }
+
+    /// Sends a packet out of one port, and gives the port at the other end of its cable.
+    pub(super) fn cross(&self, near: PortId, lane: Lane, hops: &mut Hops) -> Result<PortId, Lost> {
+        let port = self.port(near);
+        let far = self.peer(near).filter(|_| port.state() != State::Down);
+        let far = far.ok_or((near, Loss::LinkDown))?;
+        let Lane::Data(pkey) = lane else {
+            hops.push([near, far]);
+            return Ok(far);
+        };
+        require(port.state() == State::Active, (near, Loss::NotActive))?;
+        require(port.lets_out(pkey), (near, Loss::Partition))?;
+        hops.push([near, far]);
+        require(self.port(far).state() >= State::Armed, (far, Loss::NotActive))?;
+        require(self.port(far).lets_in(pkey), (far, Loss::Partition))?;
+        Ok(far)
+    }
+
+    /// Follows a unicast packet, and gives the port by which it enters the node that has `dlid`.
+    pub(super) fn walk(
+        &self,
+        from: PortId,
+        dlid: u16,
+        lane: Lane,
+        hops: &mut Hops,
+    ) -> Result<PortId, Lost> {
+        let owns = |at: PortId| self.port(self.end_port(at)).has_lid(dlid);
+        if owns(from) {
+            return Ok(from);
+        }
+        let is_switch = self.node(from.node).is_switch();
+        let mut at = if is_switch { from } else { self.cross(from, lane, hops)? };
+        for _ in 0..MAX_HOPS {
+            let node = self.node(at.node);
+            let exit = if node.is_switch() { node.route(dlid) } else { Some(0) };
+            match exit.ok_or((at, Loss::NoRoute))? {
+                0 => return require(owns(at), (at, Loss::WrongLid)).map(|()| at),
+                number => at = self.cross(PortId { number, ..at }, lane, hops)?,
+            }
+        }
+        Err((at, Loss::Loop))
+    }
+
+    /// The cables over which a multicast packet arrives. A switch forwards it only once.
+    fn flood(&self, from: PortId, mlid: u16, pkey: u16) -> Hops {
+        let (mut hops, mut exits, mut seen) = (Hops::new(), vec![from], FxHashSet::default());
+        while let Some(near) = exits.pop() {
+            let Ok(far) = self.cross(near, Lane::Data(pkey), &mut Hops::new()) else { continue };
+            hops.push([near, far]);
+            if seen.insert(far.node) {
+                let ports = self.node(far.node).multicast_ports(mlid);
+                let onward = ports.filter(|&number| number != far.number);
+                exits.extend(onward.map(|number| PortId { number, ..far }));
+            }
+        }
+        hops
+    }
+}
+
+pub(super) fn require(condition: bool, otherwise: Lost) -> Result<(), Lost> {
+    condition.then_some(()).ok_or(otherwise)
+}

@@ -1,0 +1,115 @@
+//! The performance management agent, and the counters that it reports.
+
+use uhca_wire::mad::attributes::{
+    class_port_info, id, port_counters as basic, port_counters_extended as extended,
+};
+use uhca_wire::mad::{Field, Mad, Status, header, method};
+
+use crate::node::{Node, RESPONSE_TIME};
+use crate::sma::Verdict;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Counter {
+    LinkDowned,
+    RelayErrors,
+    XmitDiscards,
+    XmitConstraintErrors,
+    RcvConstraintErrors,
+    /// Kept in bytes, and reported in units of four.
+    XmitData,
+    RcvData,
+    XmitPackets,
+    RcvPackets,
+    UnicastXmitPackets,
+    UnicastRcvPackets,
+    MulticastXmitPackets,
+    MulticastRcvPackets,
+}
+
+#[derive(Debug, Clone, Default)]
+pub struct Counters([u64; Counter::MulticastRcvPackets as usize + 1]);
+
+impl Counters {
+    #[inline]
+    pub fn add(&mut self, counter: Counter, amount: u64) {
+        self.0[counter as usize] = self.0[counter as usize].saturating_add(amount);
+    }
+
+    /// In the unit that the agent reports.
+    pub fn get(&self, counter: Counter) -> u64 {
+        let unit = if matches!(counter, Counter::XmitData | Counter::RcvData) { 4 } else { 1 };
+        self.0[counter as usize] / unit
+    }
+}
+
+/// Each counter of an attribute, with its field and its bit in CounterSelect.
+type Layout = [(Counter, Field, u8)];
+
+const BASIC: &Layout = &[
+    (Counter::LinkDowned, basic::LINK_DOWNED, 2),
+    (Counter::RelayErrors, basic::RCV_SWITCH_RELAY_ERRORS, 5),
+    (Counter::XmitDiscards, basic::XMIT_DISCARDS, 6),
+    (Counter::XmitConstraintErrors, basic::XMIT_CONSTRAINT_ERRORS, 7),
+    (Counter::RcvConstraintErrors, basic::RCV_CONSTRAINT_ERRORS, 8),
+    (Counter::XmitData, basic::XMIT_DATA, 12),
+    (Counter::RcvData, basic::RCV_DATA, 13),
+    (Counter::XmitPackets, basic::XMIT_PKTS, 14),
+    (Counter::RcvPackets, basic::RCV_PKTS, 15),
+];
+const EXTENDED: &Layout = &[
+    (Counter::XmitData, extended::XMIT_DATA, 0),
+    (Counter::RcvData, extended::RCV_DATA, 1),
+    (Counter::XmitPackets, extended::XMIT_PKTS, 2),
+    (Counter::RcvPackets, extended::RCV_PKTS, 3),
+    (Counter::UnicastXmitPackets, extended::UNICAST_XMIT_PKTS, 4),
+    (Counter::UnicastRcvPackets, extended::UNICAST_RCV_PKTS, 5),
+    (Counter::MulticastXmitPackets, extended::MULTICAST_XMIT_PKTS, 6),
+    (Counter::MulticastRcvPackets, extended::MULTICAST_RCV_PKTS, 7),
+];
+/// AllPortSelect, and the counters of 64 bits.
+const CAPABILITIES: u16 = 0x0300;
+const ALL_PORTS: u8 = 0xff;
+
+/// Takes a datagram of the performance class that has reached `node`.
+pub fn handle(node: &mut Node, mad: &Mad) -> Verdict {
+    if !matches!(mad.method(), method::GET | method::SET) {
+        return Verdict::PassOn;
+    }
+    let mut response = mad.response(None);
+    let data = &mut response.0[Mad::DATA..];
+    let is_set = mad.method() == method::SET;
+    let outcome = match mad.attribute() {
+        _ if mad.get(header::CLASS_VERSION) != 1 => Err(Status::BadVersion),
+        id::CLASS_PORT_INFO if !is_set => {
+            data.fill(0);
+            class_port_info::BASE_VERSION.set(data, 1u8);
+            class_port_info::CLASS_VERSION.set(data, 1u8);
+            class_port_info::CAPABILITY_MASK.set(data, CAPABILITIES);
+            class_port_info::RESP_TIME_VALUE.set(data, RESPONSE_TIME);
+            Ok(())
+        }
+        id::PORT_COUNTERS => report(node, BASIC, is_set, data),
+        id::PORT_COUNTERS_EXTENDED => report(node, EXTENDED, is_set, data),
+        _ => Err(Status::UnsupportedAttribute),
+    };
+    Verdict::Reply(Box::new(outcome.map_or_else(|it| mad.response(Some(it)), |()| response)))
+}
+
+/// A Set clears the counters that it selects. Both attributes start alike.
+fn report(node: &mut Node, layout: &Layout, is_set: bool, data: &mut [u8]) -> Result<(), Status> {
+    let ports = match basic::PORT_SELECT.get(data) as u8 {
+        ALL_PORTS => 1..=node.spec.ports,
+        port if node.has_port(port) => port..=port,
+        _ => return Err(Status::InvalidValue),
+    };
+    let cleared = if is_set { basic::COUNTER_SELECT.get(data) } else { 0 };
+    data[4..].fill(0);
+    for &(counter, field, bit) in layout {
+        if cleared >> bit & 1 != 0 {
+            ports.clone().for_each(|port| node.port_mut(port).counters.0[counter as usize] = 0);
+        }
+        let counts = ports.clone().map(|port| node.port(port).counters.get(counter));
+        field.set(data, counts.fold(0, u64::saturating_add).min(field.max()));
+    }
+    Ok(())
+}

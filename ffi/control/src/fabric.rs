@@ -1,0 +1,150 @@
+//! An InfiniBand fabric as the `uhca` command and the daemon tell each other of it.
+
+use borsh::{BorshDeserialize, BorshSerialize};
+
+/// A node's place in [`Topology::nodes`].
+#[derive(
+    Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, BorshSerialize, BorshDeserialize,
+)]
+pub struct NodeId(pub u32);
+
+/// Ports count from 1. Port 0 is the one inside a switch.
+#[derive(
+    Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, BorshSerialize, BorshDeserialize,
+)]
+pub struct PortId {
+    pub node: NodeId,
+    pub number: u8,
+}
+
+/// Numbered as in NodeInfo.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
+#[borsh(use_discriminant = true)]
+pub enum NodeKind {
+    Hca = 1,
+    Switch = 2,
+    /// It answers management datagrams, and forwards nothing.
+    Router = 3,
+}
+
+/// A port that has an address: each of an HCA's, and port 0 of a switch.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
+pub struct EndPort {
+    pub guid: u64,
+    /// 0 for none.
+    pub lid: u16,
+    pub lmc: u8,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
+pub struct NodeSpec {
+    pub kind: NodeKind,
+    /// What the topology file calls it.
+    pub id: String,
+    /// NodeDescription holds the first 64 bytes.
+    pub description: String,
+    pub guid: u64,
+    pub system_guid: u64,
+    pub vendor_id: u32,
+    pub device_id: u16,
+    /// Without a switch's port 0.
+    pub ports: u8,
+    pub enhanced_port_0: bool,
+    /// One for a switch, and else one for each port.
+    pub end_ports: Vec<EndPort>,
+}
+
+/// Numbered as in PortInfo.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
+#[borsh(use_discriminant = true)]
+pub enum Width {
+    X1 = 1,
+    X2 = 16,
+    X4 = 2,
+    X8 = 4,
+    X12 = 8,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, BorshSerialize, BorshDeserialize)]
+pub enum Speed {
+    Sdr,
+    Ddr,
+    Qdr,
+    Fdr10,
+    Fdr,
+    Edr,
+    Hdr,
+    Ndr,
+    /// Its ports run at NDR.
+    Xdr,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
+pub struct Cable {
+    pub ends: [PortId; 2],
+    pub width: Width,
+    pub speed: Speed,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
+pub struct Topology {
+    pub nodes: Vec<NodeSpec>,
+    pub cables: Vec<Cable>,
+}
+
+/// What PortInfo says of a port, and whether its cable is out.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
+pub struct PortStatus {
+    pub state: u8,
+    pub phys_state: u8,
+    pub sm_lid: u16,
+    /// A subnet manager has the port's issm file open.
+    pub is_sm: bool,
+    pub pulled: bool,
+}
+
+/// A fabric as it is now.
+#[derive(Debug, Clone, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
+pub struct FabricReport {
+    /// With the present LIDs, and with the cables that are pulled.
+    pub topology: Topology,
+    /// By node and port number. Entry 0 means something only in a switch.
+    pub ports: Vec<Vec<PortStatus>>,
+}
+
+/// Why a packet did not arrive, or was not taken.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, BorshSerialize, BorshDeserialize, thiserror::Error)]
+pub enum Loss {
+    #[error("the link is down")]
+    LinkDown,
+    #[error("the port is not active")]
+    NotActive,
+    #[error("the switch has no route to that LID")]
+    NoRoute,
+    #[error("the forwarding tables lead in a circle")]
+    Loop,
+    #[error("the port does not have that LID")]
+    WrongLid,
+    #[error("the directed route is not valid")]
+    BadPath,
+    #[error("the port is not in that partition")]
+    Partition,
+    #[error("the QP number or the Q_Key is wrong")]
+    WrongQp,
+    #[error("the M_Key is wrong")]
+    BadMKey,
+    #[error("nothing there takes it")]
+    Unclaimed,
+}
+
+/// What became of one management datagram.
+#[derive(Debug, Clone, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
+pub struct MadTrace {
+    pub from: PortId,
+    pub slid: u16,
+    pub dlid: u16,
+    /// Where it arrived or was lost.
+    pub end: PortId,
+    pub loss: Option<Loss>,
+    pub mad: [u8; 256],
+}
