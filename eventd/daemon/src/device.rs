@@ -44,7 +44,7 @@ pub struct Device {
 impl Device {
     pub fn new(info: DeviceInfo, ports: Vec<Port>, automatic: bool) -> io::Result<Self> {
         let (page, page_fd) =
-            Page::create("uhca-device", DevicePage::words(info.ports), Rights::Read)?;
+            Page::create("uhca-device", info.page_words(), Rights::Read)?;
         for (number, port) in (1..).zip(&ports) {
             DevicePage(&page).publish(number, port.state());
         }

@@ -144,7 +144,8 @@ impl Devices {
             self.iter().any(|device| device.info.guid == guid)
         });
         let id = self.new_id();
-        let info = DeviceInfo { id, name, guid, ports: netdevs.len() as u8 };
+        let link_layer = uhca_control::device::LinkLayer::Ethernet;
+        let info = DeviceInfo { id, name, guid, ports: netdevs.len() as u8, link_layer };
         let device = Device::new(info, netdevs.iter().map(Port::new).collect(), automatic)
             .map_err(Refusal::failed("make the device's page"))?;
         self.sysfs.add(&device).map_err(Refusal::failed("write to its runtime directory"))?;

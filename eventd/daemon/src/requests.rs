@@ -108,7 +108,11 @@ impl Daemon {
                 self.endpoints.directory().advance_generation();
                 Reply::Done
             }
-            Request::ListMembers { group } => Reply::Members(self.endpoints.groups.members(&group)),
+            Request::ListMembers { group, sender: _ } => {
+                let members = self.endpoints.groups.members(&group).into_iter();
+                let member = |endpoint| uhca_control::message::Member { endpoint, lid: 0 };
+                Reply::Members(members.map(member).collect())
+            }
             Request::AskForInventory { connection } => {
                 let [socket] = exactly(fds)?;
                 self.ask_for_inventory(id, ConnectionId(connection), socket)?;

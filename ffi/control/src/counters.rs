@@ -3,6 +3,7 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use crate::device::DeviceId;
+use crate::flows::FlowTable;
 
 macro_rules! counters {
     ($($(#[$doc:meta])* $variant:ident = $name:literal,)*) => {
@@ -74,7 +75,13 @@ pub struct CounterPage<'a>(pub &'a [AtomicU64]);
 impl<'a> CounterPage<'a> {
     /// How many ports one endpoint can use.
     pub const ROWS: usize = 1023;
-    pub const WORDS: usize = (1 + Self::ROWS) * ROW_WORDS;
+    const FLOWS: usize = (1 + Self::ROWS) * ROW_WORDS;
+    pub const WORDS: usize = Self::FLOWS + FlowTable::WORDS;
+
+    #[inline]
+    pub fn flows(self) -> FlowTable<'a> {
+        FlowTable(&self.0[Self::FLOWS..Self::WORDS])
+    }
 
     #[inline]
     pub fn row(self, index: usize) -> CounterRow<'a> {

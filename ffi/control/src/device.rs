@@ -11,6 +11,17 @@ use crate::faults::PacketFaults;
 pub const GID_TABLE_LEN: usize = 128;
 /// The one P_Key of an Ethernet port: full membership of the default partition.
 pub const DEFAULT_PKEY: u16 = 0xffff;
+/// Slots in the P_Key table of an InfiniBand port, and those of its GID table that count.
+pub const PKEY_TABLE_LEN: usize = 64;
+pub const INFINIBAND_GIDS: usize = 8;
+/// The LIDs below the first multicast LID.
+const UNICAST_LIDS: usize = 0xc000;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
+pub enum LinkLayer {
+    Ethernet,
+    InfiniBand,
+}
 
 /// Names a device for as long as it exists; a daemon never gives a number out twice.
 #[derive(
@@ -26,6 +37,47 @@ pub struct DeviceInfo {
     /// In host byte order.
     pub guid: u64,
     pub ports: u8,
+    pub link_layer: LinkLayer,
+}
+
+impl DeviceInfo {
+    /// The size of its [`DevicePage`].
+    pub fn page_words(&self) -> usize {
+        match self.link_layer {
+            LinkLayer::Ethernet => DevicePage::words(self.ports),
+            LinkLayer::InfiniBand => DevicePage::infiniband_words(self.ports),
+        }
+    }
+}
+
+/// What an InfiniBand port has of its PortInfo and its P_Key table.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct SubnetState {
+    /// The base LID, or 0 until a manager gives one.
+    pub lid: u16,
+    pub lmc: u8,
+    pub sm_sl: u8,
+    pub sm_lid: u16,
+    pub subnet_timeout: u8,
+    /// PortInfo's VLCap.
+    pub vl_cap: u8,
+    pub capability_mask: u32,
+    pub capability_mask2: u16,
+    /// PortInfo's LinkWidthActive.
+    pub width: u8,
+    /// As in `ibv_port_attr`: 1 SDR, 2 DDR, 4 QDR, 8 FDR10, 16 FDR, 32 EDR, 64 HDR, 128 NDR.
+    pub speed: u8,
+    /// PortInfo's P_KeyViolations and Q_KeyViolations.
+    pub bad_pkeys: u32,
+    pub bad_qkeys: u32,
+    pub pkeys: [u16; PKEY_TABLE_LEN],
+}
+
+impl Default for SubnetState {
+    fn default() -> Self {
+        Self::new_zeroed()
+    }
 }
 
 /// All that `ibv_query_port` and the GID queries report of a port.
@@ -34,23 +86,30 @@ pub struct DeviceInfo {
 pub struct PortState {
     /// The netdev behind the port, or 0 while there is none.
     pub ifindex: u32,
-    /// [`Self::DOWN`] or [`Self::ACTIVE`], as in `enum ibv_port_state`.
+    /// As in `enum ibv_port_state`. An Ethernet port is [`Self::DOWN`] or [`Self::ACTIVE`].
     pub state: u8,
     /// [`Self::POLLING`], [`Self::DISABLED`] or [`Self::LINK_UP`].
     pub phys_state: u8,
     /// As in `enum ibv_mtu`: 1 for 256 bytes, up to 5 for 4096.
     pub active_mtu: u8,
-    pub reserved: u8,
-    /// RoCE v2 GIDs. An empty slot is all zero.
+    /// [`Self::ETHERNET`] or [`Self::INFINIBAND`], from the first state that is published.
+    pub link_layer: u8,
+    /// All zero on Ethernet.
+    pub subnet: SubnetState,
+    /// RoCE v2 GIDs, or the subnet prefix before each GUID. An empty slot is all zero.
     pub gids: [[u8; 16]; GID_TABLE_LEN],
 }
 
 impl PortState {
     pub const DOWN: u8 = 1;
+    pub const INIT: u8 = 2;
+    pub const ARMED: u8 = 3;
     pub const ACTIVE: u8 = 4;
     pub const POLLING: u8 = 2;
     pub const DISABLED: u8 = 3;
     pub const LINK_UP: u8 = 5;
+    pub const ETHERNET: u8 = 0;
+    pub const INFINIBAND: u8 = 1;
 }
 
 impl Default for PortState {
@@ -75,14 +134,40 @@ const FIRST_PORT: usize = 2;
 /// so a reader never waits for a daemon that died in the middle of a write. Its
 /// [`PacketFaults`] are kept in the same way, under a status word of their own.
 ///
+/// The page of an InfiniBand device ends with a table for each port, the first port's last, of
+/// what the port [reaches](Self::reach). Only the parts that are used take memory.
+///
 /// Ports count from 1. Methods panic on a port that the page has no room for.
 #[derive(Clone, Copy)]
 pub struct DevicePage<'a>(pub &'a [AtomicU64]);
 
 impl<'a> DevicePage<'a> {
-    /// The size of the page of a device with so many ports.
+    /// The size of the page of an Ethernet device with so many ports.
     pub const fn words(ports: u8) -> usize {
         FIRST_PORT + ports as usize * PORT_WORDS
+    }
+
+    pub const fn infiniband_words(ports: u8) -> usize {
+        Self::words(ports) + ports as usize * UNICAST_LIDS
+    }
+
+    /// The entries of an InfiniBand port's P_Key table, as a mask, under which the subnet takes
+    /// its packets to `dlid`. One load, for the data path.
+    #[inline]
+    pub fn reach(self, port: u8, dlid: u16) -> u64 {
+        self.reach_table(port).get(usize::from(dlid)).map_or(0, |it| it.load(Ordering::Acquire))
+    }
+
+    /// Does nothing unless `dlid` is a unicast LID.
+    pub fn set_reach(self, port: u8, dlid: u16, mask: u64) {
+        if let Some(word) = self.reach_table(port).get(usize::from(dlid)) {
+            word.store(mask, Ordering::Release);
+        }
+    }
+
+    #[inline]
+    fn reach_table(self, port: u8) -> &'a [AtomicU64] {
+        &self.0[self.0.len() - usize::from(port) * UNICAST_LIDS..][..UNICAST_LIDS]
     }
 
     /// Whether the device has been deleted.

@@ -13,6 +13,7 @@ pub mod directory;
 pub mod event;
 pub mod fabric;
 pub mod faults;
+pub mod flows;
 pub mod inventory;
 pub mod link;
 pub mod message;

@@ -63,6 +63,9 @@ pub enum Request {
     /// Gives [`Reply::Members`], which hold until the directory's generation changes.
     ListMembers {
         group: [u8; 16],
+        /// On InfiniBand. The members are then those on the ports that the subnet takes the packet
+        /// to, and on the sender's own; an endpoint is listed once for each such port of its HCA.
+        sender: Option<GroupSender>,
     },
     /// Gives [`Reply::Local`]: whether a port of this daemon has the GID. That holds until the
     /// directory's generation changes.
@@ -106,7 +109,7 @@ pub enum Reply {
     Devices(Vec<DeviceInfo>),
     Block(Block),
     Peer(Peer),
-    Members(Vec<EndpointId>),
+    Members(Vec<Member>),
     Local(bool),
     Cm(CmReply),
     Admin(AdminReply),
@@ -134,6 +137,23 @@ pub enum Notice {
     Event(EventReport),
     /// Carries a socket on which to send an [`Inventory`](crate::inventory::Inventory).
     Inventory,
+}
+
+/// Where a multicast packet enters an InfiniBand subnet, and what switches see of it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, BorshSerialize, BorshDeserialize)]
+pub struct GroupSender {
+    pub device: DeviceId,
+    pub port: u8,
+    pub mlid: u16,
+    pub pkey: u16,
+}
+
+/// Who gets a copy of a multicast packet.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
+pub struct Member {
+    pub endpoint: EndpointId,
+    /// The base LID of the port at which the copy arrives, or 0 on Ethernet.
+    pub lid: u16,
 }
 
 /// The other end of a link, as the daemon knows it.

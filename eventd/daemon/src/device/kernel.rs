@@ -3,7 +3,7 @@
 use std::io;
 use std::time::{Duration, Instant};
 
-use uhca_control::device::{DeviceId, DeviceInfo, PortState};
+use uhca_control::device::{DeviceId, DeviceInfo, LinkLayer, PortState};
 use uhca_link::netdev::{Netdev, Netdevs};
 use uhca_link::port::Port;
 use uhca_link::rdma::{KernelDevice, KernelPort};
@@ -73,7 +73,8 @@ fn unfollowed() -> Port {
 impl Device {
     /// An adopted device that has not been seen yet.
     pub fn awaited(id: DeviceId, name: &str, in_file: bool) -> io::Result<Self> {
-        let info = DeviceInfo { id, name: name.to_owned(), guid: 0, ports: 0 };
+        let link_layer = LinkLayer::Ethernet;
+        let info = DeviceInfo { id, name: name.to_owned(), guid: 0, ports: 0, link_layer };
         let kernel = Kernel { in_file: in_file.then(|| name.to_owned()), ..Kernel::default() };
         Ok(Self { kernel: Some(kernel), ..Self::new(info, Vec::new(), false)? })
     }
@@ -82,7 +83,8 @@ impl Device {
     /// not the page or the contexts: for those the old device stays dead.
     pub fn successor(&mut self, id: DeviceId, found: &KernelDevice) -> io::Result<Self> {
         let ports = found.ports.iter().map(|port| port.number).max().unwrap_or(0);
-        let info = DeviceInfo { id, name: found.name.clone(), guid: found.guid, ports };
+        let link_layer = LinkLayer::Ethernet;
+        let info = DeviceInfo { id, name: found.name.clone(), guid: found.guid, ports, link_layer };
         let mut next = Self::new(info, (0..ports).map(|_| unfollowed()).collect(), false)?;
         next.ports.iter_mut().zip(&mut self.ports).for_each(|(a, b)| std::mem::swap(a, b));
         next.holds = self.holds.iter().copied().filter(|hold| hold.0 <= ports).collect();

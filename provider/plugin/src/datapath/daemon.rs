@@ -70,8 +70,8 @@ impl Broker for Daemon {
     }
 
     fn members(&self, group: Gid) -> io::Result<Vec<EndpointId>> {
-        match self.call(&Request::ListMembers { group: group.0 }, &[]) {
-            Ok((Reply::Members(members), _)) => Ok(members),
+        match self.call(&Request::ListMembers { group: group.0, sender: None }, &[]) {
+            Ok((Reply::Members(members), _)) => Ok(members.iter().map(|it| it.endpoint).collect()),
             other => Err(failure(other)),
         }
     }

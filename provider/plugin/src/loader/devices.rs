@@ -193,6 +193,7 @@ mod tests {
     #[test]
     fn the_variable_chooses_and_orders_devices() {
         let all = ["a", "b", "c"].map(|name| DeviceInfo {
+            link_layer: uhca_control::device::LinkLayer::Ethernet,
             id: DeviceId(1),
             name: name.into(),
             guid: 1,

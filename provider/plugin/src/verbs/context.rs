@@ -57,7 +57,7 @@ impl Context {
         let request = Request::OpenContext { context: id, device: device.id };
         let (_, fds) = session.call(&request, &[ends.writer()]).map_err(session::report)?;
         let page = fds.first().ok_or(Error::Unexpected).map_err(session::report)?;
-        let page = Page::open(page.as_fd(), DevicePage::words(device.ports), Rights::Read)
+        let page = Page::open(page.as_fd(), device.page_words(), Rights::Read)
             .map_err(|error| session::report(error.into()))?;
         let page = Arc::new(page);
         Ok((
