@@ -13,8 +13,8 @@ use crate::inventory::ProcessReport;
 pub enum AdminRequest {
     /// Gives [`AdminReply::Done`]. The connection closes once another daemon can start.
     Stop,
-    /// Makes sure of a device on each of `netdevs`, or of some device if none is named. Gives
-    /// [`AdminReply::Prepared`].
+    /// Makes sure of a device on each of `netdevs`, or of some device if none is named. The lease
+    /// also covers the HCA that the connection is on. Gives [`AdminReply::Prepared`].
     Prepare { netdevs: Vec<String>, lease: Lease },
     /// Gives [`AdminReply::Done`]. The device has one port for each netdev.
     AddDevice { name: String, netdevs: Vec<String> },
@@ -55,6 +55,14 @@ pub enum AdminRequest {
     Release { name: String },
     /// Gives [`AdminReply::Names`], including those of devices that are absent for now.
     ListAdopted,
+    /// Gives [`AdminReply::Done`], or ENOENT if no fabric is loaded. The HCAs in use end as deleted
+    /// devices do.
+    UnloadFabric,
+    /// Pulls the cable from a port of any node, or puts it back. Gives [`AdminReply::Done`].
+    SetCable { node: String, port: u8, up: bool },
+    /// As [`Self::Monitor`], for a [`Notice::Mad`](crate::message::Notice::Mad) of every management
+    /// datagram. It also holds for a fabric that is loaded later.
+    MonitorMads,
 }
 
 /// How long an on-demand daemon has to stay.
@@ -122,6 +130,10 @@ pub enum Cause {
     Injected,
     /// The driver of an adopted device changed its word on the port, and the netdev did not.
     Hardware,
+    /// A subnet manager, or another program, set an attribute of an InfiniBand port or its peer.
+    Manager,
+    /// An InfiniBand port's cable was pulled.
+    Cable,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, BorshSerialize, BorshDeserialize)]

@@ -11,6 +11,7 @@ use crate::admin::{AdminReply, AdminRequest, EventReport};
 use crate::cm::{CmEvent, CmReply, CmRequest};
 use crate::device::{DeviceId, DeviceInfo};
 use crate::directory::{Block, EndpointId};
+use crate::fabric::MadTrace;
 
 /// The largest encoded message.
 pub const MAX_MESSAGE: usize = 64 * 1024;
@@ -96,6 +97,17 @@ pub enum Request {
     /// Gives [`Reply::Done`] once the pages and pipes of the connection's contexts show every link
     /// change that was made before the request.
     Refresh,
+    /// Carries a [`Topology`](crate::fabric::Topology) in a sealed memfd. Gives [`Reply::Done`], or
+    /// EEXIST if a fabric is loaded.
+    LoadFabric,
+    /// Gives [`Reply::Done`] with a [`FabricReport`](crate::fabric::FabricReport) in a sealed memfd,
+    /// or ENOENT if no fabric is loaded.
+    DescribeFabric,
+    /// Puts the connection on an HCA of the fabric, named by description, id or GUID. The HCA is a
+    /// device while the connection lasts. Gives [`Reply::Node`].
+    UseNode {
+        node: String,
+    },
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
@@ -119,6 +131,7 @@ pub enum Reply {
         /// The numbers of those whose events the daemon supplies.
         followed: Vec<u8>,
     },
+    Node(DeviceInfo),
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
@@ -137,6 +150,14 @@ pub enum Notice {
     Event(EventReport),
     /// Carries a socket on which to send an [`Inventory`](crate::inventory::Inventory).
     Inventory,
+    /// For a monitor of management datagrams.
+    Mad {
+        /// Since the Unix epoch.
+        nanos: u64,
+        /// Datagrams before this one that the monitor was too slow for.
+        missed: u64,
+        trace: MadTrace,
+    },
 }
 
 /// Where a multicast packet enters an InfiniBand subnet, and what switches see of it.

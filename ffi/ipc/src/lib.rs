@@ -8,5 +8,6 @@ pub mod cancel;
 pub mod channel;
 pub mod client;
 pub mod location;
+pub mod parcel;
 pub mod shared;
 pub mod udp;

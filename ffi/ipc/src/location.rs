@@ -18,6 +18,8 @@ pub const RUNTIME_DIR_VAR: &str = "UHCA_RUNTIME_DIR";
 pub const DAEMON_DIR_VAR: &str = "UHCA_DAEMON_DIR";
 /// The devices that a program sees, in order, with commas between them. Unset, it sees all.
 pub const DEVICES_VAR: &str = "UHCA_DEVICES";
+/// The HCA of the fabric that a program runs on.
+pub const NODE_VAR: &str = "UHCA_NODE";
 /// Set to 1, a program reaches local peers by RoCE v2 too.
 pub const WIRE_VAR: &str = "UHCA_WIRE";
 /// Set to 0, a program does without UDP segmentation and receive offload.
@@ -180,6 +182,11 @@ pub fn sysfs_device(dir: &Path, name: &str) -> PathBuf {
 pub fn provider_dir() -> Option<PathBuf> {
     variable(DAEMON_DIR_VAR)
         .or_else(|| Location::find().ok().filter(|found| found.check().is_ok()).map(|it| it.dir))
+}
+
+/// The HCA that [`NODE_VAR`] names.
+pub fn node() -> Option<String> {
+    variable(NODE_VAR).map(|name| name.to_string_lossy().into_owned())
 }
 
 /// The file that [`CAPTURE_VAR`] names.

@@ -105,7 +105,7 @@ impl Progress {
                     self.adapter.shards().for_each(|shard| _ = shard.with(Endpoint::listen_again));
                 }
                 Ok((Notice::Cm(event), _)) => crate::cm::deliver(self.adapter, event),
-                Ok((Notice::Event(_), _)) => {}
+                Ok((Notice::Event(_) | Notice::Mad { .. }, _)) => {}
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return due,
                 Err(error) if error.raw_os_error() == Some(libc::EMFILE) => {
                     log::warn!("cannot take a peer's link: {error}");

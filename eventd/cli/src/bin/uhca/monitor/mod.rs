@@ -110,6 +110,8 @@ impl Event {
                 Cause::Address => "address",
                 Cause::Injected => "injected",
                 Cause::Hardware => "hardware",
+                Cause::Manager => "manager",
+                Cause::Cable => "cable",
             },
             missed,
         }
