@@ -99,6 +99,9 @@ impl Daemon {
                 let names = self.devices.adopted().map(|(device, _)| device.info.name.clone());
                 return Ok(AdminReply::Names(names.collect()));
             }
+            AdminRequest::UnloadFabric => self.unload_fabric(id)?,
+            AdminRequest::SetCable { node, port, up } => self.set_cable(id, &node, port, up)?,
+            AdminRequest::MonitorMads => self.monitor_mads(id)?,
             AdminRequest::Monitor => self.connection(id).missed_reports = Some(0),
         }
         Ok(AdminReply::Done)
@@ -117,7 +120,7 @@ impl Daemon {
         self.devices.change(device, action)
     }
 
-    fn require_admin(&mut self, id: ConnectionId, action: &str) -> Result<()> {
+    pub(crate) fn require_admin(&mut self, id: ConnectionId, action: &str) -> Result<()> {
         if self.connection(id).user.is_admin() {
             return Ok(());
         }

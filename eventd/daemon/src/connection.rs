@@ -9,6 +9,7 @@ use nix::sys::socket::{getsockopt, sockopt};
 use nix::unistd::{Uid, geteuid};
 use uhca_control::admin::EventReport;
 use uhca_control::device::DeviceId;
+use uhca_control::fabric::NodeId;
 use uhca_control::message::{ContextId, Notice};
 use uhca_control::version;
 use uhca_ipc::channel::Channel;
@@ -36,6 +37,8 @@ pub struct Connection {
     pub contexts: HashMap<ContextId, DeviceId>,
     /// Whether it serves a context on one of the kernel's devices, and so has no objects of uhca's.
     pub adopted: bool,
+    /// The HCA that it is on, which is then one of the loaded fabric.
+    pub node: Option<NodeId>,
     pub notices: Option<Notices>,
     /// For a monitor: how many reports it has missed since the last that it got.
     pub missed_reports: Option<u64>,
@@ -58,6 +61,7 @@ impl Connection {
             user,
             contexts,
             adopted: false,
+            node: None,
             notices: None,
             missed_reports: None,
             _process: process,

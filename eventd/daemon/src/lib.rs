@@ -13,6 +13,7 @@ mod connection;
 mod device;
 mod devices;
 mod endpoints;
+mod fabric;
 mod groups;
 mod identity;
 mod inspect;

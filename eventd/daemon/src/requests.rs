@@ -138,6 +138,13 @@ impl Daemon {
                 open.into_iter().for_each(|device| self.refresh(device));
                 Reply::Done
             }
+            Request::LoadFabric => {
+                let [parcel] = exactly(fds)?;
+                self.load_fabric(id, parcel)?;
+                Reply::Done
+            }
+            Request::DescribeFabric => return Ok((Reply::Done, Some(self.describe_fabric()?))),
+            Request::UseNode { node } => Reply::Node(self.use_node(id, &node)?),
             Request::Cm(request) => Reply::Cm(self.call_cm(id, request)?),
             Request::Admin(request) => Reply::Admin(self.administer(id, request)?),
         };

@@ -24,6 +24,7 @@ use crate::connection::{Connection, ConnectionId};
 use crate::device::Device;
 use crate::devices::Devices;
 use crate::endpoints::Endpoints;
+use crate::fabric::Subnet;
 use crate::runtime_dir::{AlreadyRunning, RuntimeDir};
 use crate::sysfs::Sysfs;
 use crate::watch::{Wake, Watched, Watcher};
@@ -61,6 +62,7 @@ pub struct Daemon {
     pub(crate) endpoints: Endpoints,
     pub(crate) wire: Wire,
     pub(crate) cm: Cm,
+    pub(crate) fabric: Option<Subnet>,
     pub(crate) stays_when_idle: bool,
     pub(crate) stopping: bool,
 }
@@ -124,6 +126,7 @@ impl Daemon {
             endpoints,
             wire: Wire::default(),
             cm: Cm::new(),
+            fabric: None,
             watcher,
             stays_when_idle: mode != Mode::OnDemand,
             stopping: false,
@@ -146,6 +149,7 @@ impl Daemon {
                 .chain(self.retry_at)
                 .chain(self.devices.deadline())
                 .chain(self.cm.deadline())
+                .chain(self.fabric.as_ref().and_then(Subnet::deadline))
                 .min();
             match self.poll.poll(&mut events, deadline.map(|time| time - now)) {
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
@@ -164,6 +168,7 @@ impl Daemon {
                 self.handle(Wake::Listener);
             }
             self.devices.expire(Instant::now());
+            self.expire_fabric(Instant::now());
             self.run_cm();
             self.send_notices();
             self.close_dismissed();
@@ -179,6 +184,7 @@ impl Daemon {
             && self.connections.is_empty()
             && self.leases.is_empty()
             && self.cm.is_idle()
+            && self.fabric.is_none()
             && self.devices.adopted().next().is_none()
             && !by_hand()
     }
