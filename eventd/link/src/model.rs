@@ -22,6 +22,9 @@ enum Step {
     Carrier,
     /// The kernel's timer, or a poll, announces the present state.
     Announce,
+    /// The kernel makes its answer to a question, and later queues it.
+    Ask,
+    Answer,
     Admin,
     /// The netdev is deleted, and another made under its name.
     Replace,
@@ -77,6 +80,7 @@ struct World {
     carrier: bool,
     held: bool,
     socket: VecDeque<Update>,
+    answer: Option<Netdev>,
     overrun: bool,
     netdevs: Netdevs,
     port: Port,
@@ -106,6 +110,7 @@ impl World {
             carrier,
             held,
             socket,
+            answer: None,
             overrun,
             netdevs,
             port,
@@ -168,6 +173,12 @@ impl World {
                 } += 1;
             }
             Step::Announce => self.announce(Update::Link(self.link.clone())),
+            Step::Ask => self.answer = Some(self.link.clone()),
+            Step::Answer => {
+                if let Some(link) = self.answer.take() {
+                    self.announce(Update::Answer(link));
+                }
+            }
             Step::Admin | Step::Replace => {
                 // Counters say nothing of when a change was, so what is held back goes first.
                 self.traceless |= self.overrun;
@@ -214,6 +225,8 @@ fn steps() -> impl Strategy<Value = Vec<Step>> {
     let step = prop_oneof![
         16 => Just(Step::Carrier),
         5 => Just(Step::Announce),
+        4 => Just(Step::Ask),
+        4 => Just(Step::Answer),
         3 => Just(Step::Admin),
         1 => Just(Step::Replace),
         2 => prop::bool::weighted(0.3).prop_map(Step::Hold),

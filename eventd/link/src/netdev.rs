@@ -55,6 +55,8 @@ pub enum Change<'a> {
 pub(crate) enum Update {
     /// All but the addresses.
     Link(Netdev),
+    /// The answer to a question about one link. Later announcements may have overtaken it.
+    Answer(Netdev),
     LinkGone(u32),
     Address(u32, Address),
     AddressGone(u32, Address),
@@ -104,6 +106,27 @@ impl Netdevs {
                 let failovers = netdev.failovers.wrapping_add(link.failovers);
                 *netdev =
                     Netdev { addresses: std::mem::take(&mut netdev.addresses), failovers, ..link };
+                netdev
+            }
+            // All but the carrier is announced at once, so only that can be news.
+            Update::Answer(Netdev {
+                ifindex,
+                admin_up,
+                lower_up,
+                carrier_ups,
+                carrier_downs,
+                ..
+            }) => {
+                let netdev = self.0.get_mut(&ifindex)?;
+                let behind = |count: u32, known| count.wrapping_sub(known).cast_signed() < 0;
+                if admin_up != netdev.admin_up
+                    || behind(carrier_ups, netdev.carrier_ups)
+                    || behind(carrier_downs, netdev.carrier_downs)
+                {
+                    return None;
+                }
+                netdev.lower_up = lower_up;
+                (netdev.carrier_ups, netdev.carrier_downs) = (carrier_ups, carrier_downs);
                 netdev
             }
             Update::LinkGone(ifindex) => {

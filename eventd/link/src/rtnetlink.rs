@@ -92,6 +92,11 @@ impl Message<'_> {
         })
     }
 
+    /// Whether this answers a query from the socket with this address.
+    pub fn is_for(&self, port: u32) -> bool {
+        self.0.port_number() == port
+    }
+
     pub fn update(&self) -> Option<Update> {
         match self.0.message_type() {
             libc::RTM_NEWLINK => self.link().map(Update::Link),

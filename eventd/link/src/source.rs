@@ -8,7 +8,7 @@ use netlink_sys::protocols::NETLINK_ROUTE;
 use netlink_sys::{Socket, SocketAddr};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
-use crate::netdev::{Change, Netdevs};
+use crate::netdev::{Change, Netdevs, Update};
 use crate::rtnetlink::{Query, messages};
 
 const GROUPS: i32 = libc::RTMGRP_LINK | libc::RTMGRP_IPV4_IFADDR | libc::RTMGRP_IPV6_IFADDR;
@@ -21,6 +21,8 @@ const DUMP_ATTEMPTS: usize = 4;
 /// The interfaces of the namespace that it was opened in. Call [`Self::drain`] when it is readable.
 pub struct Source {
     socket: Arc<Socket>,
+    /// The socket's address.
+    port: u32,
     buffer: Vec<u8>,
     netdevs: Netdevs,
     /// Notifications were lost, so only a dump can tell the truth.
@@ -34,9 +36,17 @@ impl Source {
         socket.set_rx_buf_sz(SOCKET_BUFFER)?;
         socket.bind(&SocketAddr::new(0, GROUPS as u32))?;
         socket.set_non_blocking(true)?;
+        let mut address = SocketAddr::new(0, 0);
+        socket.get_address(&mut address)?;
+        let port = address.port_number();
         let buffer = Vec::with_capacity(DATAGRAM);
-        let mut source =
-            Self { socket: Arc::new(socket), buffer, netdevs: Netdevs::default(), stale: true };
+        let mut source = Self {
+            socket: Arc::new(socket),
+            port,
+            buffer,
+            netdevs: Netdevs::default(),
+            stale: true,
+        };
         source.drain(&mut |_| {})?;
         Ok(source)
     }
@@ -84,7 +94,12 @@ impl Source {
                 Err(error) if error.raw_os_error() == Some(libc::ENOBUFS) => self.stale = true,
                 Err(error) => return Err(error),
             }
-            for update in messages(&self.buffer).filter_map(|message| message.update()) {
+            for message in messages(&self.buffer) {
+                let update = match message.update() {
+                    Some(Update::Link(link)) if message.is_for(self.port) => Update::Answer(link),
+                    Some(update) => update,
+                    None => continue,
+                };
                 self.netdevs.apply(update).map(&mut *report);
             }
         }

@@ -127,7 +127,7 @@ impl Thread {
     }
 
     /// The event loop is woken only for a change. It then gets an answer of its own, because only
-    /// on its socket are answers and announcements sure to be in order.
+    /// on its socket can an answer be set against the announcements around it.
     fn look_at(&mut self, ifindex: u32) {
         let carrier = match self.exchange(Query::Link(ifindex)) {
             Ok(Some(Update::Link(link))) => {
