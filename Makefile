@@ -6,6 +6,10 @@ TARGET = $(or $(CARGO_TARGET_DIR),target)
 BIN = $(TARGET)/$(if $(filter dev,$(PROFILE)),debug,$(PROFILE))
 INSTALL_DEPENDENCIES = packaging/install-dependencies
 CARGO_BUILD = $(CARGO) build --locked --workspace --profile $(PROFILE)
+GUEST_TEST = $(CARGO) test --locked --workspace --profile $(PROFILE) --test guest \
+	--config 'target."cfg(unix)".runner="tests/guest/runner"'
+# The Debian suite with the newest kernel.
+NEWEST_SUITE ?= trixie-backports
 # Debian 12 has no ruff, and its rules change from one release to the next.
 RUFF_VERSION = 0.17.8
 RUFF_VENV = $(TARGET)/ruff-$(RUFF_VERSION)
@@ -31,12 +35,13 @@ test:
 	$(CARGO_BUILD)
 	$(CARGO) test --locked --workspace --profile $(PROFILE) --no-fail-fast
 
-# Built here and run in one boot of a guest. TESTS=bond runs only the tests with that in their name.
+# Built here and run in a guest: all on the kernel of the host's Debian release, and those of adoption
+# again on the newest. TESTS=bond runs only the tests with that in their name, on both kernels.
 test-guest:
 	@$(INSTALL_DEPENDENCIES) build demo test guest
 	$(CARGO_BUILD)
-	$(CARGO) test --locked --workspace --profile $(PROFILE) --test guest \
-		--config 'target."cfg(unix)".runner="tests/guest/runner"' -- $(TESTS)
+	$(GUEST_TEST) -- $(TESTS)
+	GUEST_SUITE=$(NEWEST_SUITE) $(GUEST_TEST) -- $(or $(TESTS),adoption::)
 
 # BENCH names the sections to run, such as BENCH=events. Without it, all run. BENCH=host:send_lat
 # picks rows of host or wire by a part of their name, and ROUNDS=9 sets how often each of those runs.

@@ -1,5 +1,6 @@
-//! Tests that need a kernel of their own. `make test-guest` runs them all in one boot, as root.
+//! Tests that need a kernel of their own. `make test-guest` runs them in a guest, as root.
 
+mod adoption;
 mod links;
 mod rig;
 mod rping;
@@ -20,4 +21,14 @@ fn sandbox(modules: &[&str], programs: &[&str]) -> Option<Sandbox> {
     let complaint = String::from_utf8_lossy(&loaded.stderr);
     assert!(loaded.status.success(), "cannot load {modules:?}: {complaint}");
     Sandbox::isolated(programs)
+}
+
+/// Fills the cache of compiled programs, which is slow under emulation.
+#[test]
+#[ignore = "the runner does this on the host"]
+fn compile_programs() {
+    let Some(sandbox) = Sandbox::new(&[]) else { return };
+    for name in ["async_fd", "interop", "no_verbs_ioctl", "soft_roce_events", "tap"] {
+        sandbox.program(name);
+    }
 }

@@ -10,7 +10,8 @@ use std::process::Command;
 
 use uhca_tests::{Cmd, Cores, Host, Pair, Process, Sandbox, all_cores, wait_until};
 
-const RXE_PORT: &str = "/sys/class/infiniband/rxe0/ports/1";
+pub const RXE_MODULES: [&str; 4] = ["veth", "ib_uverbs", "rdma_ucm", "rdma_rxe"];
+pub const RXE_PORT: &str = "/sys/class/infiniband/rxe0/ports/1";
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Side {
@@ -64,8 +65,7 @@ impl Rig {
     #[track_caller]
     pub fn new(programs: &[&str]) -> Option<Self> {
         let turn = all_cores();
-        let modules = ["veth", "crc32_generic", "ib_uverbs", "rdma_ucm", "rdma_rxe"];
-        let sandbox = crate::sandbox(&modules, &[programs, &["rdma"]].concat())?;
+        let sandbox = crate::sandbox(&RXE_MODULES, &[programs, &["rdma"]].concat())?;
         let set_up = |side: Side, netdev: &str| {
             format!(
                 "link set {netdev} addrgenmode none\n\
@@ -164,7 +164,7 @@ fn rxe_gid_index(family: Family) -> Option<u32> {
 }
 
 #[track_caller]
-fn succeed(command: &mut Command) {
+pub fn succeed(command: &mut Command) {
     let output = command.output().unwrap_or_else(|error| panic!("{command:?}: {error}"));
     assert!(output.status.success(), "{command:?}: {}", String::from_utf8_lossy(&output.stderr));
 }

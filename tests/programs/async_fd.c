@@ -1,5 +1,5 @@
 /*
- * async_fd blocking|nonblocking|epoll: waits for events on several contexts of one device.
+ * async_fd blocking|nonblocking|epoll [DEVICE]: waits for events on several contexts of one device.
  * Each round starts with "waiting" and prints, per context, the event and what a query made
  * straight after it says. DEVICE_FATAL ends the program.
  */
@@ -44,12 +44,12 @@ static void check_quiet(struct ibv_context *context, bool blocking)
 
 int main(int argc, char **argv)
 {
-	CHECK_EQ(argc, 2);
+	CHECK(argc == 2 || argc == 3);
 	bool blocking = !strcmp(argv[1], "blocking"), use_epoll = !strcmp(argv[1], "epoll");
 	int epoll = epoll_create1(0);
 
 	for (int i = 0; i < CONTEXTS; i++) {
-		int fd = (contexts[i] = open_device(NULL))->async_fd;
+		int fd = (contexts[i] = open_device(argv[2]))->async_fd;
 		struct epoll_event interest = { EPOLLIN | EPOLLET, { .ptr = contexts[i] } };
 
 		CHECK(fcntl(fd, F_GETFD) & FD_CLOEXEC);
@@ -60,7 +60,7 @@ int main(int argc, char **argv)
 			CHECK_OK(epoll_ctl(epoll, EPOLL_CTL_ADD, fd, &interest));
 	}
 	/* A context that has come and gone must not disturb the others. */
-	CHECK_OK(ibv_close_device(open_device(NULL)));
+	CHECK_OK(ibv_close_device(open_device(argv[2])));
 
 	while (!fatal) {
 		for (int i = 0; i < CONTEXTS; i++)

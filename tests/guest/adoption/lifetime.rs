@@ -1,0 +1,82 @@
+//! Before adoption, and after it.
+
+use std::fs;
+
+use uhca_tests::{Signal, wait_until};
+
+use super::rig::{ACTIVE, ERR, Events, GID_CHANGE, Rig, WATCH, read};
+use crate::rig::RXE_PORT;
+
+/// Flaps the link, and checks that each of `others` gets just what a program without uhca gets.
+#[track_caller]
+fn expect_the_kernels_events(rig: &Rig, others: &mut [Events]) {
+    let mut kernel = rig.watch_kernel();
+    let mut wanted = Vec::new();
+    for (state, event) in [("down", ERR), ("up", ACTIVE)] {
+        rig.ip(&format!("link set near0 {state}"));
+        while wanted.last().is_none_or(|last| last != event) {
+            wanted.push(kernel.next());
+        }
+    }
+    rig.change_gid();
+    wanted.extend(kernel.until_gid_change());
+    for events in others {
+        assert_eq!(events.until_gid_change(), wanted);
+    }
+}
+
+#[test]
+fn the_plugin_does_nothing_without_a_daemon_or_without_adoption() {
+    let Some(rig) = Rig::on_veth() else { return };
+    let preloaded = || rig.command(WATCH).env("LD_PRELOAD", rig.product("libuhca.so"));
+    let mut idle = vec![Events::start(preloaded()), Events::start(rig.installed(&WATCH))];
+    let _daemon = rig.start_daemon();
+    idle.push(Events::start(preloaded()));
+    expect_the_kernels_events(&rig, &mut idle);
+    for events in &idle {
+        let maps = fs::read_to_string(format!("/proc/{}/maps", events.0.pid())).expect("maps");
+        assert!(maps.contains("libuhca"), "the plugin is not loaded");
+        assert_eq!(events.threads(), 1);
+    }
+
+    // Nor for contexts that were open before the adoption.
+    rig.tell("link adopt rxe0");
+    rig.tell("link set rxe0/1 down");
+    expect_the_kernels_events(&rig, &mut idle);
+}
+
+/// Ends an adoption twice: with the consumer level with the kernel, and with its port held down.
+fn the_kernel_takes_over(end: impl Fn(&Rig)) {
+    let Some(rig) = Rig::on_veth() else { return };
+    for held in [false, true] {
+        rig.tell("link adopt rxe0");
+        let mut query = rig.run([&rig.program("soft_roce_events"), "query"]).spawn();
+        let mut events = rig.watch();
+        query.wait_for("ready");
+        if held {
+            rig.tell("link set rxe0/1 down");
+            events.expect(&[ERR]);
+        }
+        end(&rig);
+        if held {
+            events.expect(&[ACTIVE]);
+        }
+        rig.change_gid();
+        events.expect(&[GID_CHANGE]);
+        query.send_line("");
+        assert_eq!(query.next_line(), "active");
+        expect_the_kernels_events(&rig, &mut [events]);
+        wait_until("the port", || read(&format!("{RXE_PORT}/state")).ends_with("ACTIVE"));
+        query.succeed();
+    }
+}
+
+#[test]
+fn the_kernel_takes_over_on_release() {
+    the_kernel_takes_over(|rig| drop(rig.tell("link release rxe0")));
+}
+
+#[test]
+fn the_kernel_takes_over_from_a_killed_daemon() {
+    the_kernel_takes_over(|rig| rig.signal_daemon(Signal::SIGKILL));
+}
