@@ -8,3 +8,4 @@ pub mod node;
 pub mod pma;
 pub mod port;
 pub mod sma;
+pub mod topology;

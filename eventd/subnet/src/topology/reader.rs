@@ -1,0 +1,290 @@
+//! Gathers the lines of a file, and of those that it includes, into records.
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+
+use uhca_control::fabric::{EndPort, NodeId, NodeKind, NodeSpec, PortId};
+
+use super::guids::{Numbering, Origin};
+use super::rate::{Limits, Masks};
+use super::syntax::{self, Header, Line, PortLine};
+use super::text::{self, excerpt, printable};
+use super::{
+    Include, MAX_BYTES, MAX_INCLUDE_DEPTH, MAX_INCLUDES, MAX_LINE, MAX_NODES, MAX_PORTS,
+    MAX_WARNINGS, Remark, Source, UNICAST_LIDS, end_index,
+};
+
+/// ibsim's limit. Each name in a module repeats it.
+const MAX_MODULE: usize = 20;
+
+#[derive(Debug, Clone, Copy)]
+pub struct Place {
+    file: usize,
+    line: u32,
+}
+
+/// A node. A port GUID of 0 is yet to be made up.
+pub struct Record {
+    pub spec: NodeSpec,
+    pub place: Place,
+    pub origin: Origin,
+}
+
+/// A port's line.
+pub struct End {
+    pub port: PortId,
+    pub place: Place,
+    pub far: Far,
+    pub far_guid: Option<u64>,
+    pub limits: Limits,
+}
+
+pub enum Far {
+    Port(String, u8),
+    Alias(String),
+    /// This port has an alias, and whichever port names that is the far end.
+    Open,
+}
+
+/// All that was read, with no name looked up yet.
+#[derive(Default)]
+pub struct Draft {
+    files: Vec<String>,
+    pub records: Vec<Record>,
+    pub ids: HashMap<String, NodeId>,
+    pub ends: Vec<End>,
+    /// These two give places in `ends`.
+    pub by_port: HashMap<PortId, usize>,
+    pub aliases: HashMap<String, usize>,
+    pub warnings: Vec<Remark>,
+}
+
+impl Draft {
+    pub fn remark(&self, place: Place, cause: String) -> Remark {
+        Remark { file: self.files[place.file].clone(), line: Some(place.line), cause }
+    }
+
+    /// `FILE:LINE`, for the other line of two that conflict.
+    pub fn cite(&self, place: Place) -> String {
+        format!("{}:{}", printable(&self.files[place.file]), place.line)
+    }
+
+    pub fn spec(&self, id: NodeId) -> &NodeSpec {
+        &self.records[id.0 as usize].spec
+    }
+
+    /// A port as a file names it.
+    pub fn name(&self, port: PortId) -> String {
+        format!("{:?}[{}]", self.spec(port.node).id, port.number)
+    }
+}
+
+pub struct Reader<'a> {
+    include: Include<'a>,
+    draft: Draft,
+    /// The node that port lines belong to.
+    open: Option<NodeId>,
+    numbering: Numbering,
+    module: String,
+    defaults: Masks,
+    /// As in ibsim, the first two hold for the next node, and the device id until it is changed.
+    system_guid: u64,
+    vendor_id: u32,
+    device_id: u16,
+    bytes: usize,
+    ports: usize,
+    ignored: usize,
+}
+
+impl<'a> Reader<'a> {
+    pub fn new(include: Include<'a>) -> Self {
+        let (draft, numbering, module, defaults) = Default::default();
+        let (system_guid, vendor_id, device_id, bytes, ports, ignored) = Default::default();
+        Self {
+            include,
+            draft,
+            open: None,
+            numbering,
+            module,
+            defaults,
+            system_guid,
+            vendor_id,
+            device_id,
+            bytes,
+            ports,
+            ignored,
+        }
+    }
+
+    pub fn read_all(mut self, source: Source) -> Result<Draft, Remark> {
+        let file = source.name.clone();
+        let whole = |cause| Remark { file: file.clone(), line: None, cause };
+        self.read(source, 0)?;
+        let Self { mut draft, ignored, .. } = self;
+        if draft.records.is_empty() {
+            let cause = "it has no Switch or Ca line; give the output of ibnetdiscover";
+            return Err(whole(format!("{cause}, without -l or -p")));
+        }
+        if ignored > MAX_WARNINGS {
+            draft
+                .warnings
+                .push(whole(format!("{} more lines are ignored", ignored - MAX_WARNINGS)));
+        }
+        let is_switch = |id| draft.spec(id).kind == NodeKind::Switch;
+        let lids = draft.ids.values().filter(|&&id| is_switch(id)).count()
+            + draft.ends.iter().filter(|end| !is_switch(end.port.node)).count();
+        if lids > UNICAST_LIDS {
+            draft
+                .warnings
+                .push(whole(format!("it needs {lids} LIDs; a subnet has {UNICAST_LIDS}")));
+        }
+        Ok(draft)
+    }
+
+    fn read(&mut self, Source { name, bytes }: Source, depth: usize) -> Result<(), Remark> {
+        self.bytes += bytes.len();
+        if self.bytes > MAX_BYTES {
+            let cause = format!("a topology may have up to {} MiB of text", MAX_BYTES >> 20);
+            return Err(Remark { file: name, line: None, cause });
+        }
+        let file = self.draft.files.len();
+        self.draft.files.push(name);
+        for (line, text) in (1..).zip(text::lines(&text::decode(bytes))) {
+            let place = Place { file, line };
+            let included = self.take(text, place, depth);
+            if let Some(source) = included.map_err(|cause| self.draft.remark(place, cause))? {
+                self.read(source, depth + 1)?;
+                self.open = None;
+            }
+        }
+        Ok(())
+    }
+
+    /// Gives the file that the line includes.
+    fn take(&mut self, text: &str, place: Place, depth: usize) -> Result<Option<Source>, String> {
+        if text.contains('\0') {
+            return Err("this is not text; unpack the file, or save it as UTF-8".into());
+        } else if text.len() > MAX_LINE {
+            return Err(format!("the line is longer than {MAX_LINE} bytes"));
+        }
+        let line = syntax::line(text)?;
+        if !matches!(line, Line::Nothing | Line::Port(_)) {
+            self.open = None;
+        }
+        match line {
+            Line::Nothing => {}
+            Line::Header(header) => self.add_node(header, place)?,
+            Line::Port(line) => self.add_port(line, place)?,
+            Line::Guid { kind, value, is_relative, port } => {
+                self.numbering.set(kind, value, is_relative, port)?;
+            }
+            Line::SystemGuid(guid) => self.system_guid = guid,
+            Line::Vendor(id) => self.vendor_id = id,
+            Line::Device(id) => self.device_id = id,
+            Line::Default(mask, bits) => self.defaults.set(mask, bits)?,
+            Line::Module(name) if name.len() > MAX_MODULE => {
+                return Err(format!("a module's name may have up to {MAX_MODULE} bytes"));
+            }
+            Line::Module(name) => self.module = name.to_owned(),
+            Line::Include(name) => return self.fetch(name, place, depth).map(Some),
+            Line::Do => self.ignore(text, place, "ibsim's console commands are not run"),
+            Line::Unknown => self.ignore(text, place, "it is no line of a topology"),
+        }
+        Ok(None)
+    }
+
+    fn ignore(&mut self, text: &str, place: Place, why: &str) {
+        self.ignored += 1;
+        if self.ignored <= MAX_WARNINGS {
+            let warning = self.draft.remark(place, format!("{} is ignored: {why}", excerpt(text)));
+            self.draft.warnings.push(warning);
+        }
+    }
+
+    fn fetch(&mut self, name: &str, place: Place, depth: usize) -> Result<Source, String> {
+        if depth == MAX_INCLUDE_DEPTH {
+            return Err(format!("includes nest over {depth} deep; does {name:?} include itself?"));
+        } else if self.draft.files.len() > MAX_INCLUDES {
+            return Err(format!("a topology may have up to {MAX_INCLUDES} includes"));
+        }
+        (self.include)(&self.draft.files[place.file], name)
+            .map_err(|cause| format!("cannot include {name:?}: {cause}"))
+    }
+
+    /// A name with `#` has its module in it already.
+    fn full_id(&self, id: &str) -> String {
+        let is_full = self.module.is_empty() || id.contains('#');
+        printable(&if is_full { id.to_owned() } else { format!("{}#{id}", self.module) })
+    }
+
+    fn add_node(&mut self, header: Header, place: Place) -> Result<(), String> {
+        let Header { kind, ports, description, details, .. } = header;
+        let (id, node) = (self.full_id(header.id), NodeId(self.draft.records.len() as u32));
+        self.ports += usize::from(ports);
+        if self.draft.records.len() == MAX_NODES || self.ports > MAX_PORTS {
+            return Err(format!("a fabric may have up to {MAX_NODES} nodes and {MAX_PORTS} ports"));
+        } else if let Some(first) = self.draft.ids.insert(id.clone(), node) {
+            let first = self.draft.cite(self.draft.records[first.0 as usize].place);
+            return Err(format!("the node {id:?} is defined already, at {first}"));
+        }
+        let (guid, port_guid, origin) = self.numbering.next(kind, header.id, ports);
+        let is_switch = kind == NodeKind::Switch;
+        let end_ports = if is_switch {
+            vec![EndPort { guid: port_guid.unwrap_or(0), lid: details.lid, lmc: details.lmc }]
+        } else {
+            vec![EndPort { guid: 0, lid: 0, lmc: 0 }; ports.into()]
+        };
+        let spec = NodeSpec {
+            kind,
+            description: if description.is_empty() { id.clone() } else { printable(description) },
+            id,
+            guid,
+            system_guid: std::mem::take(&mut self.system_guid),
+            vendor_id: std::mem::take(&mut self.vendor_id),
+            device_id: self.device_id,
+            ports,
+            enhanced_port_0: is_switch && details.is_enhanced,
+            end_ports,
+        };
+        self.draft.records.push(Record { spec, place, origin });
+        self.open = Some(node);
+        Ok(())
+    }
+
+    fn add_port(&mut self, line: PortLine, place: Place) -> Result<(), String> {
+        let PortLine { number, name, far_guid, details, .. } = line;
+        let node = self.open.ok_or("a port's line must follow a Switch, Ca, Hca or Rt line")?;
+        let (port, index) = (PortId { node, number }, self.draft.ends.len());
+        let spec = &mut self.draft.records[node.0 as usize].spec;
+        if number > spec.ports {
+            return Err(format!("{:?} has no port {number}, only {}", spec.id, spec.ports));
+        } else if spec.kind != NodeKind::Switch {
+            spec.end_ports[end_index(spec.kind, number)] =
+                EndPort { guid: line.guid.unwrap_or(0), lid: details.lid, lmc: details.lmc };
+        }
+        if let Some(first) = self.draft.by_port.insert(port, index) {
+            let first = self.draft.cite(self.draft.ends[first].place);
+            return Err(format!("{} has a line already, at {first}", self.draft.name(port)));
+        }
+        let far = if line.is_alias {
+            match self.draft.aliases.entry(format!("{}@{name}", self.module)) {
+                Entry::Vacant(entry) => entry.insert(index),
+                Entry::Occupied(entry) => {
+                    let first = self.draft.ends[*entry.get()].place;
+                    let first = self.draft.cite(first);
+                    return Err(format!("the alias {name:?} is defined already, at {first}"));
+                }
+            };
+            Far::Open
+        } else if name.starts_with('@') {
+            Far::Alias(format!("{}{name}", self.module))
+        } else if name.contains('@') {
+            Far::Alias(name.to_owned())
+        } else {
+            Far::Port(self.full_id(name), line.far_number.unwrap_or(1))
+        };
+        let limits = details.rate.or(details.masks.over(self.defaults));
+        self.draft.ends.push(End { port, place, far, far_guid, limits });
+        Ok(())
+    }
+}
