@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use clap::{ArgGroup, Parser, Subcommand};
 
+use crate::fabric::args::FabricCommand;
 use crate::words;
 
 const ON_ADOPTED: &str = "On an adopted kernel device only the events and the reported state are \
@@ -83,6 +84,11 @@ pub enum Command {
     Inject {
         #[command(subcommand)]
         command: InjectCommand,
+    },
+    /// Load, show and change an InfiniBand fabric
+    Fabric {
+        #[command(subcommand)]
+        command: Option<FabricCommand>,
     },
     /// End the daemon
     Stop,

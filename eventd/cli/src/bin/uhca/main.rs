@@ -5,6 +5,7 @@
 mod args;
 mod daemon;
 mod environment;
+mod fabric;
 mod filter;
 mod inject;
 mod install;
@@ -41,6 +42,7 @@ fn execute(command: Command) -> anyhow::Result<ExitCode> {
         Command::Statistic { command, json } => statistic::execute(command, json)?,
         Command::Monitor { only, json } => monitor::run(only.as_deref(), json)?,
         Command::Inject { command } => return inject::execute(command),
+        Command::Fabric { command } => fabric::execute(command)?,
         Command::Stop => daemon::stop()?,
     }
     Ok(ExitCode::SUCCESS)

@@ -4,6 +4,7 @@ use std::fmt;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use uhca_control::device::PortState;
 use uhca_control::event::EventKind;
 use uhca_control::faults::PacketFaults;
 
@@ -63,6 +64,32 @@ pub fn event_name(kind: EventKind) -> &'static str {
         EventKind::SmChange => "SM_CHANGE",
         EventKind::ClientReregister => "CLIENT_REREGISTER",
         EventKind::GidChange => "GID_CHANGE",
+    }
+}
+
+/// The name in `enum ibv_port_state`.
+pub fn state_name(state: u8) -> &'static str {
+    match state {
+        PortState::DOWN => "DOWN",
+        2 => "INIT",
+        3 => "ARMED",
+        PortState::ACTIVE => "ACTIVE",
+        5 => "ACTIVE_DEFER",
+        _ => "UNKNOWN",
+    }
+}
+
+/// The name of PortInfo's PortPhysicalState.
+pub fn physical_state_name(state: u8) -> &'static str {
+    match state {
+        1 => "SLEEP",
+        PortState::POLLING => "POLLING",
+        PortState::DISABLED => "DISABLED",
+        4 => "TRAINING",
+        PortState::LINK_UP => "LINK_UP",
+        6 => "LINK_ERROR_RECOVERY",
+        7 => "PHY_TEST",
+        _ => "UNKNOWN",
     }
 }
 

@@ -7,7 +7,6 @@ use anyhow::{Context, Result, ensure};
 use nix::errno::Errno;
 use serde::Serialize;
 use uhca_control::admin::{DeviceReport, PortReport};
-use uhca_control::device::PortState;
 use uhca_control::faults::PacketFaults;
 use uhca_ipc::client::Error;
 use uhca_link::rdma::{KernelDevice, KernelPort};
@@ -233,8 +232,8 @@ impl Port {
     fn new(port: u8, report: PortReport) -> Self {
         Self {
             port,
-            state: state_name(report.state),
-            physical_state: physical_state_name(report.phys_state),
+            state: words::state_name(report.state),
+            physical_state: words::physical_state_name(report.phys_state),
             held: report.held,
             hold_down_ms: report.hold_down_millis,
             packet_faults: Faults::new(report.faults),
@@ -250,38 +249,12 @@ impl Port {
         let (netdev_index, netdev) = port.netdev.unzip();
         Self {
             port: port.number,
-            state: state_name(port.state),
-            physical_state: physical_state_name(port.phys_state),
+            state: words::state_name(port.state),
+            physical_state: words::physical_state_name(port.phys_state),
             netdev,
             netdev_index,
             ..Self::default()
         }
-    }
-}
-
-/// The name in `enum ibv_port_state`.
-fn state_name(state: u8) -> &'static str {
-    match state {
-        PortState::DOWN => "DOWN",
-        2 => "INIT",
-        3 => "ARMED",
-        PortState::ACTIVE => "ACTIVE",
-        5 => "ACTIVE_DEFER",
-        _ => "UNKNOWN",
-    }
-}
-
-/// The name of PortInfo's PortPhysicalState.
-fn physical_state_name(state: u8) -> &'static str {
-    match state {
-        1 => "SLEEP",
-        PortState::POLLING => "POLLING",
-        PortState::DISABLED => "DISABLED",
-        4 => "TRAINING",
-        PortState::LINK_UP => "LINK_UP",
-        6 => "LINK_ERROR_RECOVERY",
-        7 => "PHY_TEST",
-        _ => "UNKNOWN",
     }
 }
 
