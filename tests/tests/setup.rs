@@ -51,14 +51,14 @@ fn the_demo_holds_the_port_where_namespaces_are_refused() {
     );
 }
 
-/// Runs the installer on the list `demo`, with only mocks and harmless tools on its path.
-fn install(sandbox: &Sandbox) -> Output {
+/// Runs the installer on a list, with only mocks and harmless tools on its path.
+fn install(sandbox: &Sandbox, list: &str) -> Output {
     copy(sandbox, "packaging/install-dependencies");
-    copy(sandbox, "packaging/dependencies/demo");
+    copy(sandbox, &format!("packaging/dependencies/{list}"));
     let script = r#"mkdir -p tools
         for tool in bash dirname env grep paste sed sort; do ln -sf "$(command -v $tool)" tools; done
-        PATH=${PATH%%:*}:$PWD/tools exec bash packaging/install-dependencies demo"#;
-    sandbox.command(["sh", "-ec", script]).output()
+        PATH=${PATH%%:*}:$PWD/tools exec bash packaging/install-dependencies "$0""#;
+    sandbox.command(["sh", "-ec", script, list]).output()
 }
 
 #[test]
@@ -67,12 +67,24 @@ fn only_missing_packages_are_installed_on_debian() {
     mock(&sandbox, "id", "echo 0");
     mock(&sandbox, "apt-get", r#"echo "apt-get $*""#);
     mock(&sandbox, "dpkg-query", "echo installed");
-    let output = install(&sandbox);
+    let output = install(&sandbox, "demo");
     assert!(output.status.success() && output.stdout.is_empty(), "{output}");
 
     mock(&sandbox, "dpkg-query", r#"[ "$4" = iproute2 ] && echo not-installed || echo installed"#);
-    install(&sandbox)
+    install(&sandbox, "demo")
         .assert_contains("apt-get update\napt-get install -y --no-install-recommends iproute2\n");
+}
+
+#[test]
+fn debians_opensm_is_told_to_manage_no_port_before_it_is_installed() {
+    let Some(sandbox) = Sandbox::new(&[]) else { return };
+    mock(&sandbox, "id", "echo 0");
+    mock(&sandbox, "apt-get", r#"echo "apt-get $*" >&2"#);
+    mock(&sandbox, "tee", r#"read -r line; echo "$line to $2" >&2"#);
+    mock(&sandbox, "dpkg-query", r#"[ "$4" = opensm ] || echo installed"#);
+    install(&sandbox, "test")
+        .assert_contains("PORTS=NONE to /etc/default/opensm\napt-get update\n")
+        .assert_contains("--force-confold opensm\n");
 }
 
 #[test]
@@ -81,10 +93,10 @@ fn an_ordinary_user_on_fedora_installs_through_sudo_or_is_told_the_command() {
     mock(&sandbox, "id", "echo 1000");
     mock(&sandbox, "dnf", "exit 1");
     mock(&sandbox, "rpm", r#"[ "$4" = util-linux ]"#);
-    let output = install(&sandbox);
+    let output = install(&sandbox, "demo");
     assert!(!output.status.success(), "{output}");
     output.assert_contains("as root: dnf install -y iproute libibverbs-utils\n");
 
     mock(&sandbox, "sudo", r#"echo "sudo $*""#);
-    install(&sandbox).assert_contains("sudo dnf install -y iproute libibverbs-utils\n");
+    install(&sandbox, "demo").assert_contains("sudo dnf install -y iproute libibverbs-utils\n");
 }
