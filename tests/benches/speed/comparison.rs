@@ -156,7 +156,7 @@ impl<'r> Comparisons<'r> {
 }
 
 /// About three significant digits.
-fn digits(value: f64) -> String {
+pub fn digits(value: f64) -> String {
     let decimals = (2.0 - value.log10().floor()).clamp(0.0, 3.0) as usize;
     format!("{value:.decimals$}")
 }

@@ -7,6 +7,7 @@
 mod comparison;
 mod connections;
 mod events;
+mod fabric;
 mod guest;
 mod host;
 mod link_timer;
@@ -31,6 +32,7 @@ const SECTIONS: &[(&str, Section)] = &[
     ("host", host::run),
     ("wire", wire::run),
     ("scale", scale::run),
+    ("fabric", fabric::run),
     ("guest", guest::run),
 ];
 

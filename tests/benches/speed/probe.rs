@@ -24,17 +24,23 @@ impl<'a> Probe<'a> {
     /// `test` is a program such as `ib_send_lat` and its options. It runs under `wrapper`, which is
     /// the first words of a command, or none.
     pub fn perftest(setting: &'a Setting, wrapper: &'a [&str], test: &str, size: usize) -> Self {
+        let Setting { device, gid_index, server_address, .. } = setting;
+        let test = format!("{test} -d {device} -x {gid_index}");
+        let sides = [setting.server(wrapper), setting.client(wrapper)];
+        Self::perftest_between(sides, server_address, &test, size)
+    }
+
+    /// `sides` are the first words of the server's command and of the client's.
+    pub fn perftest_between(sides: [Cmd; 2], address: &'a str, test: &str, size: usize) -> Self {
         let is_latency = test.contains("_lat");
         // -F: a CPU whose frequency varies is no error. -N: the search for a peak is quadratic.
         let flags = if is_latency { "-F" } else { "-F -N" };
-        let Setting { device, gid_index, .. } = setting;
-        let line = format!("{test} {flags} -d {device} -x {gid_index} -s {size} -n");
+        let line = format!("{test} {flags} -s {size} -n");
+        let [server, client] = sides;
+        let sides = [server.args(SERVER_CPU), client.args(CLIENT_CPU)];
         Self::new(is_latency, size, move |count| {
-            let argv = |cpu: [&'static str; 3]| -> Vec<&str> {
-                cpu.into_iter().chain(wrapper.iter().copied()).chain(line.split(' ')).collect()
-            };
-            let sides = [setting.server(&argv(SERVER_CPU)), setting.client(&argv(CLIENT_CPU))];
-            let output = client_output(setting, sides.map(|side| side.arg(count.to_string())));
+            let sides = sides.clone().map(|side| side.args(line.split(' ')).arg(count.to_string()));
+            let output = client_output(address, sides);
             let start = format!("{size} {count} ");
             let row = output.stdout.lines().find_map(|line| {
                 let cells: Vec<_> = line.split_whitespace().collect();
@@ -59,7 +65,8 @@ impl<'a> Probe<'a> {
                 format!("ucx_perftest -f -v -t {test} -s {size} -n {count} -w {}", count / 10);
             let sides = [(&*setting.sandbox, SERVER_CPU), (client_host(setting), CLIENT_CPU)]
                 .map(|(host, cpu)| host.command(cpu).args(line.split(' ')));
-            let output = client_output(setting, sides.map(|side| side.env("UCX_TLS", transports)));
+            let sides = sides.map(|side| side.env("UCX_TLS", transports));
+            let output = client_output(setting.server_address, sides);
             let cell = |column| {
                 let mut lines = output.stdout.lines();
                 let index = lines.find_map(|line| line.split(',').position(|name| name == column));
@@ -129,8 +136,8 @@ fn client_host(setting: &Setting) -> &Host {
     setting.client_host.as_ref().unwrap_or(&setting.sandbox)
 }
 
-fn client_output(setting: &Setting, [server, client]: [Cmd; 2]) -> Output {
-    let pair = Pair::start(server, client, setting.server_address);
+fn client_output(address: &str, [server, client]: [Cmd; 2]) -> Output {
+    let pair = Pair::start(server, client, address);
     // `Pair::succeed` polls, which would take time from the cores under measurement.
     let output = pair.client.succeed();
     pair.server.succeed();

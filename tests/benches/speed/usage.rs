@@ -34,6 +34,10 @@ pub fn resident_mib(pid: Pid) -> f64 {
     status_field(Path::new(&format!("/proc/{pid}")), "VmRSS:") as f64 / 1024.0
 }
 
+pub fn peak_resident_mib(pid: Pid) -> f64 {
+    status_field(Path::new(&format!("/proc/{pid}")), "VmHWM:") as f64 / 1024.0
+}
+
 fn switches(pid: Pid) -> u64 {
     let threads = fs::read_dir(format!("/proc/{pid}/task")).expect("the process's threads");
     let fields = ["voluntary_ctxt_switches:", "nonvoluntary_ctxt_switches:"];
