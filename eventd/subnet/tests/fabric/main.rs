@@ -1,0 +1,5 @@
+//! The fabric and its agents, driven by datagrams in virtual time.
+
+mod agent;
+mod forwarding;
+mod line;
