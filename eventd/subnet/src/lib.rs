@@ -9,3 +9,4 @@ pub mod pma;
 pub mod port;
 pub mod sma;
 pub mod topology;
+pub mod umad;

@@ -135,6 +135,16 @@ pub enum Loss {
     BadMKey,
     #[error("nothing there takes it")]
     Unclaimed,
+    #[error("no response came in time")]
+    TimedOut,
+    #[error("no request waits for this response")]
+    Unmatched,
+    #[error("the same transaction is still under way")]
+    Duplicate,
+    #[error("the program has too much unread or under way")]
+    QueueFull,
+    #[error("the RMPP transfer was aborted")]
+    Aborted,
 }
 
 /// What became of one management datagram.

@@ -17,4 +17,5 @@ pub mod flows;
 pub mod inventory;
 pub mod link;
 pub mod message;
+pub mod umad;
 pub mod version;

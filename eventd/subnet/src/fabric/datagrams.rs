@@ -29,6 +29,8 @@ pub struct Packet {
     pub qkey: u32,
     /// Carried along, and not looked at.
     pub grh: Option<Path>,
+    /// For traces. The fabric fills it in.
+    pub origin: Option<PortId>,
     pub mad: Mad,
 }
 
@@ -36,7 +38,8 @@ impl Packet {
     /// With the default P_Key, and the QP and Q_Key that the class needs.
     pub fn new(slid: u16, dlid: u16, mad: Mad) -> Self {
         let (qp, qkey) = if mad.is_smp() { (0, 0) } else { (1, QP1_QKEY) };
-        Self { slid, dlid, sl: 0, pkey: 0xffff, destination: Qpn::new(qp), qkey, grh: None, mad }
+        let destination = Qpn::new(qp);
+        Self { slid, dlid, sl: 0, pkey: 0xffff, destination, qkey, grh: None, origin: None, mad }
     }
 
     /// The packet that takes `mad` back to the sender of this one, under the replier's P_Key.
@@ -57,6 +60,7 @@ impl Fabric {
     pub(super) fn carry(&mut self, from: PortId, packet: Packet, now: Instant) {
         let mut next = Some((from, packet));
         while let Some((from, mut packet)) = next.take() {
+            packet.origin = Some(from);
             let mut hops = Hops::new();
             let arrival = self.travel(from, &mut packet, &mut hops);
             self.count(&hops, false, ONE_MAD);
@@ -66,11 +70,7 @@ impl Fabric {
                 Ok((at, _)) => (at, None),
                 Err((at, loss)) => (at, Some(loss)),
             };
-            if self.is_traced {
-                let Packet { slid, dlid, mad: Mad(mad), .. } = packet;
-                let trace = MadTrace { from, slid, dlid, end, loss, mad };
-                self.outputs.push_back(Output::Trace(Box::new(trace)));
-            }
+            self.trace(end, &packet, loss);
             match verdict {
                 Ok((at, Verdict::Reply(mad))) => {
                     let port = self.port(self.end_port(at));
@@ -83,6 +83,15 @@ impl Fabric {
                 Ok(_) => {}
                 Err(lost) => self.count_loss(lost, &hops, 1),
             }
+        }
+    }
+
+    /// Tells monitors what has become of a datagram at `end`.
+    pub(crate) fn trace(&mut self, end: PortId, packet: &Packet, loss: Option<Loss>) {
+        if self.is_traced {
+            let Packet { slid, dlid, origin, mad: Mad(mad), .. } = *packet;
+            let trace = MadTrace { from: origin.unwrap_or(end), slid, dlid, end, loss, mad };
+            self.outputs.push_back(Output::Trace(Box::new(trace)));
         }
     }
 

@@ -2,6 +2,7 @@
 
 pub mod attributes;
 mod field;
+pub mod rmpp;
 
 pub use self::field::Field;
 use self::field::fields;
@@ -15,6 +16,7 @@ pub mod class {
     pub const SUBNET: u8 = 0x01;
     pub const ADMINISTRATION: u8 = 0x03;
     pub const PERFORMANCE: u8 = 0x04;
+    pub const BASEBOARD: u8 = 0x05;
     pub const CONNECTION: u8 = 0x07;
     pub const SUBNET_DIRECTED: u8 = 0x81;
 }
@@ -122,7 +124,9 @@ impl Mad {
     }
 
     pub fn is_response(&self) -> bool {
-        self.method() & method::RESPONSE != 0 || self.method() == method::TRAP_REPRESS
+        self.method() & method::RESPONSE != 0
+            || self.method() == method::TRAP_REPRESS
+            || self.class() == class::BASEBOARD && self.modifier() & 1 != 0
     }
 
     /// Without the direction bit of a directed route.
