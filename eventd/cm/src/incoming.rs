@@ -115,7 +115,8 @@ impl Manager {
                     1 => Transport::Uc,
                     _ => return Some(reject(cm::ABOUT_REQ, cm::REJECT_INVALID_TRANSPORT)),
                 };
-                let Path { sgid, dgid, flow_label, traffic_class, hop_limit } = req.reverse_path();
+                let Path { sgid, dgid, flow_label, traffic_class, hop_limit, .. } =
+                    req.reverse_path();
                 // A request cannot make this side send to a third party.
                 if (sgid.0, dgid.0) != (back.sgid, back.dgid) {
                     return None;

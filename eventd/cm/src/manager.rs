@@ -237,6 +237,7 @@ impl Manager {
             flow_label,
             traffic_class,
             hop_limit,
+            lrh: None,
         };
         if self.network.0.iter().any(|port| port.has(path.dgid)) {
             self.local.push_back((path, mad));

@@ -92,7 +92,7 @@ impl<'a> CounterPage<'a> {
     pub fn rows(self) -> impl Iterator<Item = (DeviceId, u8, CounterRow<'a>)> {
         (0..Self::ROWS).map(move |index| self.row(index)).map_while(|row| {
             let label = row.0[0].load(Ordering::Acquire);
-            (label != 0).then_some((DeviceId((label >> 8) as u32), label as u8, row))
+            (label != 0).then_some((row.device(), label as u8, row))
         })
     }
 }
@@ -104,6 +104,10 @@ pub struct CounterRow<'a>(&'a [AtomicU64]);
 impl CounterRow<'_> {
     pub fn label(self, device: DeviceId, port: u8) {
         self.0[0].store(u64::from(device.0) << 8 | u64::from(port), Ordering::Release);
+    }
+
+    pub fn device(self) -> DeviceId {
+        DeviceId((self.identity() >> 8) as u32)
     }
 
     /// A number that stands for the device and the port.

@@ -208,6 +208,17 @@ impl<'a> DevicePage<'a> {
         self.first_word(port)[std::mem::offset_of!(PortState, active_mtu)]
     }
 
+    pub fn is_infiniband(self, port: u8) -> bool {
+        self.first_word(port)[std::mem::offset_of!(PortState, link_layer)] == PortState::INFINIBAND
+    }
+
+    /// [`PortState::subnet`], without copying the rest.
+    pub fn subnet(self, port: u8) -> SubnetState {
+        const WORDS: usize = size_of::<SubnetState>() / 8;
+        let start = std::mem::offset_of!(PortState, subnet) / 8;
+        zerocopy::transmute!(self.inspect(port, |copy| load::<WORDS>(&copy[start..])))
+    }
+
     #[inline]
     fn first_word(self, port: u8) -> [u8; 8] {
         self.inspect(port, |copy| copy[0].load(Ordering::Relaxed)).to_ne_bytes()

@@ -10,12 +10,18 @@ pub struct Flow {
     pub row: u16,
     pub dlid: u16,
     pub pkey: u16,
+    /// The packets go the other way, from the port with `dlid`: they are its answers to what this
+    /// endpoint did under a grant.
+    pub inbound: bool,
 }
 
 impl Flow {
     #[inline]
     fn key(self) -> u64 {
-        u64::from(self.row) << 32 | u64::from(self.dlid) << 16 | u64::from(self.pkey)
+        u64::from(self.inbound) << 48
+            | u64::from(self.row) << 32
+            | u64::from(self.dlid) << 16
+            | u64::from(self.pkey)
     }
 }
 
@@ -48,8 +54,8 @@ impl<'a> FlowTable<'a> {
         (0..len).map(move |place| {
             let [key, packets, bytes] =
                 self.entry(place).each_ref().map(|word| word.load(Ordering::Relaxed));
-            let flow = Flow { row: (key >> 32) as u16, dlid: (key >> 16) as u16, pkey: key as u16 };
-            (flow, Totals { packets, bytes })
+            let [inbound, row, dlid, pkey] = [48, 32, 16, 0].map(|shift| (key >> shift) as u16);
+            (Flow { row, dlid, pkey, inbound: inbound != 0 }, Totals { packets, bytes })
         })
     }
 
@@ -101,7 +107,12 @@ mod tests {
     fn flows_keep_their_places_and_a_full_table_still_counts_them() {
         let words: Vec<_> = (0..FlowTable::WORDS).map(|_| AtomicU64::new(0)).collect();
         let table = FlowTable(&words);
-        let flow = |n: usize| Flow { row: n as u16 % 2, dlid: n as u16 / 2, pkey: 0xffff };
+        let flow = |n: usize| Flow {
+            row: n as u16 % 2,
+            dlid: n as u16 / 2,
+            pkey: 0xffff,
+            inbound: n % 3 == 1,
+        };
         for n in (0..FlowTable::FLOWS + 9).chain(0..FlowTable::FLOWS + 9) {
             table.add(flow(n), Totals { packets: 1, bytes: n as u64 });
         }

@@ -2,6 +2,9 @@
 
 use std::fmt;
 use std::net::{IpAddr, Ipv6Addr};
+use std::ops::Range;
+
+pub const MULTICAST_LIDS: Range<u16> = 0xc000..0xffff;
 
 /// A global identifier. Under RoCE v2 it is an IPv6 address, or an IPv4 one mapped into IPv6.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -36,7 +39,19 @@ impl fmt::Debug for Gid {
     }
 }
 
-/// What the GRH, or the IP header that stands for it, says of a packet.
+/// The local route header of a packet in an InfiniBand subnet.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Lrh {
+    pub slid: u16,
+    pub dlid: u16,
+    pub sl: u8,
+    /// Whether a GRH follows. If none does, the rest of the [`Path`] is zero.
+    pub is_global: bool,
+    /// Not in the header: a LID of the port at which this copy of a multicast packet arrives.
+    pub exit: u16,
+}
+
+/// What the LRH and the GRH, or the IP header that stands for both, say of a packet.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Path {
     pub sgid: Gid,
@@ -44,4 +59,6 @@ pub struct Path {
     pub flow_label: u32,
     pub traffic_class: u8,
     pub hop_limit: u8,
+    /// On InfiniBand, and never on Ethernet.
+    pub lrh: Option<Lrh>,
 }

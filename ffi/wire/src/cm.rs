@@ -221,7 +221,14 @@ impl Req {
     /// The path back to the sender.
     pub fn reverse_path(&self) -> Path {
         let Self { flow_label, traffic_class, hop_limit, .. } = *self;
-        Path { sgid: self.remote_gid, dgid: self.local_gid, flow_label, traffic_class, hop_limit }
+        Path {
+            sgid: self.remote_gid,
+            dgid: self.local_gid,
+            flow_label,
+            traffic_class,
+            hop_limit,
+            lrh: None,
+        }
     }
 }
 

@@ -19,13 +19,7 @@ const DONT_FRAGMENT: u8 = 0x40;
 pub fn header(path: &Path, udp_len: usize, identification: u16) -> ([u8; GRH_LEN], usize) {
     let mut grh = [0; GRH_LEN];
     let (IpAddr::V4(source), IpAddr::V4(destination)) = (path.sgid.ip(), path.dgid.ip()) else {
-        let first = 6 << 28 | u32::from(path.traffic_class) << 20 | path.flow_label & 0xf_ffff;
-        grh[..4].copy_from_slice(&first.to_be_bytes());
-        grh[4..6].copy_from_slice(&(udp_len as u16).to_be_bytes());
-        grh[6..8].copy_from_slice(&[UDP, path.hop_limit]);
-        grh[8..24].copy_from_slice(&path.sgid.0);
-        grh[24..].copy_from_slice(&path.dgid.0);
-        return (grh, 0);
+        return (ipv6_header(path, udp_len, UDP), 0);
     };
     let v4 = &mut grh[20..];
     v4[..2].copy_from_slice(&[0x45, path.traffic_class]);
@@ -37,6 +31,24 @@ pub fn header(path: &Path, udp_len: usize, identification: u16) -> ([u8; GRH_LEN
     let checksum = checksum(v4);
     v4[10..12].copy_from_slice(&checksum.to_be_bytes());
     (grh, 20)
+}
+
+/// An IPv6 header, whose layout a GRH shares.
+pub(crate) fn ipv6_header(path: &Path, payload_len: usize, next_header: u8) -> [u8; GRH_LEN] {
+    let mut header = [0; GRH_LEN];
+    let first = 6 << 28 | u32::from(path.traffic_class) << 20 | path.flow_label & 0xf_ffff;
+    header[..4].copy_from_slice(&first.to_be_bytes());
+    header[4..6].copy_from_slice(&(payload_len as u16).to_be_bytes());
+    header[6..8].copy_from_slice(&[next_header, path.hop_limit]);
+    header[8..24].copy_from_slice(&path.sgid.0);
+    header[24..].copy_from_slice(&path.dgid.0);
+    header
+}
+
+/// Sets the traffic class, the flow label and the hop limit to all ones, for the ICRC.
+pub(crate) fn mask_ipv6(header: &mut [u8]) {
+    header[0] |= 0x0f;
+    [1, 2, 3, 7].into_iter().for_each(|index| header[index] = 0xff);
 }
 
 /// RFC 1071, over an even number of bytes.

@@ -8,11 +8,12 @@ mod codec;
 mod header;
 pub mod ip;
 pub mod mad;
+pub mod native;
 mod numbers;
 pub mod pcap;
 pub mod roce;
 
-pub use address::{Gid, Path};
+pub use address::{Gid, Lrh, MULTICAST_LIDS, Path};
 pub use codec::{MAX_HEADER, Malformed, Parsed, padding};
 pub use header::{
     Aeth, AtomicOp, Deth, Extra, Header, Nak, Operation, Position, Reth, Service, Syndrome,

@@ -31,8 +31,7 @@ impl Envelope<'_> {
         let (network, transport) = masked[LRH_LEN..].split_at_mut(GRH_LEN);
         network[start..].copy_from_slice(&ip[start..]);
         if start == 0 {
-            network[0] |= 0x0f;
-            [1, 2, 3, 7].into_iter().for_each(|index| network[index] = 0xff);
+            ip::mask_ipv6(network);
         } else {
             [1, 8, 10, 11].into_iter().for_each(|index| network[start + index] = 0xff);
         }

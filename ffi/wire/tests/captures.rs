@@ -35,13 +35,20 @@ impl Captured {
     fn new(ip: &[u8]) -> Self {
         let (len, identification, path) = if ip[0] >> 4 == 4 {
             let [sgid, dgid] = [12, 16].map(|at| IpAddr::from(field::<4>(ip, at)).into());
-            let path = Path { sgid, dgid, flow_label: 0, traffic_class: ip[1], hop_limit: ip[8] };
+            let path = Path {
+                sgid,
+                dgid,
+                flow_label: 0,
+                traffic_class: ip[1],
+                hop_limit: ip[8],
+                lrh: None,
+            };
             (20, u16::from_be_bytes(field(ip, 4)), path)
         } else {
             let [sgid, dgid] = [8, 24].map(|at| Gid(field(ip, at)));
             let word = u32::from_be_bytes(field(ip, 0));
             let (flow_label, traffic_class) = (word & 0xf_ffff, (word >> 20) as u8);
-            (40, 0, Path { sgid, dgid, flow_label, traffic_class, hop_limit: ip[7] })
+            (40, 0, Path { sgid, dgid, flow_label, traffic_class, hop_limit: ip[7], lrh: None })
         };
         let (ip_header, udp) = ip.split_at(len);
         assert_eq!(field(udp, 2), UDP_PORT.to_be_bytes());

@@ -56,8 +56,19 @@ pub struct Completion {
     pub grh: bool,
     /// Whether an IPv4 header stands in for that GRH.
     pub ipv4: bool,
+    /// For a receive on InfiniBand.
+    pub origin: Option<Origin>,
     /// In nanoseconds, if the queue has a clock.
     pub time: u64,
+}
+
+/// How a message came through an InfiniBand subnet.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Origin {
+    pub slid: u16,
+    pub sl: u8,
+    pub dlid_path_bits: u8,
+    pub pkey_index: u8,
 }
 
 /// Which completion gives the next notification.

@@ -7,7 +7,7 @@ use std::time::Duration;
 use rustc_hash::FxHashMap;
 use uhca_control::counters::Counter;
 use uhca_hal::direct::Scope;
-use uhca_hal::{Arrival, Backend, Port};
+use uhca_hal::{Arrival, Backend, Port, Seat};
 use uhca_wire::{Gid, Qpn, Service};
 
 use crate::keys::{Checker, Keys};
@@ -182,18 +182,25 @@ impl Engine {
     /// Takes one burst from the back end.
     #[inline]
     pub fn receive(&mut self, arrival: &Arrival) {
+        let is_multicast = arrival.header.destination == Qpn::MULTICAST;
         let mut deliver = |number: &Qpn| {
             let qp = self.qps.get_mut(number)?;
-            qp.receive(arrival, &mut self.common);
-            self.line.join(qp);
+            if !is_multicast || qp.hears(arrival) {
+                qp.receive(arrival, &mut self.common);
+                self.line.join(qp);
+            }
             Some(())
         };
-        if arrival.header.destination == Qpn::MULTICAST {
+        let is_addressed = |port: &&Port| match arrival.path.lrh {
+            Some(lrh) => Seat::on(port, 0).has_lid(lrh.dlid),
+            None => !port.is_infiniband() && port.has_gid(&arrival.path.dgid),
+        };
+        if is_multicast {
             for member in self.groups.get(&arrival.path.dgid).into_iter().flatten() {
                 deliver(member);
             }
         } else if deliver(&arrival.header.destination).is_none()
-            && let Some(port) = self.ports.iter().find(|port| port.has_gid(&arrival.path.dgid))
+            && let Some(port) = self.ports.iter().find(is_addressed)
         {
             port.count(Counter::DroppedUnknownQp, 1);
         }

@@ -18,7 +18,7 @@ mod rq;
 mod timers;
 mod work;
 
-pub use cq::{Completion, CompletionOpcode, Cq, Notify, Status};
+pub use cq::{Completion, CompletionOpcode, Cq, Notify, Origin, Status};
 pub use engine::{Caller, Engine};
 pub use error::Error;
 pub use event::{Event, Listener};

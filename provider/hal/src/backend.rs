@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use uhca_wire::{Header, Mtu, Path, Qpn};
+use uhca_wire::{Header, Path, Qpn};
 
 use crate::direct::{Direct, Scope};
-use crate::{Fault, Memory, Port};
+use crate::{Fault, Memory, Route};
 
 /// Moves packets between queue pairs. It may lose, duplicate and reorder them.
 ///
@@ -63,18 +63,6 @@ pub trait Backend {
     fn deadline(&self) -> Option<Duration> {
         None
     }
-}
-
-/// Where a queue pair's packets go.
-#[derive(Debug, Clone)]
-pub struct Route {
-    pub port: Port,
-    pub path: Path,
-    pub source: Qpn,
-    pub mtu: Mtu,
-    /// The back end's own notes on the route. They start at zero, and return to zero whenever the
-    /// destination changes.
-    pub memo: [u64; 2],
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

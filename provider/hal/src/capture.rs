@@ -12,7 +12,7 @@ use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 use nix::sys::signal::{SigSet, SigmaskHow, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use uhca_ipc::cancel::uncancellable;
-use uhca_wire::pcap::{self, Direction};
+use uhca_wire::pcap::{Direction, Format};
 use uhca_wire::{Header, Qpn};
 
 use crate::direct::{Direct, Scope};
@@ -24,8 +24,8 @@ pub struct Capture<B> {
 }
 
 impl<B: Backend> Capture<B> {
-    /// Appends to `file`, which begins with [`pcap::file_header`]. Trouble with the file is logged,
-    /// and ends nothing but the capture.
+    /// Appends to `file`, which begins with a [`Format::file_header`]. Trouble with the file is
+    /// logged, and ends nothing but the capture.
     pub fn new(inner: B, file: Option<&std::path::Path>) -> Self {
         let recorder = file.and_then(|file| {
             let opened = Recorder::open(file).map(Box::new);
@@ -152,6 +152,7 @@ fn record(slot: &mut Option<Box<Recorder>>, time: Duration, direction: Direction
 
 struct Recorder {
     file: File,
+    format: Format,
     records: Vec<u8>,
     /// Whether RLIMIT_FSIZE is set.
     is_limited: bool,
@@ -162,20 +163,24 @@ impl Recorder {
         let flags = libc::O_NONBLOCK | libc::O_NOCTTY;
         let file = File::options().read(true).append(true).custom_flags(flags).open(path)?;
         // A pipe could block the traffic, mix the writers' records, or raise SIGPIPE.
-        let expected = pcap::file_header();
-        let mut found = vec![0; expected.len()];
-        if !file.metadata()?.is_file()
-            || file.read_exact_at(&mut found, 0).is_err()
-            || found != expected
-        {
+        let is_file = file.metadata()?.is_file();
+        let begins_as = |format: &Format| {
+            let expected = format.file_header();
+            let mut found = vec![0; expected.len()];
+            is_file && file.read_exact_at(&mut found, 0).is_ok() && found == expected
+        };
+        let Some(format) = [Format::Cooked, Format::Erf].into_iter().find(begins_as) else {
             return Err(io::Error::other("it is not a file that `uhca run --capture` has made"));
-        }
+        };
         let is_limited = getrlimit(Resource::RLIMIT_FSIZE)?.0 != RLIM_INFINITY;
-        Ok(Self { file, records: Vec::new(), is_limited })
+        Ok(Self { file, format, records: Vec::new(), is_limited })
     }
 
     /// One write for the whole burst, which O_APPEND keeps apart from those of other writers.
     fn append(&mut self, time: Duration, direction: Direction, burst: &Arrival) -> io::Result<()> {
+        if !self.format.holds(burst.path) {
+            return Err(io::Error::other("for InfiniBand packets, give `--capture` with `--node`"));
+        }
         // Only a program that unmaps a buffer in flight gets here with one that cannot be read.
         let Ok(payload) = memory::to_vec(burst.payload) else { return Ok(()) };
         let mut parts = payload.chunks(burst.segment.max(1));
@@ -184,7 +189,7 @@ impl Recorder {
         for index in 0..count {
             let header = burst.header.part(index, index + 1 == count);
             let part = parts.next().unwrap_or_default();
-            pcap::record(&mut self.records, time, direction, burst.path, &header, part);
+            self.format.record(&mut self.records, time, direction, burst.path, &header, part);
         }
         let write = || (&self.file).write(&self.records);
         let written = if self.is_limited { without_sigxfsz(write) } else { write() }?;

@@ -10,11 +10,13 @@ pub mod memory;
 mod poller;
 mod port;
 pub mod roce;
+mod route;
 pub mod shm;
 pub mod sim;
 pub mod switch;
 
-pub use backend::{Arrival, Backend, Profile, Refusal, Route, earlier};
+pub use backend::{Arrival, Backend, Profile, Refusal, earlier};
 pub use memory::{Fault, Memory, Pieces};
 pub use poller::Poller;
 pub use port::Port;
+pub use route::{Route, Seat};

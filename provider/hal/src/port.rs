@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use uhca_control::counters::{Counter, CounterPage};
-use uhca_control::device::DevicePage;
+use uhca_control::device::{DeviceId, DevicePage};
+use uhca_control::flows::{Flow, FlowTable, Totals};
 use uhca_ipc::shared::Page;
 use uhca_wire::{Gid, Mtu};
 
@@ -12,6 +13,7 @@ use uhca_wire::{Gid, Mtu};
 pub struct Port {
     device: Arc<Page>,
     number: u8,
+    is_infiniband: bool,
     counters: Arc<Page>,
     row: usize,
 }
@@ -26,7 +28,17 @@ impl PartialEq for Port {
 impl Port {
     /// `device` is a [`DevicePage`] with such a port, and `counters` a [`CounterPage`].
     pub fn new(device: Arc<Page>, number: u8, counters: Arc<Page>, row: usize) -> Self {
-        Self { device, number, counters, row }
+        let is_infiniband = DevicePage(&device).is_infiniband(number);
+        Self { device, number, is_infiniband, counters, row }
+    }
+
+    #[inline(always)]
+    pub fn is_infiniband(&self) -> bool {
+        self.is_infiniband
+    }
+
+    pub fn device(&self) -> DeviceId {
+        CounterPage(&self.counters).row(self.row).device()
     }
 
     #[inline]
@@ -71,6 +83,17 @@ impl Port {
     #[inline(always)]
     pub fn count(&self, counter: Counter, amount: u64) {
         CounterPage(&self.counters).row(self.row).add(counter, amount);
+    }
+
+    #[inline]
+    pub(crate) fn count_flow(&self, dlid: u16, pkey: u16, inbound: bool, more: Totals) {
+        self.flows().add(Flow { row: self.row as u16, dlid, pkey, inbound }, more);
+    }
+
+    /// Those of all the endpoint's ports.
+    #[inline]
+    pub fn flows(&self) -> FlowTable<'_> {
+        CounterPage(&self.counters).flows()
     }
 
     /// The same for one port in all processes.

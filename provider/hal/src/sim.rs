@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use uhca_control::counters::CounterPage;
-use uhca_control::device::{DevicePage, PortState};
+use uhca_control::device::{DEFAULT_PKEY, DevicePage, PortState};
 use uhca_ipc::shared::{Page, Rights};
 use uhca_wire::{Gid, Header, MAX_HEADER, Mtu, Path};
 
@@ -18,13 +18,23 @@ use crate::{Arrival, Backend, Port, Profile, Refusal, Route};
 ///
 /// If its pages cannot be allocated.
 pub fn port(gid: Gid) -> Port {
+    active_port(gid, DevicePage::words(1), PortState::default())
+}
+
+/// As [`port`], on InfiniBand. It has the default P_Key, and reaches nothing yet.
+pub fn infiniband_port(gid: Gid, lid: u16) -> Port {
+    let mut state = PortState { link_layer: PortState::INFINIBAND, ..PortState::default() };
+    (state.subnet.lid, state.subnet.pkeys[0]) = (lid, DEFAULT_PKEY);
+    active_port(gid, DevicePage::infiniband_words(1), state)
+}
+
+fn active_port(gid: Gid, words: usize, state: PortState) -> Port {
     let page = |words| Arc::new(Page::create("uhca-sim", words, Rights::Read).expect("a page").0);
-    let port = Port::new(page(DevicePage::words(1)), 1, page(CounterPage::WORDS), 0);
-    let mut state =
-        PortState { state: PortState::ACTIVE, active_mtu: Mtu::MAX.code(), ..PortState::default() };
+    let mut state = PortState { state: PortState::ACTIVE, active_mtu: Mtu::MAX.code(), ..state };
     state.gids[0] = gid.0;
-    port.page().publish(1, &state);
-    port
+    let device = page(words);
+    DevicePage(&device).publish(1, &state);
+    Port::new(device, 1, page(CounterPage::WORDS), 0)
 }
 
 /// What the wire does to packets. The chances are from 0 to 1.
@@ -41,6 +51,7 @@ pub struct Weather {
 }
 
 struct Frame {
+    sender: Gid,
     path: Path,
     header: Vec<u8>,
     payload: Vec<u8>,
@@ -91,7 +102,8 @@ impl Wire {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// A back end that receives what is sent to `gid`.
+    /// A back end that receives what is sent to `gid`, and every InfiniBand packet that another
+    /// sent: a subnet on this wire has two ports.
     pub fn station(&self, gid: Gid) -> Station {
         Station { wire: self.clone(), gid }
     }
@@ -148,6 +160,7 @@ impl Backend for Station {
             let mut headers = [0; MAX_HEADER];
             let len = header.part(start, end == packets).emit(part.len(), &mut headers);
             state.launch(|| Frame {
+                sender: self.gid,
                 path: route.path,
                 header: headers[..len].to_vec(),
                 payload: part.to_vec(),
@@ -164,8 +177,12 @@ impl Backend for Station {
         let arrived: Vec<Frame> = {
             let mut state = self.wire.state();
             let due = state.flying.range(..=(state.now, u64::MAX));
+            let is_ours = |frame: &Frame| match frame.path.lrh {
+                Some(_) => frame.sender != self.gid,
+                None => frame.path.dgid == self.gid,
+            };
             let keys: Vec<_> =
-                due.filter(|(_, frame)| frame.path.dgid == self.gid).map(|(key, _)| *key).collect();
+                due.filter(|(_, frame)| is_ours(frame)).map(|(key, _)| *key).collect();
             keys.iter().filter_map(|key| state.flying.remove(key)).collect()
         };
         for frame in &arrived {

@@ -1,4 +1,5 @@
-//! The choice of path: shared memory to peers on this daemon, RoCE v2 to all others.
+//! The choice of path: shared memory to peers on this daemon, RoCE v2 to all others. An
+//! InfiniBand subnet lies within one daemon.
 
 use uhca_wire::{Gid, Header, Path, Qpn};
 
@@ -54,6 +55,9 @@ impl Switch {
     }
 
     fn choose(&mut self, port: &Port, path: &Path) -> Way {
+        if port.is_infiniband() {
+            return Way::Shm;
+        }
         if path.dgid.is_multicast() {
             // IP has no packet with two families, and Linux no IPv6 multicast on lo.
             let ipv6 = path.dgid.ip().is_ipv6();

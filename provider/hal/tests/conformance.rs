@@ -5,6 +5,8 @@
 mod checks;
 #[path = "conformance/pair.rs"]
 mod pair;
+#[path = "conformance/subnet.rs"]
+mod subnet;
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, UdpSocket};
@@ -12,13 +14,13 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::{Arc, mpsc};
 
 use uhca_control::directory::{Block, Directory, EndpointId};
-use uhca_control::message::Peer;
+use uhca_control::message::{GroupSender, Member, Peer};
 use uhca_hal::roce::{Roce, Settings};
 use uhca_hal::shm::{Broker, Shm};
 use uhca_hal::sim::{self, Station, Weather, Wire};
 use uhca_hal::switch::Switch;
 use uhca_ipc::shared::{Page, Rights};
-use uhca_wire::Gid;
+use uhca_wire::{Gid, Mtu};
 
 use self::pair::{Bench, DESTINATION, Pair, SOURCE};
 
@@ -49,17 +51,21 @@ impl Broker for Introducer {
         Ok(Peer { endpoint, same_user: true })
     }
 
-    fn members(&self, _: Gid) -> io::Result<Vec<EndpointId>> {
+    fn members(&self, _: Gid, _: Option<GroupSender>) -> io::Result<Vec<Member>> {
         Ok(Vec::new())
     }
 }
 
-/// The two ends, and what makes the second take the links that it is offered.
-fn shm_ends(bench: &Bench) -> ([Shm; 2], impl Fn(&mut Shm) + use<>) {
+fn directory() -> Arc<Page> {
     let page = Arc::new(Page::create("directory", Directory::WORDS, Rights::Read).unwrap().0);
     for (qpn, owner) in [(SOURCE, 1), (DESTINATION, 2)] {
         Directory(&page).set_owner(Block::of(qpn.get()), Some(EndpointId(owner)));
     }
+    page
+}
+
+/// The two ends, and what makes the second take the links that it is offered.
+fn shm_ends(page: &Arc<Page>, bench: &Bench) -> ([Shm; 2], impl Fn(&mut Shm) + use<>) {
     let (offer, offers) = mpsc::channel();
     let end = |poller| Shm::new(page.clone(), Box::new(Introducer(offer.clone())), poller);
     let peer = Peer { endpoint: EndpointId(1), same_user: true };
@@ -69,7 +75,7 @@ fn shm_ends(bench: &Bench) -> ([Shm; 2], impl Fn(&mut Shm) + use<>) {
 
 fn shared_memory() -> Pair<Shm> {
     let bench = Bench::new(V6);
-    let (ends, accept) = shm_ends(&bench);
+    let (ends, accept) = shm_ends(&directory(), &bench);
     Pair { attend: Box::new(accept), ..bench.pair(ends) }
 }
 
@@ -91,13 +97,22 @@ fn roce(addresses: [IpAddr; 2], offloads: bool) -> Pair<Roce> {
 fn switch(is_local: bool, prefers_wire: bool) -> Pair<Switch> {
     let bench = Bench::new(V4);
     let (([shm_a, shm_b], accept), [roce_a, roce_b]) =
-        (shm_ends(&bench), roce_ends(&bench, V4[1], true));
+        (shm_ends(&directory(), &bench), roce_ends(&bench, V4[1], true));
     let ends = [(shm_a, roce_a), (shm_b, roce_b)]
         .map(|(shm, roce)| Switch::new(shm, roce, Box::new(move |_| is_local), prefers_wire));
     let mut pair = bench.pair(ends);
     pair.attend = Box::new(move |switch| accept(&mut switch.shm));
     pair.carries_flow_label = is_local && !prefers_wire;
     assert_eq!(pair.sender.uses_wire(&pair.route.port, &pair.route.path), !pair.carries_flow_label);
+    pair
+}
+
+/// It keeps to shared memory although no GID is local and the wire is preferred.
+fn infiniband() -> Pair<Switch> {
+    let mut pair = switch(false, true);
+    (pair.route, pair.carries_flow_label) = (subnet::route(SOURCE, 1, 2), true);
+    pair.route.mtu = Mtu::MIN;
+    assert!(!pair.sender.uses_wire(&pair.route.port, &pair.route.path));
     pair
 }
 
@@ -134,4 +149,5 @@ conformance! {
     switch_to_local_peer: switch(true, false),
     switch_to_local_peer_by_wire: switch(true, true),
     switch_to_remote_peer: switch(false, false),
+    switch_on_infiniband: infiniband(),
 }

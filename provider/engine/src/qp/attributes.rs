@@ -58,6 +58,7 @@ pub struct Attributes {
     pub access: Access,
     pub pkey_index: u16,
     pub qkey: u32,
+    /// Its SLID holds only the source path bits. On UD it is that of the latest datagram.
     pub path: Path,
     pub mtu: Mtu,
     pub timeout: u8,
@@ -174,7 +175,6 @@ impl Attributes {
         }
         let assumed = if mask.contains(Mask::CUR_STATE) { change.assumed } else { from };
         Error::check(assumed == from, "the QP is not in cur_qp_state")?;
-        Error::check(self.pkey_index == 0, "the P_Key table has one entry")?;
         Error::check(self.timeout.max(self.min_rnr_timer) < 32, "timer codes go up to 31")?;
         Error::check(self.retry_count.max(self.rnr_retry) < 8, "retry counts go up to 7")?;
         Error::check(

@@ -1,5 +1,6 @@
 //! Queue pairs: their life cycle, and what the two halves share.
 
+mod admission;
 mod attributes;
 mod datagram;
 mod requester;
@@ -10,16 +11,16 @@ use std::time::Duration;
 
 pub use attributes::{Attributes, Change, Mask, State};
 use uhca_control::counters::Counter;
-use uhca_control::device::DEFAULT_PKEY;
-use uhca_hal::{Arrival, Backend, Memory, Port, Refusal, Route, memory};
-use uhca_wire::{Header, Mtu, Operation, Path, Psn, Qpn, Service};
+use uhca_control::device::PKEY_TABLE_LEN;
+use uhca_hal::{Arrival, Backend, Memory, Port, Refusal, Route, Seat, memory};
+use uhca_wire::{Header, MULTICAST_LIDS, Operation, Psn, Qpn, Service};
 
 use self::requester::Requester;
 use self::responder::Responder;
 use crate::keys::{Checker, Domain};
 use crate::rq::RecvQueue;
 use crate::timers::Timers;
-use crate::{Completion, Cq, Error, Event, Listener, Srq, limits};
+use crate::{Completion, Cq, Error, Event, Listener, Origin, Srq, limits};
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Capacity {
@@ -70,6 +71,8 @@ pub struct Qp {
     requester: Requester,
     responder: Responder,
     rq: RecvQueue,
+    /// That of the latest burst.
+    origin: Option<Origin>,
     deadline: Option<Duration>,
     /// A completion was lost to an overrun, and the queue pair has yet to fail for it.
     overran: bool,
@@ -98,15 +101,10 @@ impl Qp {
             rq: RecvQueue::new(capacity.recv_wr, capacity.recv_sge)?,
             setup,
             attributes: Attributes::default(),
-            route: Route {
-                port,
-                path: Path::default(),
-                source: number,
-                mtu: Mtu::MAX,
-                memo: [0; 2],
-            },
+            route: Route::new(port, number),
             requester: Requester::default(),
             responder: Responder::default(),
+            origin: None,
             deadline: None,
             overran: false,
             is_exposed: false,
@@ -144,11 +142,20 @@ impl Qp {
             !self.is_draining() || matches!(new.state, State::Rts | State::Reset | State::Error),
             "the send queue is still draining",
         )?;
+        let is_infiniband = change.port.as_ref().unwrap_or(&self.route.port).is_infiniband();
+        Error::check(
+            usize::from(new.pkey_index) < if is_infiniband { PKEY_TABLE_LEN } else { 1 },
+            "pkey_index lies beyond the port's P_Key table",
+        )?;
+        Error::check(
+            !change.mask.contains(Mask::AV) || new.path.lrh.is_some() == is_infiniband,
+            "the address vector is for another link layer",
+        )?;
         if let Some(port) = change.port {
             self.route.port = port;
         }
         if change.mask.intersects(Mask::AV | Mask::PORT) {
-            (self.route.path, self.route.memo) = (new.path, [0; 2]);
+            self.route.memo = [0; 2];
         }
         if change.mask.contains(Mask::PATH_MTU) {
             self.route.mtu = new.mtu;
@@ -156,7 +163,7 @@ impl Qp {
         if change.mask.contains(Mask::RQ_PSN) {
             self.responder.expected = new.rq_psn;
         }
-        if change.mask.intersects(Mask::ACCESS | Mask::AV | Mask::PORT) {
+        if change.mask.intersects(Mask::ACCESS | Mask::AV | Mask::PORT | Mask::PKEY_INDEX) {
             self.retract(common);
         }
         match new.state {
@@ -165,11 +172,29 @@ impl Qp {
                 self.responder.abandon_responses();
                 self.fail(common);
             }
-            _ => self.attributes = new,
+            _ => {
+                self.attributes = new;
+                self.take_seat();
+            }
         }
         self.report_drained();
         self.settle(common);
         Ok(())
+    }
+
+    /// As on hardware, a queue pair keeps its path bits and P_Key index when a manager changes the
+    /// LID and the P_Keys behind them.
+    #[inline(always)]
+    fn follow_port(&mut self) {
+        if self.route.is_stale() {
+            self.take_seat();
+        }
+    }
+
+    #[cold]
+    fn take_seat(&mut self) {
+        self.route.seat = Seat::on(&self.route.port, self.attributes.pkey_index as u8);
+        self.route.follow(self.attributes.path);
     }
 
     /// Drops all work without completions.
@@ -233,11 +258,13 @@ impl Qp {
     #[inline]
     pub(crate) fn receive(&mut self, arrival: &Arrival, common: &mut Common) {
         let len = memory::total(arrival.payload);
+        self.follow_port();
         if let Err(reason) = self.admit(arrival) {
             return self.count(reason);
         }
         self.route.port.count(Counter::RxPackets, self.route.mtu.packets(len).into());
         self.route.port.count(Counter::RxBytes, len as u64);
+        self.origin = self.origin_of(arrival);
         match arrival.header.operation {
             Operation::Datagram { deth, immediate } => {
                 self.receive_datagram(arrival, deth, immediate, common);
@@ -246,28 +273,6 @@ impl Qp {
             _ => self.receive_request(arrival, len, common),
         }
         self.settle(common);
-    }
-
-    #[inline(always)]
-    fn admit(&self, Arrival { header, path, source, .. }: &Arrival) -> Result<(), Counter> {
-        let require = |condition: bool, otherwise| if condition { Ok(()) } else { Err(otherwise) };
-        let listening = !matches!(self.attributes.state, State::Reset | State::Init | State::Error);
-        require(listening && header.service == self.setup.service, Counter::DroppedUnknownQp)?;
-        require(self.route.port.is_active(), Counter::DroppedPortDown)?;
-        require(header.pkey & 0x7fff == DEFAULT_PKEY & 0x7fff, Counter::DroppedBadPkey)?;
-        let is_ours = if let Operation::Datagram { deth, .. } = header.operation {
-            require(deth.qkey == self.attributes.qkey, Counter::DroppedBadQkey)?;
-            let addressed = if header.destination == Qpn::MULTICAST {
-                path.dgid.is_multicast()
-            } else {
-                self.route.port.has_gid(&path.dgid)
-            };
-            addressed && source.is_none_or(|source| source == deth.source)
-        } else {
-            (path.sgid, path.dgid) == (self.route.path.dgid, self.route.path.sgid)
-                && source.is_none_or(|source| source == self.attributes.destination)
-        };
-        require(is_ours, Counter::DroppedWrongAddress)
     }
 
     /// Whether a turn might send anything.
@@ -279,6 +284,7 @@ impl Qp {
     /// Sends at most one burst for each half.
     #[inline]
     pub(crate) fn turn(&mut self, backend: &mut impl Backend, common: &mut Common) -> Turn {
+        self.follow_port();
         let mut turn = Turn::Idle;
         // An ACK that has waited goes behind the answer, where a back end can join the two.
         let ack_is_last = self.responder.is_delayed;
@@ -301,7 +307,7 @@ impl Qp {
             operation,
             destination: self.attributes.destination,
             psn,
-            pkey: DEFAULT_PKEY,
+            pkey: self.route.seat.pkey,
             solicited: false,
             ack_request: false,
         }
@@ -342,7 +348,7 @@ fn send(
     header: &Header,
     payload: &[Memory],
 ) -> Result<(), Refusal> {
-    account(route, memory::total(payload), |route| backend.transmit(route, header, payload))
+    account(route, header, memory::total(payload), |route| backend.transmit(route, header, payload))
 }
 
 /// As [`send`], for a payload in the region `key` that the peer is to fetch.
@@ -353,7 +359,7 @@ fn lend(
     payload: Memory,
     key: u32,
 ) -> Result<(), Refusal> {
-    account(route, payload.len(), |route| {
+    account(route, header, payload.len(), |route| {
         backend
             .direct(route, header.destination)
             .ok_or(Refusal::Busy)?
@@ -364,6 +370,7 @@ fn lend(
 #[inline(always)]
 fn account(
     route: &mut Route,
+    header: &Header,
     len: usize,
     transmit: impl FnOnce(&mut Route) -> Result<(), Refusal>,
 ) -> Result<(), Refusal> {
@@ -371,7 +378,9 @@ fn account(
         route.port.count(Counter::DroppedPortDown, 1);
         return Ok(());
     }
-    match transmit(route) {
+    let is_infiniband = route.port.is_infiniband();
+    let is_lost = is_infiniband && !enters_subnet(route, header);
+    match if is_lost { Err(Refusal::NoRoute) } else { transmit(route) } {
         Ok(()) => {
             route.port.count(Counter::TxPackets, route.mtu.packets(len).into());
             route.port.count(Counter::TxBytes, len as u64);
@@ -379,5 +388,17 @@ fn account(
         Err(Refusal::NoRoute) => route.port.count(Counter::DroppedNoRoute, 1),
         refused => return refused,
     }
+    if is_infiniband {
+        route.count_flow(header, len, false);
+    }
     Ok(())
+}
+
+/// Who gets a multicast packet is for the back end to find out.
+#[inline]
+fn enters_subnet(route: &Route, header: &Header) -> bool {
+    if header.destination != Qpn::MULTICAST {
+        return route.reaches();
+    }
+    route.path.lrh.is_some_and(|lrh| lrh.is_global && MULTICAST_LIDS.contains(&lrh.dlid))
 }

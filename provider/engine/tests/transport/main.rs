@@ -1,5 +1,6 @@
 //! The transports on the simulated wire, in virtual time.
 
+mod infiniband;
 mod model;
 mod pair;
 mod protection;

@@ -14,12 +14,13 @@ use uhca_engine::{
 };
 use uhca_hal::sim::{self, Station, Weather, Wire};
 use uhca_hal::{Backend, Memory, Port, memory};
-use uhca_wire::{Extra, Gid, Mtu, Path, Psn, Qpn, Service};
+use uhca_wire::{Extra, Gid, Lrh, Mtu, Path, Psn, Qpn, Service};
 
 pub const MEMORY: usize = 256 * 1024;
 /// The address by which requests name the start of a node's memory.
 pub const IOVA: u64 = 0x10_0000;
 pub const QP: Qpn = Qpn::new(0x1234);
+pub const LIDS: [u16; 2] = [4, 8];
 pub const QKEY: u32 = 0x1111;
 pub const SEND: Action = Action::Send(Extra::None);
 pub const RIGHTS: Access = Access::all().difference(Access::ZERO_BASED.union(Access::ON_DEMAND));
@@ -30,6 +31,7 @@ pub struct Options {
     pub attributes: Attributes,
     pub cq_entries: u32,
     pub srq: bool,
+    pub infiniband: bool,
     pub seed: u64,
     pub weather: Weather,
 }
@@ -57,6 +59,7 @@ impl Options {
             attributes,
             cq_entries: 1000,
             srq: false,
+            infiniband: false,
             seed: 0,
             weather: Weather::default(),
         }
@@ -79,13 +82,22 @@ pub struct Node {
 impl Node {
     fn new(wire: &Wire, mut options: Options, own: u8, peer: u8) -> Self {
         let gid = |host| Gid::from(std::net::IpAddr::from(Ipv4Addr::new(192, 0, 2, host)));
-        options.attributes.path = Path { sgid: gid(own), dgid: gid(peer), ..Path::default() };
+        let [lid, dlid] = [own, peer].map(|host| LIDS[usize::from(host) - 1]);
+        let lrh = options.infiniband.then_some(Lrh { dlid, ..Lrh::default() });
+        options.attributes.path = Path { sgid: gid(own), dgid: gid(peer), lrh, ..Path::default() };
+        let port = if options.infiniband {
+            let port = sim::infiniband_port(gid(own), lid);
+            port.page().set_reach(1, dlid, u64::MAX);
+            port
+        } else {
+            sim::port(gid(own))
+        };
         let (keys, events) = (Arc::new(Keys::default()), Arc::new(Mutex::new(Vec::new())));
         let listener = || -> Listener {
             let events = Arc::clone(&events);
             Box::new(move |event| events.lock().unwrap().push(event))
         };
-        let (domain, port, clock) = (Domain::unique(), sim::port(gid(own)), wire.clone());
+        let (domain, clock) = (Domain::unique(), wire.clone());
         let region = Region { domain, iova: IOVA, memory: Memory::leak(MEMORY), access: RIGHTS };
         let cq = Arc::new(Cq::new(options.cq_entries, None, listener()).unwrap());
         let srq = options.srq.then(|| Arc::new(Srq::new(domain, 8, 4, listener()).unwrap()));
@@ -219,8 +231,12 @@ pub struct Pair {
 
 impl Pair {
     pub fn new(options: Options) -> Self {
-        let wire = Wire::new(options.seed, options.weather);
-        Self { a: Node::new(&wire, options, 1, 2), b: Node::new(&wire, options, 2, 1), wire }
+        Self::unlike([options; 2])
+    }
+
+    pub fn unlike([a, b]: [Options; 2]) -> Self {
+        let wire = Wire::new(a.seed, a.weather);
+        Self { a: Node::new(&wire, a, 1, 2), b: Node::new(&wire, b, 2, 1), wire }
     }
 
     pub fn of(service: Service) -> Self {

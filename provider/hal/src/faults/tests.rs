@@ -21,8 +21,8 @@ impl Rig {
         let wire = Wire::new(1, Weather { congestion, ..Weather::default() });
         let (clock, port) = (wire.clone(), sim::port(HERE));
         port.page().set_faults(1, faults);
-        let path = Path { sgid: HERE, dgid: HERE, flow_label: 0, traffic_class: 0, hop_limit: 1 };
-        let route = Route { port, path, source: Qpn::new(2), mtu: Mtu::MIN, memo: [0; 2] };
+        let path = Path { sgid: HERE, dgid: HERE, hop_limit: 1, ..Path::default() };
+        let route = Route { path, mtu: Mtu::MIN, ..Route::new(port, Qpn::new(2)) };
         let backend = Faults::new(wire.station(HERE), move || clock.now());
         Self { wire, backend, route, next: 0, arrived: Vec::new() }
     }

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
+use uhca_control::directory::Directory;
 use uhca_control::link::{Desk, GRANTS, Ring};
 use uhca_wire::{Qpn, Reth};
 
@@ -13,6 +14,33 @@ use crate::{Memory, Route};
 
 const READABLE: u64 = 1 << 32;
 const WRITABLE: u64 = 1 << 33;
+const PKEY_SHIFT: u32 = 48;
+
+/// Where a grant holds. Its user cannot see the owner's port, so on Ethernet both must be on one.
+/// On InfiniBand it holds between two LIDs until the directory's generation moves, as it does
+/// with every change to the subnet. The next request then goes as packets, and renews the grant.
+#[derive(Debug, Clone, Copy)]
+pub struct Site(u64);
+
+impl Site {
+    pub fn of_owner(route: &Route, directory: Directory) -> Option<Self> {
+        Self::new(route, directory, |slid, dlid| slid << 16 | dlid)
+    }
+
+    #[inline]
+    pub fn of_user(route: &Route, directory: Directory) -> Option<Self> {
+        Self::new(route, directory, |slid, dlid| dlid << 16 | slid)
+    }
+
+    #[inline]
+    fn new(route: &Route, directory: Directory, ends: impl Fn(u64, u64) -> u64) -> Option<Self> {
+        let Some(lrh) = route.path.lrh else { return Some(Self(route.port.identity())) };
+        // Read first, so that what is checked next is no older.
+        let generation = directory.generation();
+        let site = Self(1 << 63 | generation << 32 | ends(lrh.slid.into(), lrh.dlid.into()));
+        (!route.is_stale() && route.reaches()).then_some(site)
+    }
+}
 
 #[derive(Debug)]
 pub struct Lent {
@@ -24,8 +52,8 @@ pub struct Lent {
     pub len: usize,
 }
 
-/// A grant's words after its permit: key and owner's QP, rights and peer's QP, port, iova, address
-/// and length.
+/// A grant's words after its permit: key and owner's QP, P_Key, rights and peer's QP, site, iova,
+/// address and length.
 type Terms = [u64; 6];
 
 #[derive(Debug, Default)]
@@ -59,13 +87,20 @@ impl Lending {
         self.loans.iter().find_map(holds).map(|source| reach.do_job(word, source, target)).is_some()
     }
 
-    pub fn grant(&mut self, [own, theirs]: [Desk; 2], route: &Route, peer: Qpn, grant: &Grant) {
+    pub fn grant(
+        &mut self,
+        [own, theirs]: [Desk; 2],
+        route: &Route,
+        site: Site,
+        peer: Qpn,
+        grant: &Grant,
+    ) {
         let (name, index) = name(route.source, grant.key);
         let rights =
             if grant.readable { READABLE } else { 0 } | if grant.writable { WRITABLE } else { 0 };
         let (address, len) = (grant.memory.address() as u64, grant.memory.len() as u64);
-        let terms =
-            [name, rights | u64::from(peer.get()), route.port.identity(), grant.iova, address, len];
+        let parties = u64::from(route.seat.pkey) << PKEY_SHIFT | u64::from(peer.get());
+        let terms = [name, rights | parties, site.0, grant.iova, address, len];
         self.grants.resize(GRANTS, None);
         if self.grants[index] == Some(terms) {
             return;
@@ -109,11 +144,11 @@ impl Lending {
     }
 }
 
-/// Carries out a request under one of the peer's grants, if there is one that covers it. Both QPs
-/// must be on one port, since only its own port's state is known to this side.
+/// Carries out a request under one of the peer's grants, if there is one that covers it.
 pub fn use_grant(
     reach: &Reach,
     route: &Route,
+    site: Site,
     peer: Qpn,
     reth: &Reth,
     write: bool,
@@ -122,11 +157,12 @@ pub fn use_grant(
     let (wanted, index) = name(peer, reth.rkey);
     let words = reach.theirs.grant(index);
     // The permit is looked at again after these, which shows that they belong together.
-    let [permit, name, rights, port, iova, address, len] =
+    let [permit, name, rights, place, iova, address, len] =
         std::array::from_fn(|at| words[at].load(Acquire));
     let offset = reth.address.wrapping_sub(iova);
     permit != 0
-        && (name, rights as u32, port) == (wanted, route.source.get(), route.port.identity())
+        && (name, rights as u32, place) == (wanted, route.source.get(), site.0)
+        && route.seat.admits((rights >> PKEY_SHIFT) as u16)
         && rights & if write { WRITABLE } else { READABLE } != 0
         && reth.address >= iova
         && offset.checked_add(reth.len.into()).is_some_and(|end| end <= len)

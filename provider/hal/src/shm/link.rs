@@ -14,7 +14,7 @@ use uhca_ipc::shared::{Page, Rights};
 use uhca_wire::{Header, Qpn, Reth};
 
 use super::bell;
-use super::lending::{self, Lending, Lent};
+use super::lending::{self, Lending, Lent, Site};
 use super::reach::Reach;
 use super::ring::{Corrupt, Cursor, Reader, Writer};
 use crate::direct::{Grant, Scope};
@@ -313,20 +313,21 @@ impl Link {
         Ok(())
     }
 
-    pub fn grant(&mut self, route: &Route, peer: Qpn, grant: &Grant) {
-        self.lending.grant(desks(&self.page, self.side), route, peer, grant);
+    pub fn grant(&mut self, route: &Route, site: Site, peer: Qpn, grant: &Grant) {
+        self.lending.grant(desks(&self.page, self.side), route, site, peer, grant);
     }
 
     pub fn access(
         &mut self,
         route: &Route,
+        site: Site,
         peer: Qpn,
         reth: &Reth,
         write: bool,
         local: &[Memory],
     ) -> bool {
         reach(&self.page, self.side, self.standing)
-            .is_some_and(|reach| lending::use_grant(&reach, route, peer, reth, write, local))
+            .is_some_and(|reach| lending::use_grant(&reach, route, site, peer, reth, write, local))
     }
 }
 

@@ -16,11 +16,12 @@ use slab::Slab;
 use uhca_control::counters::Counter;
 use uhca_control::directory::{Block, Directory, EndpointId};
 use uhca_control::link::MAX_BURST;
-use uhca_control::message::Peer;
+use uhca_control::message::{GroupSender, Member, Peer};
 use uhca_ipc::cancel::uncancellable;
 use uhca_ipc::shared::Page;
-use uhca_wire::{Gid, Header, Qpn, Reth, Service};
+use uhca_wire::{Gid, Header, Lrh, Qpn, Reth, Service};
 
+use self::lending::Site;
 use self::link::Link;
 use crate::direct::{Direct, Grant, Scope};
 use crate::{Arrival, Backend, Memory, Poller, Profile, Refusal, Route};
@@ -30,8 +31,8 @@ pub trait Broker: Send {
     /// Hands a new link's file descriptors to the endpoint `to`.
     fn offer(&self, to: EndpointId, link: [BorrowedFd; 2]) -> io::Result<Peer>;
 
-    /// The endpoints in a multicast group.
-    fn members(&self, group: Gid) -> io::Result<Vec<EndpointId>>;
+    /// The endpoints in a multicast group; on InfiniBand, those that `sender` reaches.
+    fn members(&self, group: Gid, sender: Option<GroupSender>) -> io::Result<Vec<Member>>;
 }
 
 /// One endpoint's links.
@@ -55,8 +56,10 @@ pub struct Shm {
     /// Whether peers of the same user may reach this process's memory, and it theirs.
     pub allows_direct: bool,
     /// The members of multicast groups, as of one generation of the directory.
-    groups: (u64, FxHashMap<Gid, Arc<[EndpointId]>>),
+    groups: (u64, Groups),
 }
+
+type Groups = FxHashMap<(Gid, Option<GroupSender>), Arc<[Member]>>;
 
 impl Shm {
     pub fn new(directory: Arc<Page>, broker: Box<dyn Broker>, poller: Poller) -> Self {
@@ -148,7 +151,7 @@ impl Shm {
     /// A member without room misses the packet, so that it cannot hold up the others.
     fn multicast(
         &mut self,
-        route: &Route,
+        route: &mut Route,
         header: &Header,
         payload: &[Memory],
     ) -> Result<(), Refusal> {
@@ -156,14 +159,24 @@ impl Shm {
         if std::mem::replace(&mut self.groups.0, generation) != generation {
             self.groups.1.clear();
         }
-        let members = match self.groups.1.entry(group) {
+        let (lrh, port, pkey) = (route.path.lrh, &route.port, header.pkey);
+        let sender = lrh.map(|lrh| GroupSender {
+            device: port.device(),
+            port: port.number(),
+            mlid: lrh.dlid,
+            pkey,
+        });
+        let members = match self.groups.1.entry((group, sender)) {
             Entry::Occupied(known) => known.get().clone(),
             Entry::Vacant(unknown) => unknown
-                .insert(self.broker.members(group).map_err(|_| Refusal::NoRoute)?.into())
+                .insert(self.broker.members(group, sender).map_err(|_| Refusal::NoRoute)?.into())
                 .clone(),
         };
         for &member in members.iter() {
-            match self.send_to(member, route, header, payload) {
+            route.path.lrh = lrh.map(|lrh| Lrh { exit: member.lid, ..lrh });
+            let sent = self.send_to(member.endpoint, route, header, payload);
+            route.path.lrh = lrh;
+            match sent {
                 Err(Refusal::Fault) => return Err(Refusal::Fault),
                 Err(Refusal::Busy) => route.port.count(Counter::DroppedNoReceive, 1),
                 _ => {}
@@ -301,8 +314,9 @@ impl Direct for Shm {
     }
 
     fn grant(&mut self, route: &Route, peer: Qpn, grant: &Grant) {
+        let Some(site) = Site::of_owner(route, Directory(&self.directory)) else { return };
         let index = self.crossed.get(&self.links[self.chosen].peer.endpoint);
-        self.links[*index.unwrap_or(&self.chosen)].grant(route, peer, grant);
+        self.links[*index.unwrap_or(&self.chosen)].grant(route, site, peer, grant);
     }
 
     fn access(
@@ -313,6 +327,8 @@ impl Direct for Shm {
         write: bool,
         local: &[Memory],
     ) -> bool {
-        self.links[self.chosen].access(route, peer, reth, write, local)
+        Site::of_user(route, Directory(&self.directory)).is_some_and(|site| {
+            self.links[self.chosen].access(route, site, peer, reth, write, local)
+        })
     }
 }

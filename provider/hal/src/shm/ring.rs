@@ -4,13 +4,13 @@
 //! |---|---|---|
 //! | 0 | sequence (32 bits), header length (8), MTU code (8), lent (8), has an ACK (8) | sequence, header length 0, 1 (8) |
 //! | 1 | payload length (32), source QP (32) | flow label (32), class (8), hop limit (8) |
-//! | 2 | an ACK between the same QPs that rides along: PSN (32), MSN (32) | |
+//! | 2 | an ACK between the same QPs that rides along: PSN (32), MSN (32) | the LRH, if there is one |
 //! | 3… | transport headers, then the payload if it fits | source GID, destination GID |
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use uhca_control::link::{DATA_BYTES, MAX_BURST, Ring, SLOTS};
-use uhca_wire::{Aeth, Header, MAX_HEADER, Mtu, Operation, Path, Psn, Qpn, Service, Syndrome};
+use uhca_wire::{Aeth, Header, Lrh, MAX_HEADER, Mtu, Operation, Path, Psn, Qpn, Service, Syndrome};
 
 use super::reach::{Loan, Reach};
 use crate::direct::MAX_LOAN;
@@ -19,6 +19,7 @@ use crate::{Arrival, Refusal, Route};
 
 const RIDER: usize = 2;
 const HAS_RIDER: u64 = 1 << 56;
+const LRH: usize = 2;
 const BODY: usize = 3;
 /// The room that the headers of a send or an ACK take, and that any headers take at least.
 const SHORT_HEADER: usize = 16;
@@ -88,6 +89,20 @@ fn load_bytes(words: &[AtomicU64], bytes: &mut [u8]) {
     for (word, chunk) in words.iter().zip(bytes.as_chunks_mut().0) {
         *chunk = word.load(Ordering::Relaxed).to_ne_bytes();
     }
+}
+
+/// Zero stands for none.
+fn pack(lrh: Option<Lrh>) -> u64 {
+    lrh.map_or(0, |Lrh { slid, dlid, sl, is_global, exit }| {
+        let flags = u16::from_le_bytes([sl, 1 + u8::from(is_global)]);
+        [flags, exit, dlid, slid].into_iter().fold(0, |word, field| word << 16 | u64::from(field))
+    })
+}
+
+fn unpack(word: u64) -> Option<Lrh> {
+    let [flags, exit, dlid, slid] = [48, 32, 16, 0].map(|shift| (word >> shift) as u16);
+    let [sl, kind] = flags.to_le_bytes();
+    (kind != 0).then_some(Lrh { slid, dlid, sl: sl & 15, is_global: kind == 2, exit })
 }
 
 #[derive(Debug, Default)]
@@ -172,6 +187,7 @@ impl Writer {
         let slot = ring.slot(self.written.slots);
         let class = u64::from(path.hop_limit) << 8 | u64::from(path.traffic_class);
         slot[1].store(class << 32 | u64::from(path.flow_label), Ordering::Relaxed);
+        slot[LRH].store(pack(path.lrh), Ordering::Relaxed);
         store_bytes(&slot[BODY..], &path.sgid.0);
         store_bytes(&slot[BODY + 2..], &path.dgid.0);
         self.finish(1 << 8, after);
@@ -236,6 +252,7 @@ impl Reader {
         if header_len == 0 {
             let [.., traffic_class, hop_limit, _, _] = second.to_le_bytes();
             self.path = Path { flow_label: second as u32, traffic_class, hop_limit, ..self.path };
+            self.path.lrh = unpack(slot[LRH].load(Ordering::Relaxed));
             load_bytes(&slot[BODY..], &mut self.path.sgid.0);
             load_bytes(&slot[BODY + 2..], &mut self.path.dgid.0);
             self.release(ring, self.read.place(ring, 0, 0).1);
@@ -314,8 +331,7 @@ mod tests {
         let mut reader = Reader::default();
         reader.release(&ring, start);
         let port = crate::sim::port(Gid([1; 16]));
-        let mut route =
-            Route { port, path: Path::default(), source: Qpn::new(9), mtu: Mtu::MAX, memo: [0; 2] };
+        let mut route = Route::new(port, Qpn::new(9));
         let noise: Vec<u8> = std::iter::repeat_with(|| random.u8(..)).take(2 * MAX_BURST).collect();
         let (mut expected, mut refusals) = (VecDeque::new(), 0);
         for psn in 0..20_000 {
@@ -323,6 +339,9 @@ mod tests {
                 if psn / 2000 % 2 == 0 { random.usize(..120) } else { random.usize(..=MAX_BURST) };
             let payload = &noise[random.usize(..MAX_BURST)..][..len];
             route.path.dgid = Gid([random.u8(..2); 16]);
+            let (slid, dlid, exit) = (random.u16(..), random.u16(..), random.u16(..));
+            let lrh = Lrh { slid, dlid, sl: random.u8(..16), is_global: random.bool(), exit };
+            route.path.lrh = (psn % 8 == 0).then_some(lrh);
             let header = Header {
                 service: Service::Rc,
                 operation: Operation::Send { position: Position::ONLY, extra: Extra::None },

@@ -38,7 +38,7 @@ impl Bench {
         Pair {
             sender,
             receiver,
-            route: Route { port, path, source: SOURCE, mtu: Mtu::MIN, memo: [0; 2] },
+            route: Route { path, mtu: Mtu::MIN, ..Route::new(port, SOURCE) },
             attend: Box::new(|_| {}),
             congest: Box::new(|_| false),
             carries_flow_label: true,

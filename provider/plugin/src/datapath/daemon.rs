@@ -6,7 +6,7 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
 use uhca_control::directory::{Directory, EndpointId};
-use uhca_control::message::{Peer, Reply, Request};
+use uhca_control::message::{GroupSender, Member, Peer, Reply, Request};
 use uhca_hal::shm::Broker;
 use uhca_hal::switch::Locator;
 use uhca_ipc::client::Error;
@@ -69,9 +69,9 @@ impl Broker for Daemon {
         }
     }
 
-    fn members(&self, group: Gid) -> io::Result<Vec<EndpointId>> {
-        match self.call(&Request::ListMembers { group: group.0, sender: None }, &[]) {
-            Ok((Reply::Members(members), _)) => Ok(members.iter().map(|it| it.endpoint).collect()),
+    fn members(&self, group: Gid, sender: Option<GroupSender>) -> io::Result<Vec<Member>> {
+        match self.call(&Request::ListMembers { group: group.0, sender }, &[]) {
+            Ok((Reply::Members(members), _)) => Ok(members),
             other => Err(failure(other)),
         }
     }

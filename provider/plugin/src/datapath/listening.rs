@@ -2,7 +2,7 @@
 //!
 //! A port listens once a QP on it may hear from outside the daemon: one that is connected to a
 //! remote address, or a datagram QP on a real network. So programs that keep to one host open no
-//! network port, and do not mind if another has taken it.
+//! network port, and do not mind if another has taken it. An InfiniBand port never listens.
 
 use std::collections::HashMap;
 
@@ -70,6 +70,9 @@ impl Listening {
         daemon: &Daemon,
         roce: &mut Roce,
     ) -> Result<(), Errno> {
+        if port.is_infiniband() {
+            return Ok(());
+        }
         let wish =
             self.0.entry(what).or_insert_with(|| Wish { port: port.clone(), need, open: None });
         wish.need = wish.need.max(need);

@@ -3,9 +3,10 @@
 use std::ffi::c_int;
 
 use nix::errno::Errno;
+use uhca_control::device::PortState;
 use uhca_engine::{Destination, Error};
 use uhca_verbs::*;
-use uhca_wire::{Gid, Path, Qpn};
+use uhca_wire::{Gid, Lrh, MULTICAST_LIDS, Path, Qpn};
 
 use super::context::Context;
 use super::object::{Object, Users, control, creation, require};
@@ -25,22 +26,44 @@ pub fn gid(raw: ibv_gid) -> Gid {
     Gid(unsafe { raw.raw })
 }
 
-/// Checks an address vector as the kernel does for RoCE v2, and looks up its source GID.
+/// Checks an address vector as the kernel does, and looks up its source GID.
 pub fn path(context: &Context, attr: &ibv_ah_attr) -> Result<Path, Errno> {
     let (port, grh) = (context.port(attr.port_num)?, &attr.grh);
+    let lrh = (port.link_layer == PortState::INFINIBAND).then(|| lrh(attr)).transpose()?;
+    if lrh.is_some_and(|lrh| !lrh.is_global) {
+        return Ok(Path { lrh, ..Path::default() });
+    }
     require(attr.is_global != 0, "an Ethernet port needs a GRH: set is_global and give GIDs")?;
     let (sgid, dgid) = (
         Gid(port.gids.get(usize::from(grh.sgid_index)).copied().unwrap_or_default()),
         gid(grh.dgid),
     );
     require(!sgid.is_zero(), "the port has no GID at sgid_index")?;
-    require(!dgid.is_zero(), "the destination GID is zero")?;
+    require(lrh.is_some() || !dgid.is_zero(), "the destination GID is zero")?;
     require(
-        sgid.ip().is_ipv4() == dgid.ip().is_ipv4() || dgid.is_multicast(),
+        lrh.is_some() || sgid.ip().is_ipv4() == dgid.ip().is_ipv4() || dgid.is_multicast(),
         "one GID is IPv4 and the other IPv6",
     )?;
     let flow_label = grh.flow_label & 0xf_ffff;
-    Ok(Path { sgid, dgid, flow_label, traffic_class: grh.traffic_class, hop_limit: grh.hop_limit })
+    Ok(Path {
+        sgid,
+        dgid,
+        flow_label,
+        traffic_class: grh.traffic_class,
+        hop_limit: grh.hop_limit,
+        lrh,
+    })
+}
+
+/// The SLID holds only the path bits, since the port's LID may change while the address is in use.
+fn lrh(attr: &ibv_ah_attr) -> Result<Lrh, Errno> {
+    let is_global = attr.is_global != 0;
+    require(attr.sl < 16, "service levels go up to 15")?;
+    require(
+        is_global || !MULTICAST_LIDS.contains(&attr.dlid),
+        "a multicast LID needs a GRH: set is_global and give the group's GID",
+    )?;
+    Ok(Lrh { slid: attr.src_path_bits.into(), dlid: attr.dlid, sl: attr.sl, is_global, exit: 0 })
 }
 
 pub unsafe extern "C" fn create_ah(pd: *mut ibv_pd, attr: *mut ibv_ah_attr) -> *mut ibv_ah {

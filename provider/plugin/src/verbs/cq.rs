@@ -80,10 +80,11 @@ pub fn service_level(completion: &Completion) -> u8 {
     const IPV6: u8 = 1;
     const IPV4: u8 = 2;
     const UDP: u8 = 8;
-    match (completion.grh, completion.ipv4) {
-        (false, _) => 0,
-        (true, false) => UDP | IPV6,
-        (true, true) => UDP | IPV4,
+    match (completion.origin, completion.grh, completion.ipv4) {
+        (Some(origin), ..) => origin.sl,
+        (None, false, _) => 0,
+        (None, true, false) => UDP | IPV6,
+        (None, true, true) => UDP | IPV4,
     }
 }
 
@@ -91,6 +92,7 @@ pub fn service_level(completion: &Completion) -> u8 {
 #[inline]
 pub fn work_completion(completion: &Completion) -> ibv_wc {
     let (word, flag) = extra_word(completion.extra);
+    let origin = completion.origin.unwrap_or_default();
     ibv_wc {
         wr_id: completion.id,
         status: completion.status as u32,
@@ -101,6 +103,9 @@ pub fn work_completion(completion: &Completion) -> ibv_wc {
         src_qp: completion.source.get(),
         wc_flags: flag | if completion.grh { IBV_WC_GRH } else { 0 },
         sl: service_level(completion),
+        slid: origin.slid,
+        dlid_path_bits: origin.dlid_path_bits,
+        pkey_index: origin.pkey_index.into(),
         ..Default::default()
     }
 }

@@ -72,9 +72,9 @@ fn functions() -> ibv_cq_ex {
         read_qp_num: reader!(u32, |done| done.qp.get()),
         read_src_qp: reader!(u32, |done| done.source.get()),
         read_wc_flags: reader!(u32, |done| work_completion(done).wc_flags),
-        read_slid: reader!(u32, |_| 0),
+        read_slid: reader!(u32, |done| work_completion(done).slid.into()),
         read_sl: reader!(u8, cq::service_level),
-        read_dlid_path_bits: reader!(u8, |_| 0),
+        read_dlid_path_bits: reader!(u8, |done| work_completion(done).dlid_path_bits),
         read_completion_ts: reader!(u64, |done| done.time),
         read_completion_wallclock_ns: reader!(u64, |done| wall_clock(done.time)),
         ..Default::default()

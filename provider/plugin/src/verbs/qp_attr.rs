@@ -7,7 +7,7 @@ use uhca_engine::Error;
 use uhca_engine::keys::Access;
 use uhca_engine::qp::{Attributes, Change, Mask, State};
 use uhca_verbs::*;
-use uhca_wire::{Mtu, Psn, Qpn, Service};
+use uhca_wire::{MULTICAST_LIDS, Mtu, Psn, Qpn, Service};
 
 use super::ah;
 use super::context::Context;
@@ -49,7 +49,11 @@ fn change(context: &Context, attr: &ibv_qp_attr, mask: Mask) -> Result<Change, E
             _ => {}
         }
     }
-    require(!to.path.dgid.is_multicast(), "a connection cannot lead to a multicast group")?;
+    require(
+        !to.path.dgid.is_multicast()
+            && !to.path.lrh.is_some_and(|lrh| MULTICAST_LIDS.contains(&lrh.dlid)),
+        "a connection cannot lead to a multicast group",
+    )?;
     Ok(change)
 }
 

@@ -3,7 +3,9 @@
 use std::ffi::{c_char, c_int};
 
 use nix::errno::Errno;
-use uhca_control::device::{DeviceInfo, GID_TABLE_LEN, PortState};
+use uhca_control::device::{
+    DeviceInfo, GID_TABLE_LEN, INFINIBAND_GIDS, LinkLayer, PKEY_TABLE_LEN, PortState, SubnetState,
+};
 use uhca_engine::limits;
 use uhca_verbs::*;
 
@@ -12,7 +14,7 @@ use crate::boundary;
 
 /// "uh" behind the bit that marks a locally administered OUI, so it is no vendor's.
 const VENDOR_ID: u32 = 0x02_7568;
-// A port has no signalling rate, but programs size things by it. These say 4X EDR: 100 Gb/s.
+// An Ethernet port has no signalling rate, but programs size things by it. These say 4X EDR.
 const WIDTH_4X: u8 = 2;
 const SPEED_EDR: u8 = 32;
 
@@ -74,6 +76,10 @@ fn limits() -> ibv_device_attr_ex {
 fn device_attr(device: &DeviceInfo) -> ibv_device_attr_ex {
     let mut attr = limits();
     attr.phys_port_cnt_ex = device.ports.into();
+    if device.link_layer == LinkLayer::InfiniBand {
+        attr.orig_attr.max_pkeys = PKEY_TABLE_LEN as u16;
+        attr.orig_attr.device_cap_flags |= IBV_DEVICE_BAD_PKEY_CNTR | IBV_DEVICE_BAD_QKEY_CNTR;
+    }
     attr.device_cap_flags_ex |= u64::from(attr.orig_attr.device_cap_flags);
     let base = &mut attr.orig_attr;
     for (slot, byte) in base.fw_ver.iter_mut().zip(env!("CARGO_PKG_VERSION").bytes()) {
@@ -119,6 +125,18 @@ pub unsafe extern "C" fn query_port(
     boundary::status(|| {
         // SAFETY: libibverbs passes an open context.
         let state = unsafe { Context::from_raw(context) }.port(port)?;
+        let (subnet, pkeys, link_layer, flags) = if state.link_layer == PortState::INFINIBAND {
+            (state.subnet, PKEY_TABLE_LEN, IBV_LINK_LAYER_INFINIBAND, 0)
+        } else {
+            let nominal = SubnetState {
+                capability_mask: IBV_PORT_CM_SUP | IBV_PORT_IP_BASED_GIDS,
+                vl_cap: 1,
+                width: WIDTH_4X,
+                speed: SPEED_EDR,
+                ..SubnetState::default()
+            };
+            (nominal, 1, IBV_LINK_LAYER_ETHERNET, IB_UVERBS_QPF_GRH_REQUIRED)
+        };
         // SAFETY: libibverbs passes a zeroed structure of its own release. That may be shorter
         // than this build's, so only fields that every release has are written, one by one.
         unsafe {
@@ -126,24 +144,36 @@ pub unsafe extern "C" fn query_port(
             (*out).phys_state = state.phys_state;
             (*out).max_mtu = IBV_MTU_4096;
             (*out).active_mtu = state.active_mtu.into();
-            (*out).gid_tbl_len = GID_TABLE_LEN as c_int;
-            (*out).pkey_tbl_len = 1;
-            (*out).port_cap_flags = IBV_PORT_CM_SUP | IBV_PORT_IP_BASED_GIDS;
+            (*out).gid_tbl_len = gid_table_len(&state) as c_int;
+            (*out).pkey_tbl_len = pkeys as u16;
+            (*out).port_cap_flags = subnet.capability_mask;
+            (*out).port_cap_flags2 = subnet.capability_mask2;
             (*out).max_msg_sz = limits::MAX_MESSAGE;
-            (*out).max_vl_num = 1;
-            (*out).active_width = WIDTH_4X;
-            (*out).active_speed = SPEED_EDR;
-            (*out).link_layer = IBV_LINK_LAYER_ETHERNET as u8;
-            (*out).flags = IB_UVERBS_QPF_GRH_REQUIRED as u8;
+            (*out).bad_pkey_cntr = subnet.bad_pkeys;
+            (*out).qkey_viol_cntr = subnet.bad_qkeys;
+            (*out).lid = subnet.lid;
+            (*out).lmc = subnet.lmc;
+            (*out).sm_lid = subnet.sm_lid;
+            (*out).sm_sl = subnet.sm_sl;
+            (*out).subnet_timeout = subnet.subnet_timeout;
+            (*out).max_vl_num = subnet.vl_cap;
+            (*out).active_width = subnet.width;
+            (*out).active_speed = subnet.speed;
+            (*out).link_layer = link_layer as u8;
+            (*out).flags = flags as u8;
         }
         Ok(())
     })
 }
 
+fn gid_table_len(state: &PortState) -> usize {
+    if state.link_layer == PortState::INFINIBAND { INFINIBAND_GIDS } else { GID_TABLE_LEN }
+}
+
 /// One slot of a port's GID table, with the kernel's errors.
 pub fn gid_entry(context: &Context, port: u64, index: u64) -> Result<ibv_gid_entry, Errno> {
     let state = context.port(port)?;
-    if index >= GID_TABLE_LEN as u64 {
+    if index >= gid_table_len(&state) as u64 {
         return Err(Errno::EINVAL);
     }
     entry(&state, port as u8, index as usize).ok_or(Errno::ENODATA)
@@ -154,18 +184,19 @@ pub fn gid_table(context: &Context) -> Result<Vec<ibv_gid_entry>, Errno> {
     let mut entries = Vec::new();
     for port in 1..=context.device.ports {
         let state = context.port(port)?;
-        entries.extend((0..GID_TABLE_LEN).filter_map(|index| entry(&state, port, index)));
+        entries.extend((0..gid_table_len(&state)).filter_map(|index| entry(&state, port, index)));
     }
     Ok(entries)
 }
 
 fn entry(state: &PortState, port: u8, index: usize) -> Option<ibv_gid_entry> {
     let raw = state.gids[index];
+    let is_infiniband = state.link_layer == PortState::INFINIBAND;
     (raw != [0; 16]).then_some(ibv_gid_entry {
         gid: ibv_gid { raw },
         gid_index: index as u32,
         port_num: port.into(),
-        gid_type: IBV_GID_TYPE_ROCE_V2,
+        gid_type: if is_infiniband { IBV_GID_TYPE_IB } else { IBV_GID_TYPE_ROCE_V2 },
         ndev_ifindex: state.ifindex,
     })
 }

@@ -214,7 +214,7 @@ unsafe extern "C" fn complete(raw: *mut QpEx) -> c_int {
             let queue = engine.qp(qp.number)?;
             for (ahead, request) in requests.as_slice().iter().enumerate() {
                 let is_lost =
-                    matches!(request.action, Action::Datagram { to, .. } if to.path.dgid.is_zero());
+                    matches!(request.action, Action::Datagram { to, .. } if to.path == Default::default());
                 Error::check(!is_lost, "a datagram needs ibv_wr_set_ud_addr")?;
                 queue.check_send(request, ahead)?;
             }

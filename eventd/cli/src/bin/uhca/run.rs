@@ -8,8 +8,8 @@ use std::{fs, io};
 
 use anyhow::{Context, Result, ensure};
 use uhca_control::admin::Lease;
-use uhca_ipc::location::CAPTURE_VAR;
-use uhca_wire::pcap;
+use uhca_ipc::location::{CAPTURE_VAR, NODE_VAR};
+use uhca_wire::pcap::Format;
 
 use crate::args::Selection;
 use crate::environment;
@@ -33,9 +33,9 @@ impl CannotExecute {
 }
 
 /// Makes an empty capture, and returns a path that holds in any process and directory.
-fn start_capture(file: &Path) -> Result<PathBuf> {
+fn start_capture(file: &Path, format: Format) -> Result<PathBuf> {
     ensure!(fs::metadata(file).ok().is_none_or(|it| it.is_file()), "it is not a regular file");
-    fs::write(file, pcap::file_header())?;
+    fs::write(file, format.file_header())?;
     Ok(fs::canonicalize(file)?)
 }
 
@@ -43,6 +43,7 @@ fn start_capture(file: &Path) -> Result<PathBuf> {
 pub fn run(selection: &Selection, capture: Option<&Path>, words: &[OsString]) -> Result<()> {
     let (program, arguments) = words.split_first().context("no command was given")?;
     let (variables, _daemon) = environment::prepare(selection, Lease::Process)?;
+    let has_node = variables.iter().any(|(name, value)| *name == NODE_VAR && value.is_some());
     let mut command = Command::new(program);
     for (name, value) in variables {
         match value {
@@ -51,7 +52,9 @@ pub fn run(selection: &Selection, capture: Option<&Path>, words: &[OsString]) ->
         };
     }
     if let Some(file) = capture {
-        let path = start_capture(file).with_context(|| format!("cannot capture to {file:?}"))?;
+        let format = if has_node { Format::Erf } else { Format::Cooked };
+        let path =
+            start_capture(file, format).with_context(|| format!("cannot capture to {file:?}"))?;
         command.env(CAPTURE_VAR, path);
     }
     let error = command.args(arguments).exec();

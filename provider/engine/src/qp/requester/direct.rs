@@ -3,7 +3,7 @@
 use uhca_control::counters::Counter;
 use uhca_hal::direct::LEAST_LOAN;
 use uhca_hal::{Backend, memory};
-use uhca_wire::{Reth, Service};
+use uhca_wire::{Aeth, Operation, Position, Psn, Reth, Service};
 
 use crate::qp::{Common, Qp};
 use crate::{Action, Remote, Status};
@@ -45,17 +45,39 @@ impl Qp {
             direct.access(&self.route, peer, &reth, write, &local)
         };
         is_done.then_some(())?;
-        // Both queue pairs are on this port.
-        let packets = self.route.mtu.packets(len).into();
-        for (counter, amount) in [
-            (Counter::TxPackets, packets),
-            (Counter::RxPackets, packets),
-            (Counter::TxBytes, len as u64),
-            (Counter::RxBytes, len as u64),
-        ] {
-            self.route.port.count(counter, amount);
-        }
+        self.count_access(reth, write);
         self.complete_send(Status::Success);
         Some(())
+    }
+
+    /// Counts the packets that an access stands for.
+    #[inline]
+    fn count_access(&self, reth: Reth, write: bool) {
+        let (route, len) = (&self.route, reth.len as usize);
+        let count = |packets, bytes| {
+            route.port.count(packets, route.mtu.packets(len).into());
+            route.port.count(bytes, len as u64);
+        };
+        let is_one_port = route.path.lrh.is_none_or(|lrh| route.seat.has_lid(lrh.dlid));
+        if write || is_one_port {
+            count(Counter::TxPackets, Counter::TxBytes);
+        }
+        if !write || is_one_port {
+            count(Counter::RxPackets, Counter::RxBytes);
+        }
+        if is_one_port {
+            return;
+        }
+        let aeth = Aeth::default();
+        let exchange = if write {
+            let request = Operation::Write { reth: Some(reth), last: true, immediate: None };
+            [(request, len), (Operation::Acknowledge(aeth), 0)]
+        } else {
+            let response = Operation::ReadResponse { position: Position::ONLY, aeth };
+            [(Operation::ReadRequest(reth), 0), (response, len)]
+        };
+        for (operation, len) in exchange {
+            route.count_flow(&self.header(operation, Psn::default()), len, operation.is_response());
+        }
     }
 }

@@ -70,8 +70,14 @@ impl Qp {
                 self.change_keys(&action, common);
                 return Some(Turn::Again);
             }
-            Action::Datagram { to, .. } if to.path != self.route.path => {
-                (self.route.path, self.route.memo) = (to.path, [0; 2]);
+            Action::Datagram { to, .. } if to.path != self.attributes.path => {
+                if to.path.lrh.is_some() == self.route.port.is_infiniband() {
+                    (self.attributes.path, self.route.memo) = (to.path, [0; 2]);
+                    self.route.follow(to.path);
+                } else {
+                    log::warn!("QP {}: the address handle is for another link layer", self.number);
+                    wqe.failure = Some(Status::LocalQpOperation);
+                }
             }
             _ => {}
         }

@@ -125,9 +125,9 @@ impl Qp {
     #[inline]
     fn end_message(&mut self, opcode: CompletionOpcode, len: u32, extra: Extra, solicited: bool) {
         self.responder.message = Message::None;
-        let source = self.attributes.destination;
+        let (source, origin) = (self.attributes.destination, self.origin);
         self.complete_receive(
-            Completion { opcode, len, extra, source, ..Completion::default() },
+            Completion { opcode, len, extra, source, origin, ..Completion::default() },
             solicited,
         );
     }

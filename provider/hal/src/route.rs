@@ -1,0 +1,105 @@
+//! Where a queue pair's packets go, and whether an InfiniBand subnet takes them there.
+
+use uhca_control::device::DEFAULT_PKEY;
+use uhca_control::flows::Totals;
+use uhca_wire::{Header, Lrh, Mtu, Path, Qpn, native, padding};
+
+use crate::Port;
+
+#[derive(Debug, Clone)]
+pub struct Route {
+    pub port: Port,
+    pub path: Path,
+    pub source: Qpn,
+    pub mtu: Mtu,
+    pub seat: Seat,
+    /// The back end's own notes on the route. They start at zero, and return to zero whenever the
+    /// destination changes.
+    pub memo: [u64; 2],
+}
+
+/// What a queue pair has of its port's LIDs and P_Keys. On Ethernet it stays the default.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Seat {
+    /// That of the port's state from which the rest was taken.
+    generation: u64,
+    pub lid: u16,
+    /// The bits of a LID that the LMC leaves to the queue pair.
+    pub path_mask: u8,
+    pub pkey_index: u8,
+    pub pkey: u16,
+}
+
+impl Default for Seat {
+    fn default() -> Self {
+        Self { generation: 0, lid: 0, path_mask: 0, pkey_index: 0, pkey: DEFAULT_PKEY }
+    }
+}
+
+impl Seat {
+    /// `pkey_index` lies within the port's table.
+    pub fn on(port: &Port, pkey_index: u8) -> Self {
+        if !port.is_infiniband() {
+            return Self::default();
+        }
+        // Read first, so that a change in between is noticed later.
+        let generation = port.page().generation(port.number());
+        let subnet = port.page().subnet(port.number());
+        let (path_mask, pkey) =
+            ((1 << (subnet.lmc & 7)) - 1, subnet.pkeys[usize::from(pkey_index)]);
+        Self { generation, lid: subnet.lid, path_mask, pkey_index, pkey }
+    }
+
+    #[inline]
+    pub fn has_lid(&self, lid: u16) -> bool {
+        self.lid != 0 && (lid ^ self.lid) & !u16::from(self.path_mask) == 0
+    }
+
+    /// Whether `pkey` is of the same partition, and one of the two a full member.
+    #[inline(always)]
+    pub fn admits(&self, pkey: u16) -> bool {
+        const FULL_MEMBER: u16 = 0x8000;
+        (pkey ^ self.pkey) & !FULL_MEMBER == 0 && pkey | self.pkey > FULL_MEMBER
+    }
+}
+
+impl Route {
+    /// A route that leads nowhere yet.
+    pub fn new(port: Port, source: Qpn) -> Self {
+        let seat = Seat::on(&port, 0);
+        Self { port, path: Path::default(), source, mtu: Mtu::MAX, seat, memo: [0; 2] }
+    }
+
+    /// Takes a path whose SLID holds only the source path bits.
+    #[inline]
+    pub fn follow(&mut self, path: Path) {
+        let mask = u16::from(self.seat.path_mask);
+        let complete = |lrh: Lrh| Lrh { slid: self.seat.lid & !mask | lrh.slid & mask, ..lrh };
+        self.path = Path { lrh: path.lrh.map(complete), ..path };
+    }
+
+    /// Whether a manager has changed the port since the seat was taken.
+    #[inline(always)]
+    pub fn is_stale(&self) -> bool {
+        self.port.is_infiniband()
+            && self.port.page().generation(self.port.number()) != self.seat.generation
+    }
+
+    /// Whether the subnet's tables, cables and partitions take a packet to the unicast DLID.
+    #[inline]
+    pub fn reaches(&self) -> bool {
+        let reach = |lrh: Lrh| self.port.page().reach(self.port.number(), lrh.dlid);
+        self.path.lrh.is_some_and(|lrh| reach(lrh) >> self.seat.pkey_index & 1 != 0)
+    }
+
+    /// Notes a burst with `len` bytes of payload for the counters of the subnet's ports. One that
+    /// is `inbound` comes the other way, from a peer that takes no part in it.
+    #[inline]
+    pub fn count_flow(&self, header: &Header, len: usize, inbound: bool) {
+        let Some(lrh) = &self.path.lrh else { return };
+        let packets = self.mtu.packets(len) as usize;
+        let bytes = packets * lrh.overhead() + native::extension_len(header) + len + padding(len);
+        let totals = Totals { packets: packets as u64, bytes: bytes as u64 };
+        self.port.count_flow(lrh.dlid, self.seat.pkey, inbound, totals);
+    }
+}
