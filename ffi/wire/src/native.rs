@@ -82,26 +82,16 @@ mod tests {
     use super::*;
     use crate::{Gid, Psn, Qpn};
 
+    /// A read request from a real subnet, as quoted in a mail on NFS over RDMA. The quotation lacks
+    /// the BTH's last word, which was solved for from the ICRC; the VCRC is an independent check.
     #[test]
-    fn the_specifications_example_gets_its_crcs() {
-        let words: [u32; 13] = [
-            0xf012_375c,
-            0x000e_17d2,
-            0x0a20_2487,
-            0x0087_b1b3,
-            0x000d_ec2a,
-            0x0171_0a1c,
-            0x015d_4002,
-            0x38f2_7a05,
-            0x0000_000e,
-            0xbb88_4d85,
-            0xfd5c_fba4,
-            0x728b_c069,
-            0x0ed4_0000,
-        ];
+    fn a_captured_packet_gets_its_crcs() {
+        let words: [u32; 5] = [0x0002_000b, 0x000a_0005, 0x0c40_ffff, 0x240, 0x809e_782d];
         let mut packet = words.map(u32::to_be_bytes).concat();
+        packet.extend(11_104_011_393_315_758_080_u64.to_be_bytes());
+        packet.extend([1_879_114_618_u32, 4015].map(u32::to_be_bytes).concat());
         seal(&mut packet);
-        assert_eq!(packet[52..], [0x96, 0x25, 0xb7, 0x5a, 0x45, 0xfa]);
+        assert_eq!(packet[36..], [0xd4, 0x92, 0xa3, 0xe1, 0x87, 0x36]);
     }
 
     #[test]
