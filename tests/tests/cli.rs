@@ -266,7 +266,8 @@ fn a_killed_daemon_is_replaced_and_an_unreachable_one_is_stopped() {
     uhca(&sandbox, "link add old netdev lo").succeed();
     sandbox.signal_daemon(Signal::SIGKILL);
     let daemon = sandbox.start_daemon();
-    assert!(!location::sysfs_device(&sandbox.runtime_dir(), "old").exists());
+    let tree = location::sysfs_root(&sandbox.runtime_dir());
+    assert!(!location::sysfs_device(&tree, "old").exists());
     fs::remove_file(sandbox.runtime_dir().join(location::SOCKET)).unwrap();
     uhca(&sandbox, "stop").succeed();
     daemon.succeed();

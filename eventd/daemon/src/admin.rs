@@ -67,14 +67,21 @@ impl Daemon {
                 self.require_admin(id, "delete a device")?;
                 let device = self.devices.find(&name)?;
                 let lack = "uhca cannot delete it; `uhca link release` ends its adoption";
-                self.devices.own_or_adopted(device)?.check_own(lack)?;
+                let found = self.devices.own_or_adopted(device)?;
+                found.check_own(lack)?;
+                found.check_not_hca(|_| {
+                    "it ends with its last program, or with `uhca fabric unload`".into()
+                })?;
                 self.devices.delete(device);
             }
             AdminRequest::HoldPort { name, port, held } => {
                 self.change(id, &name, |device| device.hold(port, None, held))?;
             }
             AdminRequest::HoldWhileConnected { name, port, held } => {
-                self.change(id, &name, |device| device.hold(port, Some(id), held))?;
+                match self.fabric_port(self.devices.find(&name)?, port) {
+                    Some(port) => self.pull(id, port, Some(id), held)?,
+                    None => self.change(id, &name, |device| device.hold(port, Some(id), held))?,
+                }
             }
             AdminRequest::SetHoldDown { name, port, millis } => {
                 let time = Duration::from_millis(millis.into());
@@ -141,7 +148,8 @@ impl Daemon {
                 self.require_admin(id, &format!("add a device on {netdev:?}"))?;
             }
         }
-        if netdevs.is_empty() && self.devices.iter().next().is_none() {
+        let hca = self.hca_of(id);
+        if netdevs.is_empty() && hca.is_none() && self.devices.on_netdevs().next().is_none() {
             self.devices.add(None, &[DEFAULT_NETDEV.to_owned()])?;
         }
         let mut devices = Vec::new();
@@ -154,8 +162,13 @@ impl Daemon {
                 devices.push(name);
             }
         }
-        self.stays_when_idle |= lease == Lease::UntilStopped;
-        let keep_connection = !self.stays_when_idle && self.lease_to_process(id).is_none();
+        hca.map_or(Ok(()), |hca| self.devices.show_beside_hca(hca, &devices))?;
+        if lease == Lease::UntilStopped {
+            self.stays_when_idle = true;
+            self.keep_hca_of(id);
+        }
+        let needs_lease = !self.stays_when_idle || hca.is_some() && lease == Lease::Process;
+        let keep_connection = needs_lease && self.lease_to_process(id).is_none();
         Ok(AdminReply::Prepared { devices, keep_connection })
     }
 

@@ -70,7 +70,7 @@ impl ConfigFile {
 
     /// Whether the file's devices can stand beside those that it did not make.
     fn check_fit(&self, config: &Config, devices: &Devices) -> Result<()> {
-        let others = devices.iter().count() - self.made.len();
+        let others = devices.on_netdevs().count() - self.made.len();
         for (index, DeviceConfig { name, line, .. }) in config.devices.iter().enumerate() {
             let ours = self.made.values().any(|made| made.name == *name);
             // A name that the file no longer adopts is free once that has been applied.

@@ -1,5 +1,6 @@
 //! One device: its ports, its page, and the contexts that hear of its events.
 
+mod hca;
 mod kernel;
 
 use std::collections::BTreeSet;
@@ -19,6 +20,7 @@ use uhca_link::port::{Event, Port};
 use crate::audience::Audience;
 use crate::connection::ConnectionId;
 use crate::refusal::{Refusal, Result};
+pub use hca::Hca;
 pub use kernel::{Kernel, netdev_behind};
 
 /// Who holds a port down: a connection for as long as it lasts, or else the user until told.
@@ -30,6 +32,8 @@ pub struct Device {
     pub automatic: bool,
     /// Set if the device is the kernel's, and only its port events are the daemon's.
     pub kernel: Option<Kernel>,
+    /// Set if the device is an HCA of the fabric.
+    pub hca: Option<Hca>,
     pub audience: Audience,
     /// Events that the audience has been told, each with its port's netdev, for the journal.
     pub told: Vec<(EventReport, u32)>,
@@ -43,15 +47,27 @@ pub struct Device {
 
 impl Device {
     pub fn new(info: DeviceInfo, ports: Vec<Port>, automatic: bool) -> io::Result<Self> {
-        let (page, page_fd) =
-            Page::create("uhca-device", info.page_words(), Rights::Read)?;
+        let (page, page_fd) = Page::create("uhca-device", info.page_words(), Rights::Read)?;
         for (number, port) in (1..).zip(&ports) {
             DevicePage(&page).publish(number, port.state());
         }
-        let (kernel, audience, told, holds, faults) = Default::default();
-        Ok(Self { info, automatic, kernel, audience, told, ports, holds, faults, page, page_fd })
+        let (kernel, hca, audience, told, holds, faults) = Default::default();
+        Ok(Self {
+            info,
+            automatic,
+            kernel,
+            hca,
+            audience,
+            told,
+            ports,
+            holds,
+            faults,
+            page,
+            page_fd,
+        })
     }
 
+    /// Those that follow netdevs.
     pub fn ports(&self) -> &[Port] {
         &self.ports
     }
@@ -83,19 +99,31 @@ impl Device {
         Err(Refusal::new(Errno::EOPNOTSUPP, reason))
     }
 
-    fn port(&mut self, number: u8) -> Result<&mut Port> {
+    fn check_port(&self, number: u8) -> Result<()> {
         self.check_followed(number)?;
+        if (1..=self.info.ports).contains(&number) {
+            return Ok(());
+        }
         let name = &self.info.name;
-        self.ports.get_mut(usize::from(number).wrapping_sub(1)).ok_or_else(|| {
-            let reason = format!("{name} has no port {number}; `uhca link show` lists its ports");
-            Refusal::new(Errno::EINVAL, reason)
-        })
+        let reason = format!("{name} has no port {number}; `uhca link show` lists its ports");
+        Err(Refusal::new(Errno::EINVAL, reason))
+    }
+
+    fn port(&mut self, number: u8) -> Result<&mut Port> {
+        self.check_port(number)?;
+        self.check_not_hca(|guid| {
+            format!(
+                "its ports follow their cables and the subnet manager, \
+                 so use `uhca fabric cable {guid}/{number} down|up`"
+            )
+        })?;
+        Ok(&mut self.ports[usize::from(number - 1)])
     }
 
     /// Tells whether the change concerned this device.
     pub fn observe(&mut self, change: Change, now: Instant) -> bool {
         let mut concerned = false;
-        for number in 1..=self.info.ports {
+        for number in 1..=self.ports.len() as u8 {
             if let Some(events) = self.ports[usize::from(number - 1)].observe(change, now) {
                 self.announce(number, &events);
                 concerned = true;
@@ -109,7 +137,7 @@ impl Device {
     }
 
     pub fn expire(&mut self, now: Instant) {
-        for number in 1..=self.info.ports {
+        for number in 1..=self.ports.len() as u8 {
             let events = self.ports[usize::from(number - 1)].expire(now);
             self.announce(number, &events);
         }
@@ -134,7 +162,7 @@ impl Device {
 
     pub fn set_faults(&mut self, number: u8, holder: Holder, faults: PacketFaults) -> Result<()> {
         self.check_own("its packets do not pass through uhca and can have no faults")?;
-        self.port(number)?;
+        self.check_port(number)?;
         if !faults.is_in_range() {
             return Err(Refusal::new(Errno::EINVAL, "a chance or the delay is out of range"));
         }
@@ -164,14 +192,18 @@ impl Device {
 
     /// Sends an event that no change of state stands behind.
     pub fn inject(&mut self, number: u8, kind: EventKind) -> Result<()> {
-        let number =
-            if kind == EventKind::DeviceFatal { 0 } else { self.port(number).map(|_| number)? };
+        let number = if kind == EventKind::DeviceFatal {
+            0
+        } else {
+            self.check_port(number).map(|()| number)?
+        };
         self.tell(number, number.into(), &[Event { kind, cause: Cause::Injected }]);
         Ok(())
     }
 
     /// Ends the device. Its audience is left, since it may still have events to take.
     pub fn remove(&mut self) {
+        self.take_hca_down();
         let page = DevicePage(&self.page);
         for (number, port) in (1..).zip(&mut self.ports) {
             port.set_held(true);
@@ -193,11 +225,12 @@ impl Device {
             hold_down_millis: port.hold_down().as_millis() as u32,
             faults: DevicePage(&self.page).faults(number).1,
             gids: port.gids().collect(),
+            lids: None,
         });
         DeviceReport {
             info: self.info.clone(),
             automatic: self.automatic,
-            ports: ports.collect(),
+            ports: ports.chain(self.report_hca_ports()).collect(),
             contexts: self.audience.len() as u32,
             dropped_events: self.audience.dropped(),
         }

@@ -1,6 +1,8 @@
-//! The set of devices, kept in step with the network interfaces.
+//! The set of devices.
 
 mod adopted;
+mod hcas;
+mod links;
 mod verdicts;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -8,14 +10,12 @@ use std::io;
 use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
-use uhca_control::admin::{Cause, EventReport};
-use uhca_control::device::{DeviceId, DeviceInfo};
-use uhca_control::event::EventKind;
+use uhca_control::device::{DeviceId, DeviceInfo, LinkLayer};
 use uhca_ipc::location::kernel_path;
-use uhca_link::netdev::{Change, Netdev};
+use uhca_link::netdev::Netdev;
 use uhca_link::port::Port;
 use uhca_link::source::Source;
-use uhca_link::watchdog::{DEFAULT_INTERVAL, Round, Watchdog};
+use uhca_link::watchdog::{DEFAULT_INTERVAL, Watchdog};
 
 use crate::audience::{Audience, Key, Queue};
 use crate::connection::ConnectionId;
@@ -27,6 +27,7 @@ use crate::sysfs::Sysfs;
 use crate::totals::Totals;
 use crate::watch::{Watched, Watcher};
 use adopted::Scanner;
+use links::record;
 
 /// With these limits the list of devices, and the report on any one, fit a message.
 pub const MAX_DEVICES: usize = 256;
@@ -144,10 +145,14 @@ impl Devices {
             self.iter().any(|device| device.info.guid == guid)
         });
         let id = self.new_id();
-        let link_layer = uhca_control::device::LinkLayer::Ethernet;
+        let link_layer = LinkLayer::Ethernet;
         let info = DeviceInfo { id, name, guid, ports: netdevs.len() as u8, link_layer };
-        let device = Device::new(info, netdevs.iter().map(Port::new).collect(), automatic)
-            .map_err(Refusal::failed("make the device's page"))?;
+        self.install(Device::new(info, netdevs.iter().map(Port::new).collect(), automatic))
+    }
+
+    fn install(&mut self, made: io::Result<Device>) -> Result<DeviceId> {
+        let device = made.map_err(Refusal::failed("make the device's page"))?;
+        let id = device.info.id;
         self.sysfs.add(&device).map_err(Refusal::failed("write to its runtime directory"))?;
         tracing::info!("{}: added", device.info.name);
         self.changed = true;
@@ -161,11 +166,15 @@ impl Devices {
         record(&mut device, &mut self.journal, &mut self.watchdog);
         self.bereaved.extend(device.audience.keys().map(|(connection, _)| connection));
         self.orphans.absorb(device.audience);
-        self.changed = true;
         self.aim_watchdog();
-        tracing::info!("{}: deleted", device.info.name);
-        if let Err(error) = self.sysfs.remove(&device.info) {
-            tracing::warn!("{}: cannot remove its files: {error}", device.info.name);
+        self.uninstall(&device.info);
+    }
+
+    fn uninstall(&mut self, info: &DeviceInfo) {
+        self.changed = true;
+        tracing::info!("{}: deleted", info.name);
+        if let Err(error) = self.sysfs.remove(info) {
+            tracing::warn!("{}: cannot remove its files: {error}", info.name);
         }
     }
 
@@ -182,19 +191,6 @@ impl Devices {
 
     pub fn set_hold_down(&mut self, id: DeviceId, port: u8, time: Duration) -> Result<()> {
         self.change(id, |device| device.set_hold_down(port, time))
-    }
-
-    /// Sets how often links are polled while a context is open, if at all.
-    pub fn set_poll_interval(&mut self, interval: Option<Duration>) {
-        self.poll_interval = interval;
-        self.aim_watchdog();
-    }
-
-    fn aim_watchdog(&mut self) {
-        let in_use = self.all.values().filter(|device| device.audience.len() > 0);
-        let ifindexes = in_use.flat_map(Device::ports).map(|port| port.state().ifindex);
-        let links = self.source.netdevs().with_all_below(ifindexes);
-        self.watchdog.watch(Round { links, interval: self.poll_interval });
     }
 
     /// Lets go of the ports that a connection held.
@@ -227,57 +223,9 @@ impl Devices {
         }
     }
 
-    /// Takes in all that the kernel has announced.
-    pub fn follow_links(&mut self) -> io::Result<()> {
-        let result = self.drain_links();
-        self.consult_drivers(|_, port| port.awaits_verdict());
-        result
-    }
-
-    fn drain_links(&mut self) -> io::Result<()> {
-        let (mut touched, mut any) = (BTreeSet::new(), false);
-        let result = self.source.drain(&mut |change| {
-            any = true;
-            if let Change::Gone(ifindex) = change {
-                self.journal.note_removal(ifindex);
-            }
-            for (id, device) in &mut self.all {
-                if device.observe(change, Instant::now()) {
-                    touched.insert(*id);
-                    record(device, &mut self.journal, &mut self.watchdog);
-                }
-            }
-        });
-        // Files are slow, so they wait until every event is out.
-        touched.into_iter().for_each(|id| self.after_change(id));
-        if any {
-            self.aim_watchdog();
-        }
-        result
-    }
-
-    /// The reports of events whose cause is now certain.
-    pub fn take_reports(&mut self) -> Vec<EventReport> {
-        if self.journal.is_empty() {
-            return Vec::new();
-        }
-        let passed = self.watchdog.passed();
-        // What the kernel announced before the barrier has to be in. An error comes up again.
-        let _ = self.follow_links();
-        std::iter::from_fn(|| self.journal.next(passed)).collect()
-    }
-
     /// The connections that had a context on a device that was deleted since the last call.
     pub fn take_bereaved(&mut self) -> BTreeSet<ConnectionId> {
         std::mem::take(&mut self.bereaved)
-    }
-
-    /// Asks the kernel about a device's links, so that [`Self::follow_links`] also finds a change
-    /// of carrier that has not been announced yet.
-    pub fn ask_about(&self, id: DeviceId) -> io::Result<()> {
-        let ports = self.all.get(&id).into_iter().flat_map(Device::ports);
-        let mut links = ports.map(|port| port.state().ifindex).filter(|&ifindex| ifindex != 0);
-        links.try_for_each(|ifindex| self.source.asker().ask(ifindex))
     }
 
     pub fn take_changed(&mut self) -> bool {
@@ -301,10 +249,14 @@ impl Devices {
     fn after_change(&mut self, id: DeviceId) {
         let Some(device) = self.all.get_mut(&id) else { return };
         record(device, &mut self.journal, &mut self.watchdog);
-        if device.kernel.is_some() {
-            return;
+        if device.kernel.is_none() {
+            self.changed = true;
+            self.update_files(id);
         }
-        self.changed = true;
+    }
+
+    fn update_files(&mut self, id: DeviceId) {
+        let device = &self.all[&id];
         if let Err(error) = self.sysfs.update(device) {
             tracing::warn!("{}: cannot update its files: {error}", device.info.name);
         }
@@ -340,7 +292,7 @@ impl Devices {
         identity::check_name(name)?;
         let (errno, reason) = if self.is_taken(name) {
             (Errno::EEXIST, format!("the name {name:?} is taken; choose another"))
-        } else if self.iter().count() >= MAX_DEVICES {
+        } else if self.on_netdevs().count() >= MAX_DEVICES {
             (Errno::ENOSPC, format!("there are {MAX_DEVICES} devices already; delete one"))
         } else if !(1..=MAX_PORTS).contains(&netdevs.len()) {
             (Errno::EINVAL, format!("a device has 1 to {MAX_PORTS} ports, one for each netdev"))
@@ -355,21 +307,4 @@ impl Devices {
 
 fn is_the_kernels(name: &str) -> bool {
     kernel_path("/sys/class/infiniband").join(name).exists()
-}
-
-/// Enters what a device has told its audience into the journal.
-fn record(device: &mut Device, journal: &mut Journal, watchdog: &mut Watchdog) {
-    let mut barrier = None;
-    for (report, ifindex) in device.told.drain(..) {
-        let may_be_a_removal = matches!(
-            (report.kind, report.cause),
-            (EventKind::PortErr, Cause::Admin) | (EventKind::GidChange, Cause::Address)
-        );
-        let barrier = if may_be_a_removal {
-            *barrier.get_or_insert_with(|| watchdog.set_barrier())
-        } else {
-            0
-        };
-        journal.record(report, ifindex, barrier);
-    }
 }

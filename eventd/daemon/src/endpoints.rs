@@ -76,6 +76,14 @@ impl Endpoints {
         self.all.get(&id).map(|endpoint| endpoint.owner)
     }
 
+    pub fn of(&self, owner: ConnectionId) -> impl Iterator<Item = EndpointId> {
+        self.all.iter().filter(move |(_, endpoint)| endpoint.owner == owner).map(|(id, _)| *id)
+    }
+
+    pub fn counters(&self, id: EndpointId) -> Option<CounterPage<'_>> {
+        self.all.get(&id).map(|endpoint| CounterPage(&endpoint.counters))
+    }
+
     pub fn blocks(&self, id: EndpointId) -> &[Block] {
         self.all.get(&id).map_or(&[], |endpoint| &endpoint.blocks)
     }

@@ -65,6 +65,7 @@ impl Daemon {
             tracing::warn!("cannot ask for the state of a link: {error}");
         }
         self.follow_links();
+        self.refresh_hca(device);
         self.devices.consult_drivers(|it, _| it.info.id == device);
     }
 
@@ -94,6 +95,7 @@ impl Daemon {
                     return Err(Refusal::new(Errno::EPROTO, "the connection is not attached"));
                 }
                 self.endpoints.add(id, endpoint, counters.as_fd())?;
+                self.follow_flows_of(id);
                 Reply::Done
             }
             Request::AllocateBlock { endpoint } => {
@@ -108,11 +110,7 @@ impl Daemon {
                 self.endpoints.directory().advance_generation();
                 Reply::Done
             }
-            Request::ListMembers { group, sender: _ } => {
-                let members = self.endpoints.groups.members(&group).into_iter();
-                let member = |endpoint| uhca_control::message::Member { endpoint, lid: 0 };
-                Reply::Members(members.map(member).collect())
-            }
+            Request::ListMembers { group, sender } => Reply::Members(self.members(&group, sender)),
             Request::AskForInventory { connection } => {
                 let [socket] = exactly(fds)?;
                 self.ask_for_inventory(id, ConnectionId(connection), socket)?;
@@ -145,6 +143,9 @@ impl Daemon {
             }
             Request::DescribeFabric => return Ok((Reply::Done, Some(self.describe_fabric()?))),
             Request::UseNode { node } => Reply::Node(self.use_node(id, &node)?),
+            Request::Umad(request) => {
+                return self.call_umad(id, request).map(|(reply, fd)| (Reply::Umad(reply), fd));
+            }
             Request::Cm(request) => Reply::Cm(self.call_cm(id, request)?),
             Request::Admin(request) => Reply::Admin(self.administer(id, request)?),
         };
@@ -202,6 +203,7 @@ impl Daemon {
             opened.page_fd().try_clone_to_owned().map_err(Refusal::failed("share a page"))?;
         self.devices.open_context(device, (id, context), EventQueue::new(pipe));
         self.connection(id).contexts.insert(context, device);
+        self.extend_reach_to(device);
         Ok(page)
     }
 

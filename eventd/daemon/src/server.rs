@@ -1,5 +1,7 @@
 //! The event loop.
 
+mod clients;
+
 use std::collections::HashMap;
 use std::io;
 use std::os::fd::OwnedFd;
@@ -12,8 +14,6 @@ use mio::{Events, Poll};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
-use uhca_control::admin::EventReport;
-use uhca_control::message::Notice;
 use uhca_ipc::location::{Location, RUNTIME_DIR_VAR};
 use uhca_link::source::Source;
 use uhca_link::watchdog::Watchdog;
@@ -63,6 +63,10 @@ pub struct Daemon {
     pub(crate) wire: Wire,
     pub(crate) cm: Cm,
     pub(crate) fabric: Option<Subnet>,
+    /// Each with how many datagrams it has missed since the last that it got.
+    pub(crate) mad_monitors: HashMap<ConnectionId, u64>,
+    /// Whether anything has happened that [`Self::do_chores`] must follow up.
+    pub(crate) has_chores: bool,
     pub(crate) stays_when_idle: bool,
     pub(crate) stopping: bool,
 }
@@ -127,6 +131,8 @@ impl Daemon {
             wire: Wire::default(),
             cm: Cm::new(),
             fabric: None,
+            mad_monitors: HashMap::new(),
+            has_chores: true,
             watcher,
             stays_when_idle: mode != Mode::OnDemand,
             stopping: false,
@@ -136,22 +142,25 @@ impl Daemon {
     /// Serves until it is stopped, or no longer needed.
     pub fn run(mut self) -> anyhow::Result<()> {
         let mut events = Events::with_capacity(256);
-        let mut leave_at = None;
-        self.publish_changes();
+        let (mut leave_at, mut chores_at) = (None, None);
         while !self.stopping {
             let now = Instant::now();
-            leave_at = self.is_idle().then(|| leave_at.unwrap_or(now + LINGER));
-            if leave_at.is_some_and(|time| time <= now) {
-                break;
+            if self.fabric.as_ref().and_then(Subnet::deadline).is_some_and(|time| time <= now) {
+                self.expire_fabric(now);
             }
-            let deadline = leave_at
-                .into_iter()
-                .chain(self.retry_at)
-                .chain(self.devices.deadline())
-                .chain(self.cm.deadline())
-                .chain(self.fabric.as_ref().and_then(Subnet::deadline))
-                .min();
-            match self.poll.poll(&mut events, deadline.map(|time| time - now)) {
+            // A manager wakes the loop for each of its datagrams, which leave no chores.
+            if self.has_chores || chores_at.is_some_and(|time| time <= now) {
+                self.do_chores(now);
+                leave_at = self.is_idle().then(|| leave_at.unwrap_or(now + LINGER));
+                if leave_at.is_some_and(|time| time <= now) {
+                    break;
+                }
+                let times = [leave_at, self.retry_at, self.devices.deadline(), self.cm.deadline()];
+                chores_at = times.into_iter().flatten().min();
+            }
+            let fabric_at = self.fabric.as_ref().and_then(Subnet::deadline);
+            let deadline = chores_at.into_iter().chain(fabric_at).min();
+            match self.poll.poll(&mut events, deadline.map(|time| time - Instant::now())) {
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
                 result => result.context("cannot wait for events")?,
             }
@@ -160,22 +169,27 @@ impl Daemon {
                     self.handle(wake);
                 }
                 if self.stopping {
+                    self.do_chores(Instant::now());
                     break;
                 }
             }
-            if self.retry_at.take_if(|time| *time <= Instant::now()).is_some() {
-                self.handle(Wake::Netlink);
-                self.handle(Wake::Listener);
-            }
-            self.devices.expire(Instant::now());
-            self.expire_fabric(Instant::now());
-            self.run_cm();
-            self.send_notices();
-            self.close_dismissed();
-            self.publish_changes();
         }
         tracing::info!("stopping");
         Ok(())
+    }
+
+    /// All that follows from what has happened, and from the time.
+    fn do_chores(&mut self, now: Instant) {
+        if self.retry_at.take_if(|time| *time <= now).is_some() {
+            self.handle(Wake::Netlink);
+            self.handle(Wake::Listener);
+        }
+        self.devices.expire(now);
+        self.run_cm();
+        self.send_notices();
+        self.close_dismissed();
+        self.publish_changes();
+        self.has_chores = false;
     }
 
     fn is_idle(&self) -> bool {
@@ -190,6 +204,7 @@ impl Daemon {
     }
 
     fn handle(&mut self, wake: Wake) {
+        self.has_chores |= !matches!(wake, Wake::Mads(_) | Wake::RoomForMads(_));
         match wake {
             Wake::Signal => self.take_signals(),
             Wake::Netlink | Wake::BarrierPassed => self.follow_links(),
@@ -202,8 +217,13 @@ impl Daemon {
                     self.disconnect(id);
                 }
             }
+            Wake::Mads(file) => self.serve_mads(file),
+            Wake::RoomForMads(file) => self.flush_mads(file),
             Wake::ClientDied(id) => self.disconnect(id),
-            Wake::LeaseEnded(id) => drop(self.leases.remove(&id)),
+            Wake::LeaseEnded(id) => {
+                self.leases.remove(&id);
+                self.release_hca_of(id);
+            }
             Wake::RoomForNotices(id) => {
                 let notices = self.connections.get_mut(&id).and_then(|it| it.notices.as_mut());
                 if let Some(Err(error)) = notices.map(|notices| notices.flush()) {
@@ -250,59 +270,9 @@ impl Daemon {
         }
     }
 
-    /// Tells monitors of events, and providers of deleted devices.
-    fn send_notices(&mut self) {
-        for id in self.devices.take_bereaved() {
-            if let Some(notices) = self.connections.get_mut(&id).and_then(|it| it.notices.as_mut())
-            {
-                let _ = notices.send(Notice::DeviceRemoved, Vec::new());
-            }
-        }
-        for report in self.devices.take_reports() {
-            let EventReport { device, port, kind, cause, .. } = &report;
-            tracing::info!("{device}/{port}: {kind:?} ({cause:?})");
-            self.connections.values_mut().for_each(|connection| connection.report(&report));
-        }
-    }
-
-    fn accept(&mut self) {
-        loop {
-            let socket = match self.listener.accept() {
-                Ok((socket, _)) => socket,
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return,
-                Err(error) => return self.retry_later("accept a connection", &error),
-            };
-            let id = ConnectionId(self.next_connection);
-            self.next_connection += 1;
-            match Connection::new(id, socket.into(), &self.watcher) {
-                Ok(connection) => drop(self.connections.insert(id, connection)),
-                Err(error) => tracing::debug!("connection {} fails: {error}", id.0),
-            }
-        }
-    }
-
     /// No new readiness will be signalled for what was left undone, so a timer has to.
     fn retry_later(&mut self, action: &str, error: &io::Error) {
         tracing::warn!("cannot {action}: {error}");
         self.retry_at.get_or_insert(Instant::now() + RETRY);
-    }
-
-    pub(crate) fn close_dismissed(&mut self) {
-        self.devices.take_dismissed().into_iter().for_each(|id| self.disconnect(id));
-    }
-
-    fn disconnect(&mut self, id: ConnectionId) {
-        let Some(connection) = self.connections.remove(&id) else { return };
-        for (&context, &device) in &connection.contexts {
-            self.devices.close_context(device, (id, context));
-        }
-        self.devices.release_holds(id);
-        self.cm.release(id);
-        self.force_wire(id, false);
-        if connection.notices.is_some() {
-            self.endpoints.release(id);
-            self.steer();
-            self.endpoints.forget_deleted(&self.devices);
-        }
     }
 }

@@ -133,7 +133,7 @@ const B: EndpointId = EndpointId(0xb);
 fn every_context_gets_each_event_and_a_deletion_comes_last() {
     let mut daemon = Fixture::new();
     let mut contexts = [daemon.open(1), daemon.open(2)];
-    let files = location::sysfs_device(daemon.dir.path(), "dev");
+    let files = location::sysfs_device(&location::sysfs_root(daemon.dir.path()), "dev");
     let read = |name| fs::read_to_string(files.join("ports/1").join(name)).unwrap();
     assert_eq!(read("gids/0"), "0000:0000:0000:0000:0000:ffff:7f00:0001\n");
     assert_eq!([read("state"), read("pkeys/0")], ["4: ACTIVE\n", "0xffff\n"]);

@@ -26,7 +26,8 @@ pub enum AdminRequest {
     DescribeDevice { name: String },
     /// Holds a port down, or lets it follow its link again. Gives [`AdminReply::Done`].
     HoldPort { name: String, port: u8, held: bool },
-    /// As [`Self::HoldPort`], but this hold is the connection's own and ends with it.
+    /// As [`Self::HoldPort`], but this hold is the connection's own and ends with it. On an
+    /// HCA of the fabric it pulls the cable.
     HoldWhileConnected { name: String, port: u8, held: bool },
     /// Sets how long a link must have been up again before its port follows; 0 for no wait. Gives
     /// [`AdminReply::Done`].
@@ -103,7 +104,7 @@ pub struct DeviceReport {
 /// A port, with its numbers as in [`PortState`](crate::device::PortState).
 #[derive(Debug, Clone, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
 pub struct PortReport {
-    /// Empty for a port of an adopted device that is not followed.
+    /// Empty for a port of the fabric, and for one of an adopted device that is not followed.
     pub netdev: String,
     pub ifindex: u32,
     pub state: u8,
@@ -114,6 +115,8 @@ pub struct PortReport {
     pub faults: PacketFaults,
     /// The slots in use, each with its index.
     pub gids: Vec<(u16, [u8; 16])>,
+    /// Of a port of the fabric: its base LID and its manager's, each 0 for none.
+    pub lids: Option<(u16, u16)>,
 }
 
 /// Why an event happened.

@@ -8,6 +8,7 @@ use std::time::Duration;
 use nix::errno::Errno;
 use nix::sys::socket::{self, AddressFamily, SockFlag, SockType, sockopt};
 use nix::sys::time::{TimeVal, TimeValLike};
+use uhca_control::device::DeviceInfo;
 use uhca_control::message::{Reply, Request};
 use uhca_control::version::{self, Mismatch};
 
@@ -113,6 +114,14 @@ impl Client {
                 }
                 answer => return Ok(answer),
             }
+        }
+    }
+
+    /// Puts the connection on an HCA of the fabric, and gives its device.
+    pub fn use_node(&mut self, node: &str) -> Result<DeviceInfo, Error> {
+        match self.call(&Request::UseNode { node: node.to_owned() }, &[])?.0 {
+            Reply::Node(device) => Ok(device),
+            _ => Err(Error::Unexpected),
         }
     }
 }

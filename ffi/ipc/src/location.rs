@@ -3,6 +3,7 @@
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 use std::{fs, io};
 
 use nix::errno::Errno;
@@ -10,6 +11,7 @@ use nix::fcntl::{OFlag, open};
 use nix::sys::socket::{self, AddressFamily, SockFlag, SockType, UnixAddr};
 use nix::sys::stat::Mode;
 use nix::unistd::geteuid;
+use uhca_control::device::{DeviceInfo, LinkLayer};
 
 /// Names the daemon's directory outright, for the `uhca` command and the provider alike.
 pub const RUNTIME_DIR_VAR: &str = "UHCA_RUNTIME_DIR";
@@ -163,6 +165,13 @@ pub const RDMA_DIRS: [(&str, &str); 3] = [
     ("/dev/infiniband", "nodes"),
 ];
 
+/// As [`RDMA_DIRS`], but only the tree of an HCA has a stand-in for it.
+pub const MAD_DIR: (&str, &str) = ("/sys/class/infiniband_mad", "class/infiniband_mad");
+/// Below [`sysfs_root`], holds a tree of the same shape for each HCA in use.
+pub const HCA_TREES: &str = "hcas";
+/// An HCA's tree outlasts a connection on it by well over this time, unless the fabric is unloaded.
+pub const TREE_STAYS: Duration = Duration::from_millis(250);
+
 /// An absolute path, spelled so that a preloaded provider never leads it to a stand-in.
 pub fn kernel_path(path: &str) -> PathBuf {
     format!("/.{path}").into()
@@ -173,9 +182,17 @@ pub fn sysfs_root(dir: &Path) -> PathBuf {
     dir.join("sys")
 }
 
-/// The stand-in for a device's directory under /sys/class/infiniband.
-pub fn sysfs_device(dir: &Path, name: &str) -> PathBuf {
-    sysfs_root(dir).join("class/infiniband").join(name)
+/// The stand-in for /sys that holds a device.
+pub fn sysfs_tree(dir: &Path, device: &DeviceInfo) -> PathBuf {
+    match device.link_layer {
+        LinkLayer::Ethernet => sysfs_root(dir),
+        LinkLayer::InfiniBand => sysfs_root(dir).join(HCA_TREES).join(&device.name),
+    }
+}
+
+/// The stand-in for a device's directory under /sys/class/infiniband, in a tree.
+pub fn sysfs_device(tree: &Path, name: &str) -> PathBuf {
+    tree.join(RDMA_DIRS[0].1).join(name)
 }
 
 /// The runtime directory of the daemon that the provider in this process uses.

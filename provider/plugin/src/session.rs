@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use uhca_control::device::DeviceInfo;
+use uhca_control::device::{DeviceInfo, LinkLayer};
 use uhca_control::message::{Reply, Request};
 use uhca_ipc::client::{Client, Error};
 use uhca_ipc::location;
@@ -22,6 +22,8 @@ static CURRENT: Global<Option<Arc<Session>>> = Global::new(None);
 pub struct Session {
     client: Mutex<Client>,
     dir: PathBuf,
+    /// The HCA of the fabric that it is on.
+    node: Option<String>,
     origin: Origin,
 }
 
@@ -31,14 +33,19 @@ impl Session {
     pub fn current() -> Result<Arc<Self>, Error> {
         uncancellable(|| {
             let dir = location::provider_dir().ok_or(Error::NoDaemon)?;
+            let node = location::node();
             loop {
                 let known = CURRENT.with(|current| current.clone());
-                if let Some(session) = known.as_ref().filter(|session| session.serves(&dir)) {
+                if let Some(session) = known.as_ref().filter(|session| session.serves(&dir, &node))
+                {
                     return Ok(session.clone());
                 }
+                let mut client = Client::connect(&dir)?;
+                node.as_deref().map(|node| client.use_node(node)).transpose()?;
                 let session = Arc::new(Self {
-                    client: Mutex::new(Client::connect(&dir)?),
+                    client: Mutex::new(client),
                     dir: dir.clone(),
+                    node: node.clone(),
                     origin: Origin::here(),
                 });
                 // Of two threads that connect at once, the second takes the first one's session.
@@ -54,8 +61,8 @@ impl Session {
         })
     }
 
-    fn serves(&self, dir: &Path) -> bool {
-        if self.is_inherited() || self.dir != dir {
+    fn serves(&self, dir: &Path, node: &Option<String>) -> bool {
+        if self.is_inherited() || self.dir != dir || self.node != *node {
             return false;
         }
         let client = lock(&self.client);
@@ -88,12 +95,20 @@ impl Session {
         uncancellable(|| lock(&self.client).call(request, fds))
     }
 
-    /// All of the daemon's devices.
+    /// The HCA that the session is on, and then all of the daemon's devices on netdevs.
     pub fn devices(&self) -> Result<Vec<DeviceInfo>, Error> {
-        match self.call(&Request::ListDevices, &[])?.0 {
-            Reply::Devices(devices) => Ok(devices),
-            _ => Err(Error::Unexpected),
+        let Reply::Devices(mut devices) = self.call(&Request::ListDevices, &[])?.0 else {
+            return Err(Error::Unexpected);
+        };
+        devices.retain(|device| device.link_layer == LinkLayer::Ethernet);
+        // Asked each time, since the fabric may have been unloaded, or loaded anew.
+        match self.node.as_ref().map(|node| uncancellable(|| lock(&self.client).use_node(node))) {
+            Some(Ok(hca)) => devices.insert(0, hca),
+            Some(Err(Error::Refused { reason, .. })) => log::warn!("{reason}"),
+            Some(Err(error)) => return Err(error),
+            None => {}
         }
+        Ok(devices)
     }
 }
 

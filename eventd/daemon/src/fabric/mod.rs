@@ -1,28 +1,69 @@
 //! The I/O around an InfiniBand fabric: its loading, and the pump that carries out its outputs.
 
+mod cables;
+mod flows;
+mod monitors;
 mod names;
+mod ports;
+mod reach;
+mod umad;
+mod usage;
 
+use std::collections::{BTreeSet, HashMap};
 use std::os::fd::OwnedFd;
 use std::time::Instant;
 
 use nix::errno::Errno;
-use uhca_control::device::DeviceInfo;
+use uhca_control::admin::Cause;
+use uhca_control::directory::EndpointId;
 use uhca_control::fabric::{NodeId, PortId};
+use uhca_control::flows::Totals;
 use uhca_ipc::parcel;
 use uhca_subnet::fabric::{Fabric, Output};
 
+use self::reach::Reach;
+use self::umad::Umad;
+use self::usage::Usage;
 use crate::connection::ConnectionId;
+use crate::device::Holder;
 use crate::refusal::{Refusal, Result};
 use crate::server::Daemon;
 
 /// A loaded fabric, and all that ends with it.
 pub struct Subnet {
     pub fabric: Fabric,
+    umad: Umad,
+    /// The HCAs that are devices.
+    in_use: HashMap<NodeId, Usage>,
+    /// When the next of them may end.
+    retire_at: Option<Instant>,
+    reach: Reach,
+    /// For each endpoint on an HCA, what has been entered of its flows.
+    flows: HashMap<EndpointId, Vec<Totals>>,
+    /// The cables that are out, each by its lesser end, and for whom.
+    pulls: BTreeSet<(PortId, Holder)>,
+    /// Of the events that the fabric yields now.
+    cause: Cause,
 }
 
 impl Subnet {
+    fn new(fabric: Fabric) -> Self {
+        Self {
+            fabric,
+            umad: Umad::new(),
+            in_use: HashMap::new(),
+            retire_at: None,
+            reach: Reach::default(),
+            flows: HashMap::new(),
+            pulls: BTreeSet::new(),
+            cause: Cause::Manager,
+        }
+    }
+
     pub fn deadline(&self) -> Option<Instant> {
-        self.fabric.deadline()
+        let deadlines =
+            [self.fabric.deadline(), self.umad.layer.deadline(), self.retire_at, self.reach.due];
+        deadlines.into_iter().flatten().min()
     }
 
     fn find(&self, name: &str) -> Result<NodeId> {
@@ -49,7 +90,7 @@ impl Daemon {
         let fabric = Fabric::new(topology, Instant::now())
             .map_err(|error| Refusal::new(Errno::EINVAL, error.to_string()))?;
         tracing::info!("loaded a fabric of {} nodes", fabric.nodes().len());
-        self.fabric = Some(Subnet { fabric });
+        self.fabric = Some(Subnet::new(fabric));
         self.follow_mad_monitors();
         Ok(())
     }
@@ -58,6 +99,7 @@ impl Daemon {
         self.require_admin(id, "unload the fabric")?;
         let subnet = self.fabric.take().ok_or_else(not_loaded)?;
         self.connections.values_mut().for_each(|connection| connection.node = None);
+        subnet.in_use.values().for_each(|usage| self.devices.retire_hca(usage.device));
         tracing::info!("unloaded a fabric of {} nodes", subnet.fabric.nodes().len());
         Ok(())
     }
@@ -66,34 +108,26 @@ impl Daemon {
         parcel::pack(&self.subnet()?.fabric.report()).map_err(Refusal::failed("share a report"))
     }
 
-    pub(crate) fn set_cable(
-        &mut self,
-        id: ConnectionId,
-        node: &str,
-        number: u8,
-        up: bool,
-    ) -> Result<()> {
-        self.require_admin(id, "pull or replace a cable")?;
+    /// Call it when a connection has ended, while its endpoints are still there.
+    pub(crate) fn leave_fabric(&mut self, id: ConnectionId) {
         self.account_flows();
-        let subnet = self.subnet()?;
-        let port = PortId { node: subnet.find(node)?, number };
-        let ports = subnet.fabric.node(port.node).spec.ports;
-        if !(1..=ports).contains(&number) {
-            let reason = format!("{node:?} has no port {number}; its last is {ports}");
-            return Err(Refusal::new(Errno::EINVAL, reason));
-        }
-        if !subnet.fabric.set_cable(port, up, Instant::now()) {
-            let reason =
-                format!("port {number} of {node:?} has no cable; `uhca fabric show` lists them");
-            return Err(Refusal::new(Errno::ENOENT, reason));
-        }
-        self.run_fabric();
-        Ok(())
+        self.end_pulls_of(id);
+        self.release_hca_of(id);
+        self.mad_monitors.remove(&id);
+        self.follow_mad_monitors();
     }
 
     pub(crate) fn expire_fabric(&mut self, now: Instant) {
         let Some(subnet) = &mut self.fabric else { return };
         subnet.fabric.expire(now);
+        subnet.umad.layer.expire(&mut subnet.fabric, now);
+        if subnet.retire_at.is_some_and(|time| time <= now) {
+            subnet.retire_unused(&mut self.devices, now);
+            self.has_chores = true;
+        }
+        if subnet.reach.due.take_if(|time| *time <= now).is_some() {
+            self.update_reach();
+        }
         self.run_fabric();
     }
 
@@ -101,22 +135,13 @@ impl Daemon {
     pub(crate) fn run_fabric(&mut self) {
         while let Some(output) = self.fabric.as_mut().and_then(|it| it.fabric.next_output()) {
             match output {
-                Output::Deliver(..) => {}
-                _ => {}
+                Output::Deliver(port, packet) => self.deliver_mad(port, &packet),
+                Output::Changed(port) => self.show_port(port),
+                Output::Event(port, kind) => self.announce(port, kind),
+                Output::Trace(trace) => self.show_trace(&trace),
             }
         }
-    }
-
-    /// Enters the processes' traffic into the fabric's counters. Call it before a batch of MADs.
-    pub(crate) fn account_flows(&mut self) {}
-
-    pub(crate) fn monitor_mads(&mut self, id: ConnectionId) -> Result<()> {
-        self.require_admin(id, "watch management datagrams")
-    }
-
-    fn follow_mad_monitors(&mut self) {}
-
-    pub(crate) fn use_node(&mut self, _: ConnectionId, _: &str) -> Result<DeviceInfo> {
-        Err(not_loaded())
+        self.follow_routes();
+        self.fabric.iter_mut().for_each(|subnet| subnet.umad.flush(&self.watcher));
     }
 }

@@ -6,6 +6,7 @@ use std::fs;
 use uhca_control::counters::Counter;
 use uhca_control::device::{DEFAULT_PKEY, DeviceInfo, GID_TABLE_LEN, PortState};
 
+use super::hca;
 use crate::device::Device;
 use crate::totals::Totals;
 
@@ -15,7 +16,7 @@ pub type Files = BTreeMap<String, String>;
 /// Holds a directory for each netdev.
 pub const NETDEVS: &str = "device/net";
 
-/// What `ibv_query_port` reports of every port.
+/// What `ibv_query_port` reports of every Ethernet port.
 const PORT_CONSTANTS: [(&str, &str); 7] = [
     ("link_layer", "Ethernet"),
     ("rate", "100 Gb/sec (4X EDR)"),
@@ -49,7 +50,8 @@ pub fn fixed_files(device: &Device) -> Files {
         ("hca_type".into(), "uhca".into()),
     ]);
     files.extend(locality(device.ports().first().map_or("", |port| port.netdev_name())));
-    for port in 1..=info.ports {
+    files.extend(device.hca.iter().flat_map(hca::fixed_files));
+    for port in 1..=device.ports().len() {
         files.extend(
             PORT_CONSTANTS.map(|(name, line)| (format!("ports/{port}/{name}"), line.into())),
         );
@@ -62,18 +64,13 @@ pub fn fixed_files(device: &Device) -> Files {
 }
 
 pub fn changing_files(device: &Device) -> Files {
-    let mut files = Files::new();
+    let mut files = device.hca.as_ref().map(hca::changing_files).unwrap_or_default();
     for (number, port) in (1..).zip(device.ports()) {
         let mut put = |path: &str, line| files.insert(format!("ports/{number}/{path}"), line);
-        let PortState { state, phys_state, gids, .. } = port.state();
-        put("state", if *state == PortState::ACTIVE { "4: ACTIVE" } else { "1: DOWN" }.into());
-        let phys_state = match *phys_state {
-            PortState::LINK_UP => "5: LinkUp",
-            PortState::POLLING => "2: Polling",
-            _ => "3: Disabled",
-        };
-        put("phys_state", phys_state.into());
-        for (index, gid) in gids.iter().enumerate() {
+        for (name, line) in state_files(port.state()) {
+            put(name, line.into());
+        }
+        for (index, gid) in port.state().gids.iter().enumerate() {
             put(&format!("gids/{index}"), hex_groups(gid));
         }
         for (index, _) in port.gids() {
@@ -88,7 +85,22 @@ pub fn changing_files(device: &Device) -> Files {
     files
 }
 
-fn hex_groups(bytes: &[u8]) -> String {
+pub fn state_files(port: &PortState) -> [(&'static str, &'static str); 2] {
+    let state = match port.state {
+        PortState::ACTIVE => "4: ACTIVE",
+        PortState::ARMED => "3: ARMED",
+        PortState::INIT => "2: INIT",
+        _ => "1: DOWN",
+    };
+    let phys_state = match port.phys_state {
+        PortState::LINK_UP => "5: LinkUp",
+        PortState::POLLING => "2: Polling",
+        _ => "3: Disabled",
+    };
+    [("state", state), ("phys_state", phys_state)]
+}
+
+pub fn hex_groups(bytes: &[u8]) -> String {
     let groups = bytes.chunks(2).map(|pair| format!("{:02x}{:02x}", pair[0], pair[1]));
     groups.collect::<Vec<_>>().join(":")
 }

@@ -4,6 +4,7 @@
 //! device's own directory is not touched afterwards: libibverbs takes a new mtime for a new device.
 
 mod files;
+mod hca;
 
 use std::collections::HashMap;
 use std::io::Write;
@@ -11,7 +12,7 @@ use std::os::unix::fs::{OpenOptionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use uhca_control::device::{DeviceId, DeviceInfo};
+use uhca_control::device::{DeviceId, DeviceInfo, LinkLayer};
 use uhca_control::version::VERSION;
 use uhca_ipc::location;
 
@@ -21,6 +22,7 @@ use crate::totals::Totals;
 
 /// Marks the tree as the daemon's own, and so as safe to remove.
 const MARKER: &str = "uhca-version";
+const DEVICE_CLASS: &str = location::RDMA_DIRS[0].1;
 const VERBS_CLASS: &str = location::RDMA_DIRS[1].1;
 const NODES: &str = location::RDMA_DIRS[2].1;
 
@@ -43,11 +45,8 @@ impl Sysfs {
         remove_tree(runtime_dir)?;
         fs::create_dir(&root)?;
         fs::write(root.join(MARKER), format!("{VERSION}\n"))?;
-        location::RDMA_DIRS.iter().try_for_each(|(_, dir)| fs::create_dir_all(root.join(dir)))?;
-        write(&root.join(VERBS_CLASS).join("abi_version"), "6")?;
-        let sysfs = Self { runtime_dir: runtime_dir.to_owned(), root, written: HashMap::new() };
-        sysfs.add_node("rdma_cm")?;
-        Ok(sysfs)
+        make_tree(&root)?;
+        Ok(Self { runtime_dir: runtime_dir.to_owned(), root, written: HashMap::new() })
     }
 
     pub fn add(&mut self, device: &Device) -> io::Result<()> {
@@ -60,13 +59,17 @@ impl Sysfs {
         let counters = counter_files(info, &Totals::default());
         files.extend(counters.clone());
         files.extend(changing.clone());
-        // A kernel device that has gone may have left links of this name.
-        self.link_kernel_entries()?;
+        match info.link_layer {
+            // A kernel device that has gone may have left links of this name.
+            LinkLayer::Ethernet => self.link_kernel_entries()?,
+            LinkLayer::InfiniBand => self.make_hca_tree(info)?,
+        }
+        let nodes = self.tree(info).join(NODES);
         // libibverbs finds a device by its verbs directory, so that comes last.
         self.install(&device_dir, &files)?;
-        self.add_node(&info.name).and_then(|()| self.install(&verbs_dir, &verbs)).inspect_err(
+        add_node(&nodes, &info.name).and_then(|()| self.install(&verbs_dir, &verbs)).inspect_err(
             |_| {
-                let _ = fs::remove_file(self.root.join(NODES).join(&info.name));
+                let _ = fs::remove_file(nodes.join(&info.name));
                 let _ = fs::remove_dir_all(device_dir);
             },
         )?;
@@ -75,14 +78,14 @@ impl Sysfs {
     }
 
     pub fn update(&mut self, device: &Device) -> io::Result<()> {
-        let dir = location::sysfs_device(&self.runtime_dir, &device.info.name);
+        let [dir, _] = self.dirs(&device.info);
         let written = self.written.entry(device.info.id).or_default();
         rewrite(&self.root, &dir, &mut written.changing, changing_files(device))
     }
 
     /// Counters move all the time, so they are written only when someone is about to read them.
     pub fn update_counters(&mut self, info: &DeviceInfo, totals: &Totals) -> io::Result<()> {
-        let dir = location::sysfs_device(&self.runtime_dir, &info.name);
+        let [dir, _] = self.dirs(info);
         let written = self.written.entry(info.id).or_default();
         rewrite(&self.root, &dir, &mut written.counters, counter_files(info, totals))
     }
@@ -107,26 +110,25 @@ impl Sysfs {
         Ok(())
     }
 
-    fn add_node(&self, name: &str) -> io::Result<()> {
-        let node = self.root.join(NODES).join(name);
-        unless_missing(fs::remove_file(&node))?;
-        // A command written to /dev/full fails, where /dev/null would let it seem to succeed.
-        symlink(if Path::new("/dev/full").exists() { "/dev/full" } else { "/dev/null" }, node)
-    }
-
     pub fn remove(&mut self, info: &DeviceInfo) -> io::Result<()> {
         self.written.remove(&info.id);
         let aside = self.root.join("old-dir");
-        self.dirs(info).iter().rev().try_for_each(|dir| {
-            fs::rename(dir, &aside)?;
-            fs::remove_dir_all(&aside)
-        })?;
+        let discard =
+            |dir: &PathBuf| fs::rename(dir, &aside).and_then(|()| fs::remove_dir_all(&aside));
+        if info.link_layer == LinkLayer::InfiniBand {
+            return discard(&self.tree(info));
+        }
+        self.unlink_beside_hcas(&info.name)?;
+        self.dirs(info).iter().rev().try_for_each(discard)?;
         fs::remove_file(self.root.join(NODES).join(&info.name))
     }
 
     fn dirs(&self, info: &DeviceInfo) -> [PathBuf; 2] {
-        let verbs = self.root.join(VERBS_CLASS).join(&info.name);
-        [location::sysfs_device(&self.runtime_dir, &info.name), verbs]
+        [DEVICE_CLASS, VERBS_CLASS].map(|class| self.tree(info).join(class).join(&info.name))
+    }
+
+    fn tree(&self, info: &DeviceInfo) -> PathBuf {
+        location::sysfs_tree(&self.runtime_dir, info)
     }
 
     fn install(&self, dir: &Path, files: &Files) -> io::Result<()> {
@@ -143,6 +145,20 @@ impl Sysfs {
         }
         fs::rename(aside, dir)
     }
+}
+
+/// Makes what a tree has even without a device.
+fn make_tree(root: &Path) -> io::Result<()> {
+    location::RDMA_DIRS.iter().try_for_each(|(_, dir)| fs::create_dir_all(root.join(dir)))?;
+    write(&root.join(VERBS_CLASS).join("abi_version"), "6")?;
+    add_node(&root.join(NODES), "rdma_cm")
+}
+
+fn add_node(dir: &Path, name: &str) -> io::Result<()> {
+    let node = dir.join(name);
+    unless_missing(fs::remove_file(&node))?;
+    // A command written to /dev/full fails, where /dev/null would let it seem to succeed.
+    symlink(if Path::new("/dev/full").exists() { "/dev/full" } else { "/dev/null" }, node)
 }
 
 /// Rewrites the files in `dir` that differ.
@@ -172,7 +188,9 @@ pub fn remove_tree(runtime_dir: &Path) -> io::Result<()> {
     let root = location::sysfs_root(runtime_dir);
     if root.join(MARKER).exists() {
         // The marker outlasts the bulk, in case this is cut short.
-        unless_missing(fs::remove_dir_all(root.join("class")))?;
+        for bulk in ["class", location::HCA_TREES] {
+            unless_missing(fs::remove_dir_all(root.join(bulk)))?;
+        }
         return fs::remove_dir_all(root);
     }
     unless_missing(fs::remove_dir(root))

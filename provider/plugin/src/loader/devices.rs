@@ -3,12 +3,12 @@
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::os::fd::{FromRawFd, IntoRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use nix::errno::Errno;
 use nix::fcntl::{OFlag, open};
 use nix::sys::stat::{Mode, stat};
-use uhca_control::device::DeviceInfo;
+use uhca_control::device::{DeviceInfo, LinkLayer};
 use uhca_ipc::location;
 use uhca_verbs::*;
 
@@ -35,7 +35,7 @@ struct Device {
 
 /// Asks the daemon for its devices, and returns those that the program sees, in order.
 pub fn refresh() -> Vec<DeviceInfo> {
-    let wanted = std::env::var_os(location::DEVICES_VAR);
+    let wanted = wanted();
     let all = Session::current().and_then(|session| {
         let mut all = session.devices()?;
         if wanted.is_none() {
@@ -44,7 +44,7 @@ pub fn refresh() -> Vec<DeviceInfo> {
         Ok(all)
     });
     let all = all.map_err(session::report).unwrap_or_default();
-    let visible = select(&all, wanted.as_ref().map(|names| names.to_string_lossy()).as_deref());
+    let visible = select(&all, wanted.as_deref());
     LISTED.with(|listed| listed.clone_from(&visible));
     NAMES.with(|names| {
         names.extend(visible.iter().map(|device| device.name.clone()));
@@ -56,13 +56,19 @@ pub fn refresh() -> Vec<DeviceInfo> {
 
 /// The devices that the program sees, in the daemon's order unless the program has its own.
 pub fn visible(session: &Session) -> Result<Vec<DeviceInfo>, uhca_ipc::client::Error> {
-    let wanted = std::env::var_os(location::DEVICES_VAR);
-    Ok(select(&session.devices()?, wanted.as_ref().map(|names| names.to_string_lossy()).as_deref()))
+    Ok(select(&session.devices()?, wanted().as_deref()))
+}
+
+/// The devices on netdevs that the program sees, unless it sees all. On an HCA it sees none unasked.
+fn wanted() -> Option<String> {
+    let names = std::env::var_os(location::DEVICES_VAR);
+    names.map(|it| it.to_string_lossy().into_owned()).or(location::node().map(|_| String::new()))
 }
 
 fn select(all: &[DeviceInfo], wanted: Option<&str>) -> Vec<DeviceInfo> {
     let Some(wanted) = wanted else { return all.to_vec() };
-    let mut chosen = Vec::new();
+    let hcas = all.iter().filter(|device| device.link_layer == LinkLayer::InfiniBand);
+    let mut chosen: Vec<_> = hcas.cloned().collect();
     for name in wanted.split(',').map(str::trim).filter(|name| !name.is_empty()) {
         match all.iter().find(|device| device.name == name) {
             Some(device) if !chosen.contains(device) => chosen.push(device.clone()),
@@ -157,13 +163,15 @@ unsafe extern "C" fn alloc_device(found: *mut verbs_sysfs_dev) -> *mut verbs_dev
 fn sysfs_path(device: &DeviceInfo, room: usize) -> Result<PathBuf, Errno> {
     let session = Session::current().map_err(session::report)?;
     let dir = std::path::absolute(session.dir()).map_err(|error| boundary::errno_of(&error))?;
-    let path = location::sysfs_device(&dir, &device.name);
+    let below =
+        |dir: &Path| location::sysfs_device(&location::sysfs_tree(dir, device), &device.name);
+    let path = below(&dir);
     if path.as_os_str().len() < room {
         return Ok(path);
     }
     // It stays open for good, since programs copy the path.
     let dir = open(&dir, OFlag::O_PATH | OFlag::O_CLOEXEC, Mode::empty())?.into_raw_fd();
-    Ok(location::sysfs_device(format!("/proc/self/fd/{dir}").as_ref(), &device.name))
+    Ok(below(format!("/proc/self/fd/{dir}").as_ref()))
 }
 
 unsafe extern "C" fn uninit_device(device: *mut verbs_device) {

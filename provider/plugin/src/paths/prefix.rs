@@ -2,9 +2,10 @@
 
 #![forbid(unsafe_code)]
 
-use uhca_ipc::location::RDMA_DIRS;
+use uhca_ipc::location::{MAD_DIR, RDMA_DIRS};
 
-/// The one of [`RDMA_DIRS`] that a path is or lies in, and how many of its bytes name that.
+/// The one of [`RDMA_DIRS`] and [`MAD_DIR`] that a path is or lies in, and how many of its bytes
+/// name that.
 ///
 /// `byte` gives the path's bytes, and is asked for none behind the first NUL.
 #[inline(always)]
@@ -12,7 +13,8 @@ pub fn directory(byte: impl Fn(usize) -> u8 + Copy) -> Option<(&'static str, usi
     if byte(0) != b'/' || !matches!(byte(1), b's' | b'd' | b'/') {
         return None;
     }
-    RDMA_DIRS.iter().find_map(|&(kernel, _)| Some((kernel, length_of(kernel, byte)?)))
+    let mut directories = RDMA_DIRS.iter().chain([&MAD_DIR]);
+    directories.find_map(|&(kernel, _)| Some((kernel, length_of(kernel, byte)?)))
 }
 
 #[inline(always)]
@@ -46,7 +48,7 @@ mod tests {
         assert_eq!(split("//sys//class///infiniband//a"), Some(("/sys/class/infiniband", "//a")));
         let verbs = "/sys/class/infiniband_verbs";
         assert_eq!(split("/sys/class/infiniband_verbs/"), Some((verbs, "/")));
-        for other in ["dev/infiniband", "/dev/infiniband2", "/sys/class/infiniband_mad/umad0"] {
+        for other in ["dev/infiniband", "/dev/infiniband2", "/sys/class/infiniband_cm/ucm0"] {
             assert_eq!(split(other), None);
         }
         (0.."/sys/class/infiniband".len()).for_each(|end| assert_eq!(split(&verbs[..end]), None));
@@ -54,7 +56,7 @@ mod tests {
 
     #[test]
     fn the_kernels_own_spelling_does_not_match() {
-        for (directory, _) in RDMA_DIRS {
+        for (directory, _) in RDMA_DIRS.into_iter().chain([MAD_DIR]) {
             assert_eq!(split(uhca_ipc::location::kernel_path(directory).to_str().unwrap()), None);
         }
     }

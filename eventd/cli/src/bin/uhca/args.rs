@@ -75,6 +75,9 @@ pub enum Command {
         /// Leave out the events of other devices; this one need not exist yet
         #[arg(value_name = "NAME[/PORT]")]
         only: Option<String>,
+        /// Print the fabric's management datagrams instead
+        #[arg(long, conflicts_with = "only")]
+        mads: bool,
         /// Print one JSON object a line
         #[arg(long)]
         json: bool,
@@ -90,6 +93,12 @@ pub enum Command {
         #[command(subcommand)]
         command: Option<FabricCommand>,
     },
+    /// Look for what is wrong, and name the remedy
+    Doctor {
+        /// Print a JSON array
+        #[arg(long)]
+        json: bool,
+    },
     /// End the daemon
     Stop,
 }
@@ -100,6 +109,9 @@ pub struct Selection {
     /// Show only the device on this interface, made if there is none; may be repeated
     #[arg(long = "netdev", value_name = "IF")]
     pub netdevs: Vec<String>,
+    /// Show this HCA of the loaded fabric, named by description, id or GUID
+    #[arg(long, value_name = "NAME")]
+    pub node: Option<String>,
     /// Reach peers on this host by RoCE v2 too, not through shared memory
     #[arg(long)]
     pub wire: bool,

@@ -10,8 +10,9 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 use uhca_control::admin::{AdminReply, AdminRequest, Lease};
+use uhca_control::device::DeviceInfo;
 use uhca_ipc::client::Error;
-use uhca_ipc::location::{DAEMON_DIR_VAR, DEVICES_VAR, WIRE_VAR};
+use uhca_ipc::location::{DAEMON_DIR_VAR, DEVICES_VAR, NODE_VAR, WIRE_VAR};
 
 use crate::args::Selection;
 use crate::daemon::Daemon;
@@ -22,11 +23,30 @@ const PRELOAD_VAR: &str = "LD_PRELOAD";
 /// The variables to set, and (with no value) to unset.
 pub type Variables = BTreeMap<&'static str, Option<OsString>>;
 
-/// Makes sure of the daemon and the devices. Keep the connection until the program is executed.
-pub fn prepare(selection: &Selection, lease: Lease) -> Result<(Variables, Daemon)> {
-    let library = install::preloadable_library()?;
+/// Makes sure of the daemon and the devices. Gives the daemon's reply, and the HCA if one is chosen.
+pub fn take_lease(
+    selection: &Selection,
+    lease: Lease,
+) -> Result<(Daemon, AdminReply, Option<DeviceInfo>)> {
     let request = AdminRequest::Prepare { netdevs: selection.netdevs.clone(), lease };
-    let (mut daemon, reply) = Daemon::start_and_ask(request)?;
+    let Some(node) = &selection.node else {
+        return Daemon::start_and_ask(request).map(|(daemon, reply)| (daemon, reply, None));
+    };
+    let mut daemon =
+        Daemon::running()?.context("no fabric is loaded; run `uhca fabric load FILE`")?;
+    let hca = daemon.client.use_node(node)?;
+    let reply = daemon.ask(request)?;
+    Ok((daemon, reply, Some(hca)))
+}
+
+/// The variables for a selection. Keep the connection until the program is executed.
+pub fn prepare(selection: &Selection, lease: Lease) -> Result<(Variables, Daemon)> {
+    ensure!(
+        !selection.wire || selection.node.is_none() || !selection.netdevs.is_empty(),
+        "--wire concerns RoCE, and an HCA of the fabric has none; leave it out, or add --netdev"
+    );
+    let library = install::preloadable_library()?;
+    let (mut daemon, reply, hca) = take_lease(selection, lease)?;
     let AdminReply::Prepared { devices, keep_connection } = reply else {
         return Err(Error::Unexpected.into());
     };
@@ -37,11 +57,13 @@ pub fn prepare(selection: &Selection, lease: Lease) -> Result<(Variables, Daemon
     let preload = preload_list(&env::var_os(PRELOAD_VAR).unwrap_or_default(), &library);
     let mut variables =
         Variables::from([(PRELOAD_VAR, Some(preload)), (DAEMON_DIR_VAR, Some(dir.to_owned()))]);
-    if !devices.is_empty() {
-        variables.insert(DEVICES_VAR, Some(devices.join(",").into()));
-    } else if env::var_os(DAEMON_DIR_VAR).is_some_and(|outer| outer != dir) {
-        // The names that an outer `uhca run` chose are another daemon's.
-        variables.insert(DEVICES_VAR, None);
+    // What an outer `uhca run` chose holds unless it is chosen anew, or is another daemon's.
+    let is_elsewhere = env::var_os(DAEMON_DIR_VAR).is_some_and(|outer| outer != dir);
+    if is_elsewhere || hca.is_some() || !devices.is_empty() {
+        variables.insert(DEVICES_VAR, (!devices.is_empty()).then(|| devices.join(",").into()));
+        if hca.is_some() || env::var_os(NODE_VAR).is_some() {
+            variables.insert(NODE_VAR, hca.as_ref().map(|it| format!("{:#018x}", it.guid).into()));
+        }
     }
     if selection.wire {
         let inherited = || env::var_os(DEVICES_VAR);

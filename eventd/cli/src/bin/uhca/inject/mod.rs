@@ -114,8 +114,7 @@ fn run_script(file: &Path, selection: &Selection, command: &[OsString]) -> Resul
             "no daemon runs; use `uhca link add` or `uhca link adopt`, or give a command after --",
         )?
     } else {
-        let netdevs = selection.netdevs.clone();
-        Daemon::start_and_ask(AdminRequest::Prepare { netdevs, lease: Lease::Process })?.0
+        crate::environment::take_lease(selection, Lease::Process)?.0
     };
     let mut owners = BTreeMap::new();
     for (line, step) in &steps {

@@ -114,6 +114,9 @@ struct Port {
     hold_down_ms: u32,
     netdev: Option<String>,
     netdev_index: Option<u32>,
+    /// Both are set only for a port of the fabric.
+    lid: Option<u16>,
+    sm_lid: Option<u16>,
     active_mtu: Option<u32>,
     gids: Vec<Gid>,
     packet_faults: Option<Faults>,
@@ -175,13 +178,14 @@ impl Device {
                 let absent = if port.netdev_index.is_none() { " absent" } else { "" };
                 format!(" netdev {}{absent}", name.escape_debug())
             });
+            let lids = port.lid.zip(port.sm_lid).map(|(own, sm)| format!(" lid {own} sm_lid {sm}"));
             format!(
                 "link {}/{} state {} physical_state {}{}{}{}{}{}{}{}\n",
                 self.name.escape_debug(),
                 port.port,
                 port.state,
                 port.physical_state,
-                netdev.unwrap_or_default(),
+                netdev.or(lids).unwrap_or_default(),
                 unless_zero("hold-down", port.hold_down_ms, "ms"),
                 unless_zero("contexts", self.contexts, ""),
                 unless_zero("dropped_events", self.dropped_events, ""),
@@ -239,6 +243,8 @@ impl Port {
             packet_faults: Faults::new(report.faults),
             netdev: Some(report.netdev).filter(|name| !name.is_empty()),
             netdev_index: (report.ifindex != 0).then_some(report.ifindex),
+            lid: report.lids.map(|(lid, _)| lid),
+            sm_lid: report.lids.map(|(_, sm_lid)| sm_lid),
             active_mtu: Some(128 << report.active_mtu),
             gids: report.gids.iter().map(|&(index, gid)| Gid { index, gid: gid.into() }).collect(),
             followed: true,

@@ -1,0 +1,130 @@
+//! The files of an HCA of the fabric. Each HCA has a tree of its own, as each host has.
+
+use std::os::unix::fs::symlink;
+use std::{fs, io};
+
+use uhca_control::device::{DeviceInfo, INFINIBAND_GIDS, PortState, SubnetState};
+use uhca_ipc::location::{self, MAD_DIR};
+
+use super::files::{Files, hex_groups, state_files};
+use super::{NODES, Sysfs, add_node, unless_missing, write};
+use crate::device::Hca;
+
+/// IB_USER_MAD_ABI_VERSION.
+const MAD_ABI_VERSION: &str = "5";
+
+impl Sysfs {
+    /// Makes all of an HCA's tree but the entries that every device has.
+    pub(super) fn make_hca_tree(&self, info: &DeviceInfo) -> io::Result<()> {
+        let tree = self.tree(info);
+        unless_missing(fs::remove_dir_all(&tree))?;
+        super::make_tree(&tree)?;
+        let class = tree.join(MAD_DIR.1);
+        write(&class.join("abi_version"), MAD_ABI_VERSION)?;
+        for (port, kind) in (1..=info.ports).flat_map(|port| [(port, "umad"), (port, "issm")]) {
+            let name = format!("{kind}{}", port - 1);
+            write(&class.join(&name).join("ibdev"), &info.name)?;
+            write(&class.join(&name).join("port"), &port.to_string())?;
+            add_node(&tree.join(NODES), &name)?;
+        }
+        Ok(())
+    }
+
+    /// Links devices of the main tree into that of an HCA.
+    pub fn link_beside(&self, hca: &DeviceInfo, names: &[String]) -> io::Result<()> {
+        for (_, dir) in location::RDMA_DIRS {
+            for name in names {
+                let link = self.tree(hca).join(dir).join(name);
+                if !link.is_symlink() {
+                    symlink(self.root.join(dir).join(name), link)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Undoes [`Self::link_beside`] for a device that has gone.
+    pub(super) fn unlink_beside_hcas(&self, name: &str) -> io::Result<()> {
+        for tree in fs::read_dir(self.root.join(location::HCA_TREES)).into_iter().flatten() {
+            let tree = tree?.path();
+            for (_, dir) in location::RDMA_DIRS {
+                unless_missing(fs::remove_file(tree.join(dir).join(name)))?;
+            }
+        }
+        Ok(())
+    }
+}
+
+pub fn fixed_files(Hca { spec, .. }: &Hca) -> Files {
+    // As in NodeDescription.
+    let fits =
+        (0..=spec.description.len().min(64)).rfind(|&at| spec.description.is_char_boundary(at));
+    let mut files = Files::from([
+        ("node_desc".into(), spec.description[..fits.unwrap_or(0)].into()),
+        ("sys_image_guid".into(), hex_groups(&spec.system_guid.to_be_bytes())),
+        ("hw_rev".into(), "0".into()),
+    ]);
+    for port in 1..=spec.ports {
+        files.insert(format!("ports/{port}/link_layer"), "InfiniBand".into());
+        for index in 0..INFINIBAND_GIDS {
+            files.insert(format!("ports/{port}/gid_attrs/types/{index}"), "IB/RoCE v1".into());
+        }
+    }
+    files
+}
+
+pub fn changing_files(hca: &Hca) -> Files {
+    let mut files = Files::new();
+    for (number, port) in (1..).zip(&hca.ports) {
+        let PortState { subnet, gids, .. } = port;
+        let mut put = |path: &str, line| _ = files.insert(format!("ports/{number}/{path}"), line);
+        state_files(port).into_iter().for_each(|(name, line)| put(name, line.into()));
+        put("lid", format!("{:#x}", subnet.lid));
+        put("lid_mask_count", subnet.lmc.to_string());
+        put("sm_lid", format!("{:#x}", subnet.sm_lid));
+        put("sm_sl", subnet.sm_sl.to_string());
+        put("cap_mask", format!("{:#010x}", subnet.capability_mask));
+        put("rate", rate(subnet));
+        for (index, gid) in gids[..INFINIBAND_GIDS].iter().enumerate() {
+            put(&format!("gids/{index}"), hex_groups(gid));
+        }
+        for (index, pkey) in subnet.pkeys.iter().enumerate() {
+            put(&format!("pkeys/{index}"), format!("{pkey:#06x}"));
+        }
+    }
+    files
+}
+
+fn rate(&SubnetState { width, speed, .. }: &SubnetState) -> String {
+    let lanes = match width {
+        2 => 4,
+        4 => 8,
+        8 => 12,
+        16 => 2,
+        _ => 1,
+    };
+    let (name, tenths) = match speed {
+        2 => ("DDR", 50),
+        4 => ("QDR", 100),
+        8 => ("FDR10", 100),
+        16 => ("FDR", 140),
+        32 => ("EDR", 250),
+        64 => ("HDR", 500),
+        128 => ("NDR", 1000),
+        _ => ("SDR", 25),
+    };
+    format!("{} Gb/sec ({lanes}X {name})", f64::from(lanes * tenths) / 10.0)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_rate_reads_like_the_kernels() {
+        let rate = |width, speed| rate(&SubnetState { width, speed, ..SubnetState::default() });
+        assert_eq!(rate(1, 1), "2.5 Gb/sec (1X SDR)");
+        assert_eq!(rate(2, 16), "56 Gb/sec (4X FDR)");
+        assert_eq!(rate(16, 64), "100 Gb/sec (2X HDR)");
+    }
+}
