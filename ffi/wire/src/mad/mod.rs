@@ -3,6 +3,7 @@
 pub mod attributes;
 mod field;
 pub mod rmpp;
+pub mod sa;
 
 pub use self::field::Field;
 use self::field::fields;
