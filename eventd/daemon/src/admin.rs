@@ -46,7 +46,8 @@ impl Daemon {
                 let own = self.devices.iter().find(|it| it.info.name == name).map(|it| it.info.id);
                 if let Some(device) = own {
                     self.refresh(device);
-                    self.devices.write_counters(device, &self.endpoints.totals(device));
+                    let agent = self.agent_counters(device);
+                    self.devices.write_counters(device, &self.endpoints.totals(device), &agent);
                 }
             }
             AdminRequest::ListProcesses { from } => {

@@ -22,6 +22,8 @@ use crate::watch::{Wake, Watched, Watcher};
 const MAX_NOTICES: usize = 1024;
 /// A peer that dies ends all its connections at once, and none of those events may be lost.
 const MAX_CM_EVENTS: usize = 1 << 20;
+/// A monitor prints more slowly than a manager sweeps. This holds a sweep of several hundred nodes.
+const MAX_MADS: usize = 1 << 16;
 /// What every user that the daemon's user namespace does not map appears as.
 const OVERFLOW_UID: Uid = Uid::from_raw(65534);
 
@@ -108,7 +110,11 @@ impl Notices {
     }
 
     pub fn send(&mut self, notice: Notice, fds: Vec<OwnedFd>) -> Result<()> {
-        let most = if matches!(notice, Notice::Cm(_)) { MAX_CM_EVENTS } else { MAX_NOTICES };
+        let most = match notice {
+            Notice::Cm(_) => MAX_CM_EVENTS,
+            Notice::Mad { .. } => MAX_MADS,
+            _ => MAX_NOTICES,
+        };
         if self.waiting.len() >= most {
             let reason = format!("the peer has left over {most} notices unread; try later");
             return Err(Refusal::new(Errno::EAGAIN, reason));

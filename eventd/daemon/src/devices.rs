@@ -16,6 +16,7 @@ use uhca_link::netdev::Netdev;
 use uhca_link::port::Port;
 use uhca_link::source::Source;
 use uhca_link::watchdog::{DEFAULT_INTERVAL, Watchdog};
+use uhca_subnet::pma::Counters;
 
 use crate::audience::{Audience, Key, Queue};
 use crate::connection::ConnectionId;
@@ -262,9 +263,9 @@ impl Devices {
         }
     }
 
-    pub fn write_counters(&mut self, id: DeviceId, totals: &Totals) {
+    pub fn write_counters(&mut self, id: DeviceId, totals: &Totals, agent: &[Counters]) {
         let Some(Device { info, .. }) = self.all.get(&id) else { return };
-        if let Err(error) = self.sysfs.update_counters(info, totals) {
+        if let Err(error) = self.sysfs.update_counters(info, totals, agent) {
             tracing::warn!("{}: cannot update its files: {error}", info.name);
         }
     }

@@ -159,7 +159,8 @@ impl Daemon {
                 chores_at = times.into_iter().flatten().min();
             }
             let fabric_at = self.fabric.as_ref().and_then(Subnet::deadline);
-            let deadline = chores_at.into_iter().chain(fabric_at).min();
+            let deadline =
+                [chores_at, fabric_at, self.has_chores.then_some(now)].into_iter().flatten().min();
             match self.poll.poll(&mut events, deadline.map(|time| time - Instant::now())) {
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
                 result => result.context("cannot wait for events")?,
@@ -180,6 +181,7 @@ impl Daemon {
 
     /// All that follows from what has happened, and from the time.
     fn do_chores(&mut self, now: Instant) {
+        self.has_chores = false;
         if self.retry_at.take_if(|time| *time <= now).is_some() {
             self.handle(Wake::Netlink);
             self.handle(Wake::Listener);
@@ -189,7 +191,6 @@ impl Daemon {
         self.send_notices();
         self.close_dismissed();
         self.publish_changes();
-        self.has_chores = false;
     }
 
     fn is_idle(&self) -> bool {

@@ -5,6 +5,7 @@ use std::{fs, io};
 
 use uhca_control::device::{DeviceInfo, INFINIBAND_GIDS, PortState, SubnetState};
 use uhca_ipc::location::{self, MAD_DIR};
+use uhca_subnet::pma::{Counter, Counters};
 
 use super::files::{Files, hex_groups, state_files};
 use super::{NODES, Sysfs, add_node, unless_missing, write};
@@ -12,6 +13,23 @@ use crate::device::Hca;
 
 /// IB_USER_MAD_ABI_VERSION.
 const MAD_ABI_VERSION: &str = "5";
+
+/// The kernel asks the port's performance agent for these.
+const AGENT_COUNTERS: [(&str, Counter); 13] = [
+    ("link_downed", Counter::LinkDowned),
+    ("port_rcv_switch_relay_errors", Counter::RelayErrors),
+    ("port_xmit_discards", Counter::XmitDiscards),
+    ("port_xmit_constraint_errors", Counter::XmitConstraintErrors),
+    ("port_rcv_constraint_errors", Counter::RcvConstraintErrors),
+    ("port_xmit_data", Counter::XmitData),
+    ("port_rcv_data", Counter::RcvData),
+    ("port_xmit_packets", Counter::XmitPackets),
+    ("port_rcv_packets", Counter::RcvPackets),
+    ("unicast_xmit_packets", Counter::UnicastXmitPackets),
+    ("unicast_rcv_packets", Counter::UnicastRcvPackets),
+    ("multicast_xmit_packets", Counter::MulticastXmitPackets),
+    ("multicast_rcv_packets", Counter::MulticastRcvPackets),
+];
 
 impl Sysfs {
     /// Makes all of an HCA's tree but the entries that every device has.
@@ -93,6 +111,14 @@ pub fn changing_files(hca: &Hca) -> Files {
         }
     }
     files
+}
+
+pub fn counter_files(ports: &[Counters]) -> impl Iterator<Item = (String, String)> {
+    (1..).zip(ports).flat_map(|(port, counters): (u8, _)| {
+        AGENT_COUNTERS.map(|(name, counter)| {
+            (format!("ports/{port}/counters/{name}"), counters.get(counter).to_string())
+        })
+    })
 }
 
 fn rate(&SubnetState { width, speed, .. }: &SubnetState) -> String {

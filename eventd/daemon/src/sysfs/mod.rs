@@ -15,6 +15,7 @@ use std::{fs, io};
 use uhca_control::device::{DeviceId, DeviceInfo, LinkLayer};
 use uhca_control::version::VERSION;
 use uhca_ipc::location;
+use uhca_subnet::pma::Counters;
 
 use self::files::{Files, NETDEVS, changing_files, counter_files, fixed_files};
 use crate::device::Device;
@@ -84,10 +85,18 @@ impl Sysfs {
     }
 
     /// Counters move all the time, so they are written only when someone is about to read them.
-    pub fn update_counters(&mut self, info: &DeviceInfo, totals: &Totals) -> io::Result<()> {
+    /// `agent` has those of an HCA's ports, which take the place of the standard ones.
+    pub fn update_counters(
+        &mut self,
+        info: &DeviceInfo,
+        totals: &Totals,
+        agent: &[Counters],
+    ) -> io::Result<()> {
         let [dir, _] = self.dirs(info);
         let written = self.written.entry(info.id).or_default();
-        rewrite(&self.root, &dir, &mut written.counters, counter_files(info, totals))
+        let mut files = counter_files(info, totals);
+        files.extend(hca::counter_files(agent));
+        rewrite(&self.root, &dir, &mut written.counters, files)
     }
 
     /// Gives each directory a link to every entry that only the kernel's has, and to no other.
