@@ -11,6 +11,7 @@ use mio::unix::SourceFd;
 use mio::{Interest, Registry, Token};
 use uhca_control::device::DeviceId;
 use uhca_control::message::ContextId;
+use uhca_control::umad::FileId;
 
 use crate::connection::ConnectionId;
 use crate::wire::Place;
@@ -29,6 +30,8 @@ pub enum Wake {
     LeaseEnded(ConnectionId),
     RoomForNotices(ConnectionId),
     RoomForEvents(DeviceId, ConnectionId, ContextId),
+    Mads(FileId),
+    RoomForMads(FileId),
 }
 
 /// Registers file descriptors. Tokens are never reused, so a late event finds nothing.
@@ -48,7 +51,9 @@ impl Watcher {
 
     pub fn watch<T: AsFd>(&self, inner: T, wake: Wake) -> io::Result<Watched<T>> {
         let interest = match wake {
-            Wake::RoomForNotices(..) | Wake::RoomForEvents(..) => Interest::WRITABLE,
+            Wake::RoomForNotices(..) | Wake::RoomForEvents(..) | Wake::RoomForMads(_) => {
+                Interest::WRITABLE
+            }
             _ => Interest::READABLE,
         };
         let mut table = self.0.borrow_mut();

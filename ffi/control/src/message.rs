@@ -11,7 +11,8 @@ use crate::admin::{AdminReply, AdminRequest, EventReport};
 use crate::cm::{CmEvent, CmReply, CmRequest};
 use crate::device::{DeviceId, DeviceInfo};
 use crate::directory::{Block, EndpointId};
-use crate::fabric::MadTrace;
+use crate::fabric::{MadTrace, NodeLabel};
+use crate::umad::{UmadReply, UmadRequest};
 
 /// The largest encoded message.
 pub const MAX_MESSAGE: usize = 64 * 1024;
@@ -108,6 +109,8 @@ pub enum Request {
     UseNode {
         node: String,
     },
+    /// Gives [`Reply::Umad`]. The files do not end with the connection, but with their sockets.
+    Umad(UmadRequest),
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
@@ -132,6 +135,7 @@ pub enum Reply {
         followed: Vec<u8>,
     },
     Node(DeviceInfo),
+    Umad(UmadReply),
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
@@ -157,6 +161,8 @@ pub enum Notice {
         /// Datagrams before this one that the monitor was too slow for.
         missed: u64,
         trace: MadTrace,
+        /// Those of the trace's two ports.
+        nodes: [NodeLabel; 2],
     },
 }
 

@@ -53,7 +53,7 @@ pub enum UmadReply {
 }
 
 /// A request as its sender knows it.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, BorshSerialize, BorshDeserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, BorshSerialize, BorshDeserialize)]
 pub struct Transaction {
     pub agent: u32,
     pub class: u8,

@@ -14,4 +14,5 @@ mod logging;
 mod mappings;
 mod paths;
 mod session;
+mod umad;
 mod verbs;

@@ -148,7 +148,7 @@ unsafe extern "C-unwind" fn cond_wait(
 
 /// Runs what must neither fail the caller's own call nor change its `errno`.
 #[inline(never)]
-fn aside<T>(body: impl FnOnce() -> T) -> Option<T> {
+pub fn aside<T>(body: impl FnOnce() -> T) -> Option<T> {
     let errno = Errno::last();
     let result = boundary::guard(|| Ok(uncancellable(body)));
     errno.set();

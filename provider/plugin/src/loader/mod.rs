@@ -14,6 +14,7 @@ mod netlink;
 mod nldev;
 mod numa;
 mod sysfs;
+mod umad_hooks;
 
 use std::ffi::{c_int, c_void};
 use std::sync::OnceLock;
@@ -21,6 +22,7 @@ use std::sync::OnceLock;
 pub use self::devices::visible as visible_devices;
 use self::elf::Object;
 use self::library::Libibverbs;
+pub use self::umad_hooks::install as install_umad_hooks;
 use crate::boundary::{self, uncancellable};
 use crate::logging;
 use crate::session::{self, Session};

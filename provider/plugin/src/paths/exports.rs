@@ -6,16 +6,18 @@ use std::ptr::null_mut;
 use nix::errno::Errno;
 
 use super::next::{self, Next};
-use super::{classify, with_path};
+use super::{classify, nodes, with_path};
 
 type Text = *const c_char;
 type Any = *mut c_void;
 
 /// Each line is `[names] (arguments before the path; arguments behind it) -> result = its failure`.
 /// With `via`, that function stands between the export and the real one instead of [`with_path`].
+/// With `opens`, [`nodes::open`] comes first, and gets that argument.
 macro_rules! interpose {
-    ($([$($name:ident),+] $arguments:tt -> $result:ty = $failure:expr $(, via $via:ident)?;)*) => {
-        $(interpose!(@each [$($name)+] $arguments $result, $failure, [$($via)?]);)*
+    ($([$($name:ident),+] $arguments:tt -> $result:ty = $failure:expr
+        $(, $how:ident $what:ident)?;)*) => {
+        $(interpose!(@each [$($name)+] $arguments $result, $failure, [$($how $what)?]);)*
 
         extern "C" fn find_all() {
             next::find_all(&[$($(&$name::NEXT,)+)*]);
@@ -25,7 +27,7 @@ macro_rules! interpose {
         $(interpose!(@one $name $arguments $result, $failure, $via);)+
     };
     (@one $name:ident ($($a:ident: $A:ty),*; $($b:ident: $B:ty),*) $result:ty, $failure:expr,
-        [$($via:ident)?]) => {
+        [$($how:ident $what:ident)?]) => {
         mod $name {
             use super::*;
 
@@ -43,24 +45,31 @@ macro_rules! interpose {
                     return $failure;
                 };
                 // SAFETY: the arguments are those of a call to the real function.
-                unsafe { interpose!(@call real, path, ($($a)*), ($($b)*) $(, $via)?) }
+                unsafe { interpose!(@call real, path, ($($a)*), ($($b)*) $(, $how $what)?) }
             }
         }
     };
     (@call $real:ident, $path:ident, ($($a:ident)*), ($($b:ident)*)) => {
         with_path($path, move |path| $real($($a,)* path, $($b),*))
     };
-    (@call $real:ident, $path:ident, (), ($($b:ident)*), $via:ident) => {
+    (@call $real:ident, $path:ident, $before:tt, $behind:tt, opens $flags:ident) => {
+        match nodes::open($path, $flags) {
+            Some(fd) => fd,
+            None => interpose!(@call $real, $path, $before, $behind),
+        }
+    };
+    (@call $real:ident, $path:ident, (), ($($b:ident)*), via $via:ident) => {
         $via($real, $path, $($b),*)
     };
 }
 
 // On the supported architectures a variadic `mode` is passed as a fixed one is.
 interpose! {
-    [open, open64] (; flags: c_int, mode: c_uint) -> c_int = -1;
-    [openat, openat64] (dir: c_int; flags: c_int, mode: c_uint) -> c_int = -1;
-    [__open_2, __open64_2, access, eaccess, euidaccess] (; flags: c_int) -> c_int = -1;
-    [__openat_2, __openat64_2] (dir: c_int; flags: c_int) -> c_int = -1;
+    [open, open64] (; flags: c_int, mode: c_uint) -> c_int = -1, opens flags;
+    [openat, openat64] (dir: c_int; flags: c_int, mode: c_uint) -> c_int = -1, opens flags;
+    [__open_2, __open64_2] (; flags: c_int) -> c_int = -1, opens flags;
+    [__openat_2, __openat64_2] (dir: c_int; flags: c_int) -> c_int = -1, opens flags;
+    [access, eaccess, euidaccess] (; mode: c_int) -> c_int = -1;
     [faccessat] (dir: c_int; mode: c_int, flags: c_int) -> c_int = -1;
     [fopen, fopen64] (; mode: Text) -> Any = null_mut();
     [freopen, freopen64] (; mode: Text, stream: Any) -> Any = null_mut();

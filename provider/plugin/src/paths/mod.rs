@@ -7,6 +7,7 @@
 
 mod exports;
 mod next;
+mod nodes;
 mod prefix;
 mod tree;
 

@@ -1,0 +1,96 @@
+//! What this process knows of its open umad files.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
+use std::sync::{Arc, Mutex};
+
+use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::stat::fstat;
+use uhca_control::umad::{FileId, Header, MAX_AGENTS, Registration, Transaction};
+
+use super::reading::Reader;
+use crate::fork::{Global, lock};
+
+static FILES: Global<BTreeMap<RawFd, Arc<File>>> = Global::new(BTreeMap::new());
+
+pub struct File {
+    pub(super) id: FileId,
+    pub(super) port: u8,
+    /// The socket's device and inode.
+    identity: (u64, u64),
+    pub(super) state: Mutex<State>,
+    pub(super) reader: Mutex<Reader>,
+    /// Keeps the chunks of a message together.
+    pub(super) writer: Mutex<()>,
+}
+
+/// Enough to refuse a write without asking the daemon.
+#[derive(Default)]
+pub(super) struct State {
+    pub has_pkey_index: bool,
+    /// The header's size is settled by the first agent.
+    pub has_had_agent: bool,
+    pub agents: [Option<Registration>; MAX_AGENTS],
+    /// The requests whose outcome has not been read. Only these can still be in flight.
+    pub unanswered: BTreeSet<Transaction>,
+}
+
+impl File {
+    pub(super) fn enter(socket: &impl AsFd, id: FileId, port: u8) -> Result<(), Errno> {
+        let (state, reader, writer) = Default::default();
+        let identity = identity(socket.as_fd())?;
+        let file = Arc::new(Self { id, port, identity, state, reader, writer });
+        FILES.with(|files| files.insert(socket.as_fd().as_raw_fd(), file));
+        Ok(())
+    }
+
+    /// The file behind a descriptor, or behind the one that it is a duplicate of.
+    pub fn behind(fd: BorrowedFd) -> Option<Arc<Self>> {
+        FILES.with(|files| files.get(&fd.as_raw_fd()).cloned()).or_else(|| {
+            let identity = identity(fd).ok()?;
+            FILES.with(|files| {
+                let file = files.values().find(|file| file.identity == identity)?.clone();
+                files.insert(fd.as_raw_fd(), file.clone());
+                Some(file)
+            })
+        })
+    }
+
+    pub fn forget(fd: BorrowedFd) {
+        FILES.with(|files| files.remove(&fd.as_raw_fd()));
+    }
+
+    /// For a descriptor that has just been opened: the program may have closed a umad file of that
+    /// number without libibumad.
+    pub fn forget_if_stale(fd: BorrowedFd) {
+        let known = FILES.with(|files| files.get(&fd.as_raw_fd()).map(|file| file.identity));
+        if known.is_some_and(|known| identity(fd) != Ok(known)) {
+            Self::forget(fd);
+        }
+    }
+
+    pub(super) fn header_len(&self) -> usize {
+        if lock(&self.state).has_pkey_index { Header::LEN } else { Header::OLD_LEN }
+    }
+}
+
+fn identity(fd: BorrowedFd) -> Result<(u64, u64), Errno> {
+    fstat(fd).map(|status| (status.st_dev, status.st_ino))
+}
+
+/// Repeats a call that does not block until the socket is ready for it. The daemon never waits for
+/// a program, so this does not take long.
+pub(super) fn insist<T>(
+    fd: BorrowedFd,
+    ready: PollFlags,
+    mut call: impl FnMut() -> Result<T, Errno>,
+) -> Result<T, Errno> {
+    loop {
+        match call() {
+            Err(Errno::EAGAIN) => _ = poll(&mut [PollFd::new(fd, ready)], PollTimeout::NONE),
+            Err(Errno::EINTR) => {}
+            result => return result,
+        }
+    }
+}

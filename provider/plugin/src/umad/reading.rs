@@ -1,0 +1,116 @@
+//! `read` on a umad file.
+
+#![forbid(unsafe_code)]
+
+use std::io::IoSliceMut;
+use std::os::fd::{AsRawFd, BorrowedFd};
+use std::time::Duration;
+
+use nix::errno::Errno;
+use nix::poll::PollFlags;
+use nix::sys::socket::{MsgFlags, recvmsg};
+use uhca_control::umad::{CHUNK_MARK, Header, Transaction};
+use uhca_wire::mad::{MAD_LEN, Mad};
+use zerocopy::IntoBytes;
+
+use super::file::insist;
+use super::{File, invalid};
+use crate::fork::lock;
+use crate::logging;
+
+/// opensm logs a failed read and tries again at once, which would fill the disk.
+const PAUSE_WHEN_GONE: Duration = Duration::from_millis(200);
+
+/// The first datagram of a message.
+struct Start {
+    header: Header,
+    mad: Mad,
+    len: usize,
+}
+
+#[derive(Default)]
+pub(super) struct Reader {
+    /// A long message for which the buffer was too small. Its chunks are still in the socket.
+    held: Option<Start>,
+    is_gone: bool,
+}
+
+impl File {
+    /// Gives EAGAIN if there is no message, whether or not the file blocks.
+    pub fn read(&self, fd: BorrowedFd, buffer: &mut [u8]) -> Result<usize, Errno> {
+        let mut reader = lock(&self.reader);
+        let result = self.read_message(&mut reader, fd, buffer);
+        if result == Err(Errno::EIO) {
+            if std::mem::replace(&mut reader.is_gone, true) {
+                std::thread::sleep(PAUSE_WHEN_GONE);
+            } else {
+                logging::complain(format_args!("the fabric was unloaded, or its daemon has ended"));
+            }
+        }
+        result
+    }
+
+    fn read_message(
+        &self,
+        reader: &mut Reader,
+        fd: BorrowedFd,
+        out: &mut [u8],
+    ) -> Result<usize, Errno> {
+        let too_small = || invalid("the buffer has no room for the header and one MAD");
+        let header_len = self.header_len();
+        let (header_room, room) = out.split_at_mut_checked(header_len).ok_or_else(too_small)?;
+        // A message that is refused must stay in the socket, or `poll` would not show it.
+        if room.len() < MAD_LEN
+            && (reader.held.is_some() || take_start(fd, MsgFlags::MSG_PEEK)?.len > room.len())
+        {
+            return Err(too_small());
+        }
+        let mut start = reader.held.take().map_or_else(|| take_start(fd, MsgFlags::empty()), Ok)?;
+        let Start { header, mad, len } = &mut start;
+        let total = *len + header.more as usize;
+        if header.status == 0 {
+            header.length = (header_len + total) as u32;
+        }
+        header_room.copy_from_slice(&Header { more: 0, ..*header }.as_bytes()[..header_len]);
+        room[..*len].copy_from_slice(&mad.0[..*len]);
+        let Some(rest) = room.get_mut(*len..total) else {
+            reader.held = Some(start);
+            return Err(Errno::ENOSPC);
+        };
+        take_chunks(fd, rest)?;
+        if mad.is_response() != (header.status != 0) {
+            lock(&self.state).unanswered.remove(&Transaction::of(header, mad));
+        }
+        Ok(header_len + total)
+    }
+}
+
+fn take_start(fd: BorrowedFd, flags: MsgFlags) -> Result<Start, Errno> {
+    let (mut header, mut mad) = (Header::default(), Mad([0; MAD_LEN]));
+    let len = receive(fd, [header.as_mut_bytes(), &mut mad.0], flags)?;
+    // A chunk is here only if two processes read one file at once.
+    let len = len.checked_sub(Header::LEN).filter(|_| header.agent.as_bytes() != CHUNK_MARK);
+    Ok(Start { header, mad, len: len.ok_or(Errno::EPROTO)? })
+}
+
+fn take_chunks(fd: BorrowedFd, mut room: &mut [u8]) -> Result<(), Errno> {
+    while !room.is_empty() {
+        let mut mark = [0; CHUNK_MARK.len()];
+        let len =
+            insist(fd, PollFlags::POLLIN, || receive(fd, [&mut mark, room], MsgFlags::empty()))?;
+        if mark != CHUNK_MARK {
+            return Err(Errno::EPROTO);
+        }
+        room = &mut room[len - mark.len()..];
+    }
+    Ok(())
+}
+
+fn receive(fd: BorrowedFd, parts: [&mut [u8]; 2], flags: MsgFlags) -> Result<usize, Errno> {
+    let (mut parts, flags) = (parts.map(IoSliceMut::new), flags | MsgFlags::MSG_DONTWAIT);
+    match recvmsg::<()>(fd.as_raw_fd(), &mut parts, None, flags).map(|got| got.bytes) {
+        // As from a kernel's file whose device was removed.
+        Ok(0) | Err(Errno::ECONNRESET) => Err(Errno::EIO),
+        result => result,
+    }
+}
