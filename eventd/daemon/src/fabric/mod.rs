@@ -17,7 +17,6 @@ use nix::errno::Errno;
 use uhca_control::admin::Cause;
 use uhca_control::directory::EndpointId;
 use uhca_control::fabric::{NodeId, PortId};
-use uhca_control::flows::Totals;
 use uhca_ipc::parcel;
 use uhca_subnet::fabric::{Fabric, Output};
 
@@ -39,7 +38,7 @@ pub struct Subnet {
     retire_at: Option<Instant>,
     reach: Reach,
     /// For each endpoint on an HCA, what has been entered of its flows.
-    flows: HashMap<EndpointId, Vec<Totals>>,
+    flows: HashMap<EndpointId, flows::Entered>,
     /// The cables that are out, each by its lesser end, and for whom.
     pulls: BTreeSet<(PortId, Holder)>,
     /// Of the events that the fabric yields now.

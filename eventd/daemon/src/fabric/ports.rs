@@ -52,10 +52,13 @@ impl Daemon {
         let state = state_of(subnet.fabric.port(port));
         self.update_reach();
         self.devices.set_hca_port(device, port.number, state);
+        // Ends the grants that were made under the port's earlier LID or P_Keys.
+        self.endpoints.directory().advance_generation();
     }
 
     /// Shows also what changes without notice, such as the counts of violations.
     pub(crate) fn refresh_hca(&mut self, device: DeviceId) {
+        self.account_flows();
         let Some(hca) = self.devices.get(device).and_then(|it| it.hca.as_ref()) else { return };
         let (node, ports) = (hca.node, hca.spec.ports);
         (1..=ports).for_each(|number| self.show_port(PortId { node, number }));

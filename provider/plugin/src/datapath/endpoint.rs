@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use nix::errno::Errno;
 use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
-use uhca_control::counters::CounterPage;
+use uhca_control::counters::{Counter, CounterPage};
 use uhca_control::device::DeviceId;
 use uhca_control::directory::EndpointId;
 use uhca_control::message::{Reply, Request};
@@ -126,6 +126,13 @@ impl Endpoint {
         let port = Port::new(page.clone(), number, self.counters.clone(), row);
         self.ports.push((device, port.clone()));
         Ok(port)
+    }
+
+    /// Whether an InfiniBand port has dropped a packet for its P_Key or its Q_Key.
+    pub fn has_violations(&self) -> bool {
+        let keys = [Counter::DroppedBadPkey, Counter::DroppedBadQkey];
+        let mut ports = self.ports.iter().filter(|(_, port)| port.is_infiniband());
+        ports.any(|(_, port)| keys.iter().any(|&key| port.counted(key) != 0))
     }
 
     pub fn take_number(&mut self) -> Result<Qpn, Errno> {

@@ -6,11 +6,13 @@ use nix::errno::Errno;
 use uhca_control::device::{
     DeviceInfo, GID_TABLE_LEN, INFINIBAND_GIDS, LinkLayer, PKEY_TABLE_LEN, PortState, SubnetState,
 };
+use uhca_control::message::Request;
 use uhca_engine::limits;
 use uhca_verbs::*;
 
 use super::context::Context;
 use crate::boundary;
+use crate::datapath::Shard;
 
 /// "uh" behind the bit that marks a locally administered OUI, so it is no vendor's.
 const VENDOR_ID: u32 = 0x02_7568;
@@ -117,6 +119,19 @@ pub unsafe extern "C" fn query_device_ex(
     })
 }
 
+/// Has the daemon enter this process's counts of bad keys into the page. A process that has none
+/// does not ask, and so does not depend on the daemon.
+fn report_violations(context: &Context) {
+    let has_any = |shard: &Shard| shard.with(|endpoint| endpoint.has_violations()) == Ok(true);
+    if context.device.link_layer == LinkLayer::InfiniBand
+        && !context.session.is_inherited()
+        && context.owned().is_ok_and(|owned| owned.adapter.shards().any(has_any))
+    {
+        // If it fails, the counts are older ones.
+        let _ = context.session.call(&Request::Refresh, &[]);
+    }
+}
+
 pub unsafe extern "C" fn query_port(
     context: *mut ibv_context,
     port: u8,
@@ -124,7 +139,9 @@ pub unsafe extern "C" fn query_port(
 ) -> c_int {
     boundary::status(|| {
         // SAFETY: libibverbs passes an open context.
-        let state = unsafe { Context::from_raw(context) }.port(port)?;
+        let context = unsafe { Context::from_raw(context) };
+        report_violations(context);
+        let state = context.port(port)?;
         let (subnet, pkeys, link_layer, flags) = if state.link_layer == PortState::INFINIBAND {
             (state.subnet, PKEY_TABLE_LEN, IBV_LINK_LAYER_INFINIBAND, 0)
         } else {
