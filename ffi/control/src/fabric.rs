@@ -147,6 +147,13 @@ pub enum Loss {
     Aborted,
 }
 
+/// How a monitor names a node, which may be of a fabric that has been unloaded since.
+#[derive(Debug, Clone, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
+pub struct NodeLabel {
+    pub guid: u64,
+    pub description: String,
+}
+
 /// What became of one management datagram.
 #[derive(Debug, Clone, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
 pub struct MadTrace {

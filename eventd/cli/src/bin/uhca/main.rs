@@ -4,6 +4,7 @@
 
 mod args;
 mod daemon;
+mod doctor;
 mod environment;
 mod fabric;
 mod filter;
@@ -40,9 +41,11 @@ fn execute(command: Command) -> anyhow::Result<ExitCode> {
         Command::Link { command, json } => link::execute(command, json)?,
         Command::Resource { command, json } => resource::execute(command, json)?,
         Command::Statistic { command, json } => statistic::execute(command, json)?,
-        Command::Monitor { only, json } => monitor::run(only.as_deref(), json)?,
+        Command::Monitor { mads: true, json, .. } => monitor::mads::run(json)?,
+        Command::Monitor { only, json, .. } => monitor::run(only.as_deref(), json)?,
         Command::Inject { command } => return inject::execute(command),
         Command::Fabric { command } => fabric::execute(command)?,
+        Command::Doctor { json } => return doctor::run(json),
         Command::Stop => daemon::stop()?,
     }
     Ok(ExitCode::SUCCESS)

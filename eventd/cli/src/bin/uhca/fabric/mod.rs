@@ -3,7 +3,7 @@
 pub mod args;
 mod dot;
 mod files;
-mod show;
+pub mod show;
 
 use std::os::fd::AsFd;
 use std::path::Path;

@@ -1,62 +1,37 @@
 //! `uhca monitor`.
 
 mod arrivals;
+mod feed;
+pub mod mads;
 
-use std::io::{self, ErrorKind};
-use std::os::fd::AsFd;
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::SystemTime;
 
-use anyhow::{Context, Result};
-use nix::errno::Errno;
-use nix::poll::{PollFd, PollFlags, ppoll};
+use anyhow::Result;
 use serde::Serialize;
 use uhca_control::admin::{AdminRequest, Cause, EventReport};
-use uhca_control::message::{Notice, Request};
-use uhca_ipc::channel::Channel;
+use uhca_control::message::Notice;
 
 use self::arrivals::{Arrivals, Change};
-use crate::daemon::Daemon;
+use self::feed::{Feed, timestamp, timestamp_of};
 use crate::{output, words};
 
 pub fn run(only: Option<&str>, json: bool) -> Result<()> {
     let only = only.map(words::device_or_port).transpose()?;
     let mut printer = Printer { only, json, missed: 0 };
-    // Starting the daemon lets a monitor be there before the first program.
-    let (mut daemon, _) = Daemon::start_and_call(&Request::ListDevices)?;
-    let (notices, theirs) = Channel::pair()?;
-    daemon.client.call(&Request::Attach, &[theirs.as_fd()])?;
-    drop(theirs);
-    daemon.ask(AdminRequest::Monitor)?;
+    let feed = Feed::open(AdminRequest::Monitor)?;
     let mut arrivals = Arrivals::new();
     let mut changes = arrivals.changes();
     output::note("listening for events");
-    let stdout = io::stdout();
     loop {
-        for (device, change) in changes.drain(..) {
+        for (device, change) in changes {
             printer.print(Event::of_kernel(device, change))?;
         }
-        // Even with no flags, a pipe reports that its reader has left.
-        let mut fds = vec![
-            PollFd::new(notices.as_fd(), PollFlags::POLLIN),
-            PollFd::new(stdout.as_fd(), PollFlags::empty()),
-        ];
-        fds.extend(arrivals.trigger().map(|fd| PollFd::new(fd, PollFlags::POLLIN)));
-        match ppoll(&mut fds, Some(arrivals.patience().into()), None) {
-            Err(Errno::EINTR) => continue,
-            result => result?,
+        let print = |notice| match notice {
+            Notice::Event(report) => printer.print(Event::new(report)),
+            _ => Ok(()),
         };
-        if fds[1].any() == Some(true) {
+        if feed.wait(arrivals.trigger(), Some(arrivals.patience()), print)?.is_break() {
             return Ok(());
-        }
-        match notices.try_receive() {
-            Ok((Notice::Event(report), _)) => printer.print(Event::new(report))?,
-            Ok(_) => {}
-            Err(error) if error.kind() == ErrorKind::WouldBlock => {}
-            Err(error) if error.kind() == ErrorKind::UnexpectedEof => {
-                output::note("the daemon has ended");
-                return Ok(());
-            }
-            Err(error) => return Err(error).context("cannot read the daemon's events"),
         }
         changes = arrivals.changes();
     }
@@ -98,7 +73,7 @@ struct Event {
 impl Event {
     fn new(EventReport { nanos, device, port, kind, cause, missed }: EventReport) -> Self {
         Self {
-            time: timestamp(UNIX_EPOCH + Duration::from_nanos(nanos)),
+            time: timestamp_of(nanos),
             device,
             port: (port != 0).then_some(port),
             event: words::event_name(kind),
@@ -132,10 +107,6 @@ impl Event {
         let missed = if *missed > 0 { format!(" missed {missed}") } else { String::new() };
         format!("{time} {}{port} {event} cause {cause}{missed}", device.escape_debug())
     }
-}
-
-fn timestamp(time: SystemTime) -> String {
-    humantime::format_rfc3339_micros(time).to_string()
 }
 
 #[cfg(test)]
