@@ -1,0 +1,73 @@
+//! What the parser refuses, and how it says so.
+
+use uhca_subnet::topology::{MAX_INCLUDES, MAX_LINE, MAX_NODES, MAX_WARNINGS};
+
+use super::*;
+
+/// In a file `'` stands for `"`, and `;` ends a line.
+const CASES: &[(&str, &str)] = &[
+    ("", "t: it has no Switch or Ca line"),
+    ("\x1f\0", "t:1: this is not text"),
+    ("Switch 'a'", "t:1: expected the number of ports, but found `\"a\"`"),
+    ("Switch 255 'a'", "t:1: the number of ports must be from 1 to 254, and not `255`"),
+    ("Ca 1 a", "t:1: expected the node's id between two `\"`, but found `a`"),
+    ("Ca 1 'a", "t:1: the node's id has no closing"),
+    ("Ca 1 'a@b'", "t:1: the id \"a@b\" must not"),
+    ("Ca 1 'a' 'b'", "t:1: expected `#` or the end of the line"),
+    ("Ca 1 'a' # 'b", "t:1: the description has no closing"),
+    ("Ca 1 'a';;Ca 1 'a'", "t:3: the node \"a\" is defined already, at t:1"),
+    ("Ca 2 'a';Swtich 2 'b';[1] 'a'", "t:3: a port's line must follow a Switch"),
+    ("Ca 1 'a';[0] 'b'", "t:2: the port's number must be from 1 to 254"),
+    ("Ca 1 'a';[2] 'b'", "t:2: \"a\" has no port 2, only 1"),
+    ("Ca 1 'a';[1] 'b' 2", "t:2: expected an option such as"),
+    ("Ca 1 'a';[1] 'b' w=99", "t:2: the width is a mask from 1 to 31, and not 99"),
+    ("Ca 1 'a';[1] 'b' # 'b' lid 1 3xEDR", "t:2: `3xedr` is no link rate"),
+    ("Ca 1 'a';[1] 'b' # lid 49152", "t:2: the LID must be from 0 to 49151"),
+    ("Ca 1 'a';[1] 'b' # lid 1 lmc 8", "t:2: the LMC must be from 0 to 7"),
+    ("Ca 1 'a';[1](xyz) 'b'", "t:2: the port GUID `xyz` is not"),
+    ("Ca 1 'a';[1] 'b';[1] 'b'", "t:3: \"a\"[1] has a line already, at t:2"),
+    ("Ca 1 'a';[1] 'b'", "t:2: \"a\"[1] leads to the node \"b\", which is not defined"),
+    ("Ca 1 'a';[1] 'a'", "t:2: \"a\"[1] leads to itself"),
+    ("Ca 1 'a';[1] 'b'[2];Ca 1 'b'", "t:2: \"b\" has no port 2, only 1"),
+    ("Ca 1 'a';[1] 'b';Ca 1 'b'", "t:2: \"a\"[1] leads to \"b\"[1], but the node at t:3 has no"),
+    ("Ca 2 'a';[1] 'b';[2] 'b';Ca 1 'b';[1] 'a'", "but at t:5 that port leads to \"a\"[1]"),
+    ("Ca 1 'a';[1] 'b';Ca 1 'b';@[1] 'x'", "but at t:4 that port has an alias"),
+    ("Ca 3 'a';@[1] 'x';[2] '@x';[3] '@x'", "t:4: \"a\"[3] leads to \"a\"[1], but at t:2"),
+    ("Ca 2 'a';@[1] 'x';@[2] 'x'", "t:3: the alias \"x\" is defined already, at t:2"),
+    ("Ca 1 'a';[1] '@x'", "t:2: no port has the alias \"@x\""),
+    ("caguid=0", "t:1: a GUID must not be 0"),
+    ("caguid=2c903", "t:1: expected the GUID, in decimal or behind 0x"),
+    ("vendid=0x1000000", "t:1: vendid must be from 0 to 16777215"),
+    ("caguid=5;Ca 1 'a';rtguid=5;Rt 1 'b'", "t:4: the GUID 0x5 is also that of \"a\", at t:2"),
+    ("Ca 1 'a';[1](7) 'b';Ca 1 'b';[1](7) 'a'", "t:4: the port GUID 0x7 is also that of \"a\"[1]"),
+    ("Ca 1 'a';[1] 'b'(8);Ca 1 'b';[1](7) 'a'", "t:2: \"b\"[1] has the GUID 0x8 here, but 0x7"),
+    (";include 'none'", "t:2: cannot include \"none\": no such file"),
+    ("include 'bad'", "bad:2: expected the number of ports"),
+    ("include 'loop'", "loop:1: includes nest over 16 deep"),
+];
+
+#[track_caller]
+fn error(text: String) -> String {
+    let others = [("bad", "\r\nCa"), ("loop", "include \"loop\""), ("empty", "")];
+    parse_with(text, &others).unwrap_err().to_string()
+}
+
+#[test]
+fn an_error_names_the_file_the_line_and_the_cause() {
+    for (text, expected) in CASES {
+        let error = error(text.replace('\'', "\"").replace(';', "\n"));
+        assert!(error.contains(expected), "{text}: {error}");
+    }
+}
+
+#[test]
+fn the_limits_hold() {
+    let nodes = |count, ports| (0..count).map(|n| format!("Switch {ports} \"{n}\"\n")).collect();
+    assert!(error("#".repeat(MAX_LINE + 1)).starts_with("t:1: the line is longer"));
+    assert!(error("include \"empty\"\n".repeat(MAX_INCLUDES + 1)).starts_with("t:10001: "));
+    assert!(error(nodes(MAX_NODES + 1, 1)).starts_with("t:100001: a fabric may have up to"));
+    assert!(error(nodes(16_000, 254)).starts_with("t:15749: a fabric may have up to"));
+    let warnings = parse_with(nodes(50_000, 1) + &"?\n".repeat(15), &[]).unwrap().warnings;
+    let last: Vec<_> = warnings[MAX_WARNINGS..].iter().map(Remark::to_string).collect();
+    assert_eq!(last, ["t: 5 more lines are ignored", "t: it needs 50000 LIDs; a subnet has 49151"]);
+}
