@@ -3,3 +3,4 @@
 mod agent;
 mod forwarding;
 mod line;
+mod umad;
