@@ -3,6 +3,7 @@
 mod admission;
 mod attributes;
 mod datagram;
+mod outlet;
 mod requester;
 mod responder;
 
@@ -12,9 +13,10 @@ use std::time::Duration;
 pub use attributes::{Attributes, Change, Mask, State};
 use uhca_control::counters::Counter;
 use uhca_control::device::PKEY_TABLE_LEN;
-use uhca_hal::{Arrival, Backend, Memory, Port, Refusal, Route, Seat, memory};
-use uhca_wire::{Header, MULTICAST_LIDS, Operation, Psn, Qpn, Service};
+use uhca_hal::{Arrival, Backend, Port, Route, Seat, memory};
+use uhca_wire::{Header, Operation, Psn, Qpn, Service};
 
+use self::outlet::{lend, send};
 use self::requester::Requester;
 use self::responder::Responder;
 use crate::keys::{Checker, Domain};
@@ -338,67 +340,4 @@ impl Qp {
     fn raise(&self, event: Event) {
         (self.setup.listener)(event);
     }
-}
-
-/// Hands a burst to the back end. One that has nowhere to go is lost, as on a wire.
-#[inline(always)]
-fn send(
-    route: &mut Route,
-    backend: &mut impl Backend,
-    header: &Header,
-    payload: &[Memory],
-) -> Result<(), Refusal> {
-    account(route, header, memory::total(payload), |route| backend.transmit(route, header, payload))
-}
-
-/// As [`send`], for a payload in the region `key` that the peer is to fetch.
-fn lend(
-    route: &mut Route,
-    backend: &mut impl Backend,
-    header: &Header,
-    payload: Memory,
-    key: u32,
-) -> Result<(), Refusal> {
-    account(route, header, payload.len(), |route| {
-        backend
-            .direct(route, header.destination)
-            .ok_or(Refusal::Busy)?
-            .lend(route, header, payload, key)
-    })
-}
-
-#[inline(always)]
-fn account(
-    route: &mut Route,
-    header: &Header,
-    len: usize,
-    transmit: impl FnOnce(&mut Route) -> Result<(), Refusal>,
-) -> Result<(), Refusal> {
-    if !route.port.is_active() {
-        route.port.count(Counter::DroppedPortDown, 1);
-        return Ok(());
-    }
-    let is_infiniband = route.port.is_infiniband();
-    let is_lost = is_infiniband && !enters_subnet(route, header);
-    match if is_lost { Err(Refusal::NoRoute) } else { transmit(route) } {
-        Ok(()) => {
-            route.port.count(Counter::TxPackets, route.mtu.packets(len).into());
-            route.port.count(Counter::TxBytes, len as u64);
-        }
-        Err(Refusal::NoRoute) => route.port.count(Counter::DroppedNoRoute, 1),
-        refused => return refused,
-    }
-    if is_infiniband {
-        route.count_flow(header, len, false);
-    }
-    Ok(())
-}
-
-/// Who gets a multicast packet is for the back end to find out.
-#[inline]
-fn enters_subnet(route: &Route, header: &Header) -> bool {
-    if header.destination != Qpn::MULTICAST {
-        return route.reaches();
-    }
-    route.path.lrh.is_some_and(|lrh| lrh.is_global && MULTICAST_LIDS.contains(&lrh.dlid))
 }

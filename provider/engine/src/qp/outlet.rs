@@ -1,0 +1,68 @@
+//! Where bursts leave a queue pair, are counted, or are lost.
+
+use uhca_control::counters::Counter;
+use uhca_hal::{Backend, Memory, Refusal, Route, memory};
+use uhca_wire::{Header, MULTICAST_LIDS, Qpn};
+
+/// Hands a burst to the back end. One that has nowhere to go is lost, as on a wire.
+#[inline(always)]
+pub(super) fn send(
+    route: &mut Route,
+    backend: &mut impl Backend,
+    header: &Header,
+    payload: &[Memory],
+) -> Result<(), Refusal> {
+    account(route, header, memory::total(payload), |route| backend.transmit(route, header, payload))
+}
+
+/// As [`send`], for a payload in the region `key` that the peer is to fetch.
+pub(super) fn lend(
+    route: &mut Route,
+    backend: &mut impl Backend,
+    header: &Header,
+    payload: Memory,
+    key: u32,
+) -> Result<(), Refusal> {
+    account(route, header, payload.len(), |route| {
+        backend
+            .direct(route, header.destination)
+            .ok_or(Refusal::Busy)?
+            .lend(route, header, payload, key)
+    })
+}
+
+#[inline(always)]
+fn account(
+    route: &mut Route,
+    header: &Header,
+    len: usize,
+    transmit: impl FnOnce(&mut Route) -> Result<(), Refusal>,
+) -> Result<(), Refusal> {
+    if !route.port.is_active() {
+        route.port.count(Counter::DroppedPortDown, 1);
+        return Ok(());
+    }
+    let is_infiniband = route.port.is_infiniband();
+    let is_lost = is_infiniband && !enters_subnet(route, header);
+    match if is_lost { Err(Refusal::NoRoute) } else { transmit(route) } {
+        Ok(()) => {
+            route.port.count(Counter::TxPackets, route.mtu.packets(len).into());
+            route.port.count(Counter::TxBytes, len as u64);
+        }
+        Err(Refusal::NoRoute) => route.port.count(Counter::DroppedNoRoute, 1),
+        refused => return refused,
+    }
+    if is_infiniband {
+        route.count_flow(header, len, false);
+    }
+    Ok(())
+}
+
+/// Who gets a multicast packet is for the back end to find out.
+#[inline]
+fn enters_subnet(route: &Route, header: &Header) -> bool {
+    if header.destination != Qpn::MULTICAST {
+        return route.reaches();
+    }
+    route.path.lrh.is_some_and(|lrh| lrh.is_global && MULTICAST_LIDS.contains(&lrh.dlid))
+}
