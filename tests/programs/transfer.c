@@ -3,6 +3,7 @@
  *   send COUNT SIZE    sends that many messages, one after another
  *   recv COUNT SIZE    receives them, and checks every byte
  * Each answers "status" and the name of the first status that is not success, if any.
+ * On InfiniBand, the arguments may be a partition and the code of the ACK timeout.
  */
 #include "verbs.h"
 
@@ -46,12 +47,28 @@ static enum ibv_wc_status receive_one(struct endpoint *e, uint32_t message, uint
 	return wc.status;
 }
 
-int main(void)
+static void use_partition(struct endpoint *e, uint16_t partition)
+{
+	struct ibv_qp_attr attr = { .qp_state = IBV_QPS_INIT };
+
+	for (__be16 pkey;; attr.pkey_index++) {
+		CHECK_OK(ibv_query_pkey(e->context, 1, attr.pkey_index, &pkey));
+		if ((be16toh(pkey) & 0x7fff) == partition)
+			break;
+	}
+	CHECK_OK(ibv_modify_qp(e->qp, &attr, IBV_QP_STATE | IBV_QP_PKEY_INDEX));
+}
+
+int main(int argc, char **argv)
 {
 	struct ibv_context *context = open_device(NULL);
 	struct endpoint e = create_endpoint(context, LARGEST + 1, NULL);
 	uint32_t sent = 0, received = 0;
 
+	if (argc == 3) {
+		use_partition(&e, strtoul(argv[1], NULL, 0));
+		e.ack_timeout = atoi(argv[2]);
+	}
 	connect_through_test(&e);
 	SAY("connected");
 	for (const char *line; (line = next_line());) {

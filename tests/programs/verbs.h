@@ -58,6 +58,8 @@ struct endpoint {
 struct address {
 	union ibv_gid gid;
 	uint32_t qpn;
+	/* 0 on Ethernet. A peer that has one is addressed by it alone. */
+	uint16_t lid;
 };
 
 /* `channel` may be NULL. The QP is left in INIT. */
@@ -101,7 +103,10 @@ static inline void destroy_endpoint(struct endpoint *e)
 static inline struct address address_of(struct endpoint *e)
 {
 	struct address address = { .qpn = e->qp->qp_num };
+	struct ibv_port_attr port;
 
+	CHECK_OK(ibv_query_port(e->context, 1, &port));
+	address.lid = port.lid;
 	CHECK_OK(ibv_query_gid(e->context, 1, e->gid_index, &address.gid));
 	return address;
 }
@@ -115,13 +120,14 @@ static inline void connect_to(struct endpoint *e, struct address peer)
 		.dest_qp_num = peer.qpn,
 		.max_dest_rd_atomic = 1,
 		.min_rnr_timer = 12,
-		.ah_attr = { .is_global = 1, .grh = { .dgid = peer.gid, .hop_limit = 1 }, .port_num = 1 },
+		.ah_attr = { .dlid = peer.lid, .grh = { .dgid = peer.gid, .hop_limit = 1 }, .port_num = 1 },
 		.timeout = e->ack_timeout ? e->ack_timeout : 14,
 		.retry_cnt = 7,
 		.rnr_retry = 7,
 		.max_rd_atomic = 1,
 	};
 
+	attr.ah_attr.is_global = !peer.lid;
 	attr.ah_attr.grh.sgid_index = e->gid_index;
 	CHECK_OK(ibv_modify_qp(e->qp, &attr, IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU |
 		IBV_QP_DEST_QPN | IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER));
@@ -145,9 +151,9 @@ static inline void connect_through_test(struct endpoint *e)
 	unsigned long long id = address.gid.global.interface_id;
 	const char *line;
 
-	SAY("address %llx %llx %x", prefix, id, address.qpn);
+	SAY("address %llx %llx %x %x", prefix, id, address.qpn, address.lid);
 	CHECK(line = next_line());
-	CHECK_EQ(sscanf(line, "address %llx %llx %x", &prefix, &id, &address.qpn), 3);
+	CHECK_EQ(sscanf(line, "address %llx %llx %x %hx", &prefix, &id, &address.qpn, &address.lid), 4);
 	address.gid.global.subnet_prefix = prefix;
 	address.gid.global.interface_id = id;
 	connect_to(e, address);

@@ -149,11 +149,10 @@ impl Manager {
         static STARTED: AtomicUsize = AtomicUsize::new(0);
         let name = format!("opensm{}", STARTED.fetch_add(1, Ordering::Relaxed));
         let dir = host.files.user_dir(&name);
-        // The files of policy are looked for in the working directory, not in /etc.
+        // A test may write partitions.conf in the working directory.
         let config = format!(
             "log_file stdout\nforce_log_flush TRUE\nsweep_interval 0\nfsync_high_avail_files FALSE\n\
-             partition_config_file partitions.conf\nqos_policy_file qos-policy.conf\n\
-             prefix_routes_file prefix-routes.conf\n{options}\n"
+             partition_config_file partitions.conf\n{options}\n"
         );
         let opensm = opensm.arg("--config").arg(host.write(&format!("{name}.conf"), config));
         Self { process: opensm.env("OSM_CACHE_DIR", &dir).env("OSM_TMP_DIR", &dir).spawn() }

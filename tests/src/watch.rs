@@ -1,5 +1,6 @@
 //! The events of a device, as stock ibv_asyncwatch prints them.
 
+use crate::command::Cmd;
 use crate::host::Host;
 use crate::process::Process;
 
@@ -14,8 +15,13 @@ impl Watch {
     /// Watches `device`, which `uhca run --netdev` makes unless `netdev` has it already.
     #[track_caller]
     pub fn start(host: &Host, netdev: &str, device: &str) -> Self {
-        let mut process =
-            host.run_with(["--netdev", netdev], ["ibv_asyncwatch", "-d", device]).spawn();
+        Self::of(host.run_with(["--netdev", netdev], ["ibv_asyncwatch", "-d", device]))
+    }
+
+    /// Starts a command that runs ibv_asyncwatch.
+    #[track_caller]
+    pub fn of(command: Cmd) -> Self {
+        let mut process = command.spawn();
         process.wait_for("async event FD");
         Self(process)
     }
