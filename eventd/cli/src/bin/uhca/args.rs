@@ -99,6 +99,8 @@ pub enum Command {
         #[arg(long)]
         json: bool,
     },
+    /// Make an IP interface over an HCA of the fabric, until this command is ended
+    Ipoib(crate::ipoib::IpoibArgs),
     /// End the daemon
     Stop,
 }

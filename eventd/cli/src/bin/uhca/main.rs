@@ -10,6 +10,7 @@ mod fabric;
 mod filter;
 mod inject;
 mod install;
+mod ipoib;
 mod kernel;
 mod link;
 mod monitor;
@@ -35,7 +36,7 @@ fn main() -> ExitCode {
 fn execute(command: Command) -> anyhow::Result<ExitCode> {
     match command {
         Command::Run { selection, capture, command } => {
-            run::run(&selection, capture.as_deref(), &command)?;
+            run::run(&selection, capture.as_deref(), &command, &[])?;
         }
         Command::Env { selection, json, plain } => environment::print(&selection, json, plain)?,
         Command::Link { command, json } => link::execute(command, json)?,
@@ -46,6 +47,7 @@ fn execute(command: Command) -> anyhow::Result<ExitCode> {
         Command::Inject { command } => return inject::execute(command),
         Command::Fabric { command } => fabric::execute(command)?,
         Command::Doctor { json } => return doctor::run(json),
+        Command::Ipoib(args) => ipoib::execute(args)?,
         Command::Stop => daemon::stop()?,
     }
     Ok(ExitCode::SUCCESS)

@@ -40,7 +40,12 @@ fn start_capture(file: &Path, format: Format) -> Result<PathBuf> {
 }
 
 /// Becomes the command, so its signals and exit status need no passing on. Returns only an error.
-pub fn run(selection: &Selection, capture: Option<&Path>, words: &[OsString]) -> Result<()> {
+pub fn run(
+    selection: &Selection,
+    capture: Option<&Path>,
+    words: &[OsString],
+    more_variables: &[(&str, &str)],
+) -> Result<()> {
     let (program, arguments) = words.split_first().context("no command was given")?;
     let (variables, _daemon) = environment::prepare(selection, Lease::Process)?;
     let has_node = variables.iter().any(|(name, value)| *name == NODE_VAR && value.is_some());
@@ -57,7 +62,7 @@ pub fn run(selection: &Selection, capture: Option<&Path>, words: &[OsString]) ->
             start_capture(file, format).with_context(|| format!("cannot capture to {file:?}"))?;
         command.env(CAPTURE_VAR, path);
     }
-    let error = command.args(arguments).exec();
+    let error = command.envs(more_variables.iter().copied()).args(arguments).exec();
     Err(match error.kind() {
         io::ErrorKind::NotFound => CannotExecute::NotFound(program.clone()).into(),
         _ => CannotExecute::Other(program.clone(), error).into(),

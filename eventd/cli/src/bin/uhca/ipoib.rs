@@ -1,0 +1,101 @@
+//! `uhca ipoib`.
+
+use std::ffi::OsString;
+use std::os::fd::AsFd;
+
+use anyhow::{Context, Result};
+use nix::sys::signal::{SigSet, Signal};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
+use serde_json::{Value, json};
+use uhca_ipoib::address::FULL_MEMBER;
+use uhca_ipoib::driver::{Driver, Wake};
+use uhca_ipoib::interface::HEADER;
+
+use crate::args::Selection;
+use crate::{output, run};
+
+#[derive(clap::Args)]
+pub struct IpoibArgs {
+    /// The HCA of the loaded fabric, named by description, id or GUID
+    #[arg(long, value_name = "NAME")]
+    node: String,
+    /// The HCA's port
+    #[arg(long, default_value_t = 1)]
+    port: u8,
+    /// The partition of a child interface, in hexadecimal
+    #[arg(long, default_value = "0xffff", value_parser = pkey)]
+    pkey: u16,
+    /// Print one JSON object a line
+    #[arg(long)]
+    json: bool,
+    /// Write the interface's packets on the fabric to this pcap file
+    #[arg(long, value_name = "FILE")]
+    capture: Option<std::path::PathBuf>,
+    /// The interface to make
+    #[arg(value_name = "IFNAME")]
+    name: String,
+}
+
+/// Set for the second run of the command, which has the environment of `uhca run`.
+const PREPARED_VAR: &str = "UHCA_IPOIB_PREPARED";
+
+fn pkey(text: &str) -> Result<u16, &'static str> {
+    let digits = text.strip_prefix("0x").or(text.strip_prefix("0X")).unwrap_or(text);
+    let pkey = u16::from_str_radix(digits, 16).ok().filter(|pkey| pkey & !FULL_MEMBER != 0);
+    pkey.map(|pkey| pkey | FULL_MEMBER).ok_or("a P_Key is 0x0001 to 0x7fff, or 0x8001 to 0xffff")
+}
+
+pub fn execute(args: IpoibArgs) -> Result<()> {
+    if std::env::var_os(PREPARED_VAR).is_some() {
+        return serve(&args);
+    }
+    let own = std::env::current_exe().context("cannot find this program's file")?;
+    let words: Vec<OsString> =
+        [own.into()].into_iter().chain(std::env::args_os().skip(1)).collect();
+    let selection = Selection { netdevs: Vec::new(), node: Some(args.node), wire: false };
+    run::run(&selection, args.capture.as_deref(), &words, &[(PREPARED_VAR, "1")])
+}
+
+fn serve(args: &IpoibArgs) -> Result<()> {
+    let signals =
+        SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP, Signal::SIGUSR1]);
+    signals.thread_block()?;
+    let signals = SignalFd::with_flags(&signals, SfdFlags::SFD_CLOEXEC)?;
+    let mut driver = Driver::start(&args.name, args.port, args.pkey)?;
+    let address = driver.address().bytes().map(|byte| format!("{byte:02x}")).join(":");
+    let pkey = format!("{:#06x}", args.pkey);
+    report(args, "created", [("address", json!(address)), ("pkey", json!(pkey))])?;
+    loop {
+        match driver.run(signals.as_fd())? {
+            Wake::Carrier(Some(link)) => {
+                let qkey = format!("{:#x}", link.qkey);
+                report(args, "up", [("mtu", json!(link.mtu - HEADER)), ("qkey", json!(qkey))])?;
+            }
+            Wake::Carrier(None) => report(args, "down", [])?,
+            Wake::Caller => {
+                let signal = signals.read_signal()?.map(|signal| signal.ssi_signo);
+                let counters = driver.counters().named().map(|(name, count)| (name, json!(count)));
+                report(args, "dropped", counters)?;
+                if signal != Some(Signal::SIGUSR1 as u32) {
+                    return driver.stop();
+                }
+            }
+        }
+    }
+}
+
+fn report(
+    args: &IpoibArgs,
+    event: &str,
+    details: impl IntoIterator<Item = (&'static str, Value)>,
+) -> Result<()> {
+    let line = if args.json {
+        let head = [("interface", json!(args.name)), ("event", json!(event))];
+        Value::from_iter(head.into_iter().chain(details)).to_string()
+    } else {
+        let word = |value: Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
+        let details = details.into_iter().map(|(name, value)| format!(" {name} {}", word(value)));
+        format!("{} {event}{}", args.name.escape_debug(), details.collect::<String>())
+    };
+    output::bytes((line + "\n").as_bytes())
+}
