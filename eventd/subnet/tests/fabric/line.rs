@@ -28,7 +28,7 @@ impl Line {
     pub fn new() -> Self {
         let node = |index: u64| {
             let (kind, ports) =
-                if index % 3 == 0 { (NodeKind::Hca, 1) } else { (NodeKind::Switch, 4) };
+                if index.is_multiple_of(3) { (NodeKind::Hca, 1) } else { (NodeKind::Switch, 4) };
             NodeSpec {
                 kind,
                 id: index.to_string(),
