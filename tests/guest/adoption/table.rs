@@ -1,6 +1,7 @@
 //! The rows of the Soft-RoCE table in docs/events.md, with adoption.
 //!
 //! With `--nocapture`, each row also prints what a program without uhca got at the same time.
+//! On a tap that is more than usual, since the daemon's polling hurries the kernel's events too.
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
@@ -208,11 +209,9 @@ fn the_netdev_is_deleted_while_the_device_is_open() {
     let mut deletion = Command::new("ip").args(["link", "delete", NETDEV]).spawn().expect("ip");
     assert_eq!(adopted.next_but_gids(), ERR);
     // On Linux 6.1, Soft-RoCE cannot take a device from its users, and waits for them instead.
-    if !read("/proc/sys/kernel/osrelease").starts_with("6.") {
-        assert_eq!(adopted.next_but_gids(), FATAL);
-        assert_eq!(adopted.0.finish().status.code(), Some(1));
-    } else {
-        drop(adopted);
+    let mut survivor = (!read("/proc/sys/kernel/osrelease").starts_with("6.")).then_some(adopted);
+    if let Some(events) = &mut survivor {
+        assert_eq!(events.next_but_gids(), FATAL);
     }
     drop((query, kernel));
     assert!(deletion.wait().expect("waitpid").success());
@@ -220,5 +219,9 @@ fn the_netdev_is_deleted_while_the_device_is_open() {
     rig.add_veth(NETDEV, "far0");
     rig.add_rxe();
     wait_until("the new device's adoption", || rig.tell("link show").contains(" adopted"));
+    // Nothing is left that could tell the old context of the new device's port.
+    if let Some(events) = survivor {
+        wait_until("the end of the plugin's thread", || events.threads() == 1);
+    }
     rig.ping_pong(|argv| rig.run(argv));
 }

@@ -40,6 +40,10 @@ impl KernelDevice {
         Ok(std::fs::read_to_string(path)?.trim_end().into())
     }
 
+    pub fn is_gone(&self) -> bool {
+        self.name().is_err_and(|error| error.kind() == io::ErrorKind::NotFound)
+    }
+
     /// Whether the kernel calls the port active.
     pub fn is_active(&self, port: u8) -> io::Result<bool> {
         let path = format!("/sys/class/infiniband/{}/ports/{port}/state", self.name()?);

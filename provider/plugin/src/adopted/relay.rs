@@ -12,7 +12,7 @@ use nix::sys::eventfd::{EfdFlags, EventFd};
 use uhca_control::device::PortState;
 use uhca_control::event::EventRecord;
 use uhca_ipc::client::Error;
-use uhca_verbs::{IBV_EVENT_PORT_ACTIVE, IBV_EVENT_PORT_ERR};
+use uhca_verbs::{IBV_EVENT_DEVICE_FATAL, IBV_EVENT_PORT_ACTIVE, IBV_EVENT_PORT_ERR};
 use zerocopy::{FromZeros, IntoBytes};
 
 use super::feed::Feed;
@@ -135,10 +135,14 @@ impl Relay {
         }
         // The device has been removed, and the kernel has destroyed its objects.
         self.discard(|event| Object::of(event).is_some());
-        self.queue.end();
+        // After DEVICE_FATAL the kernel's file stays open and silent, and so does this one.
+        if outcome != Err(Errno::ENODEV) {
+            self.queue.end();
+        }
         Ok(false)
     }
 
+    /// Gives ENODEV for the last event of a removed device.
     fn pass_one(&self, replacing: bool) -> nix::Result<()> {
         let _in_transit = lock(&self.in_transit);
         let mut record = EventRecord::new_zeroed();
@@ -148,16 +152,21 @@ impl Relay {
         let is_replaced = replacing
             && matches!(record.kind, IBV_EVENT_PORT_ERR | IBV_EVENT_PORT_ACTIVE)
             && self.feed.followed.iter().any(|&port| u64::from(port) == record.element);
+        // Asked first, since the node's number may soon be another device's.
+        let is_last = record.kind == IBV_EVENT_DEVICE_FATAL && self.feed.device.is_gone();
         if !is_replaced {
             self.queue.push(record.element, record.kind);
         }
-        Ok(())
+        if is_last { Err(Errno::ENODEV) } else { Ok(()) }
     }
 
     /// Goes over to the kernel's port events, with one event where its state is not the last told.
     fn hand_back(&self) -> nix::Result<()> {
         self.fed.store(false, Ordering::Relaxed);
         let drained = std::iter::repeat_with(|| self.pass_one(true)).find(Result::is_err);
+        if drained == Some(Err(Errno::ENODEV)) {
+            return Err(Errno::ENODEV);
+        }
         for &port in &self.feed.followed {
             let told = self.feed.port(port).state == PortState::ACTIVE;
             if self.feed.device.is_active(port).is_ok_and(|active| active != told) {
