@@ -147,7 +147,14 @@ impl Devices {
         });
         let id = self.new_id();
         let link_layer = LinkLayer::Ethernet;
-        let info = DeviceInfo { id, name, guid, ports: netdevs.len() as u8, link_layer };
+        let info = DeviceInfo {
+            id,
+            name,
+            guid,
+            system_guid: guid,
+            ports: netdevs.len() as u8,
+            link_layer,
+        };
         self.install(Device::new(info, netdevs.iter().map(Port::new).collect(), automatic))
     }
 

@@ -36,6 +36,8 @@ pub struct DeviceInfo {
     pub name: String,
     /// In host byte order.
     pub guid: u64,
+    /// The same, unless a topology gives an HCA another.
+    pub system_guid: u64,
     pub ports: u8,
     pub link_layer: LinkLayer,
 }

@@ -160,7 +160,7 @@ pub enum Notice {
         nanos: u64,
         /// Datagrams before this one that the monitor was too slow for.
         missed: u64,
-        trace: MadTrace,
+        trace: Box<MadTrace>,
         /// Those of the trace's two ports.
         nodes: [NodeLabel; 2],
     },

@@ -74,7 +74,8 @@ impl Device {
     /// An adopted device that has not been seen yet.
     pub fn awaited(id: DeviceId, name: &str, in_file: bool) -> io::Result<Self> {
         let link_layer = LinkLayer::Ethernet;
-        let info = DeviceInfo { id, name: name.to_owned(), guid: 0, ports: 0, link_layer };
+        let info =
+            DeviceInfo { id, name: name.to_owned(), guid: 0, system_guid: 0, ports: 0, link_layer };
         let kernel = Kernel { in_file: in_file.then(|| name.to_owned()), ..Kernel::default() };
         Ok(Self { kernel: Some(kernel), ..Self::new(info, Vec::new(), false)? })
     }
@@ -84,7 +85,8 @@ impl Device {
     pub fn successor(&mut self, id: DeviceId, found: &KernelDevice) -> io::Result<Self> {
         let ports = found.ports.iter().map(|port| port.number).max().unwrap_or(0);
         let link_layer = LinkLayer::Ethernet;
-        let info = DeviceInfo { id, name: found.name.clone(), guid: found.guid, ports, link_layer };
+        let (name, guid) = (found.name.clone(), found.guid);
+        let info = DeviceInfo { id, name, guid, system_guid: guid, ports, link_layer };
         let mut next = Self::new(info, (0..ports).map(|_| unfollowed()).collect(), false)?;
         next.ports.iter_mut().zip(&mut self.ports).for_each(|(a, b)| std::mem::swap(a, b));
         next.holds = self.holds.iter().copied().filter(|hold| hold.0 <= ports).collect();

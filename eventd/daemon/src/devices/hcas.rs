@@ -2,6 +2,7 @@
 
 use nix::errno::Errno;
 use uhca_control::device::{DeviceId, DeviceInfo, LinkLayer, PortState};
+use uhca_control::fabric::NodeSpec;
 use uhca_link::port::Event;
 
 use super::links::record;
@@ -34,8 +35,9 @@ impl Devices {
         } else if hca.ports.len() > MAX_PORTS {
             (Errno::EINVAL, format!("{node:?} has more than the {MAX_PORTS} ports of a device"))
         } else {
-            let (id, guid, ports) = (self.new_id(), hca.spec.guid, hca.spec.ports);
-            let info = DeviceInfo { id, name, guid, ports, link_layer: LinkLayer::InfiniBand };
+            let NodeSpec { guid, system_guid, ports, .. } = hca.spec;
+            let (id, link_layer) = (self.new_id(), LinkLayer::InfiniBand);
+            let info = DeviceInfo { id, name, guid, system_guid, ports, link_layer };
             return self.install(Device::of_hca(info, hca));
         };
         Err(Refusal::new(errno, reason))

@@ -40,12 +40,11 @@ const STANDARD_COUNTERS: [(&str, &[Counter], u64); 7] = [
 
 pub fn fixed_files(device: &Device) -> Files {
     let info = &device.info;
-    let guid = hex_groups(&info.guid.to_be_bytes());
     let mut files = Files::from([
         ("node_type".into(), "1: CA".into()),
         ("node_desc".into(), info.name.clone()),
-        ("node_guid".into(), guid.clone()),
-        ("sys_image_guid".into(), guid),
+        ("node_guid".into(), hex_groups(&info.guid.to_be_bytes())),
+        ("sys_image_guid".into(), hex_groups(&info.system_guid.to_be_bytes())),
         ("fw_ver".into(), env!("CARGO_PKG_VERSION").into()),
         ("hca_type".into(), "uhca".into()),
     ]);

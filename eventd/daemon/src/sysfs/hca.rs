@@ -79,7 +79,6 @@ pub fn fixed_files(Hca { spec, .. }: &Hca) -> Files {
         (0..=spec.description.len().min(64)).rfind(|&at| spec.description.is_char_boundary(at));
     let mut files = Files::from([
         ("node_desc".into(), spec.description[..fits.unwrap_or(0)].into()),
-        ("sys_image_guid".into(), hex_groups(&spec.system_guid.to_be_bytes())),
         ("hw_rev".into(), "0".into()),
     ]);
     for port in 1..=spec.ports {

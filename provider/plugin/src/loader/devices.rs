@@ -59,7 +59,7 @@ pub fn visible(session: &Session) -> Result<Vec<DeviceInfo>, uhca_ipc::client::E
     Ok(select(&session.devices()?, wanted().as_deref()))
 }
 
-/// The devices on netdevs that the program sees, unless it sees all. On an HCA it sees none unasked.
+/// The devices on netdevs that the program sees, or `None` for all. On an HCA the default is none.
 fn wanted() -> Option<String> {
     let names = std::env::var_os(location::DEVICES_VAR);
     names.map(|it| it.to_string_lossy().into_owned()).or(location::node().map(|_| String::new()))
@@ -205,6 +205,7 @@ mod tests {
             id: DeviceId(1),
             name: name.into(),
             guid: 1,
+            system_guid: 1,
             ports: 1,
         });
         let names =

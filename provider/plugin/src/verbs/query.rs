@@ -88,7 +88,7 @@ fn device_attr(device: &DeviceInfo) -> ibv_device_attr_ex {
         *slot = byte as c_char;
     }
     base.node_guid = device.guid.to_be();
-    base.sys_image_guid = base.node_guid;
+    base.sys_image_guid = device.system_guid.to_be();
     base.vendor_id = VENDOR_ID;
     base.vendor_part_id = 1;
     base.phys_port_cnt = device.ports;

@@ -23,7 +23,7 @@ const PRELOAD_VAR: &str = "LD_PRELOAD";
 /// The variables to set, and (with no value) to unset.
 pub type Variables = BTreeMap<&'static str, Option<OsString>>;
 
-/// Makes sure of the daemon and the devices. Gives the daemon's reply, and the HCA if one is chosen.
+/// Makes sure of the daemon and the devices. Gives the reply, and the HCA if one is chosen.
 pub fn take_lease(
     selection: &Selection,
     lease: Lease,

@@ -17,7 +17,7 @@ pub fn run(json: bool) -> Result<()> {
     output::note("listening for management datagrams");
     let print = |notice| {
         let Notice::Mad { nanos, missed, trace, nodes } = notice else { return Ok(()) };
-        let line = Line::new(timestamp_of(nanos), missed, trace, nodes);
+        let line = Line::new(timestamp_of(nanos), missed, *trace, nodes);
         let text = if json { serde_json::to_string(&line)? } else { line.to_string() };
         output::bytes((text + "\n").as_bytes())
     };
