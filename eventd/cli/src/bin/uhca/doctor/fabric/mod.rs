@@ -89,7 +89,9 @@ impl Survey<'_> {
             None => "no subnet manager runs, so there is no master and ports stay in Init".into(),
         };
         let remedy = match self.start_on(former.into_iter().chain(self.end_ports())) {
-            Some(command) => format!("start one, as with {command}"),
+            Some(command) => format!(
+                "start one, as with {command} (without root, set OSM_CACHE_DIR and add `-f LOG`)"
+            ),
             None => "no HCA has a link; give one a cable, and start a manager on it".into(),
         };
         Check::failure("manager", finding, remedy)
@@ -154,7 +156,7 @@ impl Survey<'_> {
             lid => (
                 format!(
                     "the manager on {names} is not master: its port names LID {lid} as the \
-                     master's, and no manager in reach has that"
+                     master's, and no master is in reach"
                 ),
                 "wait: a standby takes over once its polls have failed (in opensm, \
                  sminfo_polling_timeout times polling_retry_number); or start it again",
