@@ -5,9 +5,8 @@ use std::time::Duration;
 
 use uhca_control::cm::{
     Action, Address, CmEvent, CmEventKind as Kind, CmReply, CmRequest, Description, Handle, Route,
-    Setting, Terms, Transport,
+    Setting, SubnetPath, Terms, Transport,
 };
-use uhca_control::device::DEFAULT_PKEY;
 use uhca_wire::cm::{IpHeader, Message, Req, SidrReq};
 use uhca_wire::{Gid, Mtu, Psn, Qpn};
 
@@ -17,11 +16,9 @@ use crate::network::Lookup;
 use crate::{Error, Manager, Output, require};
 
 const MAX_BACKLOG: u32 = 1024;
-/// For the whole daemon.
+/// For one host.
 pub(crate) const MAX_IDS: usize = 1 << 19;
 const NO_DEVICE: Error = Error(libc::ENODEV, "no device of this program has that address");
-/// `IBV_RATE_100_GBPS`, which is what a port reports.
-const RATE: u8 = 16;
 
 fn wildcard_like(ip: IpAddr) -> Address {
     Address {
@@ -202,14 +199,19 @@ impl Manager {
         let is_local = self.network.0.iter().any(|port| port.has(destination.ip.into()));
         if destination.ip.is_loopback() {
             let route = id.route.or_else(|| self.network.loopback(&id.devices, destination));
-            let route = route.map(|route| Route { dgid: route.sgid, ..route });
+            let route = route.map(|route| {
+                let subnet = route.subnet.map(|path| SubnetPath { dlid: path.slid, ..path });
+                Route { dgid: route.sgid, subnet, ..route }
+            });
             self.resolved(
                 handle,
                 route
                     .map(|route| (route, own_source.unwrap_or(destination.ip)))
                     .ok_or(libc::ENODEV),
             );
-        } else if is_local || destination.ip.is_multicast() && id.route.is_some() {
+        } else if !self.network.is_infiniband()
+            && (is_local || destination.ip.is_multicast() && id.route.is_some())
+        {
             // Any port reaches the others of its daemon.
             let route = id.route.or_else(|| self.network.loopback(&id.devices, destination));
             let route =
@@ -239,6 +241,17 @@ impl Manager {
         self.resolved_by(handle, outcome.and_then(|found| route(found).ok_or(libc::ENODEV)));
     }
 
+    /// On InfiniBand: takes the whole route and the source address, or an error number.
+    pub fn found(&mut self, handle: Handle, outcome: Result<(Route, IpAddr), i32>) {
+        if self.is_resolving(handle) {
+            self.resolved(handle, outcome);
+        }
+    }
+
+    pub fn is_resolving(&self, handle: Handle) -> bool {
+        self.ids.get(&handle).is_some_and(|id| id.stage == Stage::Resolving)
+    }
+
     fn resolved_by(&mut self, handle: Handle, route: Result<Route, i32>) {
         let dgid = Gid::from(self.id(handle).destination.unwrap_or(Address::ANY).ip).0;
         self.resolved(handle, route.map(|route| (Route { dgid, ..route }, Gid(route.sgid).ip())));
@@ -265,7 +278,8 @@ impl Manager {
         let id = &self.ids[&handle];
         let route = id.route.filter(|_| id.stage == Stage::AddressResolved);
         let route = route.ok_or(Error(libc::EINVAL, "the address has not been resolved"))?;
-        let mtu = self.network.port(&route).map_or(route.mtu, |port| port.mtu);
+        let port = self.network.port(&route).filter(|_| route.subnet.is_none());
+        let mtu = port.map_or(route.mtu, |port| port.mtu);
         let id = self.id(handle);
         (id.stage, id.route) =
             (Stage::RouteResolved, Some(Route { mtu, traffic_class: id.traffic_class, ..route }));
@@ -291,7 +305,7 @@ impl Manager {
             require(private.len() <= SidrReq::PRIVATE_LEN, "more than 180 bytes of private data")?;
             Message::SidrReq(SidrReq {
                 request_id: local_id,
-                pkey: DEFAULT_PKEY,
+                pkey: route.pkey(),
                 service_id,
                 private,
             })
@@ -310,14 +324,16 @@ impl Manager {
                 starting_psn,
                 local_response_timeout: RESPONSE_TIMEOUT,
                 retry_count: terms.retry_count.min(7),
-                pkey: DEFAULT_PKEY,
+                pkey: route.pkey(),
                 mtu: Mtu::from_code(route.mtu).unwrap_or(Mtu::MIN),
                 rnr_retry_count: terms.rnr_retry_count.min(7),
                 max_retries: MAX_RETRIES,
                 srq: terms.srq,
-                lids: u32::MAX,
+                lids: route
+                    .subnet
+                    .map_or(u32::MAX, |it| u32::from(it.slid) << 16 | u32::from(it.dlid)),
                 flow_label: route.flow_label,
-                rate: RATE,
+                rate: route.rate(),
                 traffic_class: route.traffic_class,
                 hop_limit: route.hop_limit,
                 ack_timeout: route.ack_timeout,

@@ -17,13 +17,22 @@ const GRACE: Duration = Duration::from_millis(250);
 const MAX_HELD: usize = 1024;
 
 /// A request that nobody listens for yet, and when it is to be rejected.
-pub(crate) type Held = (Duration, Path, Mad);
+pub(crate) type Held = (Duration, Route, Mad);
 
 impl Manager {
     /// Takes a datagram that came to QP1 along `path`.
     pub fn receive(&mut self, path: &Path, mad: Mad, now: Duration) {
+        let mut ports = self.network.0.iter().filter(|port| port.active);
+        if let Some(route) = ports.find_map(|port| port.route_from(|gid| gid == path.dgid)) {
+            let back = Route { dgid: path.sgid.0, traffic_class: path.traffic_class, ..route };
+            self.receive_by(back, mad, now);
+        }
+    }
+
+    /// Takes a datagram whose sender is at the end of the route `back`.
+    pub fn receive_by(&mut self, back: Route, mad: Mad, now: Duration) {
         self.now = now;
-        self.dispatch((now + GRACE, *path, mad));
+        self.dispatch((now + GRACE, back, mad));
     }
 
     /// Call it when there is a new listener, or the time of a held request is up.
@@ -40,13 +49,8 @@ impl Manager {
         })
     }
 
-    fn dispatch(&mut self, (until, path, mad): Held) {
+    fn dispatch(&mut self, (until, back, mad): Held) {
         let now = self.now;
-        let mut ports = self.network.0.iter().filter(|port| port.active);
-        let Some(route) = ports.find_map(|port| port.route_from(|gid| gid == path.dgid)) else {
-            return;
-        };
-        let back = Route { dgid: path.sgid.0, traffic_class: path.traffic_class, ..route };
         // The sender's communication id, if the message has one, and this side's, or 0.
         let (theirs, ours) = match &mad.message {
             Message::Req(req) => (req.local_id, 0),
@@ -58,12 +62,15 @@ impl Manager {
             Message::Dreq(dreq) => (dreq.local_id, dreq.remote_id),
             Message::Rtu(plain) | Message::Drep(plain) => (plain.local_id, plain.remote_id),
         };
-        let local_id =
-            if ours == 0 { self.by_peer.get(&(path.sgid, theirs)).copied() } else { Some(ours) };
+        let local_id = if ours == 0 {
+            self.by_peer.get(&(Gid(back.dgid), theirs)).copied()
+        } else {
+            Some(ours)
+        };
         // A closed exchange is kept only for its id; to the peer it is gone.
         let is_meant = |exchange: &&Exchange| {
             exchange.state != State::Closed
-                && exchange.route.dgid == path.sgid.0
+                && exchange.route.dgid == back.dgid
                 && (exchange.remote_id == theirs || exchange.remote_id == 0)
         };
         match local_id
@@ -81,7 +88,7 @@ impl Manager {
                 let may_wait = now < until && self.held.len() < MAX_HELD;
                 match &mad.message {
                     Message::Req(req) if may_wait && self.is_serving(req.service_id) => {
-                        self.held.push((until, path, mad))
+                        self.held.push((until, back, mad))
                     }
                     _ => self.send(&back, Mad { transaction: mad.transaction, message }),
                 }
@@ -181,6 +188,12 @@ impl Manager {
                 .network
                 .of(&id.devices)
                 .filter(|_| own.ip == address.ip || own.ip.is_unspecified() && has_family);
+            if route.subnet.is_some() {
+                // The GID names only the port, so the address must be that of its interface.
+                let is_loopback = address.ip.is_loopback() && route.sgid == route.dgid;
+                let port = ports.find(|port| port.carries(&route))?;
+                return (is_loopback || port.has(address.ip.into())).then_some((*handle, route));
+            }
             let Route { device, guid, port, sgid_index, .. } =
                 ports.find_map(|port| port.route_from(|gid| gid.0 == route.sgid))?;
             Some((*handle, Route { device, guid, port, sgid_index, ..route }))

@@ -2,7 +2,8 @@
 //!
 //! A [`Manager`] takes the calls of programs, management datagrams, the state of the ports and the
 //! time. It yields [`Output`]s and its next deadline. Its behaviour is that of Linux's `rdma_cm`
-//! and `ib_cm`, down to the error numbers. Peers on one daemon speak the same protocol, but their
+//! and `ib_cm`, down to the error numbers. A manager serves one host: a daemon's Ethernet devices,
+//! or one HCA of a fabric. Ethernet peers on one daemon speak the same protocol, but their
 //! datagrams never leave the manager.
 
 #![forbid(unsafe_code)]
@@ -17,7 +18,7 @@ mod network;
 
 pub use id::Owner;
 pub use manager::{Manager, Output};
-pub use network::{Lookup, PortView};
+pub use network::{Lookup, Membership, PortView};
 
 /// Why a call is refused: an error number, and the reason for the log.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

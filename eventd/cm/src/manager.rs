@@ -1,4 +1,4 @@
-//! All ids and exchanges of one daemon.
+//! All ids and exchanges of one host.
 
 use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::time::Duration;
@@ -18,7 +18,9 @@ pub enum Output {
     Event(Owner, CmEvent),
     /// A datagram for QP1 of another host, to leave by this netdev.
     Send(u32, Path, Mad),
-    /// Answer with [`Manager::looked_up`].
+    /// A datagram for QP1 of a port of the subnet, which may be this host's own.
+    Forward(Route, Mad),
+    /// Answer with [`Manager::looked_up`], or on InfiniBand with [`Manager::found`].
     Lookup(Handle, Lookup),
 }
 
@@ -104,6 +106,8 @@ impl Manager {
         bound.sort_unstable_by_key(|(handle, _)| *handle);
         for (handle, route) in bound {
             let Some(before) = old.port(&route) else { continue };
+            let source = self.ids[&handle].source.filter(|_| route.subnet.is_some());
+            let address = source.map_or(Gid(route.sgid), |source| source.ip.into());
             match self.network.port(&route) {
                 None => {
                     // The peer is told through the port that is going, while it is still there.
@@ -115,7 +119,7 @@ impl Manager {
                 }
                 Some(after)
                     if after.hardware != before.hardware
-                        || before.has(Gid(route.sgid)) && !after.has(Gid(route.sgid)) =>
+                        || before.has(address) && !after.has(address) =>
                 {
                     self.tell(CmEvent::new(handle, Kind::AddressChange, 0));
                 }
@@ -230,6 +234,9 @@ impl Manager {
     /// A port that is down loses the datagram.
     pub(crate) fn send(&mut self, route: &Route, mad: Mad) {
         let Some(port) = self.network.port(route).filter(|port| port.active) else { return };
+        if route.subnet.is_some() {
+            return self.outputs.push_back(Output::Forward(*route, mad));
+        }
         let Route { flow_label, traffic_class, hop_limit, .. } = *route;
         let path = Path {
             sgid: Gid(route.sgid),

@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use uhca_control::cm::{Address, Route};
+use uhca_control::cm::{Address, FULL_MEMBER, Route, SubnetPath};
 use uhca_control::device::DeviceId;
 use uhca_wire::Gid;
 
@@ -10,7 +10,20 @@ use uhca_wire::Gid;
 const ACK_TIMEOUT: u8 = 17;
 const HOP_LIMIT: u8 = 64;
 
-/// What the manager needs to know of a port.
+/// An InfiniBand port in one partition.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Membership {
+    pub gid: Gid,
+    pub lid: u16,
+    pub pkey: u16,
+    pub pkey_index: u16,
+    /// As in `enum ibv_rate`.
+    pub rate: u8,
+    /// A power of two times 4.096 µs.
+    pub packet_life: u8,
+}
+
+/// What the manager needs to know of a port. An InfiniBand port has one for each partition.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct PortView {
     pub device: DeviceId,
@@ -20,10 +33,11 @@ pub struct PortView {
     pub active: bool,
     /// As in `enum ibv_mtu`.
     pub mtu: u8,
-    /// Each with its index.
+    /// Each with its index. On InfiniBand they only stand for the addresses of the IP interface.
     pub gids: Vec<(u8, Gid)>,
     /// Differs after the hardware address has changed, or a bond has failed over.
     pub hardware: (Vec<u8>, u32),
+    pub membership: Option<Membership>,
 }
 
 impl PortView {
@@ -33,11 +47,37 @@ impl PortView {
 
     pub(crate) fn carries(&self, route: &Route) -> bool {
         (self.device, self.number) == (route.device, route.port)
+            && self.membership.is_none_or(|own| (own.pkey ^ route.pkey()) & !FULL_MEMBER == 0)
     }
 
     /// A route that starts at the first GID that is `wanted`, and has no peer yet.
     pub(crate) fn route_from(&self, wanted: impl Fn(Gid) -> bool) -> Option<Route> {
-        self.gids.iter().find(|(_, gid)| wanted(*gid)).map(|&(sgid_index, sgid)| Route {
+        let &(sgid_index, sgid) = self.gids.iter().find(|(_, gid)| wanted(*gid))?;
+        self.subnet_route().or(Some(self.route(sgid_index, sgid)))
+    }
+
+    /// From an InfiniBand port to another, over links of this MTU and rate.
+    pub fn route_to(&self, dgid: Gid, dlid: u16, mtu: u8, rate: u8) -> Option<Route> {
+        let own = self.membership?;
+        let Membership { lid: slid, pkey, pkey_index, .. } = own;
+        Some(Route {
+            dgid: dgid.0,
+            mtu,
+            hop_limit: 0,
+            // There and back.
+            ack_timeout: (own.packet_life + 1).min(31),
+            subnet: Some(SubnetPath { slid, dlid, pkey, pkey_index, rate }),
+            ..self.route(0, own.gid)
+        })
+    }
+
+    /// From an InfiniBand port, with no peer yet.
+    fn subnet_route(&self) -> Option<Route> {
+        self.route_to(Gid::default(), 0, self.mtu, self.membership?.rate)
+    }
+
+    fn route(&self, sgid_index: u8, sgid: Gid) -> Route {
+        Route {
             device: self.device,
             guid: self.guid,
             port: self.number,
@@ -49,7 +89,8 @@ impl PortView {
             traffic_class: 0,
             hop_limit: HOP_LIMIT,
             ack_timeout: ACK_TIMEOUT,
-        })
+            subnet: None,
+        }
     }
 }
 
@@ -67,6 +108,10 @@ pub struct Lookup {
 pub(crate) struct Network(pub Vec<PortView>);
 
 impl Network {
+    pub fn is_infiniband(&self) -> bool {
+        self.0.iter().any(|port| port.membership.is_some())
+    }
+
     /// The ports of these devices, in their order.
     pub fn of<'a>(&'a self, devices: &'a [DeviceId]) -> impl Iterator<Item = &'a PortView> {
         devices.iter().flat_map(|device| self.0.iter().filter(move |port| port.device == *device))
@@ -91,5 +136,8 @@ impl Network {
         (self.route_from(devices, address))
             .or_else(|| any(&|gid| gid.ip().is_ipv6() == address.ip.is_ipv6()))
             .or_else(|| any(&|_| true))
+            .or_else(|| {
+                self.of(devices).filter(|port| port.active).find_map(PortView::subnet_route)
+            })
     }
 }

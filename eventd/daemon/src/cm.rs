@@ -1,18 +1,24 @@
 //! The I/O around the connection manager: programs' calls, QP1, and the host's routes.
 
+mod host;
+mod interfaces;
+mod subnet;
+
+use std::collections::{BTreeMap, HashMap};
 use std::hash::{BuildHasher, RandomState};
 use std::net::{IpAddr, UdpSocket};
 use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
 use uhca_cm::{Lookup, Manager, Output, Owner, PortView};
-use uhca_control::cm::{Action, CmReply, CmRequest, Handle};
-use uhca_control::device::PortState;
+use uhca_control::cm::{Action, CmEvent, CmReply, CmRequest, Handle};
+use uhca_control::device::{DeviceId, PortState};
 use uhca_control::message::Notice;
 use uhca_link::route::Hop;
 use uhca_wire::cm::Mad;
 use uhca_wire::{Gid, Path};
 
+use self::host::Host;
 use crate::connection::ConnectionId;
 use crate::refusal::{Refusal, Result};
 use crate::server::Daemon;
@@ -27,18 +33,32 @@ struct Search {
 }
 
 pub struct Cm {
+    /// That of the Ethernet devices.
     manager: Manager,
     epoch: Instant,
     searches: Vec<Search>,
+    /// The HCAs that have had ids or interfaces.
+    hosts: BTreeMap<DeviceId, Host>,
+    homes: HashMap<ConnectionId, DeviceId>,
+}
+
+fn new_manager() -> Manager {
+    Manager::new(RandomState::new().hash_one(0))
 }
 
 impl Cm {
     pub fn new() -> Self {
         Self {
-            manager: Manager::new(RandomState::new().hash_one(0)),
+            manager: new_manager(),
             epoch: Instant::now(),
             searches: Vec::new(),
+            hosts: BTreeMap::new(),
+            homes: HashMap::new(),
         }
+    }
+
+    fn host(&mut self, device: DeviceId) -> &mut Host {
+        self.hosts.get_mut(&device).expect("a host outlives the connections that are on it")
     }
 
     pub fn is_idle(&self) -> bool {
@@ -46,16 +66,14 @@ impl Cm {
     }
 
     pub fn deadline(&self) -> Option<Instant> {
-        let protocol = self.manager.deadline().map(|time| self.epoch + time);
-        self.searches.iter().map(|search| search.next_look).chain(protocol).min()
+        let managers = self.hosts.values().map(|host| &host.manager).chain([&self.manager]);
+        let protocol = managers.filter_map(Manager::deadline).map(|time| self.epoch + time);
+        let on_fabric = self.hosts.values().flat_map(|host| &host.searches).map(|it| it.next_look);
+        self.searches.iter().map(|search| search.next_look).chain(on_fabric).chain(protocol).min()
     }
 
     pub fn receive(&mut self, path: &Path, mad: Mad) {
         self.manager.receive(path, mad, self.epoch.elapsed());
-    }
-
-    pub fn release(&mut self, id: ConnectionId) {
-        self.manager.release(Owner(id.0), self.epoch.elapsed());
     }
 
     fn look_up(&mut self, handle: Handle, lookup: Lookup) {
@@ -107,7 +125,22 @@ fn is_this_hosts(ip: IpAddr) -> bool {
 }
 
 impl Daemon {
+    /// Call it when a connection has ended.
+    pub(crate) fn leave_cm(&mut self, id: ConnectionId) {
+        let now = self.cm.epoch.elapsed();
+        self.cm.manager.release(Owner(id.0), now);
+        if let Some(device) = self.cm.homes.remove(&id) {
+            let host = self.cm.host(device);
+            host.manager.release(Owner(id.0), now);
+            host.partitions.values_mut().for_each(|slot| _ = slot.take_if(|it| it.owner == id));
+            self.refresh_host(device);
+        }
+    }
+
     pub(crate) fn call_cm(&mut self, id: ConnectionId, request: CmRequest) -> Result<CmReply> {
+        if let Some(device) = self.cm_home(id) {
+            return self.call_host(device, id, request);
+        }
         let mut bound = None;
         if let CmRequest::On(handle, action) = &request {
             match action {
@@ -133,6 +166,25 @@ impl Daemon {
         })
     }
 
+    fn call_host(
+        &mut self,
+        device: DeviceId,
+        id: ConnectionId,
+        request: CmRequest,
+    ) -> Result<CmReply> {
+        self.refresh_host(device);
+        let is_there = self.devices.get(device).is_some();
+        let now = self.cm.epoch.elapsed();
+        let reply = self.cm.host(device).manager.call(Owner(id.0), request, now);
+        reply.map_err(|uhca_cm::Error(errno, reason)| match Errno::from_raw(errno) {
+            Errno::ENODEV if is_there => {
+                let reason = "no interface of this node has that address; see `uhca ipoib`";
+                Refusal::new(Errno::EADDRNOTAVAIL, reason)
+            }
+            errno => Refusal::new(errno, reason),
+        })
+    }
+
     /// Call it when devices have changed.
     pub(crate) fn show_ports_to_cm(&mut self) {
         let mut ports = Vec::new();
@@ -146,9 +198,15 @@ impl Daemon {
                 mtu: port.state().active_mtu,
                 gids: port.gids().map(|(index, gid)| (index as u8, Gid(gid))).collect(),
                 hardware: port.hardware(),
+                membership: None,
             }));
         }
         self.cm.manager.set_ports(ports, self.cm.epoch.elapsed());
+        self.refresh_hosts();
+        let Cm { hosts, homes, .. } = &mut self.cm;
+        hosts.retain(|device, _| {
+            self.devices.get(*device).is_some() || homes.values().any(|home| home == device)
+        });
         self.run_cm();
     }
 
@@ -157,23 +215,21 @@ impl Daemon {
         self.cm.expire();
         while let Some(output) = self.cm.manager.output() {
             match output {
-                Output::Event(Owner(id), event) => {
-                    let notices = self
-                        .connections
-                        .get_mut(&ConnectionId(id))
-                        .and_then(|it| it.notices.as_mut());
-                    if let Some(Err(refusal)) =
-                        notices.map(|it| it.send(Notice::Cm(event), Vec::new()))
-                    {
-                        tracing::debug!(
-                            "connection {id} misses an event: {}",
-                            refusal.into_reason()
-                        );
-                    }
-                }
+                Output::Event(owner, event) => self.tell_of_cm(owner, event),
                 Output::Send(ifindex, path, mad) => self.send_mad(ifindex, &path, &mad),
                 Output::Lookup(handle, lookup) => self.cm.look_up(handle, lookup),
+                // None of its ports is in a subnet.
+                Output::Forward(..) => {}
             }
+        }
+        self.run_hosts();
+    }
+
+    fn tell_of_cm(&mut self, Owner(id): Owner, event: CmEvent) {
+        let notices =
+            self.connections.get_mut(&ConnectionId(id)).and_then(|it| it.notices.as_mut());
+        if let Some(Err(refusal)) = notices.map(|it| it.send(Notice::Cm(event), Vec::new())) {
+            tracing::debug!("connection {id} misses an event: {}", refusal.into_reason());
         }
     }
 }

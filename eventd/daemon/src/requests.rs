@@ -146,6 +146,10 @@ impl Daemon {
             Request::Umad(request) => {
                 return self.call_umad(id, request).map(|(reply, fd)| (Reply::Umad(reply), fd));
             }
+            Request::AddInterface(interface) => {
+                self.add_interface(id, interface, exactly(fds)?)?;
+                Reply::Done
+            }
             Request::Cm(request) => Reply::Cm(self.call_cm(id, request)?),
             Request::Admin(request) => Reply::Admin(self.administer(id, request)?),
         };

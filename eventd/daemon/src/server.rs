@@ -210,6 +210,7 @@ impl Daemon {
             Wake::Signal => self.take_signals(),
             Wake::Netlink | Wake::BarrierPassed => self.follow_links(),
             Wake::Uevent => self.devices.follow_uevents(),
+            Wake::Interface(device) => self.refresh_host(device),
             Wake::Listener => self.accept(),
             Wake::Strays(place) => self.take_strays(place),
             Wake::Request(id) => {

@@ -23,6 +23,8 @@ pub enum Wake {
     Netlink,
     BarrierPassed,
     Uevent,
+    /// An IP interface over this HCA may have changed.
+    Interface(DeviceId),
     Listener,
     Strays(Place),
     Request(ConnectionId),

@@ -6,6 +6,7 @@
 #![forbid(unsafe_code)]
 
 mod flaps;
+pub mod foreign;
 #[cfg(test)]
 mod model;
 pub mod netdev;

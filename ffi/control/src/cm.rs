@@ -5,10 +5,22 @@ use std::net::{IpAddr, Ipv4Addr};
 
 use borsh::{BorshDeserialize, BorshSerialize};
 
-use crate::device::DeviceId;
+use crate::device::{DEFAULT_PKEY, DeviceId};
 
 /// The Q_Key of every datagram QP that the connection manager serves.
 pub const UDP_QKEY: u32 = 0x0123_4567;
+
+/// The bit of a P_Key that a limited member's lacks.
+pub const FULL_MEMBER: u16 = 0x8000;
+
+/// An IP interface over a port of an HCA.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
+pub struct InterfaceSpec {
+    pub port: u8,
+    pub pkey: u16,
+    /// In the interface's own network namespace.
+    pub ifindex: u32,
+}
 
 /// Names an `rdma_cm_id`.
 #[derive(
@@ -127,6 +139,31 @@ pub struct Route {
     pub traffic_class: u8,
     pub hop_limit: u8,
     pub ack_timeout: u8,
+    /// On InfiniBand, and never on Ethernet.
+    pub subnet: Option<SubnetPath>,
+}
+
+impl Route {
+    pub fn pkey(&self) -> u16 {
+        self.subnet.map_or(DEFAULT_PKEY, |path| path.pkey)
+    }
+
+    /// As in `enum ibv_rate`. An Ethernet port reports 100 Gb/s.
+    pub fn rate(&self) -> u8 {
+        self.subnet.map_or(16, |path| path.rate)
+    }
+}
+
+/// What a path record has beyond RoCE's. Its service level is 0.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
+pub struct SubnetPath {
+    pub slid: u16,
+    /// 0 until there is a peer.
+    pub dlid: u16,
+    /// As the port's own table has it, and where.
+    pub pkey: u16,
+    pub pkey_index: u16,
+    pub rate: u8,
 }
 
 /// The attributes of this side's QP.

@@ -8,7 +8,7 @@
 use borsh::{BorshDeserialize, BorshSerialize};
 
 use crate::admin::{AdminReply, AdminRequest, EventReport};
-use crate::cm::{CmEvent, CmReply, CmRequest};
+use crate::cm::{CmEvent, CmReply, CmRequest, InterfaceSpec};
 use crate::device::{DeviceId, DeviceInfo};
 use crate::directory::{Block, EndpointId};
 use crate::fabric::{MadTrace, NodeLabel};
@@ -111,6 +111,10 @@ pub enum Request {
     },
     /// Gives [`Reply::Umad`]. The files do not end with the connection, but with their sockets.
     Umad(UmadRequest),
+    /// Gives the connection's HCA the addresses of an interface, while the connection lasts. Carries
+    /// two rtnetlink sockets of the interface's namespace: one that hears of changes, and one for
+    /// questions. Gives [`Reply::Done`], or EADDRINUSE if the port has one in that partition.
+    AddInterface(InterfaceSpec),
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, BorshSerialize, BorshDeserialize)]

@@ -118,7 +118,7 @@ message! {
         rnr_retry_count: u8 = at(50, 5, 3),
         max_retries: u8 = at(51, 0, 4),
         srq: bool = at(51, 4, 1),
-        /// Both LIDs. RoCE has the permissive one, all ones.
+        /// The sender's LID above the receiver's. RoCE has the permissive one, all ones.
         lids: u32 = at(52, 0, 32),
         flow_label: u32 = at(88, 0, 20),
         rate: u8 = at(91, 2, 6),

@@ -50,6 +50,7 @@ pub fn port(host: usize) -> PortView {
         mtu: 3,
         gids: (0..).zip(ips(host).map(Into::into)).collect(),
         hardware: (vec![host as u8], 0),
+        membership: None,
     }
 }
 
@@ -122,6 +123,7 @@ impl World {
                         .then_some((ips(host)[family], IFINDEX));
                     self.managers[host].looked_up(handle, found.ok_or(libc::ETIMEDOUT));
                 }
+                Output::Forward(..) => panic!("there is no subnet"),
                 Output::Send(ifindex, path, mad) => {
                     assert_eq!(ifindex, IFINDEX);
                     let mad = Mad::parse(&mad.emit()).unwrap();

@@ -51,7 +51,7 @@ impl Daemon {
         }
         self.devices.release_holds(id);
         self.leave_fabric(id);
-        self.cm.release(id);
+        self.leave_cm(id);
         self.force_wire(id, false);
         if connection.notices.is_some() {
             self.endpoints.release(id);

@@ -2,6 +2,7 @@
 
 mod datagrams;
 mod forwarding;
+pub mod paths;
 
 use std::collections::{BTreeSet, VecDeque};
 use std::time::{Duration, Instant};

@@ -212,6 +212,10 @@ impl Channel {
     /// On Ethernet there is nobody to ask: attaching a QP is what joins the IP group.
     fn join(&self, handle: u32, uid: u64, group: Gid) -> Result<u32, Errno> {
         let description = self.describe(handle)?;
+        if description.route.is_some_and(|route| route.subnet.is_some()) {
+            log::warn!("rdma_cm: multicast groups cannot be joined on InfiniBand");
+            return Err(Errno::EOPNOTSUPP);
+        }
         let route = description
             .route
             .filter(|_| description.transport == Transport::Ud && group.is_multicast());

@@ -4,7 +4,6 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use nix::errno::Errno;
 use uhca_control::cm::{Address, CmEvent, Description, Route, Terms, Transport, UDP_QKEY};
-use uhca_control::device::DEFAULT_PKEY;
 use uhca_verbs::*;
 
 /// A `sockaddr_in` or `sockaddr_in6`, in the room of the latter.
@@ -60,6 +59,10 @@ pub fn terms(param: &rdma_ucm_conn_param) -> Option<Terms> {
 }
 
 fn address_vector(route: &Route) -> ib_uverbs_ah_attr {
+    if let Some(path) = route.subnet {
+        let (dlid, static_rate, port_num) = (path.dlid, path.rate, route.port);
+        return ib_uverbs_ah_attr { dlid, static_rate, port_num, ..Default::default() };
+    }
     let Route { dgid, flow_label, sgid_index, hop_limit, traffic_class, .. } = *route;
     let grh = ib_uverbs_global_route {
         dgid,
@@ -89,13 +92,15 @@ pub fn route(description: &Description) -> rdma_ucm_query_route_resp {
             flow_label: route.flow_label.to_be(),
             reversible: 1,
             mtu: route.mtu.into(),
-            pkey: DEFAULT_PKEY.to_be(),
+            pkey: route.pkey().to_be(),
+            slid: route.subnet.map_or(0, |path| path.slid.to_be()),
+            dlid: route.subnet.map_or(0, |path| path.dlid.to_be()),
             hop_limit: route.hop_limit,
             traffic_class: route.traffic_class,
             numb_path: 1,
             mtu_selector: EXACTLY,
             rate_selector: EXACTLY,
-            rate: IBV_RATE_100_GBPS as u8,
+            rate: route.rate(),
             packet_life_time_selector: EXACTLY,
             packet_life_time: route.ack_timeout.saturating_sub(1),
             ..Default::default()
@@ -108,6 +113,7 @@ pub fn route(description: &Description) -> rdma_ucm_query_route_resp {
 pub fn qp_attributes(description: &Description, qp_state: u32) -> Result<ib_uverbs_qp_attr, Errno> {
     let route = description.route.ok_or(Errno::EINVAL)?;
     let mut attr = ib_uverbs_qp_attr { qp_state, port_num: route.port, ..Default::default() };
+    attr.pkey_index = route.subnet.map_or(0, |path| path.pkey_index);
     let reliable = |mask| if description.transport == Transport::Rc { mask } else { 0 };
     let place = IBV_QP_PKEY_INDEX | IBV_QP_PORT;
     let mask = match (qp_state, description.agreement) {

@@ -7,11 +7,14 @@ use anyhow::{Context, Result};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use serde_json::{Value, json};
+use uhca_control::cm::InterfaceSpec;
+use uhca_control::message::Request;
 use uhca_ipoib::address::FULL_MEMBER;
 use uhca_ipoib::driver::{Driver, Wake};
 use uhca_ipoib::interface::HEADER;
 
 use crate::args::Selection;
+use crate::daemon::Daemon;
 use crate::{output, run};
 
 #[derive(clap::Args)]
@@ -56,12 +59,24 @@ pub fn execute(args: IpoibArgs) -> Result<()> {
     run::run(&selection, args.capture.as_deref(), &words, &[(PREPARED_VAR, "1")])
 }
 
+/// Gives rdma_cm the interface's addresses, for as long as the connection lasts. Nothing more is
+/// said on it, so the interface does not depend on the daemon.
+fn register(args: &IpoibArgs, ifindex: u32) -> Result<Daemon> {
+    let mut daemon = Daemon::running()?.context("the daemon has stopped")?;
+    daemon.client.use_node(&args.node)?;
+    let sockets = uhca_link::foreign::sockets().context("cannot open an rtnetlink socket")?;
+    let interface = InterfaceSpec { port: args.port, pkey: args.pkey, ifindex };
+    daemon.client.call(&Request::AddInterface(interface), &sockets.each_ref().map(AsFd::as_fd))?;
+    Ok(daemon)
+}
+
 fn serve(args: &IpoibArgs) -> Result<()> {
     let signals =
         SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP, Signal::SIGUSR1]);
     signals.thread_block()?;
     let signals = SignalFd::with_flags(&signals, SfdFlags::SFD_CLOEXEC)?;
     let mut driver = Driver::start(&args.name, args.port, args.pkey)?;
+    let _registration = register(args, driver.ifindex())?;
     let address = driver.address().bytes().map(|byte| format!("{byte:02x}")).join(":");
     let pkey = format!("{:#06x}", args.pkey);
     report(args, "created", [("address", json!(address)), ("pkey", json!(pkey))])?;

@@ -1,0 +1,114 @@
+//! An HCA of the fabric as a host: it has a connection manager, and so port spaces, of its own.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use uhca_cm::{Lookup, Manager, Membership, PortView};
+use uhca_control::cm::{FULL_MEMBER, Handle};
+use uhca_control::device::{DEFAULT_PKEY, DeviceInfo};
+use uhca_control::fabric::{NodeId, PortId};
+use uhca_subnet::fabric::Fabric;
+use uhca_subnet::port::State;
+use uhca_wire::Gid;
+use uhca_wire::mad::attributes::port_info::{GID_PREFIX, NEIGHBOR_MTU, SUBNET_TIMEOUT};
+
+use super::interfaces::Interface;
+
+/// A port's number, and a P_Key of full membership.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Partition {
+    pub port: u8,
+    pub pkey: u16,
+}
+
+impl Partition {
+    pub fn new(port: u8, pkey: u16) -> Self {
+        Self { port, pkey: pkey | FULL_MEMBER }
+    }
+}
+
+/// An address that is being looked for.
+pub struct Search {
+    pub handle: Handle,
+    pub lookup: Lookup,
+    pub next_look: Instant,
+    pub end: Instant,
+}
+
+pub struct Host {
+    pub manager: Manager,
+    pub node: NodeId,
+    info: DeviceInfo,
+    /// An entry outlasts its interface, since connections do.
+    pub partitions: BTreeMap<Partition, Option<Interface>>,
+    /// What the manager was last shown: one for each partition, or none once the device has gone.
+    views: Vec<PortView>,
+    pub searches: Vec<Search>,
+}
+
+impl Host {
+    pub fn new(manager: Manager, node: NodeId, info: DeviceInfo) -> Self {
+        // Loopback addresses need no interface.
+        let partitions = (1..=info.ports).map(|port| (Partition::new(port, DEFAULT_PKEY), None));
+        let partitions = partitions.collect();
+        Self { manager, node, info, partitions, views: Vec::new(), searches: Vec::new() }
+    }
+
+    pub fn view(&self, partition: Partition) -> Option<&PortView> {
+        self.partitions.keys().zip(&self.views).find(|(it, _)| **it == partition).map(|it| it.1)
+    }
+
+    /// Those that can send and answer ARP and neighbour discovery.
+    pub fn live_interfaces(&self) -> impl Iterator<Item = (Partition, &Interface, &PortView)> {
+        let all = self.partitions.iter().zip(&self.views);
+        all.filter_map(|((partition, interface), view)| {
+            let interface = interface.as_ref().filter(|it| it.netdev.admin_up && view.active)?;
+            Some((*partition, interface, view))
+        })
+    }
+
+    /// Shows the manager the present ports and addresses, and tells whether they are new. There is
+    /// no fabric once the HCA has gone.
+    pub fn refresh(&mut self, fabric: Option<&Fabric>, now: Duration) -> bool {
+        self.partitions.values_mut().flatten().for_each(Interface::refresh);
+        let views = fabric.into_iter().flat_map(|fabric| {
+            self.partitions.iter().map(|(at, it)| self.look_at(fabric, *at, it.as_ref()))
+        });
+        let views: Vec<_> = views.collect();
+        let is_new = views != self.views;
+        if is_new {
+            self.views.clone_from(&views);
+            self.manager.set_ports(views, now);
+        }
+        is_new
+    }
+
+    fn look_at(&self, fabric: &Fabric, at: Partition, interface: Option<&Interface>) -> PortView {
+        let port = fabric.port(PortId { node: self.node, number: at.port });
+        // A port that is a member in both ways uses its full membership.
+        let entry = [at.pkey, at.pkey & !FULL_MEMBER]
+            .into_iter()
+            .find_map(|pkey| Some((port.pkeys().iter().position(|own| *own == pkey)?, pkey)));
+        let (pkey_index, pkey) = entry.unwrap_or((0, at.pkey));
+        let gid = u128::from(port.get(GID_PREFIX)) << 64 | u128::from(port.guids()[0]);
+        let addresses = interface.into_iter().flat_map(Interface::addresses);
+        PortView {
+            device: self.info.id,
+            guid: self.info.guid,
+            number: at.port,
+            ifindex: interface.map_or(0, |it| it.netdev.ifindex),
+            active: port.state() == State::Active && entry.is_some(),
+            mtu: port.get(NEIGHBOR_MTU) as u8,
+            gids: addresses.map(|ip| (0, ip.into())).collect(),
+            hardware: Default::default(),
+            membership: Some(Membership {
+                gid: Gid(gid.to_be_bytes()),
+                lid: port.lid(),
+                pkey,
+                pkey_index: pkey_index as u16,
+                rate: fabric.rate(PortId { node: self.node, number: at.port }),
+                packet_life: port.get(SUBNET_TIMEOUT) as u8,
+            }),
+        }
+    }
+}
