@@ -44,6 +44,8 @@ pub struct Driver {
     tap: Tap,
     interface: Interface,
     link: Option<Link>,
+    /// That of the latest link.
+    mtu: usize,
     groups_read: Instant,
     /// Whether the host has sent a multicast since, as it does when it joins or leaves a group.
     groups_are_suspect: bool,
@@ -66,6 +68,7 @@ impl Driver {
             queue,
             interface,
             link: None,
+            mtu: 0,
             groups_read: now,
             groups_are_suspect: true,
         };
@@ -106,13 +109,6 @@ impl Driver {
                 return Ok(Wake::Caller);
             }
         }
-    }
-
-    /// Leaves the groups, without waiting for the answers.
-    pub fn stop(&mut self) -> Result<()> {
-        self.interface.stop(Instant::now());
-        while self.act()?.is_some() {}
-        Ok(())
     }
 
     fn groups_due(&self) -> Instant {
@@ -230,12 +226,24 @@ impl Driver {
                 Action::Carrier(link) => {
                     self.link = link;
                     self.start_queue()?;
-                    link.map_or(Ok(()), |link| self.tap.set_mtu(link.mtu - HEADER))?;
+                    // A lower MTU that the user has set outlasts a loss of carrier.
+                    if let Some(link) = link.filter(|link| link.mtu != self.mtu) {
+                        self.mtu = link.mtu;
+                        self.tap.set_mtu(link.mtu - HEADER)?;
+                    }
                     self.tap.set_carrier(link.is_some())?;
                     return Ok(Some(Wake::Carrier(link)));
                 }
             }
         }
         Ok(None)
+    }
+}
+
+impl Drop for Driver {
+    /// Leaves the groups, without waiting for the answers. The tap or the HCA may have gone.
+    fn drop(&mut self) {
+        self.interface.stop(Instant::now());
+        while let Ok(Some(_)) = self.act() {}
     }
 }

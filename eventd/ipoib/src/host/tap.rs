@@ -21,8 +21,10 @@ impl Tap {
     pub fn create(name: &str, mac: Mac) -> Result<Self> {
         let is_odd = |it: char| it.is_whitespace() || "%/:\0".contains(it);
         ensure!(
-            (1..libc::IFNAMSIZ).contains(&name.len()) && !name.contains(is_odd),
-            "{name:?} cannot name an interface; use 1 to 15 bytes, and no space, %, / or :"
+            (1..libc::IFNAMSIZ).contains(&name.len())
+                && !name.contains(is_odd)
+                && !matches!(name, "." | ".."),
+            "{name:?} cannot name an interface; use a word of 1 to 15 bytes, with no %, / or :"
         );
         let mut options = File::options();
         let file =

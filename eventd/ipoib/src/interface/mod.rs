@@ -6,7 +6,7 @@ mod requests;
 mod ways;
 
 use std::net::IpAddr;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use uhca_wire::mad::Mad;
 use uhca_wire::{Gid, Qpn};
@@ -26,6 +26,9 @@ pub const HEADER: usize = 4;
 pub const HEADER_IN_FRAME: usize = ETHERNET_HEADER - HEADER;
 /// The room that a receive has ahead of its packet.
 pub const GRH: usize = 40;
+/// When the link address is broadcast after a join, in milliseconds and latest first. The manager
+/// answers a join before it has set up the switches, so the first may be lost.
+const ANNOUNCEMENTS: [u64; 4] = [2000, 400, 50, 0];
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Destination {
@@ -56,12 +59,19 @@ pub struct Interface {
     pkey: u16,
     translator: Translator,
     ways: Ways,
+    /// Those still to come, latest first.
+    announcements: Vec<Instant>,
 }
 
 impl Interface {
     /// It has no carrier until [`Self::port_changed`].
     pub fn new(own: LinkAddress, pkey: u16, now: Instant) -> Self {
-        Self { pkey, translator: Translator::new(own, pkey), ways: Ways::new(pkey, now) }
+        Self {
+            pkey,
+            translator: Translator::new(own, pkey),
+            ways: Ways::new(pkey, now),
+            announcements: Vec::new(),
+        }
     }
 
     pub fn mac(&self) -> Mac {
@@ -79,11 +89,13 @@ impl Interface {
     /// Joins and asks for paths afresh. `gid` is the port's, if it is active and in the partition.
     pub fn port_changed(&mut self, gid: Option<Gid>, now: Instant) {
         self.translator.own.gid = gid.unwrap_or(self.translator.own.gid);
+        self.announcements.clear();
         self.ways.restart(gid.map(|gid| Asker { gid, pkey: self.pkey }), now);
     }
 
     /// Leaves every group.
     pub fn stop(&mut self, now: Instant) {
+        self.announcements.clear();
         self.ways.stop(now);
     }
 
@@ -94,15 +106,37 @@ impl Interface {
 
     /// Takes the answer to an [`Action::Ask`], or none if it has timed out.
     pub fn answered(&mut self, tid: u32, answer: Option<&Mad>, now: Instant) {
+        let had_joined = self.ways.has_joined();
         self.ways.answered(tid, answer, now);
+        if !had_joined && self.ways.has_joined() {
+            self.announcements = ANNOUNCEMENTS.map(|it| now + Duration::from_millis(it)).into();
+        }
     }
 
     pub fn deadline(&self) -> Instant {
-        self.ways.deadline()
+        self.announcements.iter().copied().fold(self.ways.deadline(), Instant::min)
     }
 
     pub fn expire(&mut self, now: Instant) {
         self.ways.expire(now);
+        // The hosts of peers cannot see that a QP number or a LID has changed behind a hardware
+        // address, and would ask again only after their neighbour entries had timed out.
+        if self.announcements.pop_if(|time| *time <= now).is_some() {
+            let packet = translate::announcement(self.translator.own);
+            self.send_copy(
+                broadcast_group(self.pkey),
+                Qpn::MULTICAST,
+                translate::ARP,
+                &packet,
+                now,
+            );
+        }
+    }
+
+    fn send_copy(&mut self, gid: Gid, qpn: Qpn, protocol: u16, packet: &[u8], now: Instant) {
+        let packet = [&protocol.to_be_bytes(), &[0, 0], packet].concat();
+        let destination = self.ways.route(gid, qpn, &packet, now);
+        self.ways.actions.extend(destination.map(|it| Action::Send(it, packet)));
     }
 
     /// Takes a frame of the host. With a destination, the packet to send is what now lies in
@@ -138,9 +172,7 @@ impl Interface {
             frame[HEADER_IN_FRAME..ETHERNET_HEADER].copy_from_slice(&header);
             return Ok(self.ways.route(gid, qpn, &frame[HEADER_IN_FRAME..], now));
         };
-        let packet = [&header[..], &rewritten].concat();
-        let destination = self.ways.route(gid, qpn, &packet, now);
-        self.ways.actions.extend(destination.map(|it| Action::Send(it, packet)));
+        self.send_copy(gid, qpn, protocol, &rewritten, now);
         Ok(None)
     }
 

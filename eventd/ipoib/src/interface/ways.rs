@@ -136,6 +136,11 @@ impl Ways {
         None
     }
 
+    /// Whether the broadcast group has been joined since the last [`Self::restart`].
+    pub fn has_joined(&self) -> bool {
+        self.entries.get(&self.broadcast).is_some_and(|entry| entry.is_current)
+    }
+
     /// Takes the answer to a request, or none if it has timed out.
     pub fn answered(&mut self, tid: u32, answer: Option<&Mad>, now: Instant) {
         let Some(gid) = self.asked.remove(&tid) else { return };
@@ -185,8 +190,7 @@ impl Ways {
 
     /// Sends a request if one is due. All others wait for the broadcast group, which they copy.
     fn ask(&mut self, gid: Gid, now: Instant) {
-        let has_joined = self.entries.get(&self.broadcast).is_some_and(|entry| entry.is_current);
-        let link = self.link.filter(|_| has_joined);
+        let link = self.link.filter(|_| self.has_joined());
         let has_room = self.entries.len() < MAX_ENTRIES || self.entries.contains_key(&gid);
         let Some(asker) = self.asker.filter(|_| has_room || self.wanted.contains(&gid)) else {
             return;

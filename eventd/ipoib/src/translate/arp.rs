@@ -17,6 +17,11 @@ fn parse<const N: usize>(packet: &[u8], kind: [u8; 6]) -> Result<Parts<N>, Dropp
     Ok((array(packet, 6)?, [party(8)?, party(12 + N)?]))
 }
 
+/// A request from no IP address for none, which hosts ignore.
+pub fn announcement(own: LinkAddress) -> Vec<u8> {
+    [&INFINIBAND[..], &[0, 1], &own.bytes(), &[0; 4 + LinkAddress::LEN + 4]].concat()
+}
+
 pub fn to_fabric(translator: &Translator, packet: &[u8]) -> Result<Vec<u8>, Dropped> {
     let (operation, [(_, source_ip), (target, target_ip)]) = parse(packet, ETHERNET)?;
     let source = translator.own.bytes();

@@ -10,6 +10,7 @@ use std::net::IpAddr;
 use rustc_hash::FxHashMap;
 use uhca_wire::Qpn;
 
+pub use self::arp::announcement;
 pub use self::ip::destination;
 use crate::address::{LinkAddress, Mac};
 use crate::counters::Dropped;

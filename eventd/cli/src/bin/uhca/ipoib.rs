@@ -92,7 +92,7 @@ fn serve(args: &IpoibArgs) -> Result<()> {
                 let counters = driver.counters().named().map(|(name, count)| (name, json!(count)));
                 report(args, "dropped", counters)?;
                 if signal != Some(Signal::SIGUSR1 as u32) {
-                    return driver.stop();
+                    return Ok(());
                 }
             }
         }
