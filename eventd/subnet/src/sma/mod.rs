@@ -60,8 +60,9 @@ pub fn handle(
         return Verdict::Refused(Loss::BadMKey);
     };
     if mad.method() == method::TRAP_REPRESS {
-        node.traps.repress(end_port, mad.tid());
-        return Verdict::Consumed;
+        // A standby manager sends traps of its own, and waits for the answer.
+        let is_own = node.traps.repress(end_port, mad.tid());
+        return if is_own { Verdict::Consumed } else { Verdict::PassOn };
     }
     if mad.get(header::BASE_VERSION) != 1 || mad.get(header::CLASS_VERSION) != 1 {
         return reply(mad, Err(Status::BadVersion));

@@ -32,8 +32,10 @@ pub struct Traps {
 }
 
 impl Traps {
-    pub(super) fn repress(&mut self, port: u8, tid: u64) {
+    /// Says whether the agent has sent a trap with that id, pending or not.
+    pub(super) fn repress(&mut self, port: u8, tid: u64) -> bool {
         self.pending.retain(|it| it.port != port || u64::from(it.tid) != tid);
+        tid <= self.last_tid.into()
     }
 }
 
