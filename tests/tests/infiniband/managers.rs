@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use uhca_tests::{Fabric, Output, wait_until};
+use uhca_tests::{Fabric, Output, Signal, wait_until};
 
 use crate::values::{expect, number, records};
 
@@ -62,10 +62,14 @@ fn updn_routes_the_trees() {
 #[test]
 fn a_manager_of_higher_priority_takes_over() {
     let Some(fabric) = Fabric::new("two-spine", &["sminfo"]) else { return };
-    let mut first = fabric.manage("sm_priority 1");
+    // opensm does not take a handover that comes while it is still discovering, and then waits a
+    // minute. So the first one sweeps when the second is ready, not on the trap.
+    let mut first = fabric.manage("sm_priority 1\nsweep_on_trap FALSE");
     let [old, new] = fabric.lids(["node0001", "node0004"]);
     let mut second = fabric.start_manager("node0004", "sm_priority 9");
     first.process.wait_for("num:144");
+    second.process.wait_for("Entering STANDBY state");
+    first.process.signal(Signal::SIGHUP);
     first.process.wait_for("Entering STANDBY state");
     second.wait_for_sweep();
 
