@@ -14,13 +14,15 @@ pub enum Dropped {
     Unreachable,
     /// Too many packets already wait for the subnet administrator.
     QueueFull,
+    /// Its peer takes no packets, or it was queued behind one to such a peer.
+    PeerStalled,
     /// The host's interface is down.
     HostRefused,
     /// A work request ended in error.
     CompletionError,
 }
 
-const NAMES: [&str; 9] = [
+const NAMES: [&str; 10] = [
     "malformed",
     "unknown_protocol",
     "too_long",
@@ -28,6 +30,7 @@ const NAMES: [&str; 9] = [
     "unknown_neighbour",
     "unreachable",
     "queue_full",
+    "peer_stalled",
     "host_refused",
     "completion_error",
 ];

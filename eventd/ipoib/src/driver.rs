@@ -1,6 +1,7 @@
 //! The loop that joins the tap, the [`Interface`] and the HCA.
 
 use std::io::{ErrorKind, Read, Write};
+use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
@@ -16,7 +17,8 @@ use crate::hca::device::{Device, PortState};
 use crate::hca::queue::{Queue, Received};
 use crate::host::groups;
 use crate::host::tap::Tap;
-use crate::interface::{Action, HEADER, HEADER_IN_FRAME, Interface, Link};
+use crate::interface::{Action, Destination, HEADER, HEADER_IN_FRAME, Interface, Link};
+use crate::stalls::Stalls;
 
 /// Frames that are read before the other direction gets a turn.
 const BATCH: usize = 64;
@@ -43,6 +45,7 @@ pub struct Driver {
     administrator: Administrator,
     tap: Tap,
     interface: Interface,
+    stalls: Stalls,
     link: Option<Link>,
     /// That of the latest link.
     mtu: usize,
@@ -67,6 +70,7 @@ impl Driver {
             port,
             queue,
             interface,
+            stalls: Stalls::default(),
             link: None,
             mtu: 0,
             groups_read: now,
@@ -104,7 +108,12 @@ impl Driver {
                 self.queue.arm()?;
                 is_busy = self.receive()?;
             }
+            if self.stalls.is_stuck(self.queue.oldest_send(), now) {
+                self.interface.counters().add(Dropped::PeerStalled, self.queue.restart()?);
+                continue;
+            }
             let deadline = self.interface.deadline().min(self.groups_due());
+            let deadline = self.stalls.deadline().map_or(deadline, |it| it.min(deadline));
             if self.wait(caller, if is_busy { now } else { deadline })? {
                 return Ok(Wake::Caller);
             }
@@ -180,6 +189,7 @@ impl Driver {
     fn receive(&mut self) -> Result<bool> {
         self.queue.complete(|received| match received {
             Some(Received { buffer, sender, has_grh }) => {
+                self.stalls.heard(sender);
                 let deliver = |frame: &[u8]| self.tap.file.write(frame).is_ok();
                 self.interface.receive(buffer, sender, has_grh, deliver);
             }
@@ -200,10 +210,18 @@ impl Driver {
             count += 1;
             self.groups_are_suspect |= room.first_chunk().is_some_and(|to| Mac(*to).is_group());
             if let Some(to) = self.interface.transmit(&mut room[..len], now) {
-                self.queue.send(HEADER_IN_FRAME..len, to)?;
+                self.send(HEADER_IN_FRAME..len, to, now)?;
             }
         }
         self.queue.flush().map(|()| count > 0)
+    }
+
+    fn send(&mut self, bytes: Range<usize>, to: Destination, now: Instant) -> Result<()> {
+        if self.stalls.is_left_out(to.peer(), now) {
+            self.interface.counters().add(Dropped::PeerStalled, 1);
+            return Ok(());
+        }
+        self.queue.send(bytes, to)
     }
 
     fn act(&mut self) -> Result<Option<Wake>> {
@@ -218,7 +236,7 @@ impl Driver {
                 Action::Send(to, packet) => match self.queue.room() {
                     Some(room) => {
                         room[..packet.len()].copy_from_slice(&packet);
-                        self.queue.send(0..packet.len(), to)?;
+                        self.send(0..packet.len(), to, Instant::now())?;
                         self.queue.flush()?;
                     }
                     None => self.interface.counters().add(Dropped::QueueFull, 1),

@@ -12,4 +12,5 @@ pub mod driver;
 mod hca;
 mod host;
 pub mod interface;
+mod stalls;
 pub mod translate;

@@ -119,6 +119,25 @@ fn introduced() -> (Node, Node) {
 }
 
 #[test]
+fn announcements_lead_peers_to_a_new_qp_and_then_end() {
+    let (mut a, mut b) = introduced();
+    b.address.qpn = Qpn::new(99);
+    b.interface = Interface::new(b.address, 0xffff, b.now);
+    b.interface.port_changed(Some(b.address.gid), b.now);
+    for _ in 0..10 {
+        b.settle();
+        b.now = b.interface.deadline();
+        b.interface.expire(b.now);
+    }
+    assert_eq!(b.sent.len(), 4);
+    let (to, packet) = b.sent.pop().unwrap();
+    a.receive(b.address, to.group, &packet).unwrap();
+    a.transmit(b.interface.mac(), 0x800, &ipv4(1, &[]));
+    a.settle();
+    assert_eq!(a.sent[0].0.qpn, b.address.qpn);
+}
+
+#[test]
 fn groups_are_those_of_the_rfc() {
     let text = |gid: Gid| format!("{gid:?}");
     assert_eq!(text(broadcast_group(0x7fff)), "ff12:401b:ffff::ffff:ffff");

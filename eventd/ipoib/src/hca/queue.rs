@@ -3,7 +3,7 @@
 //! A request is built from the number of a slot, never from an address. So nothing can be sent
 //! from, or received into, memory that the HCA has not been given.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::ffi::c_int;
 use std::os::fd::BorrowedFd;
 use std::ptr::{NonNull, null_mut};
@@ -52,8 +52,9 @@ pub struct Queue {
     /// The send slots, and then those for receives.
     region: NonNull<ibv_mr>,
     free: Vec<usize>,
-    /// For each send slot, the handle that must outlive its request.
-    in_flight: Vec<Option<Rc<Handle>>>,
+    /// The sends in their order, each with its peer and the handle that must outlive it.
+    in_flight: VecDeque<(Sender, Rc<Handle>)>,
+    completed_sends: u64,
     unposted: Vec<(ibv_sge, ibv_send_wr)>,
     handles: HashMap<(Way, Option<Gid>), Rc<Handle>>,
     /// The P_Key index and the link that the QP is ready for.
@@ -90,11 +91,10 @@ impl Queue {
                 ..Default::default()
             };
             let qp = object((verbs.ibv_create_qp)(pd.as_ptr(), &mut attr), "ibv_create_qp")?;
-            let (free, unposted, handles, running) = Default::default();
-            let (port, in_flight) = (device.port, vec![None; SENDS]);
+            let (free, unposted, handles, running, in_flight) = Default::default();
             Self {
                 verbs,
-                port,
+                port: device.port,
                 pd,
                 channel,
                 cq,
@@ -102,6 +102,7 @@ impl Queue {
                 region,
                 free,
                 in_flight,
+                completed_sends: 0,
                 unposted,
                 handles,
                 running,
@@ -144,9 +145,21 @@ impl Queue {
         while !self.poll()?.is_empty() {}
         self.unposted.clear();
         self.handles.clear();
-        self.in_flight.fill(None);
+        self.in_flight.clear();
         self.free = (0..SENDS).collect();
         self.post_receives(SENDS..SENDS + RECEIVES)
+    }
+
+    /// Gives up all that is posted, and says how many sends that was.
+    pub fn restart(&mut self) -> Result<usize> {
+        let (pkey_index, link) = self.running.take().context("the QP is not ready")?;
+        let sends = self.in_flight.len();
+        self.start(pkey_index, link).map(|()| sends)
+    }
+
+    /// The number and the peer of the send that completes next.
+    pub fn oldest_send(&self) -> Option<(u64, Sender)> {
+        self.in_flight.front().map(|&(peer, _)| (self.completed_sends, peer))
     }
 
     pub fn set_attached(&self, group: Gid, lid: u16, attached: bool) -> Result<()> {
@@ -194,7 +207,7 @@ impl Queue {
         request.wr.ud.ah = handle.0.as_ptr();
         request.wr.ud.remote_qpn = to.qpn.get();
         request.wr.ud.remote_qkey = link.qkey;
-        self.in_flight[slot] = Some(handle);
+        self.in_flight.push_back((to.peer(), handle));
         self.unposted.push((self.entry(slot, bytes), request));
         Ok(())
     }
@@ -282,10 +295,10 @@ impl Queue {
             if completion.status != IBV_WC_SUCCESS {
                 take(None);
                 // The QP is in an error state, and flushes all that is posted.
-                let (pkey_index, link) = self.running.take().context("the QP is not ready")?;
-                return self.start(pkey_index, link).map(|()| true);
+                return self.restart().map(|_| true);
             } else if slot < SENDS {
-                self.in_flight[slot] = None;
+                self.in_flight.pop_front();
+                self.completed_sends += 1;
                 self.free.push(slot);
             } else {
                 // SAFETY: the request has completed, and the slot is posted again only below.
