@@ -10,6 +10,7 @@ mod events;
 mod fabric;
 mod guest;
 mod host;
+mod ipoib;
 mod link_timer;
 mod probe;
 mod report;
@@ -33,6 +34,7 @@ const SECTIONS: &[(&str, Section)] = &[
     ("wire", wire::run),
     ("scale", scale::run),
     ("fabric", fabric::run),
+    ("ipoib", ipoib::run),
     ("guest", guest::run),
 ];
 

@@ -95,6 +95,21 @@ impl<'a> Probe<'a> {
         Self { time: Box::new(time), count: 0, is_sized: true }
     }
 
+    /// One second of TCP, in writes of `size`. `sides` are as for [`Self::perftest_between`].
+    pub fn iperf3(sides: [Cmd; 2], address: &'a str, size: usize) -> Self {
+        let time = move |_| {
+            let [server, client] = sides.clone();
+            let mut server = server.args(["iperf3", "--server", "--one-off"]).spawn();
+            server.wait_listening(5201);
+            let line = format!("iperf3 --json --time 1 --length {size} --client {address}");
+            let output = client.args(line.split(' ')).succeed();
+            server.succeed();
+            let rate = output.json()["end"]["sum_received"]["bits_per_second"].to_string();
+            8.0 * size as f64 / number(Some(&rate), &output)
+        };
+        Self { time: Box::new(time), count: 0, is_sized: true }
+    }
+
     /// `call` is `memcpy` or `process_vm_writev`.
     pub fn bare(host: &'a Host, call: &'a str, size: usize) -> Self {
         Self::new(false, size, move |count| {

@@ -51,6 +51,40 @@ impl Rig {
         let interface = node.interface("ib0", 0, "");
         (node, interface)
     }
+
+    /// Has opensm apply another partitions.conf.
+    #[track_caller]
+    pub fn repartition(&mut self, partitions: &str) {
+        self.fabric.sandbox.write("partitions.conf", partitions);
+        self.manager.sweep();
+    }
+
+    /// The sum of one counter of `uhca statistic` over the HCAs in use.
+    #[track_caller]
+    pub fn counted(&self, counter: &str) -> u64 {
+        let ports = self.fabric.sandbox.uhca(["statistic", "--json"]).succeed().json();
+        let count = |port: &Value| port["counters"][counter].as_u64().expect("a counter");
+        ports.as_array().expect("ports").iter().map(count).sum()
+    }
+
+    /// Ends the interfaces. They must have carried packets, and broken no rule of memory.
+    #[track_caller]
+    pub fn finish(&self, interfaces: impl IntoIterator<Item = Interface>) {
+        assert!(self.counted("rx_packets") > 0);
+        for counter in ["local_protection_errors", "local_length_errors", "remote_access_errors"] {
+            assert_eq!(self.counted(counter), 0, "{counter}");
+        }
+        interfaces.into_iter().for_each(Interface::stop);
+    }
+
+    /// These fields of a capture's packets, a row for each that passes the filter.
+    #[track_caller]
+    pub fn decode(&self, file: &str, filter: &str, fields: &str) -> Vec<Vec<String>> {
+        let tshark = self.fabric.sandbox.command(["tshark", "-n", "-Tfields", "-r", file]);
+        let fields = fields.split(' ').map(|field| format!("-e{field}"));
+        let output = tshark.args(["-Y", filter]).args(fields).succeed();
+        output.stdout.lines().map(|line| line.split('\t').map(str::to_owned).collect()).collect()
+    }
 }
 
 /// A namespace whose commands run as its root, who is the ordinary user outside.
@@ -100,6 +134,12 @@ impl Node {
         interface
     }
 
+    /// What `ip address` shows of an interface.
+    #[track_caller]
+    pub fn show(&self, name: &str) -> Value {
+        self.ip(&format!("--json address show dev {name}")).json()[0].take()
+    }
+
     /// Pings until there is an answer. `args` end in the address.
     #[track_caller]
     pub fn reach(&self, args: &str) {
@@ -129,6 +169,10 @@ impl Interface {
     pub fn dropped(&mut self) -> Value {
         self.process.signal(Signal::SIGUSR1);
         self.expect("dropped")
+    }
+
+    pub fn qpn(&self) -> u32 {
+        u32::from_str_radix(&self.address[..11].replace(':', ""), 16).expect("a QP number")
     }
 
     /// Ends it. It must have met no malformed packet and no failed work request.
