@@ -18,8 +18,8 @@ pub const FULL_MEMBER: u16 = 0x8000;
 pub struct InterfaceSpec {
     pub port: u8,
     pub pkey: u16,
-    /// In the interface's own network namespace.
-    pub ifindex: u32,
+    /// In the interface's own network namespace. `None` holds the place for one yet to be made.
+    pub ifindex: Option<u32>,
 }
 
 /// Names an `rdma_cm_id`.

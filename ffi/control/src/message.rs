@@ -113,7 +113,8 @@ pub enum Request {
     Umad(UmadRequest),
     /// Gives the connection's HCA the addresses of an interface, while the connection lasts. Carries
     /// two rtnetlink sockets of the interface's namespace: one that hears of changes, and one for
-    /// questions. Gives [`Reply::Done`], or EADDRINUSE if the port has one in that partition.
+    /// questions. Gives [`Reply::Done`], or EADDRINUSE if another connection has one on that port
+    /// and in that partition.
     AddInterface(InterfaceSpec),
 }
 

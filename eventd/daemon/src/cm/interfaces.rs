@@ -42,16 +42,22 @@ impl Daemon {
         InterfaceSpec { port, pkey, ifindex }: InterfaceSpec,
         sockets: [OwnedFd; 2],
     ) -> Result<()> {
-        let device = self.cm_home(id).filter(|&device| self.fabric_port(device, port).is_some());
-        let reason = || format!("the connection is on no HCA with a port {port}");
-        let device = device.ok_or_else(|| Refusal::new(Errno::ENODEV, reason()))?;
-        let source =
-            ForeignNetdev::new(sockets, ifindex).map_err(Refusal::failed("use the sockets"))?;
+        let home = self.cm_home(id).and_then(|device| self.devices.get(device));
+        let home =
+            home.ok_or_else(|| Refusal::new(Errno::ENODEV, "the connection is on no HCA"))?;
+        let device = home.info.id;
+        if home.fabric_port(port).is_none() {
+            let reason = format!("{} has no port {port}", home.info.name);
+            return Err(Refusal::new(Errno::EINVAL, reason));
+        }
+        let source = ForeignNetdev::new(sockets, ifindex.unwrap_or(0))
+            .map_err(Refusal::failed("use the sockets"))?;
         let source = (self.watcher.watch(source, Wake::Interface(device)))
             .map_err(Refusal::failed("watch the interface"))?;
-        let netdev = source.read().map_err(Refusal::failed("read the interface's addresses"))?;
+        let netdev = ifindex.map_or(Ok(Netdev::default()), |_| source.read());
+        let netdev = netdev.map_err(Refusal::failed("read the interface's addresses"))?;
         let slot = self.cm.host(device).partitions.entry(Partition::new(port, pkey)).or_default();
-        if let Some(other) = slot {
+        if let Some(other) = slot.as_ref().filter(|it| it.owner != id) {
             let reason = format!(
                 "port {port} already has the interface {:?} with the P_Key {pkey:#06x}, and two \
                  would share a hardware address; end that one, or give another --port or --pkey",

@@ -60,14 +60,12 @@ pub fn execute(args: IpoibArgs) -> Result<()> {
 }
 
 /// Gives rdma_cm the interface's addresses, for as long as the connection lasts. Nothing more is
-/// said on it, so the interface does not depend on the daemon.
-fn register(args: &IpoibArgs, ifindex: u32) -> Result<Daemon> {
-    let mut daemon = Daemon::running()?.context("the daemon has stopped")?;
-    daemon.client.use_node(&args.node)?;
+/// said on it, so its loss does not end the interface.
+fn register(daemon: &mut Daemon, args: &IpoibArgs, ifindex: Option<u32>) -> Result<()> {
     let sockets = uhca_link::foreign::sockets().context("cannot open an rtnetlink socket")?;
     let interface = InterfaceSpec { port: args.port, pkey: args.pkey, ifindex };
     daemon.client.call(&Request::AddInterface(interface), &sockets.each_ref().map(AsFd::as_fd))?;
-    Ok(daemon)
+    Ok(())
 }
 
 fn serve(args: &IpoibArgs) -> Result<()> {
@@ -75,8 +73,12 @@ fn serve(args: &IpoibArgs) -> Result<()> {
         SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP, Signal::SIGUSR1]);
     signals.thread_block()?;
     let signals = SignalFd::with_flags(&signals, SfdFlags::SFD_CLOEXEC)?;
+    let mut daemon = Daemon::running()?.context("the daemon has stopped")?;
+    daemon.client.use_node(&args.node)?;
+    // First, since a second driver would leave the groups that the port has joined for the first.
+    register(&mut daemon, args, None)?;
     let mut driver = Driver::start(&args.name, args.port, args.pkey)?;
-    let _registration = register(args, driver.ifindex())?;
+    register(&mut daemon, args, Some(driver.ifindex()))?;
     let address = driver.address().bytes().map(|byte| format!("{byte:02x}")).join(":");
     let pkey = format!("{:#06x}", args.pkey);
     report(args, "created", [("address", json!(address)), ("pkey", json!(pkey))])?;
