@@ -267,7 +267,7 @@ fn a_killed_daemon_is_replaced_and_an_unreachable_one_is_stopped() {
     sandbox.signal_daemon(Signal::SIGKILL);
     let daemon = sandbox.start_daemon();
     let tree = location::sysfs_root(&sandbox.runtime_dir());
-    assert!(!location::sysfs_device(&tree, "old").exists());
+    assert!(location::sysfs_device(&tree, "old").exists());
     fs::remove_file(sandbox.runtime_dir().join(location::SOCKET)).unwrap();
     uhca(&sandbox, "stop").succeed();
     daemon.succeed();

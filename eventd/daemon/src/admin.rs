@@ -10,7 +10,7 @@ use crate::connection::ConnectionId;
 use crate::device::Device;
 use crate::process;
 use crate::refusal::{Refusal, Result};
-use crate::server::Daemon;
+use crate::server::{Daemon, Stop};
 use crate::watch::Wake;
 
 /// The netdev of the device that is made when there is none.
@@ -28,6 +28,7 @@ impl Daemon {
         if !matches!(request, AdminRequest::RefreshFiles { .. } | AdminRequest::ReadCounters { .. })
         {
             self.devices.rescan();
+            self.keeper.is_stale = true;
         }
         match request {
             AdminRequest::Prepare { netdevs, lease } => return self.prepare(id, &netdevs, lease),
@@ -58,7 +59,7 @@ impl Daemon {
             }
             AdminRequest::Stop => {
                 self.require_admin(id, "stop it")?;
-                self.stopping = true;
+                self.stopping = Some(Stop::ForGood);
             }
             AdminRequest::AddDevice { name, netdevs } => {
                 self.require_admin(id, "add a device")?;
@@ -165,7 +166,7 @@ impl Daemon {
         }
         hca.map_or(Ok(()), |hca| self.devices.show_beside_hca(hca, &devices))?;
         if lease == Lease::UntilStopped {
-            self.stays_when_idle = true;
+            (self.stays_when_idle, self.is_asked_to_stay) = (true, true);
             self.keep_hca_of(id);
         }
         let needs_lease = !self.stays_when_idle || hca.is_some() && lease == Lease::Process;

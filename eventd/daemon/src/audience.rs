@@ -64,6 +64,12 @@ impl Audience {
         }
     }
 
+    pub fn tell_one(&mut self, key: Key, kinds: impl Iterator<Item = EventKind>, element: u64) {
+        if let Some(queue) = self.attentive.get_mut(&key).or_else(|| self.others.get_mut(&key)) {
+            kinds.for_each(|kind| queue.push(kind, element));
+        }
+    }
+
     pub fn tell(&mut self, kinds: impl Iterator<Item = EventKind> + Clone, element: u64) {
         let count = kinds.clone().count();
         if count == 0 {

@@ -17,6 +17,16 @@ impl FreeBlocks {
         Self(blocks.into())
     }
 
+    /// Leaves these until last.
+    pub fn defer(&mut self, is_late: impl Fn(&Block) -> bool) {
+        self.0.make_contiguous().sort_by_key(is_late);
+    }
+
+    /// Takes this one, if it is free.
+    pub fn take_this(&mut self, block: Block) -> bool {
+        self.0.iter().rposition(|&free| free == block).and_then(|it| self.0.remove(it)).is_some()
+    }
+
     pub fn take(&mut self) -> Option<Block> {
         self.0.pop_front()
     }

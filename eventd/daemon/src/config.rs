@@ -16,6 +16,7 @@ use uhca_control::device::DeviceId;
 use uhca_wire::roce::UDP_PORT;
 
 use crate::devices::{Devices, MAX_DEVICES};
+use crate::state::format::{Maker, State};
 use parse::{Config, DeviceConfig, Mistake};
 
 /// Far more than the most devices need, and little enough to read in the event loop.
@@ -46,8 +47,30 @@ impl ConfigFile {
         parse::parse(&bytes).map_err(|mistake| self.locate(mistake))
     }
 
-    /// Puts the file in force for the first time.
-    pub fn start(&mut self, config: Config, devices: &mut Devices) -> Result<()> {
+    pub fn has_made(&self, id: DeviceId) -> bool {
+        self.made.contains_key(&id)
+    }
+
+    /// Puts the file in force for the first time, over the devices of the last daemon.
+    pub fn start(
+        &mut self,
+        config: Config,
+        inherited: &State,
+        devices: &mut Devices,
+    ) -> Result<()> {
+        for saved in &inherited.devices {
+            let is_named = config.devices.iter().any(|it| it.name == saved.name);
+            let id = DeviceId(saved.id);
+            if (is_named || saved.made_by == Maker::Configuration) && devices.get_mut(id).is_ok() {
+                let (netdevs, hold_downs) = (saved.ports.iter())
+                    .map(|it| (it.netdev.clone(), Duration::from_millis(it.hold_down_ms)))
+                    .unzip();
+                self.made.insert(
+                    id,
+                    DeviceConfig { name: saved.name.clone(), line: 0, netdevs, hold_downs },
+                );
+            }
+        }
         self.check_fit(&config, devices)?;
         self.udp_port = config.udp_port;
         self.apply(config, devices)

@@ -83,6 +83,10 @@ impl Connection {
 pub struct User(Uid);
 
 impl User {
+    pub fn id(self) -> u32 {
+        self.0.as_raw()
+    }
+
     /// Whether the user may change devices and end the daemon.
     pub fn is_admin(self) -> bool {
         self.0.is_root() || self.0 == geteuid()

@@ -13,11 +13,12 @@ use uhca_control::admin::{Cause, DeviceReport, EventReport, PortReport};
 use uhca_control::device::{DeviceInfo, DevicePage};
 use uhca_control::event::{EventKind, EventRecord};
 use uhca_control::faults::PacketFaults;
+use uhca_control::restart::Told;
 use uhca_ipc::shared::{Page, Rights};
 use uhca_link::netdev::Change;
 use uhca_link::port::{Event, Port};
 
-use crate::audience::Audience;
+use crate::audience::{Audience, Key};
 use crate::connection::ConnectionId;
 use crate::refusal::{Refusal, Result};
 pub use hca::Hca;
@@ -45,9 +46,14 @@ pub struct Device {
     page_fd: OwnedFd,
 }
 
+pub fn epoch_nanos() -> u64 {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64
+}
+
 impl Device {
     pub fn new(info: DeviceInfo, ports: Vec<Port>, automatic: bool) -> io::Result<Self> {
         let (page, page_fd) = Page::create("uhca-device", info.page_words(), Rights::Read)?;
+        (1..=info.ports).for_each(|it| DevicePage(&page).start_generations(it, epoch_nanos() >> 2));
         for (number, port) in (1..).zip(&ports) {
             DevicePage(&page).publish(number, port.state());
         }
@@ -78,8 +84,11 @@ impl Device {
 
     /// Whether the user has set something that would be lost with the daemon.
     pub fn is_set_by_hand(&self) -> bool {
-        !self.automatic
-            || !self.faults.is_empty()
+        !self.automatic || self.has_settings()
+    }
+
+    pub fn has_settings(&self) -> bool {
+        !self.faults.is_empty()
             || self.ports.iter().any(|it| it.is_held() || !it.hold_down().is_zero())
     }
 
@@ -175,6 +184,19 @@ impl Device {
         Ok(())
     }
 
+    /// The packet faults that belong to no connection.
+    pub fn lasting_faults(&self, number: u8) -> Option<PacketFaults> {
+        self.faults.iter().find(|it| (it.0, it.1) == (number, None)).map(|it| it.2)
+    }
+
+    /// Tells a context of an earlier daemon how its ports differ from what it has been told.
+    pub fn catch_up(&mut self, context: Key, told: &[Told]) {
+        for (number, told) in (1..=self.info.ports).zip(told) {
+            let now = Told::of(&DevicePage(&self.page).read(number));
+            self.audience.tell_one(context, told.events_until(now), number.into());
+        }
+    }
+
     /// Ends the packet faults that were to last as long as this connection.
     pub fn end_faults_of(&mut self, connection: ConnectionId) {
         for (number, holder, _) in self.faults.clone() {
@@ -246,7 +268,7 @@ impl Device {
     }
 
     fn tell(&mut self, port: u8, element: u64, events: &[Event]) {
-        let nanos = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64;
+        let nanos = epoch_nanos();
         self.audience.tell(events.iter().map(|event| event.kind), element);
         let ifindex =
             self.ports.get(usize::from(port).wrapping_sub(1)).map_or(0, |it| it.state().ifindex);

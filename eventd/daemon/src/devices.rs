@@ -3,6 +3,7 @@
 mod adopted;
 mod hcas;
 mod links;
+mod saved;
 mod verdicts;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -135,13 +136,15 @@ impl Devices {
         self.insert(name.to_owned(), netdevs, false)
     }
 
+    /// The netdev of that name, or what a port has in its place until there is one.
+    fn netdev_or_stand_in(&self, name: &str) -> Netdev {
+        self.netdev(name)
+            .cloned()
+            .unwrap_or_else(|_| Netdev { name: name.into(), ..Netdev::default() })
+    }
+
     fn insert(&mut self, name: String, netdevs: &[String], automatic: bool) -> Result<DeviceId> {
-        let netdev = |name: &String| {
-            self.netdev(name)
-                .cloned()
-                .unwrap_or_else(|_| Netdev { name: name.clone(), ..Netdev::default() })
-        };
-        let netdevs: Vec<_> = netdevs.iter().map(netdev).collect();
+        let netdevs: Vec<_> = netdevs.iter().map(|name| self.netdev_or_stand_in(name)).collect();
         let guid = identity::guid(&name, &netdevs[0].mac, |guid| {
             self.iter().any(|device| device.info.guid == guid)
         });

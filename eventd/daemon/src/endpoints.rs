@@ -11,10 +11,12 @@ use uhca_control::directory::{Block, Directory, EndpointId};
 use uhca_ipc::shared::{Page, Rights};
 
 use crate::blocks::FreeBlocks;
-use crate::connection::ConnectionId;
+use crate::connection::{ConnectionId, User};
+use crate::device::epoch_nanos;
 use crate::devices::Devices;
 use crate::groups::Groups;
 use crate::refusal::{Refusal, Result};
+use crate::state::format;
 use crate::totals::Totals;
 
 /// An endpoint is of no use without a block, so there need be no more endpoints than blocks.
@@ -29,6 +31,9 @@ struct Endpoint {
 pub struct Endpoints {
     all: HashMap<EndpointId, Endpoint>,
     free: FreeBlocks,
+    /// The free blocks that a client of the last daemon may still come back for.
+    inherited: HashMap<Block, format::Block>,
+    blocks_changed: bool,
     /// What the endpoints that have ended had counted.
     ended: Totals,
     pub groups: Groups,
@@ -37,12 +42,22 @@ pub struct Endpoints {
 }
 
 impl Endpoints {
-    pub fn new() -> io::Result<Self> {
+    pub fn new(inherited: &[format::Block]) -> io::Result<Self> {
         let (directory, directory_fd) =
             Page::create("uhca-directory", Directory::WORDS, Rights::Read)?;
+        Directory(&directory).start_generations(epoch_nanos());
+        let inherited = inherited.iter().filter(|it| Block::ASSIGNABLE.contains(&it.block));
+        let inherited: HashMap<_, _> = inherited.map(|it| (Block(it.block), *it)).collect();
+        for (&block, saved) in &inherited {
+            Directory(&directory).set_owner(block, Some(EndpointId(saved.endpoint)));
+        }
+        let mut free = FreeBlocks::new();
+        free.defer(|block| inherited.contains_key(block));
         Ok(Self {
             all: HashMap::new(),
-            free: FreeBlocks::new(),
+            free,
+            inherited,
+            blocks_changed: false,
             ended: Totals::default(),
             groups: Groups::default(),
             directory,
@@ -98,14 +113,67 @@ impl Endpoints {
     }
 
     pub fn allocate_block(&mut self, asker: ConnectionId, id: EndpointId) -> Result<Block> {
-        let endpoint =
-            self.all.get_mut(&id).filter(|it| it.owner == asker).ok_or_else(not_yours)?;
+        self.check_owner(asker, id)?;
         let block = self.free.take().ok_or_else(|| {
             Refusal::new(Errno::ENOSPC, "all QP numbers are in use; end some programs")
         })?;
-        endpoint.blocks.push(block);
-        Directory(&self.directory).set_owner(block, Some(id));
+        self.assign(block, id);
         Ok(block)
+    }
+
+    pub fn reclaim_block(
+        &mut self,
+        asker: ConnectionId,
+        user: User,
+        id: EndpointId,
+        block: Block,
+    ) -> Result<()> {
+        self.check_owner(asker, id)?;
+        let was_its = |it: &format::Block| (it.endpoint, it.user) == (id.0, user.id());
+        if !self.inherited.get(&block).is_some_and(was_its) || !self.free.take_this(block) {
+            return Err(Refusal::new(
+                Errno::EPERM,
+                "those QP numbers were not kept for this process",
+            ));
+        }
+        self.assign(block, id);
+        Ok(())
+    }
+
+    fn assign(&mut self, block: Block, id: EndpointId) {
+        self.all.entry(id).and_modify(|endpoint| endpoint.blocks.push(block));
+        self.inherited.remove(&block);
+        self.blocks_changed = true;
+        Directory(&self.directory).set_owner(block, Some(id));
+    }
+
+    /// Stops showing the blocks of those who have not come back. They may still reclaim them.
+    pub fn end_grace(&mut self) {
+        self.inherited.keys().for_each(|&block| Directory(&self.directory).set_owner(block, None));
+        self.blocks_changed = true;
+    }
+
+    pub fn take_blocks_changed(&mut self) -> bool {
+        std::mem::take(&mut self.blocks_changed)
+    }
+
+    pub fn saved_blocks(
+        &self,
+        user_of: impl Fn(ConnectionId) -> Option<User>,
+    ) -> Vec<format::Block> {
+        let awaited =
+            self.inherited.iter().filter(|(it, _)| self.directory().owner(**it).is_some());
+        let mut saved: Vec<_> = awaited.map(|(_, saved)| *saved).collect();
+        for (id, endpoint) in &self.all {
+            let Some(user) = user_of(endpoint.owner).map(User::id) else { continue };
+            saved.extend(endpoint.blocks.iter().map(|it| format::Block {
+                block: it.0,
+                endpoint: id.0,
+                user,
+            }));
+        }
+        saved.sort_by_key(|it| it.block);
+        saved
     }
 
     /// What has been counted on a device since it was made.
@@ -134,6 +202,7 @@ impl Endpoints {
             for block in endpoint.blocks {
                 Directory(&self.directory).set_owner(block, None);
                 self.free.give_back(block);
+                self.blocks_changed = true;
             }
         }
     }

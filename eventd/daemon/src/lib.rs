@@ -23,6 +23,7 @@ mod refusal;
 mod requests;
 mod runtime_dir;
 mod server;
+mod state;
 mod sysfs;
 mod totals;
 mod watch;

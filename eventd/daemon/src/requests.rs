@@ -25,7 +25,7 @@ const TURN: usize = 16;
 const MAX_CONTEXTS: usize = 65_536;
 
 /// A reply, and the page that goes with it.
-type Answer = (Reply, Option<OwnedFd>);
+pub(crate) type Answer = (Reply, Option<OwnedFd>);
 
 impl Daemon {
     /// Answers the requests that wait. An error means that the connection is over.
@@ -47,6 +47,7 @@ impl Daemon {
             self.publish_changes();
             // Before the reply, so that a call's own event is on its way when the call returns.
             self.run_cm();
+            self.save_state();
             let (reply, page) = answer.unwrap_or_else(|refusal| (refusal.into(), None));
             // The socket is full only if the client has stopped reading its replies.
             let page = page.as_ref().map(AsFd::as_fd);
@@ -150,6 +151,7 @@ impl Daemon {
                 self.add_interface(id, interface, exactly(fds)?)?;
                 Reply::Done
             }
+            Request::Restart(request) => return self.welcome_back(id, request, fds),
             Request::Cm(request) => Reply::Cm(self.call_cm(id, request)?),
             Request::Admin(request) => Reply::Admin(self.administer(id, request)?),
         };
@@ -177,7 +179,7 @@ impl Daemon {
         Ok((Reply::Adopted { ports, followed }, Some(page)))
     }
 
-    fn open_context(
+    pub(crate) fn open_context(
         &mut self,
         id: ConnectionId,
         context: ContextId,
@@ -250,7 +252,7 @@ fn receive(connection: &mut Connection) -> io::Result<(Request, Vec<OwnedFd>)> {
     connection.channel.try_receive()
 }
 
-fn exactly<const N: usize>(fds: Vec<OwnedFd>) -> Result<[OwnedFd; N]> {
+pub(crate) fn exactly<const N: usize>(fds: Vec<OwnedFd>) -> Result<[OwnedFd; N]> {
     fds.try_into().map_err(|fds: Vec<_>| {
         let reason = format!("the request carries {} file descriptors, not {N}", fds.len());
         Refusal::new(Errno::EINVAL, reason)

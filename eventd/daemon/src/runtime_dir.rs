@@ -12,7 +12,7 @@ use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, fcntl};
 use nix::sys::socket::{self, AddressFamily, Backlog, SockFlag, SockType};
 use nix::unistd::Pid;
-use uhca_ipc::location::{self, LOCK, Location, NAMESPACE_LINK, Origin, SOCKET};
+use uhca_ipc::location::{self, LOCK, Location, NAMESPACE_LINK, Origin, SOCKET, STATE};
 
 use crate::sysfs;
 
@@ -28,6 +28,8 @@ pub struct AlreadyRunning(pub PathBuf);
 pub struct RuntimeDir {
     location: Location,
     lock: File,
+    /// Whether the state file stays for the next daemon.
+    pub keeps_state: bool,
 }
 
 impl RuntimeDir {
@@ -43,7 +45,7 @@ impl RuntimeDir {
                 result => result?,
             };
             if lock.metadata()?.nlink() > 0 {
-                return Ok(Some(Self { location: location.clone(), lock }));
+                return Ok(Some(Self { location: location.clone(), lock, keeps_state: true }));
             }
         }
         Err(Errno::ENOENT.into())
@@ -79,6 +81,9 @@ impl Drop for RuntimeDir {
         // Someone removed the directory; what is there now may be a successor's.
         if self.lock.metadata().is_ok_and(|status| status.nlink() == 0) {
             return;
+        }
+        if !self.keeps_state {
+            let _ = fs::remove_file(dir.join(STATE));
         }
         self.remove_entrance();
         let _ = sysfs::remove_tree(dir);

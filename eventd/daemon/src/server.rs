@@ -26,6 +26,7 @@ use crate::devices::Devices;
 use crate::endpoints::Endpoints;
 use crate::fabric::Subnet;
 use crate::runtime_dir::{AlreadyRunning, RuntimeDir};
+use crate::state::Keeper;
 use crate::sysfs::Sysfs;
 use crate::watch::{Wake, Watched, Watcher};
 use crate::wire::{self, Wire};
@@ -45,13 +46,21 @@ pub enum Mode {
     System,
 }
 
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Stop {
+    ForGood,
+    /// By a signal, as for an upgrade. The next daemon takes over.
+    ForNow,
+}
+
 pub struct Daemon {
     /// Dropped first: a client that sees its connection close can start the next daemon at once.
-    _dir: RuntimeDir,
+    dir: RuntimeDir,
     poll: Poll,
     listener: Watched<UnixListener>,
     signals: Watched<SignalFd>,
-    config: Option<ConfigFile>,
+    pub(crate) config: Option<ConfigFile>,
+    pub(crate) keeper: Keeper,
     next_connection: u64,
     retry_at: Option<Instant>,
     pub(crate) watcher: Watcher,
@@ -68,7 +77,8 @@ pub struct Daemon {
     /// Whether anything has happened that [`Self::do_chores`] must follow up.
     pub(crate) has_chores: bool,
     pub(crate) stays_when_idle: bool,
-    pub(crate) stopping: bool,
+    pub(crate) is_asked_to_stay: bool,
+    pub(crate) stopping: Option<Stop>,
 }
 
 impl Daemon {
@@ -91,9 +101,7 @@ impl Daemon {
         // Read first, so that a bad file leaves no runtime directory behind.
         let contents = config.as_ref().map(ConfigFile::read).transpose()?;
 
-        let endpoints = Endpoints::new()?;
-        let configured = contents.as_ref().and_then(|contents| contents.udp_port);
-        endpoints.directory().set_udp_port(wire::udp_port(configured)?);
+        let udp_port = wire::udp_port(contents.as_ref().and_then(|contents| contents.udp_port))?;
 
         let unusable = |error| {
             anyhow::anyhow!(
@@ -105,19 +113,24 @@ impl Daemon {
         let shared = mode == Mode::System;
         let dir = RuntimeDir::claim(location, shared).map_err(unusable)?;
         let dir = dir.ok_or_else(|| AlreadyRunning(location.dir.clone()))?;
+        let keeper = Keeper::open(&location.dir);
+        let inherited = keeper.inherited();
+        let endpoints = Endpoints::new(&inherited.blocks)?;
+        endpoints.directory().set_udp_port(udp_port);
         let source = Source::open().context("cannot list the network interfaces by rtnetlink")?;
         let watchdog = Watchdog::start(source.asker()).context("cannot start to poll links")?;
         let watchdog = watcher.watch(watchdog, Wake::BarrierPassed)?;
         let sysfs = Sysfs::create(&location.dir).map_err(unusable)?;
         let mut devices =
             Devices::new(watcher.watch(source, Wake::Netlink)?, watchdog, sysfs, watcher.clone());
+        devices.restore(inherited);
         if let Some((file, contents)) = config.as_mut().zip(contents) {
-            file.start(contents, &mut devices)?;
+            file.start(contents, inherited, &mut devices)?;
         }
         let listener = dir.listen(shared).map_err(unusable)?;
         tracing::info!("listening in {:?}", location.dir);
         Ok(Self {
-            _dir: dir,
+            dir,
             poll,
             listener: watcher.watch(listener, Wake::Listener)?,
             signals: watcher.watch(signals, Wake::Signal)?,
@@ -134,8 +147,10 @@ impl Daemon {
             mad_monitors: HashMap::new(),
             has_chores: true,
             watcher,
-            stays_when_idle: mode != Mode::OnDemand,
-            stopping: false,
+            stays_when_idle: mode != Mode::OnDemand || inherited.stays,
+            is_asked_to_stay: inherited.stays,
+            stopping: None,
+            keeper,
         })
     }
 
@@ -143,7 +158,7 @@ impl Daemon {
     pub fn run(mut self) -> anyhow::Result<()> {
         let mut events = Events::with_capacity(256);
         let (mut leave_at, mut chores_at) = (None, None);
-        while !self.stopping {
+        while self.stopping.is_none() {
             let now = Instant::now();
             if self.fabric.as_ref().and_then(Subnet::deadline).is_some_and(|time| time <= now) {
                 self.expire_fabric(now);
@@ -155,7 +170,13 @@ impl Daemon {
                 if leave_at.is_some_and(|time| time <= now) {
                     break;
                 }
-                let times = [leave_at, self.retry_at, self.devices.deadline(), self.cm.deadline()];
+                let times = [
+                    leave_at,
+                    self.retry_at,
+                    self.devices.deadline(),
+                    self.cm.deadline(),
+                    self.keeper.grace_ends,
+                ];
                 chores_at = times.into_iter().flatten().min();
             }
             let fabric_at = self.fabric.as_ref().and_then(Subnet::deadline);
@@ -169,13 +190,14 @@ impl Daemon {
                 if let Some(wake) = self.watcher.meaning(event.token()) {
                     self.handle(wake);
                 }
-                if self.stopping {
+                if self.stopping.is_some() {
                     self.do_chores(Instant::now());
                     break;
                 }
             }
         }
         tracing::info!("stopping");
+        self.dir.keeps_state = self.stopping == Some(Stop::ForNow) && self.has_an_estate();
         Ok(())
     }
 
@@ -191,6 +213,22 @@ impl Daemon {
         self.send_notices();
         self.close_dismissed();
         self.publish_changes();
+        self.end_grace(now);
+        self.save_state();
+    }
+
+    /// Whether anything would be lost if the next daemon began afresh.
+    fn has_an_estate(&self) -> bool {
+        let is_configured =
+            |it: &Device| self.config.as_ref().is_some_and(|file| file.has_made(it.info.id));
+        self.connections.values().any(|it| it.notices.is_some() || !it.contexts.is_empty())
+            || self.keeper.grace_ends.is_some()
+            || self.fabric.is_some()
+            || self.devices.adopted().any(|(_, kernel)| kernel.in_file.is_none())
+            || self
+                .devices
+                .iter()
+                .any(|it| it.has_settings() || !it.automatic && !is_configured(it))
     }
 
     fn is_idle(&self) -> bool {
@@ -241,7 +279,7 @@ impl Daemon {
     fn take_signals(&mut self) {
         while let Ok(Some(signal)) = self.signals.read_signal() {
             if signal.ssi_signo != Signal::SIGHUP as u32 {
-                self.stopping = true;
+                self.stopping = Some(Stop::ForNow);
                 return;
             }
             // A netdev that was made just before the signal must be known.
@@ -264,6 +302,7 @@ impl Daemon {
     /// Tells providers that what they remember about addresses may be out of date.
     pub(crate) fn publish_changes(&mut self) {
         if self.devices.take_changed() {
+            self.keeper.is_stale = true;
             self.endpoints.forget_deleted(&self.devices);
             self.endpoints.directory().advance_generation();
             // First, since a deleted device says goodbye through its sockets.

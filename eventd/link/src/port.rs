@@ -80,6 +80,15 @@ impl Port {
         (0..).zip(self.state.gids).filter(|(_, gid)| *gid != NO_GID)
     }
 
+    /// Puts the GIDs that it still has back where an earlier daemon had them.
+    pub fn keep_gid_indexes(&mut self, earlier: impl Iterator<Item = (u16, [u8; 16])>) {
+        self.state.gids.fill(NO_GID);
+        for (index, gid) in earlier {
+            self.state.gids.get_mut(usize::from(index)).into_iter().for_each(|slot| *slot = gid);
+        }
+        self.settle_gids();
+    }
+
     /// Takes in news of any netdev. Gives the events, or `None` if it concerns another port.
     pub fn observe(&mut self, change: Change, now: Instant) -> Option<Vec<Event>> {
         let old = &self.netdev;

@@ -241,6 +241,11 @@ impl<'a> DevicePage<'a> {
         steady(|| self.generation(port), |generation| look(self.copy(port, generation)))
     }
 
+    /// Where a new page's generations start. They must differ from those of a page that it replaces.
+    pub fn start_generations(self, port: u8, first: u64) {
+        self.status(port).store(first << 1, Ordering::Release);
+    }
+
     pub fn publish(self, port: u8, state: &PortState) {
         let generation = self.generation(port) + 1;
         let words: [u64; STATE_WORDS] = zerocopy::transmute!(state.clone());

@@ -79,6 +79,11 @@ impl Directory<'_> {
         self.0[WIRE_FORCED].store(forced.into(), Ordering::Release);
     }
 
+    /// A new directory's generations must differ from those of one that it replaces.
+    pub fn start_generations(self, first: u64) {
+        self.0[GENERATION].store(first, Ordering::Release);
+    }
+
     pub fn advance_generation(self) {
         self.0[GENERATION].fetch_add(1, Ordering::Release);
     }

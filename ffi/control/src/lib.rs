@@ -17,5 +17,6 @@ pub mod flows;
 pub mod inventory;
 pub mod link;
 pub mod message;
+pub mod restart;
 pub mod umad;
 pub mod version;

@@ -12,6 +12,7 @@ use crate::cm::{CmEvent, CmReply, CmRequest, InterfaceSpec};
 use crate::device::{DeviceId, DeviceInfo};
 use crate::directory::{Block, EndpointId};
 use crate::fabric::{MadTrace, NodeLabel};
+use crate::restart::{Incarnation, RestartRequest};
 use crate::umad::{UmadReply, UmadRequest};
 
 /// The largest encoded message.
@@ -83,6 +84,7 @@ pub enum Request {
     ForceWire,
     /// Gives [`Reply::Cm`]. Events come as [`Notice::Cm`].
     Cm(CmRequest),
+    Restart(RestartRequest),
     Admin(AdminRequest),
     /// Carries a socket, which the daemon hands on in a [`Notice::Inventory`]. Gives
     /// [`Reply::Done`].
@@ -132,6 +134,7 @@ pub enum Reply {
     Members(Vec<Member>),
     Local(bool),
     Cm(CmReply),
+    Incarnation(Incarnation),
     Admin(AdminReply),
     Adopted {
         /// How many ports the page has.
@@ -154,6 +157,8 @@ pub enum Notice {
     DeviceRemoved,
     /// A netdev has come or gone, or the wire is now forced: other sockets may be needed.
     ListenAgain,
+    /// The connection has gone over to a new daemon.
+    Restarted,
     Cm(CmEvent),
     /// For a monitor.
     Event(EventReport),

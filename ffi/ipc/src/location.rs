@@ -40,6 +40,8 @@ pub const SOCKET: &str = "control";
 /// The file on which the daemon holds a POSIX write lock. That never changes, so any release can
 /// find the process of any other.
 pub const LOCK: &str = "uhca.lock";
+/// What the next daemon takes over. It is there for as long as one is expected.
+pub const STATE: &str = "state.json";
 /// A symbolic link whose target is the [`network_namespace`] of the daemon.
 pub const NAMESPACE_LINK: &str = "uhca.netns";
 /// The runtime directory of the system's daemon.

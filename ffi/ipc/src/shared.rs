@@ -65,6 +65,17 @@ impl Page {
         Ok(page)
     }
 
+    /// Shows a peer's read-only page in the place of this one, at once for all threads.
+    pub fn replace(&self, fd: BorrowedFd) -> io::Result<()> {
+        drop(Self::open(fd, self.words, Rights::Read)?);
+        let len = NonZeroUsize::new(self.words * 8).ok_or(io::ErrorKind::InvalidData)?;
+        let flags = MapFlags::MAP_SHARED | MapFlags::MAP_FIXED;
+        // SAFETY: the range is this mapping, and the file has just been found to cover it for good.
+        // To a reader it is as if the peer had stored new values.
+        unsafe { mmap(Some(self.base.addr()), len, ProtFlags::PROT_READ, flags, fd, 0) }?;
+        Ok(())
+    }
+
     fn map(fd: BorrowedFd, words: usize, rights: Rights) -> io::Result<Self> {
         let len = NonZeroUsize::new(words * 8).ok_or(io::ErrorKind::InvalidData)?;
         let protection = match rights {

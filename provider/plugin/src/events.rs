@@ -14,7 +14,7 @@ use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, fcntl, open};
 use nix::sys::stat::Mode;
 use nix::unistd::{pipe2, read, write};
-use uhca_control::event::EventRecord;
+use uhca_control::event::{EventKind, EventRecord};
 use zerocopy::IntoBytes;
 
 use crate::boundary::uncancellable;
@@ -53,6 +53,8 @@ struct State {
     owed: usize,
     /// How many events the program has got for each object.
     delivered: BTreeMap<u64, u32>,
+    /// For each port, whether the last of its PORT_ACTIVE and PORT_ERR was the former.
+    told_active: BTreeMap<u64, bool>,
     ending: bool,
     ended: bool,
 }
@@ -115,6 +117,37 @@ impl EventQueue {
     pub fn end(&self) {
         self.change(|state| {
             state.ending = true;
+            state.owed += 1;
+            self.pay(state);
+        });
+    }
+
+    /// An end of the pipe that a daemon can write to.
+    pub fn pipe(&self) -> BorrowedFd<'_> {
+        self.pipe.as_fd()
+    }
+
+    /// Takes in all that a daemon wrote before it ended, since the next counts its records from 0.
+    /// Gives, for each port that has had a PORT_ACTIVE or a PORT_ERR, whether it is then active.
+    pub fn close_series(&self) -> BTreeMap<u64, bool> {
+        self.change(|state| {
+            let mut record = TOKEN;
+            while read(&self.pipe, record.as_mut_bytes()) == Ok(size_of::<EventRecord>()) {
+                state.admit(record);
+                state.owed += 1;
+            }
+            state.waiting.iter_mut().for_each(|(_, it)| *it = it.and(Some(u32::MAX)));
+            self.pay(state);
+            state.told_active.clone()
+        })
+        .unwrap_or_default()
+    }
+
+    /// Queues the DEVICE_FATAL of a device that no daemon has any more.
+    pub fn end_with_fatal(&self) {
+        let kind = EventKind::DeviceFatal as u32;
+        self.change(|state| {
+            state.admit(EventRecord { element: EventRecord::LAST, kind, sequence: 0 });
             state.owed += 1;
             self.pay(state);
         });
@@ -209,6 +242,10 @@ impl State {
         if record.kind == TOKEN.kind {
             return;
         }
+        let is_active = record.kind == EventKind::PortActive as u32;
+        if is_active || record.kind == EventKind::PortErr as u32 {
+            self.told_active.insert(record.element, is_active);
+        }
         // The tokens of the provider's waiting events lie behind this record, so it goes ahead of
         // them, unless nothing could be read after it.
         let place = if record.element == EventRecord::LAST {
@@ -238,8 +275,6 @@ impl State {
 
 #[cfg(test)]
 mod tests {
-    use uhca_control::event::EventKind;
-
     use super::*;
 
     struct Rig(Arc<EventQueue>, Ends);

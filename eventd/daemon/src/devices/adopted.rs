@@ -109,7 +109,7 @@ impl Devices {
         self.await_device(name, true)
     }
 
-    fn check_adoptable(&self, name: &str) -> Result<()> {
+    pub(super) fn check_adoptable(&self, name: &str) -> Result<()> {
         identity::check_kernel_name(name)?;
         if self.iter().any(|device| device.info.name == name) {
             let reason = format!("{name} is uhca's own device, and follows its netdevs already");
@@ -118,7 +118,7 @@ impl Devices {
         Ok(())
     }
 
-    fn await_device(&mut self, name: &str, in_file: bool) -> Result<()> {
+    pub(super) fn await_device(&mut self, name: &str, in_file: bool) -> Result<()> {
         if self.adopted().count() >= MAX_DEVICES {
             let reason = format!("{MAX_DEVICES} devices are adopted already; release one");
             return Err(Refusal::new(Errno::ENOSPC, reason));

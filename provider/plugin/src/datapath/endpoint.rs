@@ -76,7 +76,15 @@ impl Endpoint {
             endpoint: EndpointId(random() | 1),
         };
         let (counters, fd) = Page::create("uhca-counters", CounterPage::WORDS, Rights::Read)?;
-        daemon.session.call(&Request::AddEndpoint { endpoint: daemon.endpoint }, &[fd.as_fd()])?;
+        let (endpoint, kept) = (daemon.endpoint, fd.try_clone()?);
+        daemon.session.call_and_keep(
+            &Request::AddEndpoint { endpoint },
+            &[fd.as_fd()],
+            |standing, _, _| {
+                standing.endpoints.push((endpoint, kept));
+                Ok(())
+            },
+        )?;
         poller.watch(&timer, TIMER)?;
         let is_on = |variable| std::env::var_os(variable).is_none_or(|value| value != "0");
         let settings = Settings {
@@ -136,10 +144,17 @@ impl Endpoint {
     }
 
     pub fn take_number(&mut self) -> Result<Qpn, Errno> {
-        let Daemon { session, endpoint, .. } = &self.daemon;
-        let more = || match session.call(&Request::AllocateBlock { endpoint: *endpoint }, &[])?.0 {
-            Reply::Block(block) => Ok(block),
-            _ => Err(Error::Unexpected),
+        let Daemon { ref session, endpoint, .. } = self.daemon;
+        let more = || {
+            session.call_and_keep(
+                &Request::AllocateBlock { endpoint },
+                &[],
+                |standing, reply, _| {
+                    let Reply::Block(block) = reply else { return Err(Error::Unexpected) };
+                    standing.blocks.push((endpoint, block));
+                    Ok(block)
+                },
+            )
         };
         self.numbers.take(more).map_err(session::report)
     }
@@ -176,7 +191,7 @@ impl Endpoint {
     pub fn attach(&mut self, device: DeviceId, qp: Qpn, group: Gid) -> Result<(), Errno> {
         let is_first = self.engine.members(&group).is_empty();
         self.engine.attach(qp, group).map_err(refuse)?;
-        if is_first && let Err(error) = self.set_membership(group, true) {
+        if is_first && let Err(error) = self.join(group) {
             let _ = self.engine.detach(qp, group);
             return Err(session::report(error));
         }
@@ -190,14 +205,20 @@ impl Endpoint {
         if self.engine.members(&group).is_empty() {
             self.listening.leave(group, &mut self.backend.roce);
             // If this fails, packets still come, and are dropped here.
-            let _ = self.set_membership(group, false);
+            let (endpoint, group) = (self.id(), group.0);
+            let request = Request::SetMembership { endpoint, group, member: false };
+            self.daemon.session.give_up(&request, |it| _ = it.groups.remove(&(endpoint, group)));
         }
         Ok(())
     }
 
-    fn set_membership(&mut self, group: Gid, member: bool) -> Result<(), Error> {
-        let request = Request::SetMembership { endpoint: self.id(), group: group.0, member };
-        self.daemon.session.call(&request, &[]).map(drop)
+    fn join(&mut self, Gid(group): Gid) -> Result<(), Error> {
+        let endpoint = self.id();
+        let request = Request::SetMembership { endpoint, group, member: true };
+        self.daemon.session.call_and_keep(&request, &[], |standing, _, _| {
+            standing.groups.insert((endpoint, group));
+            Ok(())
+        })
     }
 
     #[inline]

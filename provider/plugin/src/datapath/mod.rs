@@ -88,15 +88,24 @@ impl Adapter {
         let (notices, far) = Channel::pair()?;
         Poller::new(epoll.clone(), progress::NOTICES).watch(&notices, 0)?;
         let thread = progress::spawn(notices)?;
-        let (_, fds) = session.call(&Request::Attach, &[far.as_fd()])?;
-        let directory = fds.first().ok_or(Error::Unexpected)?;
+        let kept = Channel::from(far.as_fd().try_clone_to_owned()?);
+        let directory =
+            session.call_and_keep(&Request::Attach, &[far.as_fd()], |standing, _, fds| {
+                let page = fds.first().ok_or(Error::Unexpected)?;
+                let directory = Arc::new(Page::open(page.as_fd(), Directory::WORDS, Rights::Read)?);
+                standing.attachment = Some((kept, directory.clone()));
+                Ok(directory)
+            })?;
         let prefers_wire = std::env::var_os(WIRE_VAR).is_some_and(|value| value == "1");
         if prefers_wire {
-            session.call(&Request::ForceWire, &[])?;
+            session.call_and_keep(&Request::ForceWire, &[], |standing, _, _| {
+                standing.forces_wire = true;
+                Ok(())
+            })?;
         }
         let adapter = &*Box::leak(Box::new(Self {
             session: session.clone(),
-            directory: Arc::new(Page::open(directory.as_fd(), Directory::WORDS, Rights::Read)?),
+            directory,
             epoll,
             keys: Arc::default(),
             cm: Mutex::default(),

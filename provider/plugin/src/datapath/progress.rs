@@ -1,4 +1,4 @@
-//! The one thread that uhca's devices add to a process.
+//! The thread that moves packets while the program does not.
 
 use std::io;
 use std::sync::mpsc::{self, SyncSender};
@@ -101,7 +101,7 @@ impl Progress {
                     crate::verbs::context::end_channels_of_removed();
                 }
                 Ok((Notice::Inventory, fds)) => crate::verbs::inventory::answer(self.adapter, fds),
-                Ok((Notice::ListenAgain, _)) => {
+                Ok((Notice::ListenAgain | Notice::Restarted, _)) => {
                     self.adapter.shards().for_each(|shard| _ = shard.with(Endpoint::listen_again));
                 }
                 Ok((Notice::Cm(event), _)) => crate::cm::deliver(self.adapter, event),
@@ -111,7 +111,7 @@ impl Progress {
                     log::warn!("cannot take a peer's link: {error}");
                 }
                 Err(error) => {
-                    log::info!("the daemon has gone ({error}); established connections go on");
+                    log::info!("no more notices ({error}); established connections go on");
                     Poller::new(self.adapter.epoll.clone(), NOTICES).unwatch(&self.notices);
                     return due;
                 }

@@ -38,8 +38,8 @@ struct Registration(Arc<Session>, ContextId);
 
 impl Drop for Registration {
     fn drop(&mut self) {
-        // It fails if the daemon has gone, or in a forked child. Neither leaves anything to do.
-        let _ = self.0.call(&Request::CloseContext { context: self.1 }, &[]);
+        let context = self.1;
+        self.0.give_up(&Request::CloseContext { context }, |it| drop(it.contexts.remove(&context)));
     }
 }
 
@@ -55,11 +55,13 @@ impl Context {
         let id = ContextId(NEXT_ID.fetch_add(1, Ordering::Relaxed));
         let registration = Registration(session.clone(), id);
         let request = Request::OpenContext { context: id, device: device.id };
-        let (_, fds) = session.call(&request, &[ends.writer()]).map_err(session::report)?;
-        let page = fds.first().ok_or(Error::Unexpected).map_err(session::report)?;
-        let page = Page::open(page.as_fd(), device.page_words(), Rights::Read)
-            .map_err(|error| session::report(error.into()))?;
-        let page = Arc::new(page);
+        let page = session.call_and_keep(&request, &[ends.writer()], |standing, _, fds| {
+            let page = fds.first().ok_or(Error::Unexpected)?;
+            let page = Arc::new(Page::open(page.as_fd(), device.page_words(), Rights::Read)?);
+            standing.add_context(id, &device, &page, &events);
+            Ok(page)
+        });
+        let page = page.map_err(session::report)?;
         Ok((
             Self {
                 session,
@@ -91,7 +93,7 @@ impl Context {
     }
 
     /// The data path, for a verb that makes or changes an object. It starts with the first such
-    /// verb, so a program that only queries or waits for events gets no thread.
+    /// verb, so a program that only queries or waits for events gets no progress thread.
     pub fn data_path(&self) -> Result<&Owned, Errno> {
         self.check_present()?;
         if self.session.is_inherited() {

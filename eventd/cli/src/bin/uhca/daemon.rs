@@ -13,7 +13,7 @@ use uhca_control::device::DeviceInfo;
 use uhca_control::message::{Reply, Request};
 use uhca_daemon::running_pid;
 use uhca_ipc::client::{Client, Error};
-use uhca_ipc::location::{Location, Origin, RUNTIME_DIR_VAR, UDP_PORT_VAR};
+use uhca_ipc::location::{Location, Origin, RUNTIME_DIR_VAR, STATE, UDP_PORT_VAR};
 
 use crate::install;
 use crate::kernel::Owner;
@@ -148,7 +148,16 @@ fn has_left(error: &io::Error) -> bool {
 /// Returns once the daemon is gone. It is no error if there is none.
 pub fn stop() -> Result<()> {
     let location = locate()?;
-    match Daemon::connect(&location) {
+    end(&location)?;
+    // One that was killed, or ended by a signal, has left it for the next.
+    if location.check().is_ok() && running_pid(&location.dir).is_none() {
+        let _ = std::fs::remove_file(location.dir.join(STATE));
+    }
+    Ok(())
+}
+
+fn end(location: &Location) -> Result<()> {
+    match Daemon::connect(location) {
         Ok(Some(mut daemon)) => {
             match daemon.ask(AdminRequest::Stop) {
                 Err(Error::Io(error)) if has_left(&error) => return Ok(()),
@@ -160,8 +169,8 @@ pub fn stop() -> Result<()> {
             Ok(())
         }
         // A daemon of another release, or one whose socket is gone, still heeds a signal.
-        Ok(None) => terminate(&location).unwrap_or(Ok(())),
-        Err(error) if error.is::<Error>() => terminate(&location).unwrap_or(Err(error)),
+        Ok(None) => terminate(location).unwrap_or(Ok(())),
+        Err(error) if error.is::<Error>() => terminate(location).unwrap_or(Err(error)),
         Err(error) => Err(error),
     }
 }

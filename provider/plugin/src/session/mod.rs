@@ -1,16 +1,20 @@
 //! This process's connection to the daemon.
 
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+mod line;
+mod standing;
+
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 use nix::errno::Errno;
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use uhca_control::device::{DeviceInfo, LinkLayer};
 use uhca_control::message::{Reply, Request};
 use uhca_ipc::client::{Client, Error};
 use uhca_ipc::location;
 
+use self::line::Line;
+use self::standing::Standing;
 use crate::boundary::uncancellable;
 use crate::fork::{Global, Origin, lock};
 use crate::logging;
@@ -20,7 +24,7 @@ use crate::logging;
 static CURRENT: Global<Option<Arc<Session>>> = Global::new(None);
 
 pub struct Session {
-    client: Mutex<Client>,
+    line: Mutex<Line>,
     dir: PathBuf,
     /// The HCA of the fabric that it is on.
     node: Option<String>,
@@ -29,7 +33,7 @@ pub struct Session {
 
 impl Session {
     /// The connection to the daemon that the environment names. It is made on first use, and again
-    /// in a forked child and after the daemon has gone.
+    /// in a forked child and after the daemon has gone with no successor.
     pub fn current() -> Result<Arc<Self>, Error> {
         uncancellable(|| {
             let dir = location::provider_dir().ok_or(Error::NoDaemon)?;
@@ -43,7 +47,7 @@ impl Session {
                 let mut client = Client::connect(&dir)?;
                 node.as_deref().map(|node| client.use_node(node)).transpose()?;
                 let session = Arc::new(Self {
-                    client: Mutex::new(client),
+                    line: Mutex::new(Line::new(client)),
                     dir: dir.clone(),
                     node: node.clone(),
                     origin: Origin::here(),
@@ -62,13 +66,10 @@ impl Session {
     }
 
     fn serves(&self, dir: &Path, node: &Option<String>) -> bool {
-        if self.is_inherited() || self.dir != dir || self.node != *node {
-            return false;
-        }
-        let client = lock(&self.client);
-        let hung_up =
-            poll(&mut [PollFd::new(client.as_fd(), PollFlags::empty())], PollTimeout::ZERO);
-        hung_up != Ok(1)
+        !self.is_inherited()
+            && self.dir == dir
+            && self.node == *node
+            && self.mend(&mut lock(&self.line))
     }
 
     /// Whether this is the parent's session, seen from a forked child.
@@ -88,11 +89,41 @@ impl Session {
         request: &Request,
         fds: &[BorrowedFd],
     ) -> Result<(Reply, Vec<OwnedFd>), Error> {
+        self.on_line(|line| line.client.call(request, fds))
+    }
+
+    /// As [`Self::call`], for what a restarted daemon must be asked again. `keep` notes that.
+    pub fn call_and_keep<T>(
+        self: &Arc<Self>,
+        request: &Request,
+        fds: &[BorrowedFd],
+        keep: impl FnOnce(&mut Standing, Reply, Vec<OwnedFd>) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        self.on_line(|line| {
+            self.keep_watch(line)?;
+            let (reply, fds) = line.client.call(request, fds)?;
+            keep(&mut line.standing, reply, fds)
+        })
+    }
+
+    /// Ends something that was kept, whether or not a daemon is there to be told.
+    pub fn give_up(&self, request: &Request, forget: impl FnOnce(&mut Standing)) {
+        let _ = self.on_line(|line| {
+            forget(&mut line.standing);
+            line.client.call(request, &[])
+        });
+    }
+
+    fn on_line<T>(&self, action: impl FnOnce(&mut Line) -> Result<T, Error>) -> Result<T, Error> {
         if self.is_inherited() {
             let reason = "a forked child cannot use its parent's context; open the device again";
             return Err(Error::Refused { errno: libc::EIO, reason: reason.into() });
         }
-        uncancellable(|| lock(&self.client).call(request, fds))
+        uncancellable(|| {
+            let mut line = lock(&self.line);
+            self.mend(&mut line);
+            action(&mut line)
+        })
     }
 
     /// The HCA that the session is on, and then all of the daemon's devices on netdevs.
@@ -102,7 +133,7 @@ impl Session {
         };
         devices.retain(|device| device.link_layer == LinkLayer::Ethernet);
         // Asked each time, since the fabric may have been unloaded, or loaded anew.
-        match self.node.as_ref().map(|node| uncancellable(|| lock(&self.client).use_node(node))) {
+        match self.node.as_ref().map(|node| self.on_line(|line| line.client.use_node(node))) {
             Some(Ok(hca)) => devices.insert(0, hca),
             Some(Err(Error::Refused { reason, .. })) => log::warn!("{reason}"),
             Some(Err(error)) => return Err(error),

@@ -1,0 +1,66 @@
+//! How a provider finds its place again in a daemon that has been restarted.
+
+use borsh::{BorshDeserialize, BorshSerialize};
+use zerocopy::IntoBytes;
+
+use crate::device::{DeviceId, PortState, SubnetState};
+use crate::directory::{Block, EndpointId};
+use crate::event::EventKind;
+use crate::message::ContextId;
+
+/// One run of a daemon. A random number.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
+pub struct Incarnation(pub u64);
+
+/// Each gives [`Reply::Done`](crate::message::Reply::Done) unless it says otherwise.
+#[derive(Debug, Clone, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
+pub enum RestartRequest {
+    /// Gives [`Reply::Incarnation`](crate::message::Reply::Incarnation). It is refused with ESTALE
+    /// unless the daemon has taken over from `last`.
+    Greet { last: Option<Incarnation> },
+    /// The reply carries the device's page.
+    Page { device: DeviceId },
+    /// As `OpenContext`, with what the context has been told of each port. It gets the events that
+    /// bring it up to date.
+    ReopenContext { context: ContextId, device: DeviceId, told: Vec<Told> },
+    /// Takes back a block that the endpoint had.
+    ReclaimBlock { endpoint: EndpointId, block: Block },
+    /// All has been asked for again.
+    Finish,
+}
+
+/// As much of a port's state as events stand for.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
+pub struct Told {
+    pub is_active: bool,
+    /// One for each of [`CHANGES`].
+    digests: [u64; 4],
+}
+
+const CHANGES: [EventKind; 4] =
+    [EventKind::LidChange, EventKind::SmChange, EventKind::PkeyChange, EventKind::GidChange];
+
+impl Told {
+    pub fn of(state: &PortState) -> Self {
+        let SubnetState { lid, lmc, sm_lid, sm_sl, pkeys, .. } = state.subnet;
+        let (lids, manager) = ([lid, lmc.into()], [sm_lid, sm_sl.into()]);
+        let parts = [lids.as_bytes(), manager.as_bytes(), pkeys.as_bytes(), state.gids.as_bytes()];
+        Self { is_active: state.state == PortState::ACTIVE, digests: parts.map(digest) }
+    }
+
+    /// One event for each thing that differs.
+    pub fn events_until(self, now: Self) -> impl Iterator<Item = EventKind> + Clone {
+        let changed = (0..CHANGES.len()).filter(move |&it| self.digests[it] != now.digests[it]);
+        let port = if now.is_active { EventKind::PortActive } else { EventKind::PortErr };
+        (self.is_active != now.is_active)
+            .then_some(port)
+            .into_iter()
+            .chain(changed.map(|it| CHANGES[it]))
+    }
+}
+
+/// FNV-1a, which unlike the standard hashers is the same in every build.
+fn digest(bytes: &[u8]) -> u64 {
+    let step = |hash: u64, &byte: &u8| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
+    bytes.iter().fold(0xcbf2_9ce4_8422_2325, step)
+}

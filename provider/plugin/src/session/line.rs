@@ -1,0 +1,114 @@
+//! A session's connection, which goes over to a restarted daemon.
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+use std::time::Duration;
+
+use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use uhca_control::message::{Reply, Request};
+use uhca_control::restart::{Incarnation, RestartRequest};
+use uhca_ipc::client::{Client, Error};
+use uhca_ipc::location::STATE;
+
+use super::Session;
+use super::standing::Standing;
+use crate::boundary;
+use crate::fork::lock;
+
+/// The wait between two looks for a new daemon, which doubles from the first to the second.
+const PAUSES: [Duration; 2] = [Duration::from_millis(5), Duration::from_millis(250)];
+
+pub struct Line {
+    pub client: Client,
+    pub standing: Standing,
+    /// The daemon that knows of `standing`, from when there is any until none can take it over.
+    daemon: Option<Incarnation>,
+}
+
+impl Line {
+    pub fn new(client: Client) -> Self {
+        Self { client, standing: Standing::default(), daemon: None }
+    }
+
+    fn has_hung_up(&self) -> bool {
+        wait_for_hang_up(self.client.as_fd(), PollTimeout::ZERO).is_some()
+    }
+}
+
+fn wait_for_hang_up(socket: BorrowedFd, timeout: PollTimeout) -> Option<PollFlags> {
+    let mut fds = [PollFd::new(socket, PollFlags::empty())];
+    poll(&mut fds, timeout).ok().and(fds[0].revents()).filter(|flags| !flags.is_empty())
+}
+
+fn greet(client: &mut Client, last: Option<Incarnation>) -> Result<Incarnation, Error> {
+    match client.call(&Request::Restart(RestartRequest::Greet { last }), &[])?.0 {
+        Reply::Incarnation(incarnation) => Ok(incarnation),
+        _ => Err(Error::Unexpected),
+    }
+}
+
+impl Session {
+    /// Whether a daemon is at the other end, after a look for a new one if need be.
+    pub(super) fn mend(&self, line: &mut Line) -> bool {
+        if !line.has_hung_up() {
+            return true;
+        }
+        // A daemon that is stopped for good takes its state with it.
+        line.daemon = line.daemon.filter(|_| self.dir.join(STATE).exists());
+        match line.daemon.map(|last| self.rejoin(line, last)) {
+            Some(Ok(())) => log::info!("a new daemon has taken over"),
+            Some(Err(Error::Refused { errno: libc::ESTALE, .. })) => line.daemon = None,
+            Some(Err(error)) => log::debug!("no daemon has taken over yet: {error}"),
+            None => {}
+        }
+        !line.has_hung_up()
+    }
+
+    fn rejoin(&self, line: &mut Line, last: Incarnation) -> Result<(), Error> {
+        let mut client = Client::connect(&self.dir)?;
+        let daemon = greet(&mut client, Some(last))?;
+        match self.node.as_deref().map(|node| client.use_node(node)) {
+            // Without the HCA, its contexts end as those of any deleted device do.
+            None | Some(Ok(_) | Err(Error::Refused { .. })) => {}
+            Some(Err(error)) => return Err(error),
+        }
+        line.standing.renew(&mut client)?;
+        (line.client, line.daemon) = (client, Some(daemon));
+        Ok(())
+    }
+
+    /// Starts, once, the thread that notices a restart while the program makes no call.
+    pub(super) fn keep_watch(self: &Arc<Self>, line: &mut Line) -> Result<(), Error> {
+        if line.daemon.is_none() {
+            let (daemon, session) = (greet(&mut line.client, None)?, self.clone());
+            let watch = move || while boundary::guard(|| session.outlast_daemon()).is_ok() {};
+            boundary::spawn("uhca-session", watch)?;
+            line.daemon = Some(daemon);
+        }
+        Ok(())
+    }
+
+    /// Waits for the end of the daemon, and then for the next. Fails if none can come.
+    fn outlast_daemon(&self) -> Result<(), Errno> {
+        let socket: OwnedFd = (lock(&self.line).client.as_fd().try_clone_to_owned())
+            .map_err(|error| boundary::errno_of(&error))?;
+        if wait_for_hang_up(socket.as_fd(), PollTimeout::NONE) == Some(PollFlags::POLLNVAL) {
+            // The program has closed files that are not its own, and may reuse the number.
+            std::mem::forget(socket);
+            return Err(Errno::EBADF);
+        }
+        drop(socket);
+        let mut pause = PAUSES[0];
+        loop {
+            let mut line = lock(&self.line);
+            if self.mend(&mut line) {
+                return Ok(());
+            }
+            line.daemon.ok_or(Errno::ENODEV)?;
+            drop(line);
+            std::thread::sleep(pause);
+            pause = PAUSES[1].min(2 * pause);
+        }
+    }
+}

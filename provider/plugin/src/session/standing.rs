@@ -1,0 +1,142 @@
+//! What a process has set up in the daemon, and sets up again in the next one.
+//!
+//! All of it is renewed under the session's lock, by whichever thread first notices the new daemon.
+//! That thread may hold any other lock, so a renewal takes none but an event queue's.
+
+use std::collections::BTreeMap;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::{Arc, Weak};
+
+use nix::errno::Errno;
+use uhca_control::device::{DeviceId, DeviceInfo, DevicePage};
+use uhca_control::directory::{Block, EndpointId};
+use uhca_control::message::{ContextId, Notice, Request};
+use uhca_control::restart::{RestartRequest, Told};
+use uhca_ipc::channel::Channel;
+use uhca_ipc::client::{Client, Error};
+use uhca_ipc::shared::{Page, Rights};
+
+use crate::events::EventQueue;
+
+#[derive(Default)]
+pub struct Standing {
+    /// The daemon's end of the socket for notices, and the directory.
+    pub attachment: Option<(Channel, Arc<Page>)>,
+    pub forces_wire: bool,
+    /// Each with its counter page.
+    pub endpoints: Vec<(EndpointId, OwnedFd)>,
+    pub blocks: Vec<(EndpointId, Block)>,
+    pub groups: std::collections::BTreeSet<(EndpointId, [u8; 16])>,
+    pub contexts: BTreeMap<ContextId, Context>,
+    /// Every mapping of a device's page. The data path may keep one after its context is closed.
+    pages: Vec<(DeviceId, Weak<Page>)>,
+}
+
+pub struct Context {
+    device: DeviceInfo,
+    page: Arc<Page>,
+    events: Arc<EventQueue>,
+    /// Whether each port was active when it was opened.
+    at_first: Vec<bool>,
+    /// From the end of one daemon until another has taken the context.
+    told: Option<Vec<Told>>,
+}
+
+impl Context {
+    fn note_what_it_was_told(&mut self) {
+        let (page, last_events) = (DevicePage(&self.page), self.events.close_series());
+        // A daemon may have died between a change of the page and its event.
+        let told = |(port, &at_first): (u8, _)| {
+            let mut told = Told::of(&page.read(port));
+            told.is_active = last_events.get(&port.into()).copied().unwrap_or(at_first);
+            told
+        };
+        self.told.get_or_insert_with(|| (1..).zip(&self.at_first).map(told).collect());
+    }
+}
+
+impl Standing {
+    pub fn add_context(
+        &mut self,
+        id: ContextId,
+        device: &DeviceInfo,
+        page: &Arc<Page>,
+        events: &Arc<EventQueue>,
+    ) {
+        self.pages.retain(|(_, page)| page.strong_count() > 0);
+        self.pages.push((device.id, Arc::downgrade(page)));
+        let at_first = (1..=device.ports).map(|port| DevicePage(page).is_active(port)).collect();
+        let (device, page, events) = (device.clone(), page.clone(), events.clone());
+        self.contexts.insert(id, Context { device, page, events, at_first, told: None });
+    }
+
+    /// An error means that this daemon has gone too. It may be tried again with the next.
+    pub(super) fn renew(&mut self, client: &mut Client) -> Result<(), Error> {
+        self.contexts.retain(|_, context| !DevicePage(&context.page).is_removed());
+        self.contexts.values_mut().for_each(Context::note_what_it_was_told);
+        self.renew_pages(client)?;
+        if let Some((notices, directory)) = &self.attachment {
+            let (_, fds) = client.call(&Request::Attach, &[notices.as_fd()])?;
+            directory.replace(fds.first().ok_or(Error::Unexpected)?.as_fd())?;
+        }
+        for (endpoint, counters) in &self.endpoints {
+            allowing_refusal(
+                client.call(&Request::AddEndpoint { endpoint: *endpoint }, &[counters.as_fd()]),
+            )?;
+        }
+        let blocks = self.blocks.iter().map(|&(endpoint, block)| {
+            Request::Restart(RestartRequest::ReclaimBlock { endpoint, block })
+        });
+        let groups = (self.groups.iter()).map(|&(endpoint, group)| Request::SetMembership {
+            endpoint,
+            group,
+            member: true,
+        });
+        for request in blocks.chain(groups).chain(self.forces_wire.then_some(Request::ForceWire)) {
+            allowing_refusal(client.call(&request, &[]))?;
+        }
+        for (&id, context) in &mut self.contexts {
+            let Some(told) = context.told.take() else { continue };
+            let request = RestartRequest::ReopenContext {
+                context: id,
+                device: context.device.id,
+                told: told.clone(),
+            };
+            allowing_refusal(client.call(&Request::Restart(request), &[context.events.pipe()]))
+                .inspect_err(|_| context.told = Some(told))?;
+        }
+        client.call(&Request::Restart(RestartRequest::Finish), &[]).map(drop)
+    }
+
+    /// State first: every page shows the new daemon's before any event comes.
+    fn renew_pages(&mut self, client: &mut Client) -> Result<(), Error> {
+        for (device, page) in self.pages.iter().filter_map(|(id, it)| Some((*id, it.upgrade()?))) {
+            match client.call(&Request::Restart(RestartRequest::Page { device }), &[]) {
+                Ok((_, fds)) => page.replace(fds.first().ok_or(Error::Unexpected)?.as_fd())?,
+                Err(Error::Refused { errno, .. }) if errno == Errno::ENODEV as i32 => {
+                    let (removed, fd) = Page::create("uhca-device", page.len(), Rights::Read)?;
+                    DevicePage(&removed).set_removed();
+                    page.replace(fd.as_fd())?;
+                }
+                Err(error) => return Err(error),
+            }
+        }
+        for context in self.contexts.values_mut().filter(|it| DevicePage(&it.page).is_removed()) {
+            context.told = None;
+            context.events.end_with_fatal();
+            if let Some((notices, _)) = &self.attachment {
+                let _ = notices.try_send(&Notice::DeviceRemoved, &[]);
+            }
+        }
+        Ok(())
+    }
+}
+
+/// One thing that cannot be had again must not cost the process all others.
+fn allowing_refusal<T>(result: Result<T, Error>) -> Result<(), Error> {
+    match result {
+        Err(error @ Error::Refused { .. }) => log::warn!("after the daemon's restart: {error}"),
+        result => drop(result?),
+    }
+    Ok(())
+}

@@ -1,0 +1,3 @@
+//! A daemon that is killed or upgraded, and the one that takes over.
+
+mod devices;
