@@ -24,6 +24,7 @@ static void *lookup(const char *name, const char *version)
 #define VERB(name, version) ((__typeof__(&name))lookup(#name, "IBVERBS_" version))
 
 /* The calls that are not inline in the header, for the helpers of verbs.h too. */
+#undef ibv_query_port
 #undef ibv_reg_mr
 #define ibv_ack_cq_events VERB(ibv_ack_cq_events, "1.1")
 #define ibv_alloc_pd VERB(ibv_alloc_pd, "1.1")
@@ -43,6 +44,8 @@ static void *lookup(const char *name, const char *version)
 #define ibv_modify_qp VERB(ibv_modify_qp, "1.1")
 #define ibv_open_device VERB(ibv_open_device, "1.1")
 #define ibv_query_gid VERB(ibv_query_gid, "1.1")
+#define ibv_query_port(context, port, attr) \
+	VERB(ibv_query_port, "1.1")(context, port, (void *)(attr))
 #define ibv_reg_mr VERB(ibv_reg_mr, "1.1")
 
 #include "verbs.h"
