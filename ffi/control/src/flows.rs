@@ -33,6 +33,10 @@ pub struct Totals {
     pub bytes: u64,
 }
 
+/// Where a flow is counted.
+#[derive(Debug, Clone, Copy)]
+pub struct Place(u16);
+
 /// A key, packets and bytes.
 const ENTRY_WORDS: usize = 3;
 /// The writer's hash table of entry numbers, which is never more than half full.
@@ -59,43 +63,44 @@ impl<'a> FlowTable<'a> {
         })
     }
 
-    #[inline]
-    pub fn add(self, flow: Flow, more: Totals) {
-        let Some([_, packets, bytes]) = self.find(flow.key()) else { return };
+    #[inline(always)]
+    pub fn add(self, Place(place): Place, more: Totals) {
+        let [_, packets, bytes] = self.entry(place.into());
         for (word, amount) in [(packets, more.packets), (bytes, more.bytes)] {
             word.store(word.load(Ordering::Relaxed).wrapping_add(amount), Ordering::Relaxed);
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn entry(self, place: usize) -> &'a [AtomicU64; ENTRY_WORDS] {
-        self.0[1 + place * ENTRY_WORDS..].first_chunk().expect("a place inside the table")
+        let start = 1 + place % Self::FLOWS * ENTRY_WORDS;
+        self.0[start..].first_chunk().expect("a place inside the table")
     }
 
-    #[inline]
-    fn find(self, key: u64) -> Option<&'a [AtomicU64; ENTRY_WORDS]> {
+    /// The flow's place, which it gets now if it has none and there is room.
+    pub fn enter(self, flow: Flow) -> Option<Place> {
+        let key = flow.key();
         let mut probe = (key.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 48) as usize;
         loop {
             let slot = &self.0[INDEX + probe % INDEX_WORDS];
             let Some(place) = slot.load(Ordering::Relaxed).checked_sub(1) else {
                 return self.append(key, slot);
             };
-            let entry = self.entry(place as usize);
-            if entry[0].load(Ordering::Relaxed) == key {
-                return Some(entry);
+            if self.entry(place as usize)[0].load(Ordering::Relaxed) == key {
+                return Some(Place(place as u16));
             }
             probe += 1;
         }
     }
 
     #[cold]
-    fn append(self, key: u64, slot: &AtomicU64) -> Option<&'a [AtomicU64; ENTRY_WORDS]> {
+    fn append(self, key: u64, slot: &AtomicU64) -> Option<Place> {
         let len = self.0[0].load(Ordering::Relaxed);
         let entry = (len < Self::FLOWS as u64).then(|| self.entry(len as usize))?;
         entry[0].store(key, Ordering::Relaxed);
         slot.store(len + 1, Ordering::Relaxed);
         self.0[0].store(len + 1, Ordering::Release);
-        Some(entry)
+        Some(Place(len as u16))
     }
 }
 
@@ -114,7 +119,9 @@ mod tests {
             inbound: n % 3 == 1,
         };
         for n in (0..FlowTable::FLOWS + 9).chain(0..FlowTable::FLOWS + 9) {
-            table.add(flow(n), Totals { packets: 1, bytes: n as u64 });
+            if let Some(place) = table.enter(flow(n)) {
+                table.add(place, Totals { packets: 1, bytes: n as u64 });
+            }
         }
         let totals = |n| Totals { packets: 2, bytes: 2 * n as u64 };
         assert!(table.iter().eq((0..FlowTable::FLOWS).map(|n| (flow(n), totals(n)))));

@@ -23,7 +23,7 @@ impl Lrh {
 }
 
 /// The bytes of a burst's extension headers, which only one of its packets has.
-#[inline]
+#[inline(always)]
 pub fn extension_len(header: &Header) -> usize {
     use crate::{Extra, Operation::*};
     match header.operation {

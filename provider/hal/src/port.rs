@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use uhca_control::counters::{Counter, CounterPage};
 use uhca_control::device::{DeviceId, DevicePage};
-use uhca_control::flows::{Flow, FlowTable, Totals};
+use uhca_control::flows::{Flow, FlowTable, Place};
 use uhca_ipc::shared::Page;
 use uhca_wire::{Gid, Mtu};
 
@@ -85,9 +85,8 @@ impl Port {
         CounterPage(&self.counters).row(self.row).add(counter, amount);
     }
 
-    #[inline]
-    pub(crate) fn count_flow(&self, dlid: u16, pkey: u16, inbound: bool, more: Totals) {
-        self.flows().add(Flow { row: self.row as u16, dlid, pkey, inbound }, more);
+    pub(crate) fn enter_flow(&self, dlid: u16, pkey: u16, inbound: bool) -> Option<Place> {
+        self.flows().enter(Flow { row: self.row as u16, dlid, pkey, inbound })
     }
 
     /// Those of all the endpoint's ports.

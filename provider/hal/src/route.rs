@@ -1,7 +1,7 @@
 //! Where a queue pair's packets go, and whether an InfiniBand subnet takes them there.
 
 use uhca_control::device::DEFAULT_PKEY;
-use uhca_control::flows::Totals;
+use uhca_control::flows::{Place, Totals};
 use uhca_wire::{Header, Lrh, Mtu, Path, Qpn, native, padding};
 
 use crate::Port;
@@ -13,6 +13,8 @@ pub struct Route {
     pub source: Qpn,
     pub mtu: Mtu,
     pub seat: Seat,
+    /// Where the packets that go, and those that come, are counted, once there have been any.
+    pub flows: [Option<Place>; 2],
     /// The back end's own notes on the route. They start at zero, and return to zero whenever the
     /// destination changes.
     pub memo: [u64; 2],
@@ -67,7 +69,15 @@ impl Route {
     /// A route that leads nowhere yet.
     pub fn new(port: Port, source: Qpn) -> Self {
         let seat = Seat::on(&port, 0);
-        Self { port, path: Path::default(), source, mtu: Mtu::MAX, seat, memo: [0; 2] }
+        Self {
+            port,
+            path: Path::default(),
+            source,
+            mtu: Mtu::MAX,
+            seat,
+            flows: [None; 2],
+            memo: [0; 2],
+        }
     }
 
     /// Takes a path whose SLID holds only the source path bits.
@@ -76,6 +86,7 @@ impl Route {
         let mask = u16::from(self.seat.path_mask);
         let complete = |lrh: Lrh| Lrh { slid: self.seat.lid & !mask | lrh.slid & mask, ..lrh };
         self.path = Path { lrh: path.lrh.map(complete), ..path };
+        self.flows = [None; 2];
     }
 
     /// Whether a manager has changed the port since the seat was taken.
@@ -86,7 +97,7 @@ impl Route {
     }
 
     /// Whether the subnet's tables, cables and partitions take a packet to the unicast DLID.
-    #[inline]
+    #[inline(always)]
     pub fn reaches(&self) -> bool {
         let reach = |lrh: Lrh| self.port.page().reach(self.port.number(), lrh.dlid);
         self.path.lrh.is_some_and(|lrh| reach(lrh) >> self.seat.pkey_index & 1 != 0)
@@ -94,12 +105,18 @@ impl Route {
 
     /// Notes a burst with `len` bytes of payload for the counters of the subnet's ports. One that
     /// is `inbound` comes the other way, from a peer that takes no part in it.
-    #[inline]
-    pub fn count_flow(&self, header: &Header, len: usize, inbound: bool) {
+    #[inline(always)]
+    pub fn count_flow(&mut self, header: &Header, len: usize, inbound: bool) {
         let Some(lrh) = &self.path.lrh else { return };
         let packets = self.mtu.packets(len) as usize;
         let bytes = packets * lrh.overhead() + native::extension_len(header) + len + padding(len);
         let totals = Totals { packets: packets as u64, bytes: bytes as u64 };
-        self.port.count_flow(lrh.dlid, self.seat.pkey, inbound, totals);
+        let flow = &mut self.flows[usize::from(inbound)];
+        if flow.is_none() {
+            *flow = self.port.enter_flow(lrh.dlid, self.seat.pkey, inbound);
+        }
+        if let Some(place) = *flow {
+            self.port.flows().add(place, totals);
+        }
     }
 }

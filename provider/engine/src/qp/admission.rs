@@ -47,7 +47,7 @@ impl Qp {
     }
 
     /// An Ethernet port has no LID, so this is false there.
-    #[inline]
+    #[inline(always)]
     fn has_lids(&self, Arrival { header, path, .. }: &Arrival, lrh: &Lrh) -> bool {
         let route = &self.route;
         if header.destination == Qpn::MULTICAST {

@@ -59,7 +59,7 @@ fn account(
 }
 
 /// Who gets a multicast packet is for the back end to find out.
-#[inline]
+#[inline(always)]
 fn enters_subnet(route: &Route, header: &Header) -> bool {
     if header.destination != Qpn::MULTICAST {
         return route.reaches();

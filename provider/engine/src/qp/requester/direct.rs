@@ -52,7 +52,7 @@ impl Qp {
 
     /// Counts the packets that an access stands for.
     #[inline]
-    fn count_access(&self, reth: Reth, write: bool) {
+    fn count_access(&mut self, reth: Reth, write: bool) {
         let (route, len) = (&self.route, reth.len as usize);
         let count = |packets, bytes| {
             route.port.count(packets, route.mtu.packets(len).into());
@@ -77,7 +77,8 @@ impl Qp {
             [(Operation::ReadRequest(reth), 0), (response, len)]
         };
         for (operation, len) in exchange {
-            route.count_flow(&self.header(operation, Psn::default()), len, operation.is_response());
+            let header = self.header(operation, Psn::default());
+            self.route.count_flow(&header, len, operation.is_response());
         }
     }
 }
