@@ -1,0 +1,32 @@
+//! What the fuzzers run. A target takes any bytes, and panics if the product does, or if it breaks
+//! a promise.
+
+mod packets;
+mod steps;
+mod topology;
+
+use std::path::{Path, PathBuf};
+
+pub struct Target {
+    pub name: &'static str,
+    pub run: fn(&[u8]),
+    /// Sound inputs to start from.
+    pub seeds: fn() -> Vec<Vec<u8>>,
+}
+
+macro_rules! targets {
+    ($($name:ident),*) => {
+        &[$(Target { name: stringify!($name), run: $name::run, seeds: $name::seeds }),*]
+    };
+}
+
+pub const TARGETS: &[Target] = targets![packets, topology];
+
+/// The files with an extension in a folder of the repository, by name and with their contents.
+pub fn files(folder: &str, extension: &str) -> Vec<(PathBuf, Vec<u8>)> {
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../..").join(folder);
+    let paths = folder.read_dir().expect("the folder exists").map(|entry| entry.unwrap().path());
+    let mut paths: Vec<_> = paths.filter(|it| it.extension() == Some(extension.as_ref())).collect();
+    paths.sort();
+    paths.into_iter().map(|path| (path.clone(), std::fs::read(path).unwrap())).collect()
+}
