@@ -6,6 +6,7 @@ use std::time::Duration;
 use nix::errno::Errno;
 use uhca_control::admin::{AdminReply, AdminRequest, Lease};
 
+use crate::admin_group::AdminGroup;
 use crate::connection::ConnectionId;
 use crate::device::Device;
 use crate::process;
@@ -129,11 +130,18 @@ impl Daemon {
         self.devices.change(device, action)
     }
 
-    pub(crate) fn require_admin(&mut self, id: ConnectionId, action: &str) -> Result<()> {
-        if self.connection(id).user.is_admin() {
+    pub(crate) fn require_admin(&self, id: ConnectionId, action: &str) -> Result<()> {
+        let client = &self.connections[&id];
+        let group = self.config.as_ref().and_then(|file| file.admin_group.as_ref());
+        if client.user.is_admin() || group.is_some_and(|group| group.is_among(&client.groups)) {
             return Ok(());
         }
-        let reason = format!("only root and the daemon's own user may {action}");
+        let reason = match group {
+            Some(AdminGroup { name, .. }) => format!(
+                "only root, the daemon's own user and members of the group {name:?} may {action}"
+            ),
+            None => format!("only root and the daemon's own user may {action}"),
+        };
         Err(Refusal::new(Errno::EPERM, reason))
     }
 

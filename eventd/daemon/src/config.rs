@@ -15,6 +15,7 @@ use anyhow::{Context, Result, anyhow};
 use uhca_control::device::DeviceId;
 use uhca_wire::roce::UDP_PORT;
 
+use crate::admin_group::AdminGroup;
 use crate::devices::{Devices, MAX_DEVICES};
 use crate::state::format::{Maker, State};
 use parse::{Config, DeviceConfig, Mistake};
@@ -34,11 +35,12 @@ pub struct ConfigFile {
     made: BTreeMap<DeviceId, DeviceConfig>,
     /// What the file said at the start. Programs have sockets on it, so it cannot change.
     udp_port: Option<u16>,
+    pub admin_group: Option<AdminGroup>,
 }
 
 impl ConfigFile {
     pub fn new(path: &Path) -> Self {
-        Self { path: path.to_owned(), made: BTreeMap::new(), udp_port: None }
+        Self { path: path.to_owned(), made: BTreeMap::new(), udp_port: None, admin_group: None }
     }
 
     pub fn read(&self) -> Result<Config> {
@@ -123,6 +125,7 @@ impl ConfigFile {
 
     /// Fails only for want of resources, and then still does all that it can.
     fn apply(&mut self, config: Config, devices: &mut Devices) -> Result<()> {
+        self.admin_group = config.admin_group.map(AdminGroup::look_up);
         devices.set_poll_interval(config.poll_interval);
         // Deletions come first, since they free names and room.
         self.made.retain(|&id, old| {

@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, OwnedFd};
 
 use nix::errno::Errno;
 use nix::sys::socket::{getsockopt, sockopt};
-use nix::unistd::{Uid, geteuid};
+use nix::unistd::{Gid, Uid, geteuid};
 use uhca_control::admin::EventReport;
 use uhca_control::device::DeviceId;
 use uhca_control::fabric::NodeId;
@@ -36,6 +36,8 @@ pub struct Connection {
     /// Whether the client's version stamp has arrived.
     pub greeted: bool,
     pub user: User,
+    /// The primary and supplementary groups that the client had when it connected.
+    pub groups: Vec<Gid>,
     pub contexts: HashMap<ContextId, DeviceId>,
     /// Whether it serves a context on one of the kernel's devices, and so has no objects of uhca's.
     pub adopted: bool,
@@ -50,7 +52,10 @@ pub struct Connection {
 
 impl Connection {
     pub fn new(id: ConnectionId, socket: OwnedFd, watcher: &Watcher) -> io::Result<Self> {
-        let user = User(getsockopt(&socket, sockopt::PeerCredentials)?.uid().into());
+        let credentials = getsockopt(&socket, sockopt::PeerCredentials)?;
+        let user = User(credentials.uid().into());
+        let mut groups = process::peer_groups(&socket);
+        groups.push(credentials.gid().into());
         let process = process::peer_pidfd(&socket)
             .map(|pidfd| watcher.watch(pidfd, Wake::ClientDied(id)))
             .transpose()?;
@@ -61,6 +66,7 @@ impl Connection {
             channel,
             greeted: false,
             user,
+            groups,
             contexts,
             adopted: false,
             node: None,
@@ -87,7 +93,7 @@ impl User {
         self.0.as_raw()
     }
 
-    /// Whether the user may change devices and end the daemon.
+    /// Whether the user may do and see all, whatever the configuration says.
     pub fn is_admin(self) -> bool {
         self.0.is_root() || self.0 == geteuid()
     }

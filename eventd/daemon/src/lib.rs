@@ -5,6 +5,7 @@
 #![deny(unsafe_code)]
 
 mod admin;
+mod admin_group;
 mod audience;
 mod blocks;
 mod cm;
@@ -23,6 +24,7 @@ mod refusal;
 mod requests;
 mod runtime_dir;
 mod server;
+mod service;
 mod state;
 mod sysfs;
 mod totals;

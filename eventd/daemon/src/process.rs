@@ -1,8 +1,10 @@
 //! The process at the other end of a socket.
 
-use std::os::fd::{AsFd, FromRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd};
 
+use nix::errno::Errno;
 use nix::sys::socket::{getsockopt, sockopt};
+use nix::unistd::Gid;
 
 /// A file descriptor that becomes readable when the process that connected has ended, if the
 /// kernel offers one.
@@ -22,12 +24,33 @@ fn pidfd_open(pid: libc::pid_t) -> Option<OwnedFd> {
     (fd >= 0).then(|| unsafe { OwnedFd::from_raw_fd(fd as RawFd) })
 }
 
+/// The supplementary groups of the process when it connected; none if the kernel does not tell.
+#[allow(unsafe_code)]
+pub fn peer_groups(socket: &impl AsFd) -> Vec<Gid> {
+    let fd = socket.as_fd().as_raw_fd();
+    let mut groups: Vec<libc::gid_t> = Vec::new();
+    loop {
+        let mut bytes = size_of_val(&groups[..]) as libc::socklen_t;
+        let room = groups.as_mut_ptr().cast();
+        // SAFETY: the kernel writes at most `bytes` bytes, which `groups` has.
+        let result = Errno::result(unsafe {
+            libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_PEERGROUPS, room, &raw mut bytes)
+        });
+        let count = bytes as usize / size_of::<libc::gid_t>();
+        match result {
+            Ok(_) => return groups.into_iter().take(count).map(Gid::from_raw).collect(),
+            Err(Errno::ERANGE) if count > groups.len() => groups.resize(count, 0),
+            Err(_) => return Vec::new(),
+        }
+    }
+}
+
 /// How much a client has yet to read from its pipe.
 #[allow(unsafe_code)]
 pub fn unread_bytes(pipe: std::os::fd::BorrowedFd) -> usize {
     nix::ioctl_read_bad!(fionread, nix::libc::FIONREAD, nix::libc::c_int);
     let mut bytes = 0;
     // SAFETY: the kernel writes one int.
-    let _ = unsafe { fionread(std::os::fd::AsRawFd::as_raw_fd(&pipe), &raw mut bytes) };
+    let _ = unsafe { fionread(pipe.as_raw_fd(), &raw mut bytes) };
     bytes as usize
 }

@@ -26,6 +26,7 @@ use crate::devices::Devices;
 use crate::endpoints::Endpoints;
 use crate::fabric::Subnet;
 use crate::runtime_dir::{AlreadyRunning, RuntimeDir};
+use crate::service;
 use crate::state::Keeper;
 use crate::sysfs::Sysfs;
 use crate::watch::{Wake, Watched, Watcher};
@@ -156,6 +157,7 @@ impl Daemon {
 
     /// Serves until it is stopped, or no longer needed.
     pub fn run(mut self) -> anyhow::Result<()> {
+        service::ready();
         let mut events = Events::with_capacity(256);
         let (mut leave_at, mut chores_at) = (None, None);
         while self.stopping.is_none() {
@@ -197,6 +199,7 @@ impl Daemon {
             }
         }
         tracing::info!("stopping");
+        service::stopping();
         self.dir.keeps_state = self.stopping == Some(Stop::ForNow) && self.has_an_estate();
         Ok(())
     }
@@ -282,6 +285,7 @@ impl Daemon {
                 self.stopping = Some(Stop::ForNow);
                 return;
             }
+            service::reloading();
             // A netdev that was made just before the signal must be known.
             self.follow_links();
             match &mut self.config {
@@ -289,6 +293,7 @@ impl Daemon {
                 None => tracing::warn!("SIGHUP: there is nothing to reload without --config"),
             }
             self.publish_changes();
+            service::ready();
         }
     }
 

@@ -5,7 +5,7 @@
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::fd::RawFd;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
@@ -13,29 +13,12 @@ use clap::Parser;
 use nix::sys::stat;
 use nix::unistd;
 use tracing_subscriber::filter::LevelFilter;
+use uhca_cli::DaemonArgs;
 use uhca_daemon::{AlreadyRunning, Daemon, Mode, check_config};
 use uhca_ipc::location::{Location, Origin, SYSTEM_DIR};
 
-/// Keeps uhca's devices and turns link changes into port events. Runs in the foreground.
-#[derive(Parser)]
-#[command(name = "uhca-eventd", version)]
-struct Args {
-    /// Serve every user, from /run/uhca unless UHCA_RUNTIME_DIR is set
-    #[arg(long)]
-    system: bool,
-    /// Take devices and settings from this TOML file, and read it again on SIGHUP
-    #[arg(long, value_name = "FILE")]
-    config: Option<PathBuf>,
-    /// Only check the file of --config, and exit
-    #[arg(long, requires = "config")]
-    check: bool,
-    /// How `uhca` starts it: detach, close standard error once ready, and end when idle
-    #[arg(long, hide = true, conflicts_with_all = ["system", "config", "check"])]
-    on_demand: bool,
-}
-
 fn main() -> ExitCode {
-    let args = Args::parse();
+    let args = DaemonArgs::parse();
     let result = match args.config.as_deref() {
         _ if args.on_demand => on_demand(),
         Some(file) if args.check => check_config(file),

@@ -103,6 +103,9 @@ pub enum Command {
     Ipoib(crate::ipoib::IpoibArgs),
     /// End the daemon
     Stop,
+    /// Write the manual pages and shell completions, for packages
+    #[command(hide = true)]
+    Generate { dir: PathBuf },
 }
 
 /// Which of uhca's devices a program sees, and how they reach local peers.

@@ -8,6 +8,7 @@ mod doctor;
 mod environment;
 mod fabric;
 mod filter;
+mod generate;
 mod inject;
 mod install;
 mod ipoib;
@@ -49,6 +50,7 @@ fn execute(command: Command) -> anyhow::Result<ExitCode> {
         Command::Doctor { json } => return doctor::run(json),
         Command::Ipoib(args) => ipoib::execute(args)?,
         Command::Stop => daemon::stop()?,
+        Command::Generate { dir } => generate::write_all(&dir)?,
     }
     Ok(ExitCode::SUCCESS)
 }
