@@ -51,7 +51,8 @@ struct endpoint {
 	struct ibv_mr *mr;
 	uint8_t *buffer;
 	/* These may be set before it connects; 0 is the default. */
-	uint8_t gid_index, ack_timeout;
+	uint8_t gid_index, ack_timeout, reads_at_once;
+	uint32_t first_psn;
 };
 
 /* What a peer must know to connect to an endpoint. */
@@ -112,28 +113,37 @@ static inline struct address address_of(struct endpoint *e)
 }
 
 /* Takes the QP to RTS. A send is tried 8 times, 67 ms apart, and waits for a receive for ever. */
-static inline void connect_to(struct endpoint *e, struct address peer)
+static inline int try_connect_to(struct endpoint *e, struct address peer)
 {
 	struct ibv_qp_attr attr = {
 		.qp_state = IBV_QPS_RTR,
 		.path_mtu = IBV_MTU_1024,
 		.dest_qp_num = peer.qpn,
-		.max_dest_rd_atomic = 1,
+		.rq_psn = e->first_psn,
+		.sq_psn = e->first_psn,
+		.rq_psn = e->first_psn,
+		.sq_psn = e->first_psn,
+		.max_dest_rd_atomic = e->reads_at_once ? e->reads_at_once : 1,
 		.min_rnr_timer = 12,
 		.ah_attr = { .dlid = peer.lid, .grh = { .dgid = peer.gid, .hop_limit = 1 }, .port_num = 1 },
 		.timeout = e->ack_timeout ? e->ack_timeout : 14,
 		.retry_cnt = 7,
 		.rnr_retry = 7,
-		.max_rd_atomic = 1,
+		.max_rd_atomic = e->reads_at_once ? e->reads_at_once : 1,
 	};
 
 	attr.ah_attr.is_global = !peer.lid;
 	attr.ah_attr.grh.sgid_index = e->gid_index;
-	CHECK_OK(ibv_modify_qp(e->qp, &attr, IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU |
-		IBV_QP_DEST_QPN | IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER));
+	int error = ibv_modify_qp(e->qp, &attr, IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU |
+		IBV_QP_DEST_QPN | IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER);
 	attr.qp_state = IBV_QPS_RTS;
-	CHECK_OK(ibv_modify_qp(e->qp, &attr, IBV_QP_STATE | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT |
-		IBV_QP_RNR_RETRY | IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC));
+	return error ?: ibv_modify_qp(e->qp, &attr, IBV_QP_STATE | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT |
+		IBV_QP_RNR_RETRY | IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC);
+}
+
+static inline void connect_to(struct endpoint *e, struct address peer)
+{
+	CHECK_OK(try_connect_to(e, peer));
 }
 
 /* Connects two endpoints of this process. */

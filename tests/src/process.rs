@@ -96,6 +96,11 @@ impl Process {
         }
     }
 
+    /// Leaves the lines that have been handed out from what a failure shows.
+    pub fn forget_seen(&mut self) {
+        self.lines.drain(..std::mem::take(&mut self.seen));
+    }
+
     /// Waits until something listens on a TCP port in its network namespace.
     #[track_caller]
     pub fn wait_listening(&mut self, port: u16) {

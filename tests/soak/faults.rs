@@ -1,0 +1,210 @@
+//! What goes wrong in each round, and what must follow from it.
+
+use std::fmt;
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use fastrand::Rng;
+use uhca_tests::{Signal, Watch};
+
+use crate::lane::{LONG_OUTAGE, Temper};
+use crate::world::{MORTAL_DAEMON, MORTAL_PEERS, PEERS, PORT, World, host_of, pairs};
+
+#[derive(Debug, Clone, Copy)]
+enum Fault {
+    /// One end of the veth is set down, and so the other loses carrier.
+    LinkDown {
+        host: usize,
+    },
+    PortHeld {
+        host: usize,
+    },
+    /// The chances are in percent.
+    Packets {
+        host: usize,
+        loss: u8,
+        duplicate: u8,
+        reorder: u8,
+        seed: u32,
+    },
+    Stopped {
+        peer: usize,
+    },
+    Killed {
+        peer: usize,
+    },
+    /// The daemon's restart is all.
+    None,
+}
+
+pub struct Round {
+    fault: Fault,
+    /// Ends the daemon while the fault lasts.
+    restart: Option<Signal>,
+    /// Whether the fault lasts until each hasty lane that it cuts has timed out.
+    until_broken: bool,
+    /// How long traffic runs before the fault, and the least that it lasts.
+    pauses: [Duration; 2],
+}
+
+impl Fault {
+    fn name(self) -> Option<&'static str> {
+        Some(match self {
+            Self::LinkDown { .. } => "link flaps",
+            Self::PortHeld { .. } => "port holds",
+            Self::Packets { .. } => "spells of loss",
+            Self::Stopped { .. } => "peers stopped",
+            Self::Killed { .. } => "peers killed",
+            Self::None => return None,
+        })
+    }
+
+    fn touches(self, ends: [usize; 2]) -> bool {
+        match self {
+            Self::LinkDown { .. } => true,
+            Self::PortHeld { host } | Self::Packets { host, .. } => {
+                ends.map(host_of).contains(&host)
+            }
+            Self::Stopped { peer } | Self::Killed { peer } => ends.contains(&peer),
+            Self::None => false,
+        }
+    }
+
+    fn silences(self, one: usize) -> bool {
+        matches!(self, Self::Stopped { peer } | Self::Killed { peer } if peer == one)
+    }
+
+    fn begin(self, world: &mut World) {
+        match self {
+            Self::LinkDown { host } => drop(world.host(host).ip("link set v0 down")),
+            Self::PortHeld { host } => world.uhca(host, &format!("link set {PORT} down")),
+            Self::Packets { host, loss, duplicate, reorder, seed } => {
+                let chances =
+                    format!("--loss {loss}% --duplicate {duplicate}% --reorder {reorder}%");
+                world.uhca(host, &format!("inject packets {PORT} {chances} --seed {seed}"));
+            }
+            Self::Stopped { peer } => world.peers[peer].process.signal(Signal::SIGSTOP),
+            Self::Killed { peer } => world.peers[peer].process.signal(Signal::SIGKILL),
+            Self::None => {}
+        }
+        self.expect_events(world, Watch::ERR);
+    }
+
+    fn end(self, world: &mut World) {
+        match self {
+            Self::LinkDown { host } => drop(world.host(host).ip("link set v0 up")),
+            Self::PortHeld { host } => world.uhca(host, &format!("link set {PORT} up")),
+            Self::Packets { host, .. } => {
+                world.uhca(host, &format!("inject packets {PORT} --clear"))
+            }
+            Self::Stopped { peer } => world.peers[peer].process.signal(Signal::SIGCONT),
+            Self::Killed { peer } => world.replace(peer),
+            Self::None => {}
+        }
+    }
+
+    fn ends_without_daemon(self) -> bool {
+        matches!(self, Self::LinkDown { .. } | Self::Stopped { .. })
+    }
+
+    fn expect_events(self, world: &mut World, event: &str) {
+        match self {
+            Self::LinkDown { .. } => (0..2).for_each(|host| world.expect_event(host, event)),
+            Self::PortHeld { host } => world.expect_event(host, event),
+            _ => {}
+        }
+    }
+}
+
+impl Round {
+    /// Every six rounds have each kind of fault once, so that a short run meets them all.
+    pub fn draw(mut rng: Rng) -> impl Iterator<Item = Self> {
+        std::iter::repeat_with(move || {
+            let (loss, duplicate, reorder) = (rng.u8(1..=5), rng.u8(..=5), rng.u8(..=5));
+            let mut faults = [
+                Fault::LinkDown { host: rng.usize(..2) },
+                Fault::PortHeld { host: rng.usize(..2) },
+                Fault::Packets {
+                    host: rng.usize(..2),
+                    loss,
+                    duplicate,
+                    reorder,
+                    seed: rng.u32(..),
+                },
+                Fault::Stopped { peer: rng.usize(..PEERS) },
+                Fault::Killed { peer: MORTAL_PEERS[rng.usize(..2)] },
+                Fault::None,
+            ];
+            rng.shuffle(&mut faults);
+            faults.map(|fault| {
+                let restarts = matches!(fault, Fault::None) || rng.u8(..3) == 0;
+                let signal = if rng.u8(..4) == 0 { Signal::SIGTERM } else { Signal::SIGKILL };
+                let cuts = !matches!(fault, Fault::Packets { .. } | Fault::None);
+                Self {
+                    fault,
+                    restart: restarts.then_some(signal),
+                    until_broken: cuts && rng.u8(..3) > 0,
+                    pauses: [100, 400].map(|most| Duration::from_millis(rng.u64(..most))),
+                }
+            })
+        })
+        .flatten()
+    }
+
+    pub fn play(&self, world: &mut World) {
+        let fault = self.fault;
+        for ends in pairs().filter(|&ends| fault.touches(ends)) {
+            world.open(ends, Temper::Hasty);
+        }
+        sleep(self.pauses[0]);
+
+        let start = Instant::now();
+        fault.begin(world);
+        if let Some(signal) = self.restart {
+            world.end_daemon(signal);
+        }
+        sleep(self.pauses[1]);
+        self.check_traffic(world);
+        let ends_first = fault.ends_without_daemon();
+        if ends_first {
+            fault.end(world);
+        }
+        if self.restart.is_some() {
+            world.start_daemon();
+        }
+        if !ends_first {
+            fault.end(world);
+        }
+        fault.expect_events(world, Watch::ACTIVE);
+
+        if start.elapsed() > LONG_OUTAGE {
+            world.lanes.iter_mut().for_each(|lane| lane.may_break |= fault.touches(lane.ends));
+        }
+        for name in fault.name().into_iter().chain(self.restart.map(|_| "daemon restarts")) {
+            *world.faults.entry(name).or_default() += 1;
+        }
+        world.settle();
+    }
+
+    /// While the fault lasts, lanes that it spares go on, also with no daemon.
+    fn check_traffic(&self, world: &mut World) {
+        for lane in &world.lanes {
+            if !self.fault.touches(lane.ends) {
+                lane.advance(&mut world.peers);
+            } else if self.until_broken && lane.temper == Temper::Hasty {
+                for side in (0..2).filter(|&side| !self.fault.silences(lane.ends[side])) {
+                    lane.ask(&mut world.peers, side, "break", "");
+                }
+            }
+        }
+    }
+}
+
+impl fmt::Display for Round {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let fault = self.fault.name().map(|_| format!("{:?}", self.fault));
+        let until = self.until_broken.then(|| "until QPs time out".to_owned());
+        let restart = self.restart.map(|signal| format!("{signal} to daemon {MORTAL_DAEMON}"));
+        f.write_str(&[fault, until, restart].into_iter().flatten().collect::<Vec<_>>().join(", "))
+    }
+}
