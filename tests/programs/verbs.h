@@ -121,8 +121,6 @@ static inline int try_connect_to(struct endpoint *e, struct address peer)
 		.dest_qp_num = peer.qpn,
 		.rq_psn = e->first_psn,
 		.sq_psn = e->first_psn,
-		.rq_psn = e->first_psn,
-		.sq_psn = e->first_psn,
 		.max_dest_rd_atomic = e->reads_at_once ? e->reads_at_once : 1,
 		.min_rnr_timer = 12,
 		.ah_attr = { .dlid = peer.lid, .grh = { .dgid = peer.gid, .hop_limit = 1 }, .port_num = 1 },
