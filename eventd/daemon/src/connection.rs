@@ -8,14 +8,17 @@ use nix::errno::Errno;
 use nix::sys::socket::{getsockopt, sockopt};
 use nix::unistd::{Gid, Uid, geteuid};
 use uhca_control::admin::EventReport;
+use uhca_control::cm::Handle;
 use uhca_control::device::DeviceId;
 use uhca_control::fabric::NodeId;
-use uhca_control::message::{ContextId, Notice};
+use uhca_control::message::{ContextId, Notice, Reply};
 use uhca_control::version;
 use uhca_ipc::channel::Channel;
+use uhca_ipc::owner::OVERFLOW_UID;
 
 use crate::process;
 use crate::refusal::{Refusal, Result};
+use crate::shares::{Account, Claim, Resource, Shares};
 use crate::watch::{Wake, Watched, Watcher};
 
 /// Notices that may wait for one client, beyond those that its socket holds.
@@ -24,8 +27,8 @@ const MAX_NOTICES: usize = 1024;
 const MAX_CM_EVENTS: usize = 1 << 20;
 /// A monitor prints more slowly than a manager sweeps. This holds a sweep of several hundred nodes.
 const MAX_MADS: usize = 1 << 16;
-/// What every user that the daemon's user namespace does not map appears as.
-const OVERFLOW_UID: Uid = Uid::from_raw(65534);
+/// A connection's socket, its pidfd, and its socket for notices.
+const FILES: usize = 3;
 
 /// Never given out twice.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -38,7 +41,11 @@ pub struct Connection {
     pub user: User,
     /// The primary and supplementary groups that the client had when it connected.
     pub groups: Vec<Gid>,
+    pub account: Account,
     pub contexts: HashMap<ContextId, DeviceId>,
+    /// One for each context.
+    pub pipes: Vec<Claim>,
+    pub cm_ids: HashMap<Handle, Claim>,
     /// Whether it serves a context on one of the kernel's devices, and so has no objects of uhca's.
     pub adopted: bool,
     /// The HCA that it is on, which is then one of the loaded fabric.
@@ -48,31 +55,42 @@ pub struct Connection {
     pub missed_reports: Option<u64>,
     /// A forked child may keep the socket open when the client itself is gone.
     _process: Option<Watched<OwnedFd>>,
+    _files: Claim,
 }
 
 impl Connection {
-    pub fn new(id: ConnectionId, socket: OwnedFd, watcher: &Watcher) -> io::Result<Self> {
+    pub fn new(id: ConnectionId, socket: OwnedFd, watcher: &Watcher, shares: &Shares) -> io::Result<Self> {
         let credentials = getsockopt(&socket, sockopt::PeerCredentials)?;
         let user = User(credentials.uid().into());
+        let (socket, account) = (Channel::from(socket), shares.account(user));
+        socket.try_send(&version::STAMP, &[])?;
+        let files = account.claim(Resource::Files, FILES).map_err(|refusal| {
+            // The client takes it for the reply to its first request.
+            let _ = socket.try_send(&Reply::from(refusal), &[]);
+            io::Error::from(Errno::EMFILE)
+        })?;
         let mut groups = process::peer_groups(&socket);
         groups.push(credentials.gid().into());
         let process = process::peer_pidfd(&socket)
             .map(|pidfd| watcher.watch(pidfd, Wake::ClientDied(id)))
             .transpose()?;
-        let channel = watcher.watch(Channel::from(socket), Wake::Request(id))?;
-        channel.try_send(&version::STAMP, &[])?;
+        let channel = watcher.watch(socket, Wake::Request(id))?;
         let contexts = HashMap::new();
         Ok(Self {
             channel,
             greeted: false,
             user,
             groups,
+            account,
             contexts,
+            pipes: Vec::new(),
+            cm_ids: HashMap::new(),
             adopted: false,
             node: None,
             notices: None,
             missed_reports: None,
             _process: process,
+            _files: files,
         })
     }
 
@@ -89,6 +107,10 @@ impl Connection {
 pub struct User(Uid);
 
 impl User {
+    pub fn with_id(id: u32) -> Self {
+        Self(Uid::from_raw(id))
+    }
+
     pub fn id(self) -> u32 {
         self.0.as_raw()
     }
@@ -99,19 +121,20 @@ impl User {
     }
 
     pub fn is_same_as(self, other: Self) -> bool {
-        self.0 == other.0 && (self.0 != OVERFLOW_UID || self.is_admin())
+        self.0 == other.0 && (self.id() != OVERFLOW_UID || self.is_admin())
     }
 }
 
 /// The socket for what a client is told unasked, and the notices that it has no room for yet.
 pub struct Notices {
     channel: Watched<Channel>,
-    waiting: VecDeque<(Notice, Vec<OwnedFd>)>,
+    account: Account,
+    waiting: VecDeque<(Notice, Vec<OwnedFd>, Claim)>,
 }
 
 impl Notices {
-    pub fn new(channel: Watched<Channel>) -> Self {
-        Self { channel, waiting: VecDeque::new() }
+    pub fn new(channel: Watched<Channel>, account: Account) -> Self {
+        Self { channel, account, waiting: VecDeque::new() }
     }
 
     /// Whether the client's socket is full.
@@ -120,7 +143,20 @@ impl Notices {
     }
 
     pub fn send(&mut self, notice: Notice, fds: Vec<OwnedFd>) -> Result<()> {
+        let claim = self.account.claim(Resource::Notices, 1)?;
+        self.enqueue(notice, fds, claim)
+    }
+
+    /// Sends another client's files, which count as that one's for as long as they wait.
+    pub fn pass_on(&mut self, notice: Notice, fds: Vec<OwnedFd>, from: &Account) -> Result<()> {
+        let claim = from.claim(Resource::Files, fds.len())?;
+        self.enqueue(notice, fds, claim)
+    }
+
+    fn enqueue(&mut self, notice: Notice, fds: Vec<OwnedFd>, claim: Claim) -> Result<()> {
         let most = match notice {
+            // Other users leave room for the client's own peers.
+            Notice::Link { from, .. } if !from.same_user => MAX_NOTICES / 2,
             Notice::Cm(_) => MAX_CM_EVENTS,
             Notice::Mad { .. } => MAX_MADS,
             _ => MAX_NOTICES,
@@ -129,7 +165,7 @@ impl Notices {
             let reason = format!("the peer has left over {most} notices unread; try later");
             return Err(Refusal::new(Errno::EAGAIN, reason));
         }
-        self.waiting.push_back((notice, fds));
+        self.waiting.push_back((notice, fds, claim));
         self.flush().map_err(|error| match error.kind() {
             io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset => {
                 Refusal::new(Errno::ENOENT, "the peer has gone")
@@ -141,7 +177,7 @@ impl Notices {
     /// Sends what fits. After an error nothing waits any more: the file descriptors are closed,
     /// which tells those who sent them.
     pub fn flush(&mut self) -> io::Result<()> {
-        while let Some((notice, fds)) = self.waiting.front() {
+        while let Some((notice, fds, _)) = self.waiting.front() {
             let fds: Vec<_> = fds.iter().map(AsFd::as_fd).collect();
             match self.channel.try_send(notice, &fds) {
                 Ok(()) => drop(self.waiting.pop_front()),
@@ -151,6 +187,9 @@ impl Notices {
                     return Err(error);
                 }
             }
+        }
+        if self.waiting.is_empty() {
+            self.waiting.shrink_to(1);
         }
         Ok(())
     }

@@ -11,11 +11,13 @@ use uhca_control::directory::{Block, Directory, EndpointId};
 use uhca_ipc::shared::{Page, Rights};
 
 use crate::blocks::FreeBlocks;
-use crate::connection::{ConnectionId, User};
+use crate::connection::{Connection, ConnectionId, User};
 use crate::device::epoch_nanos;
 use crate::devices::Devices;
 use crate::groups::Groups;
 use crate::refusal::{Refusal, Result};
+use crate::retired::Retired;
+use crate::shares::{Account, Claim, Resource};
 use crate::state::format;
 use crate::totals::Totals;
 
@@ -24,6 +26,10 @@ const MAX_ENDPOINTS: usize = Block::COUNT;
 
 struct Endpoint {
     owner: ConnectionId,
+    user: User,
+    account: Account,
+    /// For itself and for each block.
+    claims: Vec<Claim>,
     blocks: Vec<Block>,
     counters: Page,
 }
@@ -33,6 +39,7 @@ pub struct Endpoints {
     free: FreeBlocks,
     /// The free blocks that a client of the last daemon may still come back for.
     inherited: HashMap<Block, format::Block>,
+    retired: Retired,
     blocks_changed: bool,
     /// What the endpoints that have ended had counted.
     ended: Totals,
@@ -48,7 +55,9 @@ impl Endpoints {
         Directory(&directory).start_generations(epoch_nanos());
         let inherited = inherited.iter().filter(|it| Block::ASSIGNABLE.contains(&it.block));
         let inherited: HashMap<_, _> = inherited.map(|it| (Block(it.block), *it)).collect();
+        let mut retired = Retired::default();
         for (&block, saved) in &inherited {
+            retired.add(EndpointId(saved.endpoint), saved.user);
             Directory(&directory).set_owner(block, Some(EndpointId(saved.endpoint)));
         }
         let mut free = FreeBlocks::new();
@@ -57,6 +66,7 @@ impl Endpoints {
             all: HashMap::new(),
             free,
             inherited,
+            retired,
             blocks_changed: false,
             ended: Totals::default(),
             groups: Groups::default(),
@@ -73,17 +83,19 @@ impl Endpoints {
         self.directory_fd.as_fd()
     }
 
-    pub fn add(&mut self, owner: ConnectionId, id: EndpointId, counters: BorrowedFd) -> Result<()> {
-        if id.0 == 0 || self.all.contains_key(&id) {
+    pub fn add(&mut self, (owner, client): (ConnectionId, &Connection), id: EndpointId, counters: BorrowedFd) -> Result<()> {
+        let (user, account) = (client.user, client.account.clone());
+        if id.0 == 0 || self.all.contains_key(&id) || self.retired.was_anothers(id, user.id()) {
             return Err(Refusal::new(Errno::EEXIST, "that endpoint number is taken"));
         }
         if self.all.len() >= MAX_ENDPOINTS {
             let reason = format!("all {MAX_ENDPOINTS} endpoints are in use; end some programs");
             return Err(Refusal::new(Errno::ENOSPC, reason));
         }
+        let claims = vec![account.claim(Resource::Endpoints, 1)?];
         let counters = Page::open(counters, CounterPage::WORDS, Rights::Read)
             .map_err(Refusal::failed("map the counter page"))?;
-        self.all.insert(id, Endpoint { owner, blocks: Vec::new(), counters });
+        self.all.insert(id, Endpoint { owner, user, account, claims, blocks: Vec::new(), counters });
         Ok(())
     }
 
@@ -99,8 +111,11 @@ impl Endpoints {
         self.all.get(&id).map(|endpoint| CounterPage(&endpoint.counters))
     }
 
-    pub fn blocks(&self, id: EndpointId) -> &[Block] {
-        self.all.get(&id).map_or(&[], |endpoint| &endpoint.blocks)
+    /// With those that it had from the last daemon, while they are kept for it.
+    pub fn blocks(&self, id: EndpointId) -> impl Iterator<Item = Block> {
+        let own = self.all.get(&id).into_iter().flat_map(|endpoint| &endpoint.blocks);
+        let kept = self.inherited.keys().filter(move |it| self.directory().owner(**it) == Some(id));
+        own.chain(kept).copied()
     }
 
     /// Counts a packet that reached no endpoint.
@@ -114,10 +129,13 @@ impl Endpoints {
 
     pub fn allocate_block(&mut self, asker: ConnectionId, id: EndpointId) -> Result<Block> {
         self.check_owner(asker, id)?;
-        let block = self.free.take().ok_or_else(|| {
+        let claim = self.all[&id].account.claim(Resource::Blocks, 1)?;
+        // A free block that has an owner in the directory is kept for a client of the last daemon.
+        let directory = Directory(&self.directory);
+        let block = self.free.take(|it| directory.owner(it).is_none()).ok_or_else(|| {
             Refusal::new(Errno::ENOSPC, "all QP numbers are in use; end some programs")
         })?;
-        self.assign(block, id);
+        self.assign(block, id, claim);
         Ok(block)
     }
 
@@ -129,6 +147,7 @@ impl Endpoints {
         block: Block,
     ) -> Result<()> {
         self.check_owner(asker, id)?;
+        let claim = self.all[&id].account.claim(Resource::Blocks, 1)?;
         let was_its = |it: &format::Block| (it.endpoint, it.user) == (id.0, user.id());
         if !self.inherited.get(&block).is_some_and(was_its) || !self.free.take_this(block) {
             return Err(Refusal::new(
@@ -136,12 +155,23 @@ impl Endpoints {
                 "those QP numbers were not kept for this process",
             ));
         }
-        self.assign(block, id);
+        self.assign(block, id, claim);
         Ok(())
     }
 
-    fn assign(&mut self, block: Block, id: EndpointId) {
-        self.all.entry(id).and_modify(|endpoint| endpoint.blocks.push(block));
+    pub fn set_membership(&mut self, asker: ConnectionId, id: EndpointId, group: [u8; 16], member: bool) -> Result<()> {
+        self.check_owner(asker, id)?;
+        if self.groups.set(id, group, member, &self.all[&id].account)? {
+            self.directory().advance_generation();
+        }
+        Ok(())
+    }
+
+    fn assign(&mut self, block: Block, id: EndpointId, claim: Claim) {
+        self.all.entry(id).and_modify(|endpoint| {
+            endpoint.blocks.push(block);
+            endpoint.claims.push(claim);
+        });
         self.inherited.remove(&block);
         self.blocks_changed = true;
         Directory(&self.directory).set_owner(block, Some(id));
@@ -193,6 +223,7 @@ impl Endpoints {
     /// Frees all that a connection had.
     pub fn release(&mut self, owner: ConnectionId) {
         for (id, endpoint) in self.all.extract_if(|_, endpoint| endpoint.owner == owner) {
+            self.retired.add(id, endpoint.user.id());
             self.ended.add(CounterPage(&endpoint.counters), |_| true);
             let ports = CounterPage(&endpoint.counters).rows();
             tracing::debug!("endpoint {:x} is gone; it used {} ports", id.0, ports.count());

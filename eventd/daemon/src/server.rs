@@ -27,6 +27,7 @@ use crate::endpoints::Endpoints;
 use crate::fabric::Subnet;
 use crate::runtime_dir::{AlreadyRunning, RuntimeDir};
 use crate::service;
+use crate::shares::{Claim, Shares};
 use crate::state::Keeper;
 use crate::sysfs::Sysfs;
 use crate::watch::{Wake, Watched, Watcher};
@@ -67,7 +68,8 @@ pub struct Daemon {
     pub(crate) watcher: Watcher,
     pub(crate) connections: HashMap<ConnectionId, Connection>,
     /// The processes of `uhca run`, by the connection that they once had.
-    pub(crate) leases: HashMap<ConnectionId, Watched<OwnedFd>>,
+    pub(crate) leases: HashMap<ConnectionId, (Watched<OwnedFd>, Claim)>,
+    shares: Shares,
     pub(crate) devices: Devices,
     pub(crate) endpoints: Endpoints,
     pub(crate) wire: Wire,
@@ -125,6 +127,7 @@ impl Daemon {
         let mut devices =
             Devices::new(watcher.watch(source, Wake::Netlink)?, watchdog, sysfs, watcher.clone());
         devices.restore(inherited);
+        let fabric = Subnet::take_over(&location.dir, &mut devices);
         if let Some((file, contents)) = config.as_mut().zip(contents) {
             file.start(contents, inherited, &mut devices)?;
         }
@@ -140,11 +143,12 @@ impl Daemon {
             retry_at: None,
             connections: HashMap::new(),
             leases: HashMap::new(),
+            shares: Shares::new(getrlimit(Resource::RLIMIT_NOFILE)?.0),
             devices,
             endpoints,
-            wire: Wire::default(),
+            wire: Wire::new(&inherited.socket_groups),
             cm: Cm::new(),
-            fabric: None,
+            fabric,
             mad_monitors: HashMap::new(),
             has_chores: true,
             watcher,
@@ -177,6 +181,7 @@ impl Daemon {
                     self.retry_at,
                     self.devices.deadline(),
                     self.cm.deadline(),
+                    self.wire.deadline(),
                     self.keeper.grace_ends,
                 ];
                 chores_at = times.into_iter().flatten().min();
@@ -199,6 +204,7 @@ impl Daemon {
             }
         }
         tracing::info!("stopping");
+        self.part_with_fabric();
         service::stopping();
         self.dir.keeps_state = self.stopping == Some(Stop::ForNow) && self.has_an_estate();
         Ok(())
@@ -216,6 +222,8 @@ impl Daemon {
         self.send_notices();
         self.close_dismissed();
         self.publish_changes();
+        self.look_for_freed_ports();
+        self.shrink_cm();
         self.end_grace(now);
         self.save_state();
     }

@@ -6,7 +6,7 @@ use zerocopy::IntoBytes;
 use crate::device::{DeviceId, PortState, SubnetState};
 use crate::directory::{Block, EndpointId};
 use crate::event::EventKind;
-use crate::message::ContextId;
+use crate::message::{ContextId, Listen};
 
 /// One run of a daemon. A random number.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
@@ -25,6 +25,10 @@ pub enum RestartRequest {
     ReopenContext { context: ContextId, device: DeviceId, told: Vec<Told> },
     /// Takes back a block that the endpoint had.
     ReclaimBlock { endpoint: EndpointId, block: Block },
+    /// The reply carries a vault, which keeps all UDP sockets of that netdev and family open.
+    KeepSockets(Listen),
+    /// Carries a vault that the last daemon gave.
+    ReturnSockets,
     /// All has been asked for again.
     Finish,
 }

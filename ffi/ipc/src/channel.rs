@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use borsh::{BorshDeserialize, BorshSerialize};
 use nix::errno::Errno;
 use nix::sys::socket::{
-    AddressFamily, ControlMessage, ControlMessageOwned, MsgFlags, SockFlag, SockType, recvmsg,
+    AddressFamily, ControlMessage, MsgFlags, SockFlag, SockType, recvmsg,
     sendmsg, socketpair,
 };
 use uhca_control::message::{MAX_FDS, MAX_MESSAGE};
@@ -46,6 +46,11 @@ impl Channel {
         self.receive_with(MsgFlags::MSG_DONTWAIT)
     }
 
+    /// As [`Self::try_receive`], but the message stays in the socket.
+    pub(crate) fn try_peek<M: BorshDeserialize>(&self) -> io::Result<(M, Vec<OwnedFd>)> {
+        self.receive_with(MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_PEEK)
+    }
+
     fn send_with(
         &self,
         message: &impl BorshSerialize,
@@ -72,16 +77,19 @@ impl Channel {
         let mut bytes = vec![0; MAX_MESSAGE];
         let mut control = nix::cmsg_space!([i32; KERNEL_MAX_FDS]);
         let flags = flags | MsgFlags::MSG_CMSG_CLOEXEC;
-        let (len, truncated, fds) = loop {
+        let (len, outcome) = loop {
             let mut iov = [IoSliceMut::new(&mut bytes)];
             let got = match recvmsg::<()>(self.0.as_raw_fd(), &mut iov, Some(&mut control), flags) {
                 Err(Errno::EINTR) => continue,
                 result => result?,
             };
-            // The control data is cut short only when this process can open no more files.
-            let fds = got.cmsgs().map_err(|_| Errno::EMFILE)?.flat_map(take_fds);
-            break (got.bytes, got.flags.contains(MsgFlags::MSG_TRUNC), fds.collect::<Vec<_>>());
+            break (got.bytes, got.flags);
         };
+        let (truncated, fds) = (outcome.contains(MsgFlags::MSG_TRUNC), take_fds(&control));
+        // The control data is cut short only when this process can open no more files.
+        if outcome.contains(MsgFlags::MSG_CTRUNC) {
+            return Err(Errno::EMFILE.into());
+        }
         if len == 0 {
             return Err(io::ErrorKind::UnexpectedEof.into());
         }
@@ -92,11 +100,24 @@ impl Channel {
     }
 }
 
+/// The files in control data that was zero before the call. nix does not show those of a message
+/// that was cut short, and they would stay open.
 #[allow(unsafe_code)]
-fn take_fds(message: ControlMessageOwned) -> Vec<OwnedFd> {
-    let ControlMessageOwned::ScmRights(fds) = message else { return Vec::new() };
-    // SAFETY: the kernel has just opened these for this process, and nothing else knows them.
-    fds.into_iter().map(|fd| unsafe { OwnedFd::from_raw_fd(fd) }).collect()
+fn take_fds(mut control: &[u8]) -> Vec<OwnedFd> {
+    const WORD: usize = size_of::<usize>();
+    let rights = [libc::SOL_SOCKET, libc::SCM_RIGHTS].map(i32::to_ne_bytes);
+    let mut fds = Vec::new();
+    while let Some(len) = control.first_chunk().copied().map(usize::from_ne_bytes)
+        && let Some((kind, data)) = control.get(WORD..len).and_then(|it| it.split_at_checked(8))
+    {
+        if kind == rights.as_flattened() {
+            // SAFETY: the kernel has just opened these for this process, and nothing else knows them.
+            let own = |fd: &[u8; 4]| unsafe { OwnedFd::from_raw_fd(i32::from_ne_bytes(*fd)) };
+            fds.extend(data.as_chunks().0.iter().map(own));
+        }
+        control = control.get(len.next_multiple_of(WORD)..).unwrap_or_default();
+    }
+    fds
 }
 
 impl From<OwnedFd> for Channel {

@@ -7,7 +7,10 @@
 pub mod cancel;
 pub mod channel;
 pub mod client;
+pub mod descriptor;
 pub mod location;
+pub mod owner;
 pub mod parcel;
 pub mod shared;
 pub mod udp;
+pub mod vault;

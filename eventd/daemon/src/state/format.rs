@@ -1,15 +1,16 @@
 //! The state file. Every later release must read it, so its types are its own: a field may be added
 //! with a default, and any other change needs a new version and a migration.
 
-use std::fs::{self, File};
-use std::io::{self, Write};
+use std::io;
 use std::net::Ipv6Addr;
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use uhca_ipc::location::STATE;
+
+use super::file;
 
 pub const VERSION: u32 = 1;
 
@@ -25,6 +26,7 @@ pub struct State {
     pub devices: Vec<Device>,
     pub adopted: Vec<Adopted>,
     pub blocks: Vec<Block>,
+    pub socket_groups: Vec<SocketGroup>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -79,46 +81,39 @@ pub struct Block {
     pub user: u32,
 }
 
+/// The UDP sockets of one netdev and address family.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SocketGroup {
+    pub ifindex: u32,
+    pub ipv6: bool,
+    pub udp_port: u16,
+    pub device: u32,
+    pub port: u8,
+    /// The inode of the daemon's own socket.
+    pub first: u64,
+    /// For each of the others, its user and the endpoint that has it.
+    pub loans: Vec<(u32, Option<u64>)>,
+}
+
 impl State {
-    /// A file that cannot be read is set aside, so that it neither stops the daemon nor is lost.
     pub fn load(dir: &Path) -> Self {
-        let (path, aside) = (dir.join(STATE), dir.join(format!("{STATE}.unread")));
-        let read = match fs::read(&path) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => return Self::default(),
-            result => result.map_err(Into::into).and_then(|bytes| Self::parse(&bytes)),
-        };
-        read.unwrap_or_else(|error| {
-            tracing::warn!("cannot take over from {path:?}: {error:#}; it is kept as {aside:?}");
-            let _ = fs::rename(path, aside);
-            Self::default()
-        })
+        file::load(dir, STATE, Self::parse).unwrap_or_default()
     }
 
     fn parse(bytes: &[u8]) -> Result<Self> {
-        #[derive(Deserialize)]
-        struct Head {
-            version: u32,
-        }
-        let Head { version } = serde_json::from_slice(bytes).context("it has no version")?;
-        ensure!(version == VERSION, "it has version {version}, and this release reads {VERSION}");
+        file::check_version(bytes, VERSION)?;
         Ok(serde_json::from_slice(bytes)?)
     }
 
-    /// It has to outlast the daemon, not the machine, so nothing is synced.
     pub fn save(&self, dir: &Path) -> io::Result<()> {
-        let new = dir.join(format!("{STATE}.new"));
-        let mut options = File::options();
-        options.write(true).create(true).truncate(true).mode(0o600).custom_flags(libc::O_NOFOLLOW);
-        let written =
-            options.open(&new).and_then(|mut file| file.write_all(&serde_json::to_vec(self)?));
-        written
-            .and_then(|()| fs::rename(&new, dir.join(STATE)))
-            .inspect_err(|_| _ = fs::remove_file(&new))
+        file::replace(dir, STATE, &serde_json::to_vec(self)?).map(drop)
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::fs;
+
     use super::*;
 
     /// As the first release writes it. This text never changes.

@@ -1,5 +1,6 @@
 //! What a daemon leaves for the next, and the return of the clients of the last.
 
+pub mod file;
 pub mod format;
 
 use std::hash::{BuildHasher, RandomState};
@@ -24,7 +25,7 @@ const INCARNATIONS: usize = 64;
 const GRACE: Duration = Duration::from_secs(60);
 
 pub struct Keeper {
-    dir: PathBuf,
+    pub dir: PathBuf,
     /// What the file holds.
     saved: State,
     incarnations: Vec<u64>,
@@ -52,6 +53,7 @@ impl Keeper {
 impl Daemon {
     /// Writes the state file if it is out of date. A reply is sent only after this.
     pub(crate) fn save_state(&mut self) {
+        self.keeper.is_stale |= std::mem::take(&mut self.wire.has_changed);
         if !(std::mem::take(&mut self.keeper.is_stale) | self.endpoints.take_blocks_changed()) {
             return;
         }
@@ -62,6 +64,7 @@ impl Daemon {
             incarnations: self.keeper.incarnations.clone(),
             stays: self.is_asked_to_stay,
             blocks: self.endpoints.saved_blocks(|id| Some(self.connections.get(&id)?.user)),
+            socket_groups: self.wire.saved(),
             ..self.devices.saved(is_configured)
         };
         if state != self.keeper.saved {
@@ -75,6 +78,7 @@ impl Daemon {
     pub(crate) fn end_grace(&mut self, now: Instant) {
         if self.keeper.grace_ends.take_if(|time| *time <= now).is_some() {
             self.endpoints.end_grace();
+            self.steer();
         }
     }
 
@@ -96,6 +100,7 @@ impl Daemon {
                 return Ok((Reply::Incarnation(Incarnation(own[0])), None));
             }
             RestartRequest::Page { device } => {
+                self.extend_reach_to_page(device);
                 let page = self.devices.get_mut(device)?.page_fd().try_clone_to_owned();
                 return Ok((Reply::Done, Some(page.map_err(Refusal::failed("share a page"))?)));
             }
@@ -109,6 +114,13 @@ impl Daemon {
                 let user = self.connection(id).user;
                 self.endpoints.reclaim_block(id, user, endpoint, block)?;
                 self.steer();
+            }
+            RestartRequest::KeepSockets(what) => {
+                return Ok((Reply::Done, Some(self.share_vault(id, what)?)));
+            }
+            RestartRequest::ReturnSockets => {
+                let [vault] = exactly(fds)?;
+                self.return_vault(id, vault)?;
             }
             RestartRequest::Finish => {
                 if let Some(notices) = &mut self.connection(id).notices {

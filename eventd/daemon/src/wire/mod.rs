@@ -4,6 +4,7 @@
 
 mod qp1;
 mod sockets;
+mod takeover;
 
 use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
@@ -22,12 +23,18 @@ use crate::connection::ConnectionId;
 use crate::device::Device;
 use crate::refusal::{Refusal, Result};
 use crate::server::Daemon;
+use crate::shares::Resource;
+use crate::state::format;
 use crate::watch::{Wake, Watcher};
 
 #[derive(Default)]
 pub struct Wire {
     /// Each with the port that it was first opened for, against which strays are counted.
     places: BTreeMap<Place, (Sockets, (DeviceId, u8))>,
+    /// The last daemon's sockets, which its clients still hold.
+    awaited: BTreeMap<Place, format::SocketGroup>,
+    /// Whether the state file may be out of date.
+    pub has_changed: bool,
     /// The connections that reach local peers by RoCE too.
     forcing: BTreeSet<ConnectionId>,
     /// The netdevs of all ports, as providers were last told.
@@ -46,15 +53,23 @@ impl Wire {
     ) -> nix::Result<&mut Sockets> {
         let (sockets, _) = match self.places.entry(place) {
             Entry::Occupied(open) => open.into_mut(),
+            Entry::Vacant(_) if self.awaited.contains_key(&place) => return Err(Errno::EAGAIN),
             Entry::Vacant(closed) => {
                 place.check_free(udp_port)?;
                 let strays = watcher
                     .watch(place.first(udp_port)?, Wake::Strays(place))
                     .map_err(|_| Errno::ENOMEM)?;
-                closed.insert((Sockets::new(strays), port))
+                self.has_changed = true;
+                closed.insert((Sockets::new(strays, udp_port), port))
             }
         };
         Ok(sockets)
+    }
+
+    fn close_unless(&mut self, mut stays: impl FnMut(Place, &mut Sockets) -> bool) {
+        let closed = self.places.extract_if(.., |place, (sockets, _)| !stays(*place, sockets));
+        closed.for_each(|(_, (sockets, _))| sockets.close());
+        self.has_changed = true;
     }
 }
 
@@ -72,6 +87,10 @@ fn refusal(netdev: &str, udp_port: u16, errno: Errno) -> Refusal {
         Errno::EADDRINUSE => format!(
             "UDP port {udp_port} is taken on {netdev:?}, perhaps by Soft-RoCE or another uhca daemon; \
              free it, or give the daemons of all peers another with {UDP_PORT_VAR} or udp_port"
+        ),
+        Errno::EAGAIN => format!(
+            "UDP port {udp_port} on {netdev:?} is held by processes that have not returned since \
+             the daemon's restart; let them run, or end them"
         ),
         _ => format!("cannot listen on UDP port {udp_port} of {netdev:?}: {}", errno.desc()),
     };
@@ -94,6 +113,7 @@ impl Daemon {
         for port in 1..=self.devices.get_mut(device)?.info.ports {
             if let Ok((place, netdev)) = self.place(device, port, false)
                 && !self.wire.places.contains_key(&place)
+                && !self.wire.awaited.contains_key(&place)
             {
                 place.check_free(udp_port).map_err(|errno| refusal(&netdev, udp_port, errno))?;
             }
@@ -110,13 +130,16 @@ impl Daemon {
         self.endpoints.check_owner(id, endpoint)?;
         let (place, netdev) = self.place(what.device, what.port, what.ipv6)?;
         let (user, udp_port) = (self.connection(id).user, self.endpoints.directory().udp_port());
+        let claim = self.connection(id).account.claim(Resource::Files, 1)?;
         let failed = |errno| refusal(&netdev, udp_port, errno);
+        self.look_for_freed_ports();
+        self.wire.has_changed = true;
         let sockets = self
             .wire
             .open(place, (what.device, what.port), udp_port, &self.watcher)
             .map_err(failed)?;
         // A subscriber borrows a socket too, which keeps the port this daemon's.
-        let lent = sockets.lend(endpoint, user, || place.member(udp_port));
+        let lent = sockets.lend(endpoint, user, || Ok((place.member(udp_port)?, claim)));
         let steered = sockets.steer(|id| self.endpoints.blocks(id));
         match what.group.map(|group| Gid(group).ip()) {
             None => steered.and(lent),
@@ -130,9 +153,9 @@ impl Daemon {
 
     /// Call it when endpoints have gone, or got more QP numbers.
     pub(crate) fn steer(&mut self) {
-        self.wire.places.retain(|place, (sockets, _)| {
-            sockets.reclaim(|id| self.endpoints.owner(id).is_some()) || place.is_on_a_network()
-        });
+        let exists =
+            |id| self.endpoints.owner(id).is_some() || self.endpoints.blocks(id).next().is_some();
+        self.wire.close_unless(|place, sockets| sockets.reclaim(exists) || place.is_on_a_network());
         for (sockets, _) in self.wire.places.values() {
             if let Err(errno) = sockets.steer(|id| self.endpoints.blocks(id)) {
                 tracing::warn!("cannot steer packets to all processes: {errno}");
@@ -159,7 +182,7 @@ impl Daemon {
         let netdevs: BTreeSet<_> =
             self.devices.iter().flat_map(Device::ports).map(|port| port.state().ifindex).collect();
         if netdevs != self.wire.netdevs {
-            self.wire.places.retain(|place, _| netdevs.contains(&place.ifindex));
+            self.wire.close_unless(|place, _| netdevs.contains(&place.ifindex));
             self.wire.netdevs = netdevs;
             self.open_qp1();
             self.ask_to_listen_again();

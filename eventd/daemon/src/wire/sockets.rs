@@ -2,20 +2,25 @@
 //!
 //! They form an `SO_REUSEPORT` group, whose BPF program picks a socket by the block of the
 //! destination QP number. The kernel renumbers a group when a member closes, so the daemon keeps
-//! every socket for as long as the group lasts, and only lends them out.
+//! every socket for as long as the group lasts, and only lends them out. A vault
+//! keeps them all, in their order, when the daemon dies.
 
 use std::net::{IpAddr, SocketAddr, SocketAddrV6};
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 use libc::{
     BPF_ABS, BPF_ALU, BPF_AND, BPF_JEQ, BPF_JMP, BPF_K, BPF_LD, BPF_RET, BPF_RSH, BPF_W, SOL_SOCKET,
 };
 use nix::errno::Errno;
 use nix::sys::socket::{MsgFlags, recv};
+use uhca_control::device::DeviceId;
 use uhca_control::directory::{Block, EndpointId};
 use uhca_ipc::udp;
+use uhca_ipc::vault::Vault;
 
 use crate::connection::User;
+use crate::shares::Claim;
+use crate::state::format;
 use crate::watch::Watched;
 
 /// The system's limit usually cuts this down.
@@ -88,24 +93,81 @@ struct Loan {
     /// A borrower may have kept a copy, so a socket only ever serves one user.
     user: User,
     borrower: Option<EndpointId>,
+    _claim: Claim,
 }
 
 pub struct Sockets {
     /// The group's first socket, which gets the packets that are no endpoint's.
     pub strays: Watched<OwnedFd>,
     loans: Vec<Loan>,
+    udp_port: u16,
+    /// It has every socket of the group, or there is none.
+    vault: Option<Vault>,
+}
+
+pub fn inode(socket: &OwnedFd) -> u64 {
+    nix::sys::stat::fstat(socket).map_or(0, |status| status.st_ino)
+}
+
+/// A vault that lacks a socket would mislead the next daemon about the others' places.
+fn deposit(vault: &mut Option<Vault>, socket: &OwnedFd) {
+    if let Some(Err(error)) = vault.as_ref().map(|vault| vault.add(socket.as_fd())) {
+        tracing::warn!("a restart will interrupt RoCE, since a socket cannot be kept: {error}");
+        vault.take().into_iter().for_each(Vault::empty);
+    }
 }
 
 impl Sockets {
-    pub fn new(strays: Watched<OwnedFd>) -> Self {
-        Self { strays, loans: Vec::new() }
+    pub fn new(strays: Watched<OwnedFd>, udp_port: u16) -> Self {
+        let mut vault = Vault::new().ok();
+        deposit(&mut vault, &strays);
+        Self { strays, loans: Vec::new(), udp_port, vault }
+    }
+
+    pub fn taken_over(
+        strays: Watched<OwnedFd>,
+        others: impl Iterator<Item = OwnedFd>,
+        vault: Vault,
+        saved: &format::SocketGroup,
+    ) -> Self {
+        // A socket that the state file lacks was never lent.
+        let unlent = std::iter::repeat((nix::unistd::geteuid().as_raw(), None));
+        let loan = |(socket, (user, borrower)): (_, (_, Option<_>))| Loan {
+            socket,
+            user: User::with_id(user),
+            borrower: borrower.map(EndpointId),
+        };
+        let loans = others.zip(saved.loans.iter().copied().chain(unlent)).map(loan).collect();
+        Self { strays, loans, udp_port: saved.udp_port, vault: Some(vault) }
+    }
+
+    pub fn saved(&self, place: Place, (device, port): (DeviceId, u8)) -> format::SocketGroup {
+        let loans = self.loans.iter().map(|it| (it.user.id(), it.borrower.map(|id| id.0)));
+        format::SocketGroup {
+            ifindex: place.ifindex,
+            ipv6: place.ipv6,
+            udp_port: self.udp_port,
+            device: device.0,
+            port,
+            first: inode(&self.strays),
+            loans: loans.collect(),
+        }
+    }
+
+    pub fn vault(&self) -> Option<BorrowedFd<'_>> {
+        self.vault.as_ref().map(AsFd::as_fd)
+    }
+
+    /// Frees the port, although a process may still hold the vault.
+    pub fn close(self) {
+        self.vault.into_iter().for_each(Vault::empty);
     }
 
     pub fn lend(
         &mut self,
         to: EndpointId,
         user: User,
-        make: impl FnOnce() -> nix::Result<OwnedFd>,
+        make: impl FnOnce() -> nix::Result<(OwnedFd, Claim)>,
     ) -> nix::Result<OwnedFd> {
         let own = self.loans.iter().position(|loan| loan.borrower == Some(to));
         let free = || {
@@ -114,7 +176,9 @@ impl Sockets {
         let index = match own.or_else(free) {
             Some(index) => index,
             None => {
-                self.loans.push(Loan { socket: make()?, user, borrower: None });
+                let socket = make()?;
+                deposit(&mut self.vault, &socket);
+                self.loans.push(Loan { socket, user, borrower: None });
                 self.loans.len() - 1
             }
         };
@@ -135,7 +199,10 @@ impl Sockets {
     }
 
     /// Makes each borrower's blocks lead to its socket.
-    pub fn steer<'a>(&self, blocks: impl Fn(EndpointId) -> &'a [Block]) -> nix::Result<()> {
+    pub fn steer<B: Iterator<Item = Block>>(
+        &self,
+        blocks: impl Fn(EndpointId) -> B,
+    ) -> nix::Result<()> {
         // The program sees the UDP payload, whose second word ends in the destination QP.
         let mut program = vec![
             (BPF_LD | BPF_W | BPF_ABS, 0, 0, 4),
@@ -143,7 +210,7 @@ impl Sockets {
             (BPF_ALU | BPF_RSH | BPF_K, 0, 0, Block::LEN.ilog2()),
         ];
         for (index, loan) in (1..).zip(&self.loans) {
-            for block in loan.borrower.map_or(&[][..], &blocks) {
+            for block in loan.borrower.into_iter().flat_map(&blocks) {
                 program.extend([
                     (BPF_JMP | BPF_JEQ | BPF_K, 0, 1, block.0.into()),
                     (BPF_RET | BPF_K, 0, 0, index),

@@ -94,7 +94,7 @@ impl Endpoint {
         };
         let roce = Roce::new(settings, poller.clone());
         let mut shm = Shm::new(adapter.directory.clone(), Box::new(daemon.clone()), poller);
-        shm.allows_direct = is_on(DIRECT_VAR);
+        shm.allows_direct &= is_on(DIRECT_VAR);
         let backend = Capture::new(
             Switch::new(shm, roce, daemon.clone().locator(), adapter.prefers_wire),
             capture_file().as_deref(),
@@ -182,6 +182,10 @@ impl Endpoint {
             let what = socket_for(device, port, ipv6, None);
             self.listening.ask(what, port, need, &self.daemon, &mut self.backend.roce)
         })
+    }
+
+    pub(super) fn listen_after_restart(&mut self) {
+        self.listening.carry_over(&self.daemon, &mut self.backend.roce);
     }
 
     pub(super) fn listen_again(&mut self) {

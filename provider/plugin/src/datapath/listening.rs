@@ -5,10 +5,12 @@
 //! network port, and do not mind if another has taken it. An InfiniBand port never listens.
 
 use std::collections::HashMap;
+use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
 use uhca_control::device::DeviceId;
 use uhca_control::message::{Listen, Request};
+use uhca_control::restart::RestartRequest;
 use uhca_hal::Port;
 use uhca_hal::roce::Roce;
 use uhca_ipc::client::Error;
@@ -16,6 +18,10 @@ use uhca_wire::Gid;
 
 use super::daemon::Daemon;
 use crate::session;
+
+/// How long a QP waits for the last daemon's clients to bring its sockets back, and each pause.
+const PATIENCE: Duration = Duration::from_secs(1);
+const PAUSE: Duration = Duration::from_millis(10);
 
 /// How much a QP depends on the wire, from least to most.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -46,12 +52,33 @@ impl Wish {
         }
         let is_due = self.need > Need::IfForced || daemon.directory().is_wire_forced();
         if self.open.is_none() && is_due && ifindex != 0 {
-            let (_, mut fds) =
-                daemon.call(&Request::Listen { endpoint: daemon.endpoint, what }, &[])?;
-            let socket = fds.pop().ok_or(Error::Unexpected)?;
-            self.open = Some((ifindex, roce.listen(socket, what.ipv6, self.port.clone())?));
+            self.borrow(what, daemon, roce)?;
         }
         Ok(())
+    }
+
+    /// Gets the socket, in the place of any that it has.
+    fn borrow(&mut self, what: Listen, daemon: &Daemon, roce: &mut Roce) -> Result<(), Error> {
+        let ifindex = self.port.ifindex();
+        let (_, mut fds) =
+            daemon.call(&Request::Listen { endpoint: daemon.endpoint, what }, &[])?;
+        let socket = fds.pop().ok_or(Error::Unexpected)?;
+        self.close(roce);
+        self.open = Some((ifindex, roce.listen(socket, what.ipv6, self.port.clone())?));
+        let request = Request::Restart(RestartRequest::KeepSockets(what));
+        let kept = daemon.session.call_and_keep(&request, &[], |standing, _, fds| {
+            let place = (what.device, what.port, what.ipv6);
+            standing.vaults.extend(fds.into_iter().map(|vault| (place, vault)));
+            Ok(())
+        });
+        if let Err(error) = kept {
+            log::debug!("this process does not keep RoCE's sockets over a restart: {error}");
+        }
+        Ok(())
+    }
+
+    fn close(&mut self, roce: &mut Roce) {
+        self.open.take().into_iter().for_each(|(_, index)| roce.stop_listening(index));
     }
 }
 
@@ -76,7 +103,16 @@ impl Listening {
         let wish =
             self.0.entry(what).or_insert_with(|| Wish { port: port.clone(), need, open: None });
         wish.need = wish.need.max(need);
-        match wish.fulfil(what, daemon, roce) {
+        let end = Instant::now() + PATIENCE;
+        let outcome = loop {
+            match wish.fulfil(what, daemon, roce) {
+                Err(error) if error.errno() == libc::EAGAIN && Instant::now() < end => {
+                    std::thread::sleep(PAUSE)
+                }
+                outcome => break outcome,
+            }
+        };
+        match outcome {
             Err(error) if need == Need::Required => return Err(session::report(error)),
             Err(error) => log::warn!("only local peers can be heard: {error}"),
             Ok(()) => {}
@@ -85,9 +121,27 @@ impl Listening {
     }
 
     pub fn leave(&mut self, group: Gid, roce: &mut Roce) {
-        for (_, wish) in self.0.extract_if(|what, _| what.group == Some(group.0)) {
-            wish.open.into_iter().for_each(|(_, index)| roce.stop_listening(index));
+        let left = self.0.extract_if(|what, _| what.group == Some(group.0));
+        left.for_each(|(_, mut wish)| wish.close(roce));
+    }
+
+    /// A new daemon lends the same sockets if it has got them back. If not, it can have the port
+    /// only when all have been closed.
+    pub fn carry_over(&mut self, daemon: &Daemon, roce: &mut Roce) {
+        let mut lost = Vec::new();
+        for (what, wish) in self.0.iter_mut().filter(|(_, wish)| wish.open.is_some()) {
+            // A subscriber stays as it is, so as to lose nothing. The daemon lends one with it.
+            let outcome = match what.group {
+                None => wish.borrow(*what, daemon, roce),
+                Some(_) => {
+                    let what = Listen { group: None, ..*what };
+                    daemon.call(&Request::Listen { endpoint: daemon.endpoint, what }, &[]).map(drop)
+                }
+            };
+            lost.extend(matches!(outcome, Err(Error::Refused { .. })).then_some(wish));
         }
+        lost.into_iter().for_each(|wish| wish.close(roce));
+        self.renew(daemon, roce);
     }
 
     /// A netdev has come or gone, or a local process has begun to force the wire.

@@ -101,7 +101,12 @@ impl Progress {
                     crate::verbs::context::end_channels_of_removed();
                 }
                 Ok((Notice::Inventory, fds)) => crate::verbs::inventory::answer(self.adapter, fds),
-                Ok((Notice::ListenAgain | Notice::Restarted, _)) => {
+                Ok((Notice::Restarted, _)) => {
+                    for shard in self.adapter.shards() {
+                        let _ = shard.with(Endpoint::listen_after_restart);
+                    }
+                }
+                Ok((Notice::ListenAgain, _)) => {
                     self.adapter.shards().for_each(|shard| _ = shard.with(Endpoint::listen_again));
                 }
                 Ok((Notice::Cm(event), _)) => crate::cm::deliver(self.adapter, event),

@@ -17,6 +17,7 @@ use uhca_ipc::client::{Client, Error};
 use uhca_ipc::shared::{Page, Rights};
 
 use crate::events::EventQueue;
+use crate::umad::KeptFiles;
 
 #[derive(Default)]
 pub struct Standing {
@@ -27,7 +28,10 @@ pub struct Standing {
     pub endpoints: Vec<(EndpointId, OwnedFd)>,
     pub blocks: Vec<(EndpointId, Block)>,
     pub groups: std::collections::BTreeSet<(EndpointId, [u8; 16])>,
+    /// They keep RoCE's sockets open, for each device, port and whether it is IPv6.
+    pub vaults: std::collections::HashMap<(DeviceId, u8, bool), OwnedFd>,
     pub contexts: BTreeMap<ContextId, Context>,
+    pub mad_files: KeptFiles,
     /// Every mapping of a device's page. The data path may keep one after its context is closed.
     pages: Vec<(DeviceId, Weak<Page>)>,
 }
@@ -75,6 +79,7 @@ impl Standing {
         self.contexts.retain(|_, context| !DevicePage(&context.page).is_removed());
         self.contexts.values_mut().for_each(Context::note_what_it_was_told);
         self.renew_pages(client)?;
+        self.mad_files.renew(client)?;
         if let Some((notices, directory)) = &self.attachment {
             let (_, fds) = client.call(&Request::Attach, &[notices.as_fd()])?;
             directory.replace(fds.first().ok_or(Error::Unexpected)?.as_fd())?;
@@ -94,6 +99,10 @@ impl Standing {
         });
         for request in blocks.chain(groups).chain(self.forces_wire.then_some(Request::ForceWire)) {
             allowing_refusal(client.call(&request, &[]))?;
+        }
+        for vault in self.vaults.values() {
+            let request = Request::Restart(RestartRequest::ReturnSockets);
+            allowing_refusal(client.call(&request, &[vault.as_fd()]))?;
         }
         for (&id, context) in &mut self.contexts {
             let Some(told) = context.told.take() else { continue };
