@@ -113,7 +113,7 @@ static inline struct ibv_qp_init_attr qp_wishes(enum ibv_qp_type type)
 }
 
 /* librdmacm adds the CQs, and a completion channel for each. */
-static inline struct rdma_cm_id *with_qp(struct rdma_cm_id *id)
+static inline struct rdma_cm_id *given_qp(struct rdma_cm_id *id)
 {
 	struct ibv_qp_init_attr wishes = qp_wishes(id->qp_type);
 

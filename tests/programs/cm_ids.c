@@ -62,7 +62,7 @@ static void binding(const char *ip)
 
 static struct rdma_cm_id *caller(const char *ip)
 {
-	struct rdma_cm_id *id = with_qp(resolve(new_id(new_channel(), RDMA_PS_TCP), ip));
+	struct rdma_cm_id *id = given_qp(resolve(new_id(new_channel(), RDMA_PS_TCP), ip));
 
 	CHECK_OK(rdma_connect(id, NULL));
 	return id;
@@ -132,7 +132,7 @@ static void migration(const char *ip)
 	CHECK(!has_event(old, 0));
 	rdma_destroy_event_channel(old);
 	struct rdma_cm_event *event = TAKE(new, CONNECT_REQUEST, 0);
-	CHECK_OK(rdma_accept(with_qp(event->id), NULL));
+	CHECK_OK(rdma_accept(given_qp(event->id), NULL));
 	rdma_ack_cm_event(event);
 	EXPECT(client->channel, ESTABLISHED);
 	EXPECT(new, ESTABLISHED);
@@ -149,7 +149,7 @@ static void misuse(const char *ip)
 	REFUSED(rdma_resolve_route(server, TIMEOUT_MS), EINVAL);
 	REFUSED(rdma_set_option(id, RDMA_OPTION_ID, RDMA_OPTION_ID_TOS, &wide, sizeof(wide)), EINVAL);
 	REFUSED(rdma_set_option(id, RDMA_OPTION_ID, 99, &wide, sizeof(wide)), ENOSYS);
-	with_qp(resolve(id, ip));
+	given_qp(resolve(id, ip));
 	REFUSED(rdma_listen(id, 1), EINVAL);
 	REFUSED(rdma_connect(id, &(struct rdma_conn_param){ .private_data = data, .private_data_len = 57 }),
 		EINVAL);

@@ -17,9 +17,9 @@ static struct rdma_cm_event advance(struct rdma_cm_event *event)
 	if (event->event == RDMA_CM_EVENT_ADDR_RESOLVED)
 		CHECK_OK(rdma_resolve_route(event->id, TIMEOUT_MS));
 	if (event->event == RDMA_CM_EVENT_ROUTE_RESOLVED)
-		CHECK_OK(rdma_connect(with_qp(event->id), NULL));
+		CHECK_OK(rdma_connect(given_qp(event->id), NULL));
 	if (event->event == RDMA_CM_EVENT_CONNECT_REQUEST)
-		CHECK_OK(rdma_accept(with_qp(event->id), NULL));
+		CHECK_OK(rdma_accept(given_qp(event->id), NULL));
 	rdma_ack_cm_event(event);
 	return copy;
 }
@@ -131,7 +131,7 @@ static void serve_cycles(const char *ip)
 
 static struct rdma_cm_id *cycle(struct rdma_event_channel *channel, const char *ip)
 {
-	struct rdma_cm_id *id = with_qp(resolve(new_id(channel, RDMA_PS_TCP), ip));
+	struct rdma_cm_id *id = given_qp(resolve(new_id(channel, RDMA_PS_TCP), ip));
 
 	CHECK_OK(rdma_connect(id, NULL));
 	EXPECT(channel, ESTABLISHED);

@@ -152,7 +152,7 @@ static void serve(const char *ip)
 	destroy_both(id);
 
 	for (int round = 0; round < 2; round++) {
-		id = with_qp(request(connected, IN_REQ));
+		id = given_qp(request(connected, IN_REQ));
 		check_address(rdma_get_local_addr(id), address(ip, PORT));
 		CHECK_EQ(ntohs(rdma_get_dst_port(id)), PORT + 9);
 		struct ibv_mr *mr = prepare(id->qp);
@@ -193,7 +193,7 @@ static void serve(const char *ip)
 	id = request(datagram, IN_SIDR_REQ);
 	CHECK_OK(rdma_reject(id, NULL, 0));
 	destroy_both(id);
-	id = with_qp(request(datagram, IN_SIDR_REQ));
+	id = given_qp(request(datagram, IN_SIDR_REQ));
 	mr = prepare(id->qp);
 	terms = private(IN_SIDR_REP);
 	CHECK_OK(rdma_accept(id, &terms));
@@ -203,7 +203,7 @@ static void serve(const char *ip)
 
 static struct rdma_cm_id *dial(struct rdma_cm_id *id, const char *ip, size_t length)
 {
-	with_qp(resolve(id, ip));
+	given_qp(resolve(id, ip));
 	check_address(rdma_get_peer_addr(id), address(ip, PORT));
 	struct rdma_conn_param terms = private(length);
 	terms.responder_resources = 2, terms.initiator_depth = 3;
