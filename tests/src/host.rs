@@ -13,7 +13,7 @@ use nix::unistd::Pid;
 use uhca_ipc::location;
 
 use crate::command::{Cmd, Words, words};
-use crate::namespace::{Namespace, demote};
+use crate::namespace::{Namespace, demote, ordinary_user};
 use crate::process::Process;
 use crate::require::PATH;
 use crate::sandbox::Files;
@@ -87,6 +87,8 @@ impl Host {
             .env("HOME", &self.dir)
             .env("TMPDIR", &self.dir)
             .env(location::RUNTIME_DIR_VAR, self.runtime_dir())
+            // For the commands that run as root, or as a second user.
+            .env(uhca_ipc::owner::TRUST_VAR, ordinary_user().0.to_string())
     }
 
     /// `uhca ARGS`.

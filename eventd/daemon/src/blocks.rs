@@ -27,8 +27,9 @@ impl FreeBlocks {
         self.0.iter().rposition(|&free| free == block).and_then(|it| self.0.remove(it)).is_some()
     }
 
-    pub fn take(&mut self) -> Option<Block> {
-        self.0.pop_front()
+    /// The next one that may be had.
+    pub fn take(&mut self, is_available: impl Fn(Block) -> bool) -> Option<Block> {
+        self.0.iter().position(|&free| is_available(free)).and_then(|it| self.0.remove(it))
     }
 
     pub fn give_back(&mut self, block: Block) {
@@ -43,9 +44,9 @@ mod tests {
     #[test]
     fn every_other_block_is_used_before_a_returned_one() {
         let mut free = FreeBlocks::new();
-        let first = free.take().unwrap();
+        let first = free.take(|_| true).unwrap();
         free.give_back(first);
-        let mut order: Vec<_> = std::iter::from_fn(|| free.take()).collect();
+        let mut order: Vec<_> = std::iter::from_fn(|| free.take(|_| true)).collect();
         assert_eq!(order.last(), Some(&first));
         assert!(!order.is_sorted());
         order.sort();

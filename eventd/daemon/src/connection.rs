@@ -59,7 +59,12 @@ pub struct Connection {
 }
 
 impl Connection {
-    pub fn new(id: ConnectionId, socket: OwnedFd, watcher: &Watcher, shares: &Shares) -> io::Result<Self> {
+    pub fn new(
+        id: ConnectionId,
+        socket: OwnedFd,
+        watcher: &Watcher,
+        shares: &Shares,
+    ) -> io::Result<Self> {
         let credentials = getsockopt(&socket, sockopt::PeerCredentials)?;
         let user = User(credentials.uid().into());
         let (socket, account) = (Channel::from(socket), shares.account(user));
@@ -137,6 +142,11 @@ impl Notices {
         Self { channel, account, waiting: VecDeque::new() }
     }
 
+    /// How many have not gone into the socket yet.
+    pub fn waiting(&self) -> usize {
+        self.waiting.len()
+    }
+
     /// Whether the client's socket is full.
     pub fn is_backed_up(&self) -> bool {
         !self.waiting.is_empty()
@@ -157,7 +167,7 @@ impl Notices {
         let most = match notice {
             // Other users leave room for the client's own peers.
             Notice::Link { from, .. } if !from.same_user => MAX_NOTICES / 2,
-            Notice::Cm(_) => MAX_CM_EVENTS,
+            Notice::Cm(..) => MAX_CM_EVENTS,
             Notice::Mad { .. } => MAX_MADS,
             _ => MAX_NOTICES,
         };

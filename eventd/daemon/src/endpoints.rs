@@ -83,7 +83,12 @@ impl Endpoints {
         self.directory_fd.as_fd()
     }
 
-    pub fn add(&mut self, (owner, client): (ConnectionId, &Connection), id: EndpointId, counters: BorrowedFd) -> Result<()> {
+    pub fn add(
+        &mut self,
+        (owner, client): (ConnectionId, &Connection),
+        id: EndpointId,
+        counters: BorrowedFd,
+    ) -> Result<()> {
         let (user, account) = (client.user, client.account.clone());
         if id.0 == 0 || self.all.contains_key(&id) || self.retired.was_anothers(id, user.id()) {
             return Err(Refusal::new(Errno::EEXIST, "that endpoint number is taken"));
@@ -95,7 +100,8 @@ impl Endpoints {
         let claims = vec![account.claim(Resource::Endpoints, 1)?];
         let counters = Page::open(counters, CounterPage::WORDS, Rights::Read)
             .map_err(Refusal::failed("map the counter page"))?;
-        self.all.insert(id, Endpoint { owner, user, account, claims, blocks: Vec::new(), counters });
+        self.all
+            .insert(id, Endpoint { owner, user, account, claims, blocks: Vec::new(), counters });
         Ok(())
     }
 
@@ -159,7 +165,13 @@ impl Endpoints {
         Ok(())
     }
 
-    pub fn set_membership(&mut self, asker: ConnectionId, id: EndpointId, group: [u8; 16], member: bool) -> Result<()> {
+    pub fn set_membership(
+        &mut self,
+        asker: ConnectionId,
+        id: EndpointId,
+        group: [u8; 16],
+        member: bool,
+    ) -> Result<()> {
         self.check_owner(asker, id)?;
         if self.groups.set(id, group, member, &self.all[&id].account)? {
             self.directory().advance_generation();

@@ -1,11 +1,12 @@
 //! Which endpoints have a QP in which multicast group.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use nix::errno::Errno;
 use uhca_control::directory::EndpointId;
 
 use crate::refusal::{Refusal, Result};
+use crate::shares::{Account, Claim, Resource};
 
 /// Twice what a provider allows itself.
 const MAX_PER_ENDPOINT: usize = 2048;
@@ -13,23 +14,33 @@ const MAX_PER_ENDPOINT: usize = 2048;
 type Group = [u8; 16];
 
 #[derive(Default)]
-pub struct Groups(BTreeMap<EndpointId, BTreeSet<Group>>);
+pub struct Groups(BTreeMap<EndpointId, BTreeMap<Group, Claim>>);
 
 impl Groups {
-    pub fn set(&mut self, endpoint: EndpointId, group: Group, member: bool) -> Result<()> {
+    /// Says whether anything has changed.
+    pub fn set(
+        &mut self,
+        endpoint: EndpointId,
+        group: Group,
+        member: bool,
+        account: &Account,
+    ) -> Result<bool> {
         let groups = self.0.entry(endpoint).or_default();
+        if groups.contains_key(&group) == member {
+            return Ok(false);
+        }
         if !member {
             groups.remove(&group);
         } else if groups.len() < MAX_PER_ENDPOINT {
-            groups.insert(group);
+            groups.insert(group, account.claim(Resource::Memberships, 1)?);
         } else {
             return Err(Refusal::new(Errno::ENOMEM, "the process is in too many multicast groups"));
         }
-        Ok(())
+        Ok(true)
     }
 
     pub fn members(&self, group: &Group) -> Vec<EndpointId> {
-        self.0.iter().filter(|(_, groups)| groups.contains(group)).map(|(id, _)| *id).collect()
+        self.0.iter().filter(|(_, groups)| groups.contains_key(group)).map(|(id, _)| *id).collect()
     }
 
     /// Says whether the endpoint was in any group.

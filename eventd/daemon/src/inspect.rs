@@ -37,7 +37,7 @@ impl Daemon {
         of: ConnectionId,
         socket: OwnedFd,
     ) -> Result<()> {
-        let user = self.connection(asker).user;
+        let (user, account) = (self.connection(asker).user, self.connection(asker).account.clone());
         let notices = (self.connections.get_mut(&of).filter(|it| is_listed(it, user)))
             .and_then(|connection| connection.notices.as_mut())
             .ok_or_else(|| Refusal::new(Errno::ENOENT, "the process has gone"))?;
@@ -45,7 +45,7 @@ impl Daemon {
         if notices.is_backed_up() {
             return Err(Refusal::new(Errno::EAGAIN, "the process does not read its notices"));
         }
-        notices.send(Notice::Inventory, vec![socket])
+        notices.pass_on(Notice::Inventory, vec![socket], &account)
     }
 }
 

@@ -16,6 +16,14 @@ pub fn peer_pidfd(socket: &impl AsFd) -> Option<OwnedFd> {
     })
 }
 
+/// Whether there is surely no such process, or only its zombie.
+pub fn has_ended(pid: libc::pid_t) -> bool {
+    use nix::poll::{PollFd, PollFlags, poll};
+    let is_zombie = |fd: OwnedFd| poll(&mut [PollFd::new(fd.as_fd(), PollFlags::POLLIN)], 0u8) == Ok(1);
+    let is_gone = || nix::sys::signal::kill(nix::unistd::Pid::from_raw(pid), None) == Err(Errno::ESRCH);
+    pid > 0 && pidfd_open(pid).map_or_else(is_gone, is_zombie)
+}
+
 #[allow(unsafe_code)]
 fn pidfd_open(pid: libc::pid_t) -> Option<OwnedFd> {
     // SAFETY: the call takes two integers and touches no memory.
@@ -53,4 +61,14 @@ pub fn unread_bytes(pipe: std::os::fd::BorrowedFd) -> usize {
     // SAFETY: the kernel writes one int.
     let _ = unsafe { fionread(pipe.as_raw_fd(), &raw mut bytes) };
     bytes as usize
+}
+
+/// glibc keeps freed memory below the top of its heap until it is asked.
+#[allow(unsafe_code)]
+pub fn return_free_memory() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: the call touches only memory that is free.
+    unsafe {
+        libc::malloc_trim(0);
+    }
 }

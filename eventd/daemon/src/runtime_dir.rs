@@ -12,7 +12,7 @@ use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, fcntl};
 use nix::sys::socket::{self, AddressFamily, Backlog, SockFlag, SockType};
 use nix::unistd::Pid;
-use uhca_ipc::location::{self, LOCK, Location, NAMESPACE_LINK, Origin, SOCKET, STATE};
+use uhca_ipc::location::{self, FABRIC, LOCK, Location, NAMESPACE_LINK, Origin, SOCKET, STATE};
 
 use crate::sysfs;
 
@@ -83,7 +83,7 @@ impl Drop for RuntimeDir {
             return;
         }
         if !self.keeps_state {
-            let _ = fs::remove_file(dir.join(STATE));
+            [FABRIC, STATE].iter().for_each(|name| _ = fs::remove_file(dir.join(name)));
         }
         self.remove_entrance();
         let _ = sysfs::remove_tree(dir);
@@ -107,6 +107,7 @@ fn open_lock(location: &Location, shared: bool) -> io::Result<File> {
     } else {
         let mode = if shared { 0o755 } else { 0o700 };
         fs::DirBuilder::new().recursive(true).mode(mode).create(&location.dir)?;
+        location.check()?;
     }
     let mut options = File::options();
     options.write(true).create(true).mode(0o600).custom_flags(libc::O_NOFOLLOW);

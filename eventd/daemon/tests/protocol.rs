@@ -2,13 +2,15 @@
 
 use std::fs::{self, File};
 use std::io::Read;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::mpsc;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
+use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::poll::{PollFd, PollFlags, poll};
+use nix::sys::memfd::{MFdFlags, memfd_create};
 use tempfile::TempDir;
 use uhca_control::admin::{AdminReply, AdminRequest};
 use uhca_control::counters::CounterPage;
@@ -66,13 +68,17 @@ impl Fixture {
         self.ask(AdminRequest::HoldPort { name: "dev".into(), port: 1, held });
     }
 
-    fn open(&mut self, context: u64) -> (File, Page) {
+    fn open_on(&mut self, context: u64, pipe: BorrowedFd) -> Result<(Reply, Vec<OwnedFd>), Error> {
         let Reply::Devices(devices) = self.admin.call(&Request::ListDevices, &[]).unwrap().0 else {
             panic!("no list of devices");
         };
-        let (reader, writer) = nix::unistd::pipe().unwrap();
         let request = Request::OpenContext { context: ContextId(context), device: devices[0].id };
-        let (_, fds) = self.admin.call(&request, &[writer.as_fd()]).unwrap();
+        self.admin.call(&request, &[pipe])
+    }
+
+    fn open(&mut self, context: u64) -> (File, Page) {
+        let (reader, writer) = nix::unistd::pipe().unwrap();
+        let (_, fds) = self.open_on(context, writer.as_fd()).unwrap();
         (reader.into(), Page::open(fds[0].as_fd(), DevicePage::words(1), Rights::Read).unwrap())
     }
 
@@ -97,8 +103,9 @@ impl Drop for Fixture {
 
 impl Provider {
     fn link(&mut self, from: EndpointId, to: EndpointId) -> Result<Reply, Errno> {
-        let file = File::open("/dev/null").unwrap();
-        outcome(self.client.call(&Request::Link { from, to }, &[file.as_fd(), file.as_fd()]))
+        let (_, page) = Page::create("link", 1, Rights::ReadWrite).unwrap();
+        let (socket, _) = Channel::pair().unwrap();
+        outcome(self.client.call(&Request::Link { from, to }, &[page.as_fd(), socket.as_fd()]))
     }
 
     fn next_link(&self) -> (EndpointId, EndpointId) {
@@ -159,12 +166,48 @@ fn every_context_gets_each_event_and_a_deletion_comes_last() {
 fn events_behind_a_full_pipe_arrive_once_it_is_read() {
     let mut daemon = Fixture::new();
     let (mut pipe, _) = daemon.open(1);
-    let size = nix::fcntl::fcntl(&pipe, nix::fcntl::FcntlArg::F_SETPIPE_SZ(1)).unwrap();
+    let size = fcntl(&pipe, FcntlArg::F_SETPIPE_SZ(1)).unwrap();
     let events = size as u32 / 16 + 20;
     (0..events).for_each(|n| daemon.hold(n % 2 == 0));
     for sequence in 0..events {
         let kind = [EventKind::PortErr, EventKind::PortActive][sequence as usize % 2] as u32;
         assert_eq!(next_event(&mut pipe), EventRecord { element: 1, kind, sequence });
+    }
+}
+
+#[test]
+fn a_client_that_makes_its_full_pipe_block_stalls_nobody() {
+    let mut daemon = Fixture::new();
+    let (_reader, writer) = nix::unistd::pipe().unwrap();
+    daemon.open_on(1, writer.as_fd()).unwrap();
+    fcntl(&writer, FcntlArg::F_SETFL(OFlag::empty())).unwrap();
+    let size = fcntl(&writer, FcntlArg::F_SETPIPE_SZ(1)).unwrap();
+    nix::unistd::write(&writer, &vec![0; size as usize]).unwrap();
+    let (mut other, _) = daemon.open(2);
+    daemon.hold(true);
+    assert_eq!(next_event(&mut other).kind, EventKind::PortErr as u32);
+}
+
+#[test]
+fn a_file_of_the_wrong_kind_is_refused() {
+    let mut daemon = Fixture::new();
+    let (mut a, null) = (daemon.provider(A), File::open("/dev/null").unwrap());
+    let (reader, _writer) = nix::unistd::pipe().unwrap();
+    let unsealed = memfd_create("page", MFdFlags::MFD_CLOEXEC).unwrap();
+    let (_, page) = Page::create("page", 1, Rights::ReadWrite).unwrap();
+    let mut fresh = Client::connect(daemon.dir.path()).unwrap();
+    let link = Request::Link { from: A, to: A };
+    for wrong in [null.as_fd(), reader.as_fd(), unsealed.as_fd()] {
+        let outcomes = [
+            outcome(daemon.open_on(1, wrong)),
+            outcome(fresh.call(&Request::Attach, &[wrong])),
+            outcome(a.client.call(&Request::AddEndpoint { endpoint: B }, &[wrong])),
+            outcome(a.client.call(&link, &[wrong, a.notices.as_fd()])),
+            outcome(a.client.call(&link, &[page.as_fd(), wrong])),
+            outcome(a.client.call(&Request::AskForInventory { connection: 0 }, &[wrong])),
+            outcome(daemon.admin.call(&Request::LoadFabric, &[wrong])),
+        ];
+        assert_eq!(outcomes, [const { Err(Errno::EINVAL) }; 7]);
     }
 }
 

@@ -2,9 +2,10 @@
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use borsh::{BorshDeserialize, BorshSerialize};
 use nix::errno::Errno;
 use nix::sys::socket::{self, AddressFamily, SockFlag, SockType, sockopt};
 use nix::sys::time::{TimeVal, TimeValLike};
@@ -13,7 +14,8 @@ use uhca_control::message::{Reply, Request};
 use uhca_control::version::{self, Mismatch};
 
 use crate::channel::Channel;
-use crate::location;
+use crate::location::{self, RUNTIME_DIR_VAR};
+use crate::owner::{self, Foreign};
 
 /// How long a daemon may take over one request before it counts as stuck.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -24,6 +26,10 @@ pub enum Error {
     NoDaemon,
     #[error("cannot talk to the daemon: {0}")]
     Mismatch(#[from] Mismatch),
+    #[error(
+        "cannot use the runtime directory {0:?}: {1}; set {RUNTIME_DIR_VAR} to a directory of your own"
+    )]
+    Foreign(PathBuf, Foreign),
     #[error("{reason}")]
     Refused { errno: i32, reason: String },
     #[error("the daemon gave an answer that does not fit the request")]
@@ -38,6 +44,7 @@ impl Error {
         match self {
             Self::NoDaemon => libc::ENODEV,
             Self::Mismatch(_) | Self::Unexpected => libc::EPROTO,
+            Self::Foreign(..) => libc::EACCES,
             Self::Refused { errno, .. } => *errno,
             Self::Io(error) => match error.raw_os_error() {
                 Some(errno @ (libc::EMFILE | libc::ENFILE | libc::ENOMEM)) => errno,
@@ -69,6 +76,8 @@ impl Client {
 
     /// As [`Self::connect`], with another limit on how long each answer may take.
     pub fn connect_within(dir: &Path, patience: Duration) -> Result<Self, Error> {
+        let foreign = |fault| Error::Foreign(dir.to_owned(), fault);
+        let dir_owner = owner::of_directory(dir).map_err(foreign)?;
         let patience = TimeVal::microseconds(patience.as_micros() as i64);
         let socket =
             socket::socket(AddressFamily::Unix, SockType::SeqPacket, SockFlag::SOCK_CLOEXEC, None)?;
@@ -88,9 +97,11 @@ impl Client {
             }
             result => result?,
         }
+        let listener = socket::getsockopt(&socket, sockopt::PeerCredentials)?.uid();
+        owner::check_listener(listener, dir_owner).map_err(foreign)?;
         let channel = Channel::from(socket);
-        channel.send(&version::STAMP, &[])?;
-        version::check(channel.receive().map_err(explain)?.0)?;
+        send(&channel, &version::STAMP, &[])?;
+        version::check(receive(&channel).map_err(explain)?.0)?;
         Ok(Self { channel, overdue: 0 })
     }
 
@@ -100,10 +111,10 @@ impl Client {
         request: &Request,
         fds: &[BorrowedFd],
     ) -> Result<(Reply, Vec<OwnedFd>), Error> {
-        self.channel.send(request, fds).map_err(explain)?;
+        send(&self.channel, request, fds).map_err(explain)?;
         self.overdue += 1;
         loop {
-            let received = self.channel.receive();
+            let received = receive(&self.channel);
             if !matches!(&received, Err(error) if error.kind() == io::ErrorKind::WouldBlock) {
                 self.overdue -= 1;
             }
@@ -123,6 +134,23 @@ impl Client {
             Reply::Node(device) => Ok(device),
             _ => Err(Error::Unexpected),
         }
+    }
+}
+
+/// A daemon that turns a connection away leaves its reason to be read.
+fn send(channel: &Channel, message: &impl BorshSerialize, fds: &[BorrowedFd]) -> io::Result<()> {
+    use io::ErrorKind::{BrokenPipe, ConnectionReset};
+    match channel.send(message, fds) {
+        Err(error) if matches!(error.kind(), BrokenPipe | ConnectionReset) => Ok(()),
+        result => result,
+    }
+}
+
+/// A reset is reported once, ahead of the messages that were sent before it.
+fn receive<M: BorshDeserialize>(channel: &Channel) -> io::Result<(M, Vec<OwnedFd>)> {
+    match channel.receive() {
+        Err(error) if error.kind() == io::ErrorKind::ConnectionReset => channel.receive(),
+        result => result,
     }
 }
 

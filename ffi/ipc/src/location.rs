@@ -42,6 +42,8 @@ pub const SOCKET: &str = "control";
 pub const LOCK: &str = "uhca.lock";
 /// What the next daemon takes over. It is there for as long as one is expected.
 pub const STATE: &str = "state.json";
+/// The fabric that the next daemon takes over.
+pub const FABRIC: &str = "fabric.jsonl";
 /// A symbolic link whose target is the [`network_namespace`] of the daemon.
 pub const NAMESPACE_LINK: &str = "uhca.netns";
 /// The runtime directory of the system's daemon.
@@ -87,11 +89,13 @@ impl Location {
         Ok(Self { dir: user_dir(&format!("net{number}")), origin: Origin::Private })
     }
 
-    /// Fails if the directory is missing, or may be someone else's trap.
+    /// Fails if the directory may be someone else's trap, or is a private one and missing.
     pub fn check(&self) -> io::Result<()> {
         match self.origin {
             Origin::Private => check_private(&self.dir),
-            Origin::Named | Origin::System => Ok(()),
+            Origin::Named | Origin::System => crate::owner::of_directory(&self.dir)
+                .map(drop)
+                .map_err(|fault| io::Error::new(io::ErrorKind::PermissionDenied, fault)),
         }
     }
 }
@@ -153,7 +157,7 @@ pub fn check_private(dir: &Path) -> io::Result<()> {
 }
 
 /// A variable that is set and not empty. A setuid program must not trust its caller's.
-fn variable(name: &str) -> Option<PathBuf> {
+pub(crate) fn variable(name: &str) -> Option<PathBuf> {
     #[allow(unsafe_code)]
     // SAFETY: getauxval only reads what the kernel passed to this process at its start.
     let privileged = unsafe { libc::getauxval(libc::AT_SECURE) } != 0;
@@ -199,8 +203,9 @@ pub fn sysfs_device(tree: &Path, name: &str) -> PathBuf {
 
 /// The runtime directory of the daemon that the provider in this process uses.
 pub fn provider_dir() -> Option<PathBuf> {
-    variable(DAEMON_DIR_VAR)
-        .or_else(|| Location::find().ok().filter(|found| found.check().is_ok()).map(|it| it.dir))
+    // Any other is checked on connecting, which names the fault.
+    let is_usable = |it: &Location| it.origin != Origin::Private || it.check().is_ok();
+    variable(DAEMON_DIR_VAR).or_else(|| Location::find().ok().filter(is_usable).map(|it| it.dir))
 }
 
 /// The HCA that [`NODE_VAR`] names.

@@ -55,7 +55,7 @@ impl Page {
 
     /// Maps a peer's page, once its seals, version and size have been checked.
     pub fn open(fd: BorrowedFd, words: usize, rights: Rights) -> io::Result<Self> {
-        if fcntl(fd, FcntlArg::F_GET_SEALS)? & libc::F_SEAL_SHRINK == 0 {
+        if !crate::descriptor::is_sealed_memory(fd) {
             return Err(io::Error::new(io::ErrorKind::InvalidData, "a shared page is not sealed"));
         }
         let found = usize::try_from(fstat(fd)?.st_size / 8).unwrap_or(usize::MAX);

@@ -42,6 +42,8 @@ impl Daemon {
         InterfaceSpec { port, pkey, ifindex }: InterfaceSpec,
         sockets: [OwnedFd; 2],
     ) -> Result<()> {
+        // Its addresses draw the connections of every user on the HCA.
+        self.require_admin(id, "give an HCA an IP interface")?;
         let home = self.cm_home(id).and_then(|device| self.devices.get(device));
         let home =
             home.ok_or_else(|| Refusal::new(Errno::ENODEV, "the connection is on no HCA"))?;

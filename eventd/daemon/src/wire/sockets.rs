@@ -93,7 +93,8 @@ struct Loan {
     /// A borrower may have kept a copy, so a socket only ever serves one user.
     user: User,
     borrower: Option<EndpointId>,
-    _claim: Claim,
+    /// A socket of the last daemon has none.
+    _claim: Option<Claim>,
 }
 
 pub struct Sockets {
@@ -136,6 +137,7 @@ impl Sockets {
             socket,
             user: User::with_id(user),
             borrower: borrower.map(EndpointId),
+            _claim: None,
         };
         let loans = others.zip(saved.loans.iter().copied().chain(unlent)).map(loan).collect();
         Self { strays, loans, udp_port: saved.udp_port, vault: Some(vault) }
@@ -176,9 +178,11 @@ impl Sockets {
         let index = match own.or_else(free) {
             Some(index) => index,
             None => {
-                let socket = make()?;
+                let (socket, claim) = make()?;
+                // Or the borrower could give the group a program that steers all packets to it.
+                udp::set(&socket, SOL_SOCKET, libc::SO_LOCK_FILTER, 1)?;
                 deposit(&mut self.vault, &socket);
-                self.loans.push(Loan { socket, user, borrower: None });
+                self.loans.push(Loan { socket, user, borrower: None, _claim: Some(claim) });
                 self.loans.len() - 1
             }
         };
