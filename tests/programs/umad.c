@@ -3,6 +3,7 @@
  *   calls         registration, refusals, timeouts, long messages, a full socket, cancellation
  *   old           the header of 56 bytes, on a file that blocks
  *   issm [wait]   holds the issm file until standard input ends
+ *   restart       goes on, a line of input at a time, while daemons end and start
  *   orphan        waits until the fabric is unloaded
  */
 // cc: -libumad
@@ -200,6 +201,52 @@ static void orphan(void)
 	CHECK(ask(0, 1, 0, 0) < 0 && errno == EIO);
 }
 
+static void await(const char *word)
+{
+	SAY("%s", word);
+	CHECK(next_line());
+}
+
+static void expect_timeout(int agent, uint32_t tid)
+{
+	take(agent, tid, 256);
+	CHECK_EQ(umad_status(umad), ETIMEDOUT);
+}
+
+static void restart(void)
+{
+	int gap = enrol(fd, 0, 1), server = enrol(fd, 1, 1), client = enrol(fd, 0, 1), room = 256;
+
+	CHECK_OK(umad_unregister(fd, gap));
+	CHECK_OK(ask(client, 1, 1000, 0));
+	take(server, 1, 256);
+	CHECK_OK(ask(client, 2, FOREVER, 0));
+	take(server, 2, 256);
+	await("asked");
+
+	/* There is no daemon. More is written than a socket holds. */
+	expect_timeout(client, 1);
+	CHECK_EQ(umad_poll(fd, 10), -ETIMEDOUT);
+	CHECK(ask(client, 2, FOREVER, 0) < 0 && errno == EINVAL);
+	for (int i = 0; i < 400; i++)
+		CHECK_OK(ask(client, 9, 0, 0));
+	CHECK_OK(ask(client, 3, 10, 1));
+	expect_timeout(client, 3);
+	CHECK_OK(ask(client, 4, 1000, 0));
+	await("alone");
+
+	expect_timeout(client, 4);
+	CHECK_EQ(enrol(fd, 0, 1), gap);
+	CHECK(enrol(fd, 1, 1) < 0 && errno == EINVAL);
+	CHECK(ask(client, 2, FOREVER, 0) < 0 && errno == EINVAL);
+	CHECK_OK(ask(client, 5, FOREVER, 0));
+	take(server, 5, 256);
+	answer(server, 100000);
+	CHECK_EQ(take(client, 5, LONG), 100000);
+	SAY("back");
+	CHECK_EQ(umad_recv(fd, umad, &room, -1), -EIO);
+}
+
 int main(int argc, char **argv)
 {
 	umad_port_t port;
@@ -213,7 +260,10 @@ int main(int argc, char **argv)
 		issm(argc > 2);
 	} else {
 		CHECK((fd = umad_open_port(NULL, 0)) >= 0);
-		strcmp(argv[1], "orphan") ? calls() : orphan();
+		if (!strcmp(argv[1], "restart"))
+			restart();
+		else
+			strcmp(argv[1], "orphan") ? calls() : orphan();
 	}
 	return 0;
 }

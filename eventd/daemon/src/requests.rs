@@ -4,7 +4,6 @@ use std::collections::BTreeSet;
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::fs::FileTypeExt;
 
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
@@ -13,11 +12,13 @@ use uhca_control::directory::EndpointId;
 use uhca_control::message::{ContextId, Notice, Peer, Reply, Request};
 use uhca_control::version;
 use uhca_ipc::channel::Channel;
+use uhca_ipc::descriptor;
 use uhca_link::queue::EventQueue;
 
-use crate::connection::{Connection, ConnectionId, Notices};
+use crate::connection::{Connection, ConnectionId, Notices, User};
 use crate::refusal::{Refusal, Result};
 use crate::server::Daemon;
+use crate::shares::Resource;
 use crate::watch::Wake;
 
 /// Requests of one client that are served before the others get a turn.
@@ -83,19 +84,20 @@ impl Daemon {
             Request::CloseContext { context } => {
                 let unknown = || Refusal::new(Errno::ENOENT, "that context is not open");
                 let device = self.connection(id).contexts.remove(&context).ok_or_else(unknown)?;
+                self.connection(id).pipes.pop();
                 self.devices.close_context(device, (id, context));
                 Reply::Done
             }
             Request::Attach => {
                 let [socket] = exactly(fds)?;
-                return Ok((Reply::Done, Some(self.attach(id, socket)?)));
+                return Ok((Reply::Done, Some(self.attach(id, unix_socket(socket)?)?)));
             }
             Request::AddEndpoint { endpoint } => {
                 let [counters] = exactly(fds)?;
                 if self.connection(id).notices.is_none() {
                     return Err(Refusal::new(Errno::EPROTO, "the connection is not attached"));
                 }
-                self.endpoints.add(id, endpoint, counters.as_fd())?;
+                self.endpoints.add((id, &self.connections[&id]), endpoint, counters.as_fd())?;
                 self.follow_flows_of(id);
                 Reply::Done
             }
@@ -106,15 +108,13 @@ impl Daemon {
             }
             Request::Link { from, to } => Reply::Peer(self.link(id, from, to, exactly(fds)?)?),
             Request::SetMembership { endpoint, group, member } => {
-                self.endpoints.check_owner(id, endpoint)?;
-                self.endpoints.groups.set(endpoint, group, member)?;
-                self.endpoints.directory().advance_generation();
+                self.endpoints.set_membership(id, endpoint, group, member)?;
                 Reply::Done
             }
             Request::ListMembers { group, sender } => Reply::Members(self.members(&group, sender)),
             Request::AskForInventory { connection } => {
                 let [socket] = exactly(fds)?;
-                self.ask_for_inventory(id, ConnectionId(connection), socket)?;
+                self.ask_for_inventory(id, ConnectionId(connection), unix_socket(socket)?)?;
                 Reply::Done
             }
             Request::Locate { gid } => {
@@ -145,14 +145,16 @@ impl Daemon {
             Request::DescribeFabric => return Ok((Reply::Done, Some(self.describe_fabric()?))),
             Request::UseNode { node } => Reply::Node(self.use_node(id, &node)?),
             Request::Umad(request) => {
-                return self.call_umad(id, request).map(|(reply, fd)| (Reply::Umad(reply), fd));
+                return self
+                    .call_umad(id, request, fds)
+                    .map(|(reply, fd)| (Reply::Umad(reply), fd));
             }
             Request::AddInterface(interface) => {
                 self.add_interface(id, interface, exactly(fds)?)?;
                 Reply::Done
             }
             Request::Restart(request) => return self.welcome_back(id, request, fds),
-            Request::Cm(request) => Reply::Cm(self.call_cm(id, request)?),
+            Request::Cm(request) => Reply::Cm(self.call_cm_within_share(id, request)?),
             Request::Admin(request) => Reply::Admin(self.administer(id, request)?),
         };
         Ok((reply, None))
@@ -194,12 +196,8 @@ impl Daemon {
             let reason = format!("a process can open {MAX_CONTEXTS} contexts; close some");
             return Err(Refusal::new(Errno::EMFILE, reason));
         }
-        let pipe = File::from(pipe);
-        if !pipe.metadata().is_ok_and(|status| status.file_type().is_fifo()) {
-            return Err(Refusal::new(Errno::EINVAL, "events need a pipe"));
-        }
-        fcntl(&pipe, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))
-            .map_err(Refusal::failed("use the pipe"))?;
+        let claim = self.connection(id).account.claim(Resource::Files, 1)?;
+        let pipe = own_end(pipe, self.connection(id).user)?;
         let pipe = (self.watcher.watch(pipe, Wake::RoomForEvents(device, id, context)))
             .map_err(Refusal::failed("watch the pipe"))?;
         // Before the context joins, so that it hears of nothing that happened before it opened.
@@ -209,6 +207,7 @@ impl Daemon {
             opened.page_fd().try_clone_to_owned().map_err(Refusal::failed("share a page"))?;
         self.devices.open_context(device, (id, context), EventQueue::new(pipe));
         self.connection(id).contexts.insert(context, device);
+        self.connection(id).pipes.push(claim);
         self.extend_reach_to(device);
         Ok(page)
     }
@@ -221,7 +220,8 @@ impl Daemon {
             .map_err(Refusal::failed("share a page"))?;
         let channel = (self.watcher.watch(Channel::from(socket), Wake::RoomForNotices(id)))
             .map_err(Refusal::failed("watch the socket for notices"))?;
-        self.connection(id).notices = Some(Notices::new(channel));
+        let connection = self.connection(id);
+        connection.notices = Some(Notices::new(channel, connection.account.clone()));
         Ok(page)
     }
 
@@ -230,17 +230,41 @@ impl Daemon {
         id: ConnectionId,
         from: EndpointId,
         to: EndpointId,
-        fds: [OwnedFd; 2],
+        [page, socket]: [OwnedFd; 2],
     ) -> Result<Peer> {
         self.endpoints.check_owner(id, from)?;
-        let user = self.connection(id).user;
+        if !descriptor::is_sealed_memory(page.as_fd()) {
+            return Err(Refusal::new(Errno::EINVAL, "a link needs a sealed memfd"));
+        }
+        let fds = vec![page, unix_socket(socket)?];
+        let (user, account) = (self.connection(id).user, self.connection(id).account.clone());
         let gone = || Refusal::new(Errno::ENOENT, "the peer has gone");
         let peer = self.connection(self.endpoints.owner(to).ok_or_else(gone)?);
         let same_user = user.is_same_as(peer.user);
         let notice = Notice::Link { from: Peer { endpoint: from, same_user }, to };
-        peer.notices.as_mut().ok_or_else(gone)?.send(notice, fds.into())?;
+        peer.notices.as_mut().ok_or_else(gone)?.pass_on(notice, fds, &account)?;
         Ok(Peer { endpoint: to, same_user })
     }
+}
+
+/// The daemon's end of an event pipe. The client could make the one that it sent block.
+fn own_end(pipe: OwnedFd, user: User) -> Result<File> {
+    // The daemon must not write where the client could not.
+    if !descriptor::is_writable_pipe(pipe.as_fd()) {
+        return Err(Refusal::new(Errno::EINVAL, "events need the write end of a pipe"));
+    }
+    match descriptor::reopen_pipe(pipe.as_fd()) {
+        // As without /proc. This user could stop the daemon anyway.
+        Err(_) if user.is_admin() => fcntl(&pipe, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))
+            .map(|_| pipe.into())
+            .map_err(Refusal::failed("use the pipe")),
+        own => own.map_err(Refusal::failed("reopen the pipe through /proc/self/fd")),
+    }
+}
+
+fn unix_socket(fd: OwnedFd) -> Result<OwnedFd> {
+    let is_one = descriptor::is_unix_socket(fd.as_fd());
+    is_one.then_some(fd).ok_or_else(|| Refusal::new(Errno::EINVAL, "that needs a Unix socket"))
 }
 
 fn receive(connection: &mut Connection) -> io::Result<(Request, Vec<OwnedFd>)> {

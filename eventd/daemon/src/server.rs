@@ -147,7 +147,7 @@ impl Daemon {
             devices,
             endpoints,
             wire: Wire::new(&inherited.socket_groups),
-            cm: Cm::new(),
+            cm: Cm::open(&location.dir, !inherited.incarnations.is_empty()),
             fabric,
             mad_monitors: HashMap::new(),
             has_chores: true,
@@ -234,6 +234,7 @@ impl Daemon {
             |it: &Device| self.config.as_ref().is_some_and(|file| file.has_made(it.info.id));
         self.connections.values().any(|it| it.notices.is_some() || !it.contexts.is_empty())
             || self.keeper.grace_ends.is_some()
+            || self.cm.awaits_clients()
             || self.fabric.is_some()
             || self.devices.adopted().any(|(_, kernel)| kernel.in_file.is_none())
             || self

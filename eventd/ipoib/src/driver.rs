@@ -1,7 +1,6 @@
 //! The loop that joins the tap, the [`Interface`] and the HCA.
 
 use std::io::{ErrorKind, Read, Write};
-use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
@@ -12,13 +11,13 @@ use uhca_verbs::{IBV_EVENT_DEVICE_FATAL, IBV_EVENT_PORT_ERR};
 
 use crate::address::{LinkAddress, Mac};
 use crate::counters::{Counters, Dropped};
+use crate::hca::GONE;
 use crate::hca::administrator::Administrator;
 use crate::hca::device::{Device, PortState};
 use crate::hca::queue::{Queue, Received};
 use crate::host::groups;
 use crate::host::tap::Tap;
-use crate::interface::{Action, Destination, HEADER, HEADER_IN_FRAME, Interface, Link};
-use crate::stalls::Stalls;
+use crate::interface::{Action, HEADER, HEADER_IN_FRAME, Interface, Link};
 
 /// Frames that are read before the other direction gets a turn.
 const BATCH: usize = 64;
@@ -45,7 +44,6 @@ pub struct Driver {
     administrator: Administrator,
     tap: Tap,
     interface: Interface,
-    stalls: Stalls,
     link: Option<Link>,
     /// That of the latest link.
     mtu: usize,
@@ -70,7 +68,6 @@ impl Driver {
             port,
             queue,
             interface,
-            stalls: Stalls::default(),
             link: None,
             mtu: 0,
             groups_read: now,
@@ -108,12 +105,7 @@ impl Driver {
                 self.queue.arm()?;
                 is_busy = self.receive()?;
             }
-            if self.stalls.is_stuck(self.queue.oldest_send(), now) {
-                self.interface.counters().add(Dropped::PeerStalled, self.queue.restart()?);
-                continue;
-            }
             let deadline = self.interface.deadline().min(self.groups_due());
-            let deadline = self.stalls.deadline().map_or(deadline, |it| it.min(deadline));
             if self.wait(caller, if is_busy { now } else { deadline })? {
                 return Ok(Wake::Caller);
             }
@@ -162,7 +154,7 @@ impl Driver {
         }
         while let Some(kind) = event.then(|| self.device.next_event()).flatten() {
             match kind {
-                IBV_EVENT_DEVICE_FATAL => bail!("the HCA has gone"),
+                IBV_EVENT_DEVICE_FATAL => bail!(GONE),
                 // The port may be active again already, but its groups have been lost.
                 IBV_EVENT_PORT_ERR => self.interface.port_changed(None, Instant::now()),
                 _ => self.follow_port()?,
@@ -189,7 +181,6 @@ impl Driver {
     fn receive(&mut self) -> Result<bool> {
         self.queue.complete(|received| match received {
             Some(Received { buffer, sender, has_grh }) => {
-                self.stalls.heard(sender);
                 let deliver = |frame: &[u8]| self.tap.file.write(frame).is_ok();
                 self.interface.receive(buffer, sender, has_grh, deliver);
             }
@@ -210,18 +201,10 @@ impl Driver {
             count += 1;
             self.groups_are_suspect |= room.first_chunk().is_some_and(|to| Mac(*to).is_group());
             if let Some(to) = self.interface.transmit(&mut room[..len], now) {
-                self.send(HEADER_IN_FRAME..len, to, now)?;
+                self.queue.send(HEADER_IN_FRAME..len, to)?;
             }
         }
         self.queue.flush().map(|()| count > 0)
-    }
-
-    fn send(&mut self, bytes: Range<usize>, to: Destination, now: Instant) -> Result<()> {
-        if self.stalls.is_left_out(to.peer(), now) {
-            self.interface.counters().add(Dropped::PeerStalled, 1);
-            return Ok(());
-        }
-        self.queue.send(bytes, to)
     }
 
     fn act(&mut self) -> Result<Option<Wake>> {
@@ -236,7 +219,7 @@ impl Driver {
                 Action::Send(to, packet) => match self.queue.room() {
                     Some(room) => {
                         room[..packet.len()].copy_from_slice(&packet);
-                        self.send(0..packet.len(), to, Instant::now())?;
+                        self.queue.send(0..packet.len(), to)?;
                         self.queue.flush()?;
                     }
                     None => self.interface.counters().add(Dropped::QueueFull, 1),

@@ -6,7 +6,7 @@
 //! its reader looks for a larger buffer. An issm socket gets one byte when it has the port.
 
 use borsh::{BorshDeserialize, BorshSerialize};
-use uhca_wire::mad::{MAD_LEN, Mad, class, rmpp, smp};
+use uhca_wire::mad::{HEADER_LEN, MAD_LEN, Mad, class, rmpp, smp};
 use zerocopy::big_endian::{U16, U32};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -33,6 +33,31 @@ pub enum UmadRequest {
     Unregister { file: FileId, agent: u32 },
     /// Gives [`UmadReply::InFlight`]: whether that request still waits for its response.
     AskInFlight { file: FileId, transaction: Transaction },
+    /// Gives [`UmadReply::Done`] with the daemon's end of the socket, to be handed to the next.
+    Keep { file: FileId },
+    /// Carries that end, and gives [`UmadReply::Done`].
+    Reopen { file: FileId, former: Former },
+    /// Gives [`UmadReply::Done`]. A request that the last daemon had comes back after this time.
+    TimeOut { file: FileId, record: Record, millis: u32 },
+}
+
+/// A request as it comes back: its [`Header`], and that of its MAD.
+pub type Record = [u8; Header::LEN + HEADER_LEN];
+
+/// A file that was opened under an earlier daemon.
+#[derive(Debug, Clone, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
+pub struct Former {
+    pub node: String,
+    pub port: u8,
+    pub kind: FormerKind,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
+pub enum FormerKind {
+    /// By their numbers.
+    Umad { agents: Vec<Option<Registration>> },
+    /// It had the port.
+    Issm,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
@@ -98,6 +123,8 @@ impl Header {
     pub const LEN: usize = size_of::<Self>();
     /// For a program that has not asked for the P_Key index.
     pub const OLD_LEN: usize = std::mem::offset_of!(Self, pkey_index);
+    /// In `reserved`, on the socket: the last daemon may have answered this request after all.
+    pub const AFTER_RESTART: u16 = 1;
 }
 
 /// What an agent asks for. Whatever that is, it gets the responses to its own requests.

@@ -176,6 +176,27 @@ fn an_id_outlasts_its_interface_and_ends_with_the_fabric() {
 }
 
 #[test]
+fn an_interface_outlasts_the_daemon_until_that_is_stopped() {
+    let Some(rig) = Rig::new(&[]) else { return };
+    let sandbox = &rig.fabric.sandbox;
+    let [(a, first), (b, second)] = [2, 3].map(|number| rig.host(number));
+    a.reach("10.0.0.3");
+    sandbox.signal_daemon(Signal::SIGKILL);
+    a.command("ping -n -c 1 10.0.0.3").succeed();
+    let _daemon = sandbox.start_daemon();
+    b.command("ping -n -c 1 10.0.0.2").succeed();
+    let (c, _c) = rig.host(4);
+    c.reach("10.0.0.3");
+    let _server = serve(&rig, &b, "0.0.0.0");
+    dial(&rig, &c, "10.0.0.3", "ESTABLISHED 0");
+    sandbox.uhca(["stop"]).succeed();
+    for interface in [first, second] {
+        let output = interface.process.finish();
+        assert_eq!(output.assert_contains("the HCA has gone").status.code(), Some(1));
+    }
+}
+
+#[test]
 fn a_port_has_one_interface_in_a_partition() {
     let Some(rig) = Rig::new(&[]) else { return };
     let [(a, first), (b, _b)] = [2, 3].map(|number| rig.host(number));

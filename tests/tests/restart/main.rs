@@ -1,3 +1,4 @@
 //! A daemon that is killed or upgraded, and the one that takes over.
 
 mod devices;
+mod fabric;

@@ -23,7 +23,13 @@ impl Devices {
         self.all.get(&id)
     }
 
-    pub fn add_hca(&mut self, name: String, hca: Hca) -> Result<DeviceId> {
+    /// Keeps the id of an HCA from all other devices.
+    pub fn reserve(&mut self, id: DeviceId) {
+        self.next_id = self.next_id.max(id.0.saturating_add(1));
+    }
+
+    /// `id` is the one that the HCA has had before, if any.
+    pub fn add_hca(&mut self, id: Option<DeviceId>, name: String, hca: Hca) -> Result<DeviceId> {
         let node = &hca.spec.description;
         let (errno, reason) = if self.is_taken(&name) {
             (
@@ -36,7 +42,10 @@ impl Devices {
             (Errno::EINVAL, format!("{node:?} has more than the {MAX_PORTS} ports of a device"))
         } else {
             let NodeSpec { guid, system_guid, ports, .. } = hca.spec;
-            let (id, link_layer) = (self.new_id(), LinkLayer::InfiniBand);
+            let (id, link_layer) = (
+                id.filter(|id| !self.all.contains_key(id)).unwrap_or_else(|| self.new_id()),
+                LinkLayer::InfiniBand,
+            );
             let info = DeviceInfo { id, name, guid, system_guid, ports, link_layer };
             return self.install(Device::of_hca(info, hca));
         };

@@ -6,6 +6,7 @@ use nix::errno::Errno;
 use uhca_control::admin::Cause;
 use uhca_control::fabric::PortId;
 
+use super::saved::Change;
 use crate::connection::ConnectionId;
 use crate::refusal::{Refusal, Result};
 use crate::server::Daemon;
@@ -62,6 +63,8 @@ impl Daemon {
         self.account_flows();
         let Some(subnet) = &mut self.fabric else { return };
         let is_in = subnet.pulls.iter().all(|pull| pull.0 != port);
+        let is_pulled_for_good = subnet.pulls.contains(&(port, None));
+        subnet.record.append([Change::Cable { end: port.into(), is_in, is_pulled_for_good }]);
         subnet.fabric.set_cable(port, is_in, Instant::now());
         subnet.cause = Cause::Cable;
         self.run_fabric();

@@ -6,27 +6,31 @@ mod monitors;
 mod names;
 mod ports;
 mod reach;
+mod saved;
 mod umad;
 mod usage;
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::os::fd::OwnedFd;
+use std::path::Path;
 use std::time::Instant;
 
 use nix::errno::Errno;
 use uhca_control::admin::Cause;
+use uhca_control::device::DeviceId;
 use uhca_control::directory::EndpointId;
 use uhca_control::fabric::{NodeId, PortId};
 use uhca_ipc::parcel;
 use uhca_subnet::fabric::{Fabric, Output};
 
 use self::reach::Reach;
+use self::saved::Record;
 use self::umad::Umad;
 use self::usage::Usage;
 use crate::connection::ConnectionId;
 use crate::device::Holder;
 use crate::refusal::{Refusal, Result};
-use crate::server::Daemon;
+use crate::server::{Daemon, Stop};
 
 /// A loaded fabric, and all that ends with it.
 pub struct Subnet {
@@ -36,6 +40,9 @@ pub struct Subnet {
     in_use: HashMap<NodeId, Usage>,
     /// When the next of them may end.
     retire_at: Option<Instant>,
+    /// An HCA keeps its id, so that a process finds it however late it returns after a restart.
+    device_ids: BTreeMap<NodeId, DeviceId>,
+    record: Record,
     reach: Reach,
     /// For each endpoint on an HCA, what has been entered of its flows.
     flows: HashMap<EndpointId, flows::Entered>,
@@ -46,12 +53,15 @@ pub struct Subnet {
 }
 
 impl Subnet {
-    fn new(fabric: Fabric) -> Self {
+    fn new(mut fabric: Fabric, dir: &Path) -> Self {
+        fabric.keeps_writes = true;
         Self {
             fabric,
             umad: Umad::new(),
             in_use: HashMap::new(),
             retire_at: None,
+            device_ids: BTreeMap::new(),
+            record: Record::new(dir),
             reach: Reach::default(),
             flows: HashMap::new(),
             pulls: BTreeSet::new(),
@@ -60,8 +70,14 @@ impl Subnet {
     }
 
     pub fn deadline(&self) -> Option<Instant> {
-        let deadlines =
-            [self.fabric.deadline(), self.umad.layer.deadline(), self.retire_at, self.reach.due];
+        let deadlines = [
+            self.fabric.deadline(),
+            self.umad.layer.deadline(),
+            self.umad.awaited_until,
+            self.retire_at,
+            self.reach.due,
+            self.record.due,
+        ];
         deadlines.into_iter().flatten().min()
     }
 
@@ -89,18 +105,30 @@ impl Daemon {
         let fabric = Fabric::new(topology, Instant::now())
             .map_err(|error| Refusal::new(Errno::EINVAL, error.to_string()))?;
         tracing::info!("loaded a fabric of {} nodes", fabric.nodes().len());
-        self.fabric = Some(Subnet::new(fabric));
+        self.fabric.insert(Subnet::new(fabric, &self.keeper.dir)).save();
         self.follow_mad_monitors();
         Ok(())
     }
 
     pub(crate) fn unload_fabric(&mut self, id: ConnectionId) -> Result<()> {
         self.require_admin(id, "unload the fabric")?;
-        let subnet = self.fabric.take().ok_or_else(not_loaded)?;
+        let mut subnet = self.fabric.take().ok_or_else(not_loaded)?;
+        subnet.umad.end_files();
+        subnet.record.remove();
         self.connections.values_mut().for_each(|connection| connection.node = None);
         subnet.in_use.values().for_each(|usage| self.devices.retire_hca(usage.device));
         tracing::info!("unloaded a fabric of {} nodes", subnet.fabric.nodes().len());
         Ok(())
+    }
+
+    /// Call it last of all.
+    pub(crate) fn part_with_fabric(&mut self) {
+        let Some(subnet) = &mut self.fabric else { return };
+        if self.stopping != Some(Stop::ForNow) {
+            subnet.umad.end_files();
+        } else if subnet.record.due.is_some() {
+            subnet.save();
+        }
     }
 
     pub(crate) fn describe_fabric(&mut self) -> Result<OwnedFd> {
@@ -120,6 +148,10 @@ impl Daemon {
         let Some(subnet) = &mut self.fabric else { return };
         subnet.fabric.expire(now);
         subnet.umad.layer.expire(&mut subnet.fabric, now);
+        subnet.expire_managers(now);
+        if subnet.record.due.is_some_and(|time| time <= now) {
+            subnet.save();
+        }
         if subnet.retire_at.is_some_and(|time| time <= now) {
             subnet.retire_unused(&mut self.devices, now);
             self.has_chores = true;
@@ -132,6 +164,7 @@ impl Daemon {
 
     /// Carries out all that the fabric has yielded. Call it after each use of the fabric.
     pub(crate) fn run_fabric(&mut self) {
+        self.fabric.iter_mut().for_each(Subnet::record_writes);
         while let Some(output) = self.fabric.as_mut().and_then(|it| it.fabric.next_output()) {
             match output {
                 Output::Deliver(port, packet) => self.deliver_mad(port, &packet),

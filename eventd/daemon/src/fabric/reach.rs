@@ -1,16 +1,17 @@
 //! Tells the data path where the fabric takes its packets.
 
+use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use uhca_control::device::DeviceId;
 use uhca_control::directory::EndpointId;
-use uhca_control::fabric::PortId;
+use uhca_control::fabric::{NodeId, PortId};
 use uhca_control::message::{GroupSender, Member};
 use uhca_subnet::port::Port;
 use uhca_wire::mad::attributes::port_info::LMC;
 
 use super::Subnet;
-use crate::device::Device;
+use super::usage::Usage;
 use crate::devices::Devices;
 use crate::server::Daemon;
 
@@ -27,6 +28,9 @@ pub struct Reach {
     /// How many entries were worked out then.
     ways: usize,
     pub due: Option<Instant>,
+    /// The HCAs of the last daemon on which no context has been opened since. Their processes
+    /// receive all the same.
+    pub awaited: BTreeSet<NodeId>,
 }
 
 fn lids_of(port: &Port) -> impl Iterator<Item = u16> + use<> {
@@ -40,14 +44,20 @@ impl Subnet {
         let fabric = &self.fabric;
         let ports =
             |node| fabric.node(node).port_numbers().map(move |number| PortId { node, number });
-        let open = |device| devices.get(device).filter(|device| device.audience.len() > 0);
-        let nodes = self.in_use.iter().filter(|(_, usage)| open(usage.device).is_some());
-        let receivers = nodes.flat_map(|(&node, _)| ports(node));
+        let open = |usage: &Usage| {
+            devices
+                .get(usage.device)
+                .filter(|device| device.audience.len() > 0 || usage.is_reopening)
+        };
+        let nodes = self.in_use.iter().filter(|(_, usage)| open(usage).is_some());
+        let nodes = nodes.map(|(node, _)| node).chain(&self.reach.awaited);
+        let receivers = nodes.flat_map(|&node| ports(node));
         let mut lids: Vec<_> = receivers.flat_map(|port| lids_of(fabric.port(port))).collect();
         lids.sort_unstable();
+        lids.dedup();
         let mut ways = 0;
         for (&node, usage) in &mut self.in_use {
-            let Some(page) = open(usage.device).map(|device| device.page()) else { continue };
+            let Some(page) = open(usage).map(|device| device.page()) else { continue };
             for from in ports(node) {
                 let gone = usage.lids.iter().filter(|lid| lids.binary_search(lid).is_err());
                 gone.for_each(|&lid| page.set_reach(from.number, lid, 0));
@@ -62,7 +72,8 @@ impl Subnet {
             }
             usage.lids.clone_from(&lids);
         }
-        self.reach = Reach { edition: Some(fabric.edition()), ways, due: None };
+        (self.reach.edition, self.reach.ways, self.reach.due) =
+            (Some(fabric.edition()), ways, None);
     }
 
     fn is_reach_stale(&self) -> bool {
@@ -95,13 +106,25 @@ impl Daemon {
 
     /// Call it when a context has been opened, before its program can send.
     pub(crate) fn extend_reach_to(&mut self, device: DeviceId) {
-        let is_first = |it: &Device| it.hca.is_some() && it.audience.len() == 1;
-        if let Some(subnet) = &mut self.fabric
-            && self.devices.get(device).is_some_and(is_first)
-        {
-            subnet.reach.edition = None;
-            self.update_reach();
+        if self.devices.get(device).is_some_and(|it| it.audience.len() == 1) {
+            self.fill_reach_of(device, false);
         }
+    }
+
+    /// Call it before a process of the last daemon gets the page, by which it sends at once.
+    pub(crate) fn extend_reach_to_page(&mut self, device: DeviceId) {
+        if self.devices.get(device).is_some_and(|it| it.audience.len() == 0) {
+            self.fill_reach_of(device, true);
+        }
+    }
+
+    fn fill_reach_of(&mut self, device: DeviceId, is_reopening: bool) {
+        let node = self.fabric_port(device, 1).map(|port| port.node);
+        let Some((subnet, node)) = self.fabric.as_mut().zip(node) else { return };
+        subnet.in_use.entry(node).and_modify(|usage| usage.is_reopening = is_reopening);
+        subnet.reach.awaited.remove(&node);
+        subnet.reach.edition = None;
+        self.update_reach();
     }
 
     /// Who gets a copy of a packet to the group: from a port of the fabric, or else on Ethernet.

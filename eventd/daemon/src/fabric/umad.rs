@@ -1,22 +1,25 @@
 //! The umad and issm files that programs have open, each a socket.
 
+mod returning;
 mod socket;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::OwnedFd;
-use std::time::{Instant, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use nix::errno::Errno;
 use uhca_control::fabric::PortId;
-use uhca_control::umad::{FileId, FileKind, MAX_LEN, UmadReply, UmadRequest};
+use uhca_control::umad::{FileId, FileKind, Header, MAX_LEN, UmadReply, UmadRequest};
 use uhca_ipc::channel::Channel;
 use uhca_subnet::fabric::Packet;
-use uhca_subnet::umad::{Issm, MadLayer, Refused};
+use uhca_subnet::umad::{Issm, MadLayer, Message, Refused};
+use zerocopy::FromBytes;
 
 use self::socket::{Buffers, Left, Socket};
 use super::Subnet;
 use crate::connection::ConnectionId;
 use crate::refusal::{Refusal, Result};
+use crate::requests::exactly;
 use crate::server::Daemon;
 use crate::watch::Watcher;
 
@@ -38,14 +41,29 @@ pub struct Umad {
     files: BTreeMap<FileId, File>,
     buffers: Buffers,
     last: FileId,
+    /// The ports that had a manager under the last daemon, until it returns.
+    awaited: BTreeSet<PortId>,
+    pub awaited_until: Option<Instant>,
 }
 
 impl Umad {
     pub fn new() -> Self {
         // From the clock, so that a file of an earlier fabric or daemon is not taken for a new one.
         let last = FileId(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64);
-        let (issm, files) = Default::default();
-        Self { layer: MadLayer::new(BUDGET), issm, files, buffers: Buffers::new(), last }
+        let (issm, files, awaited, awaited_until) = Default::default();
+        Self {
+            layer: MadLayer::new(BUDGET),
+            issm,
+            files,
+            buffers: Buffers::new(),
+            last,
+            awaited,
+            awaited_until,
+        }
+    }
+
+    pub fn end_files(&self) {
+        self.files.values().for_each(|file| file.socket.end());
     }
 
     /// Passes on what the layer has for programs. Call it once the fabric's outputs are drained.
@@ -60,6 +78,7 @@ impl Umad {
         if let Err(error) = socket.flush(&mut self.buffers, watcher, || self.layer.read(id)) {
             // Its program would wait for ever, but gets an error this way.
             tracing::warn!("cannot pass on management datagrams, and ends their file: {error}");
+            socket.end();
             self.layer.close(id);
             self.files.remove(&id);
         }
@@ -78,10 +97,15 @@ impl Subnet {
 
     fn close_file(&mut self, id: FileId) {
         let Umad { layer, issm, files, .. } = &mut self.umad;
-        let Some(File { port, .. }) = files.remove(&id) else { return };
+        let Some(File { port, socket }) = files.remove(&id) else { return };
+        socket.end();
+        let was_manager = issm.holder(port) == Some(id);
         layer.close(id);
         let heir = issm.close(&mut self.fabric, port, id, Instant::now());
         heir.into_iter().for_each(|heir| files[&heir].socket.grant());
+        if was_manager {
+            self.record_manager(port);
+        }
     }
 }
 
@@ -90,6 +114,7 @@ impl Daemon {
         &mut self,
         id: ConnectionId,
         request: UmadRequest,
+        fds: Vec<OwnedFd>,
     ) -> Result<(UmadReply, Option<OwnedFd>)> {
         // The kernel's files are root's too: through them one can shut any port of the subnet.
         self.require_admin(id, "send management datagrams")?;
@@ -108,19 +133,36 @@ impl Daemon {
             UmadRequest::AskInFlight { file, transaction } => {
                 UmadReply::InFlight(self.layer_behind(file)?.is_in_flight(file, transaction))
             }
+            UmadRequest::Keep { file } => {
+                let file = self.subnet()?.umad.files.get(&file).ok_or(Refused::NotOpen)?;
+                let end = file.socket.share().map_err(Refusal::failed("share a socket"))?;
+                return Ok((UmadReply::Done, Some(end)));
+            }
+            UmadRequest::Reopen { file, former } => {
+                let [end] = exactly(fds)?;
+                self.reopen_umad(file, former, end)?;
+                UmadReply::Done
+            }
+            UmadRequest::TimeOut { file, record, millis } => {
+                let (header, start) = Header::read_from_prefix(&record).expect("a whole record");
+                let end = Instant::now() + Duration::from_millis(millis.into());
+                let message = Message { header, bytes: start.to_vec() };
+                self.subnet()?.umad.layer.time_out(file, message, end)?;
+                UmadReply::Done
+            }
         };
         Ok((reply, None))
     }
 
     fn open_umad(&mut self, node: &str, number: u8, kind: FileKind) -> Result<(FileId, OwnedFd)> {
-        let subnet = self.subnet()?;
-        let port = PortId { node: subnet.find_hca(node)?, number };
-        if !subnet.fabric.node(port.node).has_port(number) {
-            return Err(Refusal::new(Errno::ENOENT, format!("{node:?} has no port {number}")));
-        }
+        let port = self.subnet()?.find_hca_port(node, number)?;
         self.catch_up_with(port);
         let watcher = self.watcher.clone();
-        let Subnet { umad, fabric, .. } = self.subnet()?;
+        let subnet = self.subnet()?;
+        if kind != FileKind::Umad {
+            subnet.forget_manager(port);
+        }
+        let Subnet { umad, fabric, .. } = subnet;
         if kind == (FileKind::Issm { waits: false }) && umad.issm.holder(port).is_some() {
             let reason = format!("a subnet manager runs on port {number} of {node:?} already");
             return Err(Refusal::new(Errno::EAGAIN, reason));
@@ -135,8 +177,9 @@ impl Daemon {
         }
         if umad.issm.holder(port) == Some(id) {
             socket.grant();
+            subnet.record_manager(port);
         }
-        umad.files.insert(id, File { port, socket });
+        subnet.umad.files.insert(id, File { port, socket });
         self.run_fabric();
         Ok((id, theirs.into()))
     }

@@ -5,8 +5,9 @@ use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
 use uhca_control::device::{DeviceId, DeviceInfo};
-use uhca_control::fabric::{NodeId, NodeKind};
+use uhca_control::fabric::{NodeId, NodeKind, PortId};
 
+use super::saved::Change;
 use super::{Subnet, ports};
 use crate::connection::ConnectionId;
 use crate::device::Hca;
@@ -28,6 +29,8 @@ pub struct Usage {
     ends: Option<Instant>,
     /// The LIDs that are filled in in its ports' tables of reach, in order.
     pub lids: Vec<u16>,
+    /// A process of the last daemon has its page, and has yet to open its context again.
+    pub is_reopening: bool,
 }
 
 impl Subnet {
@@ -48,6 +51,11 @@ impl Subnet {
         Err(Refusal::new(Errno::EINVAL, reason))
     }
 
+    pub(super) fn find_hca_port(&self, node: &str, number: u8) -> Result<PortId> {
+        let port = self.fabric.check_port(PortId { node: self.find_hca(node)?, number });
+        port.map_err(|_| Refusal::new(Errno::ENOENT, format!("{node:?} has no port {number}")))
+    }
+
     fn add_user(
         &mut self,
         node: NodeId,
@@ -59,20 +67,26 @@ impl Subnet {
             None => self.make_device(node, all)?,
         };
         let usage = self.in_use.entry(node).or_insert_with(|| {
-            let (users, is_kept, ends, lids) = Default::default();
-            Usage { device, users, is_kept, ends, lids }
+            let (users, is_kept, ends, lids, is_reopening) = Default::default();
+            Usage { device, users, is_kept, ends, lids, is_reopening }
         });
         usage.users.insert(user);
         usage.ends = None;
         Ok(device)
     }
 
-    fn make_device(&self, id: NodeId, devices: &mut Devices) -> Result<DeviceId> {
+    fn make_device(&mut self, id: NodeId, devices: &mut Devices) -> Result<DeviceId> {
         let earlier = self.fabric.nodes()[..id.0 as usize].iter();
         let place = earlier.filter(|node| node.spec.kind == NodeKind::Hca).count();
         let node = self.fabric.node(id);
         let ports = node.port_numbers().map(|number| ports::state_of(node.port(number))).collect();
-        devices.add_hca(format!("uhca_ib{place}"), Hca { node: id, spec: node.spec.clone(), ports })
+        let (hca, former) =
+            (Hca { node: id, spec: node.spec.clone(), ports }, self.device_ids.get(&id));
+        let device = devices.add_hca(former.copied(), format!("uhca_ib{place}"), hca)?;
+        if self.device_ids.insert(id, device) != Some(device) {
+            self.record.append([Change::Device { node: id.0, id: device.0 }]);
+        }
+        Ok(device)
     }
 
     pub(super) fn remove_user(&mut self, user: ConnectionId) {

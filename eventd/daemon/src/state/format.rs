@@ -3,7 +3,6 @@
 
 use std::io;
 use std::net::Ipv6Addr;
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::Path;
 
 use anyhow::Result;

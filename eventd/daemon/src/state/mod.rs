@@ -22,7 +22,7 @@ use crate::server::Daemon;
 /// How many restarts a stopped process may sleep through.
 const INCARNATIONS: usize = 64;
 /// How long the blocks of the last daemon's clients are shown as theirs, if they do not return.
-const GRACE: Duration = Duration::from_secs(60);
+pub const GRACE: Duration = Duration::from_secs(60);
 
 pub struct Keeper {
     pub dir: PathBuf,
@@ -121,6 +121,9 @@ impl Daemon {
             RestartRequest::ReturnSockets => {
                 let [vault] = exactly(fds)?;
                 self.return_vault(id, vault)?;
+            }
+            RestartRequest::OwnIds { name, again } => {
+                self.introduce(id, uhca_cm::Owner(name), again)?;
             }
             RestartRequest::Finish => {
                 if let Some(notices) = &mut self.connection(id).notices {

@@ -3,12 +3,13 @@
 use std::ffi::{c_char, c_int, c_long, c_void};
 use std::os::fd::BorrowedFd;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
+use nix::errno::Errno;
 use uhca_wire::cm::{QP1, QP1_QKEY};
 use uhca_wire::mad::{MAD_LEN, Mad, class, sa};
 
 use super::device::Device;
-use super::{library, status};
+use super::{GONE, library, status};
 use crate::interface::Way;
 
 const TIMEOUT_MS: c_int = 500;
@@ -72,10 +73,9 @@ impl Administrator {
             );
             (umad.umad_set_pkey)(buffer, pkey_index.into());
             let len = MAD_LEN as c_int;
-            status(
-                (umad.umad_send)(self.port, self.agent, buffer, len, TIMEOUT_MS, RETRIES),
-                "umad_send",
-            )
+            let sent = (umad.umad_send)(self.port, self.agent, buffer, len, TIMEOUT_MS, RETRIES);
+            ensure!(sent == 0 || Errno::last() != Errno::EIO, GONE);
+            status(sent, "umad_send")
         }
     }
 
@@ -89,6 +89,7 @@ impl Administrator {
             if agent == -libc::EAGAIN {
                 return Ok(None);
             }
+            ensure!(agent != -libc::EIO, GONE);
             status(agent.min(0), "umad_recv")?;
             let mad = Mad((umad.umad_get_mad)(buffer).cast::<[u8; MAD_LEN]>().read());
             // The upper half of the id is the MAD layer's.

@@ -9,6 +9,7 @@ use uhca_wire::mad::{MAD_LEN, Mad, Status, class, method, smp};
 use uhca_wire::{Path, Qpn};
 
 use super::forwarding::{Hops, Lane, Lost, Traffic, require};
+use super::replay::Write;
 use super::{Fabric, Output};
 use crate::node::PERMISSIVE_LID;
 use crate::sma::Verdict;
@@ -152,7 +153,15 @@ impl Fabric {
         let verdict = if packet.destination.get() != u32::from(!mad.is_smp()) {
             Verdict::Refused(Loss::WrongQp)
         } else if mad.is_smp() {
-            self.change(at.node, |node, effects| sma::handle(node, at.number, mad, now, effects))
+            let verdict = self
+                .change(at.node, |node, effects| sma::handle(node, at.number, mad, now, effects));
+            if self.keeps_writes
+                && mad.method() == method::SET
+                && matches!(verdict, Verdict::Reply(_))
+            {
+                self.writes.push(Write::of(at, mad));
+            }
+            verdict
         } else if port.pkey_index(packet.pkey).is_none() {
             port.count(P_KEY_VIOLATIONS, 1);
             Verdict::Refused(Loss::Partition)

@@ -2,7 +2,9 @@
 
 mod datagrams;
 mod forwarding;
+pub mod image;
 pub mod paths;
+pub mod replay;
 
 use std::collections::{BTreeSet, VecDeque};
 use std::time::{Duration, Instant};
@@ -41,6 +43,9 @@ pub struct Inconsistent(pub NodeId);
 
 pub struct Fabric {
     pub is_traced: bool,
+    /// Whether its owner calls [`Self::take_writes`].
+    pub keeps_writes: bool,
+    writes: Vec<replay::Write>,
     nodes: Vec<Node>,
     cables: Vec<Cable>,
     /// By node and port number, the other end of the cable.
@@ -81,6 +86,8 @@ impl Fabric {
         let (cables, is_traced) = (topology.cables, false);
         let mut fabric = Self {
             is_traced,
+            keeps_writes: false,
+            writes: Vec::new(),
             nodes,
             cables,
             peers,
@@ -90,11 +97,7 @@ impl Fabric {
             trapping,
             edition: 0,
         };
-        for index in 0..fabric.cables.len() {
-            fabric.retrain(fabric.cables[index].ends[0]);
-            fabric.settle(now);
-            fabric.outputs.clear();
-        }
+        fabric.retrain_all(now);
         Ok(fabric)
     }
 

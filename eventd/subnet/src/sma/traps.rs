@@ -61,7 +61,22 @@ impl Node {
         effects.extend(self.traps.pending.iter().map(|&pending| self.trap(pending)));
     }
 
+    /// A trap that asks for a sweep, and is not repeated.
+    pub(crate) fn alert(&mut self, port: u8) -> Mad {
+        self.traps.last_tid = self.traps.last_tid.wrapping_add(1);
+        self.notice(Pending {
+            port,
+            trap: Trap::LinkStateChange,
+            tid: self.traps.last_tid,
+            sent: 1,
+        })
+    }
+
     fn trap(&self, pending: Pending) -> Effect {
+        Effect::Trap(pending.port, Box::new(self.notice(pending)))
+    }
+
+    fn notice(&self, pending: Pending) -> Mad {
         let port = self.port(pending.port);
         let mut mad = Mad::new(class::SUBNET, method::TRAP, id::NOTICE, 0);
         mad.set(header::TID, pending.tid);
@@ -82,6 +97,6 @@ impl Node {
                 notice::CAPABILITY_MASK.set(data, port.get(CAPABILITY_MASK));
             }
         }
-        Effect::Trap(pending.port, Box::new(mad))
+        mad
     }
 }

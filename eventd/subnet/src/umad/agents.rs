@@ -1,7 +1,7 @@
 //! Who gets which datagram.
 
 use uhca_control::fabric::PortId;
-use uhca_control::umad::{FileId, Registration};
+use uhca_control::umad::{FileId, MAX_AGENTS, Registration};
 use uhca_wire::mad::rmpp::{OUI_CLASSES, field};
 use uhca_wire::mad::{Mad, header};
 
@@ -40,7 +40,32 @@ impl MadLayer {
         let file = self.files.get(&id).ok_or(Refused::NotOpen)?;
         registration.check().map_err(Refused::Invalid)?;
         let number = file.agents.iter().position(Option::is_none).ok_or(Refused::TooManyAgents)?;
-        let port = file.port;
+        self.register_as(id, number, registration).map(|()| number as u32)
+    }
+
+    /// Opens a file with the agents that it had in another layer, by their numbers.
+    pub fn reopen(
+        &mut self,
+        id: FileId,
+        port: PortId,
+        agents: &[Option<Registration>],
+    ) -> Result<(), Refused> {
+        self.open(id, port);
+        let mut agents = (0..MAX_AGENTS).zip(agents).filter_map(|(at, it)| Some((at, (*it)?)));
+        let registered = agents.try_for_each(|(number, registration)| {
+            registration.check().map_err(Refused::Invalid)?;
+            self.register_as(id, number, registration)
+        });
+        registered.inspect_err(|_| self.close(id))
+    }
+
+    fn register_as(
+        &mut self,
+        id: FileId,
+        number: usize,
+        registration: Registration,
+    ) -> Result<(), Refused> {
+        let port = self.files[&id].port;
         if self.server(port, &registration).is_some() {
             return Err(Refused::MethodInUse);
         }
@@ -56,7 +81,7 @@ impl MadLayer {
         if registration.class != 0 && registration.methods != 0 {
             self.servers.entry(port).or_default().push(agent);
         }
-        Ok(number as u32)
+        Ok(())
     }
 
     /// Ends what the agent has under way. What it has received can still be read.

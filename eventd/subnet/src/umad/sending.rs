@@ -110,6 +110,30 @@ impl MadLayer {
         Ok(())
     }
 
+    /// Lets a request that was lost with another layer come back to its program at `end`.
+    pub fn time_out(
+        &mut self,
+        file: FileId,
+        Message { header, bytes }: Message,
+        end: Instant,
+    ) -> Result<(), Refused> {
+        let (agent, mut mad) = (self.agent(file, header.agent)?, Mad::from_prefix(&bytes));
+        mad.set(header::TID, whole_tid(agent, mad.tid() as u32));
+        self.serial += 1;
+        let key = SendKey {
+            agent,
+            tid: mad.tid(),
+            class: mad.class(),
+            requester: None,
+            serial: self.serial,
+        };
+        let (port, due) = (self.agents[&agent].port, Some(self.start_timer(end, Timer::Send(key))));
+        let send = Send { port, header, mad, rmpp: None, retries_left: 0, due, size: OVERHEAD };
+        self.file_of(agent).under_way += send.size;
+        self.sends.insert(key, Box::new(send));
+        Ok(())
+    }
+
     /// Whether a second request like it would be a duplicate.
     pub fn is_in_flight(&self, file: FileId, transaction: Transaction) -> bool {
         let Transaction { agent, class, tid } = transaction;

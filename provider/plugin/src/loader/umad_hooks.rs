@@ -19,11 +19,11 @@ unsafe extern "C-unwind" {
     fn poll(fds: *mut libc::pollfd, count: libc::nfds_t, timeout: c_int) -> c_int;
 }
 
-/// Does nothing while libibumad is not loaded, and may be called again.
-pub fn install() {
+/// Does nothing while libibumad is not loaded, and may be called again. Says whether it is.
+pub fn install() -> bool {
     // Two threads must not change the protection of its pages at once.
     static TURN: std::sync::Mutex<()> = std::sync::Mutex::new(());
-    let Some(library) = Object::find("libibumad") else { return };
+    let Some(library) = Object::find("libibumad") else { return false };
     let hooks = [
         (c"close", close as *const ()),
         (c"ioctl", ioctl as *const ()),
@@ -44,6 +44,7 @@ pub fn install() {
             "cannot use {path}: its imports cannot be rebound: {errno}"
         ));
     }
+    true
 }
 
 /// Runs `body` with a descriptor that the caller has open, unless that is plainly none.

@@ -2,11 +2,11 @@
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use uhca_control::message::{Reply, Request};
+use uhca_control::message::{Notice, Reply, Request};
 use uhca_control::restart::{Incarnation, RestartRequest};
 use uhca_ipc::client::{Client, Error};
 use uhca_ipc::location::STATE;
@@ -18,6 +18,9 @@ use crate::fork::lock;
 
 /// The wait between two looks for a new daemon, which doubles from the first to the second.
 const PAUSES: [Duration; 2] = [Duration::from_millis(5), Duration::from_millis(250)];
+
+/// How long a daemon may be away before what waits for it fails.
+const ABSENCE: Duration = Duration::from_secs(5);
 
 pub struct Line {
     pub client: Client,
@@ -31,7 +34,11 @@ impl Line {
         Self { client, standing: Standing::default(), daemon: None }
     }
 
-    fn has_hung_up(&self) -> bool {
+    pub(super) fn expects_daemon(&self) -> bool {
+        self.daemon.is_some()
+    }
+
+    pub(super) fn has_hung_up(&self) -> bool {
         wait_for_hang_up(self.client.as_fd(), PollTimeout::ZERO).is_some()
     }
 }
@@ -62,7 +69,13 @@ impl Session {
             Some(Err(error)) => log::debug!("no daemon has taken over yet: {error}"),
             None => {}
         }
-        !line.has_hung_up()
+        let is_mended = !line.has_hung_up();
+        match line.daemon {
+            None => line.standing.mad_files.end(),
+            Some(_) if !is_mended => line.standing.mad_files.stand_in(),
+            Some(_) => {}
+        }
+        is_mended
     }
 
     fn rejoin(&self, line: &mut Line, last: Incarnation) -> Result<(), Error> {
@@ -99,11 +112,16 @@ impl Session {
             return Err(Errno::EBADF);
         }
         drop(socket);
-        let mut pause = PAUSES[0];
+        let (mut pause, mut give_up_at) = (PAUSES[0], Some(Instant::now() + ABSENCE));
         loop {
             let mut line = lock(&self.line);
             if self.mend(&mut line) {
                 return Ok(());
+            }
+            if give_up_at.take_if(|time| *time <= Instant::now() || line.daemon.is_none()).is_some()
+                && let Some((notices, _)) = &line.standing.attachment
+            {
+                let _ = notices.try_send(&Notice::NoDaemon, &[]);
             }
             line.daemon.ok_or(Errno::ENODEV)?;
             drop(line);

@@ -1,5 +1,6 @@
 //! This process's connection to the daemon.
 
+mod cm;
 mod line;
 mod standing;
 

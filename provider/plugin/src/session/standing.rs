@@ -30,6 +30,7 @@ pub struct Standing {
     pub groups: std::collections::BTreeSet<(EndpointId, [u8; 16])>,
     /// They keep RoCE's sockets open, for each device, port and whether it is IPv6.
     pub vaults: std::collections::HashMap<(DeviceId, u8, bool), OwnedFd>,
+    pub ids: super::cm::Ownership,
     pub contexts: BTreeMap<ContextId, Context>,
     pub mad_files: KeptFiles,
     /// Every mapping of a device's page. The data path may keep one after its context is closed.
@@ -114,6 +115,7 @@ impl Standing {
             allowing_refusal(client.call(&Request::Restart(request), &[context.events.pipe()]))
                 .inspect_err(|_| context.told = Some(told))?;
         }
+        self.ids.renew(client)?;
         client.call(&Request::Restart(RestartRequest::Finish), &[]).map(drop)
     }
 
@@ -142,7 +144,7 @@ impl Standing {
 }
 
 /// One thing that cannot be had again must not cost the process all others.
-fn allowing_refusal<T>(result: Result<T, Error>) -> Result<(), Error> {
+pub(super) fn allowing_refusal<T>(result: Result<T, Error>) -> Result<(), Error> {
     match result {
         Err(error @ Error::Refused { .. }) => log::warn!("after the daemon's restart: {error}"),
         result => drop(result?),

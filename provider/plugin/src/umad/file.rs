@@ -1,16 +1,17 @@
 //! What this process knows of its open umad files.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use nix::errno::Errno;
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::stat::fstat;
 use uhca_control::umad::{FileId, Header, MAX_AGENTS, Registration, Transaction};
 
+use super::kept::Pending;
 use super::reading::Reader;
 use crate::fork::{Global, lock};
+use crate::session::Session;
 
 static FILES: Global<BTreeMap<RawFd, Arc<File>>> = Global::new(BTreeMap::new());
 
@@ -20,29 +21,37 @@ pub struct File {
     /// The socket's device and inode.
     identity: (u64, u64),
     pub(super) state: Mutex<State>,
+    /// The session takes it under its own lock, so its holder makes no call on the session.
+    pub(super) ledger: Mutex<Ledger>,
+    /// The one that takes the file over to the next daemon.
+    pub(super) session: OnceLock<Arc<Session>>,
     pub(super) reader: Mutex<Reader>,
-    /// Keeps the chunks of a message together.
+    /// Keeps the chunks of a message together. The same rule holds as for `ledger`.
     pub(super) writer: Mutex<()>,
 }
 
-/// Enough to refuse a write without asking the daemon.
 #[derive(Default)]
 pub(super) struct State {
     pub has_pkey_index: bool,
     /// The header's size is settled by the first agent.
     pub has_had_agent: bool,
+}
+
+/// Enough to refuse a write without asking the daemon, and to tell the next daemon of the file.
+#[derive(Default)]
+pub(super) struct Ledger {
     pub agents: [Option<Registration>; MAX_AGENTS],
     /// The requests whose outcome has not been read. Only these can still be in flight.
-    pub unanswered: BTreeSet<Transaction>,
+    pub unanswered: BTreeMap<Transaction, Pending>,
 }
 
 impl File {
-    pub(super) fn enter(socket: &impl AsFd, id: FileId, port: u8) -> Result<(), Errno> {
-        let (state, reader, writer) = Default::default();
+    pub(super) fn enter(socket: &impl AsFd, id: FileId, port: u8) -> Result<Arc<Self>, Errno> {
+        let (state, ledger, session, reader, writer) = Default::default();
         let identity = identity(socket.as_fd())?;
-        let file = Arc::new(Self { id, port, identity, state, reader, writer });
-        FILES.with(|files| files.insert(socket.as_fd().as_raw_fd(), file));
-        Ok(())
+        let file = Arc::new(Self { id, port, identity, state, ledger, session, reader, writer });
+        FILES.with(|files| files.insert(socket.as_fd().as_raw_fd(), file.clone()));
+        Ok(file)
     }
 
     /// The file behind a descriptor, or behind the one that it is a duplicate of.
@@ -70,27 +79,16 @@ impl File {
         }
     }
 
+    /// The session, unless this is a fork of the process that has it.
+    pub(super) fn own_session(&self) -> Option<&Arc<Session>> {
+        self.session.get().filter(|session| !session.is_inherited())
+    }
+
     pub(super) fn header_len(&self) -> usize {
         if lock(&self.state).has_pkey_index { Header::LEN } else { Header::OLD_LEN }
     }
 }
 
-fn identity(fd: BorrowedFd) -> Result<(u64, u64), Errno> {
+pub(super) fn identity(fd: BorrowedFd) -> Result<(u64, u64), Errno> {
     fstat(fd).map(|status| (status.st_dev, status.st_ino))
-}
-
-/// Repeats a call that does not block until the socket is ready for it. The daemon never waits for
-/// a program, so this does not take long.
-pub(super) fn insist<T>(
-    fd: BorrowedFd,
-    ready: PollFlags,
-    mut call: impl FnMut() -> Result<T, Errno>,
-) -> Result<T, Errno> {
-    loop {
-        match call() {
-            Err(Errno::EAGAIN) => _ = poll(&mut [PollFd::new(fd, ready)], PollTimeout::NONE),
-            Err(Errno::EINTR) => {}
-            result => return result,
-        }
-    }
 }

@@ -3,10 +3,12 @@
 use std::ffi::c_void;
 
 use nix::errno::Errno;
+use uhca_control::message::{Reply, Request};
 use uhca_control::umad::{Registration, UmadReply, UmadRequest};
+use uhca_ipc::client::Error;
 use zerocopy::FromBytes;
 
-use super::{File, call, invalid};
+use super::{File, ask, invalid, report};
 use crate::fork::lock;
 
 const MAGIC: u8 = 0x1b;
@@ -101,20 +103,41 @@ impl File {
     fn register(&self, registration: Registration, implies_pkey: bool) -> Result<u32, Errno> {
         // Held throughout, since a request may be read and answered before the reply is here.
         let mut state = lock(&self.state);
-        let reply = call(UmadRequest::Register { file: self.id, registration })?;
-        let (UmadReply::Agent(agent), _) = reply else { return Err(Errno::EPROTO) };
-        *state.agents.get_mut(agent as usize).ok_or(Errno::EPROTO)? = Some(registration);
+        let note = |reply| {
+            let Reply::Umad(UmadReply::Agent(agent)) = reply else { return Err(Error::Unexpected) };
+            *lock(&self.ledger).agents.get_mut(agent as usize).ok_or(Error::Unexpected)? =
+                Some(registration);
+            Ok(agent)
+        };
+        let request = UmadRequest::Register { file: self.id, registration };
+        let agent = match self.own_session() {
+            Some(session) => {
+                session.call_and_keep(&Request::Umad(request), &[], |_, reply, _| note(reply))
+            }
+            None => ask(request).and_then(|(reply, _)| note(Reply::Umad(reply))),
+        };
+        let agent = agent.map_err(report)?;
         state.has_pkey_index |= implies_pkey && !state.has_had_agent;
         state.has_had_agent = true;
         Ok(agent)
     }
 
     fn unregister(&self, agent: u32) -> Result<(), Errno> {
-        let mut state = lock(&self.state);
-        let registration = state.agents.get_mut(agent as usize).and_then(Option::take);
+        let _state = lock(&self.state);
+        let registration = lock(&self.ledger).agents.get(agent as usize).copied().flatten();
         registration.ok_or_else(|| invalid("the file has no such agent"))?;
-        state.unanswered.retain(|transaction| transaction.agent != agent);
-        call(UmadRequest::Unregister { file: self.id, agent }).map(drop)
+        let forget = || {
+            let mut ledger = lock(&self.ledger);
+            ledger.agents[agent as usize] = None;
+            ledger.unanswered.retain(|transaction, _| transaction.agent != agent);
+        };
+        let request = UmadRequest::Unregister { file: self.id, agent };
+        if let Some(session) = self.own_session() {
+            session.give_up(&Request::Umad(request), |_| forget());
+            return Ok(());
+        }
+        forget();
+        ask(request).map(drop).map_err(report)
     }
 }
 

@@ -1,10 +1,11 @@
 //! Stands in for `/dev/infiniband/umadN` and `issmN` in a program that runs on an HCA of a fabric.
 //!
-//! Each is a socket to the daemon, so `poll`, `close`, `fork` and death need no help. No connection
-//! is kept beside it, because a shell takes all file descriptors to be its own.
+//! Each is a socket to the daemon, so `poll`, `close`, `fork` and death need no help. Only a program
+//! that has libibumad keeps more beside it: a shell takes all file descriptors to be its own.
 
 mod file;
 mod ioctl;
+mod kept;
 mod reading;
 mod writing;
 
@@ -20,6 +21,7 @@ use uhca_ipc::client::{Client, Error};
 use uhca_ipc::location;
 
 pub use self::file::File;
+pub use self::kept::KeptFiles;
 use crate::{loader, logging};
 
 /// Opens the file of this name in `/dev/infiniband`. None if it is not one of ours.
@@ -29,14 +31,17 @@ pub fn open(name: &[u8], flags: c_int) -> Option<Result<RawFd, Errno>> {
     let node =
         location::node().filter(|_| !flags.intersects(OFlag::O_PATH | OFlag::O_DIRECTORY))?;
     logging::init();
-    Some(call(UmadRequest::Open { node, port, kind }).and_then(|reply| {
+    let opened = ask(UmadRequest::Open { node: node.clone(), port, kind });
+    Some(opened.map_err(report).and_then(|reply| {
         let (UmadReply::Opened(id), Some(socket)) = reply else { return Err(Errno::EPROTO) };
         fcntl(&socket, FcntlArg::F_SETFL(OFlag::empty()))?;
-        if kind == FileKind::Umad {
-            loader::install_umad_hooks();
-            File::enter(&socket, id, port)?;
-        } else if recv(socket.as_raw_fd(), &mut [0], MsgFlags::empty())? == 0 {
+        let has_libibumad = loader::install_umad_hooks();
+        let file = (kind == FileKind::Umad).then(|| File::enter(&socket, id, port)).transpose()?;
+        if file.is_none() && recv(socket.as_raw_fd(), &mut [0], MsgFlags::empty())? == 0 {
             return Err(Errno::ENXIO);
+        }
+        if has_libibumad && let Err(error) = kept::keep(id, node, port, file.as_ref()) {
+            log::warn!("a umad or issm file will end with this daemon: {error}");
         }
         fcntl(&socket, FcntlArg::F_SETFL(flags & OFlag::O_NONBLOCK))?;
         // The program has opened it, so the program decides this.
@@ -59,20 +64,23 @@ fn parse(name: &[u8], flags: OFlag) -> Option<(FileKind, u8)> {
     Some((kind, index.checked_add(1)?))
 }
 
-fn call(request: UmadRequest) -> Result<(UmadReply, Option<OwnedFd>), Errno> {
-    let dir = location::provider_dir().ok_or(Errno::ENODEV)?;
-    match Client::connect(&dir).and_then(|mut client| client.call(&Request::Umad(request), &[])) {
-        Ok((Reply::Umad(reply), mut fds)) => Ok((reply, fds.pop())),
-        Ok(_) => Err(Errno::EPROTO),
+/// On a connection of its own.
+fn ask(request: UmadRequest) -> Result<(UmadReply, Option<OwnedFd>), Error> {
+    let dir = location::provider_dir().ok_or(Error::NoDaemon)?;
+    match Client::connect(&dir)?.call(&Request::Umad(request), &[])? {
+        (Reply::Umad(reply), mut fds) => Ok((reply, fds.pop())),
+        _ => Err(Error::Unexpected),
+    }
+}
+
+fn report(error: Error) -> Errno {
+    match error {
         // These are answers that the kernel gives too, and that programs expect.
-        Err(Error::Refused {
-            errno: errno @ (libc::EINVAL | libc::EAGAIN | libc::ENOENT),
-            reason,
-        }) => {
+        Error::Refused { errno: errno @ (libc::EINVAL | libc::EAGAIN | libc::ENOENT), reason } => {
             log::warn!("{reason}");
-            Err(Errno::from_raw(errno))
+            Errno::from_raw(errno)
         }
-        Err(error) => Err(crate::session::report(error)),
+        error => crate::session::report(error),
     }
 }
 

@@ -7,19 +7,20 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 use std::time::Duration;
 
 use nix::errno::Errno;
-use nix::poll::PollFlags;
+use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::socket::{MsgFlags, recvmsg};
 use uhca_control::umad::{CHUNK_MARK, Header, Transaction};
 use uhca_wire::mad::{MAD_LEN, Mad};
 use zerocopy::IntoBytes;
 
-use super::file::insist;
 use super::{File, invalid};
 use crate::fork::lock;
 use crate::logging;
 
 /// opensm logs a failed read and tries again at once, which would fill the disk.
 const PAUSE_WHEN_GONE: Duration = Duration::from_millis(200);
+/// How long the next chunk of a message may take. A daemon may have ended in the middle of one.
+const CHUNK_PATIENCE_MS: u16 = 10_000;
 
 /// The first datagram of a message.
 struct Start {
@@ -39,23 +40,30 @@ impl File {
     /// Gives EAGAIN if there is no message, whether or not the file blocks.
     pub fn read(&self, fd: BorrowedFd, buffer: &mut [u8]) -> Result<usize, Errno> {
         let mut reader = lock(&self.reader);
-        let result = self.read_message(&mut reader, fd, buffer);
+        let result = loop {
+            if let Some(result) = self.read_message(&mut reader, fd, buffer).transpose() {
+                break result;
+            }
+        };
         if result == Err(Errno::EIO) {
             if std::mem::replace(&mut reader.is_gone, true) {
                 std::thread::sleep(PAUSE_WHEN_GONE);
             } else {
-                logging::complain(format_args!("the fabric was unloaded, or its daemon has ended"));
+                logging::complain(format_args!(
+                    "the fabric was unloaded, or its daemon was stopped"
+                ));
             }
         }
         result
     }
 
+    /// Gives `None` if it has passed over a message.
     fn read_message(
         &self,
         reader: &mut Reader,
         fd: BorrowedFd,
         out: &mut [u8],
-    ) -> Result<usize, Errno> {
+    ) -> Result<Option<usize>, Errno> {
         let too_small = || invalid("the buffer has no room for the header and one MAD");
         let header_len = self.header_len();
         let (header_room, room) = out.split_at_mut_checked(header_len).ok_or_else(too_small)?;
@@ -71,39 +79,51 @@ impl File {
         if header.status == 0 {
             header.length = (header_len + total) as u32;
         }
-        header_room.copy_from_slice(&Header { more: 0, ..*header }.as_bytes()[..header_len]);
+        header_room
+            .copy_from_slice(&Header { more: 0, reserved: 0, ..*header }.as_bytes()[..header_len]);
         room[..*len].copy_from_slice(&mad.0[..*len]);
         let Some(rest) = room.get_mut(*len..total) else {
             reader.held = Some(start);
             return Err(Errno::ENOSPC);
         };
-        take_chunks(fd, rest)?;
-        if mad.is_response() != (header.status != 0) {
-            lock(&self.state).unanswered.remove(&Transaction::of(header, mad));
+        if !take_chunks(fd, rest)? {
+            return Ok(None);
         }
-        Ok(header_len + total)
+        let is_outcome = mad.is_response() != (header.status != 0);
+        let was_awaited = is_outcome
+            && lock(&self.ledger).unanswered.remove(&Transaction::of(header, mad)).is_some();
+        let is_second = header.reserved == Header::AFTER_RESTART && !was_awaited;
+        Ok((!is_second).then_some(header_len + total))
     }
 }
 
 fn take_start(fd: BorrowedFd, flags: MsgFlags) -> Result<Start, Errno> {
     let (mut header, mut mad) = (Header::default(), Mad([0; MAD_LEN]));
     let len = receive(fd, [header.as_mut_bytes(), &mut mad.0], flags)?;
-    // A chunk is here only if two processes read one file at once.
+    // A chunk is here only if two processes read one file at once, or it came too late.
     let len = len.checked_sub(Header::LEN).filter(|_| header.agent.as_bytes() != CHUNK_MARK);
     Ok(Start { header, mad, len: len.ok_or(Errno::EPROTO)? })
 }
 
-fn take_chunks(fd: BorrowedFd, mut room: &mut [u8]) -> Result<(), Errno> {
+/// Says whether they have all come.
+fn take_chunks(fd: BorrowedFd, mut room: &mut [u8]) -> Result<bool, Errno> {
     while !room.is_empty() {
         let mut mark = [0; CHUNK_MARK.len()];
-        let len =
-            insist(fd, PollFlags::POLLIN, || receive(fd, [&mut mark, room], MsgFlags::empty()))?;
-        if mark != CHUNK_MARK {
-            return Err(Errno::EPROTO);
+        match receive(fd, [&mut mark, &mut []], MsgFlags::MSG_PEEK) {
+            Ok(_) if mark != CHUNK_MARK => return Ok(false),
+            Ok(_) => {
+                let len = receive(fd, [&mut mark, room], MsgFlags::empty())?;
+                room = &mut room[len.saturating_sub(mark.len())..];
+            }
+            Err(Errno::EAGAIN | Errno::EINTR) => {
+                if poll(&mut [PollFd::new(fd, PollFlags::POLLIN)], CHUNK_PATIENCE_MS) == Ok(0) {
+                    return Ok(false);
+                }
+            }
+            Err(errno) => return Err(errno),
         }
-        room = &mut room[len - mark.len()..];
     }
-    Ok(())
+    Ok(true)
 }
 
 fn receive(fd: BorrowedFd, parts: [&mut [u8]; 2], flags: MsgFlags) -> Result<usize, Errno> {

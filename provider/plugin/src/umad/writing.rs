@@ -6,14 +6,14 @@ use std::io::IoSlice;
 use std::os::fd::{AsRawFd, BorrowedFd};
 
 use nix::errno::Errno;
-use nix::poll::PollFlags;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::socket::{MsgFlags, sendmsg};
 use uhca_control::umad::{CHUNK_LEN, CHUNK_MARK, Header, Transaction, UmadReply, UmadRequest};
 use uhca_wire::mad::{MAD_LEN, Mad};
 use zerocopy::IntoBytes;
 
-use super::file::insist;
-use super::{File, call, invalid};
+use super::kept::Pending;
+use super::{File, ask, invalid};
 use crate::fork::lock;
 
 impl File {
@@ -23,43 +23,53 @@ impl File {
         let (start, rest) = message.split_at(message.len().min(MAD_LEN));
         let mut header = Header::default();
         header.as_mut_bytes()[..given.len()].copy_from_slice(given);
-        header.more = rest.len() as u32;
+        (header.more, header.reserved) = (rest.len() as u32, 0);
 
         let _turn = lock(&self.writer);
-        if let Some(transaction) = self.admit(&header, &Mad::from_prefix(start), message.len())? {
-            let question = UmadRequest::AskInFlight { file: self.id, transaction };
-            if call(question)?.0 == UmadReply::InFlight(true) {
-                return Err(invalid("a request with that transaction id is still in flight"));
-            }
-        }
+        self.admit(&header, &Mad::from_prefix(start), message.len())?;
         send(fd, [header.as_bytes(), start])?;
         rest.chunks(CHUNK_LEN).try_for_each(|chunk| send(fd, [&CHUNK_MARK, chunk]))?;
         Ok(record.len())
     }
 
-    /// Gives the transaction if it may be a duplicate, which only the daemon can tell.
-    fn admit(&self, header: &Header, mad: &Mad, len: usize) -> Result<Option<Transaction>, Errno> {
-        let mut state = lock(&self.state);
-        let agent = state.agents.get(header.agent as usize).copied().flatten();
+    fn admit(&self, header: &Header, mad: &Mad, len: usize) -> Result<(), Errno> {
+        let agent = lock(&self.ledger).agents.get(header.agent as usize).copied().flatten();
         let agent = agent.ok_or_else(|| invalid("the file has no such agent"))?;
         agent.check_send(self.port, mad, len).map_err(invalid)?;
         if mad.is_response() || mad.is_rmpp_active() && !agent.has_rmpp() {
-            return Ok(None);
+            return Ok(());
         }
         let transaction = Transaction::of(header, mad);
-        let is_known = match header.timeout_ms {
-            0 => state.unanswered.contains(&transaction),
-            _ => !state.unanswered.insert(transaction),
-        };
-        Ok(is_known.then_some(transaction))
+        if self.is_in_flight(transaction) {
+            return Err(invalid("a request with that transaction id is still in flight"));
+        }
+        if header.timeout_ms != 0 {
+            lock(&self.ledger).unanswered.insert(transaction, Pending::new(header, mad));
+        }
+        Ok(())
+    }
+
+    /// Of a request whose outcome has not been read, only the daemon can tell. Without one the
+    /// request stays in flight until it times out.
+    fn is_in_flight(&self, transaction: Transaction) -> bool {
+        let may_be =
+            lock(&self.ledger).unanswered.get(&transaction).is_some_and(|it| !it.has_ended);
+        let question = UmadRequest::AskInFlight { file: self.id, transaction };
+        may_be && !matches!(ask(question), Ok((UmadReply::InFlight(false), _)))
     }
 }
 
+/// The daemon never waits for a program, so a wait for room does not take long.
 fn send(fd: BorrowedFd, parts: [&[u8]; 2]) -> Result<(), Errno> {
     let (parts, flags) = (parts.map(IoSlice::new), MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_NOSIGNAL);
-    match insist(fd, PollFlags::POLLOUT, || sendmsg::<()>(fd.as_raw_fd(), &parts, &[], flags, None))
-    {
-        Err(Errno::EPIPE | Errno::ECONNRESET) => Err(Errno::EIO),
-        result => result.map(drop),
+    loop {
+        match sendmsg::<()>(fd.as_raw_fd(), &parts, &[], flags, None) {
+            Err(Errno::EAGAIN) => {
+                _ = poll(&mut [PollFd::new(fd, PollFlags::POLLOUT)], PollTimeout::NONE)
+            }
+            Err(Errno::EINTR) => {}
+            Err(Errno::EPIPE | Errno::ECONNRESET) => return Err(Errno::EIO),
+            result => return result.map(drop),
+        }
     }
 }

@@ -13,7 +13,7 @@ use uhca_control::device::DeviceInfo;
 use uhca_control::message::{Reply, Request};
 use uhca_daemon::running_pid;
 use uhca_ipc::client::{Client, Error};
-use uhca_ipc::location::{Location, Origin, RUNTIME_DIR_VAR, STATE, UDP_PORT_VAR};
+use uhca_ipc::location::{FABRIC, Location, Origin, RUNTIME_DIR_VAR, STATE, UDP_PORT_VAR};
 
 use crate::install;
 use crate::kernel::Owner;
@@ -151,7 +151,7 @@ pub fn stop() -> Result<()> {
     end(&location)?;
     // One that was killed, or ended by a signal, has left it for the next.
     if location.check().is_ok() && running_pid(&location.dir).is_none() {
-        let _ = std::fs::remove_file(location.dir.join(STATE));
+        [FABRIC, STATE].iter().for_each(|name| _ = std::fs::remove_file(location.dir.join(name)));
     }
     Ok(())
 }

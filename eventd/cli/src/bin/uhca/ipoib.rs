@@ -2,13 +2,17 @@
 
 use std::ffi::OsString;
 use std::os::fd::AsFd;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use serde_json::{Value, json};
 use uhca_control::cm::InterfaceSpec;
 use uhca_control::message::Request;
+use uhca_ipc::client::Error;
+use uhca_ipc::location::FABRIC;
 use uhca_ipoib::address::FULL_MEMBER;
 use uhca_ipoib::driver::{Driver, Wake};
 use uhca_ipoib::interface::HEADER;
@@ -17,7 +21,7 @@ use crate::args::Selection;
 use crate::daemon::Daemon;
 use crate::{output, run};
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 pub struct IpoibArgs {
     /// The HCA of the loaded fabric, named by description, id or GUID
     #[arg(long, value_name = "NAME")]
@@ -41,6 +45,8 @@ pub struct IpoibArgs {
 
 /// Set for the second run of the command, which has the environment of `uhca run`.
 const PREPARED_VAR: &str = "UHCA_IPOIB_PREPARED";
+/// The wait between two looks for a restarted daemon.
+const PAUSE: Duration = Duration::from_millis(50);
 
 fn pkey(text: &str) -> Result<u16, &'static str> {
     let digits = text.strip_prefix("0x").or(text.strip_prefix("0X")).unwrap_or(text);
@@ -59,13 +65,36 @@ pub fn execute(args: IpoibArgs) -> Result<()> {
     run::run(&selection, args.capture.as_deref(), &words, &[(PREPARED_VAR, "1")])
 }
 
-/// Gives rdma_cm the interface's addresses, for as long as the connection lasts. Nothing more is
-/// said on it, so its loss does not end the interface.
+/// Gives rdma_cm the interface's addresses, for as long as the connection lasts.
 fn register(daemon: &mut Daemon, args: &IpoibArgs, ifindex: Option<u32>) -> Result<()> {
     let sockets = uhca_link::foreign::sockets().context("cannot open an rtnetlink socket")?;
     let interface = InterfaceSpec { port: args.port, pkey: args.pkey, ifindex };
     daemon.client.call(&Request::AddInterface(interface), &sockets.each_ref().map(AsFd::as_fd))?;
     Ok(())
+}
+
+/// Registers the interface with each daemon that takes the fabric over.
+fn stay_registered(mut daemon: Daemon, args: &IpoibArgs, ifindex: u32) -> Result<()> {
+    loop {
+        let hang_up = PollFd::new(daemon.client.as_fd(), PollFlags::empty());
+        if poll(&mut [hang_up], PollTimeout::NONE).is_err() {
+            continue;
+        }
+        if !daemon.location.dir.join(FABRIC).exists() {
+            return Ok(());
+        }
+        let Ok(Some(next)) = Daemon::running() else {
+            std::thread::sleep(PAUSE);
+            continue;
+        };
+        daemon = next;
+        let on_node = daemon.client.use_node(&args.node).map_err(anyhow::Error::from);
+        match on_node.and_then(|_| register(&mut daemon, args, Some(ifindex))) {
+            // This one has gone too.
+            Err(error) if matches!(error.downcast_ref(), Some(Error::Io(_))) => {}
+            result => result?,
+        }
+    }
 }
 
 fn serve(args: &IpoibArgs) -> Result<()> {
@@ -79,6 +108,12 @@ fn serve(args: &IpoibArgs) -> Result<()> {
     register(&mut daemon, args, None)?;
     let mut driver = Driver::start(&args.name, args.port, args.pkey)?;
     register(&mut daemon, args, Some(driver.ifindex()))?;
+    let (own, ifindex) = (args.clone(), driver.ifindex());
+    std::thread::Builder::new().spawn(move || {
+        if let Err(error) = stay_registered(daemon, &own, ifindex) {
+            eprintln!("uhca: rdma_cm has lost the addresses of {:?}: {error:#}", own.name);
+        }
+    })?;
     let address = driver.address().bytes().map(|byte| format!("{byte:02x}")).join(":");
     let pkey = format!("{:#06x}", args.pkey);
     report(args, "created", [("address", json!(address)), ("pkey", json!(pkey))])?;

@@ -5,7 +5,7 @@ use std::io::{self, IoSlice, IoSliceMut};
 use std::os::fd::{AsRawFd, OwnedFd};
 
 use nix::errno::Errno;
-use nix::sys::socket::{MsgFlags, MultiHeaders, recvmmsg, sendmmsg};
+use nix::sys::socket::{MsgFlags, MultiHeaders, Shutdown, recvmmsg, sendmmsg, shutdown};
 use uhca_control::umad::{CHUNK_LEN, CHUNK_MARK, FileId, Header, MAX_LEN};
 use uhca_subnet::umad::Message;
 use uhca_wire::mad::MAD_LEN;
@@ -58,6 +58,15 @@ impl Socket {
 
     pub fn rearm(&self) -> io::Result<()> {
         self.fd.rearm()
+    }
+
+    pub fn share(&self) -> io::Result<OwnedFd> {
+        self.fd.try_clone()
+    }
+
+    /// Ends the file. To close this end is not enough, since the program may hold a copy.
+    pub fn end(&self) {
+        let _ = shutdown(self.fd.as_raw_fd(), Shutdown::Both);
     }
 
     /// Tells an issm file that it has the port. One that has gone is seen to by its end of file.

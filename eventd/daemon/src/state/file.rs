@@ -1,0 +1,54 @@
+//! How a file that the next daemon reads is written and read.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use serde::Deserialize;
+
+/// A file that cannot be read is set aside, so that it neither stops the daemon nor is lost.
+pub fn load<T>(dir: &Path, name: &str, parse: impl FnOnce(&[u8]) -> Result<T>) -> Option<T> {
+    let (path, aside) = (dir.join(name), dir.join(format!("{name}.unread")));
+    let read = match fs::symlink_metadata(&path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return None,
+        _ => check_origin(dir, &path).and_then(|()| parse(&fs::read(&path)?)),
+    };
+    let set_aside = |error: &anyhow::Error| {
+        tracing::warn!("cannot take over from {path:?}: {error:#}; it is kept as {aside:?}");
+        let _ = fs::rename(&path, &aside);
+    };
+    read.inspect_err(set_aside).ok()
+}
+
+/// The files name the networks to listen on, and who gets which QP numbers.
+fn check_origin(dir: &Path, path: &Path) -> Result<()> {
+    let (dir, file) = (fs::metadata(dir)?, fs::symlink_metadata(path)?);
+    ensure!((dir.mode() | file.mode()) & 0o022 == 0, "others can write to it or to its directory");
+    let is_own = file.is_file() && file.uid() == nix::unistd::geteuid().as_raw();
+    ensure!(is_own, "it is not a file of the daemon's user");
+    Ok(())
+}
+
+pub fn check_version(json: &[u8], known: u32) -> Result<()> {
+    #[derive(Deserialize)]
+    struct Head {
+        version: u32,
+    }
+    let Head { version } = serde_json::from_slice(json).context("it has no version")?;
+    ensure!(version == known, "it has version {version}, and this release reads {known}");
+    Ok(())
+}
+
+/// It has to outlast the daemon, not the machine, so nothing is synced.
+pub fn replace(dir: &Path, name: &str, bytes: &[u8]) -> io::Result<File> {
+    let new = dir.join(format!("{name}.new"));
+    let mut options = File::options();
+    options.write(true).create(true).truncate(true).mode(0o600).custom_flags(libc::O_NOFOLLOW);
+    let written = options.open(&new).and_then(|mut file| {
+        file.write_all(bytes)?;
+        fs::rename(&new, dir.join(name)).map(|()| file)
+    });
+    written.inspect_err(|_| _ = fs::remove_file(&new))
+}
