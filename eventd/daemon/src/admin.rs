@@ -12,6 +12,7 @@ use crate::device::Device;
 use crate::process;
 use crate::refusal::{Refusal, Result};
 use crate::server::{Daemon, Stop};
+use crate::shares::Resource;
 use crate::watch::Wake;
 
 /// The netdev of the device that is made when there is none.
@@ -109,6 +110,13 @@ impl Daemon {
                 let names = self.devices.adopted().map(|(device, _)| device.info.name.clone());
                 return Ok(AdminReply::Names(names.collect()));
             }
+            AdminRequest::DescribeDaemon => {
+                let udp_port = self.endpoints.directory().udp_port();
+                return Ok(AdminReply::Daemon {
+                    release: env!("CARGO_PKG_VERSION").into(),
+                    udp_port,
+                });
+            }
             AdminRequest::UnloadFabric => self.unload_fabric(id)?,
             AdminRequest::SetCable { node, port, up } => self.set_cable(id, &node, port, up)?,
             AdminRequest::MonitorMads => self.monitor_mads(id)?,
@@ -183,8 +191,9 @@ impl Daemon {
     }
 
     fn lease_to_process(&mut self, id: ConnectionId) -> Option<()> {
+        let claim = self.connection(id).account.claim(Resource::Files, 1).ok()?;
         let pidfd = process::peer_pidfd(&self.connection(id).channel.as_fd())?;
-        self.leases.insert(id, self.watcher.watch(pidfd, Wake::LeaseEnded(id)).ok()?);
+        self.leases.insert(id, (self.watcher.watch(pidfd, Wake::LeaseEnded(id)).ok()?, claim));
         Some(())
     }
 }

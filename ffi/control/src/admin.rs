@@ -64,6 +64,8 @@ pub enum AdminRequest {
     /// As [`Self::Monitor`], for a [`Notice::Mad`](crate::message::Notice::Mad) of every management
     /// datagram. It also holds for a fabric that is loaded later.
     MonitorMads,
+    /// Gives [`AdminReply::Daemon`].
+    DescribeDaemon,
 }
 
 /// How long an on-demand daemon has to stay.
@@ -88,6 +90,11 @@ pub enum AdminReply {
     Counters(Vec<Vec<(String, u64)>>),
     Processes(Vec<ProcessReport>),
     Names(Vec<String>),
+    /// `release` is the version of its package.
+    Daemon {
+        release: String,
+        udp_port: u16,
+    },
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, BorshSerialize, BorshDeserialize)]

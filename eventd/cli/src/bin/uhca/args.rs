@@ -95,6 +95,8 @@ pub enum Command {
     },
     /// Look for what is wrong, and name the remedy
     Doctor {
+        /// Also check that preloading reaches this program
+        program: Option<OsString>,
         /// Print a JSON array
         #[arg(long)]
         json: bool,
@@ -106,6 +108,12 @@ pub enum Command {
     /// Write the manual pages and shell completions, for packages
     #[command(hide = true)]
     Generate { dir: PathBuf },
+    /// Run one of the doctor's trials
+    #[command(hide = true)]
+    Probe {
+        #[command(subcommand)]
+        probe: crate::doctor::probe::Probe,
+    },
 }
 
 /// Which of uhca's devices a program sees, and how they reach local peers.

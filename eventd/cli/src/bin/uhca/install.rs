@@ -12,6 +12,10 @@ use uhca_ipc::location;
 
 pub const LIBRARY: &str = "libuhca.so";
 
+pub fn program() -> Result<PathBuf> {
+    std::env::current_exe().context("cannot find this program; mount /proc")
+}
+
 pub fn daemon() -> Result<PathBuf> {
     find("uhca-eventd", &[".", "../sbin", "../libexec/uhca"])
 }
@@ -19,7 +23,8 @@ pub fn daemon() -> Result<PathBuf> {
 /// A path to the library that LD_PRELOAD can hold.
 pub fn preloadable_library() -> Result<PathBuf> {
     let multiarch = format!("../lib/{}-linux-gnu/uhca", std::env::consts::ARCH);
-    let library = find(LIBRARY, &[".", "../lib/uhca", "../lib64/uhca", &multiarch])?;
+    let installed = || find(LIBRARY, &[".", "../lib/uhca", "../lib64/uhca", &multiarch]);
+    let library = crate::embedded::library().unwrap_or_else(installed)?;
     // The loader splits the list at spaces and colons, expands `$`, and knows no quoting.
     if library.as_os_str().as_bytes().iter().any(|byte| b" :$".contains(byte)) {
         return plain_alias(&library);
@@ -28,10 +33,13 @@ pub fn preloadable_library() -> Result<PathBuf> {
 }
 
 fn find(name: &str, dirs: &[&str]) -> Result<PathBuf> {
-    let program = std::env::current_exe().context("cannot find this program; mount /proc")?;
+    let program = program()?;
     let home = program.parent().unwrap_or(&program);
     dirs.iter().find_map(|dir| home.join(dir).join(name).canonicalize().ok()).with_context(|| {
-        format!("cannot find {name} from {home:?}; build or install all of uhca (`cargo build`)")
+        format!(
+            "cannot find {name} from {home:?}; build or install all of uhca \
+             (`cargo build`, or `UHCA_EMBED=1 cargo install`)"
+        )
     })
 }
 

@@ -1,10 +1,11 @@
 //! The `uhca` command.
 
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 
 mod args;
 mod daemon;
 mod doctor;
+mod embedded;
 mod environment;
 mod fabric;
 mod filter;
@@ -47,7 +48,8 @@ fn execute(command: Command) -> anyhow::Result<ExitCode> {
         Command::Monitor { only, json, .. } => monitor::run(only.as_deref(), json)?,
         Command::Inject { command } => return inject::execute(command),
         Command::Fabric { command } => fabric::execute(command)?,
-        Command::Doctor { json } => return doctor::run(json),
+        Command::Doctor { program, json } => return doctor::run(program.as_deref(), json),
+        Command::Probe { probe } => doctor::probe::execute(probe)?,
         Command::Ipoib(args) => ipoib::execute(args)?,
         Command::Stop => daemon::stop()?,
         Command::Generate { dir } => generate::write_all(&dir)?,

@@ -1,7 +1,14 @@
 //! `uhca doctor`: a list of checks, with a module for each area.
 
 mod fabric;
+mod host;
+mod plugin;
+pub mod probe;
+mod program;
+mod service;
+mod verbs;
 
+use std::ffi::OsStr;
 use std::fmt;
 use std::process::ExitCode;
 
@@ -10,9 +17,7 @@ use serde::Serialize;
 
 use crate::output;
 
-type Area = (&'static str, fn() -> Vec<Check>);
-
-const AREAS: [Area; 1] = [("fabric", fabric::checks)];
+const RELEASE: &str = env!("CARGO_PKG_VERSION");
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -58,9 +63,18 @@ impl fmt::Display for Check {
     }
 }
 
-pub fn run(json: bool) -> Result<ExitCode> {
-    let of_area = |(area, checks): Area| checks().into_iter().map(move |it| Check { area, ..it });
-    let checks: Vec<_> = AREAS.into_iter().flat_map(of_area).collect();
+pub fn run(program: Option<&OsStr>, json: bool) -> Result<ExitCode> {
+    let (of_daemon, daemon) = service::checks();
+    let areas = [
+        ("install", verbs::checks()),
+        ("daemon", of_daemon),
+        ("host", host::checks()),
+        ("fabric", daemon.map(fabric::checks).unwrap_or_default()),
+        ("program", program.map(program::checks).unwrap_or_default()),
+    ];
+    let checks: Vec<_> = (areas.into_iter())
+        .flat_map(|(area, checks)| checks.into_iter().map(move |it| Check { area, ..it }))
+        .collect();
     if json {
         output::json(&checks)?;
     } else {

@@ -11,6 +11,9 @@ use uhca_cli::DaemonArgs;
 
 use crate::args::Args;
 
+/// An empty argument of `.TH`, which would otherwise be left out and shift the others.
+const NO_DATE: &str = "\"\"";
+
 pub fn write_all(dir: &Path) -> Result<()> {
     let mut uhca = visible(Args::command());
     for shell in [Shell::Bash, Shell::Zsh, Shell::Fish] {
@@ -38,7 +41,7 @@ fn visible(command: Command) -> Command {
 /// The page of a command, which ends in `closing`, and those of its subcommands.
 fn write_pages(dir: &Path, command: &Command, section: &str, closing: &str) -> Result<()> {
     let name = command.get_display_name().unwrap_or(command.get_name());
-    let man = Man::new(command.clone()).section(section);
+    let man = Man::new(command.clone()).section(section).date(NO_DATE);
     let man = man.source(concat!("uhca ", env!("CARGO_PKG_VERSION"))).manual("uhca manual");
     let mut page = Vec::new();
     man.render(&mut page)?;

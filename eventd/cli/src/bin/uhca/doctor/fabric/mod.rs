@@ -15,10 +15,8 @@ use crate::fabric;
 /// How many of a kind are named.
 const EXAMPLES: usize = 3;
 
-pub(super) fn checks() -> Vec<Check> {
-    let report = Daemon::running()
-        .and_then(|daemon| daemon.map_or(Ok(None), |mut daemon| fabric::describe(&mut daemon)));
-    match report {
+pub(super) fn checks(daemon: Option<Daemon>) -> Vec<Check> {
+    match daemon.map_or(Ok(None), |mut daemon| fabric::describe(&mut daemon)) {
         Ok(Some(report)) => examine(&report),
         Ok(None) => {
             vec![Check::ok("loaded", "no fabric is loaded; only InfiniBand mode needs one")]
