@@ -1,11 +1,13 @@
 # PROFILE=dev builds sooner and runs slower.
 PROFILE ?= release
 CARGO ?= cargo
+# The packages build only the crates that they ship.
+CRATES ?= --workspace
 
 TARGET = $(or $(CARGO_TARGET_DIR),target)
 BIN = $(TARGET)/$(if $(filter dev,$(PROFILE)),debug,$(PROFILE))
 INSTALL_DEPENDENCIES = packaging/install-dependencies
-CARGO_BUILD = $(CARGO) build --locked --workspace --profile $(PROFILE)
+CARGO_BUILD = $(CARGO) build --locked $(CRATES) --profile $(PROFILE)
 GUEST_TEST = $(CARGO) test --locked --workspace --profile $(PROFILE) --test guest \
 	--config 'target."cfg(unix)".runner="tests/guest/runner"'
 # The Debian suite with the newest kernel.
@@ -15,14 +17,15 @@ RUFF_VERSION = 0.17.8
 RUFF_VENV = $(TARGET)/ruff-$(RUFF_VERSION)
 RUFF = "$(RUFF_VENV)/bin/ruff"
 
-.PHONY: all deps demo test test-guest bench lint clean
+.PHONY: all deps demo test test-guest soak bench lint clean
+.PHONY: install uninstall check-config packages test-packages
 .NOTPARALLEL:
 
 all:
 	$(CARGO_BUILD)
 
 deps:
-	@$(INSTALL_DEPENDENCIES) build demo test guest bench lint
+	@$(INSTALL_DEPENDENCIES) build demo test guest bench lint packages test-packages
 
 demo:
 	@$(INSTALL_DEPENDENCIES) build demo
@@ -50,12 +53,36 @@ bench:
 	$(CARGO_BUILD)
 	$(CARGO) bench --locked -p uhca-tests --bench speed --profile $(PROFILE) -- $(BENCH)
 
+# docs/install.md lists PREFIX, DESTDIR and the other directories. Under sudo nothing is built:
+# root seldom has the toolchain, and would leave its own files in the checkout.
+install: $(if $(SUDO_USER),,all)
+install uninstall:
+	BIN="$(BIN)" packaging/install $@
+
+check-config:
+	"$(BIN)/uhca-eventd" --config packaging/system/uhca.toml --check
+
+packages:
+	@$(INSTALL_DEPENDENCIES) build packages
+	packaging/build dist
+
+# TESTS=deb runs only that part; tests/packages/run lists them.
+test-packages: packages
+	@$(INSTALL_DEPENDENCIES) demo test guest test-packages
+	tests/packages/run $(TESTS)
+
+# The same SEED gives the same faults. Without one it is drawn, and printed.
+soak:
+	@$(INSTALL_DEPENDENCIES) build demo
+	$(CARGO_BUILD)
+	$(CARGO) test --locked --workspace --profile $(PROFILE) --test soak -- '$(or $(SECONDS),60)' $(SEED)
+
 lint:
 	@$(INSTALL_DEPENDENCIES) build lint
 	$(CARGO) fmt --all --check
 	$(CARGO) clippy --locked --workspace --all-targets -- -D warnings
 	$(CARGO) clippy --locked --workspace --test guest -- -D warnings
-	git grep -lzE --untracked '^#!.*[/ ](ba)?sh$$' -- ':!*.md' ':!*.rs' | xargs -0 shellcheck
+	git grep -lzE --untracked '^#!.*[/ ](ba)?sh$$' -- ':!*.md' ':!*.rs' | xargs -0 shellcheck -x
 	test -x "$(RUFF_VENV)/bin/ruff" || { python3 -m venv --clear "$(RUFF_VENV)" && \
 		"$(RUFF_VENV)/bin/python" -m pip install --quiet --only-binary :all: ruff==$(RUFF_VERSION); }
 	git ls-files -zco --exclude-standard '*.py' | xargs -0 $(RUFF) check --no-cache
