@@ -1,9 +1,18 @@
 //! What the fuzzers run. A target takes any bytes, and panics if the product does, or if it breaks
 //! a promise.
 
+mod control;
+mod mads;
 mod packets;
+mod responder;
+mod ring;
+mod scripts;
 mod steps;
 mod topology;
+// The parser of scripts lies in a binary, so its files are compiled here too.
+#[allow(dead_code)]
+#[path = "../../../eventd/cli/src/bin/uhca/words.rs"]
+mod words;
 
 use std::path::{Path, PathBuf};
 
@@ -20,7 +29,7 @@ macro_rules! targets {
     };
 }
 
-pub const TARGETS: &[Target] = targets![packets, topology];
+pub const TARGETS: &[Target] = targets![packets, mads, control, ring, topology, scripts, responder];
 
 /// The files with an extension in a folder of the repository, by name and with their contents.
 pub fn files(folder: &str, extension: &str) -> Vec<(PathBuf, Vec<u8>)> {

@@ -14,7 +14,10 @@ use crate::steps;
 #[derive(BorshSerialize, BorshDeserialize)]
 enum Step {
     /// A UDP payload. A fuzzer does not guess an ICRC, so it may ask for the right one.
-    Roce { is_ipv6: bool, sealed_with: Option<u16> },
+    Roce {
+        is_ipv6: bool,
+        sealed_with: Option<u16>,
+    },
     Ipoib(ipoib::Step),
 }
 

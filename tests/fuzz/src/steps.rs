@@ -15,7 +15,8 @@ pub fn decode<T: BorshDeserialize>(input: &[u8]) -> impl Iterator<Item = (T, &[u
     let mut rest = Some(input);
     let records = std::iter::from_fn(move || {
         let bytes = rest?;
-        let end = (0..bytes.len()).find(|&at| bytes[at] == MARK[0] && bytes[at..].starts_with(MARK));
+        let end =
+            (0..bytes.len()).find(|&at| bytes[at] == MARK[0] && bytes[at..].starts_with(MARK));
         rest = end.map(|end| &bytes[end + MARK.len()..]);
         Some(&bytes[..end.unwrap_or(bytes.len())])
     });

@@ -13,12 +13,20 @@ use uhca_wire::{Gid, Qpn, ip};
 
 #[derive(BorshSerialize, BorshDeserialize)]
 pub enum Step {
-    Transmit { mends_checksum: bool },
-    Receive { mends_checksum: bool, sender: u8, has_grh: bool },
+    Transmit {
+        mends_checksum: bool,
+    },
+    Receive {
+        mends_checksum: bool,
+        sender: u8,
+        has_grh: bool,
+    },
     /// The bytes are laid over the record of the oldest request. With none, it times out.
     Answer,
     Wait,
-    Port { is_active: bool },
+    Port {
+        is_active: bool,
+    },
 }
 
 const OWN: LinkAddress = LinkAddress { qpn: Qpn::new(1), gid: Gid([0xfe; 16]) };

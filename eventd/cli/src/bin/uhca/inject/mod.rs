@@ -65,7 +65,7 @@ pub fn execute(command: InjectCommand) -> Result<ExitCode> {
 
 /// Unlike a script's, these holds outlast the process.
 fn single(mut daemon: Daemon, step: &Step) -> Result<()> {
-    step.check(&mut daemon)?;
+    check_exists(step, &mut daemon)?;
     let (port, held) = match step {
         Step::Down(port) => (port, true),
         Step::Up(port) => (port, false),
@@ -103,7 +103,7 @@ fn check<'a>(
         Step::Packets(..) => owners[name].ensure_ours(name, NO_PACKET_FAULTS)?,
         _ => owners[name].ensure_followed(name)?,
     }
-    step.check(daemon)
+    check_exists(step, daemon)
 }
 
 fn run_script(file: &Path, selection: &Selection, command: &[OsString]) -> Result<ExitCode> {
@@ -143,4 +143,14 @@ fn run_script(file: &Path, selection: &Selection, command: &[OsString]) -> Resul
     let ending = child.as_mut().map(Child::wait).transpose();
     player.release();
     Ok(ending?.map_or(ExitCode::SUCCESS, child::Ending::pass_on))
+}
+
+/// Makes sure that what the step names exists.
+fn check_exists(step: &Step, daemon: &mut Daemon) -> Result<()> {
+    if let Some(port) = step.port() {
+        daemon.port(port)?;
+    } else if let Some(device) = step.device() {
+        daemon.describe(device)?;
+    }
+    Ok(())
 }

@@ -6,7 +6,6 @@ use anyhow::{Result, ensure};
 use uhca_control::event::EventKind;
 use uhca_control::faults::PacketFaults;
 
-use crate::daemon::Daemon;
 use crate::words::{self, PortName};
 
 pub const NO_PACKET_FAULTS: &str = "packet faults need traffic that passes through uhca";
@@ -57,21 +56,11 @@ impl Step {
         }
     }
 
-    fn port(&self) -> Option<&PortName> {
+    pub fn port(&self) -> Option<&PortName> {
         match self {
             Self::Down(port) | Self::Up(port) | Self::Packets(port, _) => Some(port),
             Self::Flap { port, .. } | Self::PortEvent(port, _) => Some(port),
             Self::Sleep(_) | Self::WaitOpen { .. } | Self::DeviceEvent(..) => None,
         }
-    }
-
-    /// Makes sure that what it names exists.
-    pub fn check(&self, daemon: &mut Daemon) -> Result<()> {
-        if let Some(port) = self.port() {
-            daemon.port(port)?;
-        } else if let Some(device) = self.device() {
-            daemon.describe(device)?;
-        }
-        Ok(())
     }
 }

@@ -1,0 +1,169 @@
+//! Two connection managers, whose programs ask anything and whose datagrams are tampered with.
+//! Once the programs have ended, nothing stays behind.
+
+use std::collections::VecDeque;
+use std::net::IpAddr;
+use std::time::Duration;
+
+use borsh::{BorshDeserialize, BorshSerialize};
+use uhca_cm::{Manager, Output, Owner, PortView};
+use uhca_control::cm::{Action, Address, CmReply, CmRequest, Handle, Terms, Transport};
+use uhca_control::device::DeviceId;
+use uhca_wire::cm::{MAD_LEN, Mad};
+use uhca_wire::{Header, Path};
+
+#[derive(BorshSerialize, BorshDeserialize)]
+pub enum Step {
+    /// A handle counts those that the host has given out, which are otherwise hard to guess.
+    Call(CmRequest),
+    /// The oldest datagram for the host arrives, with the bytes laid over it.
+    Arrive {
+        stays: bool,
+    },
+    /// The bytes arrive.
+    Forge,
+    Lose,
+    Wait {
+        millis: u16,
+    },
+    Port {
+        is_present: bool,
+        is_active: bool,
+        has_address: bool,
+        hardware: u8,
+    },
+    Kill,
+}
+
+const OWNER: Owner = Owner(1);
+const DEVICE: DeviceId = DeviceId(1);
+const IFINDEX: u32 = 2;
+const UP: Step = Step::Port { is_present: true, is_active: true, has_address: true, hardware: 0 };
+
+fn ip(host: usize) -> IpAddr {
+    [192, 0, 2, host as u8 + 1].into()
+}
+
+pub struct Hosts {
+    managers: [Manager; 2],
+    handles: [Vec<Handle>; 2],
+    flying: [VecDeque<[u8; MAD_LEN]>; 2],
+    now: Duration,
+}
+
+impl Hosts {
+    pub fn new() -> Self {
+        let (handles, flying, now) = Default::default();
+        let mut hosts = Self { managers: [0, 1].map(Manager::new), handles, flying, now };
+        (0..2).for_each(|host| hosts.take(host, UP, &[]));
+        hosts
+    }
+
+    pub fn take(&mut self, host: usize, step: Step, bytes: &[u8]) {
+        let (manager, handles) = (&mut self.managers[host], &mut self.handles[host]);
+        let path = Path { sgid: ip(1 - host).into(), dgid: ip(host).into(), ..Path::default() };
+        let mut receive = |bytes: &[u8]| {
+            Mad::parse(bytes).into_iter().for_each(|mad| manager.receive(&path, mad, self.now));
+        };
+        match step {
+            Step::Call(mut request) => {
+                if let CmRequest::On(handle, _) = &mut request {
+                    *handle = handles.get(handle.0 as usize).copied().unwrap_or(*handle);
+                }
+                if let Ok(CmReply::Created(handle)) = manager.call(OWNER, request, self.now) {
+                    handles.push(handle);
+                }
+            }
+            Step::Arrive { stays } => {
+                let Some(mut mad) = self.flying[host].pop_front() else { return };
+                self.flying[host].extend(stays.then_some(mad));
+                mad.iter_mut().zip(bytes).for_each(|(own, byte)| *own ^= byte);
+                receive(&mad);
+            }
+            Step::Forge => receive(&uhca_wire::mad::Mad::from_prefix(bytes).0),
+            Step::Lose => _ = self.flying[host].pop_front(),
+            Step::Wait { millis } => {
+                self.now += Duration::from_millis(millis.into());
+                manager.expire(self.now);
+            }
+            Step::Port { is_present, is_active, has_address, hardware } => {
+                let port = PortView {
+                    device: DEVICE,
+                    guid: host as u64 + 1,
+                    number: 1,
+                    ifindex: IFINDEX,
+                    active: is_active,
+                    mtu: 3,
+                    gids: has_address.then_some((0, path.dgid)).into_iter().collect(),
+                    hardware: (vec![hardware], 0),
+                    membership: None,
+                };
+                manager.set_ports(is_present.then_some(port).into_iter().collect(), self.now);
+            }
+            Step::Kill => manager.release(OWNER, self.now),
+        }
+        while let Some(output) = manager.output() {
+            match output {
+                Output::Event(_, event) => handles.extend(event.new_handle),
+                Output::Lookup(handle, _) => manager.looked_up(handle, Ok((ip(host), IFINDEX))),
+                Output::Send(_, _, mad) => self.flying[1 - host].push_back(mad.emit()),
+                Output::Forward(..) => panic!("there is no subnet"),
+            }
+        }
+    }
+
+    pub fn finish(mut self) {
+        for host in 0..2 {
+            self.take(host, Step::Kill, &[]);
+            while let Some(deadline) = self.managers[host].deadline() {
+                self.now = self.now.max(deadline);
+                self.take(host, Step::Wait { millis: 0 }, &[]);
+            }
+            assert!(self.managers[host].is_idle());
+        }
+    }
+}
+
+/// A connection's life, and a listener that hears what Soft-RoCE's `rping` sent.
+pub fn seeds() -> Vec<Vec<(bool, Step, Vec<u8>)>> {
+    let on = |far, id, action| (far, Step::Call(CmRequest::On(Handle(id), action)), Vec::new());
+    let arrive = |far| (far, Step::Arrive { stays: false }, vec![0; 96]);
+    let destination = Address { ip: ip(1), port: 7174, scope: 0 };
+    let terms = || Terms { qpn: 9, private: vec![1; 4], ..Terms::default() };
+    let start = |port_space, transport| {
+        let create =
+            || Step::Call(CmRequest::Create { port_space, transport, devices: vec![DEVICE] });
+        vec![
+            (false, create(), Vec::new()),
+            (true, create(), Vec::new()),
+            on(true, 0, Action::Bind(Address { port: destination.port, ..Address::ANY })),
+            on(true, 0, Action::Listen { backlog: 2 }),
+        ]
+    };
+    let life = |(port_space, transport)| {
+        let mut steps = start(port_space, transport);
+        steps.extend([
+            on(false, 0, Action::ResolveAddress { source: None, destination, timeout_millis: 9 }),
+            on(false, 0, Action::ResolveRoute),
+            on(false, 0, Action::Connect(terms())),
+            arrive(true),
+            on(true, 1, Action::Describe),
+            on(true, 1, Action::Accept(Some(terms()))),
+            arrive(false),
+            on(false, 0, Action::Accept(None)),
+            arrive(true),
+            (true, UP, Vec::new()),
+            on(false, 0, Action::Disconnect),
+            arrive(true),
+            (true, Step::Wait { millis: 2000 }, Vec::new()),
+        ]);
+        steps
+    };
+    let mut heard = start(0x106, Transport::Rc);
+    for packet in crate::packets::captures().into_iter().flatten() {
+        let payload = &packet[Header::parse(&packet).expect("a capture is sound").len..];
+        let mad = payload.get(..MAD_LEN).filter(|mad| Mad::parse(mad).is_some());
+        heard.extend(mad.map(|mad| (true, Step::Forge, mad.to_vec())));
+    }
+    [(0x106, Transport::Rc), (0x111, Transport::Ud)].map(life).into_iter().chain([heard]).collect()
+}

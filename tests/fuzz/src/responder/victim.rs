@@ -1,0 +1,275 @@
+//! An engine with regions of every kind, and a second account of what may be done to them.
+
+use std::cell::RefCell;
+use std::ops::Range;
+use std::time::Duration;
+
+use borsh::{BorshDeserialize, BorshSerialize};
+use uhca_engine::keys::{Access, Bind, Domain, Region, WindowType};
+use uhca_engine::qp::State;
+use uhca_engine::{Action, Caller, RecvRequest, Remote, Sge};
+use uhca_hal::{Arrival, Backend, Memory, Profile, Refusal, Route};
+use uhca_wire::{Extra, Header, Operation, Path, Reth, Service};
+
+use super::pair::{Options, Pair, QP, RIGHTS, SEND};
+
+/// The address by which requests name the start of each region.
+pub const IOVA: u64 = 0x100;
+const LEN: usize = 1500;
+/// From one region to the next. The gaps belong to none.
+const STRIDE: usize = 2048;
+const GAP: usize = 256;
+const LOCAL: Access = Access::LOCAL_WRITE;
+/// The rights of the regions. A window onto the last follows them in the list of keys.
+const REGIONS: [Access; 7] = [
+    RIGHTS,
+    LOCAL.union(Access::REMOTE_WRITE),
+    Access::REMOTE_READ,
+    LOCAL.union(Access::REMOTE_ATOMIC),
+    LOCAL,
+    RIGHTS,
+    LOCAL.union(Access::MW_BIND),
+];
+/// The region of another protection domain.
+const FOREIGN: usize = 5;
+const WINDOW: usize = REGIONS.len();
+const WINDOW_LEN: usize = 700;
+const WINDOW_RIGHTS: Access = Access::REMOTE_WRITE.union(Access::REMOTE_READ);
+const WATCHED: usize = REGIONS.len() * STRIDE;
+
+/// A scatter-gather entry.
+#[derive(Clone, Copy, BorshSerialize, BorshDeserialize)]
+pub struct Span {
+    pub place: u8,
+    pub offset: u16,
+    pub len: u16,
+}
+
+/// Bytes that a request has named, through the key at `place`.
+struct Permit {
+    place: usize,
+    range: Range<usize>,
+    writes: bool,
+}
+
+pub struct Victim<'a> {
+    pair: &'a mut Pair,
+    keys: Vec<u32>,
+    /// What each key now allows. None once it is deregistered, and before the window is bound.
+    rights: Vec<Option<Access>>,
+    permits: Vec<Permit>,
+    expected: Vec<u8>,
+}
+
+thread_local! {
+    /// Kept from one input to the next, since their memory is never freed.
+    static PAIRS: RefCell<[Option<Pair>; 4]> = RefCell::default();
+}
+
+fn start(place: usize) -> usize {
+    place.min(WINDOW - 1) * STRIDE + GAP
+}
+
+impl Victim<'_> {
+    /// `kind` chooses RC, RC with an SRQ, UC or UD.
+    pub fn with(kind: u8, act: impl FnOnce(&mut Victim)) {
+        let kind = usize::from(kind % 4);
+        let service = [Service::Rc, Service::Rc, Service::Uc, Service::Ud][kind];
+        let mut pair = PAIRS.with_borrow_mut(|pairs| pairs[kind].take()).unwrap_or_else(|| {
+            let pair = Pair::new(Options { srq: kind == 1, ..Options::of(service) });
+            pair.b.keys.deregister(pair.b.key).unwrap();
+            pair
+        });
+        let (node, expected) = (&pair.b, vec![0xa5; WATCHED]);
+        node.write(0, &expected);
+        let register = |(place, access)| {
+            let domain = if place == FOREIGN { Domain::unique() } else { node.region.domain };
+            let memory = node.region.memory.get(start(place), LEN).unwrap();
+            node.keys.register(Region { domain, iova: IOVA, memory, access }).unwrap()
+        };
+        let mut keys: Vec<_> = REGIONS.into_iter().enumerate().map(register).collect();
+        keys.push(node.keys.add_window(node.region.domain, WindowType::Two).unwrap());
+        let mut rights: Vec<_> = REGIONS.map(Some).into_iter().chain([None]).collect();
+        rights[FOREIGN] = None;
+        let mut victim = Victim { pair: &mut pair, keys, rights, permits: Vec::new(), expected };
+        act(&mut victim);
+        victim.transmit(u8::MAX, 0);
+        victim.check();
+        victim.clear();
+        PAIRS.with_borrow_mut(|pairs| pairs[kind] = Some(pair));
+    }
+
+    fn clear(mut self) {
+        self.reset();
+        (0..=WINDOW).rev().for_each(|place| self.deregister(place));
+        // An SRQ gives up its requests only to messages.
+        for _ in 0..self.pair.b.srq.as_ref().map_or(0, |_| 8) {
+            let Options { service, attributes, .. } = self.pair.b.options;
+            let header = Header {
+                service,
+                operation: Operation::Send {
+                    position: uhca_wire::Position::ONLY,
+                    extra: Extra::None,
+                },
+                destination: QP,
+                psn: attributes.rq_psn,
+                pkey: 0xffff,
+                solicited: false,
+                ack_request: false,
+            };
+            let (path, header) = (&self.path(), &header);
+            self.receive(&Arrival { path, header, payload: &[], segment: 0, source: None });
+            self.reset();
+        }
+    }
+
+    /// From the peer.
+    pub fn path(&self) -> Path {
+        self.pair.a.options.attributes.path
+    }
+
+    /// A place past the end of the list gives a key that is nearly right.
+    fn key(&self, place: usize) -> u32 {
+        self.keys.get(place).copied().unwrap_or(self.keys[place % WINDOW] ^ 1)
+    }
+
+    /// Notes the bytes as named, if the key opens them all. Gives the key.
+    fn name(&mut self, place: usize, address: u64, len: u32, need: Access) -> u32 {
+        let limit = if place == WINDOW { WINDOW_LEN } else { LEN };
+        let offset = address.checked_sub(IOVA).map(|offset| offset as usize);
+        let offset = offset.filter(|offset| offset.saturating_add(len as usize) <= limit);
+        let rights = self.rights.get(place).copied().flatten().filter(|it| it.contains(need));
+        if let Some(from) = rights.and(offset).map(|offset| start(place) + offset) {
+            let writes = need.intersects(LOCAL | Access::REMOTE_CHANGE);
+            self.permits.push(Permit { place, range: from..from + len as usize, writes });
+        }
+        self.key(place)
+    }
+
+    /// Puts keys for places.
+    pub fn translate(&mut self, mut header: Header) -> Header {
+        let mut name = |reth: &mut Reth, need| {
+            reth.rkey = self.name(reth.rkey as usize, reth.address, reth.len, need);
+        };
+        match &mut header.operation {
+            Operation::Write { reth: Some(reth), .. } | Operation::AtomicWrite(reth) => {
+                name(reth, Access::REMOTE_WRITE);
+            }
+            Operation::ReadRequest(reth) => name(reth, Access::REMOTE_READ),
+            Operation::Atomic { address, rkey, .. } => {
+                *rkey = self.name(*rkey as usize, *address, 8, Access::REMOTE_ATOMIC);
+            }
+            Operation::Send { extra: Extra::Invalidate(key), .. } => *key = self.key(*key as usize),
+            _ => {}
+        }
+        header
+    }
+
+    pub fn receive(&mut self, arrival: &Arrival) {
+        self.pair.b.engine.receive(arrival);
+    }
+
+    fn sge(&mut self, Span { place, offset, len }: Span, need: Access) -> Sge {
+        let (address, len) = (IOVA + u64::from(offset), len.into());
+        Sge { address, len, lkey: self.name(usize::from(place) % WINDOW, address, len, need) }
+    }
+
+    pub fn post_receive(&mut self, spans: [Span; 2]) {
+        let request = RecvRequest { id: 0, sges: spans.map(|span| self.sge(span, LOCAL)).into() };
+        _ = match &self.pair.b.srq {
+            Some(srq) => srq.post(request),
+            None => self.pair.b.engine.post_recv(QP, request),
+        };
+    }
+
+    pub fn post_read(&mut self, span: Span) {
+        let sge = self.sge(span, LOCAL);
+        _ = self.pair.b.try_post(0, Action::Read(Remote { address: 0, rkey: 0 }), &[sge]);
+    }
+
+    pub fn post_send(&mut self, span: Span) {
+        let sge = self.sge(span, Access::empty());
+        _ = self.pair.b.try_post(0, SEND, &[sge]);
+    }
+
+    pub fn bind(&mut self) {
+        let (window, lkey) = (self.keys[WINDOW], self.keys[WINDOW - 1]);
+        let (kind, len, access) = (WindowType::Two, WINDOW_LEN as u64, WINDOW_RIGHTS);
+        let bind = Bind { window, tag: window as u8, kind, lkey, address: IOVA, len, access };
+        if self.pair.b.try_post(0, Action::Bind(bind), &[]).is_ok() {
+            self.rights[WINDOW] = Some(access);
+        }
+    }
+
+    pub fn deregister(&mut self, place: usize) {
+        let (place, keys) = (place % self.keys.len(), &self.pair.b.keys);
+        if place == WINDOW {
+            keys.remove_window(self.keys[place]);
+        } else if keys.deregister(self.keys[place]).is_err() {
+            return;
+        }
+        self.rights[place] = None;
+        self.permits.retain(|permit| permit.place != place);
+    }
+
+    /// Lets time pass, and the engine send up to `room` bursts.
+    pub fn transmit(&mut self, room: u8, millis: u8) {
+        let Pair { wire, b: node, .. } = &mut *self.pair;
+        wire.advance(wire.now() + Duration::from_millis(millis.into()));
+        node.engine.expire();
+        let base = node.region.memory.address();
+        node.engine.transmit(Caller::Leaving, &mut Sink { room, base, permits: &self.permits });
+        node.completions();
+    }
+
+    pub fn reset(&mut self) {
+        let node = &mut self.pair.b;
+        node.bring_to(State::Rts);
+        node.completions();
+        node.events();
+    }
+
+    pub fn check(&mut self) {
+        let found = self.pair.b.read(0, WATCHED);
+        for Permit { range, .. } in self.permits.iter().filter(|permit| permit.writes) {
+            self.expected[range.clone()].copy_from_slice(&found[range.clone()]);
+        }
+        let changed = || found.iter().zip(&self.expected).position(|(one, other)| one != other);
+        assert!(found == self.expected, "byte {:?} has changed", changed());
+    }
+}
+
+/// A back end that checks where each payload comes from.
+struct Sink<'a> {
+    room: u8,
+    base: usize,
+    permits: &'a [Permit],
+}
+
+impl Backend for Sink<'_> {
+    fn profile(&mut self, route: &mut Route) -> Profile {
+        Profile { burst: 2 * route.mtu.bytes(), lossy: true }
+    }
+
+    fn transmit(&mut self, _: &mut Route, _: &Header, payload: &[Memory]) -> Result<(), Refusal> {
+        self.room = self.room.checked_sub(1).ok_or(Refusal::Busy)?;
+        for piece in payload.iter().filter(|piece| !piece.is_empty()) {
+            let from = piece.address().wrapping_sub(self.base);
+            let covers = |Permit { range, writes, .. }: &Permit| {
+                !writes && range.contains(&from) && piece.len() <= range.end - from
+            };
+            assert!(self.permits.iter().any(covers), "{} bytes from {from} are sent", piece.len());
+        }
+        Ok(())
+    }
+
+    fn flush(&mut self) {}
+
+    fn receive(&mut self, _: &mut impl FnMut(&Arrival)) -> bool {
+        false
+    }
+
+    fn arm(&mut self, _: bool) {}
+
+    fn woken(&mut self, _: u32) {}
+}
