@@ -189,6 +189,10 @@ fn the_library_exports_only_its_hooks_and_needs_only_the_c_runtime() {
         readlink readlinkat __readlink_chk __readlinkat_chk
         realpath __realpath_chk canonicalize_file_name";
     assert_eq!(BTreeSet::from_iter(exports.lines()), expected.split_whitespace().collect());
+    // Every listing shows the need for nl_connect.
+    let lookups: Vec<_> = exports.lines().filter(|&name| name != "nl_connect").collect();
+    let tried = sandbox.run([sandbox.program("exports")]).args(&lookups).succeed();
+    assert_eq!(tried.field("needed"), lookups.len().to_string());
 
     let dynamic = inspect(&["readelf", "--dynamic"]);
     let needed = dynamic.stdout.lines().filter(|line| line.contains("(NEEDED)"));
