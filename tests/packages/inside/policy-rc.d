@@ -1,0 +1,3 @@
+#!/bin/sh
+# No service may start in a scratch root.
+exit 101
