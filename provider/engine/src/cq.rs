@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+use uhca_hal::heap;
 use uhca_wire::{Extra, Qpn};
 
 use crate::{Clock, Error, Event, Listener, limits, lock};
@@ -104,8 +105,10 @@ fn capacity_for(wanted: u32) -> Result<usize, Error> {
 impl Cq {
     pub fn new(entries: u32, clock: Option<Clock>, listener: Listener) -> Result<Self, Error> {
         let capacity = capacity_for(entries)?;
-        let state =
-            State { entries: VecDeque::new(), capacity, notify: Notify::Never, overrun: false };
+        // All of it now, since nobody could be told if a completion found no memory.
+        let mut entries = VecDeque::new();
+        heap::grow(|| entries.try_reserve_exact(capacity))?;
+        let state = State { entries, capacity, notify: Notify::Never, overrun: false };
         Ok(Self { state: Mutex::new(state), len: AtomicUsize::new(0), clock, listener })
     }
 
@@ -120,6 +123,8 @@ impl Cq {
             state.entries.len() <= entries as usize,
             "the CQ holds more entries than that",
         )?;
+        let free = capacity - state.entries.len();
+        heap::grow(|| state.entries.try_reserve_exact(free))?;
         state.capacity = capacity;
         Ok(())
     }
@@ -147,6 +152,10 @@ impl Cq {
         {
             take(count, &completion);
             count += 1;
+        }
+        if state.entries.is_empty() {
+            // Back to the start, so that a large queue touches only the memory that it needs.
+            state.entries.clear();
         }
         self.len.store(state.entries.len(), Ordering::Release);
         count

@@ -7,7 +7,7 @@ use std::time::Duration;
 use rustc_hash::FxHashMap;
 use uhca_control::counters::Counter;
 use uhca_hal::direct::Scope;
-use uhca_hal::{Arrival, Backend, Port, Seat};
+use uhca_hal::{Arrival, Backend, Port, Seat, heap};
 use uhca_wire::{Gid, Qpn, Service};
 
 use crate::keys::{Checker, Keys};
@@ -73,6 +73,11 @@ impl Engine {
     pub fn create_qp(&mut self, number: Qpn, setup: Setup, port: Port) -> Result<&Qp, Error> {
         self.note_port(&port);
         let qp = Box::new(Qp::new(number, setup, port)?);
+        let count = self.qps.len() + 1;
+        heap::grow(|| self.qps.try_reserve(1))?;
+        for line in [&mut self.line.ready, &mut self.line.blocked] {
+            heap::grow(|| line.try_reserve(count - line.len()))?;
+        }
         Ok(self.qps.entry(number).or_insert(qp))
     }
 
@@ -123,6 +128,12 @@ impl Engine {
     #[inline(always)]
     pub fn post_send(&mut self, number: Qpn, request: SendRequest) -> Result<(), Error> {
         self.with_qp(number, |qp, _| qp.post_send(request))
+    }
+
+    /// Finds the memory for `count` requests that are to be posted all or none.
+    #[inline]
+    pub fn reserve_sends(&mut self, number: Qpn, count: usize) -> Result<(), Error> {
+        self.qps.get_mut(&number).ok_or(NO_SUCH_QP)?.reserve_sends(count)
     }
 
     #[inline]

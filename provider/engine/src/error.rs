@@ -1,5 +1,7 @@
 //! Why a verb is refused.
 
+use uhca_hal::heap::OutOfMemory;
+
 /// Each variant stands for one error number, and carries the reason for the log.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
 pub enum Error {
@@ -15,6 +17,12 @@ pub enum Error {
     /// EBUSY
     #[error("{0}")]
     Busy(&'static str),
+}
+
+impl From<OutOfMemory> for Error {
+    fn from(_: OutOfMemory) -> Self {
+        Self::Full("out of memory")
+    }
 }
 
 impl Error {

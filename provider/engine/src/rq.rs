@@ -3,6 +3,8 @@
 use std::collections::VecDeque;
 use std::sync::Mutex;
 
+use uhca_hal::heap;
+
 use crate::keys::Domain;
 use crate::{Error, Event, Listener, RecvRequest, limits, lock};
 
@@ -28,6 +30,9 @@ impl RecvQueue {
         )?;
         if self.requests.len() >= self.max_wr as usize {
             return Err(Error::Full("the receive queue is full"));
+        }
+        if self.requests.len() == self.requests.capacity() {
+            heap::grow(|| self.requests.try_reserve(1))?;
         }
         self.requests.push_back(request);
         Ok(())

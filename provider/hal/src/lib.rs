@@ -6,6 +6,7 @@ mod backend;
 pub mod capture;
 pub mod direct;
 pub mod faults;
+pub mod heap;
 pub mod memory;
 mod poller;
 mod port;

@@ -8,6 +8,9 @@ use nix::errno::Errno;
 use nix::sys::signal::{SigSet, SigmaskHow};
 pub use uhca_ipc::cancel::uncancellable;
 
+/// Stated, so that `RUST_MIN_STACK` has no say.
+const STACK: usize = 2 << 20;
+
 /// Runs `body`. On failure sets `errno`; a panic counts as EIO.
 #[inline(always)]
 pub fn guard<T>(body: impl FnOnce() -> Result<T, Errno>) -> Result<T, Errno> {
@@ -39,8 +42,12 @@ pub fn at_exit<T: Sync>(handler: extern "C" fn(&'static T), argument: &'static T
 
 /// Starts a thread on which none of the program's signals is ever handled.
 pub fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> std::io::Result<JoinHandle<()>> {
+    // glibc ends the process if a new thread finds no memory for its thread-local variables.
+    if !uhca_hal::heap::has_room(2 * STACK) {
+        return Err(Errno::ENOMEM.into());
+    }
     let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
-    let thread = std::thread::Builder::new().name(name.into()).spawn(body);
+    let thread = std::thread::Builder::new().name(name.into()).stack_size(STACK).spawn(body);
     mask.thread_set_mask()?;
     thread
 }

@@ -16,3 +16,6 @@ mod paths;
 mod session;
 mod umad;
 mod verbs;
+
+#[global_allocator]
+static HEAP: uhca_hal::heap::Heap = uhca_hal::heap::Heap;

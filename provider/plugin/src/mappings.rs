@@ -18,7 +18,7 @@ struct Mapping {
     writable: bool,
 }
 
-/// `struct procmap_query` of Linux 6.11, up to the fields that are used. The kernel takes any size.
+/// `struct procmap_query` of Linux 6.11.
 #[derive(Default)]
 #[repr(C)]
 struct Query {
@@ -28,10 +28,11 @@ struct Query {
     start: u64,
     end: u64,
     rights: u64,
+    /// Valgrind checks as many bytes as the request's number names.
+    unused: [u64; 7],
 }
 
-/// The size in the request's number is that of the kernel's whole structure.
-const PROCMAP_QUERY: libc::Ioctl = nix::request_code_readwrite!(b'f', 17, 104);
+const PROCMAP_QUERY: libc::Ioctl = nix::request_code_readwrite!(b'f', 17, size_of::<Query>());
 
 fn query(maps: &File, address: usize) -> nix::Result<Mapping> {
     let mut query =

@@ -4,6 +4,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 use rustc_hash::FxHashMap;
+use uhca_hal::heap;
 use uhca_wire::Qpn;
 
 use super::numbering::Numbering;
@@ -40,13 +41,14 @@ struct Table {
 }
 
 impl Table {
-    fn insert(&mut self, entry: Entry) -> u32 {
+    fn insert(&mut self, entry: Entry) -> Result<u32, Error> {
+        heap::grow(|| self.entries.try_reserve(1))?;
         loop {
             let key = self.numbering.next();
             // Programs take 0 and all ones for "no key".
             if !matches!(key >> 8, 0 | 0xff_ffff) && !self.entries.contains_key(&(key >> 8)) {
                 self.entries.insert(key >> 8, (key, entry));
-                return key;
+                return Ok(key);
             }
         }
     }
@@ -144,7 +146,7 @@ impl Keys {
         if table.entries.len() as u32 - table.windows >= limits::MAX_KEYS {
             return Err(Error::Full("max_mr regions are registered"));
         }
-        Ok(table.insert(Entry::Region { region, windows: 0 }))
+        table.insert(Entry::Region { region, windows: 0 })
     }
 
     pub fn region(&self, key: u32) -> Option<Region> {
@@ -171,8 +173,9 @@ impl Keys {
         if table.windows >= limits::MAX_KEYS {
             return Err(Error::Full("max_mw windows are allocated"));
         }
+        let key = table.insert(Entry::Window { kind, domain, binding: None })?;
         table.windows += 1;
-        Ok(table.insert(Entry::Window { kind, domain, binding: None }))
+        Ok(key)
     }
 
     /// `key` is any key that the window has had.

@@ -9,7 +9,7 @@ use nix::sys::memfd::{MFdFlags, memfd_create};
 use smallvec::SmallVec;
 use uhca_ipc::cancel::uncancellable;
 
-use super::{Fault, Memory, total, window};
+use super::{Fault, Memory, memcheck, total, window};
 
 /// Set once a seccomp filter has refused `process_vm_readv`.
 static REFUSED: AtomicBool = AtomicBool::new(false);
@@ -37,7 +37,13 @@ pub(super) fn copy(to: &[Memory], from: &[Memory]) -> Result<(), Fault> {
             Err(Errno::EPERM | Errno::ENOSYS | Errno::EACCES) => {
                 REFUSED.store(true, Ordering::Relaxed)
             }
-            copied => return (copied == Ok(len)).then_some(()).ok_or(Fault::Unmapped),
+            copied if copied != Ok(len) => return Err(Fault::Unmapped),
+            _ => {
+                if memcheck::is_watching() {
+                    memcheck::mark_defined(&window(to, 0, len));
+                }
+                return Ok(());
+            }
         }
     }
     uncancellable(|| through_file(to, &window(from, 0, len)))

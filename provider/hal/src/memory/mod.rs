@@ -5,6 +5,7 @@
 #![allow(unsafe_code)]
 
 mod guarded;
+pub mod memcheck;
 mod process;
 
 use std::sync::atomic::{AtomicU64, Ordering};

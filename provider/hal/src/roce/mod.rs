@@ -94,6 +94,9 @@ impl Roce {
         options.iter().try_for_each(|&option| udp::set(&socket, level, option, 1))?;
         // Without it, the kernel hands over the packets one by one.
         let _ = udp::set(&socket, libc::SOL_UDP, libc::UDP_GRO, self.settings.offloads.into());
+        if self.inbox.is_none() {
+            self.inbox = Some(Inbox::new()?);
+        }
         let index = self.listeners.vacant_key();
         self.poller.watch(&socket, TOKENS | index as u32)?;
         Ok(self.listeners.insert(Listener { socket, port, looks: 0, is_watched: true }))
@@ -148,7 +151,7 @@ impl Backend for Roce {
         for (index, listener) in
             self.listeners.iter_mut().filter(|(_, listener)| listener.looks > 0)
         {
-            let inbox = self.inbox.get_or_insert_with(Inbox::new);
+            let Some(inbox) = &mut self.inbox else { break };
             if inbox.receive(listener.socket.as_fd()) {
                 (any, listener.looks) = (true, LOOKS);
                 let at = (&listener.port, self.settings.udp_port);

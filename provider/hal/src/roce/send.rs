@@ -101,11 +101,13 @@ impl Sender {
             route.source.get() as usize + usize::from(Block::of(header.destination.get()).0);
         let index = usize::from(ipv6) * FLOWS + spread % FLOWS;
         if self.flows[index].is_none() {
+            if self.stage.is_empty() {
+                self.stage = crate::heap::zeroed(STAGE).map_err(|_| Errno::ENOMEM)?;
+            }
             let flow = uncancellable(|| Flow::open(ipv6, self.loops_multicast))?;
             self.segments_work &=
                 udp::set(&flow.socket, libc::SOL_UDP, libc::UDP_SEGMENT, 0).is_ok();
             self.flows[index] = Some(flow);
-            self.stage.resize(STAGE, 0);
         }
         Ok(index)
     }
@@ -147,6 +149,7 @@ impl Sender {
         let mut places = SmallVec::<[Memory; MAX_SEGMENTS]>::new();
         places.extend(layout.iter().filter_map(|(_, part)| stage.get(part.start, part.len())));
         memory::copy(&places, payload)?;
+        memory::memcheck::mark_defined(&places);
         drop(places);
         let receiver = Block::of(header.destination.get());
         for (start, part) in layout {

@@ -202,14 +202,20 @@ pub struct Inbox {
 unsafe impl Send for Inbox {}
 
 impl Inbox {
-    pub fn new() -> Self {
-        let mut bytes = vec![0u8; BATCH * MAX_DATAGRAM];
+    pub fn new() -> nix::Result<Self> {
+        let mut bytes = crate::heap::zeroed(BATCH * MAX_DATAGRAM).map_err(|_| Errno::ENOMEM)?;
         let place = |buffer: &mut [u8]| {
             let iov = libc::iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: buffer.len() };
             Place { name: [0; _], control: Control([0; _]), iov }
         };
         let places = bytes.chunks_mut(MAX_DATAGRAM).map(place).collect();
-        Self { bytes, places, messages: Vec::new(), count: BATCH, batching: Batching::default() }
+        Ok(Self {
+            bytes,
+            places,
+            messages: Vec::new(),
+            count: BATCH,
+            batching: Batching::default(),
+        })
     }
 
     /// Replaces the batch with what waits at `socket`, and says whether there was anything.

@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 
 use uhca_control::link::Desk;
 
+use crate::heap;
 use crate::memory::{self, Fault, Lender, Memory, Process};
 
 /// A fetch of this size is worth sharing with the lender, whose CPU would otherwise be idle.
@@ -157,7 +158,8 @@ impl Loan<'_> {
     /// which tells it what is wrong.
     #[cold]
     fn blame(&self, address: u64, len: usize) -> Fault {
-        if self.read(&[Memory::of_mut(&mut vec![0; len])], address) {
+        let Ok(mut scratch) = heap::zeroed(len) else { return Fault::Withdrawn };
+        if self.read(&[Memory::of_mut(&mut scratch)], address) {
             return Fault::Unmapped;
         }
         if self.permit.load(Relaxed) == Self::PERMITTED {

@@ -25,8 +25,11 @@ impl Numbers {
         Ok(self.free.pop_front().unwrap_or_default())
     }
 
+    /// With no memory to note it in, the number stays out of use.
     pub fn give_back(&mut self, number: Qpn) {
-        self.free.push_back(number);
+        if self.free.len() < self.free.capacity() || self.free.try_reserve(1).is_ok() {
+            self.free.push_back(number);
+        }
     }
 }
 

@@ -11,7 +11,9 @@ use uhca_wire::Extra;
 
 use super::channel;
 use super::context::Context;
-use super::object::{Object, Users, control, creation, listener, refuse, require, retire_events};
+use super::object::{
+    Object, Users, control, creation, listener, make_room, refuse, require, retire_events,
+};
 use super::section::Section;
 use crate::boundary;
 use crate::datapath::Adapter;
@@ -133,7 +135,9 @@ pub unsafe fn create(
         let listener = listener(address, context.events.clone(), channel.clone());
         let queue = Arc::new(uhca_engine::Cq::new(entries, clock, listener).map_err(refuse)?);
         let handle = NEXT_HANDLE.fetch_add(1, Ordering::Relaxed);
-        lock(&owned.cqs).insert(handle, queue.clone());
+        let mut cqs = lock(&owned.cqs);
+        make_room(&mut cqs)?;
+        cqs.insert(handle, queue.clone());
         let public = ibv_cq_ex { handle, cqe: queue.capacity() as c_int, ..public };
         Ok((
             public,

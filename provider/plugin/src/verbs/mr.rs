@@ -68,8 +68,7 @@ pub unsafe extern "C" fn reg_mr(
         let (context, pd) = unsafe { (Context::from_raw((*pd).context), Pd::from_raw(pd)) };
         let owned = context.data_path()?;
         let region = region(pd.domain, address.expose_provenance(), len, iova, access)?;
-        let key = owned.adapter.keys.register(region).map_err(refuse)?;
-        lock(&owned.keys).insert(key, KeyKind::Region);
+        let key = owned.add_key(KeyKind::Region, |keys| keys.register(region))?;
         let ibv_mr = ibv_mr { handle: key >> 8, lkey: key, rkey: key, ..Default::default() };
         let public = verbs_mr { ibv_mr, access, ..Default::default() };
         Mr::create(|_| Ok((public, Mr { key, pd: Mutex::new(pd.users.clone()) })))

@@ -12,7 +12,6 @@ use super::owned::KeyKind;
 use super::pd::Pd;
 use super::post::send_request;
 use super::qp::Qp;
-use crate::fork::lock;
 
 pub struct Mw {
     first_key: u32,
@@ -34,8 +33,7 @@ pub unsafe extern "C" fn alloc_mw(pd: *mut ibv_pd, type_: ibv_mw_type) -> *mut i
         };
         // SAFETY: as above.
         let owned = unsafe { Context::from_raw(context) }.data_path()?;
-        let rkey = owned.adapter.keys.add_window(domain.domain, kind).map_err(refuse)?;
-        lock(&owned.keys).insert(rkey, KeyKind::Window);
+        let rkey = owned.add_key(KeyKind::Window, |keys| keys.add_window(domain.domain, kind))?;
         let public = ibv_mw { context, pd, rkey, handle: rkey >> 8, type_ };
         Mw::create(|_| Ok((public, Mw { first_key: rkey, _pd: domain.users.clone() })))
     })

@@ -1,11 +1,14 @@
 //! What all verbs objects have in common.
 
 use std::cell::UnsafeCell;
+use std::collections::HashMap;
 use std::ffi::c_int;
+use std::hash::Hash;
 use std::sync::Arc;
 
 use nix::errno::Errno;
 use uhca_engine::{Error, Event, Listener};
+use uhca_hal::heap::{self, OutOfMemory};
 use uhca_verbs::*;
 
 use crate::boundary::{self, uncancellable};
@@ -85,6 +88,16 @@ pub fn support(condition: bool, otherwise: &'static str) -> Result<(), Errno> {
     if condition { Ok(()) } else { Err(refuse(Error::Unsupported(otherwise))) }
 }
 
+/// Refuses what would hold on to memory, while there is none but the reserve.
+pub fn check_memory() -> Result<(), Error> {
+    if heap::is_short() { Err(OutOfMemory.into()) } else { Ok(()) }
+}
+
+/// Makes room for one more entry.
+pub fn make_room<K: Eq + Hash, V>(table: &mut HashMap<K, V>) -> Result<(), Errno> {
+    heap::grow(|| table.try_reserve(1)).map_err(|error| refuse(error.into()))
+}
+
 /// The frame of a verb off the data path that returns 0 or an error number.
 pub fn control(body: impl FnOnce() -> Result<(), Errno>) -> c_int {
     boundary::status(|| uncancellable(body))
@@ -92,7 +105,7 @@ pub fn control(body: impl FnOnce() -> Result<(), Errno>) -> c_int {
 
 /// The frame of a verb that returns a new object.
 pub fn creation<T>(body: impl FnOnce() -> Result<*mut T, Errno>) -> *mut T {
-    boundary::pointer(|| uncancellable(body))
+    boundary::pointer(|| check_memory().map_err(refuse).and_then(|()| uncancellable(body)))
 }
 
 /// `count` items at `start`, which may be null if there are none.

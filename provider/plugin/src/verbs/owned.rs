@@ -4,14 +4,17 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, Weak};
 
+use nix::errno::Errno;
+use uhca_engine::keys::Keys;
 use uhca_engine::{Cq, Error};
 use uhca_wire::Qpn;
 
+use super::object::{make_room, refuse};
 use crate::datapath::{Adapter, Shard};
 use crate::events::EventQueue;
 use crate::fork::lock;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum KeyKind {
     Window,
     Region,
@@ -47,6 +50,19 @@ impl Owned {
         result.map(|()| _ = lock(&self.qps).remove(&number))
     }
 
+    /// Notes the key that `add` puts into the adapter's table.
+    pub fn add_key(
+        &self,
+        kind: KeyKind,
+        add: impl FnOnce(&Keys) -> Result<u32, Error>,
+    ) -> Result<u32, Errno> {
+        let mut keys = lock(&self.keys);
+        make_room(&mut keys)?;
+        let key = add(&self.adapter.keys).map_err(refuse)?;
+        keys.insert(key, kind);
+        Ok(key)
+    }
+
     /// Once this returns, nothing is accessed under the key.
     pub fn remove_key(&self, key: u32, kind: KeyKind) -> Result<(), Error> {
         if self.adapter.is_inherited() {
@@ -75,10 +91,11 @@ impl Drop for Owned {
             });
             let _ = self.destroy_qp(number, shard);
         }
-        let mut keys: Vec<_> = lock(&self.keys).drain().collect();
-        keys.sort_unstable_by_key(|(_, kind)| *kind);
-        for (key, kind) in keys {
-            let _ = self.remove_key(key, kind);
+        let keys = std::mem::take(&mut *lock(&self.keys));
+        for turn in [KeyKind::Window, KeyKind::Region] {
+            for (&key, _) in keys.iter().filter(|(_, kind)| **kind == turn) {
+                let _ = self.remove_key(key, turn);
+            }
         }
     }
 }

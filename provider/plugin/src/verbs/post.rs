@@ -9,7 +9,7 @@ use uhca_engine::{Action, Data, Error, RecvRequest, Remote, SendRequest, Sge, Sg
 use uhca_verbs::*;
 use uhca_wire::{AtomicOp, Extra, Service};
 
-use super::object::{array, refuse};
+use super::object::{array, check_memory, refuse};
 use super::qp::Qp;
 use super::{ah, mw};
 use crate::boundary;
@@ -24,11 +24,12 @@ unsafe fn entries<'a>(list: *const ibv_sge, count: c_int) -> Result<&'a [ibv_sge
 }
 
 #[inline(always)]
-pub fn sge_list(entries: &[ibv_sge]) -> SgeList {
+pub fn sge_list(entries: &[ibv_sge]) -> Result<SgeList, Error> {
     let sge = |entry: &ibv_sge| Sge { address: entry.addr, len: entry.length, lkey: entry.lkey };
     match entries {
-        [only] => SgeList::from_buf_and_len([sge(only); 2], 1),
-        _ => entries.iter().map(sge).collect(),
+        [] => Ok(SgeList::new()),
+        [only] => Ok(SgeList::from_buf_and_len([sge(only); 2], 1)),
+        _ => check_memory().map(|()| entries.iter().map(sge).collect()),
     }
 }
 
@@ -46,6 +47,9 @@ pub unsafe fn inline_data(buffers: impl Iterator<Item = (usize, usize)>) -> Resu
         )?;
         // SAFETY: the caller's promise.
         bytes.extend_from_slice(unsafe { array(std::ptr::with_exposed_provenance(address), len) });
+    }
+    if bytes.spilled() {
+        check_memory()?;
     }
     Ok(Data::Inline(bytes))
 }
@@ -123,7 +127,7 @@ unsafe fn read_send(wr: *const ibv_send_wr, service: Service) -> Result<SendRequ
         let action = action(wr, service)?;
         // The flag means something only where data is sent; hardware ignores it elsewhere.
         let data = if flags & IBV_SEND_INLINE == 0 || action.scatters() {
-            Data::Sges(sge_list(entries))
+            Data::Sges(sge_list(entries)?)
         } else {
             inline_data(entries.iter().map(|entry| (entry.addr as usize, entry.length as usize)))?
         };
@@ -163,7 +167,7 @@ pub unsafe fn each_receive(
     while let Some(wr) = unsafe { cursor.as_ref() } {
         // SAFETY: as above.
         let entries = unsafe { entries(wr.sg_list, wr.num_sge) }?;
-        post(RecvRequest { id: wr.wr_id, sges: sge_list(entries) })?;
+        post(RecvRequest { id: wr.wr_id, sges: sge_list(entries)? })?;
         *cursor = wr.next;
     }
     Ok(())

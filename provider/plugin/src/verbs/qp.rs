@@ -13,7 +13,7 @@ use uhca_wire::{Qpn, Service};
 use super::context::Context;
 use super::cq::Cq;
 use super::object::{
-    Object, Users, control, creation, listener, refuse, require, retire_events, support,
+    Object, Users, control, creation, listener, make_room, refuse, require, retire_events, support,
 };
 use super::pd::Pd;
 use super::section::Section;
@@ -138,6 +138,7 @@ unsafe fn create(
     let context = unsafe { Context::from_raw(raw_context) };
     let owned = context.data_path()?;
     let mut qps = lock(&owned.qps);
+    make_room(&mut qps)?;
     if qps.len() >= limits::MAX_QP as usize {
         return Err(refuse(Error::Full("the context has max_qp QPs")));
     }

@@ -8,6 +8,7 @@ use std::ffi::{c_int, c_void};
 use nix::errno::Errno;
 use uhca_engine::keys::WindowType;
 use uhca_engine::{Action, Data, Destination, Error, Remote, SendRequest, SgeList, limits};
+use uhca_hal::heap;
 use uhca_verbs::*;
 use uhca_wire::{AtomicOp, Extra, Path, Qpn, Service};
 
@@ -90,6 +91,9 @@ unsafe fn add(raw: *mut QpEx, action: Result<Action, Error>) {
     // SAFETY: see the top of the file.
     unsafe {
         edit(raw, |requests| {
+            if requests.len() == requests.capacity() {
+                heap::grow(|| requests.try_reserve(1))?;
+            }
             requests.push(send_request(
                 (*raw).wr_id,
                 (*raw).wr_flags,
@@ -192,7 +196,7 @@ entry_points! {
     }
     fn set_sge_list(raw, count: usize, entries: *const ibv_sge) {
         let fits = Error::check(count <= limits::MAX_SGE as usize, "more entries than max_sge");
-        set_data(raw, fits.map(|()| Data::Sges(sge_list(array(entries, count)))));
+        set_data(raw, fits.and_then(|()| sge_list(array(entries, count))).map(Data::Sges));
     }
     fn set_inline(raw, addr: *mut c_void, length: usize) {
         set_inline_list(raw, 1, &ibv_data_buf { addr, length });
@@ -217,6 +221,9 @@ unsafe extern "C" fn complete(raw: *mut QpEx) -> c_int {
                     matches!(request.action, Action::Datagram { to, .. } if to.path == Default::default());
                 Error::check(!is_lost, "a datagram needs ibv_wr_set_ud_addr")?;
                 queue.check_send(request, ahead)?;
+            }
+            if requests.len() > 1 {
+                engine.reserve_sends(qp.number, requests.len())?;
             }
             requests.try_for_each(|request| engine.post_send(qp.number, request))
         })

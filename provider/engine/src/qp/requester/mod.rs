@@ -6,15 +6,18 @@ mod direct;
 mod pace;
 mod responses;
 mod retry;
+mod shedding;
 mod transmit;
 
 use std::collections::VecDeque;
 
 use uhca_control::counters::Counter;
+use uhca_hal::heap;
 use uhca_wire::{AtomicOp, Extra, Psn, Service};
 
 use self::pace::Pace;
 use self::retry::Patience;
+use self::shedding::Shedding;
 use super::{Common, Qp, State};
 use crate::{
     Action, Completion, CompletionOpcode, Data, Error, Event, SendRequest, Status, limits,
@@ -49,6 +52,7 @@ pub(super) struct Requester {
     fetches: VecDeque<u64>,
     pace: Pace,
     patience: Patience,
+    shedding: Shedding,
     /// What the oldest request completes with when the queue is flushed.
     verdict: Option<Status>,
 }
@@ -115,9 +119,20 @@ impl Qp {
         Ok(())
     }
 
+    /// Finds the memory for `count` more requests.
+    #[inline(always)]
+    pub(crate) fn reserve_sends(&mut self, count: usize) -> Result<(), Error> {
+        let queue = &mut self.requester.queue;
+        if queue.capacity() - queue.len() < count {
+            heap::grow(|| queue.try_reserve(count))?;
+        }
+        Ok(())
+    }
+
     #[inline(always)]
     pub(crate) fn post_send(&mut self, request: SendRequest) -> Result<(), Error> {
         self.check_send(&request, 0)?;
+        self.reserve_sends(1)?;
         let len = request.data.len();
         let (len, fits) = match request.action {
             Action::Atomic(..) => (8, len >= 8),

@@ -8,10 +8,10 @@ use std::time::Duration;
 
 use uhca_control::counters::Counter;
 use uhca_hal::Profile;
-use uhca_wire::{Service, Syndrome};
+use uhca_wire::{Qpn, Service, Syndrome};
 
 use crate::qp::{Common, Qp};
-use crate::{Status, limits};
+use crate::{Action, Status, limits};
 
 /// How long UC and UD wait for a receiver that makes no room, before they let messages be lost.
 const UNRELIABLE_WAIT: Duration = Duration::from_millis(500);
@@ -32,8 +32,6 @@ pub(super) struct Patience {
     recovering: bool,
     /// Waiting out an RNR NAK.
     paused: bool,
-    /// Unreliable messages no longer wait for room.
-    shedding: bool,
 }
 
 impl Patience {
@@ -46,11 +44,6 @@ impl Patience {
     pub fn note_progress(&mut self) {
         (self.moved, self.recovering) = (true, false);
         (self.timeouts, self.rnr_naks, self.probes) = (0, 0, 0);
-    }
-
-    #[inline]
-    pub fn note_room(&mut self) {
-        self.shedding = false;
     }
 }
 
@@ -90,8 +83,8 @@ impl Qp {
         );
     }
 
-    pub(super) fn gives_up_waiting(&self) -> bool {
-        let shedding = self.requester.patience.shedding;
+    pub(super) fn gives_up_waiting(&mut self, destination: Qpn, len: usize) -> bool {
+        let shedding = self.requester.shedding.sheds(destination, len);
         if shedding {
             self.count(Counter::DroppedNoReceive);
         }
@@ -112,8 +105,11 @@ impl Qp {
         if std::mem::take(&mut patience.moved) {
             patience.silent_since = now;
         } else if self.setup.service != Service::Rc {
-            patience.shedding = true;
-            return;
+            let destination = match self.requester.queue[0].request.action {
+                Action::Datagram { to, .. } => to.qpn,
+                _ => self.attributes.destination,
+            };
+            return self.requester.shedding.begin(destination);
         } else if now < patience.silent_since + timeout {
             if patience.probes == 0 {
                 self.requester.pace.note_silence();

@@ -246,12 +246,12 @@ impl Qp {
         let (end, awaits_response) = (wqe.end, wqe.request.action.awaits_response());
         match sent {
             Err(Refusal::Fault) => return Err(Status::LocalProtection),
-            Err(_) if !self.gives_up_waiting() => {
+            Err(_) if !self.gives_up_waiting(header.destination, len) => {
                 self.watch(profile, common);
                 return Ok(Turn::Blocked);
             }
             Err(_) => {}
-            Ok(()) => self.requester.patience.note_room(),
+            Ok(()) => self.requester.shedding.note_room(header.destination, len),
         }
         let is_reliable = self.setup.service == Service::Rc;
         if is_reliable {
