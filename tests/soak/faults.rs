@@ -70,6 +70,10 @@ impl Fault {
         }
     }
 
+    fn cuts(self) -> bool {
+        !matches!(self, Self::Packets { .. } | Self::None)
+    }
+
     fn silences(self, one: usize) -> bool {
         matches!(self, Self::Stopped { peer } | Self::Killed { peer } if peer == one)
     }
@@ -139,11 +143,10 @@ impl Round {
             faults.map(|fault| {
                 let restarts = matches!(fault, Fault::None) || rng.u8(..3) == 0;
                 let signal = if rng.u8(..4) == 0 { Signal::SIGTERM } else { Signal::SIGKILL };
-                let cuts = !matches!(fault, Fault::Packets { .. } | Fault::None);
                 Self {
                     fault,
                     restart: restarts.then_some(signal),
-                    until_broken: cuts && rng.u8(..3) > 0,
+                    until_broken: fault.cuts() && rng.u8(..3) > 0,
                     pauses: [100, 400].map(|most| Duration::from_millis(rng.u64(..most))),
                 }
             })
@@ -177,7 +180,7 @@ impl Round {
         }
         fault.expect_events(world, Watch::ACTIVE);
 
-        if start.elapsed() > LONG_OUTAGE {
+        if fault.cuts() && start.elapsed() > LONG_OUTAGE {
             world.lanes.iter_mut().for_each(|lane| lane.may_break |= fault.touches(lane.ends));
         }
         for name in fault.name().into_iter().chain(self.restart.map(|_| "daemon restarts")) {
@@ -189,9 +192,11 @@ impl Round {
     /// While the fault lasts, lanes that it spares go on, also with no daemon.
     fn check_traffic(&self, world: &mut World) {
         for lane in &world.lanes {
-            if !self.fault.touches(lane.ends) {
+            let is_hasty = lane.temper == Temper::Hasty;
+            // A patient lane would spend a second on each lost packet that none follows.
+            if !self.fault.touches(lane.ends) || (is_hasty && !self.fault.cuts()) {
                 lane.advance(&mut world.peers);
-            } else if self.until_broken && lane.temper == Temper::Hasty {
+            } else if self.until_broken && is_hasty {
                 for side in (0..2).filter(|&side| !self.fault.silences(lane.ends[side])) {
                     lane.ask(&mut world.peers, side, "break", "");
                 }
