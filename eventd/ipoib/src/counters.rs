@@ -14,15 +14,13 @@ pub enum Dropped {
     Unreachable,
     /// Too many packets already wait for the subnet administrator.
     QueueFull,
-    /// Its peer takes no packets, or it was queued behind one to such a peer.
-    PeerStalled,
     /// The host's interface is down.
     HostRefused,
     /// A work request ended in error.
     CompletionError,
 }
 
-const NAMES: [&str; 10] = [
+const NAMES: [&str; 9] = [
     "malformed",
     "unknown_protocol",
     "too_long",
@@ -30,7 +28,6 @@ const NAMES: [&str; 10] = [
     "unknown_neighbour",
     "unreachable",
     "queue_full",
-    "peer_stalled",
     "host_refused",
     "completion_error",
 ];

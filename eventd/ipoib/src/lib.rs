@@ -12,5 +12,4 @@ pub mod driver;
 mod hca;
 mod host;
 pub mod interface;
-mod stalls;
 pub mod translate;

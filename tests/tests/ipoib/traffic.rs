@@ -62,7 +62,7 @@ fn a_tcp_transfer_outlives_the_cable_under_it() {
 #[test]
 fn a_stopped_peer_does_not_hold_up_the_others() {
     let Some(rig) = Rig::new(&[]) else { return };
-    let [(a, mut near), (_b, mut stopped), (_c, other)] = [2, 3, 4].map(|number| rig.host(number));
+    let [(a, near), (_b, mut stopped), (_c, other)] = [2, 3, 4].map(|number| rig.host(number));
     a.reach("10.0.0.3");
     stopped.process.signal(Signal::SIGSTOP);
     // Some 3,000 packets, which is more than lies between two processes.
@@ -75,7 +75,8 @@ fn a_stopped_peer_does_not_hold_up_the_others() {
     let steady = a.command("ping -nq -i 0.002 10.0.0.3").spawn();
     a.command("ping -nq -c 200 -i 0.002 -w 20 10.0.0.4").succeed();
     drop(steady);
-    assert_ne!(near.dropped()["peer_stalled"], 0);
+    let ports = rig.fabric.sandbox.uhca(["statistic", "--json"]).succeed().json();
+    assert!(ports.as_array().unwrap().iter().any(|it| it["counters"]["dropped_no_receive"] != 0));
     stopped.process.signal(Signal::SIGCONT);
     a.reach("10.0.0.3");
     rig.finish([near, stopped, other]);

@@ -52,9 +52,8 @@ pub struct Queue {
     /// The send slots, and then those for receives.
     region: NonNull<ibv_mr>,
     free: Vec<usize>,
-    /// The sends in their order, each with its peer and the handle that must outlive it.
-    in_flight: VecDeque<(Sender, Rc<Handle>)>,
-    completed_sends: u64,
+    /// The sends in their order, each as the handle that must outlive it.
+    in_flight: VecDeque<Rc<Handle>>,
     unposted: Vec<(ibv_sge, ibv_send_wr)>,
     handles: HashMap<(Way, Option<Gid>), Rc<Handle>>,
     /// The P_Key index and the link that the QP is ready for.
@@ -102,7 +101,6 @@ impl Queue {
                 region,
                 free,
                 in_flight,
-                completed_sends: 0,
                 unposted,
                 handles,
                 running,
@@ -150,16 +148,10 @@ impl Queue {
         self.post_receives(SENDS..SENDS + RECEIVES)
     }
 
-    /// Gives up all that is posted, and says how many sends that was.
-    pub fn restart(&mut self) -> Result<usize> {
+    /// Gives up all that is posted.
+    fn restart(&mut self) -> Result<()> {
         let (pkey_index, link) = self.running.take().context("the QP is not ready")?;
-        let sends = self.in_flight.len();
-        self.start(pkey_index, link).map(|()| sends)
-    }
-
-    /// The number and the peer of the send that completes next.
-    pub fn oldest_send(&self) -> Option<(u64, Sender)> {
-        self.in_flight.front().map(|&(peer, _)| (self.completed_sends, peer))
+        self.start(pkey_index, link)
     }
 
     pub fn set_attached(&self, group: Gid, lid: u16, attached: bool) -> Result<()> {
@@ -207,7 +199,7 @@ impl Queue {
         request.wr.ud.ah = handle.0.as_ptr();
         request.wr.ud.remote_qpn = to.qpn.get();
         request.wr.ud.remote_qkey = link.qkey;
-        self.in_flight.push_back((to.peer(), handle));
+        self.in_flight.push_back(handle);
         self.unposted.push((self.entry(slot, bytes), request));
         Ok(())
     }
@@ -295,10 +287,9 @@ impl Queue {
             if completion.status != IBV_WC_SUCCESS {
                 take(None);
                 // The QP is in an error state, and flushes all that is posted.
-                return self.restart().map(|_| true);
+                return self.restart().map(|()| true);
             } else if slot < SENDS {
                 self.in_flight.pop_front();
-                self.completed_sends += 1;
                 self.free.push(slot);
             } else {
                 // SAFETY: the request has completed, and the slot is posted again only below.

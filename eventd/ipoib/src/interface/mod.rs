@@ -42,11 +42,6 @@ impl Destination {
     fn new(gid: Gid, qpn: Qpn, way: Way) -> Self {
         Self { way, qpn, group: gid.is_multicast().then_some(gid) }
     }
-
-    /// What its own packets show as.
-    pub fn peer(self) -> Sender {
-        Sender { lid: self.way.lid, qpn: self.qpn }
-    }
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
