@@ -2,10 +2,11 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::rc::Rc;
 
 use nix::errno::Errno;
-use nix::sys::socket::{getsockopt, sockopt};
+use nix::sys::socket::{Shutdown, getsockopt, shutdown, sockopt};
 use nix::unistd::{Gid, Uid, geteuid};
 use uhca_control::admin::EventReport;
 use uhca_control::cm::Handle;
@@ -16,6 +17,7 @@ use uhca_control::version;
 use uhca_ipc::channel::Channel;
 use uhca_ipc::owner::OVERFLOW_UID;
 
+use crate::in_flight::{InFlight, Leftovers};
 use crate::process;
 use crate::refusal::{Refusal, Result};
 use crate::shares::{Account, Claim, Resource, Shares};
@@ -55,7 +57,8 @@ pub struct Connection {
     pub missed_reports: Option<u64>,
     /// A forked child may keep the socket open when the client itself is gone.
     _process: Option<Watched<OwnedFd>>,
-    _files: Claim,
+    files: Rc<Claim>,
+    in_flight: InFlight,
 }
 
 impl Connection {
@@ -95,8 +98,30 @@ impl Connection {
             notices: None,
             missed_reports: None,
             _process: process,
-            _files: files,
+            files: Rc::new(files),
+            in_flight: InFlight::default(),
         })
+    }
+
+    /// The socket is full only if the client has stopped reading its replies.
+    pub fn reply(&mut self, reply: &Reply, file: Option<OwnedFd>) -> io::Result<()> {
+        let is_behind = self.in_flight.settle(self.channel.as_fd());
+        if file.is_some() && is_behind {
+            let claim = self.account.claim(Resource::Files, 1).map_err(|_| Errno::EMFILE)?;
+            self.in_flight.add(claim.into());
+        } else if file.is_some() {
+            // A client that reads its replies has one at a time, which the connection's claim covers.
+            self.in_flight.add(self.files.clone());
+        }
+        self.channel.try_send(reply, file.as_ref().map(AsFd::as_fd).as_slice())
+    }
+
+    pub fn close(self, leftovers: &mut Leftovers) {
+        let _ = shutdown(self.channel.as_fd().as_raw_fd(), Shutdown::Both);
+        leftovers.keep(self.channel.as_fd(), self.in_flight);
+        if let Some(Notices { channel, in_flight, .. }) = self.notices {
+            leftovers.keep(channel.as_fd(), in_flight);
+        }
     }
 
     /// Passes a report on, if this is a monitor.
@@ -134,12 +159,13 @@ impl User {
 pub struct Notices {
     channel: Watched<Channel>,
     account: Account,
+    in_flight: InFlight,
     waiting: VecDeque<(Notice, Vec<OwnedFd>, Claim)>,
 }
 
 impl Notices {
     pub fn new(channel: Watched<Channel>, account: Account) -> Self {
-        Self { channel, account, waiting: VecDeque::new() }
+        Self { channel, account, in_flight: InFlight::default(), waiting: VecDeque::new() }
     }
 
     /// How many have not gone into the socket yet.
@@ -157,7 +183,7 @@ impl Notices {
         self.enqueue(notice, fds, claim)
     }
 
-    /// Sends another client's files, which count as that one's for as long as they wait.
+    /// Sends another client's files, which count as that one's until they are taken.
     pub fn pass_on(&mut self, notice: Notice, fds: Vec<OwnedFd>, from: &Account) -> Result<()> {
         let claim = from.claim(Resource::Files, fds.len())?;
         self.enqueue(notice, fds, claim)
@@ -187,10 +213,14 @@ impl Notices {
     /// Sends what fits. After an error nothing waits any more: the file descriptors are closed,
     /// which tells those who sent them.
     pub fn flush(&mut self) -> io::Result<()> {
+        self.in_flight.settle(self.channel.as_fd());
         while let Some((notice, fds, _)) = self.waiting.front() {
             let fds: Vec<_> = fds.iter().map(AsFd::as_fd).collect();
             match self.channel.try_send(notice, &fds) {
-                Ok(()) => drop(self.waiting.pop_front()),
+                Ok(()) => {
+                    let with_files = self.waiting.pop_front().filter(|(_, fds, _)| !fds.is_empty());
+                    with_files.into_iter().for_each(|(.., claim)| self.in_flight.add(claim.into()));
+                }
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => break,
                 Err(error) => {
                     self.waiting.clear();

@@ -17,6 +17,7 @@ mod endpoints;
 mod fabric;
 mod groups;
 mod identity;
+mod in_flight;
 mod inspect;
 mod journal;
 mod process;

@@ -72,3 +72,14 @@ pub fn return_free_memory() {
         libc::malloc_trim(0);
     }
 }
+
+/// Whether the peer has yet to read all that was sent on a Unix socket.
+#[allow(unsafe_code)]
+pub fn has_unread_messages(socket: std::os::fd::BorrowedFd) -> bool {
+    nix::ioctl_read_bad!(siocoutq, nix::libc::TIOCOUTQ, nix::libc::c_int);
+    let mut bytes = 0;
+    // SAFETY: the kernel writes one int.
+    let _ = unsafe { siocoutq(std::os::fd::AsRawFd::as_raw_fd(&socket), &raw mut bytes) };
+    // A message that is being freed counts as one byte while the sender is woken.
+    bytes > 1
+}

@@ -50,9 +50,7 @@ impl Daemon {
             self.run_cm();
             self.save_state();
             let (reply, page) = answer.unwrap_or_else(|refusal| (refusal.into(), None));
-            // The socket is full only if the client has stopped reading its replies.
-            let page = page.as_ref().map(AsFd::as_fd);
-            self.connection(id).channel.try_send(&reply, page.as_slice())?;
+            self.connection(id).reply(&reply, page)?;
         }
         self.connection(id).channel.rearm()
     }
@@ -212,10 +210,8 @@ impl Daemon {
         Ok(page)
     }
 
+    /// A client asks again if it had no file descriptor or memory for the page.
     fn attach(&mut self, id: ConnectionId, socket: OwnedFd) -> Result<OwnedFd> {
-        if self.connection(id).notices.is_some() {
-            return Err(Refusal::new(Errno::EEXIST, "the connection is attached already"));
-        }
         let page = (self.endpoints.directory_fd().try_clone_to_owned())
             .map_err(Refusal::failed("share a page"))?;
         let channel = (self.watcher.watch(Channel::from(socket), Wake::RoomForNotices(id)))

@@ -25,6 +25,7 @@ use crate::device::Device;
 use crate::devices::Devices;
 use crate::endpoints::Endpoints;
 use crate::fabric::Subnet;
+use crate::in_flight::Leftovers;
 use crate::runtime_dir::{AlreadyRunning, RuntimeDir};
 use crate::service;
 use crate::shares::{Claim, Shares};
@@ -70,6 +71,7 @@ pub struct Daemon {
     /// The processes of `uhca run`, by the connection that they once had.
     pub(crate) leases: HashMap<ConnectionId, (Watched<OwnedFd>, Claim)>,
     shares: Shares,
+    leftovers: Leftovers,
     pub(crate) devices: Devices,
     pub(crate) endpoints: Endpoints,
     pub(crate) wire: Wire,
@@ -143,6 +145,7 @@ impl Daemon {
             retry_at: None,
             connections: HashMap::new(),
             leases: HashMap::new(),
+            leftovers: Leftovers::default(),
             shares: Shares::new(getrlimit(Resource::RLIMIT_NOFILE)?.0),
             devices,
             endpoints,
@@ -162,6 +165,7 @@ impl Daemon {
     /// Serves until it is stopped, or no longer needed.
     pub fn run(mut self) -> anyhow::Result<()> {
         service::ready();
+        self.take_stored_vaults();
         let mut events = Events::with_capacity(256);
         let (mut leave_at, mut chores_at) = (None, None);
         while self.stopping.is_none() {
@@ -179,6 +183,7 @@ impl Daemon {
                 let times = [
                     leave_at,
                     self.retry_at,
+                    self.leftovers.next_look,
                     self.devices.deadline(),
                     self.cm.deadline(),
                     self.wire.deadline(),
@@ -224,6 +229,7 @@ impl Daemon {
         self.publish_changes();
         self.look_for_freed_ports();
         self.shrink_cm();
+        self.leftovers.expire(now);
         self.end_grace(now);
         self.save_state();
     }

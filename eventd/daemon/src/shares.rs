@@ -102,6 +102,12 @@ pub struct Claim {
     amount: usize,
 }
 
+impl Claim {
+    pub fn is_counted(&self) -> bool {
+        self.account.0.is_some()
+    }
+}
+
 impl Drop for Claim {
     fn drop(&mut self) {
         let Some((shares, user)) = &self.account.0 else { return };

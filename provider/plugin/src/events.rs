@@ -77,6 +77,8 @@ impl EventQueue {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         let (reader, writer) = pipe2(OFlag::O_CLOEXEC)?;
         fcntl(&writer, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
+        // Only a daemon of another user needs this, and it says so if it is missing.
+        let _ = uhca_ipc::descriptor::allow_reopening(&writer);
         let path = format!("/proc/thread-self/fd/{}", reader.as_raw_fd());
         let flags = OFlag::O_RDWR | OFlag::O_NONBLOCK | OFlag::O_CLOEXEC;
         // Without /proc, tokens cannot be taken back, and readers skip them.

@@ -1,6 +1,7 @@
 //! Counts ids against their user's share, and gives their memory back.
 
 use nix::errno::Errno;
+use uhca_cm::Owner;
 use uhca_control::cm::{Action, CmEvent, CmReply, CmRequest};
 
 use crate::connection::ConnectionId;
@@ -40,18 +41,17 @@ impl Daemon {
         Ok(reply)
     }
 
-    /// Counts the id that a peer's request has made. Without room for it the request is rejected,
-    /// and the event is not to be told.
-    pub(super) fn admit(&mut self, id: ConnectionId, event: &CmEvent) -> bool {
-        let Some((handle, connection)) = event.new_handle.zip(self.connections.get_mut(&id)) else {
-            return true;
-        };
-        let Ok(claim) = connection.account.claim(Resource::CmIds, 1) else {
-            let _ = self.call_cm(id, CmRequest::On(handle, Action::Destroy));
-            return false;
-        };
-        connection.cm_ids.insert(handle, claim);
-        true
+    /// A peer's request makes an id too. Without room for it the request is rejected, and not told.
+    pub(super) fn tell_within_share(&mut self, owner: Owner, event: CmEvent) {
+        if let Some((handle, id)) = event.new_handle.zip(self.cm.clients.connection(owner))
+            && let Some(connection) = self.connections.get_mut(&id)
+        {
+            let Ok(claim) = connection.account.claim(Resource::CmIds, 1) else {
+                return drop(self.call_cm(id, CmRequest::On(handle, Action::Destroy)));
+            };
+            connection.cm_ids.insert(handle, claim);
+        }
+        self.cm.tell(owner, event);
     }
 
     pub(crate) fn shrink_cm(&mut self) {

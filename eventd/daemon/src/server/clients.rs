@@ -8,6 +8,9 @@ use uhca_control::message::Notice;
 use super::Daemon;
 use crate::connection::{Connection, ConnectionId};
 
+/// Connections that are taken before those who have one get a turn.
+const TURN: usize = 64;
+
 impl Daemon {
     /// Tells monitors of events, and providers of deleted devices.
     pub(super) fn send_notices(&mut self) {
@@ -25,7 +28,7 @@ impl Daemon {
     }
 
     pub(super) fn accept(&mut self) {
-        loop {
+        for _ in 0..TURN {
             let socket = match self.listener.accept() {
                 Ok((socket, _)) => socket,
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return,
@@ -33,10 +36,13 @@ impl Daemon {
             };
             let id = ConnectionId(self.next_connection);
             self.next_connection += 1;
-            match Connection::new(id, socket.into(), &self.watcher) {
+            match Connection::new(id, socket.into(), &self.watcher, &self.shares) {
                 Ok(connection) => drop(self.connections.insert(id, connection)),
                 Err(error) => tracing::debug!("connection {} fails: {error}", id.0),
             }
+        }
+        if let Err(error) = self.listener.rearm() {
+            self.retry_later("wait for connections", &error);
         }
     }
 
@@ -58,5 +64,6 @@ impl Daemon {
             self.steer();
             self.endpoints.forget_deleted(&self.devices);
         }
+        connection.close(&mut self.leftovers);
     }
 }

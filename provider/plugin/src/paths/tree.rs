@@ -79,7 +79,8 @@ fn hca_tree(dir: &Path, node: String) -> PathBuf {
         return known.tree;
     }
     let Ok(device) = Client::connect(dir).and_then(|mut client| client.use_node(&asked.1)) else {
-        return location::sysfs_root(dir).join("no-such-hca");
+        // Not below `dir`, which may have been refused as another user's.
+        return "/proc/no-such-hca".into();
     };
     let tree = location::sysfs_tree(dir, &device);
     CONFIRMED.with(|known| *known = Some(Confirmed { asked, at, tree: tree.clone() }));

@@ -1,0 +1,203 @@
+//! A system daemon in a sandbox, and its users' programs and bare connections.
+
+use std::ffi::OsStr;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+
+use nix::errno::Errno;
+use nix::libc;
+use nix::sys::socket::{self, AddressFamily, SockFlag, SockType, sockopt};
+use nix::sys::time::{TimeVal, TimeValLike};
+use uhca_control::counters::CounterPage;
+use uhca_control::device::DeviceId;
+use uhca_control::directory::{Block, Directory, EndpointId};
+use uhca_control::message::{Reply, Request};
+use uhca_control::restart::RestartRequest;
+use uhca_control::version;
+use uhca_ipc::channel::Channel;
+use uhca_ipc::location;
+use uhca_ipc::shared::{Page, Rights};
+use uhca_tests::{Cmd, Connection, DEADLINE, Process, Sandbox, Signal, skip, wait_until};
+
+pub const ALICE: u32 = 61_001;
+pub const BOB: u32 = 61_002;
+/// The daemon's limit on open files.
+pub const FILES: usize = 1024;
+
+pub struct Rig {
+    pub daemon: Process,
+    pub sandbox: Sandbox,
+}
+
+pub fn sandbox() -> Option<Sandbox> {
+    if !nix::unistd::geteuid().is_root() {
+        skip("only root can be two users");
+        return None;
+    }
+    Sandbox::isolated(&["prlimit", "ibv_devices"])
+}
+
+pub fn as_user(sandbox: &Sandbox, user: u32, argv: impl IntoIterator<Item: AsRef<OsStr>>) -> Cmd {
+    let id = user.to_string();
+    sandbox.admin(["setpriv", "--reuid", &id, "--regid", &id, "--clear-groups"]).args(argv)
+}
+
+fn start(sandbox: &Sandbox) -> Process {
+    let limit = format!("--nofile={FILES}");
+    let mut daemon = sandbox.command(["prlimit", &limit, "uhca-eventd", "--system"]).spawn();
+    wait_until("the daemon's socket", || {
+        assert!(daemon.is_running(), "the daemon ended at once");
+        sandbox.daemon_pid().is_some()
+    });
+    daemon
+}
+
+impl Rig {
+    pub fn new() -> Option<Self> {
+        let sandbox = sandbox()?;
+        let daemon = start(&sandbox);
+        sandbox.uhca(["link", "add", "uhca0", "netdev", "lo"]).succeed();
+        Some(Self { daemon, sandbox })
+    }
+
+    pub fn restart(&mut self) {
+        self.sandbox.signal_daemon(Signal::SIGKILL);
+        self.daemon = start(&self.sandbox);
+    }
+
+    pub fn uhca(&self, user: u32, words: &str) -> Cmd {
+        as_user(&self.sandbox, user, ["uhca"]).args(words.split(' '))
+    }
+
+    /// A program from tests/programs.
+    pub fn run(&self, user: u32, program: &str) -> Cmd {
+        self.uhca(user, "run --").arg(self.sandbox.program(program))
+    }
+
+    pub fn transfer(&self, users: [u32; 2]) -> Connection {
+        Connection::open(self.run(users[0], "transfer"), self.run(users[1], "transfer"))
+    }
+
+    /// A connection on which nothing has been said.
+    pub fn dial(&self, user: u32) -> Channel {
+        let flags = SockFlag::SOCK_CLOEXEC;
+        let fd = socket::socket(AddressFamily::Unix, SockType::SeqPacket, flags, None).unwrap();
+        let patience = TimeVal::seconds(DEADLINE.as_secs() as i64);
+        socket::setsockopt(&fd, sockopt::ReceiveTimeout, &patience).unwrap();
+        let dir = self.sandbox.runtime_dir();
+        let connect = || {
+            // SAFETY: it takes only integers. Unlike libc's wrapper it changes this thread alone.
+            assert_eq!(unsafe { libc::syscall(libc::SYS_setresuid, user, user, user) }, 0);
+            location::with_socket_address(&dir, |it| socket::connect(fd.as_raw_fd(), it)).unwrap();
+        };
+        std::thread::scope(|scope| scope.spawn(connect).join().unwrap());
+        fd.into()
+    }
+
+    /// A connection, unless the daemon turns it away.
+    pub fn try_connect(&self, user: u32) -> Result<Bare, Errno> {
+        let channel = self.dial(user);
+        assert_eq!(channel.receive::<u64>().unwrap().0, version::STAMP);
+        // A daemon that refuses may have hung up already, with its reason left to read.
+        let _ = channel.send(&version::STAMP, &[]);
+        let _ = channel.send(&Request::ListDevices, &[]);
+        match channel.receive().or_else(|_| channel.receive()).unwrap().0 {
+            Reply::Devices(devices) => Ok(Bare { channel, device: devices[0].id }),
+            Reply::Refused { errno, .. } => Err(Errno::from_raw(errno)),
+            other => panic!("{other:?}"),
+        }
+    }
+
+    pub fn connect(&self, user: u32) -> Bare {
+        self.try_connect(user).unwrap()
+    }
+
+    /// A connection that can have ids of the connection manager.
+    pub fn connect_for_ids(&self, user: u32) -> Bare {
+        let (bare, name) = (self.connect(user), user.into());
+        bare.ask(Request::Restart(RestartRequest::OwnIds { name, again: false })).unwrap();
+        bare
+    }
+
+    pub fn attach(&self, user: u32, endpoint: EndpointId) -> Attached {
+        let (bare, (notices, far)) = (self.connect(user), Channel::pair().unwrap());
+        let (_, fds) = bare.call(&Request::Attach, &[far.as_fd()]).unwrap();
+        let directory = Page::open(fds[0].as_fd(), Directory::WORDS, Rights::Read).unwrap();
+        let (counters, page) = Page::create("counters", CounterPage::WORDS, Rights::Read).unwrap();
+        let attached = Attached { bare, notices, directory, counters, page };
+        attached.add(endpoint).unwrap();
+        attached
+    }
+}
+
+/// A connection that speaks the control protocol without the provider.
+pub struct Bare {
+    pub channel: Channel,
+    pub device: DeviceId,
+}
+
+impl Bare {
+    pub fn call(
+        &self,
+        request: &Request,
+        fds: &[BorrowedFd],
+    ) -> Result<(Reply, Vec<OwnedFd>), Errno> {
+        self.channel.send(request, fds).unwrap();
+        self.reply()
+    }
+
+    pub fn ask(&self, request: Request) -> Result<Reply, Errno> {
+        self.call(&request, &[]).map(|(reply, _)| reply)
+    }
+
+    pub fn reply(&self) -> Result<(Reply, Vec<OwnedFd>), Errno> {
+        match self.channel.receive().unwrap() {
+            (Reply::Refused { errno, .. }, _) => Err(Errno::from_raw(errno)),
+            answer => Ok(answer),
+        }
+    }
+}
+
+/// A connection with an endpoint.
+pub struct Attached {
+    pub bare: Bare,
+    pub notices: Channel,
+    pub counters: Page,
+    directory: Page,
+    page: OwnedFd,
+}
+
+impl Attached {
+    pub fn add(&self, endpoint: EndpointId) -> Result<(), Errno> {
+        self.bare.call(&Request::AddEndpoint { endpoint }, &[self.page.as_fd()]).map(drop)
+    }
+
+    pub fn allocate(&self, endpoint: EndpointId) -> Result<Block, Errno> {
+        match self.bare.ask(Request::AllocateBlock { endpoint })? {
+            Reply::Block(block) => Ok(block),
+            other => panic!("{other:?}"),
+        }
+    }
+
+    /// The endpoints in the directory.
+    pub fn owners(&self) -> Vec<EndpointId> {
+        Block::ASSIGNABLE.filter_map(|it| Directory(&self.directory).owner(Block(it))).collect()
+    }
+
+    /// Offers a link, and gives its page and this side's socket.
+    pub fn link(&self, from: EndpointId, to: EndpointId) -> Result<(Page, Channel), Errno> {
+        let words = uhca_control::link::WORDS;
+        let (page, memory) = Page::create("link", words, Rights::ReadWrite).unwrap();
+        let (near, far) = Channel::pair().unwrap();
+        self.bare.call(&Request::Link { from, to }, &[memory.as_fd(), far.as_fd()])?;
+        assert_eq!(nix::unistd::ftruncate(&memory, 0), Err(Errno::EPERM));
+        Ok((page, near))
+    }
+}
+
+/// Whether the other end has been closed. What waits is thrown away.
+pub fn has_ended(channel: &Channel) -> bool {
+    use std::io::ErrorKind::{ConnectionReset, UnexpectedEof};
+    channel
+        .try_receive::<u8>()
+        .is_err_and(|it| matches!(it.kind(), UnexpectedEof | ConnectionReset))
+}
