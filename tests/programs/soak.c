@@ -12,10 +12,11 @@
  *   events COUNT        exactly so many port events have come
  */
 #include <poll.h>
+#include <unistd.h>
 
 #include "soak_lane.h"
 
-enum { LANES = 8 };
+enum { LANES = 8, SPINS = 100 };
 
 static struct ibv_context *context;
 static struct ibv_comp_channel *channel;
@@ -65,13 +66,16 @@ static int take_completions(void)
 static bool turn(bool wants_line)
 {
 	static bool is_armed;
+	static unsigned idle;
 	struct pollfd fds[] = { { context->async_fd, POLLIN, 0 },
 				{ channel->fd, POLLIN, 0 },
 				{ wants_line ? 0 : -1, POLLIN, 0 } };
 
 	if (polls) {
-		if (!take_completions())
-			sched_yield();
+		/* A nap, unlike a yield, does not cost a whole time slice on a busy machine. */
+		idle = take_completions() ? 0 : idle + 1;
+		if (idle % SPINS == SPINS - 1)
+			usleep(200);
 	} else if (!is_armed && !take_completions()) {
 		CHECK_OK(ibv_req_notify_cq(cq, 0));
 		is_armed = !take_completions();
@@ -89,11 +93,20 @@ static bool turn(bool wants_line)
 	return fds[2].revents;
 }
 
-#define AWAIT(condition)                                                                   \
-	for (long long end_ = now_ms() + PATIENCE_MS; !(condition); turn(false))           \
-		if (now_ms() > end_)                                                       \
-	FAIL("stall in \"%s\": %llu of %llu requests completed, %d events", line, l->completed, \
-	     l->posted.requests, port_events)
+/*
+ * A lossy lane on a busy machine is slow, so the time counts anew with each completion of a request
+ * that was outstanding at first.
+ */
+#define AWAIT(condition)                                                                    \
+	for (long long end_ = 0, last_ = -1; !(condition); turn(false)) {                   \
+		if ((long long)l->completed > last_ && l->completed <= before) {            \
+			last_ = l->completed;                                               \
+			end_ = now_ms() + PATIENCE_MS;                                      \
+		}                                                                           \
+		if (now_ms() > end_)                                                        \
+			FAIL("stall in \"%s\": %llu of %llu requests completed, %d events", \
+			     line, l->completed, l->posted.requests, port_events);          \
+	}
 
 static void say_address(struct lane *l)
 {

@@ -189,14 +189,12 @@ impl Round {
         world.settle();
     }
 
-    /// While the fault lasts, lanes that it spares go on, also with no daemon.
+    /// While the fault lasts, lanes that it does not cut go on, also with no daemon.
     fn check_traffic(&self, world: &mut World) {
         for lane in &world.lanes {
-            let is_hasty = lane.temper == Temper::Hasty;
-            // A patient lane would spend a second on each lost packet that none follows.
-            if !self.fault.touches(lane.ends) || (is_hasty && !self.fault.cuts()) {
+            if !(self.fault.cuts() && self.fault.touches(lane.ends)) {
                 lane.advance(&mut world.peers);
-            } else if self.until_broken && is_hasty {
+            } else if self.until_broken && lane.temper == Temper::Hasty {
                 for side in (0..2).filter(|&side| !self.fault.silences(lane.ends[side])) {
                     lane.ask(&mut world.peers, side, "break", "");
                 }
