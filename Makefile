@@ -4,8 +4,8 @@ CARGO ?= cargo
 # The packages build only the crates that they ship.
 CRATES ?= --workspace
 
-TARGET = $(or $(CARGO_TARGET_DIR),target)
-BIN = $(TARGET)/$(if $(filter dev,$(PROFILE)),debug,$(PROFILE))
+TARGET_DIR = $(or $(CARGO_TARGET_DIR),target)
+BIN = $(TARGET_DIR)/$(if $(filter dev,$(PROFILE)),debug,$(PROFILE))
 INSTALL_DEPENDENCIES = packaging/install-dependencies
 CARGO_BUILD = $(CARGO) build --locked $(CRATES) --profile $(PROFILE)
 GUEST_TEST = $(CARGO) test --locked --workspace --profile $(PROFILE) --test guest \
@@ -14,10 +14,10 @@ GUEST_TEST = $(CARGO) test --locked --workspace --profile $(PROFILE) --test gues
 NEWEST_SUITE ?= trixie-backports
 # Debian 12 has no ruff, and its rules change from one release to the next.
 RUFF_VERSION = 0.17.8
-RUFF_VENV = $(TARGET)/ruff-$(RUFF_VERSION)
+RUFF_VENV = $(TARGET_DIR)/ruff-$(RUFF_VERSION)
 RUFF = "$(RUFF_VENV)/bin/ruff"
 
-.PHONY: all deps demo test test-guest soak bench lint clean
+.PHONY: all deps demo test test-guest soak fuzz bench lint clean
 .PHONY: install uninstall check-config packages test-packages
 .NOTPARALLEL:
 
@@ -25,7 +25,7 @@ all:
 	$(CARGO_BUILD)
 
 deps:
-	@$(INSTALL_DEPENDENCIES) build demo test guest bench lint packages test-packages
+	@$(INSTALL_DEPENDENCIES) build demo test guest fuzz bench lint packages test-packages
 
 demo:
 	@$(INSTALL_DEPENDENCIES) build demo
@@ -77,11 +77,20 @@ soak:
 	$(CARGO_BUILD)
 	$(CARGO) test --locked --workspace --profile $(PROFILE) --test soak -- '$(or $(SECONDS),60)' $(SEED)
 
+# Every target in turn, or the one that TARGET names, for SECONDS each.
+fuzz:
+	@$(INSTALL_DEPENDENCIES) build fuzz
+	tests/fuzz/run $(or $(SECONDS),300) $(TARGET)
+
 lint:
 	@$(INSTALL_DEPENDENCIES) build lint
 	$(CARGO) fmt --all --check
 	$(CARGO) clippy --locked --workspace --all-targets -- -D warnings
 	$(CARGO) clippy --locked --workspace --test guest -- -D warnings
+	cp Cargo.lock tests/fuzz/libfuzzer/
+	$(CARGO) fmt --manifest-path tests/fuzz/libfuzzer/Cargo.toml --check
+	$(CARGO) clippy --manifest-path tests/fuzz/libfuzzer/Cargo.toml --target-dir "$(TARGET_DIR)" \
+		--no-default-features -- -D warnings
 	git grep -lzE --untracked '^#!.*[/ ](ba)?sh$$' -- ':!*.md' ':!*.rs' | xargs -0 shellcheck -x
 	test -x "$(RUFF_VENV)/bin/ruff" || { python3 -m venv --clear "$(RUFF_VENV)" && \
 		"$(RUFF_VENV)/bin/python" -m pip install --quiet --only-binary :all: ruff==$(RUFF_VERSION); }
