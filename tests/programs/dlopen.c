@@ -1,15 +1,17 @@
 /*
  * Reaches libibverbs only through dlopen and dlvsym, as NCCL does, so that nothing which merely
  * interposes on its symbols is seen. It sends itself a message and waits for the CQ's event.
+ * With the argument `unload` it then calls dlclose, with all its objects open.
  */
 #include <dlfcn.h>
 #include <infiniband/verbs.h>
 
 #include "check.h"
 
+static void *library;
+
 static void *lookup(const char *name, const char *version)
 {
-	static void *library;
 	void *symbol;
 
 	if (!library) {
@@ -50,7 +52,7 @@ static void *lookup(const char *name, const char *version)
 
 #include "verbs.h"
 
-int main(void)
+int main(int argc, char **argv)
 {
 	static const char text[] = "through dlvsym";
 	struct ibv_context *context = open_device(NULL);
@@ -74,6 +76,13 @@ int main(void)
 	CHECK_COMPLETION(from.cq, 2, IBV_WC_SUCCESS);
 	SAY("received: %s", to.buffer);
 
+	if (argc > 1 && !strcmp(argv[1], "unload")) {
+		/* With no receive request, the library's thread goes on trying. */
+		post_send(&from, 3, 0, sizeof(text));
+		CHECK_OK(dlclose(library));
+		pause_at("unloaded");
+		return 0;
+	}
 	destroy_endpoint(&from);
 	destroy_endpoint(&to);
 	CHECK_OK(ibv_destroy_comp_channel(channel));

@@ -105,6 +105,16 @@ static inline struct endpoint with_qp(struct endpoint base, enum ibv_qp_type typ
 	return base;
 }
 
+static inline struct endpoint ready_for_datagrams(struct endpoint base)
+{
+	struct endpoint e = with_qp(base, IBV_QPT_UD, NULL);
+
+	CHECK_OK(ibv_modify_qp(e.qp, &(struct ibv_qp_attr){ .qp_state = IBV_QPS_RTR }, IBV_QP_STATE));
+	CHECK_OK(ibv_modify_qp(e.qp, &(struct ibv_qp_attr){ .qp_state = IBV_QPS_RTS },
+			       IBV_QP_STATE | IBV_QP_SQ_PSN));
+	return e;
+}
+
 /* A context, a domain and a registered buffer, with no QP yet. */
 static inline struct endpoint open_side(void)
 {

@@ -7,16 +7,6 @@
 
 enum { SLOT = sizeof(struct ibv_grh) + 8 };
 
-static struct endpoint ready_for_datagrams(struct endpoint base)
-{
-	struct endpoint e = with_qp(base, IBV_QPT_UD, NULL);
-
-	CHECK_OK(ibv_modify_qp(e.qp, &(struct ibv_qp_attr){ .qp_state = IBV_QPS_RTR }, IBV_QP_STATE));
-	CHECK_OK(ibv_modify_qp(e.qp, &(struct ibv_qp_attr){ .qp_state = IBV_QPS_RTS },
-			       IBV_QP_STATE | IBV_QP_SQ_PSN));
-	return e;
-}
-
 int main(int argc, char **argv)
 {
 	CHECK_EQ(argc, 2);

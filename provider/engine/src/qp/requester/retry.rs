@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use uhca_control::counters::Counter;
 use uhca_hal::Profile;
+use uhca_hal::memory::memcheck;
 use uhca_wire::{Qpn, Service, Syndrome};
 
 use crate::qp::{Common, Qp};
@@ -15,6 +16,8 @@ use crate::{Action, Status, limits};
 
 /// How long UC and UD wait for a receiver that makes no room, before they let messages be lost.
 const UNRELIABLE_WAIT: Duration = Duration::from_millis(500);
+/// 2.1 s. The peer most likely runs under valgrind too, which translates code as it first meets it.
+const VALGRIND_ACK_TIMEOUT: u8 = 19;
 /// The RNR retry count that means "for ever".
 const ENDLESS: u8 = 7;
 
@@ -52,7 +55,9 @@ impl Qp {
         match (self.setup.service, self.attributes.timeout) {
             (Service::Rc, 0) => None,
             (Service::Rc, code) => {
-                Some(Duration::from_nanos(4096 << code.max(limits::MIN_ACK_TIMEOUT)))
+                let is_slow = memcheck::is_watching();
+                let least = if is_slow { VALGRIND_ACK_TIMEOUT } else { limits::MIN_ACK_TIMEOUT };
+                Some(Duration::from_nanos(4096 << code.max(least)))
             }
             _ => Some(UNRELIABLE_WAIT),
         }
