@@ -42,13 +42,13 @@ pub fn check_version(json: &[u8], known: u32) -> Result<()> {
 }
 
 /// It has to outlast the daemon, not the machine, so nothing is synced.
-pub fn replace(dir: &Path, name: &str, bytes: &[u8]) -> io::Result<File> {
+pub fn replace(dir: &Path, name: &str, bytes: &[u8]) -> io::Result<()> {
     let new = dir.join(format!("{name}.new"));
     let mut options = File::options();
     options.write(true).create(true).truncate(true).mode(0o600).custom_flags(libc::O_NOFOLLOW);
     let written = options.open(&new).and_then(|mut file| {
         file.write_all(bytes)?;
-        fs::rename(&new, dir.join(name)).map(|()| file)
+        fs::rename(&new, dir.join(name))
     });
     written.inspect_err(|_| _ = fs::remove_file(&new))
 }

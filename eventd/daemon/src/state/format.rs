@@ -105,7 +105,7 @@ impl State {
     }
 
     pub fn save(&self, dir: &Path) -> io::Result<()> {
-        file::replace(dir, STATE, &serde_json::to_vec(self)?).map(drop)
+        file::replace(dir, STATE, &serde_json::to_vec(self)?)
     }
 }
 

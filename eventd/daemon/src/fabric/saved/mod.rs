@@ -15,7 +15,7 @@ use super::Subnet;
 use crate::devices::Devices;
 use crate::state::file;
 
-/// So many changes are appended to one snapshot. A system call for each further Set would slow the
+/// So many changes are appended to one snapshot. System calls for each further Set would slow the
 /// sweep of a large fabric.
 const MOST_CHANGES: usize = 4096;
 /// How long no change must come before a snapshot takes the place of many.
@@ -23,8 +23,8 @@ const QUIET: Duration = Duration::from_millis(250);
 
 pub struct Record {
     dir: PathBuf,
-    /// `None` after a write has failed.
-    file: Option<File>,
+    /// Not after a write has failed.
+    has_file: bool,
     changes: usize,
     has_gap: bool,
     /// When the next snapshot is made.
@@ -33,7 +33,7 @@ pub struct Record {
 
 impl Record {
     pub fn new(dir: &Path) -> Self {
-        Self { dir: dir.to_owned(), file: None, changes: 0, has_gap: false, due: None }
+        Self { dir: dir.to_owned(), has_file: false, changes: 0, has_gap: false, due: None }
     }
 
     pub(super) fn append(&mut self, changes: impl IntoIterator<Item = Change>) {
@@ -42,10 +42,12 @@ impl Record {
             lines.extend(line(&change));
             self.changes += 1;
         }
-        if let Some(Err(error)) = self.file.as_mut().map(|file| file.write_all(&lines)) {
+        // Opened each time, so that a fabric out of use costs no file descriptor.
+        let write = || File::options().append(true).open(self.dir.join(FABRIC))?.write_all(&lines);
+        if let Some(Err(error)) = self.has_file.then(write) {
             self.give_up(&error);
         }
-        if self.changes > MOST_CHANGES / 2 || self.file.is_none() {
+        if self.changes > MOST_CHANGES / 2 || !self.has_file {
             self.due = Some(Instant::now() + QUIET);
         }
     }
@@ -57,7 +59,7 @@ impl Record {
     }
 
     pub fn remove(&mut self) {
-        self.file = None;
+        self.has_file = false;
         let _ = fs::remove_file(self.dir.join(FABRIC));
     }
 }
@@ -97,7 +99,7 @@ impl Subnet {
         self.fabric.take_writes().for_each(drop);
         self.record = Record::new(&self.record.dir);
         match file::replace(&self.record.dir, FABRIC, &line(&snapshot)) {
-            Ok(file) => self.record.file = Some(file),
+            Ok(()) => self.record.has_file = true,
             Err(error) => self.record.give_up(&error),
         }
     }
