@@ -87,7 +87,9 @@ impl Manager {
         Ok(CmReply::Done)
     }
 
+    /// Every change of an id in this file goes through here.
     fn id(&mut self, handle: Handle) -> &mut Id {
+        self.changes.ids.insert(handle);
         self.ids.get_mut(&handle).expect("`call` has checked the handle")
     }
 

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use borsh::{BorshDeserialize, BorshSerialize};
 use uhca_control::cm::{Agreement, CmEventKind as Kind, Handle, Route, Terms};
 use uhca_wire::cm::{self, Dreq, Mad, Message, Mra, Plain, Rej, Rep, SidrRep};
 use uhca_wire::{Psn, Qpn};
@@ -23,7 +24,7 @@ fn duration(code: u8) -> Duration {
     Duration::from_nanos(4096 << code.min(LONGEST_TIMEOUT))
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
 pub enum State {
     ReqSent,
     ReqReceived,
@@ -39,14 +40,14 @@ pub enum State {
     Closed,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub enum Effect {
     Send(Mad),
     /// With the Q_Key, if a datagram service has answered.
     Tell(Kind, i32, Terms, Option<u32>),
 }
 
-#[derive(Debug)]
+#[derive(Debug, Clone, BorshSerialize, BorshDeserialize)]
 pub struct Exchange {
     pub state: State,
     /// It outlives its id, to finish what the protocol asks.
@@ -55,13 +56,15 @@ pub struct Exchange {
     pub local_id: u32,
     pub remote_id: u32,
     pub agreement: Agreement,
+    #[borsh(skip)]
     pub deadline: Option<Duration>,
+    #[borsh(skip)]
     pub effects: Vec<Effect>,
     service_id: u64,
-    local_qpn: Qpn,
+    local_qpn: u32,
     transaction: u64,
     /// What is sent again on a timeout or a duplicate.
-    last: Option<Mad>,
+    last: Option<[u8; cm::MAD_LEN]>,
     timeout: u8,
     retries: (u8, u8),
     told_disconnected: bool,
@@ -85,7 +88,7 @@ impl Exchange {
             deadline: None,
             effects: Vec::new(),
             service_id: 0,
-            local_qpn: Qpn::default(),
+            local_qpn: 0,
             transaction: local_id.into(),
             last: None,
             timeout: RESPONSE_TIMEOUT,
@@ -105,7 +108,7 @@ impl Exchange {
         let mut exchange =
             Self::new(State::SidrSent, handle, route, local_id, Agreement::default());
         if let Message::Req(req) = &request {
-            (exchange.state, exchange.local_qpn) = (State::ReqSent, req.qpn);
+            (exchange.state, exchange.local_qpn) = (State::ReqSent, req.qpn.get());
             (exchange.agreement.rq_psn, exchange.agreement.retry_count) =
                 (req.starting_psn.get(), req.retry_count);
         }
@@ -169,14 +172,15 @@ impl Exchange {
         }
     }
 
-    fn send(&mut self, message: Message) -> Mad {
+    fn send(&mut self, message: Message) -> [u8; cm::MAD_LEN] {
         let mad = Mad { transaction: self.transaction, message };
-        self.effects.push(Effect::Send(mad.clone()));
-        mad
+        let bytes = mad.emit();
+        self.effects.push(Effect::Send(mad));
+        bytes
     }
 
     fn send_again(&mut self) {
-        self.effects.extend(self.last.clone().map(Effect::Send));
+        self.effects.extend(self.last.and_then(|bytes| Mad::parse(&bytes)).map(Effect::Send));
     }
 
     /// Sends a message that is repeated until it is answered.
@@ -239,11 +243,11 @@ impl Exchange {
                 } = terms;
                 (self.agreement.responder_resources, self.agreement.initiator_depth) =
                     (responder_resources, initiator_depth);
-                self.local_qpn = Qpn::new(terms.qpn);
+                self.local_qpn = Qpn::new(terms.qpn).get();
                 let rep = Rep {
                     local_id: self.local_id,
                     remote_id: self.remote_id,
-                    qpn: self.local_qpn,
+                    qpn: Qpn::new(self.local_qpn),
                     starting_psn: Psn::new(self.agreement.rq_psn),
                     responder_resources,
                     initiator_depth,
@@ -347,6 +351,15 @@ impl Exchange {
         }
     }
 
+    /// Sets the timer of one that has been restored. Its last message may never have left.
+    pub fn resume(&mut self, now: Duration) {
+        self.deadline = match self.state {
+            State::ReqSent | State::RepSent | State::DreqSent | State::SidrSent => Some(now),
+            State::TimeWait => Some(now + TIME_WAIT),
+            _ => None,
+        };
+    }
+
     pub fn expire(&mut self, now: Duration) {
         if self.state == State::TimeWait {
             if self.told_disconnected {
@@ -399,7 +412,7 @@ impl Exchange {
                 self.effects.push(Effect::Tell(Kind::Rejected, rej.reason.into(), terms, None));
             }
             (RepSent | Established | DreqSent, Message::Dreq(dreq))
-                if dreq.remote_qpn == self.local_qpn =>
+                if dreq.remote_qpn.get() == self.local_qpn =>
             {
                 let crossed = self.state == DreqSent;
                 self.transaction = transaction;

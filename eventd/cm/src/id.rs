@@ -1,13 +1,16 @@
 //! One `rdma_cm_id`.
 
+use borsh::{BorshDeserialize, BorshSerialize};
 use uhca_control::cm::{Address, Handle, Route, Transport};
 use uhca_control::device::DeviceId;
 
 /// The process that an id belongs to.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(
+    Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, BorshSerialize, BorshDeserialize,
+)]
 pub struct Owner(pub u64);
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
 pub(crate) enum Stage {
     Idle,
     Bound,
@@ -24,7 +27,7 @@ pub(crate) enum Stage {
     Removed,
 }
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, BorshSerialize, BorshDeserialize)]
 pub(crate) struct Id {
     pub owner: Owner,
     pub port_space: u16,
@@ -36,6 +39,7 @@ pub(crate) struct Id {
     pub route: Option<Route>,
     /// The listener in whose backlog it waits.
     pub unread_by: Option<Handle>,
+    pub is_for_request: bool,
     pub reuses_address: bool,
     one_family: Option<bool>,
     pub traffic_class: u8,
@@ -59,6 +63,7 @@ impl Id {
             destination: None,
             route: None,
             unread_by: None,
+            is_for_request: false,
             reuses_address: false,
             one_family: None,
             traffic_class: 0,

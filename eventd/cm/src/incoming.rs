@@ -230,6 +230,7 @@ impl Manager {
         (id.source, id.destination, id.route) =
             (Some(Address { scope, ..own }), Some(peer), Some(route));
         (id.stage, id.unread_by) = (Stage::Connecting(local_id), Some(listener));
+        id.is_for_request = true;
         let handle = self.add_id(id);
         let exchange =
             Exchange::passive(handle, route, (local_id, Psn::new(self.random.u32(..))), mad);

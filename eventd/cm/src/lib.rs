@@ -15,10 +15,12 @@ mod id;
 mod incoming;
 mod manager;
 mod network;
+mod records;
 
 pub use id::Owner;
 pub use manager::{Manager, Output};
 pub use network::{Lookup, Membership, PortView};
+pub use records::{RECORD_VERSION, Record};
 
 /// Why a call is refused: an error number, and the reason for the log.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

@@ -12,6 +12,7 @@ use crate::exchange::{Effect, Exchange, State};
 use crate::id::{Id, Owner, Stage};
 use crate::incoming::Held;
 use crate::network::{Lookup, Network, PortView};
+use crate::records::Changes;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Output {
@@ -38,6 +39,7 @@ pub struct Manager {
     pub(crate) random: fastrand::Rng,
     pub(crate) now: Duration,
     pub(crate) outputs: VecDeque<Output>,
+    pub(crate) changes: Changes,
     /// Datagrams on their way to a port of this daemon.
     local: VecDeque<(Path, Mad)>,
     timers: BTreeSet<(Duration, u32)>,
@@ -52,7 +54,9 @@ impl Manager {
     pub fn new(seed: u64) -> Self {
         let (network, ids, bindings, exchanges, by_peer, now, outputs, local, timers) =
             Default::default();
-        let random = fastrand::Rng::with_seed(seed);
+        let mut random = fastrand::Rng::with_seed(seed);
+        // A process may still hold the handles of an earlier manager.
+        let last_handle = random.u32(..1 << 30);
         Self {
             network,
             ids,
@@ -65,13 +69,29 @@ impl Manager {
             outputs,
             local,
             timers,
-            last_handle: 0,
+            last_handle,
+            changes: Changes::default(),
         }
     }
 
     /// Whether nothing is left that a peer may still ask about.
     pub fn is_idle(&self) -> bool {
         self.ids.is_empty() && self.exchanges.is_empty() && self.held.is_empty()
+    }
+
+    /// Frees the tables' room once they are far below a large peak, and tells whether it did.
+    pub fn shrink(&mut self) -> bool {
+        let is_slack = |len: usize, room: usize| room > 1024 && len < room / 8;
+        let is_due = is_slack(self.ids.len(), self.ids.capacity())
+            || is_slack(self.exchanges.len(), self.exchanges.capacity());
+        if is_due {
+            self.ids.shrink_to_fit();
+            self.exchanges.shrink_to_fit();
+            self.by_peer.shrink_to_fit();
+            self.outputs.shrink_to_fit();
+            self.local.shrink_to_fit();
+        }
+        is_due
     }
 
     pub fn output(&mut self) -> Option<Output> {
@@ -131,12 +151,7 @@ impl Manager {
     /// A process has gone.
     pub fn release(&mut self, owner: Owner, now: Duration) {
         self.now = now;
-        let owned: Vec<_> = self
-            .ids
-            .iter()
-            .filter(|(_, id)| id.owner == owner)
-            .map(|(handle, _)| *handle)
-            .collect();
+        let owned: Vec<_> = self.handles_of(owner).collect();
         owned.into_iter().for_each(|handle| self.destroy(handle));
     }
 
@@ -146,6 +161,7 @@ impl Manager {
             let handle = Handle(self.last_handle);
             if let std::collections::hash_map::Entry::Vacant(free) = self.ids.entry(handle) {
                 free.insert(id);
+                self.changes.ids.insert(handle);
                 return handle;
             }
         }
@@ -157,7 +173,8 @@ impl Manager {
     }
 
     /// Takes an id out of its backlog, its port and its exchange.
-    fn detach(&mut self, handle: Handle, stage: Stage) {
+    pub(crate) fn detach(&mut self, handle: Handle, stage: Stage) {
+        self.changes.ids.insert(handle);
         self.mark_read(handle);
         let Some(id) = self.ids.get_mut(&handle) else { return };
         self.bindings.remove(id.port_space, id.source.map_or(0, |source| source.port), handle);
@@ -202,6 +219,7 @@ impl Manager {
         action: impl FnOnce(&mut Exchange) -> T,
     ) -> Option<T> {
         let exchange = self.exchanges.get_mut(&local_id)?;
+        self.changes.exchanges.insert(local_id);
         if let Some(time) = exchange.deadline {
             self.timers.remove(&(time, local_id));
         }

@@ -1,7 +1,10 @@
 //! The I/O around the connection manager: programs' calls, QP1, and the host's routes.
 
+mod clients;
+mod counting;
 mod host;
 mod interfaces;
+mod journal;
 mod subnet;
 
 use std::collections::{BTreeMap, HashMap};
@@ -11,14 +14,16 @@ use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
 use uhca_cm::{Lookup, Manager, Output, Owner, PortView};
-use uhca_control::cm::{Action, CmEvent, CmReply, CmRequest, Handle};
+use uhca_control::cm::{Action, CmReply, CmRequest, Handle};
 use uhca_control::device::{DeviceId, PortState};
-use uhca_control::message::Notice;
 use uhca_link::route::Hop;
 use uhca_wire::cm::Mad;
 use uhca_wire::{Gid, Path};
 
+use self::clients::Clients;
 use self::host::Host;
+pub use self::journal::JOURNAL;
+use self::journal::Journal;
 use crate::connection::ConnectionId;
 use crate::refusal::{Refusal, Result};
 use crate::server::Daemon;
@@ -39,24 +44,18 @@ pub struct Cm {
     searches: Vec<Search>,
     /// The HCAs that have had ids or interfaces.
     hosts: BTreeMap<DeviceId, Host>,
+    /// Those of the last daemon's hosts that nobody has used since.
+    dormant: BTreeMap<DeviceId, Manager>,
     homes: HashMap<ConnectionId, DeviceId>,
+    clients: Clients,
+    journal: Journal,
 }
 
-fn new_manager() -> Manager {
-    Manager::new(RandomState::new().hash_one(0))
+fn seed() -> u64 {
+    RandomState::new().hash_one(0)
 }
 
 impl Cm {
-    pub fn new() -> Self {
-        Self {
-            manager: new_manager(),
-            epoch: Instant::now(),
-            searches: Vec::new(),
-            hosts: BTreeMap::new(),
-            homes: HashMap::new(),
-        }
-    }
-
     fn host(&mut self, device: DeviceId) -> &mut Host {
         self.hosts.get_mut(&device).expect("a host outlives the connections that are on it")
     }
@@ -69,7 +68,8 @@ impl Cm {
         let managers = self.hosts.values().map(|host| &host.manager).chain([&self.manager]);
         let protocol = managers.filter_map(Manager::deadline).map(|time| self.epoch + time);
         let on_fabric = self.hosts.values().flat_map(|host| &host.searches).map(|it| it.next_look);
-        self.searches.iter().map(|search| search.next_look).chain(on_fabric).chain(protocol).min()
+        let searches = self.searches.iter().map(|search| search.next_look);
+        searches.chain(on_fabric).chain(protocol).chain(self.clients.deadline()).min()
     }
 
     pub fn receive(&mut self, path: &Path, mad: Mad) {
@@ -95,6 +95,7 @@ impl Cm {
 
     fn expire(&mut self) {
         let now = Instant::now();
+        self.look_for_absent(now);
         self.manager.expire(now - self.epoch);
         self.searches.retain_mut(|search| {
             let outcome = match search.next_look <= now {
@@ -127,19 +128,18 @@ fn is_this_hosts(ip: IpAddr) -> bool {
 impl Daemon {
     /// Call it when a connection has ended.
     pub(crate) fn leave_cm(&mut self, id: ConnectionId) {
-        let now = self.cm.epoch.elapsed();
-        self.cm.manager.release(Owner(id.0), now);
+        self.cm.take_leave(id);
         if let Some(device) = self.cm.homes.remove(&id) {
             let host = self.cm.host(device);
-            host.manager.release(Owner(id.0), now);
             host.partitions.values_mut().for_each(|slot| _ = slot.take_if(|it| it.owner == id));
             self.refresh_host(device);
         }
     }
 
-    pub(crate) fn call_cm(&mut self, id: ConnectionId, request: CmRequest) -> Result<CmReply> {
+    fn call_cm(&mut self, id: ConnectionId, request: CmRequest) -> Result<CmReply> {
+        let owner = self.owner_of_ids(id)?;
         if let Some(device) = self.cm_home(id) {
-            return self.call_host(device, id, request);
+            return self.call_host(device, owner, request);
         }
         let mut bound = None;
         if let CmRequest::On(handle, action) = &request {
@@ -157,7 +157,7 @@ impl Daemon {
                 self.open_qp1();
             }
         }
-        let reply = self.cm.manager.call(Owner(id.0), request, self.cm.epoch.elapsed());
+        let reply = self.cm.manager.call(owner, request, self.cm.epoch.elapsed());
         reply.map_err(|uhca_cm::Error(errno, reason)| match Errno::from_raw(errno) {
             Errno::ENODEV if bound.is_some_and(|ip| !is_this_hosts(ip)) => {
                 Refusal::new(Errno::EADDRNOTAVAIL, "that is no address of this host")
@@ -166,16 +166,11 @@ impl Daemon {
         })
     }
 
-    fn call_host(
-        &mut self,
-        device: DeviceId,
-        id: ConnectionId,
-        request: CmRequest,
-    ) -> Result<CmReply> {
+    fn call_host(&mut self, device: DeviceId, owner: Owner, request: CmRequest) -> Result<CmReply> {
         self.refresh_host(device);
         let is_there = self.devices.get(device).is_some();
         let now = self.cm.epoch.elapsed();
-        let reply = self.cm.host(device).manager.call(Owner(id.0), request, now);
+        let reply = self.cm.host(device).manager.call(owner, request, now);
         reply.map_err(|uhca_cm::Error(errno, reason)| match Errno::from_raw(errno) {
             Errno::ENODEV if is_there => {
                 let reason = "no interface of this node has that address; see `uhca ipoib`";
@@ -203,9 +198,11 @@ impl Daemon {
         }
         self.cm.manager.set_ports(ports, self.cm.epoch.elapsed());
         self.refresh_hosts();
-        let Cm { hosts, homes, .. } = &mut self.cm;
+        let Cm { hosts, homes, clients, .. } = &mut self.cm;
         hosts.retain(|device, _| {
-            self.devices.get(*device).is_some() || homes.values().any(|home| home == device)
+            self.devices.get(*device).is_some()
+                || homes.values().any(|home| home == device)
+                || clients.any_is_on(*device)
         });
         self.run_cm();
     }
@@ -215,7 +212,7 @@ impl Daemon {
         self.cm.expire();
         while let Some(output) = self.cm.manager.output() {
             match output {
-                Output::Event(owner, event) => self.tell_of_cm(owner, event),
+                Output::Event(owner, event) => self.tell_within_share(owner, event),
                 Output::Send(ifindex, path, mad) => self.send_mad(ifindex, &path, &mad),
                 Output::Lookup(handle, lookup) => self.cm.look_up(handle, lookup),
                 // None of its ports is in a subnet.
@@ -223,13 +220,6 @@ impl Daemon {
             }
         }
         self.run_hosts();
-    }
-
-    fn tell_of_cm(&mut self, Owner(id): Owner, event: CmEvent) {
-        let notices =
-            self.connections.get_mut(&ConnectionId(id)).and_then(|it| it.notices.as_mut());
-        if let Some(Err(refusal)) = notices.map(|it| it.send(Notice::Cm(event), Vec::new())) {
-            tracing::debug!("connection {id} misses an event: {}", refusal.into_reason());
-        }
+        self.send_cm_events();
     }
 }

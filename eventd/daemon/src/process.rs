@@ -19,8 +19,10 @@ pub fn peer_pidfd(socket: &impl AsFd) -> Option<OwnedFd> {
 /// Whether there is surely no such process, or only its zombie.
 pub fn has_ended(pid: libc::pid_t) -> bool {
     use nix::poll::{PollFd, PollFlags, poll};
-    let is_zombie = |fd: OwnedFd| poll(&mut [PollFd::new(fd.as_fd(), PollFlags::POLLIN)], 0u8) == Ok(1);
-    let is_gone = || nix::sys::signal::kill(nix::unistd::Pid::from_raw(pid), None) == Err(Errno::ESRCH);
+    let is_zombie =
+        |fd: OwnedFd| poll(&mut [PollFd::new(fd.as_fd(), PollFlags::POLLIN)], 0u8) == Ok(1);
+    let is_gone =
+        || nix::sys::signal::kill(nix::unistd::Pid::from_raw(pid), None) == Err(Errno::ESRCH);
     pid > 0 && pidfd_open(pid).map_or_else(is_gone, is_zombie)
 }
 

@@ -1,5 +1,7 @@
 //! What the service manager is told, if NOTIFY_SOCKET names one.
 
+use std::os::fd::{BorrowedFd, FromRawFd, OwnedFd};
+
 use sd_notify::NotifyState;
 
 pub fn ready() {
@@ -15,6 +17,26 @@ pub fn reloading() {
 
 pub fn stopping() {
     notify(&[NotifyState::Stopping]);
+}
+
+/// Has the service manager keep a socket for the next daemon, until its peer is closed.
+pub(crate) fn store(socket: BorrowedFd) {
+    if let Err(error) = sd_notify::notify_with_fds(&[NotifyState::FdStore], &[socket]) {
+        tracing::warn!("cannot store a socket with the service manager: {error}");
+    }
+}
+
+/// What earlier daemons have stored. Only the first call gives any.
+#[allow(unsafe_code)]
+pub(crate) fn take_stored() -> Vec<OwnedFd> {
+    let mut stored = Vec::new();
+    static ONCE: std::sync::Once = std::sync::Once::new();
+    ONCE.call_once(|| {
+        let fds = sd_notify::listen_fds().into_iter().flatten();
+        // SAFETY: the service manager has opened them for this process, and they are taken once.
+        stored.extend(fds.map(|fd| unsafe { OwnedFd::from_raw_fd(fd) }));
+    });
+    stored
 }
 
 fn notify(states: &[NotifyState]) {

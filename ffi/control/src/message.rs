@@ -41,7 +41,7 @@ pub enum Request {
         context: ContextId,
     },
     /// Carries the socket for [`Notice`]s, which has no version stamp of its own. Gives
-    /// [`Reply::Done`] with the directory. It comes once, before the requests below.
+    /// [`Reply::Done`] with the directory. It comes before the requests below.
     Attach,
     /// Carries the endpoint's counter page. Gives [`Reply::Done`].
     AddEndpoint {
@@ -159,7 +159,12 @@ pub enum Notice {
     ListenAgain,
     /// The connection has gone over to a new daemon.
     Restarted,
-    Cm(CmEvent),
+    /// With its serial number. After a restart one may come again, and is then to be dropped.
+    Cm(u64, CmEvent),
+    /// The new daemon has not got the connection's ids. Serial numbers start again.
+    CmLost,
+    /// From the provider to itself: the daemon has gone, and no other has come in time.
+    NoDaemon,
     /// For a monitor.
     Event(EventReport),
     /// Carries a socket on which to send an [`Inventory`](crate::inventory::Inventory).

@@ -29,6 +29,8 @@ pub enum RestartRequest {
     KeepSockets(Listen),
     /// Carries a vault that the last daemon gave.
     ReturnSockets,
+    /// Gives the owner of the connection's rdma_cm ids a random name, by which it gets them `again`.
+    OwnIds { name: u64, again: bool },
     /// All has been asked for again.
     Finish,
 }

@@ -208,3 +208,23 @@ fn a_port_has_one_interface_in_a_partition() {
     let _second = a.interface("ib1", 0, "");
     dial(&rig, &b, "10.0.0.2", "REJECTED 8");
 }
+
+#[test]
+fn listeners_and_connections_outlast_the_daemon() {
+    let Some(rig) = Rig::new(&[]) else { return };
+    let [(a, _a), (b, _b)] = [2, 3].map(|number| rig.host(number));
+    let (sandbox, mut server) = (&rig.fabric.sandbox, serve(&rig, &b, "10.0.0.3"));
+    let connect = |server: &mut Process| {
+        let client = dial(&rig, &a, "10.0.0.3", "ESTABLISHED 0");
+        expect(server, &["CONNECT_REQUEST 0", "ESTABLISHED 0"]);
+        client
+    };
+    let [first, second] = [(); 2].map(|()| connect(&mut server));
+    sandbox.signal_daemon(Signal::SIGKILL);
+    drop(first);
+    let _daemon = sandbox.start_daemon();
+    expect(&mut server, &["DISCONNECTED 0"]);
+    drop(second);
+    expect(&mut server, &["DISCONNECTED 0"]);
+    connect(&mut server);
+}

@@ -1,4 +1,6 @@
 //! A daemon that is killed or upgraded, and the one that takes over.
 
+mod cm;
 mod devices;
 mod fabric;
+mod wire;

@@ -1,4 +1,5 @@
-//! Programs that act at random, on a network that loses, duplicates and reorders.
+//! Programs that act at random, on a network that loses, duplicates and reorders, with managers
+//! that are restarted.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -148,6 +149,7 @@ fn run(seed: u64, loss_percent: u8, longest_delay_millis: u64) -> usize {
             0..3 => programs.dial(),
             3 => programs.world.pass(Duration::from_millis(programs.random.u64(..20_000))),
             4..14 => programs.world.pass(Duration::from_millis(programs.random.u64(..500))),
+            14 => programs.world.restart(programs.random.usize(..2), programs.random.u64(..)),
             _ => programs.act(),
         }
         programs.take_events();

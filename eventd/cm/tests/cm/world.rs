@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::time::Duration;
 
-use uhca_cm::{Manager, Output, Owner, PortView};
+use uhca_cm::{Manager, Output, Owner, PortView, Record};
 use uhca_control::cm::{
     Action, Address, Agreement, CmEvent, CmEventKind as Kind, CmReply, CmRequest, Description,
     Handle, Terms, Transport,
@@ -83,6 +83,7 @@ pub struct World {
     pub fate: Box<dyn FnMut(&'static str) -> Vec<Duration>>,
     flying: BTreeMap<(Duration, usize), (usize, Path, Mad)>,
     copies: usize,
+    journals: [Vec<Record>; 2],
 }
 
 impl World {
@@ -95,6 +96,7 @@ impl World {
             fate: Box::new(|_| vec![LATENCY]),
             flying: BTreeMap::new(),
             copies: 0,
+            journals: Default::default(),
         };
         for host in [CLIENT, SERVER] {
             world.set_ports(host, vec![port(host)]);
@@ -136,6 +138,16 @@ impl World {
                 }
             }
         }
+        self.journals[host].extend(self.managers[host].take_changes());
+    }
+
+    /// Replaces a host's manager by one that knows only its records.
+    pub fn restart(&mut self, host: usize, seed: u64) {
+        let bytes = borsh::to_vec(&self.journals[host]).unwrap();
+        let records: Vec<Record> = borsh::from_slice(&bytes).unwrap();
+        self.managers[host] = Manager::restore(seed, records, self.now);
+        self.journals[host] = self.managers[host].records();
+        self.set_ports(host, vec![port(host)]);
     }
 
     pub fn pass(&mut self, time: Duration) {

@@ -50,7 +50,8 @@ impl Host {
     pub fn new(manager: Manager, node: NodeId, info: DeviceInfo) -> Self {
         // Loopback addresses need no interface.
         let partitions = (1..=info.ports).map(|port| (Partition::new(port, DEFAULT_PKEY), None));
-        let partitions = partitions.collect();
+        let in_use = manager.routes().map(|it| (Partition::new(it.port, it.pkey()), None));
+        let partitions = partitions.chain(in_use).collect();
         Self { manager, node, info, partitions, views: Vec::new(), searches: Vec::new() }
     }
 

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
-use uhca_cm::{Lookup, Output, PortView};
+use uhca_cm::{Lookup, Manager, Output, PortView};
 use uhca_control::cm::Route;
 use uhca_control::device::DeviceId;
 use uhca_control::fabric::PortId;
@@ -12,7 +12,7 @@ use uhca_wire::Gid;
 use uhca_wire::cm::{MAD_LEN, Mad};
 
 use super::host::{Host, Partition, Search};
-use super::new_manager;
+use super::seed;
 use crate::connection::ConnectionId;
 use crate::server::Daemon;
 
@@ -35,7 +35,10 @@ impl Daemon {
         }
         let (node, device) = self.connection(id).node.zip(self.hca_of(id))?;
         let info = &self.devices.get(device)?.info;
-        self.cm.hosts.entry(device).or_insert_with(|| Host::new(new_manager(), node, info.clone()));
+        self.cm.hosts.entry(device).or_insert_with(|| {
+            let manager = self.cm.dormant.remove(&device).unwrap_or_else(|| Manager::new(seed()));
+            Host::new(manager, node, info.clone())
+        });
         self.cm.homes.insert(id, device);
         Some(device)
     }
@@ -65,7 +68,7 @@ impl Daemon {
             due.into_iter().for_each(|search| self.search(device, search, now));
             while let Some(output) = self.cm.host(device).manager.output() {
                 match output {
-                    Output::Event(owner, event) => self.tell_of_cm(owner, event),
+                    Output::Event(owner, event) => self.tell_within_share(owner, event),
                     Output::Forward(route, mad) => busy.extend(self.forward(&route, mad)),
                     Output::Lookup(handle, lookup) => {
                         let end = now + Duration::from_millis(lookup.timeout_millis.into());

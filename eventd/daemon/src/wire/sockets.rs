@@ -122,6 +122,7 @@ impl Sockets {
     pub fn new(strays: Watched<OwnedFd>, udp_port: u16) -> Self {
         let mut vault = Vault::new().ok();
         deposit(&mut vault, &strays);
+        vault.iter().for_each(|vault| crate::service::store(vault.as_fd()));
         Self { strays, loans: Vec::new(), udp_port, vault }
     }
 

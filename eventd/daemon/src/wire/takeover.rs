@@ -57,17 +57,27 @@ impl Daemon {
         if self.wire.awaited.is_empty() {
             return Ok(());
         }
-        let (vault, files) = Vault::open(vault).map_err(Refusal::failed("open a vault"))?;
-        let mut files = files.into_iter();
-        let Some(strays) = files.next() else { return Ok(()) };
-        let first = inode(&strays);
-        let Some((&place, saved)) = self.wire.awaited.iter().find(|(_, it)| it.first == first)
-        else {
-            return Ok(());
-        };
-        if saved.udp_port != self.endpoints.directory().udp_port() {
-            return Err(Refusal::new(Errno::EINVAL, "this daemon has another UDP port"));
+        self.take_over(vault).map(drop)
+    }
+
+    /// A system daemon's clients are not trusted with vaults, so the service manager keeps them.
+    pub(crate) fn take_stored_vaults(&mut self) {
+        for vault in crate::service::take_stored() {
+            match self.take_over(vault) {
+                Ok(useless) => useless.into_iter().for_each(Vault::empty),
+                Err(refusal) => tracing::warn!("{}", refusal.into_reason()),
+            }
         }
+    }
+
+    /// Gives the vault back if it is none that is awaited.
+    fn take_over(&mut self, vault: OwnedFd) -> Result<Option<Vault>> {
+        let (vault, files) = Vault::open(vault).map_err(Refusal::failed("open a vault"))?;
+        let (mut files, udp_port) = (files.into_iter(), self.endpoints.directory().udp_port());
+        let Some(strays) = files.next() else { return Ok(Some(vault)) };
+        let wanted = (inode(&strays), udp_port);
+        let found = self.wire.awaited.iter().find(|(_, it)| (it.first, it.udp_port) == wanted);
+        let Some((&place, saved)) = found else { return Ok(Some(vault)) };
         let strays = (self.watcher.watch(strays, Wake::Strays(place)))
             .map_err(Refusal::failed("watch a socket"))?;
         let sockets = Sockets::taken_over(strays, files, vault, saved);
@@ -75,7 +85,7 @@ impl Daemon {
         self.wire.awaited.remove(&place);
         self.steer();
         self.ask_to_listen_again();
-        Ok(())
+        Ok(None)
     }
 
     /// Starts afresh wherever no socket of the last daemon is left.

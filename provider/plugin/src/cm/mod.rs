@@ -5,6 +5,7 @@
 
 mod commands;
 mod layout;
+mod outage;
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::os::fd::RawFd;
@@ -16,6 +17,8 @@ use uhca_control::message::{Reply, Request};
 use uhca_ipc::location::{CM_VAR, DAEMON_DIR_VAR};
 
 pub use self::commands::{Outcome, execute, take_event};
+use self::outage::Phase;
+pub use self::outage::{bury_lost, resume, time_out};
 use crate::datapath::Adapter;
 use crate::events::EventQueue;
 use crate::fork::{Global, lock};
@@ -50,6 +53,7 @@ struct Id {
     /// librdmacm's own name for the id. One made for a request has none until it is accepted.
     uid: u64,
     transport: Transport,
+    phase: Phase,
     queue: Arc<EventQueue>,
     waiting: VecDeque<Waiting>,
     reported: u32,
@@ -57,7 +61,7 @@ struct Id {
 
 impl Id {
     fn new(uid: u64, transport: Transport, queue: Arc<EventQueue>) -> Self {
-        Self { uid, transport, queue, waiting: VecDeque::new(), reported: 0 }
+        Self { uid, transport, phase: Phase::Quiet, queue, waiting: VecDeque::new(), reported: 0 }
     }
 
     fn push(&mut self, waiting: Waiting) {
@@ -86,33 +90,50 @@ pub struct Ids {
     all: HashMap<Handle, Id>,
     memberships: HashMap<u32, Membership>,
     last_membership: u32,
+    /// Of the last event from a daemon.
+    last_serial: u64,
+    /// Whether the daemon has been away for so long that nothing waits for it.
+    is_forsaken: bool,
+}
+
+fn await_daemon(adapter: &Adapter) {
+    if !lock(&adapter.cm).is_forsaken {
+        adapter.session.await_daemon();
+    }
+}
+
+fn refused(error: uhca_ipc::client::Error) -> Errno {
+    log::warn!("rdma_cm: {error}");
+    Errno::from_raw(error.errno())
 }
 
 fn call(adapter: &Adapter, request: CmRequest) -> Result<CmReply, Errno> {
     match adapter.session.call(&Request::Cm(request), &[]) {
         Ok((Reply::Cm(reply), _)) => Ok(reply),
         Ok(_) => Err(Errno::EPROTO),
-        Err(error) => {
-            log::warn!("rdma_cm: {error}");
-            Err(Errno::from_raw(error.errno()))
-        }
+        Err(error) => Err(refused(error)),
     }
 }
 
 /// Takes an event from the daemon.
-pub fn deliver(adapter: &Adapter, event: CmEvent) {
+pub fn deliver(adapter: &Adapter, serial: u64, event: CmEvent) {
     let mut ids = lock(&adapter.cm);
+    if serial <= ids.last_serial {
+        return;
+    }
+    ids.last_serial = serial;
     let Some(id) = ids.all.get_mut(&event.handle) else {
         drop(ids);
         // The listener was destroyed while the request was on its way.
         event
             .new_handle
             .into_iter()
-            .for_each(|new| _ = call(adapter, CmRequest::On(new, Action::Destroy)));
+            .for_each(|new| _ = adapter.session.act_or_defer(new, Action::Destroy));
         return;
     };
     let new = event.new_handle.map(|handle| (handle, Id::new(0, id.transport, id.queue.clone())));
-    if id.uid != 0 {
+    if id.uid != 0 && id.phase != Phase::Over {
+        id.phase = id.phase.after_event(event.kind, id.transport);
         id.push((event, None));
     }
     ids.all.extend(new);
@@ -122,6 +143,7 @@ impl Channel {
     /// Makes a channel, and returns the file descriptor for the program.
     pub fn open() -> Result<RawFd, Errno> {
         let adapter = Adapter::of(&Session::current().map_err(session::report)?)?;
+        adapter.session.own_ids().map_err(session::report)?;
         let (queue, ends) = EventQueue::new()?;
         let fd = queue.publish(ends);
         CHANNELS.with(|channels| channels.insert(fd, Self { queue, adapter }));
@@ -150,11 +172,43 @@ impl Channel {
     }
 
     fn act(&self, handle: u32, action: Action) -> Result<(), Errno> {
-        call(self.adapter, CmRequest::On(Handle(handle), action)).map(drop)
+        let (adapter, handle) = (self.adapter, Handle(handle));
+        // First, since the event may come before the daemon's reply.
+        let phases = lock(&adapter.cm).all.get_mut(&handle).map(|id| {
+            let during = id.phase.after_call(&action, id.transport);
+            (std::mem::replace(&mut id.phase, during), during)
+        });
+        let outcome = match action {
+            Action::Disconnect => self.disconnect(handle),
+            action => self.ask(CmRequest::On(handle, action)).map(drop),
+        };
+        if let (Err(_), Some((before, during))) = (outcome, phases)
+            && let Some(id) = lock(&adapter.cm).all.get_mut(&handle).filter(|id| id.phase == during)
+        {
+            id.phase = before;
+        }
+        outcome
+    }
+
+    /// Programs seldom look at its result before they wait for the event, so it needs no daemon.
+    fn disconnect(&self, handle: Handle) -> Result<(), Errno> {
+        let is_done = self.adapter.session.act_or_defer(handle, Action::Disconnect);
+        if !is_done.map_err(refused)? && lock(&self.adapter.cm).is_forsaken {
+            time_out(self.adapter);
+        }
+        Ok(())
+    }
+
+    /// A call that finds no daemon waits a little for the next.
+    fn ask(&self, request: CmRequest) -> Result<CmReply, Errno> {
+        await_daemon(self.adapter);
+        call(self.adapter, request)
     }
 
     fn describe(&self, handle: u32) -> Result<Description, Errno> {
-        match call(self.adapter, CmRequest::On(Handle(handle), Action::Describe))? {
+        let ask = || self.ask(CmRequest::On(Handle(handle), Action::Describe));
+        // A question may be put again if the daemon has died over it.
+        match ask().or_else(|errno| if errno == Errno::EIO { ask() } else { Err(errno) })? {
             CmReply::Described(description) => Ok(description),
             _ => Err(Errno::EPROTO),
         }
@@ -168,7 +222,7 @@ impl Channel {
         drop(ids);
         id.queue.forget(handle.0.into());
         // An id is gone for the program even if the daemon is.
-        let _ = self.act(handle.0, Action::Destroy);
+        let _ = self.adapter.session.act_or_defer(handle, Action::Destroy);
         id.waiting
             .iter()
             .filter_map(|(event, _)| event.new_handle)

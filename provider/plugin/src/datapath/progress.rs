@@ -102,6 +102,7 @@ impl Progress {
                 }
                 Ok((Notice::Inventory, fds)) => crate::verbs::inventory::answer(self.adapter, fds),
                 Ok((Notice::Restarted, _)) => {
+                    crate::cm::resume(self.adapter);
                     for shard in self.adapter.shards() {
                         let _ = shard.with(Endpoint::listen_after_restart);
                     }
@@ -109,7 +110,11 @@ impl Progress {
                 Ok((Notice::ListenAgain, _)) => {
                     self.adapter.shards().for_each(|shard| _ = shard.with(Endpoint::listen_again));
                 }
-                Ok((Notice::Cm(event), _)) => crate::cm::deliver(self.adapter, event),
+                Ok((Notice::Cm(serial, event), _)) => {
+                    crate::cm::deliver(self.adapter, serial, event)
+                }
+                Ok((Notice::CmLost, _)) => crate::cm::bury_lost(self.adapter),
+                Ok((Notice::NoDaemon, _)) => crate::cm::time_out(self.adapter),
                 Ok((Notice::Event(_) | Notice::Mad { .. }, _)) => {}
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return due,
                 Err(error) if error.raw_os_error() == Some(libc::EMFILE) => {

@@ -104,8 +104,14 @@ impl Session {
 
     /// Waits for the end of the daemon, and then for the next. Fails if none can come.
     fn outlast_daemon(&self) -> Result<(), Errno> {
-        let socket: OwnedFd = (lock(&self.line).client.as_fd().try_clone_to_owned())
-            .map_err(|error| boundary::errno_of(&error))?;
+        let socket = lock(&self.line).client.as_fd().try_clone_to_owned();
+        let socket: OwnedFd = match socket.map_err(|error| boundary::errno_of(&error)) {
+            Err(Errno::EMFILE | Errno::ENFILE) => {
+                std::thread::sleep(PAUSES[1]);
+                return Ok(());
+            }
+            socket => socket?,
+        };
         if wait_for_hang_up(socket.as_fd(), PollTimeout::NONE) == Some(PollFlags::POLLNVAL) {
             // The program has closed files that are not its own, and may reuse the number.
             std::mem::forget(socket);

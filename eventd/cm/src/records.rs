@@ -1,0 +1,117 @@
+//! The state of a manager as records, from which another carries on.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use borsh::{BorshDeserialize, BorshSerialize};
+use uhca_control::cm::{CmEvent, CmEventKind as Kind, Handle, Route};
+use uhca_wire::Gid;
+
+use crate::Manager;
+use crate::exchange::{Exchange, State};
+use crate::id::{Id, Owner, Stage};
+
+/// Rises whenever the encoding of a [`Record`] changes.
+pub const RECORD_VERSION: u32 = 1;
+
+/// The latest state of one id or exchange, or its end.
+#[derive(Debug, Clone, BorshSerialize, BorshDeserialize)]
+pub struct Record(Entry);
+
+#[derive(Debug, Clone, BorshSerialize, BorshDeserialize)]
+enum Entry {
+    Id(Handle, Option<Id>),
+    /// With whether the peer started it.
+    Exchange(u32, Option<(Exchange, bool)>),
+}
+
+/// What has changed since the last records were taken.
+#[derive(Default)]
+pub(crate) struct Changes {
+    pub ids: BTreeSet<Handle>,
+    pub exchanges: BTreeSet<u32>,
+}
+
+impl Manager {
+    /// The records that supersede earlier ones. Take them when there is no more output.
+    pub fn take_changes(&mut self) -> Vec<Record> {
+        let changes = std::mem::take(&mut self.changes);
+        self.records_of(changes)
+    }
+
+    /// The records that stand for all earlier ones.
+    pub fn records(&self) -> Vec<Record> {
+        let (ids, exchanges) = (self.ids.keys().copied(), self.exchanges.keys().copied());
+        self.records_of(Changes { ids: ids.collect(), exchanges: exchanges.collect() })
+    }
+
+    fn records_of(&self, Changes { ids, exchanges }: Changes) -> Vec<Record> {
+        let ids = ids.into_iter().map(|handle| Entry::Id(handle, self.ids.get(&handle).cloned()));
+        let exchange = |it: &Exchange| {
+            (
+                it.clone(),
+                self.by_peer.get(&(Gid(it.route.dgid), it.remote_id)) == Some(&it.local_id),
+            )
+        };
+        let exchanges = exchanges
+            .into_iter()
+            .map(|id| Entry::Exchange(id, self.exchanges.get(&id).map(exchange)));
+        ids.chain(exchanges).map(Record).collect()
+    }
+
+    /// Carries on from another manager's records, oldest first. What was unanswered is sent again,
+    /// and an address that was being resolved fails.
+    pub fn restore(seed: u64, records: impl IntoIterator<Item = Record>, now: Duration) -> Self {
+        let (mut ids, mut exchanges) =
+            (std::collections::BTreeMap::new(), std::collections::BTreeMap::new());
+        for Record(entry) in records {
+            match entry {
+                Entry::Id(handle, id) => drop(ids.insert(handle, id)),
+                Entry::Exchange(id, exchange) => drop(exchanges.insert(id, exchange)),
+            }
+        }
+        let mut manager = Self::new(seed);
+        manager.now = now;
+        for (handle, mut id) in ids.into_iter().filter_map(|(handle, id)| Some((handle, id?))) {
+            // The id of a request has its listener's port, without being bound to it.
+            let is_bound = !id.is_for_request && id.stage != Stage::Removed;
+            if let Some(source) = id.source.filter(|_| is_bound) {
+                manager.bindings.add(id.port_space, source.port, handle);
+            }
+            id.unread_by = None;
+            if let Stage::Listening { unread, .. } = &mut id.stage {
+                *unread = 0;
+            }
+            manager.ids.insert(handle, id);
+            manager.found(handle, Err(libc::ETIMEDOUT));
+        }
+        for (mut exchange, is_passive) in exchanges.into_values().flatten() {
+            if is_passive && exchange.state != State::Closed {
+                let key = (Gid(exchange.route.dgid), exchange.remote_id);
+                manager.by_peer.insert(key, exchange.local_id);
+            }
+            exchange.resume(now);
+            manager.add_exchange(exchange);
+        }
+        manager
+    }
+
+    pub fn handles_of(&self, owner: Owner) -> impl Iterator<Item = Handle> {
+        self.ids.iter().filter(move |(_, id)| id.owner == owner).map(|(handle, _)| *handle)
+    }
+
+    pub fn routes(&self) -> impl Iterator<Item = Route> {
+        self.ids.values().filter_map(|id| id.route)
+    }
+
+    /// Tells those of an owner's restored ids whose device is no longer there.
+    pub fn remove_stranded(&mut self, owner: Owner) {
+        let is_gone = |route: Route| self.network.of(&[route.device]).next().is_none();
+        let own = self.ids.iter().filter(|(_, id)| id.owner == owner && id.stage != Stage::Removed);
+        let stranded = own.filter(|(_, id)| id.route.is_some_and(is_gone)).map(|(it, _)| *it);
+        for handle in stranded.collect::<BTreeSet<_>>() {
+            self.detach(handle, Stage::Removed);
+            self.tell(CmEvent::new(handle, Kind::DeviceRemoval, 0));
+        }
+    }
+}

@@ -1,0 +1,228 @@
+//! The ids of rdma_cm.
+
+use std::time::Instant;
+
+use nix::errno::Errno;
+use uhca_tests::{Cmd, DEADLINE, Host, Process, Setting, Signal, all_cores};
+
+/// tests/programs/cm_driven.c.
+struct Peer(Process);
+
+impl Peer {
+    fn server(setting: &Setting) -> Self {
+        Self(
+            setting
+                .server(&[&setting.sandbox.program("cm_driven"), setting.server_address])
+                .spawn(),
+        )
+    }
+
+    fn listener(setting: &Setting) -> Self {
+        let mut server = Self::server(setting);
+        server.order("listen");
+        server
+    }
+
+    fn client(setting: &Setting) -> Self {
+        Self(
+            setting
+                .client(&[&setting.sandbox.program("cm_driven"), setting.server_address])
+                .spawn(),
+        )
+    }
+
+    #[track_caller]
+    fn ask(&mut self, line: &str) -> String {
+        self.0.send_line(line);
+        self.0.next_line()
+    }
+
+    #[track_caller]
+    fn order(&mut self, lines: &str) {
+        lines.split(' ').for_each(|line| assert_eq!(self.ask(line), "0", "{line}"));
+    }
+
+    #[track_caller]
+    fn expect(&mut self, event: &str) {
+        assert_eq!(self.ask("event"), event);
+    }
+
+    #[track_caller]
+    fn connect(&mut self, server: &mut Self) {
+        self.order("dial connect");
+        server.expect("CONNECT_REQUEST 0");
+        server.order("accept");
+        [self, server].into_iter().for_each(|side| side.expect("ESTABLISHED 0"));
+    }
+
+    fn kill(mut self) {
+        self.0.signal(Signal::SIGKILL);
+        self.0.finish();
+    }
+}
+
+/// The daemons of all hosts.
+pub struct Daemons<'a>(&'a Setting, Vec<Process>);
+
+impl<'a> Daemons<'a> {
+    pub fn start(setting: &'a Setting) -> Self {
+        Self(setting, setting.hosts().map(Host::start_daemon).collect())
+    }
+
+    /// Ends them, and starts others after `meanwhile`.
+    pub fn restart(&mut self, signal: Signal, meanwhile: impl FnOnce()) {
+        for mut daemon in self.1.drain(..) {
+            daemon.signal(signal);
+            daemon.finish();
+        }
+        meanwhile();
+        *self = Self::start(self.0);
+    }
+}
+
+/// A stock client that has printed `text`. One that comes before its server is started again.
+#[track_caller]
+pub fn stock_client(command: Cmd, text: &str) -> Process {
+    let (end, mut client) = (Instant::now() + DEADLINE, command.clone().spawn());
+    loop {
+        let line = client.next_line();
+        if line.contains(text) {
+            return client;
+        }
+        if line.contains("REJECTED, error 8") || line.contains("Unexpected CM event bl blka 8") {
+            assert!(Instant::now() < end, "nothing listens");
+            client = command.clone().spawn();
+        }
+    }
+}
+
+fn local_and_remote(programs: &[&str]) -> impl Iterator<Item = Setting> {
+    [Setting::shared_memory(programs), Setting::veth_1500(programs)].into_iter().flatten()
+}
+
+#[test]
+fn listeners_and_connections_go_on_and_either_side_can_end_them() {
+    for setting in local_and_remote(&[]) {
+        let mut daemons = Daemons::start(&setting);
+        let (mut server, mut client) = (Peer::listener(&setting), Peer::client(&setting));
+        for (signal, first) in [(Signal::SIGKILL, 0), (Signal::SIGTERM, 1)] {
+            client.connect(&mut server);
+            daemons.restart(signal, || ());
+            daemons.restart(signal, || ());
+            let mut sides = [&mut server, &mut client];
+            sides.rotate_left(first);
+            sides[0].order("quiet disconnect");
+            sides[1].expect("DISCONNECTED 0");
+            sides[1].order("disconnect");
+            sides[0].expect("DISCONNECTED 0");
+            sides.into_iter().for_each(|side| side.order("quiet destroy"));
+        }
+        client.connect(&mut server);
+        daemons.restart(Signal::SIGKILL, || ());
+        client.kill();
+        server.expect("DISCONNECTED 0");
+    }
+}
+
+#[test]
+fn what_ends_while_there_is_no_daemon_is_told_by_the_next() {
+    for setting in local_and_remote(&[]) {
+        let mut daemons = Daemons::start(&setting);
+        let (mut server, mut client) = (Peer::listener(&setting), Peer::client(&setting));
+        for ending in ["disconnect", "destroy"] {
+            client.connect(&mut server);
+            daemons.restart(Signal::SIGKILL, || client.order(ending));
+            server.expect("DISCONNECTED 0");
+            server.order("destroy");
+            if ending == "disconnect" {
+                client.expect("DISCONNECTED 0");
+            }
+        }
+        client.connect(&mut server);
+        daemons.restart(Signal::SIGKILL, || client.kill());
+        server.expect("DISCONNECTED 0");
+        server.order("quiet");
+    }
+}
+
+#[test]
+fn a_handshake_outlasts_a_restart_at_each_step_and_a_stopped_listener_keeps_its_port() {
+    let Some(setting) = Setting::shared_memory(&[]) else { return };
+    let mut daemons = Daemons::start(&setting);
+    let (mut server, mut client) = (Peer::listener(&setting), Peer::client(&setting));
+    client.order("dial");
+    server.0.signal(Signal::SIGSTOP);
+    daemons.restart(Signal::SIGKILL, || ());
+    assert_eq!(Peer::server(&setting).ask("listen"), (Errno::EADDRINUSE as i32).to_string());
+    client.order("connect");
+    daemons.restart(Signal::SIGKILL, || ());
+    server.0.signal(Signal::SIGCONT);
+    server.expect("CONNECT_REQUEST 0");
+    daemons.restart(Signal::SIGTERM, || ());
+    server.order("accept");
+    daemons.restart(Signal::SIGKILL, || ());
+    for side in [&mut client, &mut server] {
+        side.expect("ESTABLISHED 0");
+        side.order("quiet");
+    }
+    daemons.restart(Signal::SIGKILL, || server.order("unlisten"));
+    server.order("listen quiet");
+}
+
+#[test]
+fn nothing_waits_for_ever_for_a_daemon_that_stays_away() {
+    let Some(setting) = Setting::shared_memory(&[]) else { return };
+    let mut daemons = Daemons::start(&setting);
+    let mut server = Peer::listener(&setting);
+    let [mut connected, mut calling, mut late] = [(); 3].map(|()| Peer::client(&setting));
+    connected.connect(&mut server);
+    calling.order("dial connect");
+    late.order("dial");
+    let timed_out = |event| format!("{event} -{}", Errno::ETIMEDOUT as i32);
+    daemons.restart(Signal::SIGKILL, || {
+        assert_eq!(late.ask("connect"), (Errno::EIO as i32).to_string());
+        calling.expect(&timed_out("UNREACHABLE"));
+        connected.order("disconnect");
+        connected.expect(&timed_out("DISCONNECTED"));
+        late.order("quiet destroy");
+    });
+    server.expect("CONNECT_REQUEST 0");
+    server.expect("DISCONNECTED 0");
+    [connected, calling].iter_mut().for_each(|peer| peer.order("quiet destroy"));
+}
+
+#[test]
+fn ids_that_the_next_daemon_has_not_got_lose_their_device() {
+    let Some(setting) = Setting::shared_memory(&[]) else { return };
+    let mut daemons = Daemons::start(&setting);
+    let mut server = Peer::listener(&setting);
+    let journal = setting.sandbox.runtime_dir().join("cm.journal");
+    daemons.restart(Signal::SIGKILL, || std::fs::remove_file(journal).unwrap());
+    server.expect("DEVICE_REMOVAL 0");
+    server.order("quiet unlisten listen");
+    Peer::client(&setting).connect(&mut server);
+}
+
+#[test]
+fn rping_goes_on_through_restarts_and_its_server_sees_the_client_die() {
+    for setting in local_and_remote(&["rping", "stdbuf"]) {
+        let (_cores, mut daemons) = (all_cores(), Daemons::start(&setting));
+        let rping = |role| ["stdbuf", "-oL", "rping", role, "-V", "-a", setting.server_address];
+        let mut server = setting.server(&rping("-s")).arg("-d").spawn();
+        server.wait_for("rdma_listen");
+        let mut client = stock_client(setting.client(&rping("-c")).arg("-v"), "rdma-ping-0:");
+        let mut pings = 0;
+        let mut go_on = |client: &mut Process| {
+            pings += 300;
+            client.wait_for(&format!("rdma-ping-{pings}:"));
+        };
+        for signal in [Signal::SIGKILL, Signal::SIGTERM] {
+            go_on(&mut client);
+            daemons.restart(signal, || go_on(&mut client));
+        }
+        go_on(&mut client);
+        client.signal(Signal::SIGKILL);
+        assert!(!client.finish().stderr.contains("mismatch"));
+        server.finish().assert_contains("RDMA_CM_EVENT_DISCONNECTED");
+    }
+}
