@@ -5,6 +5,7 @@
 #[path = "../../../eventd/subnet/tests/fabric/line.rs"]
 mod line;
 
+use std::sync::LazyLock;
 use std::time::Duration;
 
 use borsh::{BorshDeserialize, BorshSerialize};
@@ -57,6 +58,8 @@ enum Act {
     },
 }
 
+/// Copied for each input, which is quicker than to manage it again.
+static MANAGED: LazyLock<Line> = LazyLock::new(Line::managed);
 const BUDGET: usize = 64 << 10;
 /// Far more than the segments and ACKs of the longest message.
 const MAX_OUTPUTS: usize = 100_000;
@@ -82,7 +85,9 @@ fn pump(Line { fabric, now, .. }: &mut Line, layer: &mut MadLayer) {
 }
 
 pub fn run(input: &[u8]) {
-    let (mut line, mut layer) = (Line::managed(), MadLayer::new(BUDGET));
+    let (fabric, now) = (MANAGED.fabric.clone(), MANAGED.now);
+    let (mut line, mut layer) =
+        (Line { fabric, now, m_key: 0, events: Vec::new() }, MadLayer::new(BUDGET));
     line.fabric.is_traced = true;
     let ends = [(FileId(0), A), (FileId(1), B)];
     ends.into_iter().for_each(|(file, port)| layer.open(file, port));

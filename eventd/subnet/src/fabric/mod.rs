@@ -41,6 +41,7 @@ pub enum Output {
 #[error("node {} or one of its cables does not fit the rest of the topology", .0.0)]
 pub struct Inconsistent(pub NodeId);
 
+#[derive(Clone)]
 pub struct Fabric {
     pub is_traced: bool,
     /// Whether its owner calls [`Self::take_writes`].
