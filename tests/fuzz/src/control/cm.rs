@@ -6,11 +6,11 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use borsh::{BorshDeserialize, BorshSerialize};
-use uhca_cm::{Manager, Output, Owner, PortView};
-use uhca_control::cm::{Action, Address, CmReply, CmRequest, Handle, Terms, Transport};
+use uhca_cm::{Manager, Membership, Output, Owner, PortView};
+use uhca_control::cm::{Action, Address, CmReply, CmRequest, Handle, Route, Terms, Transport};
 use uhca_control::device::DeviceId;
 use uhca_wire::cm::{MAD_LEN, Mad};
-use uhca_wire::{Header, Path};
+use uhca_wire::{Gid, Header, Path};
 
 #[derive(BorshSerialize, BorshDeserialize)]
 pub enum Step {
@@ -31,6 +31,8 @@ pub enum Step {
         is_active: bool,
         has_address: bool,
         hardware: u8,
+        /// That of its partition, on InfiniBand.
+        pkey: Option<u16>,
     },
     Kill,
 }
@@ -38,7 +40,10 @@ pub enum Step {
 const OWNER: Owner = Owner(1);
 const DEVICE: DeviceId = DeviceId(1);
 const IFINDEX: u32 = 2;
-const UP: Step = Step::Port { is_present: true, is_active: true, has_address: true, hardware: 0 };
+
+fn up(pkey: Option<u16>) -> Step {
+    Step::Port { is_present: true, is_active: true, has_address: true, hardware: 0, pkey }
+}
 
 fn ip(host: usize) -> IpAddr {
     [192, 0, 2, host as u8 + 1].into()
@@ -48,22 +53,26 @@ pub struct Hosts {
     managers: [Manager; 2],
     handles: [Vec<Handle>; 2],
     flying: [VecDeque<[u8; MAD_LEN]>; 2],
+    /// The way of each host to the other, if it is on InfiniBand.
+    routes: [Option<Route>; 2],
     now: Duration,
 }
 
 impl Hosts {
     pub fn new() -> Self {
-        let (handles, flying, now) = Default::default();
-        let mut hosts = Self { managers: [0, 1].map(Manager::new), handles, flying, now };
-        (0..2).for_each(|host| hosts.take(host, UP, &[]));
+        let (handles, flying, routes, now) = Default::default();
+        let mut hosts = Self { managers: [0, 1].map(Manager::new), handles, flying, routes, now };
+        (0..2).for_each(|host| hosts.take(host, up(None), &[]));
         hosts
     }
 
     pub fn take(&mut self, host: usize, step: Step, bytes: &[u8]) {
         let (manager, handles) = (&mut self.managers[host], &mut self.handles[host]);
         let path = Path { sgid: ip(1 - host).into(), dgid: ip(host).into(), ..Path::default() };
-        let mut receive = |bytes: &[u8]| {
-            Mad::parse(bytes).into_iter().for_each(|mad| manager.receive(&path, mad, self.now));
+        let mut receive = |bytes: &[u8]| match (Mad::parse(bytes), self.routes[host]) {
+            (Some(mad), Some(back)) => manager.receive_by(back, mad, self.now),
+            (Some(mad), None) => manager.receive(&path, mad, self.now),
+            (None, _) => {}
         };
         match step {
             Step::Call(mut request) => {
@@ -86,7 +95,11 @@ impl Hosts {
                 self.now += Duration::from_millis(millis.into());
                 manager.expire(self.now);
             }
-            Step::Port { is_present, is_active, has_address, hardware } => {
+            Step::Port { is_present, is_active, has_address, hardware, pkey } => {
+                let [(gid, lid), (dgid, dlid)] =
+                    [host, 1 - host].map(|it| (Gid([it as u8 + 1; 16]), it as u16 + 1));
+                let member =
+                    |pkey| Membership { gid, lid, pkey, pkey_index: 0, rate: 3, packet_life: 9 };
                 let port = PortView {
                     device: DEVICE,
                     guid: host as u64 + 1,
@@ -96,8 +109,9 @@ impl Hosts {
                     mtu: 3,
                     gids: has_address.then_some((0, path.dgid)).into_iter().collect(),
                     hardware: (vec![hardware], 0),
-                    membership: None,
+                    membership: pkey.map(member),
                 };
+                self.routes[host] = port.route_to(dgid, dlid, 3, 3).filter(|_| is_present);
                 manager.set_ports(is_present.then_some(port).into_iter().collect(), self.now);
             }
             Step::Kill => manager.release(OWNER, self.now),
@@ -105,9 +119,13 @@ impl Hosts {
         while let Some(output) = manager.output() {
             match output {
                 Output::Event(_, event) => handles.extend(event.new_handle),
-                Output::Lookup(handle, _) => manager.looked_up(handle, Ok((ip(host), IFINDEX))),
-                Output::Send(_, _, mad) => self.flying[1 - host].push_back(mad.emit()),
-                Output::Forward(..) => panic!("there is no subnet"),
+                Output::Lookup(handle, _) => match self.routes[host] {
+                    Some(route) => manager.found(handle, Ok((route, ip(host)))),
+                    None => manager.looked_up(handle, Ok((ip(host), IFINDEX))),
+                },
+                Output::Send(_, _, mad) | Output::Forward(_, mad) => {
+                    self.flying[1 - host].push_back(mad.emit())
+                }
             }
         }
     }
@@ -130,18 +148,20 @@ pub fn seeds() -> Vec<Vec<(bool, Step, Vec<u8>)>> {
     let arrive = |far| (far, Step::Arrive { stays: false }, vec![0; 96]);
     let destination = Address { ip: ip(1), port: 7174, scope: 0 };
     let terms = || Terms { qpn: 9, private: vec![1; 4], ..Terms::default() };
-    let start = |port_space, transport| {
+    let start = |port_space, transport, pkey| {
         let create =
             || Step::Call(CmRequest::Create { port_space, transport, devices: vec![DEVICE] });
         vec![
+            (false, up(pkey), Vec::new()),
+            (true, up(pkey), Vec::new()),
             (false, create(), Vec::new()),
             (true, create(), Vec::new()),
             on(true, 0, Action::Bind(Address { port: destination.port, ..Address::ANY })),
             on(true, 0, Action::Listen { backlog: 2 }),
         ]
     };
-    let life = |(port_space, transport)| {
-        let mut steps = start(port_space, transport);
+    let life = |(port_space, transport, pkey)| {
+        let mut steps = start(port_space, transport, pkey);
         steps.extend([
             on(false, 0, Action::ResolveAddress { source: None, destination, timeout_millis: 9 }),
             on(false, 0, Action::ResolveRoute),
@@ -152,18 +172,19 @@ pub fn seeds() -> Vec<Vec<(bool, Step, Vec<u8>)>> {
             arrive(false),
             on(false, 0, Action::Accept(None)),
             arrive(true),
-            (true, UP, Vec::new()),
+            (true, up(pkey), Vec::new()),
             on(false, 0, Action::Disconnect),
             arrive(true),
             (true, Step::Wait { millis: 2000 }, Vec::new()),
         ]);
         steps
     };
-    let mut heard = start(0x106, Transport::Rc);
+    let mut heard = start(0x106, Transport::Rc, None);
     for packet in crate::packets::captures().into_iter().flatten() {
         let payload = &packet[Header::parse(&packet).expect("a capture is sound").len..];
         let mad = payload.get(..MAD_LEN).filter(|mad| Mad::parse(mad).is_some());
         heard.extend(mad.map(|mad| (true, Step::Forge, mad.to_vec())));
     }
-    [(0x106, Transport::Rc), (0x111, Transport::Ud)].map(life).into_iter().chain([heard]).collect()
+    let kinds = |pkey| [(0x106, Transport::Rc, pkey), (0x111, Transport::Ud, pkey)];
+    [None, Some(0xffff)].into_iter().flat_map(kinds).map(life).chain([heard]).collect()
 }
