@@ -51,23 +51,42 @@ class Crate:
 
     def licence_texts(self):
         names = re.compile(r"(un)?licen[cs]e|copying|copyright|notice", re.IGNORECASE)
-        files = sorted(path for path in self.directory.iterdir() if names.match(path.name))
-        return [path.read_text(encoding="utf-8").strip() for path in files if path.is_file()]
+        files = sorted(
+            path for path in self.directory.iterdir() if names.match(path.name)
+        )
+        return [
+            path.read_text(encoding="utf-8").strip() for path in files if path.is_file()
+        ]
 
     def holders(self):
-        notices = {line.strip() for text in self.licence_texts() for line in NOTICE.findall(text)}
+        notices = {
+            line.strip()
+            for text in self.licence_texts()
+            for line in NOTICE.findall(text)
+        }
         return sorted(notices) or self.authors or [f"The authors of {self.name}"]
 
 
 def cargo(source, *arguments):
     command = ["cargo", *arguments, "--locked", "--quiet"]
-    return subprocess.run(command, cwd=source, check=True, stdout=subprocess.PIPE).stdout.decode()
+    return subprocess.run(
+        command, cwd=source, check=True, stdout=subprocess.PIPE
+    ).stdout.decode()
 
 
 def needed(source, edges):
     """The names and versions that the product reaches by these kinds of dependency."""
     targets = [f"--target={cpu}-unknown-linux-gnu" for cpu in ("x86_64", "aarch64")]
-    tree = cargo(source, "tree", "-puhca", "-puhca-plugin", "--prefix=none", "-e", edges, *targets)
+    tree = cargo(
+        source,
+        "tree",
+        "-puhca",
+        "-puhca-plugin",
+        "--prefix=none",
+        "-e",
+        edges,
+        *targets,
+    )
     return set(re.findall(r"^(\S+) v(\S+)", tree, re.MULTILINE))
 
 
@@ -159,14 +178,19 @@ def rpm_tags(crates):
 
 
 def main(source, out):
-    built_ids, linked_ids = needed(source, "normal,build"), needed(source, "normal,no-proc-macro")
+    built_ids, linked_ids = (
+        needed(source, "normal,build"),
+        needed(source, "normal,no-proc-macro"),
+    )
     built = []
     for crate in vendor(source):
         is_built = (crate.name, crate.version) in built_ids
         trim(crate, is_built)
         if is_built:
             if crate.licence_names() - LICENCES.keys():
-                sys.exit(f"vendor.py: {crate.name} has a licence not in LICENCES: {crate.licence}")
+                sys.exit(
+                    f"vendor.py: {crate.name} has a licence not in LICENCES: {crate.licence}"
+                )
             built.append(crate)
     linked = [crate for crate in built if (crate.name, crate.version) in linked_ids]
     (source / "THIRD-PARTY").write_text(third_party(linked), encoding="utf-8")
