@@ -90,6 +90,15 @@ def needed(source, edges):
     return set(re.findall(r"^(\S+) v(\S+)", tree, re.MULTILINE))
 
 
+def plain_licence(expression):
+    """In SPDX's syntax, and without a choice that only adds permissions to one that remains."""
+    return re.sub(
+        r"(Apache-2\.0) WITH LLVM-exception OR \1",
+        r"\1",
+        expression.replace("/", " OR "),
+    )
+
+
 def vendor(source):
     cargo(source, "vendor", "--versioned-dirs")
     packages = json.loads(cargo(source, "metadata", "--format-version=1"))["packages"]
@@ -100,7 +109,7 @@ def vendor(source):
         Crate(
             package["name"],
             package["version"],
-            (package["license"] or "unstated").replace("/", " OR "),
+            plain_licence(package["license"] or "unstated"),
             package["authors"],
             source / "vendor" / f"{package['name']}-{package['version']}",
         )
