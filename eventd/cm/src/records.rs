@@ -22,7 +22,7 @@ pub struct Record(Entry);
 enum Entry {
     Id(Handle, Option<Id>),
     /// With whether the peer started it.
-    Exchange(u32, Option<(Exchange, bool)>),
+    Exchange(u32, Option<(Box<Exchange>, bool)>),
 }
 
 /// What has changed since the last records were taken.
@@ -49,7 +49,7 @@ impl Manager {
         let ids = ids.into_iter().map(|handle| Entry::Id(handle, self.ids.get(&handle).cloned()));
         let exchange = |it: &Exchange| {
             (
-                it.clone(),
+                Box::new(it.clone()),
                 self.by_peer.get(&(Gid(it.route.dgid), it.remote_id)) == Some(&it.local_id),
             )
         };
@@ -91,7 +91,7 @@ impl Manager {
                 manager.by_peer.insert(key, exchange.local_id);
             }
             exchange.resume(now);
-            manager.add_exchange(exchange);
+            manager.add_exchange(*exchange);
         }
         manager
     }
