@@ -8,6 +8,7 @@ mod comparison;
 mod connections;
 mod events;
 mod fabric;
+mod growth;
 mod guest;
 mod host;
 mod ipoib;
@@ -33,6 +34,7 @@ const SECTIONS: &[(&str, Section)] = &[
     ("host", host::run),
     ("wire", wire::run),
     ("scale", scale::run),
+    ("growth", growth::run),
     ("fabric", fabric::run),
     ("ipoib", ipoib::run),
     ("guest", guest::run),

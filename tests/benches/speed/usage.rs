@@ -17,9 +17,7 @@ pub struct Usage {
 impl Usage {
     /// Watches a process for `period`, without waking it.
     pub fn over(pid: Pid, period: Duration) -> Self {
-        // Unlike the ticks in /proc/PID/stat, this clock resolves a small share in a short time.
-        let clock = ClockId::pid_cpu_clock_id(pid).expect("the process's CPU clock");
-        let cpu = || Duration::from(clock.now().expect("the process's CPU time"));
+        let cpu = || cpu_time(pid);
         let (switches_before, cpu_before, start) = (switches(pid), cpu(), Instant::now());
         std::thread::sleep(period);
         Self {
@@ -28,6 +26,12 @@ impl Usage {
             switches: switches(pid).abs_diff(switches_before),
         }
     }
+}
+
+/// Unlike the ticks in /proc/PID/stat, this clock resolves a small share in a short time.
+pub fn cpu_time(pid: Pid) -> Duration {
+    let clock = ClockId::pid_cpu_clock_id(pid).expect("the process's CPU clock");
+    clock.now().expect("the process's CPU time").into()
 }
 
 pub fn resident_mib(pid: Pid) -> f64 {

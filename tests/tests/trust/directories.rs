@@ -5,7 +5,7 @@ use std::os::unix::fs::{PermissionsExt, chown};
 
 use uhca_ipc::location::{DAEMON_DIR_VAR, RUNTIME_DIR_VAR, STATE};
 use uhca_ipc::owner::TRUST_VAR;
-use uhca_tests::{Cmd, Signal};
+use uhca_tests::Cmd;
 
 use crate::rig::{ALICE, BOB, Rig, as_user, sandbox};
 
@@ -75,7 +75,7 @@ fn a_state_file_that_another_could_have_written_is_not_taken_over() {
     rig.restart();
     assert!(!has_device(&rig));
 
-    rig.sandbox.signal_daemon(Signal::SIGKILL);
+    rig.kill();
     fs::set_permissions(&dir, Permissions::from_mode(0o755)).unwrap();
     fs::rename(dir.join(format!("{STATE}.unread")), dir.join(STATE)).unwrap();
     fs::set_permissions(dir.join(STATE), Permissions::from_mode(0o644)).unwrap();

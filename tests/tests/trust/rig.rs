@@ -33,7 +33,7 @@ pub fn sandbox() -> Option<Sandbox> {
         skip("only root can be two users");
         return None;
     }
-    Sandbox::isolated(&["prlimit", "ibv_devices"])
+    Sandbox::isolated(&["prlimit", "ibv_devices", "rping"])
 }
 
 pub fn as_user(sandbox: &Sandbox, user: u32, argv: impl IntoIterator<Item: AsRef<OsStr>>) -> Cmd {
@@ -59,8 +59,14 @@ impl Rig {
         Some(Self { daemon, sandbox })
     }
 
+    /// The daemon's files stay open until the last of its threads has ended.
+    pub fn kill(&mut self) {
+        self.daemon.signal(Signal::SIGKILL);
+        wait_until("the daemon's end", || !self.daemon.is_running());
+    }
+
     pub fn restart(&mut self) {
-        self.sandbox.signal_daemon(Signal::SIGKILL);
+        self.kill();
         self.daemon = start(&self.sandbox);
     }
 

@@ -3,9 +3,9 @@
 use std::os::fd::AsFd;
 
 use nix::errno::Errno;
-use uhca_control::cm::{CmRequest, Transport};
+use uhca_control::cm::{Action, Address, CmReply, CmRequest, Transport};
 use uhca_control::directory::EndpointId;
-use uhca_control::message::{ContextId, Request};
+use uhca_control::message::{ContextId, Reply, Request};
 use uhca_tests::wait_until;
 
 use crate::rig::{ALICE, BOB, Bare, FILES, Rig};
@@ -94,7 +94,14 @@ fn connection_ids_whose_memory_is_given_back() {
         Request::Cm(CmRequest::Create { port_space: 0x106, transport, devices })
     };
     assert_eq!(bob.ask(create(10_000)), Err(Errno::EINVAL));
-    assert_eq!(flood(&bob, |_| create(1)), (131_072, Errno::ENOMEM));
+    let Ok(Reply::Cm(CmReply::Created(listener))) = bob.ask(create(1)) else { panic!("no id") };
+    let address = Address { port: 7471, ..Address::ANY };
+    for action in [Action::Bind(address), Action::Listen { backlog: 1 }] {
+        bob.ask(Request::Cm(CmRequest::On(listener, action))).unwrap();
+    }
+    assert_eq!(flood(&bob, |_| create(1)), (131_071, Errno::ENOMEM));
+    let caller = rig.uhca(ALICE, "run -- rping -c -a 127.0.0.1 -p 7471").output();
+    assert!(caller.stderr.contains("REJECTED, error 28"), "{}", caller.stderr);
     alice.ask(create(1)).unwrap();
     let growth = resident() - before;
     drop(bob);
