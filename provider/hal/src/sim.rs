@@ -105,7 +105,7 @@ impl Wire {
     /// A back end that receives what is sent to `gid`, and every InfiniBand packet that another
     /// sent: a subnet on this wire has two ports.
     pub fn station(&self, gid: Gid) -> Station {
-        Station { wire: self.clone(), gid }
+        Station { wire: self.clone(), gid, is_lossy: true }
     }
 
     pub fn set_weather(&self, weather: Weather) {
@@ -129,13 +129,15 @@ impl Wire {
 
 /// One address on a [`Wire`].
 pub struct Station {
+    /// What its [`Profile`] says, whatever the weather.
+    pub is_lossy: bool,
     wire: Wire,
     gid: Gid,
 }
 
 impl Backend for Station {
     fn profile(&mut self, route: &mut Route) -> Profile {
-        Profile { burst: 4 * route.mtu.bytes(), lossy: true }
+        Profile { burst: 4 * route.mtu.bytes(), lossy: self.is_lossy }
     }
 
     fn transmit(

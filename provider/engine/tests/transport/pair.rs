@@ -75,7 +75,7 @@ pub struct Node {
     pub key: u32,
     pub port: Port,
     pub options: Options,
-    station: Station,
+    pub station: Station,
     events: Arc<Mutex<Vec<Event>>>,
 }
 

@@ -57,6 +57,25 @@ fn an_outage_within_the_budget_costs_only_time() {
 }
 
 #[test]
+fn a_medium_that_turns_lossy_is_probed_though_the_timer_already_runs() {
+    let mut pair = Pair::of(Service::Rc);
+    let write = Action::Write { to: pair.b.remote(0), immediate: None };
+    pair.a.station.is_lossy = false;
+    pair.a.post(1, write, &[]);
+    pair.run_for(TIMEOUT / 100);
+
+    pair.a.station.is_lossy = true;
+    pair.b.set_port(PortState::DOWN);
+    pair.a.post(2, write, &[]);
+    pair.run_for(TIMEOUT / 100);
+    assert_eq!(pair.a.outcomes(), [(1, Status::Success)]);
+    pair.b.set_port(PortState::ACTIVE);
+    pair.settle();
+    assert_eq!(pair.a.outcomes(), [(2, Status::Success)]);
+    assert_eq!(pair.a.counted(Counter::AckTimeouts), 0);
+}
+
+#[test]
 fn a_long_round_trip_is_learned_and_then_causes_no_retry() {
     let mut pair = Pair::of(Service::Rc);
     let write = Action::Write { to: pair.b.remote(0), immediate: None };

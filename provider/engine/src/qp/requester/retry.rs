@@ -66,14 +66,17 @@ impl Qp {
     /// Makes sure that the timer runs. Call it before a burst counts as sent.
     #[inline]
     pub(super) fn watch(&mut self, profile: Profile, common: &mut Common) {
-        if self.deadline.is_none() {
-            self.requester.patience.lossy = profile.lossy && self.setup.service == Service::Rc;
-            if self.timeout().is_some() {
-                let now = common.timers.now();
+        // Injected faults make a medium lossy at any time, and a busy QP's timer never stops.
+        let lossy = profile.lossy && self.setup.service == Service::Rc;
+        let has_changed = std::mem::replace(&mut self.requester.patience.lossy, lossy) != lossy;
+        let is_off = self.deadline.is_none();
+        if (is_off || has_changed) && self.timeout().is_some() {
+            let now = common.timers.now();
+            if is_off {
                 (self.requester.patience.moved, self.requester.patience.silent_since) =
                     (false, now);
-                self.set_timer(now, common);
             }
+            self.set_timer(now, common);
         }
     }
 
