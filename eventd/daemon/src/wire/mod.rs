@@ -67,8 +67,13 @@ impl Wire {
     }
 
     fn close_unless(&mut self, mut stays: impl FnMut(Place, &mut Sockets) -> bool) {
-        let closed = self.places.extract_if(.., |place, (sockets, _)| !stays(*place, sockets));
-        closed.for_each(|(_, (sockets, _))| sockets.close());
+        self.places.retain(|place, (sockets, _)| {
+            let is_kept = stays(*place, sockets);
+            if !is_kept {
+                sockets.empty_vault();
+            }
+            is_kept
+        });
         self.has_changed = true;
     }
 }

@@ -161,9 +161,9 @@ impl Sockets {
         self.vault.as_ref().map(AsFd::as_fd)
     }
 
-    /// Frees the port, although a process may still hold the vault.
-    pub fn close(self) {
-        self.vault.into_iter().for_each(Vault::empty);
+    /// So that dropping them frees the port, although a process may still hold the vault.
+    pub fn empty_vault(&mut self) {
+        self.vault.take().into_iter().for_each(Vault::empty);
     }
 
     pub fn lend(
