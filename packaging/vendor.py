@@ -128,9 +128,11 @@ def trim(crate, is_built):
         (crate.directory / "src").mkdir(parents=True)
         (crate.directory / "src/lib.rs").touch()
         (crate.directory / "Cargo.toml").write_bytes(manifest)
-    # dh_clean deletes such files, and the source would then differ from its tarball.
-    for original in crate.directory.rglob("*.orig"):
-        original.unlink()
+    # dh_clean deletes the first kind, and the source would then differ from its tarball. The
+    # second are a crate's test binaries, which have no place in a source package.
+    for pattern in ("*.orig", "*.dll"):
+        for unwanted in crate.directory.rglob(pattern):
+            unwanted.unlink()
     sums.write_text(json.dumps({"files": {}, "package": package_sum}))
 
 
