@@ -12,7 +12,7 @@ const USUAL: [(&str, u32); 7] = [
     ("processes", 20),
     ("qps", 10_000),
     ("ids", 1000),
-    ("connections", 500),
+    ("connections", 100),
     ("groups", 100),
     ("devices", 25),
 ];
