@@ -8,9 +8,10 @@ mod ring;
 
 use std::collections::hash_map::Entry;
 use std::io;
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
+use nix::sys::resource::{Resource, getrlimit};
 use rustc_hash::FxHashMap;
 use slab::Slab;
 use uhca_control::counters::Counter;
@@ -24,7 +25,11 @@ use uhca_wire::{Gid, Header, Lrh, Qpn, Reth, Service};
 use self::lending::Site;
 use self::link::Link;
 use crate::direct::{Direct, Grant, Scope};
+use crate::memory::memcheck;
 use crate::{Arrival, Backend, Memory, Poller, Profile, Refusal, Route};
+
+/// One link made by each side, and as many again that are being closed.
+const MAX_PER_PEER: usize = 4;
 
 /// What the back end needs of the daemon. It is asked once for each peer or group.
 pub trait Broker: Send {
@@ -74,14 +79,31 @@ impl Shm {
             touched: Vec::new(),
             closing: Vec::new(),
             armed: false,
-            allows_direct: true,
+            // Memcheck would not see what a peer writes, and take it for undefined.
+            allows_direct: !memcheck::is_watching(),
             groups: Default::default(),
         }
     }
 
     /// Takes a link that a peer offered. It may hold bursts already.
     pub fn accept(&mut self, peer: Peer, fds: [OwnedFd; 2]) -> io::Result<()> {
+        if !peer.same_user {
+            self.check_room(peer.endpoint, fds[1].as_fd())?;
+        }
         self.add(Link::accept(peer, fds)?).map(drop)
+    }
+
+    /// Another user must not use up this process's files and memory with links.
+    fn check_room(&self, peer: EndpointId, socket: BorrowedFd) -> io::Result<()> {
+        if self.links.iter().filter(|(_, link)| link.peer.endpoint == peer).count() >= MAX_PER_PEER
+        {
+            return Err(io::Error::other("that peer of another user has enough links already"));
+        }
+        // A new file gets the lowest free number, so all below it are in use.
+        if socket.as_raw_fd() as u64 >= getrlimit(Resource::RLIMIT_NOFILE)?.0 / 4 * 3 {
+            return Err(io::Error::other("the last quarter of `ulimit -n` is not for other users"));
+        }
+        Ok(())
     }
 
     fn add(&mut self, mut link: Link) -> io::Result<usize> {
