@@ -192,3 +192,9 @@ pub mod memory {
         }
     }
 }
+
+pub mod heap {
+    pub fn zeroed(len: usize) -> Result<real::vec::Vec<u8>, ()> {
+        Ok(vec![0; len])
+    }
+}
