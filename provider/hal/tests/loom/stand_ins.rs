@@ -194,7 +194,9 @@ pub mod memory {
 }
 
 pub mod heap {
-    pub fn zeroed(len: usize) -> Result<real::vec::Vec<u8>, ()> {
+    pub struct OutOfMemory;
+
+    pub fn zeroed(len: usize) -> Result<real::vec::Vec<u8>, OutOfMemory> {
         Ok(vec![0; len])
     }
 }
