@@ -2,8 +2,8 @@
 
 use std::net::IpAddr;
 
-use uhca_control::cm::{Address, FULL_MEMBER, Route, SubnetPath};
-use uhca_control::device::DeviceId;
+use uhca_control::cm::{Address, Route, SubnetPath};
+use uhca_control::device::{DeviceId, FULL_MEMBER};
 use uhca_wire::Gid;
 
 /// 537 ms, as Linux has it for RoCE.

@@ -83,7 +83,9 @@ impl Drop for RuntimeDir {
             return;
         }
         if !self.keeps_state {
-            [FABRIC, STATE, crate::cm::JOURNAL].iter().for_each(|name| _ = fs::remove_file(dir.join(name)));
+            [FABRIC, STATE, crate::cm::JOURNAL]
+                .iter()
+                .for_each(|name| _ = fs::remove_file(dir.join(name)));
         }
         self.remove_entrance();
         let _ = sysfs::remove_tree(dir);

@@ -11,7 +11,8 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use crate::netdev::{Change, Netdevs, Update};
 use crate::rtnetlink::{Query, messages};
 
-pub(crate) const GROUPS: i32 = libc::RTMGRP_LINK | libc::RTMGRP_IPV4_IFADDR | libc::RTMGRP_IPV6_IFADDR;
+pub(crate) const GROUPS: i32 =
+    libc::RTMGRP_LINK | libc::RTMGRP_IPV4_IFADDR | libc::RTMGRP_IPV6_IFADDR;
 /// Room for a burst of some thousand changes, where the system's limit allows it.
 const SOCKET_BUFFER: i32 = 4 << 20;
 pub(crate) const DATAGRAM: usize = 64 << 10;

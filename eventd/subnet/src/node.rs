@@ -15,7 +15,7 @@ use crate::pma::Counter;
 use crate::port::{GUIDS, PhysState, Port, SWITCH_PKEYS, State};
 use crate::sma::traps::{Trap, Traps};
 
-pub const FIRST_MULTICAST_LID: u16 = 0xc000;
+pub const FIRST_MULTICAST_LID: u16 = uhca_wire::MULTICAST_LIDS.start;
 pub const PERMISSIVE_LID: u16 = 0xffff;
 pub const MULTICAST_LIDS: u16 = 1024;
 pub(crate) const NO_PORT: u8 = 0xff;

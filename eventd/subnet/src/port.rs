@@ -2,6 +2,7 @@
 
 use std::time::Instant;
 
+use uhca_control::device::FULL_MEMBER;
 use uhca_control::fabric::{Speed, Width};
 use uhca_wire::mad::attributes::port_info::*;
 use uhca_wire::mad::{Field, SmpData};
@@ -17,7 +18,6 @@ pub const ARBITRATION_ENTRIES: usize = 8;
 pub const MTU_4096: u8 = 5;
 /// VL0 to VL7.
 pub const EIGHT_VLS: u8 = 4;
-const FULL_MEMBER: u16 = 0x8000;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum State {

@@ -10,9 +10,6 @@ use crate::device::{DEFAULT_PKEY, DeviceId};
 /// The Q_Key of every datagram QP that the connection manager serves.
 pub const UDP_QKEY: u32 = 0x0123_4567;
 
-/// The bit of a P_Key that a limited member's lacks.
-pub const FULL_MEMBER: u16 = 0x8000;
-
 /// An IP interface over a port of an HCA.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
 pub struct InterfaceSpec {

@@ -149,10 +149,7 @@ pub enum Reply {
 #[derive(Debug, Clone, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
 pub enum Notice {
     /// Carries the two file descriptors of a [`Request::Link`].
-    Link {
-        from: Peer,
-        to: EndpointId,
-    },
+    Link { from: Peer, to: EndpointId },
     /// A device on which the connection has a context was deleted.
     DeviceRemoved,
     /// A netdev has come or gone, or the wire is now forced: other sockets may be needed.

@@ -1,6 +1,6 @@
 //! Where a queue pair's packets go, and whether an InfiniBand subnet takes them there.
 
-use uhca_control::device::DEFAULT_PKEY;
+use uhca_control::device::{DEFAULT_PKEY, FULL_MEMBER};
 use uhca_control::flows::{Place, Totals};
 use uhca_wire::{Header, Lrh, Mtu, Path, Qpn, native, padding};
 
@@ -60,7 +60,6 @@ impl Seat {
     /// Whether `pkey` is of the same partition, and one of the two a full member.
     #[inline(always)]
     pub fn admits(&self, pkey: u16) -> bool {
-        const FULL_MEMBER: u16 = 0x8000;
         (pkey ^ self.pkey) & !FULL_MEMBER == 0 && pkey | self.pkey > FULL_MEMBER
     }
 }

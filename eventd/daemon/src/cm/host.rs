@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use uhca_cm::{Lookup, Manager, Membership, PortView};
-use uhca_control::cm::{FULL_MEMBER, Handle};
-use uhca_control::device::{DEFAULT_PKEY, DeviceInfo};
+use uhca_control::cm::Handle;
+use uhca_control::device::{DEFAULT_PKEY, DeviceInfo, FULL_MEMBER};
 use uhca_control::fabric::{NodeId, PortId};
 use uhca_subnet::fabric::Fabric;
 use uhca_subnet::port::State;

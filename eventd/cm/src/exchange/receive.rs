@@ -1,0 +1,76 @@
+//! What each message of the peer does in each state.
+
+use std::time::Duration;
+
+use uhca_control::cm::{Agreement, CmEventKind as Kind, Terms};
+use uhca_wire::cm::{self, Mad, Message, Mra};
+
+use super::{Effect, Exchange, State, duration};
+
+impl Exchange {
+    /// Takes a message that names this exchange. One that does not suit the state is ignored.
+    pub fn receive(&mut self, Mad { transaction, message }: Mad, now: Duration) {
+        use State::*;
+        match (self.state, message) {
+            (ReqReceived, Message::Req(_)) => self.mra(cm::ABOUT_REQ),
+            (RepReceived, Message::Rep(_)) => self.mra(cm::ABOUT_REP),
+            (RepSent | TimeWait, Message::Req(_) | Message::SidrReq(_))
+            | (Established | TimeWait, Message::Rep(_)) => self.send_again(),
+            (ReqSent, Message::Mra(Mra { about: cm::ABOUT_REQ, service_timeout, .. }))
+            | (RepSent, Message::Mra(Mra { about: cm::ABOUT_REP, service_timeout, .. })) => {
+                self.deadline = Some(now + duration(self.timeout) + duration(service_timeout));
+            }
+            (ReqSent, Message::Rep(rep)) => {
+                self.remote_id = rep.local_id;
+                self.agreement = Agreement {
+                    remote_qpn: rep.qpn.get(),
+                    sq_psn: rep.starting_psn.get(),
+                    responder_resources: rep.initiator_depth,
+                    initiator_depth: rep.responder_resources,
+                    rnr_retry_count: rep.rnr_retry_count,
+                    ..self.agreement
+                };
+                self.enter(RepReceived);
+                let terms = self.terms(&rep.private, (rep.flow_control, rep.srq));
+                self.effects.push(Effect::Tell(Kind::ConnectResponse, 0, terms, None));
+            }
+            (RepSent, Message::Rtu(_)) => _ = self.establish(),
+            (ReqSent | ReqReceived | RepSent | RepReceived | Established, Message::Rej(rej)) => {
+                self.finish(None, now);
+                let terms = Terms { private: rej.private, ..Terms::default() };
+                self.effects.push(Effect::Tell(Kind::Rejected, rej.reason.into(), terms, None));
+            }
+            (RepSent | Established | DreqSent, Message::Dreq(dreq))
+                if dreq.remote_qpn.get() == self.local_qpn =>
+            {
+                let crossed = self.state == DreqSent;
+                self.transaction = transaction;
+                self.enter(DreqReceived);
+                self.tell_disconnected(0);
+                // The DREP waits for the program, unless that has asked for the end itself.
+                if crossed {
+                    self.disconnect(now);
+                }
+            }
+            (TimeWait, Message::Dreq(_)) => {
+                self.transaction = transaction;
+                self.send(Message::Drep(self.plain()));
+            }
+            (DreqSent, Message::Drep(_) | Message::Rej(_)) => {
+                self.tell_disconnected(0);
+                self.finish(None, now);
+            }
+            (SidrSent, Message::SidrRep(rep)) => {
+                self.enter(Closed);
+                let terms = Terms { qpn: rep.qpn.get(), private: rep.private, ..Terms::default() };
+                let (kind, qkey) = if rep.status == 0 {
+                    (Kind::Established, Some(rep.qkey))
+                } else {
+                    (Kind::Unreachable, None)
+                };
+                self.effects.push(Effect::Tell(kind, rep.status.into(), terms, qkey));
+            }
+            _ => {}
+        }
+    }
+}
