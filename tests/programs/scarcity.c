@@ -2,7 +2,9 @@
  * Too few file descriptors or too little memory, at each step from opening a device to traffic.
  * A step that fails must succeed once the limit is lifted.
  */
-// cc: -lrdmacm
+// cc: -lrdmacm -rdynamic
+#include <dlfcn.h>
+#include <malloc.h>
 #include <sys/resource.h>
 
 #include "cm.h"
@@ -16,7 +18,25 @@ static struct ibv_comp_channel *channels[2];
 static struct rdma_event_channel *events;
 static struct rdma_cm_id *id;
 static struct sockaddr *loopback;
-static int is_limited;
+static int is_limited, is_heap_empty;
+static volatile size_t steps_begun;
+
+/*
+ * glibc aborts here if the heap is empty. So a thread of the library, however late it starts, must
+ * be past this before the call that made it returns.
+ */
+int __cxa_thread_atexit_impl(void (*destructor)(void *), void *object, void *library)
+{
+	__typeof__(&__cxa_thread_atexit_impl) next = dlsym(RTLD_NEXT, "__cxa_thread_atexit_impl");
+	const size_t begun = steps_begun;
+
+	CHECK(!is_heap_empty);
+	if (gettid() != getpid()) {
+		usleep(20000);
+		CHECK_EQ(steps_begun, begun);
+	}
+	return next(destructor, object, library);
+}
 
 static bool open_context(struct endpoint *e)
 {
@@ -66,6 +86,7 @@ static bool connect_side(struct endpoint *e)
 
 	CHECK_OK(ibv_modify_qp(e->qp, &attr, IBV_QP_STATE));
 	attr.qp_state = IBV_QPS_INIT;
+	attr.qp_access_flags = IBV_ACCESS_REMOTE_WRITE;
 	e->ack_timeout = is_limited ? 12 : 16;
 	return !ibv_modify_qp(e->qp, &attr, IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS) &&
 	       !try_connect_to(e, address_of(&sides[e == sides]));
@@ -75,7 +96,8 @@ static bool transfer(struct endpoint *e)
 {
 	struct endpoint *to = &sides[e == sides];
 	struct ibv_sge source = entry(e->mr, 0, SIZE), target = entry(to->mr, 0, SIZE);
-	struct ibv_send_wr *bad_send, send = request(IBV_WR_SEND, &source, (struct remote){ 0 });
+	const enum ibv_wr_opcode opcode = e == sides ? IBV_WR_SEND : IBV_WR_RDMA_WRITE_WITH_IMM;
+	struct ibv_send_wr *bad_send, send = request(opcode, &source, remote_at(to->mr, 0));
 	struct ibv_recv_wr *bad_receive, receive = { .sg_list = &target, .num_sge = 1 };
 	struct ibv_wc wc;
 
@@ -87,7 +109,8 @@ static bool transfer(struct endpoint *e)
 		CHECK(now_ms() < last);
 	if (wc.status)
 		return false;
-	received(to, SIZE);
+	wc = next_completion(to->cq);
+	CHECK(wc.status == IBV_WC_SUCCESS && wc.byte_len == SIZE);
 	CHECK(is_filled(to->buffer, SIZE, e - sides));
 	return true;
 }
@@ -133,6 +156,7 @@ static void lift(void)
 {
 	limit(RLIMIT_NOFILE, RLIM_INFINITY);
 	limit(RLIMIT_AS, RLIM_INFINITY);
+	is_heap_empty = false;
 }
 
 /* The stack is grown first: the kernel would kill for that, whatever the library does. */
@@ -170,6 +194,7 @@ static void empty_heap(size_t trial, size_t step)
 	for (size_t size = 1 << 16; size; size -= size > 1024 ? size / 2 : 8)
 		while ((hoard = malloc(size)))
 			;
+	is_heap_empty = true;
 }
 
 static int set_up(void (*restrict_at)(size_t trial, size_t step), size_t trial)
@@ -177,6 +202,7 @@ static int set_up(void (*restrict_at)(size_t trial, size_t step), size_t trial)
 	int failures = 0;
 
 	for (size_t i = 0; i < COUNT(steps); i++) {
+		steps_begun++;
 		restrict_at(trial, i);
 		if (steps[i].run(steps[i].e))
 			continue;
@@ -220,6 +246,8 @@ static void memory(void)
 
 static void heap(void)
 {
+	/* Or the library's threads would have heaps of their own. */
+	CHECK(mallopt(M_ARENA_MAX, 1));
 	walk(empty_heap);
 }
 

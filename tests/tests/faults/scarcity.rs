@@ -24,6 +24,13 @@ fn each_step_survives_an_empty_heap(setting: &Setting) {
 }
 
 #[test]
+fn an_empty_heap_is_survived_under_seccomp() {
+    let Some(sandbox) = Sandbox::new(&[]) else { return };
+    let [deny, scarcity] = ["deny_process_vm", "scarcity"].map(|name| sandbox.program(name));
+    sandbox.run([&deny, &scarcity, "heap"]).succeed();
+}
+
+#[test]
 fn objects_and_requests_are_refused_when_memory_runs_out() {
     let Some(setting) = Setting::shared_memory(&[]) else { return };
     // With one arena, malloc has no address space set aside.

@@ -1,7 +1,7 @@
 //! Accesses that the kernel makes for us, and that fail with EFAULT where ours would crash.
 
-use std::cell::Cell;
 use std::os::fd::{AsRawFd, OwnedFd};
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use nix::errno::Errno;
@@ -67,13 +67,13 @@ fn within_process(to: &[Memory], from: &[Memory]) -> nix::Result<usize> {
 
 /// Slower, but needs only calls that no sandbox forbids.
 fn through_file(to: &[Memory], from: &[Memory]) -> Result<(), Fault> {
-    thread_local! {
-        /// With the process that made it, since a forked child would share it.
-        static FILE: Cell<Option<(u32, OwnedFd)>> = const { Cell::new(None) };
-    }
+    /// Each with the process that made it, since a forked child would share it. They are not
+    /// thread-local, because glibc aborts if it has no memory to register a destructor.
+    static FILES: [Mutex<Option<(u32, OwnedFd)>>; 32] = [const { Mutex::new(None) }; 32];
     let pid = std::process::id();
-    let file = match FILE.try_with(Cell::take) {
-        Ok(Some((maker, file))) if maker == pid => file,
+    let mut kept = FILES.iter().find_map(|slot| slot.try_lock().ok());
+    let file = match kept.as_mut().and_then(|slot| slot.take()) {
+        Some((maker, file)) if maker == pid => file,
         _ => memfd_create("uhca-copy", MFdFlags::MFD_CLOEXEC).map_err(|_| Fault::Unmapped)?,
     };
     let len = total(from) as isize;
@@ -83,7 +83,9 @@ fn through_file(to: &[Memory], from: &[Memory]) -> Result<(), Fault> {
         libc::pwritev(file.as_raw_fd(), from.as_ptr(), from.len() as i32, 0) == len
             && libc::preadv(file.as_raw_fd(), to.as_ptr(), to.len() as i32, 0) == len
     };
-    let _ = FILE.try_with(|kept| kept.set(Some((pid, file))));
+    if let Some(slot) = &mut kept {
+        **slot = Some((pid, file));
+    }
     whole.then_some(()).ok_or(Fault::Unmapped)
 }
 

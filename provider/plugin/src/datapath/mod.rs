@@ -114,7 +114,7 @@ impl Adapter {
             growing: Mutex::new(()),
             turn: AtomicUsize::new(0),
         }));
-        thread.send(adapter).map_err(|_| Errno::EIO)?;
+        thread.serve(adapter);
         boundary::at_exit(Self::leave, adapter);
         Ok(adapter)
     }

@@ -1,7 +1,7 @@
 //! The thread that moves packets while the program does not.
 
 use std::io;
-use std::sync::mpsc::{self, SyncSender};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use nix::sys::epoll::{EpollEvent, EpollTimeout};
@@ -17,17 +17,33 @@ pub const NOTICES: u32 = u32::MAX;
 /// How often the thread looks whether a program still polls.
 const GLANCE_MS: u8 = 1;
 
-/// Starts the thread. It waits to be sent its adapter, and ends if none comes.
-pub fn spawn(notices: Channel) -> io::Result<SyncSender<&'static Adapter>> {
-    let (sender, receiver) = mpsc::sync_channel(1);
+/// The thread while it waits for its adapter. It ends if this is dropped unused.
+// Not a channel: to wait on one registers a thread-local destructor, which aborts without memory.
+pub struct Waiting(Arc<OnceLock<Option<&'static Adapter>>>);
+
+impl Waiting {
+    pub fn serve(self, adapter: &'static Adapter) {
+        self.0.get_or_init(|| Some(adapter));
+    }
+}
+
+impl Drop for Waiting {
+    fn drop(&mut self) {
+        self.0.get_or_init(|| None);
+    }
+}
+
+pub fn spawn(notices: Channel) -> io::Result<Waiting> {
+    let waiting = Waiting(Arc::default());
+    let given = waiting.0.clone();
     boundary::spawn("uhca-progress", move || {
-        let Ok(adapter) = receiver.recv() else { return };
+        let Some(adapter) = *given.wait() else { return };
         super::scheduling::ask_for_short_slices();
         let mut progress =
             Progress { adapter, notices, unfinished: 0, next_glance: Duration::ZERO };
         while boundary::guard(|| progress.turn()) != Err(nix::errno::Errno::EBADF) {}
     })?;
-    Ok(sender)
+    Ok(waiting)
 }
 
 struct Progress {
