@@ -33,6 +33,8 @@ demo:
 	@examples/demo "$(BIN)/uhca"
 
 # `cargo test` alone does not build the library and the binaries that the end-to-end tests run.
+# Many of those mostly wait, so a few more run at once than there are CPUs.
+test: export RUST_TEST_THREADS ?= $(shell echo $$(($$(nproc) + 2)))
 test:
 	@$(INSTALL_DEPENDENCIES) build demo test
 	$(CARGO_BUILD)
