@@ -76,7 +76,11 @@ impl Subnet<'_> {
         let start = Instant::now();
         let daemon = self.host.start_daemon();
         self.host.uhca(["fabric", "load"]).arg(self.file).succeed();
-        self.measure(start, daemon, self.host.run_with(["--node", self.node], [""; 0]))
+        let round =
+            self.measure(start, &daemon, self.host.run_with(["--node", self.node], [""; 0]));
+        // A daemon that was only killed would leave its fabric to the next round's.
+        self.host.uhca(["stop"]).succeed();
+        round
     }
 
     fn on_ibsim(&self) -> Round {
@@ -84,11 +88,11 @@ impl Subnet<'_> {
         let line = "stdbuf -oL ibsim -s -n -N 6200 -S 1000 -P 50000".split(' ');
         let mut ibsim = self.host.command(line).arg(self.file).deadline(PATIENCE).spawn();
         ibsim.wait_for("Network simulator ready");
-        self.measure(start, ibsim, self.host.command(["ibsim-run"]).env("SIM_HOST", self.node))
+        self.measure(start, &ibsim, self.host.command(["ibsim-run"]).env("SIM_HOST", self.node))
     }
 
     /// `server` has loaded the fabric since `start`, and `wrapper` runs a program on it.
-    fn measure(&self, mut start: Instant, server: Process, wrapper: Cmd) -> Round {
+    fn measure(&self, mut start: Instant, server: &Process, wrapper: Cmd) -> Round {
         let mut lap = || std::mem::replace(&mut start, Instant::now()).elapsed().as_secs_f64();
         let program = |name| wrapper.clone().arg(name).deadline(PATIENCE);
         let load = lap();
