@@ -80,6 +80,7 @@ pub struct Qp {
     overran: bool,
     /// Whether the peer may be able to reach memory through a loan or a grant.
     is_exposed: bool,
+    /// It has failed, and completes nothing until its loans and grants are retracted.
     is_unflushed: bool,
     /// Whether it is in the engine's line for a turn.
     pub(crate) queued: bool,

@@ -1,6 +1,7 @@
 //! The transports on the simulated wire, in virtual time.
 
 mod infiniband;
+mod loans;
 mod model;
 mod pair;
 mod protection;

@@ -142,7 +142,7 @@ impl Qp {
         self.responder.is_answered = true;
         let failure = (!fits).then_some(Status::LocalLength);
         self.requester.queue.push_back(Wqe { request, len: len as u32, start: 0, end: 0, failure });
-        if matches!(self.attributes.state, State::Sqe | State::Error) {
+        if matches!(self.attributes.state, State::Sqe | State::Error) && !self.is_unflushed {
             self.flush_sends();
         }
         Ok(())

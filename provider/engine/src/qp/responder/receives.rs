@@ -16,7 +16,7 @@ impl Qp {
         Error::check(self.setup.srq.is_none(), "the QP takes its receive requests from an SRQ")?;
         Error::check(self.attributes.state != State::Reset, "the QP is in the reset state")?;
         self.rq.push(request)?;
-        if self.attributes.state == State::Error {
+        if self.attributes.state == State::Error && !self.is_unflushed {
             self.flush_receives();
         }
         Ok(())

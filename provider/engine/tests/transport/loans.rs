@@ -1,0 +1,80 @@
+//! A queue pair that fails while its peer may still be reading its memory.
+
+use uhca_engine::qp::{Mask, State};
+use uhca_engine::{Caller, Status};
+use uhca_hal::direct::{Direct, Grant, LEAST_LOAN, Scope};
+use uhca_hal::{Arrival, Backend, Memory, Profile, Refusal, Route};
+use uhca_wire::{Header, Qpn, Reth, Service};
+
+use crate::pair::{Pair, SEND};
+
+/// A medium whose peer takes loans and never answers.
+#[derive(Default)]
+struct Silent {
+    holds_loan: bool,
+}
+
+impl Backend for Silent {
+    fn profile(&mut self, _: &mut Route) -> Profile {
+        Profile { burst: LEAST_LOAN, lossy: false }
+    }
+
+    fn transmit(&mut self, _: &mut Route, _: &Header, _: &[Memory]) -> Result<(), Refusal> {
+        Ok(())
+    }
+
+    fn flush(&mut self) {}
+
+    fn receive(&mut self, _: &mut impl FnMut(&Arrival)) -> bool {
+        false
+    }
+
+    fn arm(&mut self, _: bool) {}
+
+    fn woken(&mut self, _: u32) {}
+
+    fn direct(&mut self, _: &mut Route, _: Qpn) -> Option<&mut dyn Direct> {
+        Some(self)
+    }
+
+    fn retract(&mut self, _: Scope) {
+        self.holds_loan = false;
+    }
+}
+
+impl Direct for Silent {
+    fn lend(&mut self, _: &Route, _: &Header, _: Memory, _: u32) -> Result<(), Refusal> {
+        self.holds_loan = true;
+        Ok(())
+    }
+
+    fn grant(&mut self, _: &Route, _: Qpn, _: &Grant) {}
+
+    fn access(&mut self, _: &Route, _: Qpn, _: &Reth, _: bool, _: &[Memory]) -> bool {
+        false
+    }
+}
+
+#[test]
+fn a_request_posted_after_the_failure_completes_nothing_before_the_loan_is_back() {
+    for cause in [Status::RetryExceeded, Status::Flushed] {
+        let (Pair { wire, mut a, .. }, mut medium) = (Pair::of(Service::Rc), Silent::default());
+        a.post(1, SEND, &[a.sge(0, LEAST_LOAN)]);
+        while a.state() != State::Error {
+            a.engine.transmit(Caller::Leaving, &mut medium);
+            if cause == Status::Flushed {
+                a.modify(State::Error, Mask::empty()).unwrap();
+            } else {
+                wire.advance(a.engine.deadline().unwrap());
+                a.engine.expire();
+            }
+        }
+        a.post_recv(3, &[]);
+        a.post(2, SEND, &[]);
+        assert_eq!((medium.holds_loan, a.outcomes()), (true, vec![]));
+
+        a.engine.transmit(Caller::Leaving, &mut medium);
+        let flushed = vec![(1, cause), (2, Status::Flushed), (3, Status::Flushed)];
+        assert_eq!((medium.holds_loan, a.outcomes()), (false, flushed));
+    }
+}
