@@ -110,7 +110,9 @@ static bool transfer(struct endpoint *e)
 	if (wc.status)
 		return false;
 	wc = next_completion(to->cq);
-	CHECK(wc.status == IBV_WC_SUCCESS && wc.byte_len == SIZE);
+	CHECK_EQ(wc.status, IBV_WC_SUCCESS);
+	CHECK_EQ(wc.opcode, opcode == IBV_WR_SEND ? IBV_WC_RECV : IBV_WC_RECV_RDMA_WITH_IMM);
+	CHECK_EQ(wc.byte_len, SIZE);
 	CHECK(is_filled(to->buffer, SIZE, e - sides));
 	return true;
 }
