@@ -1,6 +1,5 @@
 //! The memory of another process of the same user.
 
-use std::hash::{BuildHasher, RandomState};
 use std::io::ErrorKind;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
@@ -43,7 +42,7 @@ impl Process {
         if known != 0 && known % (1 << PID_BITS) == pid {
             return Some(Self { pid, mark: known >> PID_BITS << 12 });
         }
-        let wish = ((1 << 44) + RandomState::new().hash_one(pid) % (1 << 46)) & !0xffff;
+        let wish = ((1 << 44) + crate::random() % (1 << 46)) & !0xffff;
         let (len, rights) = (NonZeroUsize::new(16)?, ProtFlags::PROT_READ | ProtFlags::PROT_WRITE);
         // SAFETY: without MAP_FIXED the address is only a wish, so no existing memory is affected.
         // The new page is this function's alone, and is never unmapped.

@@ -1,7 +1,6 @@
 //! Cutting bursts into packets, and sending those in as few calls as the kernel allows.
 
 use std::collections::VecDeque;
-use std::hash::{BuildHasher, RandomState};
 use std::ops::Range;
 use std::os::fd::{AsFd, OwnedFd};
 
@@ -47,7 +46,7 @@ impl Flow {
         udp::set(&socket, libc::SOL_SOCKET, libc::SO_SNDBUF, SEND_BUFFER)?;
         udp::attach(&socket, libc::SO_ATTACH_FILTER, &[(libc::BPF_RET | libc::BPF_K, 0, 0, 0)])?;
         // RoCE's source ports are the upper quarter.
-        let first = RandomState::new().hash_one(std::process::id()) as u16;
+        let first = crate::random() as u16;
         for port in (0..1 << 14).map(|step| first.wrapping_add(step) | 0xc000) {
             match udp::bind(&socket, (udp::any(ipv6), port).into()) {
                 Err(Errno::EADDRINUSE) => {}

@@ -1,6 +1,5 @@
 //! What a shard's lock guards: an engine, its back end, and its standing with the daemon.
 
-use std::hash::{BuildHasher, RandomState};
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::Duration;
@@ -32,11 +31,6 @@ use crate::verbs::object::refuse;
 
 /// The token of the timer, which no back end uses.
 const TIMER: u32 = u32::MAX;
-
-/// An unpredictable number, also in a forked child, which inherits the hasher's keys.
-pub(super) fn random() -> u64 {
-    RandomState::new().hash_one((std::process::id(), super::now()))
-}
 
 /// Anyone on a real network may send a datagram. On lo there are only local peers.
 fn datagram_need(port: &Port) -> Need {
@@ -73,7 +67,7 @@ impl Endpoint {
         let daemon = Daemon {
             session: adapter.session.clone(),
             directory: adapter.directory.clone(),
-            endpoint: EndpointId(random() | 1),
+            endpoint: EndpointId(uhca_hal::random() | 1),
         };
         let (counters, fd) = Page::create("uhca-counters", CounterPage::WORDS, Rights::Read)?;
         let (endpoint, kept) = (daemon.endpoint, fd.try_clone()?);

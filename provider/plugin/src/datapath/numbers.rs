@@ -17,7 +17,7 @@ impl Numbers {
     /// The next number. `more` is asked for a block when those at hand run low.
     pub fn take<E>(&mut self, more: impl FnOnce() -> Result<Block, E>) -> Result<Qpn, E> {
         if self.free.len() <= RESTING {
-            let (first, start) = (more()?.first_qpn(), super::endpoint::random() as u32);
+            let (first, start) = (more()?.first_qpn(), uhca_hal::random() as u32);
             for index in (0..Block::LEN).rev() {
                 self.free.push_front(Qpn::new(first + start.wrapping_add(index) % Block::LEN));
             }

@@ -1,6 +1,5 @@
 //! What a session does for rdma_cm when the daemon changes.
 
-use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -45,7 +44,7 @@ impl Session {
             if line.standing.ids.name.is_none() {
                 self.keep_watch(line)?;
                 // A forked child has its parent's keys.
-                let name = RandomState::new().hash_one((std::process::id(), Instant::now()));
+                let name = uhca_hal::random();
                 let request = RestartRequest::OwnIds { name, again: false };
                 line.client.call(&Request::Restart(request), &[])?;
                 line.standing.ids.name = Some(name);
