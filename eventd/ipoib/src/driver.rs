@@ -214,8 +214,12 @@ impl Driver {
                     let index = self.port.pkey_index(DEFAULT_PARTITION).unwrap_or(0);
                     self.administrator.ask(&request, self.port.manager, index)?;
                 }
-                Action::Attach(group, lid) => self.queue.set_attached(group, lid, true)?,
-                Action::Detach(group, lid) => self.queue.set_attached(group, lid, false)?,
+                Action::Attach(group, lid) => {
+                    if !self.queue.attach(group, lid)? {
+                        self.interface.attach_failed(group, Instant::now());
+                    }
+                }
+                Action::Detach(group, lid) => self.queue.detach(group, lid)?,
                 Action::Send(to, packet) => match self.queue.room() {
                     Some(room) => {
                         room[..packet.len()].copy_from_slice(&packet);

@@ -234,6 +234,28 @@ fn the_carrier_comes_only_with_a_join_and_a_new_manager_is_told_again() {
     ));
 }
 
+#[test]
+fn a_failed_attach_is_tried_again_and_never_undone() {
+    let (mut a, group) = (Node::new(1), "239.0.0.1".parse::<IpAddr>().unwrap());
+    let fail = |a: &mut Node, is_left: bool| {
+        let [Action::Ask(join)] = &a.actions()[..] else { panic!("one join") };
+        a.grant(join.clone());
+        a.interface.set_groups((!is_left).then_some(group), a.now);
+        let Some(Action::Attach(gid, _)) = a.interface.next_action() else { panic!("no attach") };
+        a.interface.attach_failed(gid, a.now);
+    };
+    a.interface.set_groups([group], a.now);
+    fail(&mut a, true);
+    assert!(matches!(&a.settle()[..], [Action::Ask(it)] if it.method() == DELETE));
+
+    a.interface.set_groups([group], a.now);
+    fail(&mut a, false);
+    a.now += Duration::from_millis(50);
+    assert!(a.interface.deadline() <= a.now);
+    a.interface.expire(a.now);
+    assert!(matches!(a.settle()[..], [Action::Ask(_), Action::Attach(..)]));
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(10), cases: 1000, ..ProptestConfig::default() })]
 

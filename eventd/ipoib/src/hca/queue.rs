@@ -154,13 +154,20 @@ impl Queue {
         self.start(pkey_index, link)
     }
 
-    pub fn set_attached(&self, group: Gid, lid: u16, attached: bool) -> Result<()> {
-        let verb = if attached { self.verbs.ibv_attach_mcast } else { self.verbs.ibv_detach_mcast };
+    /// False if the HCA does not answer, as between two daemons.
+    pub fn attach(&self, Gid(raw): Gid, lid: u16) -> Result<bool> {
         // SAFETY: the QP is live.
-        status(
-            unsafe { verb(self.qp.as_ptr(), &ibv_gid { raw: group.0 }, lid) },
-            "a multicast verb",
-        )
+        match unsafe { (self.verbs.ibv_attach_mcast)(self.qp.as_ptr(), &ibv_gid { raw }, lid) } {
+            libc::EIO => Ok(false),
+            code => status(code, "ibv_attach_mcast").map(|()| true),
+        }
+    }
+
+    pub fn detach(&self, Gid(raw): Gid, lid: u16) -> Result<()> {
+        // SAFETY: the QP is live.
+        let code =
+            unsafe { (self.verbs.ibv_detach_mcast)(self.qp.as_ptr(), &ibv_gid { raw }, lid) };
+        status(code, "ibv_detach_mcast")
     }
 
     fn entry(&self, slot: usize, bytes: std::ops::Range<usize>) -> ibv_sge {

@@ -113,6 +113,11 @@ impl Interface {
         }
     }
 
+    /// An [`Action::Attach`] could not be carried out, but may be later.
+    pub fn attach_failed(&mut self, group: Gid, now: Instant) {
+        self.ways.attach_failed(group, now);
+    }
+
     pub fn deadline(&self) -> Instant {
         self.announcements.iter().copied().fold(self.ways.deadline(), Instant::min)
     }

@@ -173,6 +173,17 @@ impl Ways {
         }
     }
 
+    /// The QP is not in the group after all. It is joined again, as if the request had failed.
+    pub fn attach_failed(&mut self, gid: Gid, now: Instant) {
+        self.actions.retain(
+            |it| !matches!(it, Action::Attach(group, _) | Action::Detach(group, _) if *group == gid),
+        );
+        if let Some(entry) = self.entries.get_mut(&gid) {
+            (entry.attached, entry.is_current) = (None, false);
+            entry.retry = Some((now + PAUSES[0], PAUSES[0]));
+        }
+    }
+
     pub fn deadline(&self) -> Instant {
         let entries = self.wanted.iter().filter_map(|group| self.entries.get(group));
         let retries = entries.filter(|it| it.asked.is_none()).filter_map(|it| it.retry);
