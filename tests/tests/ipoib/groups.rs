@@ -26,6 +26,9 @@ fn the_groups_of_the_host_are_joined_and_left() {
     let [(a, near), (b, far)] = [2, 3].map(|number| rig.host(number));
     let answer_groups = "echo 0 > /proc/sys/net/ipv4/icmp_echo_ignore_broadcasts";
     b.command("sh -c").arg(answer_groups).succeed();
+    // Once a group's address has passed duplicate detection, Linux answers from it, and in vain.
+    let stay_tentative = "echo 1000 > /proc/sys/net/ipv6/conf/ib0/dad_transmits";
+    b.command("sh -c").arg(stay_tentative).succeed();
     for (group, mgid) in
         [("239.1.2.3", "ff12:401b:ffff::f01:203"), ("ff05::1:7", "ff12:601b:ffff::1:7")]
     {
