@@ -79,9 +79,9 @@ impl Manager {
         self.ids.is_empty() && self.exchanges.is_empty() && self.held.is_empty()
     }
 
-    /// Frees the tables' room once they are far below a large peak, and tells whether it did.
+    /// Frees the tables' room once they are far below their peak, and tells whether it did.
     pub fn shrink(&mut self) -> bool {
-        let is_slack = |len: usize, room: usize| room > 1024 && len < room / 8;
+        let is_slack = |len: usize, room: usize| room > 64 && len < room / 8;
         let is_due = is_slack(self.ids.len(), self.ids.capacity())
             || is_slack(self.exchanges.len(), self.exchanges.capacity());
         if is_due {
