@@ -69,6 +69,10 @@ pub struct Exchange {
     last: Option<[u8; cm::MAD_LEN]>,
     timeout: u8,
     retries: (u8, u8),
+    /// The end of the time that the peer's MRA has asked for. Until then a repeat uses up no try.
+    /// Repeats go on, since only they bring back an RTU or a REJ that is lost after the MRA.
+    #[borsh(skip)]
+    excused_until: Option<Duration>,
     told_disconnected: bool,
 }
 
@@ -95,6 +99,7 @@ impl Exchange {
             last: None,
             timeout: RESPONSE_TIMEOUT,
             retries: (0, MAX_RETRIES),
+            excused_until: None,
             told_disconnected: false,
         }
     }
@@ -187,7 +192,7 @@ impl Exchange {
 
     /// Sends a message that is repeated until it is answered.
     fn ask(&mut self, state: State, message: Message, now: Duration) {
-        self.last = Some(self.send(message));
+        (self.last, self.excused_until) = (Some(self.send(message)), None);
         (self.state, self.retries.0, self.deadline) =
             (state, 0, Some(now + duration(self.timeout)));
     }
@@ -363,11 +368,16 @@ impl Exchange {
     }
 
     pub fn expire(&mut self, now: Duration) {
+        self.excused_until.take_if(|end| *end <= now);
         if self.state == State::TimeWait {
             if self.told_disconnected {
                 self.tell(Kind::TimewaitExit, 0);
             }
             self.enter(State::Closed);
+        } else if self.excused_until.is_some() {
+            // The peer chooses the timeout, and a tiny one must not draw a flood.
+            self.deadline = Some(now + duration(self.timeout.max(RESPONSE_TIMEOUT)));
+            self.send_again();
         } else if self.retries.0 < self.retries.1 {
             (self.retries.0, self.deadline) =
                 (self.retries.0 + 1, Some(now + duration(self.timeout)));

@@ -18,7 +18,8 @@ impl Exchange {
             | (Established | TimeWait, Message::Rep(_)) => self.send_again(),
             (ReqSent, Message::Mra(Mra { about: cm::ABOUT_REQ, service_timeout, .. }))
             | (RepSent, Message::Mra(Mra { about: cm::ABOUT_REP, service_timeout, .. })) => {
-                self.deadline = Some(now + duration(self.timeout) + duration(service_timeout));
+                let asked = duration(self.timeout) + duration(service_timeout);
+                self.excused_until.get_or_insert(now + asked);
             }
             (ReqSent, Message::Rep(rep)) => {
                 self.remote_id = rep.local_id;

@@ -151,7 +151,51 @@ fn slow_programs_get_time_through_mras() {
     world.act(client, Accept(None));
     world.settle();
     world.expect(server, Established, 0);
-    assert_eq!(world.sent, ["REQ", "REQ", "MRA", "REP", "REP", "MRA", "RTU"]);
+    let repeats = |name| [name, "MRA"].repeat(55);
+    assert_eq!(
+        world.sent,
+        [&["REQ"], &*repeats("REQ"), &["REP"], &repeats("REP"), &["RTU"]].concat()
+    );
+    world.finish();
+}
+
+#[test]
+fn an_rtu_that_is_lost_after_an_mra_costs_one_timeout() {
+    let (mut world, _, client, server) = requested();
+    world.reply(client, server);
+    world.pass(TIMEOUT);
+    assert_eq!(world.sent.last(), Some(&"MRA"));
+    world.lose("RTU", 1);
+    world.act(client, Accept(None));
+    world.pass(TIMEOUT);
+    world.expect(server, Established, 0);
+    // The time that the MRA gave is not carried over to the next question.
+    world.lose("DREQ", usize::MAX);
+    world.act(server, Disconnect);
+    world.pass(16 * TIMEOUT);
+    world.expect(server, Disconnected, -ETIMEDOUT);
+    world.finish();
+}
+
+#[test]
+fn a_rej_that_is_lost_after_an_mra_costs_one_timeout() {
+    let (mut world, _, client, server) = requested();
+    world.pass(TIMEOUT);
+    assert_eq!(world.sent.last(), Some(&"MRA"));
+    world.lose("REJ", 1);
+    world.act(server, reject(&[]));
+    world.pass(TIMEOUT);
+    world.expect(client, Rejected, 28);
+    world.finish();
+}
+
+#[test]
+fn mras_do_not_keep_a_client_waiting_for_ever() {
+    let (mut world, _, client, _) = requested();
+    world.pass(Duration::from_secs(15 * 69));
+    assert_eq!(world.events, []);
+    world.pass(Duration::from_secs(69));
+    world.expect(client, Unreachable, -ETIMEDOUT);
     world.finish();
 }
 
