@@ -116,7 +116,7 @@ impl Host {
         let mut daemon = self.command(["uhca-eventd"]).spawn();
         wait_until("the daemon's socket", || {
             assert!(daemon.is_running(), "the daemon ended at once");
-            self.daemon_pid().is_some()
+            self.daemon_pid() == Some(daemon.pid())
         });
         daemon
     }

@@ -9,17 +9,20 @@ pub(crate) struct Stat {
     pub state: char,
     pub parent: Pid,
     pub session: Pid,
+    threads: usize,
 }
 
 pub(crate) fn stat(pid: Pid) -> Option<Stat> {
     let text = fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
     let fields: Vec<_> = text.rsplit_once(')')?.1.split_whitespace().collect();
     let id = |index: usize| fields.get(index)?.parse().ok().map(Pid::from_raw);
-    Some(Stat { state: fields.first()?.chars().next()?, parent: id(1)?, session: id(3)? })
+    let (state, threads) = (fields.first()?.chars().next()?, fields.get(17)?.parse().ok()?);
+    Some(Stat { state, parent: id(1)?, session: id(3)?, threads })
 }
 
+/// The first thread may be a zombie while another still holds the sockets and locks.
 pub(crate) fn is_running(pid: Pid) -> bool {
-    stat(pid).is_some_and(|stat| !matches!(stat.state, 'Z' | 'X'))
+    stat(pid).is_some_and(|stat| !matches!(stat.state, 'Z' | 'X') || stat.threads > 1)
 }
 
 fn all() -> impl Iterator<Item = Pid> {
