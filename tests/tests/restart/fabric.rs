@@ -134,9 +134,13 @@ fn a_sweep_with_more_changes_than_are_appended_is_saved_whole() {
     let Some(sandbox) = Sandbox::new(&[]) else { return };
     let topology = sandbox.uhca(["fabric", "generate", "--hcas", "128"]).succeed().stdout;
     let Some(fabric) = Fabric::load(sandbox, &topology) else { return };
-    let mut manager = fabric.start_manager(Fabric::FIRST, "qos TRUE");
-    manager.wait_for_sweep();
-    wait_until("a snapshot", || fs::read_to_string(file(&fabric)).unwrap().lines().count() == 1);
+    let loaded = fs::read_to_string(file(&fabric)).unwrap();
+    let _manager = fabric.manage("qos TRUE");
+    // After a pause in the sweep, the last changes may follow the snapshot one by one.
+    wait_until("a new snapshot with no gap after it", || {
+        let saved = fs::read_to_string(file(&fabric)).unwrap();
+        !saved.starts_with(&loaded) && !saved.lines().any(|line| line == "\"gap\"")
+    });
     let before = uhca(&fabric, "fabric show --json");
     let _daemon = restart(&fabric, Signal::SIGKILL);
     assert_eq!(uhca(&fabric, "fabric show --json"), before);
