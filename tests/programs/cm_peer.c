@@ -6,8 +6,6 @@
 #include "cm.h"
 
 #define CROWD 50
-#define FLOOD 4000
-#define NO_LISTENER 8
 
 /* Takes the step that an event calls for, and returns what the event was. */
 static struct rdma_cm_event advance(struct rdma_cm_event *event)
@@ -168,18 +166,6 @@ static void call_cycles(const char *ip)
 	}
 }
 
-/* Has many ids at once, each with a request that nobody listens for. */
-static void flood(const char *ip)
-{
-	struct rdma_event_channel *channel = new_channel();
-
-	for (int i = 0; i < FLOOD; i++) {
-		CHECK_OK(rdma_connect(resolve(new_id(channel, RDMA_PS_TCP), ip),
-				      &(struct rdma_conn_param){ .qp_num = 2 }));
-		rdma_ack_cm_event(TAKE(channel, REJECTED, NO_LISTENER));
-	}
-}
-
 static const struct scene scenes[] = {
 	{ "serve", serve },
 	{ "call", call },
@@ -187,6 +173,5 @@ static const struct scene scenes[] = {
 	{ "call-crowd", call_crowd },
 	{ "serve-cycles", serve_cycles },
 	{ "call-cycles", call_cycles },
-	{ "flood", flood },
 };
 PLAY(scenes)

@@ -147,7 +147,9 @@ fn every_way_to_connect_works_to_another_host() {
 
 fn crowd(setting: &Setting) {
     let mut server = serve(setting, "cm_peer", "serve-crowd", IPV4);
-    call(setting, "cm_peer", "call-crowd", IPV4).wait_for("done");
+    // The client stays, and with it its daemon, to answer the DREQs that the server repeats.
+    let mut client = call(setting, "cm_peer", "call-crowd", IPV4);
+    client.wait_for("done");
     server.wait_for("done");
 }
 
@@ -250,10 +252,6 @@ fn footprint(pid: Pid) -> [usize; 3] {
 #[test]
 fn ten_thousand_cycles_leave_files_and_memory_flat() {
     let Some(setting) = Setting::shared_memory(&[]) else { return };
-    // The daemon's tables grow with the exchanges in time-wait, and so with the machine's speed.
-    // This first takes them past the size that a batch can need, but not to that of a leak.
-    let _daemon = setting.sandbox.start_daemon();
-    call(&setting, "cm_peer", "flood", "127.0.0.1").succeed();
     let server = serve(&setting, "cm_peer", "serve-cycles", "127.0.0.1");
     let mut client = call(&setting, "cm_peer", "call-cycles", "127.0.0.1");
     let pids = [server.pid(), client.pid(), setting.sandbox.daemon_pid().expect("the daemon")];
