@@ -113,7 +113,13 @@ impl Host {
     /// Starts `uhca-eventd` in the foreground, and waits until it takes connections.
     #[track_caller]
     pub fn start_daemon(&self) -> Process {
-        let mut daemon = self.command(["uhca-eventd"]).spawn();
+        self.start_daemon_by(self.command(["uhca-eventd"]))
+    }
+
+    /// As [`Self::start_daemon`], with a command that is the daemon or execs it.
+    #[track_caller]
+    pub fn start_daemon_by(&self, command: Cmd) -> Process {
+        let mut daemon = command.spawn();
         wait_until("the daemon's socket", || {
             assert!(daemon.is_running(), "the daemon ended at once");
             self.daemon_pid() == Some(daemon.pid())

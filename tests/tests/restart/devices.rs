@@ -74,12 +74,8 @@ fn settings_guids_and_gid_indexes_are_taken_back_until_the_daemon_is_stopped() {
 fn a_device_that_the_new_configuration_lacks_is_removed() {
     let Some(sandbox) = Sandbox::new(&["ibv_asyncwatch"]) else { return };
     let start = |text: &str| {
-        let mut daemon = sandbox
-            .command(["uhca-eventd", "--config"])
-            .arg(sandbox.write("uhca.toml", text))
-            .spawn();
-        wait_until("the daemon", || daemon.is_running() && sandbox.daemon_pid().is_some());
-        daemon
+        let file = sandbox.write("uhca.toml", text);
+        sandbox.start_daemon_by(sandbox.command(["uhca-eventd", "--config"]).arg(file))
     };
     let with_device = "version = 1\n[[device]]\nname = \"dev\"\nnetdevs = [\"lo\"]\n";
     let mut daemon = start(with_device);

@@ -151,11 +151,7 @@ fn users_who_may_not_keep_the_sockets_get_new_ones() {
     }
     let Some(setting) = Setting::wire(&[]) else { return };
     let host: &Host = &setting.sandbox;
-    let start = || {
-        let daemon = host.command(["uhca-eventd", "--system"]).spawn();
-        wait_until("the daemon", || host.daemon_pid().is_some());
-        daemon
-    };
+    let start = || host.start_daemon_by(host.command(["uhca-eventd", "--system"]));
     let _first = start();
     host.uhca(["link", "add", "uhca0", "netdev", "lo"]).succeed();
     let program = host.program("wire_peer");

@@ -43,12 +43,7 @@ pub fn as_user(sandbox: &Sandbox, user: u32, argv: impl IntoIterator<Item: AsRef
 
 fn start(sandbox: &Sandbox) -> Process {
     let limit = format!("--nofile={FILES}");
-    let mut daemon = sandbox.command(["prlimit", &limit, "uhca-eventd", "--system"]).spawn();
-    wait_until("the daemon's socket", || {
-        assert!(daemon.is_running(), "the daemon ended at once");
-        sandbox.daemon_pid().is_some()
-    });
-    daemon
+    sandbox.start_daemon_by(sandbox.command(["prlimit", &limit, "uhca-eventd", "--system"]))
 }
 
 impl Rig {
