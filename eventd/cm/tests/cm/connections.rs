@@ -7,6 +7,7 @@ use uhca_control::cm::Action::{self, Accept, Connect, Destroy, Disconnect};
 use uhca_control::cm::CmEventKind::*;
 use uhca_control::cm::Transport::{Rc, Uc, Ud};
 use uhca_control::cm::{Address, Terms, UDP_QKEY};
+use uhca_wire::cm::Message;
 
 use crate::world::*;
 
@@ -186,6 +187,29 @@ fn a_rej_that_is_lost_after_an_mra_costs_one_timeout() {
     world.act(server, reject(&[]));
     world.pass(TIMEOUT);
     world.expect(client, Rejected, 28);
+    world.finish();
+}
+
+#[test]
+fn a_peer_that_asks_for_a_tiny_timeout_draws_no_flood_with_an_mra() {
+    let mut world = World::new(1);
+    world.rewrite = |message| {
+        if let Message::Req(req) = message {
+            // 4 ms, which is just over a round trip.
+            req.local_response_timeout = 10;
+        }
+    };
+    let listener = world.listen(SERVER, Rc, 0);
+    let client = world.dial(Rc);
+    let server = world.take_request(listener);
+    world.reply(client, server);
+    assert_eq!(world.sent.last(), Some(&"MRA"));
+    world.sent.clear();
+    world.pass(10 * TIMEOUT);
+    assert_eq!(world.sent, ["REP", "MRA"].repeat(10));
+    world.act(client, Accept(None));
+    world.settle();
+    world.expect(server, Established, 0);
     world.finish();
 }
 

@@ -81,6 +81,8 @@ pub struct World {
     pub sent: Vec<&'static str>,
     /// Gives the delay of each copy of a message that arrives.
     pub fate: Box<dyn FnMut(&'static str) -> Vec<Duration>>,
+    /// Changes each message on its way, into what another implementation might send.
+    pub rewrite: fn(&mut Message),
     flying: BTreeMap<(Duration, usize), (usize, Path, Mad)>,
     copies: usize,
     journals: [Vec<Record>; 2],
@@ -94,6 +96,7 @@ impl World {
             events: Vec::new(),
             sent: Vec::new(),
             fate: Box::new(|_| vec![LATENCY]),
+            rewrite: |_| {},
             flying: BTreeMap::new(),
             copies: 0,
             journals: Default::default(),
@@ -128,7 +131,8 @@ impl World {
                 Output::Forward(..) => panic!("there is no subnet"),
                 Output::Send(ifindex, path, mad) => {
                     assert_eq!(ifindex, IFINDEX);
-                    let mad = Mad::parse(&mad.emit()).unwrap();
+                    let mut mad = Mad::parse(&mad.emit()).unwrap();
+                    (self.rewrite)(&mut mad.message);
                     self.sent.push(name(&mad.message));
                     for delay in (self.fate)(name(&mad.message)) {
                         self.copies += 1;
