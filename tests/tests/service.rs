@@ -125,7 +125,7 @@ fn any_user_runs_on_a_system_daemon_without_devices_and_opens_no_network_port() 
 }
 
 #[test]
-fn the_manual_pages_are_clean_and_the_completions_work() {
+fn the_manual_pages_are_clean_and_bash_completes_a_command() {
     let Some(sandbox) = Sandbox::new(&["groff", "bash"]) else { return };
     sandbox.uhca(["generate", "made"]).succeed();
     for page in ["uhca.7", "uhca.toml.5"] {
@@ -133,8 +133,6 @@ fn the_manual_pages_are_clean_and_the_completions_work() {
     }
     let script = "groff -k -man -Tutf8 -wall -z made/man/man[18]/* uhca.7 uhca.toml.5
         cat made/man/man1/uhca.1 made/man/man1/uhca-link-add.1 made/man/man8/uhca-eventd.8
-        test -s made/completions/_uhca
-        test -s made/completions/uhca.fish
         . made/completions/uhca.bash
         COMP_WORDS=(uhca link ad) COMP_CWORD=2
         _uhca uhca ad link
@@ -143,4 +141,24 @@ fn the_manual_pages_are_clean_and_the_completions_work() {
     assert_eq!((&*output.stderr, output.field("offered")), ("", "add adopt"));
     assert_eq!(output.stdout.matches(".SH ENVIRONMENT").count(), 2);
     assert!(!output.stdout.contains("uhca\\-probe"), "{output}");
+}
+
+#[test]
+fn zsh_and_fish_complete_commands_and_options() {
+    let Some(sandbox) = Sandbox::new(&["zsh", "fish"]) else { return };
+    sandbox.uhca(["generate", "made"]).succeed();
+    // zsh completes only at a terminal.
+    let zsh = r#"zmodload zsh/zpty
+        zpty shell zsh -fi
+        zpty -w shell 'fpath+=(made/completions); autoload compinit; compinit -uD'
+        zpty -w shell 'uhca() { print -r "got <$*>" }'
+        zpty -w shell $'uhca li\tado\t--he\t; exit'
+        zpty -r shell"#;
+    let output = sandbox.command(["zsh", "-fc", zsh]).env("TERM", "dumb").succeed();
+    output.assert_contains("got <link adopt --help>");
+    let fish = "source made/completions/uhca.fish
+        echo offered: (complete -C 'uhca link ad' | string split -f1 \\t)
+        echo option: (complete -C 'uhca run --ne' | string split -f1 \\t)";
+    let output = sandbox.command(["fish", "--no-config", "-c", fish]).succeed();
+    assert_eq!([output.field("offered"), output.field("option")], ["add adopt", "--netdev"]);
 }
