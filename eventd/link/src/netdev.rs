@@ -14,6 +14,8 @@ pub struct Netdev {
     pub admin_up: bool,
     /// IFF_LOWER_UP: running, and with carrier.
     pub lower_up: bool,
+    /// The carrier is back, but the kernel's link watcher has yet to tell those who follow the netdev.
+    pub watcher_lags: bool,
     /// How often the carrier has come and gone, by the kernel's count.
     pub carrier_ups: u32,
     pub carrier_downs: u32,
@@ -113,6 +115,7 @@ impl Netdevs {
                 ifindex,
                 admin_up,
                 lower_up,
+                watcher_lags,
                 carrier_ups,
                 carrier_downs,
                 ..
@@ -125,7 +128,7 @@ impl Netdevs {
                 {
                     return None;
                 }
-                netdev.lower_up = lower_up;
+                (netdev.lower_up, netdev.watcher_lags) = (lower_up, watcher_lags);
                 (netdev.carrier_ups, netdev.carrier_downs) = (carrier_ups, carrier_downs);
                 netdev
             }

@@ -125,6 +125,9 @@ impl Port {
             events = self.before_link_change(cause);
             self.returned = (netdev.lower_up && !self.hold_down.is_zero()).then_some((now, cause));
         }
+        if netdev.watcher_lags != self.netdev.watcher_lags {
+            self.verdict.iter_mut().for_each(Verdict::next_epoch);
+        }
         self.netdev = netdev;
         events.extend(self.settle(cause));
         events

@@ -144,11 +144,17 @@ impl Message<'_> {
             libc::IFLA_LINK_NETNSID,
             libc::IFLA_MASTER,
             libc::IFLA_EVENT,
+            libc::IFLA_OPERSTATE,
         ];
-        let [name, mac, mtu, ups, downs, lower, lower_namespace, master, event] =
+        let [name, mac, mtu, ups, downs, lower, lower_namespace, master, event, operstate] =
             self.attributes(size_of::<libc::ifinfomsg>(), kinds);
         let number =
             |bytes: Option<&[u8]>| bytes.and_then(|bytes| parse_u32(bytes).ok()).unwrap_or(0);
+        let lower_up = header.flags.contains(LinkFlags::LowerUp);
+        // The flag follows the carrier at once, the operational state only when the watcher runs.
+        let operstate = operstate.and_then(<[u8]>::first).map(|&state| i32::from(state));
+        let oper_down =
+            matches!(operstate, Some(libc::IF_OPER_DOWN | libc::IF_OPER_LOWERLAYERDOWN));
         Some(Netdev {
             ifindex: header.index,
             name: text(name?),
@@ -156,7 +162,8 @@ impl Message<'_> {
             // Wireless extensions send link messages with little but the name; they say nothing.
             mtu: parse_u32(mtu?).ok()?,
             admin_up: header.flags.contains(LinkFlags::Up),
-            lower_up: header.flags.contains(LinkFlags::LowerUp),
+            lower_up,
+            watcher_lags: lower_up && oper_down,
             carrier_ups: number(ups),
             carrier_downs: number(downs),
             is_loopback: header.flags.contains(LinkFlags::Loopback),

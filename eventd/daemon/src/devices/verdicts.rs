@@ -63,7 +63,7 @@ impl Devices {
         }
         if !active {
             // The driver may not have heard yet that the link is up, or may have heard before the
-            // daemon that it is down. A question about the link waits for both to catch up.
+            // daemon that it is down. A question about the link shows either.
             if self.fresh_epoch(id, number)? != before {
                 return Ok(false);
             }

@@ -17,12 +17,19 @@ pub(super) struct Verdict {
     up: bool,
     /// Why the link came up, if the driver has not answered since.
     pending: Option<Cause>,
-    link_changes: u64,
+    /// It has said "down" before it could know that the link is up, and is to be asked once it can.
+    postponed: bool,
+    epoch: u64,
 }
 
 impl Verdict {
     pub(super) fn allows_active(&self) -> bool {
         self.up && self.pending.is_none()
+    }
+
+    /// The link has changed, or what the driver knows of it.
+    pub(super) fn next_epoch(&mut self) {
+        (self.epoch, self.postponed) = (self.epoch + 1, false);
     }
 }
 
@@ -30,9 +37,10 @@ impl Port {
     /// A port of a kernel device, which its driver now reports as active or not. It has no GIDs,
     /// since that table is the kernel's.
     pub fn adopted(netdev: &Netdev, active: bool) -> Self {
-        // With the link down the driver's "down" says nothing about the hardware.
-        let up = active || !netdev.lower_up;
-        Self::with_verdict(netdev, Some(Verdict { up, ..Verdict::default() }))
+        // Until it knows of a link, the driver's "down" says nothing about the hardware.
+        let pending = (!active && netdev.watcher_lags).then_some(Cause::Carrier);
+        let up = active || !netdev.lower_up || netdev.watcher_lags;
+        Self::with_verdict(netdev, Some(Verdict { up, pending, ..Verdict::default() }))
     }
 
     /// Moves the port to another netdev, or takes it down for want of one or of its device.
@@ -47,7 +55,7 @@ impl Port {
 
     /// Whether the link has come up and the port waits for [`Self::set_verdict`].
     pub fn awaits_verdict(&self) -> bool {
-        self.verdict.as_ref().is_some_and(|verdict| verdict.pending.is_some())
+        self.verdict.as_ref().is_some_and(|it| it.pending.is_some() && !it.postponed)
     }
 
     /// Whether the driver's answer `active` would change nothing.
@@ -55,9 +63,10 @@ impl Port {
         self.verdict.as_ref().is_none_or(|it| it.pending.is_none() && it.up == active)
     }
 
-    /// While the link is up, a number that stays the same for as long as the link does.
+    /// While the link is up, a number that stays the same for as long as the link does, and what
+    /// the kernel has told the driver of it.
     pub fn link_epoch(&self) -> Option<u64> {
-        self.verdict.as_ref().filter(|_| self.netdev.lower_up).map(|it| it.link_changes)
+        self.verdict.as_ref().filter(|_| self.netdev.lower_up).map(|it| it.epoch)
     }
 
     /// Takes in the driver's answer. Give a "down" only if [`Self::link_epoch`] was the same before
@@ -66,6 +75,10 @@ impl Port {
         let Some(verdict) = self.verdict.as_mut().filter(|_| self.netdev.lower_up) else {
             return Vec::new();
         };
+        if !active && self.netdev.watcher_lags && verdict.pending.is_some() {
+            verdict.postponed = true;
+            return Vec::new();
+        }
         verdict.up = active;
         let cause = verdict.pending.take().unwrap_or(Cause::Hardware);
         self.settle(cause)
@@ -75,7 +88,7 @@ impl Port {
     /// last answer stands in, so that a quick flap counts on sound hardware and on no other.
     pub(super) fn before_link_change(&mut self, cause: Cause) -> Vec<Event> {
         let Some(verdict) = &mut self.verdict else { return Vec::new() };
-        verdict.link_changes += 1;
+        verdict.next_epoch();
         let coming_up = (!self.netdev.lower_up).then_some(cause);
         match std::mem::replace(&mut verdict.pending, coming_up) {
             Some(unanswered) if cause != Cause::Removed => self.settle(unanswered),

@@ -33,6 +33,32 @@ fn a_port_comes_up_only_when_the_driver_agrees() {
 }
 
 #[test]
+fn a_driver_that_has_yet_to_hear_of_the_link_hides_no_flap() {
+    let lagging = Netdev { watcher_lags: true, ..link(true) };
+    let mut returned = Port::adopted(&link(false), false);
+    see(&mut returned, &lagging);
+    for mut port in [returned, Port::adopted(&lagging, false)] {
+        assert_eq!(port.set_verdict(false), []);
+        assert_eq!(port.state().state, PortState::DOWN);
+        let flap = [event(PortActive, Cause::Carrier), event(PortErr, Cause::Carrier)].concat();
+        assert_eq!(see(&mut port, &link(false)), flap);
+    }
+}
+
+#[test]
+fn such_a_driver_is_asked_again_when_it_has_heard_and_is_then_believed() {
+    let mut port = Port::adopted(&link(false), false);
+    see(&mut port, &Netdev { watcher_lags: true, ..link(true) });
+    port.set_verdict(false);
+    let epoch = port.link_epoch();
+    assert!(!port.awaits_verdict());
+    assert_eq!(see(&mut port, &link(true)), []);
+    assert!(port.awaits_verdict() && port.link_epoch() != epoch);
+    assert_eq!(port.set_verdict(false), []);
+    assert_eq!(see(&mut port, &link(false)), []);
+}
+
+#[test]
 fn the_hold_down_time_and_the_driver_both_have_to_allow_it() {
     let mut port = Port::adopted(&link(false), false);
     port.set_hold_down(Duration::from_secs(1));
