@@ -48,9 +48,12 @@ pub fn run(report: &mut Report) -> Option<()> {
         return measure();
     }
     have(&["qemu-system-x86_64", "busybox", "cpio"]).then_some(())?;
+    // Both sides poll, so CPUs that take turns would measure the emulator's time slices.
+    let accelerator = std::env::var("GUEST_ACCEL").unwrap_or_else(|_| "tcg".to_owned());
     let output = Command::new(repository().join("tests/guest/runner"))
         .arg(std::env::current_exe().expect("the benchmark's own path"))
         .args(["--bench", "guest"])
+        .env("GUEST_ACCEL", &accelerator)
         .stderr(Stdio::inherit())
         .output()
         .expect("tests/guest/runner");
@@ -58,7 +61,6 @@ pub fn run(report: &mut Report) -> Option<()> {
     assert!(output.status.success(), "the guest failed:\n{text}");
 
     let kernel = text.lines().next().unwrap_or_default().trim();
-    let accelerator = std::env::var("GUEST_ACCEL").unwrap_or_else(|_| "tcg".to_owned());
     report.table(
         &format!("Across a veth with MTU 1500, in a guest ({kernel}, {accelerator})"),
         &["uhca", "Soft-RoCE", "ratio", "lowest", "highest"],
