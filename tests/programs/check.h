@@ -53,3 +53,15 @@ static inline void pause_at(const char *line)
 	SAY("%s", line);
 	CHECK(next_line());
 }
+
+static inline int is_asleep(int thread_id)
+{
+	char path[64], state = 0;
+	FILE *stat;
+
+	snprintf(path, sizeof(path), "/proc/self/task/%d/stat", thread_id);
+	CHECK(stat = fopen(path, "r"));
+	CHECK_EQ(fscanf(stat, "%*d %*s %c", &state), 1);
+	fclose(stat);
+	return state == 'S';
+}

@@ -1,5 +1,8 @@
 /* Ids within one process: binding, the backlog, channels, and misuse. */
 // cc: -lrdmacm
+#include <pthread.h>
+#include <stdatomic.h>
+
 #include "cm.h"
 
 static const char *wildcard(const char *ip)
@@ -162,6 +165,54 @@ static void misuse(const char *ip)
 	rdma_ack_cm_event(TAKE(id->channel, REJECTED, BY_CONSUMER));
 }
 
+static atomic_bool has_polled, is_destroyed;
+static bool reads_on;
+
+/* Causes an event for which, as for DISCONNECTED, librdmacm makes no further call on the id. */
+static void resolve_in_vain(struct rdma_cm_id *id)
+{
+	CHECK_OK(rdma_resolve_addr(id, NULL, address("203.0.113.9", PORT), TIMEOUT_MS));
+	CHECK(has_event(id->channel, -1));
+}
+
+/* Polls before each read, as rping does. The main thread destroys the id after the second poll. */
+static void *poll_and_read(void *argument)
+{
+	struct rdma_cm_id *id = argument;
+	struct rdma_event_channel *channel = id->channel;
+
+	resolve_in_vain(id);
+	rdma_ack_cm_event(TAKE(channel, ADDR_ERROR, -ENETUNREACH));
+	resolve_in_vain(id);
+	has_polled = true;
+	while (reads_on ? !is_asleep(getpid()) : !is_destroyed)
+		sched_yield();
+	CHECK_EQ(has_event(channel, 0), reads_on);
+	if (reads_on)
+		rdma_ack_cm_event(TAKE(channel, ADDR_ERROR, -ENETUNREACH));
+	return NULL;
+}
+
+static void idle_poller(const char *ip)
+{
+	struct rdma_cm_id *id = new_id(new_channel(), RDMA_PS_TCP);
+	pthread_t thread;
+
+	(void)ip;
+	CHECK_OK(pthread_create(&thread, NULL, poll_and_read, id));
+	while (!has_polled)
+		sched_yield();
+	destroy(id);
+	is_destroyed = true;
+	CHECK_OK(pthread_join(thread, NULL));
+}
+
+static void poller(const char *ip)
+{
+	reads_on = true;
+	idle_poller(ip);
+}
+
 /* Says whose the event channel is. The verbs devices are there in any case. */
 static void owner(const char *ip)
 {
@@ -180,6 +231,7 @@ static void owner(const char *ip)
 
 static const struct scene scenes[] = {
 	{ "binding", binding }, { "backlog", backlog }, { "migration", migration },
-	{ "misuse", misuse },	{ "owner", owner },
+	{ "misuse", misuse },	{ "owner", owner },	{ "poller", poller },
+	{ "idle-poller", idle_poller },
 };
 PLAY(scenes)

@@ -38,18 +38,6 @@ static void *read_cq_events(void *unused)
 	return unused;
 }
 
-static int is_asleep(int thread_id)
-{
-	char path[64], state = 0;
-	FILE *stat;
-
-	snprintf(path, sizeof(path), "/proc/self/task/%d/stat", thread_id);
-	CHECK(stat = fopen(path, "r"));
-	CHECK_EQ(fscanf(stat, "%*d %*s %c", &state), 1);
-	fclose(stat);
-	return state == 'S';
-}
-
 int main(void)
 {
 	pthread_t readers[READERS];

@@ -100,6 +100,16 @@ fn a_refused_call_leaves_the_id_usable() {
 }
 
 #[test]
+fn a_thread_that_has_polled_gets_the_event_of_an_id_that_is_being_destroyed() {
+    play("poller", &[IPV4]);
+}
+
+#[test]
+fn a_thread_that_reads_no_more_does_not_keep_an_id_alive() {
+    play("idle-poller", &[IPV4]);
+}
+
+#[test]
 fn a_process_can_keep_the_kernels_cm() {
     let Some(sandbox) = Sandbox::new(&[]) else { return };
     let owner = sandbox.run([&sandbox.program("cm_ids"), "owner", ""]);

@@ -171,6 +171,11 @@ impl EventQueue {
         });
     }
 
+    /// Whether none of the events that were pushed is unread.
+    pub fn is_empty(&self) -> bool {
+        self.change(|state| state.waiting.is_empty()).unwrap_or(true)
+    }
+
     /// Removes an object's unread events, and returns how many the program has got.
     pub fn forget(&self, element: u64) -> u32 {
         self.change(|state| {

@@ -70,6 +70,7 @@ pub unsafe fn execute(channel: &Channel, command: &[u8]) -> Result<Outcome, Errn
         let room = |response| Room(response, header.out);
         match header.cmd {
             RDMA_USER_CM_CMD_GET_EVENT => {
+                channel.poller.begins_read(!channel.queue.is_empty());
                 return Ok(Outcome::WantsEvent(room(read::<rdma_ucm_get_event>(body).response)));
             }
             RDMA_USER_CM_CMD_CREATE_ID => {
@@ -78,7 +79,8 @@ pub unsafe fn execute(channel: &Channel, command: &[u8]) -> Result<Outcome, Errn
             }
             RDMA_USER_CM_CMD_DESTROY_ID => {
                 let destroy: rdma_ucm_destroy_id = read(body);
-                room(destroy.response).put(&channel.destroy(Handle(destroy.id))?);
+                let handle = Handle(destroy.id);
+                room(destroy.response).put(&channel.destroy(channel.await_poller(handle), handle)?);
             }
             RDMA_USER_CM_CMD_BIND_IP => {
                 let bind: rdma_ucm_bind_ip = read(body);
@@ -271,6 +273,7 @@ pub unsafe fn take_event(channel: &Channel, element: u64, room: Room) -> bool {
     };
     let Some((event, about)) = id.waiting.pop_front() else { return false };
     id.reported += 1;
+    channel.poller.ends_read();
     let (uid, number) =
         match about.and_then(|number| Some((number, ids.memberships.get_mut(&number)?))) {
             Some((number, membership)) => {

@@ -6,10 +6,11 @@
 mod commands;
 mod layout;
 mod outage;
+mod poller;
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::os::fd::RawFd;
-use std::sync::Arc;
+use std::sync::{Arc, MutexGuard};
 
 use nix::errno::Errno;
 use uhca_control::cm::{Action, CmEvent, CmReply, CmRequest, Description, Handle, Transport};
@@ -19,6 +20,7 @@ use uhca_ipc::location::{CM_VAR, DAEMON_DIR_VAR};
 pub use self::commands::{Outcome, execute, take_event};
 use self::outage::Phase;
 pub use self::outage::{bury_lost, resume, time_out};
+use self::poller::Poller;
 use crate::datapath::Adapter;
 use crate::events::EventQueue;
 use crate::fork::{Global, lock};
@@ -43,6 +45,7 @@ pub fn is_ours() -> bool {
 pub struct Channel {
     /// An event's element is the handle of its id, which has the event itself.
     queue: Arc<EventQueue>,
+    poller: Arc<Poller>,
     adapter: &'static Adapter,
 }
 
@@ -146,7 +149,8 @@ impl Channel {
         adapter.session.own_ids().map_err(session::report)?;
         let (queue, ends) = EventQueue::new()?;
         let fd = queue.publish(ends);
-        CHANNELS.with(|channels| channels.insert(fd, Self { queue, adapter }));
+        let poller = Arc::new(Poller::new(fd));
+        CHANNELS.with(|channels| channels.insert(fd, Self { queue, poller, adapter }));
         Ok(fd)
     }
 
@@ -160,15 +164,13 @@ impl Channel {
         if channel.adapter.is_inherited() {
             return;
         }
-        let ids = lock(&channel.adapter.cm);
-        let own: Vec<_> = ids
-            .all
-            .iter()
-            .filter(|(_, id)| Arc::ptr_eq(&id.queue, &channel.queue))
-            .map(|(handle, _)| *handle)
-            .collect();
-        drop(ids);
-        own.into_iter().for_each(|handle| _ = channel.destroy(handle));
+        let own: Vec<_> = channel.own_ids(&lock(&channel.adapter.cm)).collect();
+        own.into_iter().for_each(|handle| _ = channel.destroy(lock(&channel.adapter.cm), handle));
+    }
+
+    fn own_ids(&self, ids: &Ids) -> impl Iterator<Item = Handle> {
+        let own = ids.all.iter().filter(|(_, id)| Arc::ptr_eq(&id.queue, &self.queue));
+        own.map(|(handle, _)| *handle)
     }
 
     fn act(&self, handle: u32, action: Action) -> Result<(), Errno> {
@@ -215,8 +217,7 @@ impl Channel {
     }
 
     /// Returns how many of the id's events the program has got.
-    fn destroy(&self, handle: Handle) -> Result<u32, Errno> {
-        let mut ids = lock(&self.adapter.cm);
+    fn destroy(&self, mut ids: MutexGuard<Ids>, handle: Handle) -> Result<u32, Errno> {
         let id = ids.all.remove(&handle).ok_or(Errno::ENOENT)?;
         ids.memberships.retain(|_, membership| membership.handle != handle);
         drop(ids);
@@ -226,7 +227,7 @@ impl Channel {
         id.waiting
             .iter()
             .filter_map(|(event, _)| event.new_handle)
-            .for_each(|unread| _ = self.destroy(unread));
+            .for_each(|unread| _ = self.destroy(lock(&self.adapter.cm), unread));
         Ok(id.reported)
     }
 }
