@@ -87,16 +87,8 @@ static void *wait_once(void *kind)
 
 static void await_sleep(void)
 {
-	for (char state = 0; state != 'S'; usleep(100)) {
-		char path[64];
-		FILE *file;
-
-		sprintf(path, "/proc/self/task/%d/stat", waiter);
-		if ((file = fopen(path, "r"))) {
-			CHECK_EQ(fscanf(file, "%*d %*s %c", &state), 1);
-			fclose(file);
-		}
-	}
+	while (!waiter || !is_asleep(waiter))
+		usleep(100);
 }
 
 static pthread_t start_waiting(const struct kind *kind)
