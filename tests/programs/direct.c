@@ -381,7 +381,7 @@ static void loan_deregistered(void)
 	part(partner);
 }
 
-/* The last page goes: of the remote memory, and then of the requester's own. */
+/* The last page goes, unseen: of the remote memory, and then of the requester's own. */
 static void unmapped(void)
 {
 	start();
@@ -392,7 +392,7 @@ static void unmapped(void)
 		/* Only in an on-demand region may a posted buffer be missing. */
 		connect_afresh(is_local && partner.pid ? IBV_ACCESS_ON_DEMAND : 0);
 		if (is_local == !!partner.pid)
-			CHECK_OK(munmap(area + (load.size - 1) / PAGE * PAGE, PAGE));
+			CHECK_OK(syscall(SYS_munmap, area + (load.size - 1) / PAGE * PAGE, PAGE));
 		meet(partner);
 		if (partner.pid)
 			CHECK_EQ(perform(&e, load.opcode, entry(mr, 0, load.size), theirs),

@@ -1,56 +1,148 @@
-/*
- * One end of a conversation whose last message gets no answer.
- *   last_word ask       sends, and needs every send to succeed
- *   last_word exit      answers, and exits as soon as it has the last message
- *   last_word destroy   answers, and destroys its QP at that point
- *   last_word wait      answers, and then calls no verb until its input ends
- */
-#include "verbs.h"
+/* A completion tells the truth, whatever either side does once a message has been seen. */
+#include <poll.h>
+#include <stdbool.h>
+#include <sys/resource.h>
 
-enum { MESSAGES = 2000, SEND_ID = 1 };
+#include "operations.h"
+
+enum ending { QUICK_EXIT, EXIT, EXEC, ABORT, KILL, LEAVE_CHILD, FAIL_QP, DESTROY, IDLE, ENDINGS };
+
+static const struct load {
+	enum ibv_wr_opcode opcode;
+	uint32_t size;
+} loads[] = {
+	{ IBV_WR_SEND, 8 },	  { IBV_WR_SEND, BUFFER / 2 },	     { IBV_WR_RDMA_WRITE_WITH_IMM, 8 },
+	{ IBV_WR_RDMA_WRITE, 8 }, { IBV_WR_RDMA_WRITE, BUFFER / 2 },
+};
+
+static struct partner partner;
 
 /* Spins, as a program that cares for latency does. */
-static void complete(struct endpoint *e, int sends, int receives)
+static void spin_for(struct endpoint *e, int completions)
 {
-	static int sent, received;
 	long long end = now_ms() + PATIENCE_MS;
 	struct ibv_wc wc;
 
-	while (sent < sends || received < receives) {
+	while (completions) {
 		CHECK(now_ms() < end);
-		if (!ibv_poll_cq(e->cq, 1, &wc))
-			continue;
-		CHECK_EQ(wc.status, IBV_WC_SUCCESS);
-		++*(wc.wr_id == SEND_ID ? &sent : &received);
-	}
-}
-
-int main(int argc, char **argv)
-{
-	struct endpoint e = create_endpoint(open_device(NULL), 16, NULL);
-
-	CHECK_EQ(argc, 2);
-	int asks = !strcmp(argv[1], "ask");
-
-	post_recv(&e, 0, 0, 8);
-	connect_through_test(&e);
-	SAY("connected");
-	CHECK(next_line());
-	for (int count = 1; count <= MESSAGES; count++) {
-		if (!asks) {
-			complete(&e, count - 1, count);
-			if (count == MESSAGES)
-				break;
+		if (ibv_poll_cq(e->cq, 1, &wc)) {
+			CHECK_EQ(wc.status, IBV_WC_SUCCESS);
+			completions--;
 		}
-		post_recv(&e, 0, 0, 8);
-		post_send(&e, SEND_ID, 8, 8);
-		if (asks)
-			complete(&e, count, count - (count == MESSAGES));
 	}
-	if (!strcmp(argv[1], "destroy"))
-		destroy_endpoint(&e);
-	if (strcmp(argv[1], "exit"))
-		while (!asks && next_line())
-			;
-	return 0;
 }
+
+/* After this both sides count as polling, and an ACK may wait for the answer to its message. */
+static void converse(struct endpoint *e)
+{
+	post_recv(e, 0, 0, BUFFER / 2);
+	meet(partner);
+	for (int i = 0; i < 3; i++) {
+		if (!partner.pid) {
+			spin_for(e, 1 + !!i);
+			post_recv(e, 0, 0, BUFFER / 2);
+		}
+		post_send(e, 0, BUFFER / 2, 8);
+		if (partner.pid) {
+			spin_for(e, 2);
+			post_recv(e, 0, 0, BUFFER / 2);
+		}
+	}
+	if (!partner.pid)
+		spin_for(e, 1);
+}
+
+static void to_error(struct endpoint *e)
+{
+	CHECK_OK(ibv_modify_qp(e->qp, &(struct ibv_qp_attr){ .qp_state = IBV_QPS_ERR }, IBV_QP_STATE));
+}
+
+/* Ends the process once the parent has closed its socket. */
+static void wait_for_parent(void)
+{
+	CHECK_EQ(poll(&(struct pollfd){ .fd = partner.socket }, 1, -1), 1);
+	_exit(0);
+}
+
+static void see_and_end(struct endpoint *e, struct load load, enum ending ending)
+{
+	volatile uint8_t *last = e->buffer + load.size - 1;
+
+	CHECK_OK(setrlimit(RLIMIT_CORE, &(struct rlimit){ 0, 0 }));
+	/* The child keeps all the process's files open. */
+	if (ending == LEAVE_CHILD && !fork())
+		wait_for_parent();
+	converse(e);
+	if (load.opcode != IBV_WR_RDMA_WRITE)
+		spin_for(e, 1);
+	while (*last != 0xff)
+		;
+	switch (ending) {
+	case EXIT: exit(0);
+	case EXEC: execlp("true", "true", NULL); break;
+	case ABORT: abort();
+	case KILL: raise(SIGKILL); break;
+	case FAIL_QP: to_error(e); break;
+	case DESTROY: CHECK_OK(ibv_destroy_qp(e->qp)); break;
+	case IDLE: wait_for_parent(); break;
+	default: break;
+	}
+	_exit(0);
+}
+
+static void receiver_ends(void)
+{
+	struct endpoint side = open_side();
+
+	for (size_t round = 0; round < ENDINGS * COUNT(loads); round++) {
+		const struct load load = loads[round / ENDINGS];
+
+		partner = fork_partner();
+		struct endpoint e = connect_partner(partner, partner.pid ? side : open_side());
+		struct remote remote = remote_at(e.mr, 0);
+
+		trade(partner, &remote, sizeof(remote));
+		if (!partner.pid)
+			see_and_end(&e, load, round % ENDINGS);
+		memset(e.buffer + BUFFER / 2, 0, 8);
+		converse(&e);
+		memset(e.buffer + BUFFER / 2, 0xff, BUFFER / 2);
+		enum ibv_wc_status status = perform(&e, load.opcode, entry(e.mr, BUFFER / 2, load.size), remote);
+		if (status != IBV_WC_SUCCESS)
+			FAIL("load %zu, ending %zu: %s", round / ENDINGS, round % ENDINGS,
+			     ibv_wc_status_str(status));
+		close(partner.socket);
+		CHECK_EQ(waitpid(partner.pid, NULL, 0), partner.pid);
+		CHECK_OK(ibv_destroy_qp(e.qp));
+	}
+}
+
+/* One side learns by another way how far a message has come, and moves to ERR without polling. */
+static void fail_unpolled(bool is_sender)
+{
+	partner = fork_partner();
+	struct endpoint side = open_side();
+
+	for (int round = 0; round < 20; round++) {
+		struct endpoint e = connect_partner(partner, side);
+
+		converse(&e);
+		if (partner.pid)
+			post_send(&e, 1, 0, 8);
+		else if (is_sender)
+			spin_for(&e, 1);
+		meet(partner);
+		if (is_sender == !!partner.pid)
+			to_error(&e);
+		if (partner.pid || !is_sender)
+			spin_for(&e, 1);
+		meet(partner);
+		CHECK_OK(ibv_destroy_qp(e.qp));
+	}
+	part(partner);
+}
+
+static void sender_fails(void) { fail_unpolled(true); }
+static void receiver_fails(void) { fail_unpolled(false); }
+
+CASES(CASE(receiver_ends), CASE(sender_fails), CASE(receiver_fails))

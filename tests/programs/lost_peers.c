@@ -105,6 +105,8 @@ static void round_of(struct endpoint base, int signal, int waits_for_error)
 {
 	struct talk talks[COUNT(loads)];
 	int moments[COUNT(loads)], left = COUNT(loads);
+	/* Only on the wire does a peer that is stopped look like one that is dead. */
+	const int dies_later = signal == SIGSTOP && waits_for_error && !getenv("UHCA_WIRE");
 
 	for (size_t i = 0; i < COUNT(loads); i++) {
 		struct partner partner = fork_partner();
@@ -129,6 +131,8 @@ static void round_of(struct endpoint base, int signal, int waits_for_error)
 			int is_busy = advance(t);
 			if (moments[i] && t->completed >= moments[i]) {
 				strike(t->partner.pid, signal);
+				if (dies_later)
+					strike(t->partner.pid, SIGKILL);
 				moments[i] = 0;
 				/* Under a grant these need no owner, but a send does. */
 				if (signal == SIGSTOP && t->load.size < LARGE)
@@ -140,7 +144,7 @@ static void round_of(struct endpoint base, int signal, int waits_for_error)
 			if (waits_for_error)
 				CHECK_EQ(t->failure, IBV_WC_RETRY_EXC_ERR);
 			end(t);
-			if (signal == SIGSTOP)
+			if (signal == SIGSTOP && !dies_later)
 				strike(t->partner.pid, SIGKILL);
 			close(t->partner.socket);
 			t->partner.pid = 0;

@@ -1,4 +1,6 @@
 /* Memory regions, and what becomes of accesses that miss them. */
+#include <sys/syscall.h>
+
 #include "operations.h"
 
 static const enum ibv_wr_opcode ONE_SIDED[] = {
@@ -181,6 +183,7 @@ static void huge_region(void)
 	check_remote_refusal(&a, &b, remote_at(mr, size));
 }
 
+/* No hook sees a raw system call, so the region loses its page. */
 static void unmapped_by_owner(void)
 {
 	struct partner partner = fork_partner();
@@ -189,7 +192,7 @@ static void unmapped_by_owner(void)
 	struct remote hole = remote_at(region(side.pd, pages, 2 * PAGE, EVERY_RIGHT), PAGE);
 
 	if (!partner.pid)
-		CHECK_OK(munmap(pages + PAGE, PAGE));
+		CHECK_OK(syscall(SYS_munmap, pages + PAGE, PAGE));
 	trade(partner, &hole, sizeof(hole));
 	struct remote before = { hole.address - PAGE, hole.key };
 	for (size_t i = 0; i < COUNT(ONE_SIDED) + 2; i++) {

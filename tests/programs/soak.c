@@ -7,6 +7,8 @@
  *   start LANE
  *   advance LANE        a request that is posted after this line succeeds, or the lane breaks
  *   break LANE          the lane breaks, with no help from this end
+ *   unmap LANE          takes the memory of its regions away from their addresses
+ *   leave LANE HOW      ends the process, by way number HOW, the moment that a message comes
  *   drain LANE          posts no more, and all requests complete
  *   close LANE          flushes and destroys the QP, and gives its counts
  *   events COUNT        exactly so many port events have come
@@ -46,14 +48,32 @@ static struct lane *lane_of(uint32_t qpn)
 	FAIL("a completion of QP %u, which does not exist", qpn);
 }
 
+/* The way in which the process ends on the next message of `last_lane`. */
+static struct lane *last_lane;
+static int ending;
+
+/* It says how many messages it has seen there. The sender must get success for each. */
+static void leave(void)
+{
+	SAY("{\"seen\": %llu}", last_lane->received);
+	if (ending == 0)
+		execlp("true", "true", NULL);
+	if (ending == 1)
+		raise(SIGKILL);
+	_exit(0);
+}
+
 static int take_completions(void)
 {
 	struct ibv_wc wc[16];
 	int count = ibv_poll_cq(cq, 16, wc);
 
 	CHECK(count >= 0);
-	for (int i = 0; i < count; i++)
+	for (int i = 0; i < count; i++) {
 		complete(lane_of(wc[i].qp_num), &wc[i]);
+		if (lane_of(wc[i].qp_num) == last_lane && wc[i].wr_id & RECEIVE)
+			leave();
+	}
 	for (struct lane *l = lanes; l < lanes + LANES; l++)
 		fill_window(l);
 	return count;
@@ -112,19 +132,20 @@ static void say_address(struct lane *l)
 {
 	struct address a = address_of(&l->e);
 
-	SAY("{\"address\": \"%llx %llx %x %lx %lx %x\"}", a.gid.global.subnet_prefix,
-	    a.gid.global.interface_id, a.qpn, l->key, (uintptr_t)l->memory, l->e.mr->rkey);
+	SAY("{\"address\": \"%llx %llx %x %lx %lx %x %lx %x\"}", a.gid.global.subnet_prefix,
+	    a.gid.global.interface_id, a.qpn, l->key, (uintptr_t)l->memory, l->e.mr->rkey,
+	    (uintptr_t)l->source->addr, l->source->rkey);
 }
 
 static void connect_lane(struct lane *l, const char *text)
 {
 	struct address a = { 0 };
 
-	CHECK_EQ(sscanf(text, "%hhu %hhu %u %llx %llx %x %lx %llx %x", &l->e.ack_timeout,
+	CHECK_EQ(sscanf(text, "%hhu %hhu %u %llx %llx %x %lx %llx %x %llx %x", &l->e.ack_timeout,
 			&l->e.reads_at_once, &l->e.first_psn, &a.gid.global.subnet_prefix,
 			&a.gid.global.interface_id, &a.qpn, &l->peer_key, &l->peer_memory,
-			&l->peer_rkey),
-		 9);
+			&l->peer_rkey, &l->peer_source, &l->peer_source_rkey),
+		 11);
 	connect_to(&l->e, a);
 }
 
@@ -160,6 +181,12 @@ static void obey(const char *line)
 		AWAIT(l->is_broken || l->succeeded.requests > before);
 	} else if (!strcmp(verb, "break")) {
 		AWAIT(l->is_broken);
+	} else if (!strcmp(verb, "unmap")) {
+		unmap_lane(l);
+	} else if (!strcmp(verb, "leave")) {
+		last_lane = l;
+		ending = atoi(line + length);
+		AWAIT(false);
 	} else if (!strcmp(verb, "drain")) {
 		l->is_posting = false;
 		AWAIT(l->completed == l->posted.requests);

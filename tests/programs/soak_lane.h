@@ -26,7 +26,7 @@ typedef uint8_t slot[LARGEST + 2 * SLACK];
 
 struct memory {
 	uint64_t counter;
-	slot local[WINDOW], inbox[RECEIVES], source, scratch[WINDOW];
+	slot local[WINDOW], inbox[RECEIVES], scratch[WINDOW];
 	/* A write may land before it finds a receive, so there are more of these than receives. */
 	slot landing[2 * RECEIVES];
 };
@@ -37,10 +37,14 @@ struct count {
 
 struct lane {
 	struct endpoint e;
+	/* The region names `e.buffer`, which is `memory` until that has been moved. */
 	struct memory *memory;
+	/* A second region, which holds what the peer reads. */
+	struct ibv_mr *source;
+	bool is_unmapped;
 	uint64_t key, peer_key;
-	unsigned long long peer_memory;
-	uint32_t peer_rkey;
+	unsigned long long peer_memory, peer_source;
+	uint32_t peer_rkey, peer_source_rkey;
 	bool is_posting, is_broken, has_timed_out;
 	struct count posted, succeeded;
 	/* Completions of any status, and how far the peer's requests have been followed. */
@@ -138,7 +142,8 @@ static inline void post_next(struct lane *l)
 	uint64_t number = l->posted.requests, atomics = l->posted.atomics;
 	struct request r = request_of(l->key, number);
 	uint8_t *local = l->memory->local[number % WINDOW];
-	struct ibv_sge sge = { (uintptr_t)local, r.size, l->e.mr->lkey };
+	struct ibv_sge sge = { (uintptr_t)l->e.buffer + (local - (uint8_t *)l->memory), r.size,
+			       l->e.mr->lkey };
 	struct ibv_send_wr *bad, wr = {
 		.wr_id = number,
 		.sg_list = &sge,
@@ -156,8 +161,10 @@ static inline void post_next(struct lane *l)
 			offsetof(struct memory, landing[l->posted.notices % (2 * RECEIVES)]);
 	if (r.kind == WRITE || r.kind == READ_BACK)
 		wr.wr.rdma.remote_addr += offsetof(struct memory, scratch[number / 2 % WINDOW]);
-	if (r.kind == READ)
-		wr.wr.rdma.remote_addr += offsetof(struct memory, source);
+	if (r.kind == READ) {
+		wr.wr.rdma.remote_addr = l->peer_source + r.offset;
+		wr.wr.rdma.rkey = l->peer_source_rkey;
+	}
 	if (r.kind == ADD || r.kind == SWAP) {
 		wr.wr.atomic.remote_addr = l->peer_memory + offsetof(struct memory, counter);
 		wr.wr.atomic.compare_add = r.kind == ADD ? 1 : atomics;
@@ -238,6 +245,15 @@ static inline void complete(struct lane *l, const struct ibv_wc *wc)
 		FAIL("QP %u, request %#lx: %s", wc->qp_num, wc->wr_id, ibv_wc_status_str(wc->status));
 }
 
+static inline void *map_at(void *address, size_t size, int protection)
+{
+	void *memory = mmap(address, size, protection,
+			    MAP_PRIVATE | MAP_ANONYMOUS | (address ? MAP_FIXED : 0), -1, 0);
+
+	CHECK(memory != MAP_FAILED);
+	return memory;
+}
+
 static inline void open_lane(struct lane *l, struct ibv_pd *pd, struct ibv_cq *cq, uint64_t key)
 {
 	const int access = ALL_ACCESS | IBV_ACCESS_REMOTE_ATOMIC;
@@ -248,17 +264,17 @@ static inline void open_lane(struct lane *l, struct ibv_pd *pd, struct ibv_cq *c
 		.qp_type = IBV_QPT_RC,
 	};
 	struct ibv_qp_attr attr = { .qp_state = IBV_QPS_INIT, .port_num = 1, .qp_access_flags = access };
-	struct memory *memory = mmap(NULL, sizeof(*memory), PROT_READ | PROT_WRITE,
-				     MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+	struct memory *memory = map_at(NULL, sizeof(*memory), PROT_READ | PROT_WRITE);
+	uint8_t *source = map_at(NULL, sizeof(slot), PROT_READ | PROT_WRITE);
 
-	CHECK(memory != MAP_FAILED);
 	memset(memory, GUARD, sizeof(*memory));
 	memory->counter = 0;
-	memcpy(memory->source, bytes_of(key, 0, sizeof(slot)), sizeof(slot));
+	memcpy(source, bytes_of(key, 0, sizeof(slot)), sizeof(slot));
 	*l = (struct lane){ .e = { .context = pd->context, .buffer = (uint8_t *)memory },
 			    .memory = memory,
 			    .key = key };
 	CHECK(l->e.mr = ibv_reg_mr(pd, memory, sizeof(*memory), access));
+	CHECK(l->source = ibv_reg_mr(pd, source, sizeof(slot), access));
 	CHECK(l->e.qp = ibv_create_qp(pd, &init));
 	CHECK_OK(ibv_modify_qp(l->e.qp, &attr, IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT |
 						       IBV_QP_ACCESS_FLAGS));
@@ -266,11 +282,30 @@ static inline void open_lane(struct lane *l, struct ibv_pd *pd, struct ibv_cq *c
 		replenish(l);
 }
 
+/* The regions keep their pages, and any access to what is now at their addresses faults. */
+static inline void unmap_lane(struct lane *l)
+{
+	const size_t size = sizeof(*l->memory);
+
+	if (l->is_unmapped)
+		return;
+	l->is_unmapped = true;
+	map_at(l->source->addr, sizeof(slot), PROT_NONE);
+	l->memory = mremap(l->memory, size, size, MREMAP_MAYMOVE | MREMAP_FIXED | MREMAP_DONTUNMAP,
+			   map_at(NULL, size, PROT_NONE));
+	CHECK(l->memory != MAP_FAILED);
+	map_at(l->e.buffer, size, PROT_NONE);
+}
+
 /* A late access to the memory faults. */
 static inline void close_lane(struct lane *l)
 {
 	CHECK_OK(ibv_destroy_qp(l->e.qp));
+	CHECK_OK(munmap(l->source->addr, sizeof(slot)));
+	CHECK_OK(ibv_dereg_mr(l->source));
 	CHECK_OK(ibv_dereg_mr(l->e.mr));
+	if (l->is_unmapped)
+		CHECK_OK(munmap(l->e.buffer, sizeof(*l->memory)));
 	CHECK_OK(munmap(l->memory, sizeof(*l->memory)));
 	*l = (struct lane){ 0 };
 }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use fastrand::Rng;
 use uhca_tests::{Signal, Watch};
 
-use crate::lane::{LONG_OUTAGE, Temper};
+use crate::lane::{LONG_OUTAGE, Lane, Temper};
 use crate::world::{MORTAL_DAEMON, MORTAL_PEERS, PEERS, PORT, World, host_of, pairs};
 
 #[derive(Debug, Clone, Copy)]
@@ -33,6 +33,16 @@ enum Fault {
     Killed {
         peer: usize,
     },
+    /// The peer ends the moment that it has seen a message from `sender`.
+    Leaves {
+        peer: usize,
+        sender: usize,
+        how: u8,
+    },
+    /// The peer takes the memory of all its regions away from their addresses.
+    Unmaps {
+        peer: usize,
+    },
     /// The daemon's restart is all.
     None,
 }
@@ -55,6 +65,8 @@ impl Fault {
             Self::Packets { .. } => "spells of loss",
             Self::Stopped { .. } => "peers stopped",
             Self::Killed { .. } => "peers killed",
+            Self::Leaves { .. } => "sudden exits",
+            Self::Unmaps { .. } => "peers unmapping their regions",
             Self::None => return None,
         })
     }
@@ -65,17 +77,25 @@ impl Fault {
             Self::PortHeld { host } | Self::Packets { host, .. } => {
                 ends.map(host_of).contains(&host)
             }
-            Self::Stopped { peer } | Self::Killed { peer } => ends.contains(&peer),
+            Self::Stopped { peer }
+            | Self::Killed { peer }
+            | Self::Leaves { peer, .. }
+            | Self::Unmaps { peer } => ends.contains(&peer),
             Self::None => false,
         }
     }
 
     fn cuts(self) -> bool {
-        !matches!(self, Self::Packets { .. } | Self::None)
+        !matches!(self, Self::Packets { .. } | Self::Unmaps { .. } | Self::None)
+    }
+
+    /// Whether the lane must survive, however short its timeout and however long the fault.
+    fn spares(self, lane: &Lane) -> bool {
+        matches!(self, Self::Stopped { .. }) && !lane.is_on_the_wire()
     }
 
     fn silences(self, one: usize) -> bool {
-        matches!(self, Self::Stopped { peer } | Self::Killed { peer } if peer == one)
+        matches!(self, Self::Stopped { peer } | Self::Killed { peer } | Self::Leaves { peer, .. } if peer == one)
     }
 
     fn begin(self, world: &mut World) {
@@ -89,6 +109,19 @@ impl Fault {
             }
             Self::Stopped { peer } => world.peers[peer].process.signal(Signal::SIGSTOP),
             Self::Killed { peer } => world.peers[peer].process.signal(Signal::SIGKILL),
+            Self::Leaves { peer, sender, how } => {
+                let is_theirs =
+                    |lane: &&mut Lane| lane.ends.contains(&peer) && lane.ends.contains(&sender);
+                let lane = world.lanes.iter_mut().find(is_theirs).expect("a patient lane");
+                let side = usize::from(lane.ends[1] == peer);
+                let answer = lane.ask(&mut world.peers, side, "leave", &how.to_string());
+                lane.seen_by_leaver = answer["seen"].as_u64().expect("a count");
+            }
+            Self::Unmaps { peer } => {
+                for lane in world.lanes.iter().filter(|lane| lane.ends.contains(&peer)) {
+                    lane.ask(&mut world.peers, usize::from(lane.ends[1] == peer), "unmap", "");
+                }
+            }
             Self::None => {}
         }
         self.expect_events(world, Watch::ERR);
@@ -102,8 +135,8 @@ impl Fault {
                 world.uhca(host, &format!("inject packets {PORT} --clear"))
             }
             Self::Stopped { peer } => world.peers[peer].process.signal(Signal::SIGCONT),
-            Self::Killed { peer } => world.replace(peer),
-            Self::None => {}
+            Self::Killed { peer } | Self::Leaves { peer, .. } => world.replace(peer),
+            Self::Unmaps { .. } | Self::None => {}
         }
     }
 
@@ -121,7 +154,7 @@ impl Fault {
 }
 
 impl Round {
-    /// Every six rounds have each kind of fault once, so that a short run meets them all.
+    /// Every eight rounds have each kind of fault once, so that a short run meets them all.
     pub fn draw(mut rng: Rng) -> impl Iterator<Item = Self> {
         std::iter::repeat_with(move || {
             let (loss, duplicate, reorder) = (rng.u8(1..=5), rng.u8(..=5), rng.u8(..=5));
@@ -137,6 +170,12 @@ impl Round {
                 },
                 Fault::Stopped { peer: rng.usize(..PEERS) },
                 Fault::Killed { peer: MORTAL_PEERS[rng.usize(..2)] },
+                Fault::Leaves {
+                    peer: MORTAL_PEERS[rng.usize(..2)],
+                    sender: rng.usize(..2),
+                    how: rng.u8(..3),
+                },
+                Fault::Unmaps { peer: rng.usize(..PEERS) },
                 Fault::None,
             ];
             rng.shuffle(&mut faults);
@@ -159,6 +198,11 @@ impl Round {
         for ends in pairs().filter(|&ends| fault.touches(ends)) {
             world.open(ends, Temper::Hasty);
         }
+        world
+            .lanes
+            .iter_mut()
+            .filter(|lane| fault.spares(lane))
+            .for_each(|it| it.may_break = false);
         sleep(self.pauses[0]);
 
         let start = Instant::now();
@@ -181,7 +225,9 @@ impl Round {
         fault.expect_events(world, Watch::ACTIVE);
 
         if fault.cuts() && start.elapsed() > LONG_OUTAGE {
-            world.lanes.iter_mut().for_each(|lane| lane.may_break |= fault.touches(lane.ends));
+            for lane in &mut world.lanes {
+                lane.may_break |= fault.touches(lane.ends) && !fault.spares(lane);
+            }
         }
         for name in fault.name().into_iter().chain(self.restart.map(|_| "daemon restarts")) {
             *world.faults.entry(name).or_default() += 1;
@@ -194,7 +240,8 @@ impl Round {
         for lane in &world.lanes {
             if !(self.fault.cuts() && self.fault.touches(lane.ends)) {
                 lane.advance(&mut world.peers);
-            } else if self.until_broken && lane.temper == Temper::Hasty {
+            } else if self.until_broken && lane.temper == Temper::Hasty && !self.fault.spares(lane)
+            {
                 for side in (0..2).filter(|&side| !self.fault.silences(lane.ends[side])) {
                     lane.ask(&mut world.peers, side, "break", "");
                 }

@@ -26,6 +26,8 @@ pub struct Lane {
     pub temper: Temper,
     /// Whether a fault explains a timeout.
     pub may_break: bool,
+    /// How many messages the end that has left had seen.
+    pub seen_by_leaver: u64,
 }
 
 #[derive(Default)]
@@ -45,7 +47,7 @@ fn number(value: &Value) -> u64 {
 
 impl Lane {
     pub fn open(peers: &mut [Peer], ends: [usize; 2], temper: Temper, rng: &mut Rng) -> Self {
-        let lane = Self { ends, temper, may_break: temper == Temper::Hasty };
+        let lane = Self { ends, temper, may_break: temper == Temper::Hasty, seen_by_leaver: 0 };
         let timeout = if temper == Temper::Patient { 18 } else { rng.u8(12..=13) };
         // The PSN soon wraps.
         let (reads, psn) = (rng.u8(1..=8), (1 << 24) - rng.u32(1..20_000));
@@ -101,7 +103,15 @@ impl Lane {
     /// Closes the end that has outlived the peer `dead`.
     pub fn abandon(mut self, peers: &mut [Peer], dead: usize, traffic: &mut Traffic) {
         self.may_break = true;
-        self.close_end(peers, usize::from(self.ends[0] == dead), traffic);
+        let side = usize::from(self.ends[0] == dead);
+        if self.seen_by_leaver > 0 {
+            self.ask(peers, side, "drain", "");
+        }
+        let succeeded = number(&self.close_end(peers, side, traffic)["notices"][0]);
+        assert!(
+            succeeded >= self.seen_by_leaver,
+            "only {succeeded} messages succeeded on {self:?}"
+        );
         traffic.lanes += 1;
     }
 

@@ -114,7 +114,7 @@ impl World {
 
     /// Returns to the state between rounds: one patient lane for each pair, and all of them moving.
     pub fn settle(&mut self) {
-        self.close(|lane| lane.may_break);
+        self.close(|lane| lane.may_break || lane.temper == Temper::Hasty);
         for ends in pairs() {
             if !self.lanes.iter().any(|lane| lane.ends == ends) {
                 self.open(ends, Temper::Patient);

@@ -93,6 +93,12 @@ fn a_plain_plugin_carries_traffic_and_cq_events() {
 }
 
 #[test]
+fn a_plain_plugin_fails_requests_for_unmapped_memory_and_spares_its_owner() {
+    let Some(sandbox) = Sandbox::isolated(&["mount"]) else { return };
+    plain_plugin(&sandbox)(&[&sandbox.program("pinned"), "not_preloaded"]).succeed();
+}
+
+#[test]
 fn the_device_is_listed_whether_or_not_the_kernel_has_rdma() {
     let Some(sandbox) = Sandbox::new(&["ibv_devices"]) else { return };
     for kind in ["absent", "empty"] {
@@ -180,7 +186,10 @@ fn the_library_exports_only_its_hooks_and_needs_only_the_c_runtime() {
     let inspect =
         |argv: &[&str]| sandbox.command(argv).arg(sandbox.product("libuhca.so")).succeed();
     let exports = inspect(&["nm", "--dynamic", "--defined-only", "--format=just-symbols"]).stdout;
-    let expected = "nl_connect
+    // tests/tests/pinning.rs shows the need for these, and every listing that for nl_connect.
+    let others = "nl_connect
+        mmap mmap64 munmap mremap madvise mprotect pkey_mprotect shmat shmdt brk sbrk";
+    let lookups = "
         open open64 openat openat64 __open_2 __open64_2 __openat_2 __openat64_2
         fopen fopen64 freopen freopen64 opendir scandir scandir64 glob glob64 chdir
         access eaccess euidaccess faccessat getxattr lgetxattr listxattr llistxattr
@@ -188,9 +197,9 @@ fn the_library_exports_only_its_hooks_and_needs_only_the_c_runtime() {
         __xstat __xstat64 __lxstat __lxstat64 __fxstatat __fxstatat64
         readlink readlinkat __readlink_chk __readlinkat_chk
         realpath __realpath_chk canonicalize_file_name";
-    assert_eq!(BTreeSet::from_iter(exports.lines()), expected.split_whitespace().collect());
-    // Every listing shows the need for nl_connect.
-    let lookups: Vec<_> = exports.lines().filter(|&name| name != "nl_connect").collect();
+    let lookups: Vec<_> = lookups.split_whitespace().collect();
+    let expected = others.split_whitespace().chain(lookups.iter().copied());
+    assert_eq!(BTreeSet::from_iter(exports.lines()), expected.collect());
     let tried = sandbox.run([sandbox.program("exports")]).args(&lookups).succeed();
     assert_eq!(tried.field("needed"), lookups.len().to_string());
 

@@ -86,14 +86,13 @@ fn ucx_perftest(new: NewSetting) {
 /// Stands in for ssh: it leaves the command in a FIFO, which a shell on the other host reads.
 const AGENT: &str = "shift; printf '%s\\n' \"$*\" > commands";
 
-fn mpi_allreduce(new: NewSetting) {
-    const ELEMENTS: u64 = 1 << 18;
-    let Some(setting) = prepare(new, &["mpirun", "mpicc"]) else { return };
-    let host = &setting.sandbox;
-    for name in ["allreduce.c", "check.h"] {
+/// Builds tests/programs/NAME.c, and runs it as two ranks.
+fn mpirun(setting: &Setting, name: &str, argument: &str) -> Output {
+    let (host, source) = (&setting.sandbox, format!("{name}.c"));
+    for name in [&source, "check.h"] {
         host.write(name, std::fs::read(repository().join("tests/programs").join(name)).unwrap());
     }
-    host.command("mpicc -O1 -Wall -Wextra -Werror -o allreduce allreduce.c".split(' ')).succeed();
+    host.command("mpicc -O1 -Wall -Wextra -Werror -o".split(' ')).args([name, &source]).succeed();
 
     let _cores = all_cores();
     let options = "mpirun -np 2 --oversubscribe --bind-to none -x UCX_TLS --mca pml ucx";
@@ -112,13 +111,28 @@ fn mpi_allreduce(new: NewSetting) {
             "sh agent",
         ]);
     }
-    let output = mpirun.arg(host.dir().join("allreduce")).arg(ELEMENTS.to_string()).succeed();
+    let output = mpirun.arg(host.dir().join(name)).arg(argument).succeed();
     remote_shell.map(|shell| shell.succeed());
+    assert_ucx_is_content(&output);
+    output
+}
 
+fn mpi_with_reallocated_buffers(new: NewSetting) {
+    let Some(setting) = prepare(new, &["mpirun", "mpicc"]) else { return };
+    let output = mpirun(&setting, "reallocated", "");
+    for rank in 0..2 {
+        output.assert_contains(&format!("rank {rank}: all messages are right"));
+    }
+    assert_uhca_carried(&setting, 100 << 20);
+}
+
+fn mpi_allreduce(new: NewSetting) {
+    const ELEMENTS: u64 = 1 << 18;
+    let Some(setting) = prepare(new, &["mpirun", "mpicc"]) else { return };
+    let output = mpirun(&setting, "allreduce", &ELEMENTS.to_string());
     for rank in 0..2 {
         output.assert_contains(&format!("rank {rank} of 2: all sums are right"));
     }
-    assert_ucx_is_content(&output);
     // Whatever the algorithm, each of two ranks sends a vector's worth.
     assert_uhca_carried(&setting, 2 * 8 * ELEMENTS);
 }
@@ -146,6 +160,11 @@ macro_rules! tests {
             #[test]
             fn open_mpi() {
                 mpi_allreduce($setting);
+            }
+
+            #[test]
+            fn open_mpi_with_reallocated_buffers() {
+                mpi_with_reallocated_buffers($setting);
             }
         }
     };

@@ -2,6 +2,7 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use crate::bequests::Bequests;
 use crate::device::DeviceId;
 use crate::flows::FlowTable;
 
@@ -76,11 +77,17 @@ impl<'a> CounterPage<'a> {
     /// How many ports one endpoint can use.
     pub const ROWS: usize = 1023;
     const FLOWS: usize = (1 + Self::ROWS) * ROW_WORDS;
-    pub const WORDS: usize = Self::FLOWS + FlowTable::WORDS;
+    const BEQUESTS: usize = Self::FLOWS + FlowTable::WORDS;
+    pub const WORDS: usize = Self::BEQUESTS + Bequests::WORDS;
 
     #[inline]
     pub fn flows(self) -> FlowTable<'a> {
-        FlowTable(&self.0[Self::FLOWS..Self::WORDS])
+        FlowTable(&self.0[Self::FLOWS..Self::BEQUESTS])
+    }
+
+    #[inline]
+    pub fn bequests(self) -> Bequests<'a> {
+        Bequests(&self.0[Self::BEQUESTS..Self::WORDS])
     }
 
     #[inline]

@@ -6,6 +6,7 @@
 #![forbid(unsafe_code)]
 
 pub mod admin;
+pub mod bequests;
 pub mod cm;
 pub mod counters;
 pub mod device;

@@ -13,6 +13,10 @@ pub const DATA_BYTES: usize = 512 * 1024;
 /// The most payload behind one slot.
 pub const MAX_BURST: usize = 32 * 1024;
 
+/// The receipts of a ring. The QPs of one block of numbers have one each.
+const RECEIPTS: usize = 4096;
+const RECEIPT_WORDS: usize = 4;
+
 /// The regions that one side can have granted at a time.
 pub const GRANTS: usize = 32;
 
@@ -21,7 +25,7 @@ const APART: usize = 16;
 const DESK_WORDS: usize = 4 * APART + GRANTS * 8;
 const DESKS: usize = 16 * APART;
 const HEAD_WORDS: usize = (DESKS + 2 * DESK_WORDS).next_multiple_of(512);
-const RING_WORDS: usize = SLOTS * SLOT_WORDS + DATA_BYTES / 8;
+const RING_WORDS: usize = SLOTS * SLOT_WORDS + DATA_BYTES / 8 + RECEIPTS * RECEIPT_WORDS;
 
 /// The size of a link's page.
 pub const WORDS: usize = HEAD_WORDS + 2 * RING_WORDS;
@@ -61,6 +65,7 @@ pub struct Ring<'a> {
     pub writer_cpu: &'a AtomicU64,
     slots: &'a [AtomicU64; SLOTS * SLOT_WORDS],
     pub data: &'a [AtomicU64; DATA_BYTES / 8],
+    receipts: &'a [AtomicU64; RECEIPTS * RECEIPT_WORDS],
 }
 
 impl<'a> Ring<'a> {
@@ -72,7 +77,15 @@ impl<'a> Ring<'a> {
         let (slots, data) = (part(page, start), part(page, start + SLOTS * SLOT_WORDS));
         let (consumed, reader_asleep) = (&control[0], &control[APART]);
         let (writer_asleep, writer_cpu) = (&control[2 * APART], &control[3 * APART]);
-        Self { consumed, reader_asleep, writer_asleep, writer_cpu, slots, data }
+        let receipts = part(page, start + SLOTS * SLOT_WORDS + DATA_BYTES / 8);
+        Self { consumed, reader_asleep, writer_asleep, writer_cpu, slots, data, receipts }
+    }
+
+    /// Where the reader's QP `qpn` says how far it has come: both QP numbers, the receipt, and the
+    /// number of the slot that it was left for.
+    #[inline(always)]
+    pub fn receipt(&self, qpn: u32) -> &'a [AtomicU64; 3] {
+        part(self.receipts, qpn as usize % RECEIPTS * RECEIPT_WORDS)
     }
 
     /// The slot that the writer fills after `count` others.

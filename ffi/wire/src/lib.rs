@@ -6,6 +6,7 @@ mod address;
 pub mod cm;
 mod codec;
 mod header;
+mod identification;
 pub mod ip;
 pub mod mad;
 pub mod native;

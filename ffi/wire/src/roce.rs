@@ -1,5 +1,9 @@
 //! RoCE v2: an InfiniBand packet, padded and closed by its ICRC, as the payload of a UDP datagram.
 
+use std::net::IpAddr;
+use std::time::Duration;
+
+use crate::identification::Senders;
 use crate::ip::{self, GRH_LEN, ICRC_LEN, UDP_LEN};
 use crate::{Header, MAX_HEADER, Malformed, Path, padding};
 
@@ -74,12 +78,14 @@ pub enum Damage {
 /// Checks packets that came through a UDP socket, which does not tell IPv4's identification field.
 ///
 /// A CRC is linear, so a wrong guess at that field leaves a difference from which the right value
-/// can be worked out. A packet passes if *some* value explains its ICRC, which keeps 16 of the 32
-/// bits of protection. Over IPv6 all 32 hold.
+/// can be worked out. A packet passes if its sender can have used that value.
 #[derive(Debug, Default)]
 pub struct Verifier {
     /// A count of bytes, and the polynomial that undoes running the CRC over so many.
     rewind: (usize, u32),
+    senders: Senders,
+    /// The time on any monotonic clock. Set it before each batch of packets.
+    pub now: Duration,
 }
 
 // Polynomials modulo that of CRC-32, with the coefficient of x^0 in the top bit.
@@ -114,10 +120,16 @@ impl Verifier {
             .filter(|(covered, _)| covered.len() >= BTH_LEN)
             .ok_or(Malformed::Truncated)?;
         let difference = envelope.icrc(covered) ^ u32::from_le_bytes(*icrc);
-        if difference != 0
-            && !(envelope.path.sgid.ip().is_ipv4()
-                && self.is_identification(difference, covered.len()))
-        {
+        let is_sound = match envelope.path.sgid.ip() {
+            IpAddr::V6(_) => difference == 0,
+            IpAddr::V4(source) => {
+                self.error_in_guess(difference, covered.len()).is_some_and(|error| {
+                    let flow = (source, envelope.source_port);
+                    self.senders.admit(flow, envelope.identification ^ error, self.now)
+                })
+            }
+        };
+        if !is_sound {
             return Err(Damage::Icrc);
         }
         let parsed = Header::parse(covered)?;
@@ -126,20 +138,22 @@ impl Verifier {
         Ok((parsed.header, payload.ok_or(Malformed::Truncated)?))
     }
 
-    fn is_identification(&mut self, difference: u32, covered: usize) -> bool {
+    /// The bits of the identification that were guessed wrong, if that explains `difference`.
+    fn error_in_guess(&mut self, difference: u32, covered: usize) -> Option<u16> {
+        if difference == 0 {
+            return Some(0);
+        }
         // From the field to the end: the rest of the IPv4 header, the UDP header and the packet.
         let distance = 16 + UDP_LEN + covered;
         if self.rewind.0 != distance {
             self.rewind = (distance, power(ONE_OVER_X, 8 * distance));
         }
-        multiply(difference, self.rewind.1) >> 16 == 0
+        u16::try_from(multiply(difference, self.rewind.1)).ok().map(u16::swap_bytes)
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use std::net::IpAddr;
-
     use super::*;
     use crate::{Extra, Operation, Position, Psn, Qpn, Service};
 
@@ -166,14 +180,26 @@ mod tests {
     }
 
     #[test]
-    fn any_identification_passes_at_any_length() {
+    fn a_counted_identification_passes_at_any_length() {
         let ([path, _], mut verifier) = (paths(), Verifier::default());
         let by_value = (0..=u16::MAX).map(|identification| (identification, 5));
-        let by_len = (0..=4096).map(|len| (!len, usize::from(len)));
+        let by_len = (0..=4096).map(|len| (len, usize::from(len)));
         for (identification, len) in by_value.chain(by_len) {
             let payload = &[0xa5; 4096][..len];
             let packet = envelope(&path, identification).packet(&HEADER, payload);
             assert_eq!(verifier.open(&envelope(&path, 3), &packet), Ok((HEADER, payload)));
+        }
+    }
+
+    /// Each of these is what some damage to the payload looks like.
+    #[test]
+    fn a_sender_of_zeros_is_not_believed_to_have_sent_anything_else() {
+        let ([path, _], mut verifier) = (paths(), Verifier::default());
+        let sound = envelope(&path, 0).packet(&HEADER, &[9; 8]);
+        for identification in 2..=u16::MAX {
+            assert!(verifier.open(&envelope(&path, 0), &sound).is_ok());
+            let damaged = envelope(&path, identification).packet(&HEADER, &[9; 8]);
+            assert_eq!(verifier.open(&envelope(&path, 0), &damaged), Err(Damage::Icrc));
         }
     }
 

@@ -10,6 +10,7 @@ use uhca_hal::direct::Scope;
 use uhca_hal::{Arrival, Backend, Port, Seat, heap};
 use uhca_wire::{Gid, Qpn, Service};
 
+use crate::congestion::{Totals, Windows};
 use crate::keys::{Checker, Keys};
 use crate::qp::{Change, Common, Qp, Setup, Turn};
 use crate::timers::Timers;
@@ -57,11 +58,15 @@ pub struct Engine {
 }
 
 impl Engine {
-    pub fn new(keys: Arc<Keys>, clock: Clock) -> Self {
+    /// The engines of one process have the same `keys` and `totals`.
+    pub fn new(keys: Arc<Keys>, totals: Arc<Totals>, clock: Clock) -> Self {
         let common = Common {
             checker: Checker::new(keys),
             timers: Timers::new(clock),
+            windows: Windows::new(totals),
             retractions: Vec::new(),
+            failed: Vec::new(),
+            withholding: Vec::new(),
             delayed: Vec::new(),
             may_delay: false,
         };
@@ -225,7 +230,10 @@ impl Engine {
         let is_idle = line.ready.is_empty()
             && line.blocked.is_empty()
             && common.delayed.is_empty()
-            && common.retractions.is_empty();
+            && common.retractions.is_empty()
+            && common.failed.is_empty()
+            && common.withholding.is_empty()
+            && !common.windows.has_opened();
         if !is_idle {
             self.give_turns(caller, backend);
         }
@@ -242,7 +250,14 @@ impl Engine {
         loop {
             let is_retry = retries > 0;
             let line = if is_retry { &mut self.line.blocked } else { &mut self.line.ready };
-            let Some(number) = line.pop_front() else { break };
+            let Some(number) = line.pop_front() else {
+                let Some(number) = self.common.windows.next_waiter() else { break };
+                if let Some(qp) = self.qps.get_mut(&number) {
+                    qp.call();
+                    self.line.join(qp);
+                }
+                continue;
+            };
             retries -= usize::from(is_retry);
             let Some(qp) = self.qps.get_mut(&number) else { continue };
             match qp.turn(backend, &mut self.common) {
@@ -258,14 +273,45 @@ impl Engine {
             }
         }
         backend.flush();
+        if !self.common.withholding.is_empty() {
+            self.release_completions();
+        }
         self.retract(backend);
+        while let Some(number) = self.common.failed.pop() {
+            if let Some(qp) = self.qps.get_mut(&number) {
+                qp.finish_failing(backend, &mut self.common);
+            }
+        }
+    }
+
+    /// Shows the program the messages whose ACKs have left.
+    fn release_completions(&mut self) {
+        let mut withholding = std::mem::take(&mut self.common.withholding);
+        withholding.retain(|number| {
+            let Some(qp) = self.qps.get_mut(number) else { return false };
+            if qp.owes_ack() {
+                return true;
+            }
+            qp.release_completions();
+            qp.settle(&mut self.common);
+            false
+        });
+        self.common.withholding = withholding;
     }
 
     #[inline(always)]
     fn retract(&mut self, backend: &mut impl Backend) {
         while let Some(number) = self.common.retractions.pop() {
             backend.retract(Scope::Qp(number));
-            self.qps.get_mut(&number).into_iter().for_each(|qp| qp.flush());
+        }
+    }
+
+    /// Takes the ACKs in the receipts of all peers. Call it when a peer's process has ended.
+    pub fn read_receipts(&mut self, backend: &mut impl Backend) {
+        for qp in self.qps.values_mut() {
+            qp.read_receipt(backend, &mut self.common);
+            qp.settle(&mut self.common);
+            self.line.join(qp);
         }
     }
 
@@ -281,12 +327,12 @@ impl Engine {
     }
 
     /// Acts on the deadlines that have passed. Receive first, or a late look is taken for a loss.
-    pub fn expire(&mut self) {
+    pub fn expire(&mut self, backend: &mut impl Backend) {
         let now = self.common.timers.now();
         while let Some(qp) =
             self.common.timers.expired(now).and_then(|number| self.qps.get_mut(&number))
         {
-            qp.expire(now, &mut self.common);
+            qp.expire(now, backend, &mut self.common);
             self.line.join(qp);
         }
     }

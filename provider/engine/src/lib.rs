@@ -7,6 +7,7 @@
 
 #![forbid(unsafe_code)]
 
+mod congestion;
 mod cq;
 mod engine;
 mod error;
@@ -18,6 +19,7 @@ mod rq;
 mod timers;
 mod work;
 
+pub use congestion::Totals;
 pub use cq::{Completion, CompletionOpcode, Cq, Notify, Origin, Status};
 pub use engine::{Caller, Engine};
 pub use error::Error;

@@ -5,6 +5,7 @@ use std::time::Duration;
 use uhca_wire::{Header, Path, Qpn};
 
 use crate::direct::{Direct, Scope};
+use crate::receipt::{Inquiry, ReceiptBook};
 use crate::{Fault, Memory, Route};
 
 /// Moves packets between queue pairs. It may lose, duplicate and reorder them.
@@ -44,6 +45,11 @@ pub trait Backend {
         None
     }
 
+    /// What is known of the RC QP `peer`, whose answer on this route is overdue.
+    fn inquire(&mut self, _route: &mut Route, _peer: Qpn) -> Inquiry {
+        Inquiry::default()
+    }
+
     /// Closes what was lent or granted. It may wait for a peer to finish a copy that has begun.
     fn retract(&mut self, _scope: Scope) {}
 
@@ -69,8 +75,10 @@ pub trait Backend {
 pub struct Profile {
     /// The most payload in one burst: a multiple of the route's MTU.
     pub burst: usize,
-    /// Whether the medium loses packets when the receiver falls behind.
+    /// Whether the medium loses packets, by chance or when the receiver falls behind.
     pub lossy: bool,
+    /// The bytes that may wait for a receiver, if the medium drops what comes beyond them.
+    pub receive_buffer: Option<usize>,
 }
 
 /// Why a burst was not sent.
@@ -100,6 +108,8 @@ pub struct Arrival<'a> {
     pub segment: usize,
     /// The sending queue pair, if the medium knows it.
     pub source: Option<Qpn>,
+    /// Where a receipt for it can be left, if anywhere.
+    pub receipts: Option<&'a dyn ReceiptBook>,
 }
 
 /// The earlier of two deadlines.

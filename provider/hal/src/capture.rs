@@ -16,6 +16,7 @@ use uhca_wire::pcap::{Direction, Format};
 use uhca_wire::{Header, Qpn};
 
 use crate::direct::{Direct, Scope};
+use crate::receipt::Inquiry;
 use crate::{Arrival, Backend, Memory, Profile, Refusal, Route, memory};
 
 pub struct Capture<B> {
@@ -45,7 +46,8 @@ impl<B: Backend> Capture<B> {
         let time = now();
         self.inner.transmit(route, header, payload)?;
         let (path, segment) = (&route.path, route.mtu.bytes());
-        let burst = Arrival { path, header, payload, segment, source: Some(route.source) };
+        let burst =
+            Arrival { path, header, payload, segment, source: Some(route.source), receipts: None };
         record(&mut self.recorder, time, Direction::Sent, &burst);
         Ok(())
     }
@@ -103,6 +105,10 @@ impl<B: Backend> Backend for Capture<B> {
     #[inline]
     fn direct(&mut self, route: &mut Route, peer: Qpn) -> Option<&mut dyn Direct> {
         if self.recorder.is_some() { None } else { self.inner.direct(route, peer) }
+    }
+
+    fn inquire(&mut self, route: &mut Route, peer: Qpn) -> Inquiry {
+        self.inner.inquire(route, peer)
     }
 
     fn retract(&mut self, scope: Scope) {

@@ -16,7 +16,7 @@ pub trait Direct {
     /// receives the burst. `key` is that of the region that `payload` lies in.
     fn lend(
         &mut self,
-        route: &Route,
+        route: &mut Route,
         header: &Header,
         payload: Memory,
         key: u32,

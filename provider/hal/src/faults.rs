@@ -8,9 +8,10 @@ use std::time::Duration;
 
 use uhca_control::counters::Counter;
 use uhca_control::faults::PacketFaults;
-use uhca_wire::{Header, Qpn};
+use uhca_wire::{Header, Qpn, Service};
 
 use crate::direct::{Direct, Scope};
+use crate::receipt::{Inquiry, Responder};
 use crate::{Arrival, Backend, Memory, Port, Profile, Refusal, Route, earlier, memory};
 
 /// No burst is taken once so many packets are held: for one flow, and for all. The first bound
@@ -197,6 +198,10 @@ impl<B: Backend> Faults<B> {
         let bytes = Arc::new(memory::to_vec(payload)?);
         // What the inner back end notes on the copies of the route is lost, so let it look now.
         self.inner.profile(route);
+        if header.service == Service::Rc && route.flight.before.is_none() {
+            self.inner.inquire(route, header.destination);
+        }
+        route.flight.last = None;
         let now = (self.clock)();
         let dice = self.dice(&route.port);
         let due = now + dice.faults.delay();
@@ -300,6 +305,15 @@ impl<B: Backend> Backend for Faults<B> {
     #[inline]
     fn direct(&mut self, route: &mut Route, peer: Qpn) -> Option<&mut dyn Direct> {
         if route.port.has_faults() { None } else { self.inner.direct(route, peer) }
+    }
+
+    fn inquire(&mut self, route: &mut Route, peer: Qpn) -> Inquiry {
+        let mut inquiry = self.inner.inquire(route, peer);
+        // The peer may be behind, but not with anything that this port has sent.
+        if route.port.injected_loss() == PacketFaults::CERTAIN {
+            inquiry.responder = Responder::Gone;
+        }
+        inquiry
     }
 
     fn retract(&mut self, scope: Scope) {

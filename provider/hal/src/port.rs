@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use uhca_control::bequests::Bequests;
 use uhca_control::counters::{Counter, CounterPage};
 use uhca_control::device::{DeviceId, DevicePage};
 use uhca_control::flows::{Flow, FlowTable, Place};
@@ -93,6 +94,17 @@ impl Port {
     #[inline]
     pub fn flows(&self) -> FlowTable<'_> {
         CounterPage(&self.counters).flows()
+    }
+
+    /// Those of all the endpoint's ports.
+    #[inline]
+    pub fn bequests(&self) -> Bequests<'_> {
+        CounterPage(&self.counters).bequests()
+    }
+
+    /// The chance that injected faults lose a packet, out of `PacketFaults::CERTAIN`.
+    pub fn injected_loss(&self) -> u32 {
+        self.page().faults(self.number).1.loss
     }
 
     /// The same for one port in all processes.

@@ -18,6 +18,16 @@ pub struct Route {
     /// The back end's own notes on the route. They start at zero, and return to zero whenever the
     /// destination changes.
     pub memo: [u64; 2],
+    pub flight: Flight,
+}
+
+/// Where a connection's requests lie in a medium that numbers all that it carries.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Flight {
+    /// The last number before the connection began, once that is known.
+    pub before: Option<u64>,
+    /// The number of its last request. With `None` that may be anything sent so far.
+    pub last: Option<u64>,
 }
 
 /// What a queue pair has of its port's LIDs and P_Keys. On Ethernet it stays the default.
@@ -76,7 +86,15 @@ impl Route {
             seat,
             flows: [None; 2],
             memo: [0; 2],
+            flight: Flight::default(),
         }
+    }
+
+    /// Drops the back end's notes, since the destination has changed.
+    #[inline]
+    pub fn forget(&mut self) {
+        self.memo = [0; 2];
+        self.flight = Flight::default();
     }
 
     /// Takes a path whose SLID holds only the source path bits.

@@ -7,9 +7,10 @@ use std::time::Duration;
 use uhca_control::counters::CounterPage;
 use uhca_control::device::{DEFAULT_PKEY, DevicePage, PortState};
 use uhca_ipc::shared::{Page, Rights};
-use uhca_wire::{Gid, Header, MAX_HEADER, Mtu, Path};
+use uhca_wire::{Gid, Header, MAX_HEADER, Mtu, Path, Qpn};
 
 use crate::memory::{self, Memory};
+use crate::receipt::{Receipt, ReceiptBook};
 use crate::{Arrival, Backend, Port, Profile, Refusal, Route};
 
 /// An active port with one GID, which no daemon stands behind.
@@ -105,7 +106,13 @@ impl Wire {
     /// A back end that receives what is sent to `gid`, and every InfiniBand packet that another
     /// sent: a subnet on this wire has two ports.
     pub fn station(&self, gid: Gid) -> Station {
-        Station { wire: self.clone(), gid, is_lossy: true }
+        Station {
+            wire: self.clone(),
+            gid,
+            is_lossy: true,
+            receive_buffer: None,
+            takes_receipts: false,
+        }
     }
 
     pub fn set_weather(&self, weather: Weather) {
@@ -122,6 +129,11 @@ impl Wire {
         state.now = state.now.max(time);
     }
 
+    /// How many frames have yet to be received.
+    pub fn in_flight(&self) -> usize {
+        self.state().flying.len()
+    }
+
     pub fn next_arrival(&self) -> Option<Duration> {
         self.state().flying.keys().next().map(|(time, _)| *time)
     }
@@ -131,13 +143,30 @@ impl Wire {
 pub struct Station {
     /// What its [`Profile`] says, whatever the weather.
     pub is_lossy: bool,
+    pub receive_buffer: Option<usize>,
+    /// Whether a responder is told that its requester can read its receipts.
+    pub takes_receipts: bool,
     wire: Wire,
     gid: Gid,
 }
 
+/// No simulated process ever ends, so no receipt is ever asked for.
+#[derive(Debug)]
+struct Unread;
+
+impl ReceiptBook for Unread {
+    fn leave(&self, _: &Route, _: Qpn, _: Receipt) -> bool {
+        true
+    }
+}
+
 impl Backend for Station {
     fn profile(&mut self, route: &mut Route) -> Profile {
-        Profile { burst: 4 * route.mtu.bytes(), lossy: self.is_lossy }
+        Profile {
+            burst: 4 * route.mtu.bytes(),
+            lossy: self.is_lossy,
+            receive_buffer: self.receive_buffer,
+        }
     }
 
     fn transmit(
@@ -194,6 +223,7 @@ impl Backend for Station {
                 payload: &[Memory::of(&frame.payload)],
                 segment: frame.segment,
                 source: None,
+                receipts: self.takes_receipts.then_some(&Unread),
             });
         }
         !arrived.is_empty()

@@ -4,6 +4,7 @@
 use uhca_wire::{Gid, Header, Path, Qpn};
 
 use crate::direct::{Direct, Scope};
+use crate::receipt::Inquiry;
 use crate::roce::{self, Roce};
 use crate::shm::Shm;
 use crate::{Arrival, Backend, Memory, Port, Profile, Refusal, Route};
@@ -32,6 +33,17 @@ pub struct Switch {
 impl Switch {
     pub fn new(shm: Shm, roce: Roce, is_local: Locator, prefers_wire: bool) -> Self {
         Self { shm, roce, is_local, prefers_wire }
+    }
+
+    /// Notes all that has arrived by now. [`Self::has_backlog`] then says whether
+    /// [`Backend::receive`] has yet to deliver some of it.
+    pub fn mark_backlog(&mut self) {
+        self.shm.mark_backlog();
+        self.roce.mark_backlog();
+    }
+
+    pub fn has_backlog(&self) -> bool {
+        self.shm.has_backlog() || self.roce.has_backlog()
     }
 
     /// Whether packets on this path go through a socket.
@@ -124,6 +136,10 @@ impl Backend for Switch {
     #[inline]
     fn direct(&mut self, route: &mut Route, peer: Qpn) -> Option<&mut dyn Direct> {
         if self.way(route) == Way::Shm { self.shm.direct(route, peer) } else { None }
+    }
+
+    fn inquire(&mut self, route: &mut Route, peer: Qpn) -> Inquiry {
+        if self.way(route) == Way::Shm { self.shm.inquire(route, peer) } else { Inquiry::default() }
     }
 
     fn retract(&mut self, scope: Scope) {

@@ -35,17 +35,6 @@ pub fn pointer<T>(body: impl FnOnce() -> Result<*mut T, Errno>) -> *mut T {
     guard(body).unwrap_or(std::ptr::null_mut())
 }
 
-/// Has `exit` call `handler`.
-pub fn at_exit<T: Sync>(handler: extern "C" fn(&'static T), argument: &'static T) {
-    unsafe extern "C" {
-        fn __cxa_atexit(handler: *const (), argument: *const (), library: *const ()) -> c_int;
-    }
-    // SAFETY: the handler takes that argument, and both stay mapped for good.
-    unsafe {
-        __cxa_atexit(handler as *const (), std::ptr::from_ref(argument).cast(), std::ptr::null())
-    };
-}
-
 /// Starts a thread on which none of the program's signals is ever handled.
 pub fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> std::io::Result<JoinHandle<()>> {
     // glibc ends the process if a new thread finds no memory for its thread-local variables. So

@@ -64,7 +64,14 @@ fn burst(victim: &mut Victim, bytes: &[u8], len: usize, segment: usize) {
     let segment = if segment < Mtu::MIN.bytes() { len } else { segment.min(len) };
     let (front, back) = Memory::of(&PAYLOAD[..len]).split(segment);
     let payload = &[front, back][..1 + usize::from(segment < len)];
-    victim.receive(&Arrival { path: &path, header: &header, payload, segment, source: None });
+    victim.receive(&Arrival {
+        path: &path,
+        header: &header,
+        payload,
+        segment,
+        source: None,
+        receipts: None,
+    });
 }
 
 /// The operations of each of Soft-RoCE's captures, and those that they lack.

@@ -1,9 +1,11 @@
 //! Faults of peers and of the process that the library is a guest in.
 
+mod completions;
 mod memcheck;
 mod peers;
 mod process;
 mod scarcity;
+mod slow_peers;
 
 use uhca_tests::{Cmd, Setting};
 

@@ -52,6 +52,9 @@ impl Daemon {
 
     pub(super) fn disconnect(&mut self, id: ConnectionId) {
         let Some(connection) = self.connections.remove(&id) else { return };
+        if connection.notices.is_some() {
+            self.send_bequests(id);
+        }
         for (&context, &device) in &connection.contexts {
             self.devices.close_context(device, (id, context));
         }

@@ -15,6 +15,7 @@ use uhca_control::device::DeviceId;
 use uhca_control::directory::EndpointId;
 use uhca_control::message::{Listen, Notice};
 use uhca_ipc::location::UDP_PORT_VAR;
+use uhca_wire::roce::Verifier;
 use uhca_wire::{Gid, Psn};
 
 pub use self::sockets::Place;
@@ -41,6 +42,7 @@ pub struct Wire {
     netdevs: BTreeSet<u32>,
     /// Of the last management datagram.
     psn: Psn,
+    verifier: Verifier,
 }
 
 impl Wire {

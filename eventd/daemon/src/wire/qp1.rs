@@ -1,4 +1,5 @@
-//! The packets that are no process's: management datagrams for QP1, and strays.
+//! The packets that are no process's: management datagrams for QP1, strays, and the ACKs of
+//! processes that have ended.
 
 use std::io::{IoSlice, IoSliceMut};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV6};
@@ -7,13 +8,15 @@ use std::os::fd::{AsRawFd, RawFd};
 use nix::sys::socket::{
     ControlMessage, ControlMessageOwned, MsgFlags, SockaddrStorage, recvmsg, sendmsg,
 };
+use nix::time::{ClockId, clock_gettime};
 use uhca_control::counters::Counter;
 use uhca_control::device::DEFAULT_PKEY;
 use uhca_wire::cm::{Mad, QP1, QP1_QKEY};
 use uhca_wire::roce::{Damage, Envelope, MAX_OVERHEAD, Verifier};
-use uhca_wire::{Deth, Header, Mtu, Operation, Path, Psn, Service};
+use uhca_wire::{Aeth, Deth, Gid, Header, Mtu, Operation, Path, Psn, Qpn, Service, Syndrome};
 
 use super::Place;
+use crate::connection::ConnectionId;
 use crate::server::Daemon;
 
 /// Packets that are read before others get a turn.
@@ -44,12 +47,11 @@ fn receive(socket: RawFd, buffer: &mut [u8]) -> Option<(usize, Path, u16)> {
 }
 
 /// The management datagram in a packet, or the counter for dropping it.
-fn unwrap(envelope: &Envelope, packet: &[u8]) -> Result<Mad, Counter> {
-    let (header, payload) =
-        Verifier::default().open(envelope, packet).map_err(|damage| match damage {
-            Damage::Icrc => Counter::DroppedBadIcrc,
-            Damage::Malformed(_) => Counter::DroppedMalformed,
-        })?;
+fn unwrap(verifier: &mut Verifier, envelope: &Envelope, packet: &[u8]) -> Result<Mad, Counter> {
+    let (header, payload) = verifier.open(envelope, packet).map_err(|damage| match damage {
+        Damage::Icrc => Counter::DroppedBadIcrc,
+        Damage::Malformed(_) => Counter::DroppedMalformed,
+    })?;
     match header.operation {
         Operation::Datagram { deth, .. } if header.destination == QP1 => match deth.qkey {
             _ if header.pkey & 0x7fff != DEFAULT_PKEY & 0x7fff => Err(Counter::DroppedBadPkey),
@@ -65,12 +67,15 @@ impl Daemon {
         let Some((sockets, (device, port))) = self.wire.places.get(&place) else { return };
         let mut buffer = [0; Mtu::MAX.bytes() + MAX_OVERHEAD];
         let destination_port = self.endpoints.directory().udp_port();
+        self.wire.verifier.now =
+            clock_gettime(ClockId::CLOCK_MONOTONIC).map(Into::into).unwrap_or_default();
         for _ in 0..TURN {
             let Some((len, path, source_port)) = receive(sockets.strays.as_raw_fd(), &mut buffer)
             else {
                 return;
             };
             match unwrap(
+                &mut self.wire.verifier,
                 &Envelope { path: &path, source_port, destination_port, identification: 0 },
                 &buffer[..len],
             ) {
@@ -83,13 +88,35 @@ impl Daemon {
 
     /// What cannot be sent is lost, and the protocol tries again.
     pub(crate) fn send_mad(&mut self, ifindex: u32, path: &Path, mad: &Mad) {
+        self.wire.psn = self.wire.psn + 1;
+        self.send_packet(ifindex, path, &header(self.wire.psn), &mad.emit());
+    }
+
+    /// Sends the ACKs that the process of a connection which has ended did not get to send.
+    pub(crate) fn send_bequests(&self, owner: ConnectionId) {
+        for page in self.endpoints.of(owner).filter_map(|id| self.endpoints.counters(id)) {
+            let list = page.bequests();
+            for bequest in (0..list.count()).map(|index| list.get(index)) {
+                let path =
+                    Path { sgid: Gid(bequest.sgid), dgid: Gid(bequest.dgid), ..Path::default() };
+                let ack = Header {
+                    service: Service::Rc,
+                    operation: Operation::Acknowledge(Aeth { syndrome: Syndrome::ACK, msn: 0 }),
+                    destination: Qpn::new(bequest.destination),
+                    ..header(Psn::new(bequest.psn))
+                };
+                self.send_packet(bequest.ifindex, &path, &ack, &[]);
+            }
+        }
+    }
+
+    fn send_packet(&self, ifindex: u32, path: &Path, header: &Header, payload: &[u8]) {
         let place = Place { ifindex, ipv6: path.dgid.ip().is_ipv6() };
         let Some((sockets, _)) = self.wire.places.get(&place) else { return };
         let port = self.endpoints.directory().udp_port();
-        self.wire.psn = self.wire.psn + 1;
         let packet =
             Envelope { path, source_port: port, destination_port: port, identification: 0 }
-                .packet(&header(self.wire.psn), &mad.emit());
+                .packet(header, payload);
         let send = |control, to: SocketAddr| {
             let (iov, to) = ([IoSlice::new(&packet)], SockaddrStorage::from(to));
             sendmsg(sockets.strays.as_raw_fd(), &iov, &[control], MsgFlags::MSG_DONTWAIT, Some(&to))
@@ -117,7 +144,7 @@ impl Daemon {
             }
         };
         if let Err(errno) = sent {
-            tracing::debug!("cannot send a management datagram to {:?}: {errno}", path.dgid);
+            tracing::debug!("cannot send a packet to {:?}: {errno}", path.dgid);
         }
     }
 }

@@ -17,7 +17,13 @@ impl Qp {
     pub(super) fn admit(&self, arrival: &Arrival) -> Result<(), Counter> {
         let (Arrival { header, path, source, .. }, port) = (arrival, &self.route.port);
         let listening = !matches!(self.attributes.state, State::Reset | State::Init | State::Error);
-        require(listening && header.service == self.setup.service, Counter::DroppedUnknownQp)?;
+        // The credit that a UC requester has asked for comes as an ACK.
+        let is_credit = || {
+            self.setup.service == Service::Uc
+                && matches!(header.operation, Operation::Acknowledge(_))
+        };
+        let is_suited = header.service == self.setup.service || is_credit();
+        require(listening && is_suited, Counter::DroppedUnknownQp)?;
         require(port.is_active(), Counter::DroppedPortDown)?;
         // First, since a packet for another port says nothing of this one's keys.
         let is_ours = match &path.lrh {

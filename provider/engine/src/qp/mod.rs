@@ -19,6 +19,7 @@ use uhca_wire::{Header, Operation, Psn, Qpn, Service};
 use self::outlet::{lend, send};
 use self::requester::Requester;
 use self::responder::Responder;
+use crate::congestion::Windows;
 use crate::keys::{Checker, Domain};
 use crate::rq::RecvQueue;
 use crate::timers::Timers;
@@ -49,8 +50,13 @@ pub struct Setup {
 pub(crate) struct Common {
     pub checker: Checker,
     pub timers: Timers,
+    pub windows: Windows,
     /// Queue pairs whose loans and grants are to be retracted.
     pub retractions: Vec<Qpn>,
+    /// Queue pairs that have failed, and whose flush needs the back end.
+    pub failed: Vec<Qpn>,
+    /// Queue pairs with completions that wait for their ACK to leave.
+    pub withholding: Vec<Qpn>,
     /// Queue pairs that keep an ACK for the next round of turns, and whether they may now.
     pub delayed: Vec<Qpn>,
     pub may_delay: bool,
@@ -80,10 +86,12 @@ pub struct Qp {
     overran: bool,
     /// Whether the peer may be able to reach memory through a loan or a grant.
     is_exposed: bool,
-    /// It has failed, and completes nothing until its loans and grants are retracted.
+    /// It has failed, and completes nothing until the engine has had a turn at the back end.
     is_unflushed: bool,
     /// Whether it is in the engine's line for a turn.
     pub(crate) queued: bool,
+    /// Whether its last turn found no room at the back end.
+    is_blocked: bool,
 }
 
 impl Qp {
@@ -113,6 +121,7 @@ impl Qp {
             is_exposed: false,
             is_unflushed: false,
             queued: false,
+            is_blocked: false,
         })
     }
 
@@ -158,7 +167,8 @@ impl Qp {
             self.route.port = port;
         }
         if change.mask.intersects(Mask::AV | Mask::PORT) {
-            self.route.memo = [0; 2];
+            self.route.forget();
+            self.leave_window(common);
         }
         if change.mask.contains(Mask::PATH_MTU) {
             self.route.mtu = new.mtu;
@@ -204,6 +214,7 @@ impl Qp {
     pub(crate) fn reset(&mut self, common: &mut Common) {
         self.set_deadline(None, common);
         self.retract(common);
+        self.leave_window(common);
         (self.attributes, self.requester, self.responder) = Default::default();
         self.rq.requests.clear();
         self.setup.send_cq.forget(self.number);
@@ -217,19 +228,34 @@ impl Qp {
         }
         self.set_deadline(None, common);
         self.retract(common);
+        self.leave_window(common);
         self.is_unflushed = true;
         // A completion gives the memory back to the program, so the peer must have let go first.
-        if !common.retractions.contains(&self.number) {
+        // The peer may also have left a receipt, and earlier completions may still be withheld.
+        if common.retractions.contains(&self.number)
+            || self.requester.awaits_ack()
+            || self.responder.is_withholding
+        {
+            common.failed.push(self.number);
+        } else {
             self.flush();
         }
+    }
+
+    /// Completes the work of a queue pair on [`Common::failed`].
+    pub(crate) fn finish_failing(&mut self, backend: &mut impl Backend, common: &mut Common) {
+        if self.attributes.state == State::Error {
+            self.release_completions();
+            self.read_receipt(backend, common);
+        }
+        self.flush();
     }
 
     fn retract(&mut self, common: &mut Common) {
         common.retractions.extend(std::mem::take(&mut self.is_exposed).then_some(self.number));
     }
 
-    /// Completes the work of a queue pair that has just failed.
-    pub(crate) fn flush(&mut self) {
+    fn flush(&mut self) {
         if !std::mem::take(&mut self.is_unflushed) || self.attributes.state != State::Error {
             return;
         }
@@ -250,7 +276,7 @@ impl Qp {
 
     /// Ends each entry point. An overrun is dealt with here, where no queue is half changed.
     #[inline(always)]
-    fn settle(&mut self, common: &mut Common) {
+    pub(crate) fn settle(&mut self, common: &mut Common) {
         if std::mem::take(&mut self.overran) && self.attributes.state != State::Error {
             self.raise(Event::QpFatal);
             self.fail_fatally(common);
@@ -278,6 +304,11 @@ impl Qp {
         self.settle(common);
     }
 
+    /// Its turn has come at the congestion window.
+    pub(crate) fn call(&mut self) {
+        self.requester.call();
+    }
+
     /// Whether a turn might send anything.
     #[inline]
     pub(crate) fn wants_turn(&self) -> bool {
@@ -300,6 +331,7 @@ impl Qp {
             self.responder.is_delayed = false;
         }
         self.settle(common);
+        self.is_blocked = turn == Turn::Blocked;
         if self.wants_turn() { turn } else { Turn::Idle }
     }
 

@@ -16,7 +16,7 @@ struct Silent {
 
 impl Backend for Silent {
     fn profile(&mut self, _: &mut Route) -> Profile {
-        Profile { burst: LEAST_LOAN, lossy: false }
+        Profile { burst: LEAST_LOAN, lossy: false, receive_buffer: None }
     }
 
     fn transmit(&mut self, _: &mut Route, _: &Header, _: &[Memory]) -> Result<(), Refusal> {
@@ -43,7 +43,7 @@ impl Backend for Silent {
 }
 
 impl Direct for Silent {
-    fn lend(&mut self, _: &Route, _: &Header, _: Memory, _: u32) -> Result<(), Refusal> {
+    fn lend(&mut self, _: &mut Route, _: &Header, _: Memory, _: u32) -> Result<(), Refusal> {
         self.holds_loan = true;
         Ok(())
     }
@@ -66,7 +66,7 @@ fn a_request_posted_after_the_failure_completes_nothing_before_the_loan_is_back(
                 a.modify(State::Error, Mask::empty()).unwrap();
             } else {
                 wire.advance(a.engine.deadline().unwrap());
-                a.engine.expire();
+                a.engine.expire(&mut medium);
             }
         }
         a.post_recv(3, &[]);

@@ -8,3 +8,4 @@ mod protection;
 mod reliable;
 mod states;
 mod unreliable;
+mod window;

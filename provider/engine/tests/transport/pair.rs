@@ -68,6 +68,8 @@ impl Options {
 
 pub struct Node {
     pub engine: Engine,
+    /// The queue pair that the methods mean.
+    pub qp: Qpn,
     pub keys: Arc<Keys>,
     pub cq: Arc<Cq>,
     pub srq: Option<Arc<Srq>>,
@@ -77,6 +79,11 @@ pub struct Node {
     pub options: Options,
     pub station: Station,
     events: Arc<Mutex<Vec<Event>>>,
+}
+
+fn listener(events: &Arc<Mutex<Vec<Event>>>) -> Listener {
+    let events = Arc::clone(events);
+    Box::new(move |event| events.lock().unwrap().push(event))
 }
 
 impl Node {
@@ -93,17 +100,23 @@ impl Node {
             sim::port(gid(own))
         };
         let (keys, events) = (Arc::new(Keys::default()), Arc::new(Mutex::new(Vec::new())));
-        let listener = || -> Listener {
-            let events = Arc::clone(&events);
-            Box::new(move |event| events.lock().unwrap().push(event))
-        };
         let (domain, clock) = (Domain::unique(), wire.clone());
         let region = Region { domain, iova: IOVA, memory: Memory::leak(MEMORY), access: RIGHTS };
-        let cq = Arc::new(Cq::new(options.cq_entries, None, listener()).unwrap());
-        let srq = options.srq.then(|| Arc::new(Srq::new(domain, 8, 4, listener()).unwrap()));
+        let cq = Arc::new(Cq::new(options.cq_entries, None, listener(&events)).unwrap());
+        let srq = options.srq.then(|| Arc::new(Srq::new(domain, 8, 4, listener(&events)).unwrap()));
+        let engine = Engine::new(keys.clone(), Arc::default(), Arc::new(move || clock.now()));
+        let (key, station) = (keys.register(region).unwrap(), wire.station(gid(own)));
+        let mut node =
+            Self { engine, qp: QP, keys, cq, srq, region, key, port, options, station, events };
+        node.add_qp(QP);
+        node
+    }
+
+    /// Makes a queue pair, and connects it to the one of the same number at the other node.
+    pub fn add_qp(&mut self, number: Qpn) {
         let setup = Setup {
-            service: options.service,
-            domain,
+            service: self.options.service,
+            domain: self.region.domain,
             capacity: Capacity {
                 send_wr: 100,
                 recv_wr: 100,
@@ -112,23 +125,23 @@ impl Node {
                 inline: 512,
             },
             signal_all: false,
-            send_cq: cq.clone(),
-            recv_cq: cq.clone(),
-            srq: srq.clone(),
-            listener: listener(),
+            send_cq: self.cq.clone(),
+            recv_cq: self.cq.clone(),
+            srq: self.srq.clone(),
+            listener: listener(&self.events),
         };
-        let mut engine = Engine::new(keys.clone(), Arc::new(move || clock.now()));
-        engine.create_qp(QP, setup, port.clone()).unwrap();
-        let (key, station) = (keys.register(region).unwrap(), wire.station(gid(own)));
-        let mut node = Self { engine, keys, cq, srq, region, key, port, options, station, events };
-        node.bring_to(State::Rts);
-        node
+        self.engine.create_qp(number, setup, self.port.clone()).unwrap();
+        self.qp = number;
+        if number != QP {
+            self.options.attributes.destination = number;
+        }
+        self.bring_to(State::Rts);
     }
 
     pub fn modify(&mut self, state: State, mask: Mask) -> Result<(), Error> {
         let to = Attributes { state, ..self.options.attributes };
         self.engine
-            .modify_qp(QP, Change { mask: mask | Mask::STATE, to, assumed: state, port: None })
+            .modify_qp(self.qp, Change { mask: mask | Mask::STATE, to, assumed: state, port: None })
     }
 
     /// Resets the queue pair, and takes it as far as `goal`.
@@ -150,7 +163,7 @@ impl Node {
     }
 
     pub fn state(&self) -> State {
-        self.engine.qp(QP).unwrap().attributes().state
+        self.engine.qp(self.qp).unwrap().attributes().state
     }
 
     pub fn sge(&self, offset: usize, len: usize) -> Sge {
@@ -162,7 +175,7 @@ impl Node {
     }
 
     pub fn try_post(&mut self, id: u64, action: Action, sges: &[Sge]) -> Result<(), Error> {
-        self.engine.post_send(QP, request(id, action, sges))
+        self.engine.post_send(self.qp, request(id, action, sges))
     }
 
     pub fn post(&mut self, id: u64, action: Action, sges: &[Sge]) {
@@ -173,7 +186,7 @@ impl Node {
         let request = RecvRequest { id, sges: sges.into() };
         match &self.srq {
             Some(srq) => srq.post(request).unwrap(),
-            None => self.engine.post_recv(QP, request).unwrap(),
+            None => self.engine.post_recv(self.qp, request).unwrap(),
         }
     }
 
@@ -213,7 +226,7 @@ impl Node {
 
     pub fn step_as(&mut self, caller: Caller) {
         self.station.receive(&mut |arrival| self.engine.receive(arrival));
-        self.engine.expire();
+        self.engine.expire(&mut self.station);
         self.engine.transmit(caller, &mut self.station);
     }
 }
@@ -236,7 +249,9 @@ impl Pair {
 
     pub fn unlike([a, b]: [Options; 2]) -> Self {
         let wire = Wire::new(a.seed, a.weather);
-        Self { a: Node::new(&wire, a, 1, 2), b: Node::new(&wire, b, 2, 1), wire }
+        let mut a = Node::new(&wire, a, 1, 2);
+        a.station.takes_receipts = true;
+        Self { a, b: Node::new(&wire, b, 2, 1), wire }
     }
 
     pub fn of(service: Service) -> Self {

@@ -6,7 +6,7 @@ use uhca_control::counters::Counter;
 use uhca_control::device::PortState;
 use uhca_engine::qp::State;
 use uhca_engine::{Action, Caller, Event, Status};
-use uhca_hal::sim::Wire;
+use uhca_hal::sim::{Weather, Wire};
 use uhca_wire::{Mtu, Service};
 
 use crate::pair::{Options, Pair, SEND};
@@ -57,6 +57,26 @@ fn an_outage_within_the_budget_costs_only_time() {
 }
 
 #[test]
+fn only_a_path_that_has_lost_packets_is_probed_before_the_timeout() {
+    let mut pair = Pair::of(Service::Rc);
+    // The first loss takes a timeout. So does one that comes long after the last.
+    for (pause, timeouts) in [(0, 1), (1, 1), (60, 2)] {
+        pair.wire.advance(pair.wire.now() + Duration::from_secs(pause));
+        lose_one_request(&mut pair);
+        assert_eq!(pair.a.counted(Counter::AckTimeouts), timeouts);
+    }
+}
+
+fn lose_one_request(pair: &mut Pair) {
+    pair.b.set_port(PortState::DOWN);
+    pair.a.post(1, Action::Write { to: pair.b.remote(0), immediate: None }, &[]);
+    pair.run_for(TIMEOUT / 100);
+    pair.b.set_port(PortState::ACTIVE);
+    pair.settle();
+    assert_eq!(pair.a.outcomes(), [(1, Status::Success)]);
+}
+
+#[test]
 fn a_medium_that_turns_lossy_is_probed_though_the_timer_already_runs() {
     let mut pair = Pair::of(Service::Rc);
     let write = Action::Write { to: pair.b.remote(0), immediate: None };
@@ -64,20 +84,40 @@ fn a_medium_that_turns_lossy_is_probed_though_the_timer_already_runs() {
     pair.a.post(1, write, &[]);
     pair.run_for(TIMEOUT / 100);
 
+    // The third request shows that the second was lost, and the repeats are lost as well.
     pair.a.station.is_lossy = true;
+    for (id, state) in [(2, PortState::DOWN), (3, PortState::ACTIVE)] {
+        pair.b.set_port(state);
+        pair.a.post(id, write, &[]);
+        pair.a.step();
+        pair.wire.advance(pair.wire.now() + Wire::LATENCY);
+        pair.b.step();
+    }
     pair.b.set_port(PortState::DOWN);
-    pair.a.post(2, write, &[]);
     pair.run_for(TIMEOUT / 100);
     assert_eq!(pair.a.outcomes(), [(1, Status::Success)]);
     pair.b.set_port(PortState::ACTIVE);
     pair.settle();
-    assert_eq!(pair.a.outcomes(), [(2, Status::Success)]);
+    assert_eq!(pair.a.outcomes(), [(2, Status::Success), (3, Status::Success)]);
     assert_eq!(pair.a.counted(Counter::AckTimeouts), 0);
+}
+
+#[test]
+fn a_slow_peer_causes_no_retry_on_a_path_that_loses_nothing() {
+    assert_eq!(retries_with_a_slow_peer(Pair::of(Service::Rc)), [0; 12]);
 }
 
 #[test]
 fn a_long_round_trip_is_learned_and_then_causes_no_retry() {
     let mut pair = Pair::of(Service::Rc);
+    lose_one_request(&mut pair);
+    let before = pair.a.counted(Counter::Retries);
+    let retries = retries_with_a_slow_peer(pair);
+    assert!(retries[0] > before && retries[4] == retries[11], "{retries:?}");
+}
+
+/// The count of retries after each of twelve requests.
+fn retries_with_a_slow_peer(mut pair: Pair) -> Vec<u64> {
     let write = Action::Write { to: pair.b.remote(0), immediate: None };
     let mut retries = Vec::new();
     for id in 0..12 {
@@ -90,7 +130,7 @@ fn a_long_round_trip_is_learned_and_then_causes_no_retry() {
         pair.settle();
         retries.push(pair.a.counted(Counter::Retries));
     }
-    assert!(retries[0] > 0 && retries[4] == retries[11], "{retries:?}");
+    retries
 }
 
 #[test]
@@ -168,6 +208,7 @@ fn a_packet_from_another_address_changes_nothing() {
 #[test]
 fn an_ack_waits_one_call_for_the_answer_but_only_in_a_conversation() {
     let mut pair = Pair::of(Service::Rc);
+    pair.b.station.takes_receipts = true;
     // Whether B answers each message, and whether the message's ACK waits for that.
     for (answers, waits) in [(true, false), (true, true), (false, true), (false, false)] {
         pair.b.post_recv(0, &[]);
@@ -187,4 +228,20 @@ fn an_ack_waits_one_call_for_the_answer_but_only_in_a_conversation() {
         assert!(pair.a.outcomes().contains(&(1, Status::Success)));
     }
     assert_eq!(pair.a.counted(Counter::Retries), 0);
+}
+
+#[test]
+fn without_a_receipt_a_message_shows_only_once_its_ack_has_left() {
+    let mut pair = Pair::of(Service::Rc);
+    pair.b.post_recv(7, &[]);
+    pair.a.post(1, SEND, &[]);
+    pair.a.step();
+    pair.wire.advance(Wire::LATENCY);
+    pair.wire.set_weather(Weather { congestion: 1.0, ..Weather::default() });
+    pair.b.step_as(Caller::Answering);
+    assert_eq!((pair.b.outcomes(), pair.b.counted(Counter::TxPackets)), (vec![], 0));
+    pair.wire.set_weather(Weather::default());
+    pair.b.step_as(Caller::Answering);
+    let shown = vec![(7, Status::Success)];
+    assert_eq!((pair.b.outcomes(), pair.b.counted(Counter::TxPackets)), (shown, 1));
 }

@@ -6,10 +6,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use nix::errno::Errno;
 use nix::sys::memfd::{MFdFlags, memfd_create};
-use smallvec::SmallVec;
 use uhca_ipc::cancel::uncancellable;
 
-use super::{Fault, Memory, memcheck, total, window};
+use super::{Fault, Memory, OnStack, memcheck, parts, total};
 
 /// Set once a seccomp filter has refused `process_vm_readv`.
 static REFUSED: AtomicBool = AtomicBool::new(false);
@@ -22,7 +21,7 @@ pub(super) fn iovec(piece: &Memory) -> libc::iovec {
     }
 }
 
-fn iovecs(pieces: &[Memory]) -> SmallVec<[libc::iovec; 8]> {
+fn iovecs(pieces: &[Memory]) -> OnStack<libc::iovec> {
     pieces.iter().map(iovec).collect()
 }
 
@@ -40,13 +39,13 @@ pub(super) fn copy(to: &[Memory], from: &[Memory]) -> Result<(), Fault> {
             copied if copied != Ok(len) => return Err(Fault::Unmapped),
             _ => {
                 if memcheck::is_watching() {
-                    memcheck::mark_defined(&window(to, 0, len));
+                    memcheck::mark_defined(&parts(to, 0, len).collect::<OnStack<_>>());
                 }
                 return Ok(());
             }
         }
     }
-    uncancellable(|| through_file(to, &window(from, 0, len)))
+    uncancellable(|| through_file(to, &parts(from, 0, len).collect::<OnStack<_>>()))
 }
 
 fn within_process(to: &[Memory], from: &[Memory]) -> nix::Result<usize> {

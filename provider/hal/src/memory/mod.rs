@@ -6,12 +6,14 @@
 
 mod guarded;
 pub mod memcheck;
+pub mod pin;
 mod process;
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use smallvec::SmallVec;
 
+use self::pin::{Pin, PinId};
 pub use self::process::Process;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
@@ -25,12 +27,17 @@ pub enum Fault {
 
 /// Copies from memory that another process has lent.
 pub trait Lender: Sync {
-    /// Fills `to` from `address` on.
+    /// Fills `to` from `address` on. It may be called under the lock of [`pin`].
     fn fetch(&self, to: &[Memory], address: usize) -> Result<(), Fault>;
 }
 
 /// A scatter-gather list, resolved.
 pub type Pieces<'a> = SmallVec<[Memory<'a>; 4]>;
+
+/// No list has more pieces than this: a burst has 64 packets, and a request 32 entries. A copy
+/// keeps its lists on the stack, since it may hold the lock of [`pin`].
+const MOST_PIECES: usize = 72;
+type OnStack<T> = SmallVec<[T; MOST_PIECES]>;
 
 /// A range of bytes in this process.
 #[derive(Clone, Copy)]
@@ -39,6 +46,8 @@ pub struct Memory<'a> {
     len: usize,
     writable: bool,
     guarded: bool,
+    /// If there is one, the range is the pages that this pin has had at these addresses.
+    pin: Option<PinId>,
     /// If there is one, the range is in that process and not in this.
     lender: Option<&'a &'a dyn Lender>,
 }
@@ -63,9 +72,16 @@ impl Memory<'static> {
     /// # Safety
     ///
     /// The range must not wrap or hold any Rust value. Whenever it is accessed other than through
-    /// [`Self::guarded`], it must be mapped readable, and writable if `writable` is set.
+    /// [`Self::guarded`], it must be mapped readable, and writable if `writable` is set. If it is
+    /// [`Self::pinned`], that must hold only at first, provided that [`pin::changes`] sees all that
+    /// happens to it.
     pub unsafe fn foreign(address: usize, len: usize, writable: bool) -> Self {
         Self::new(address, len, writable)
+    }
+
+    /// The same bytes, followed wherever their pages go. `pin` covers them, and outlives their use.
+    pub fn pinned(self, pin: &Pin) -> Self {
+        Self { pin: Some(pin.id), ..self }
     }
 
     /// Zeroed memory that is never freed, for simulations.
@@ -78,7 +94,7 @@ impl Memory<'static> {
 impl<'a> Memory<'a> {
     #[inline]
     fn new(address: usize, len: usize, writable: bool) -> Self {
-        Self { address, len, writable, guarded: false, lender: None }
+        Self { address, len, writable, guarded: false, pin: None, lender: None }
     }
 
     /// Bytes to copy from.
@@ -111,6 +127,11 @@ impl<'a> Memory<'a> {
 
     fn is_lent(&self) -> bool {
         self.lender.is_some()
+    }
+
+    /// Whether the bytes are at their addresses, where another process could find them.
+    pub fn is_in_place(&self) -> bool {
+        pin::while_in_place(&[*self], || ()).is_some()
     }
 
     /// Whether this follows `before`, and lies wholly in the page that `before` ends in.
@@ -172,9 +193,12 @@ impl<'a> Memory<'a> {
 
     /// Replaces the aligned word that this is with `change` of it, atomically for all processes
     /// that map it, and returns what it held.
-    pub fn update_word(&self, change: impl Fn(u64) -> u64) -> Result<u64, Fault> {
+    pub fn update_word(&self, change: &dyn Fn(u64) -> u64) -> Result<u64, Fault> {
         if self.len != 8 || !self.address.is_multiple_of(8) || !self.writable {
             return Err(Fault::Unmapped);
+        }
+        if self.pin.is_some() {
+            return pin::update_word(*self, change);
         }
         if self.guarded {
             guarded::probe_writable(self.address)?;
@@ -211,18 +235,46 @@ pub fn total(pieces: &[Memory]) -> usize {
 
 /// Up to `len` bytes of `pieces`, from `offset` on.
 #[inline]
-pub fn window<'a>(pieces: &[Memory<'a>], mut offset: usize, mut len: usize) -> Pieces<'a> {
-    let mut part = Pieces::new();
-    for piece in pieces {
+pub fn window<'a>(pieces: &[Memory<'a>], offset: usize, len: usize) -> Pieces<'a> {
+    parts(pieces, offset, len).collect()
+}
+
+/// The pieces of a [`window`], one by one.
+#[inline]
+fn parts<'a>(
+    pieces: &[Memory<'a>],
+    mut offset: usize,
+    mut len: usize,
+) -> impl Iterator<Item = Memory<'a>> {
+    pieces.iter().filter_map(move |piece| {
         let (skipped, rest) = piece.split(offset);
         let (taken, _) = rest.split(len);
         offset -= skipped.len;
         len -= taken.len;
-        if !taken.is_empty() {
-            part.push(taken);
+        (!taken.is_empty()).then_some(taken)
+    })
+}
+
+/// Cuts two lists into pairs of one length, until either ends.
+fn pairs<'a, 'b>(
+    to: &[Memory<'a>],
+    from: &[Memory<'b>],
+) -> impl Iterator<Item = (Memory<'a>, Memory<'b>)> {
+    let (mut targets, mut sources) = (to.iter(), from.iter());
+    let (mut target, mut source) = (Memory::of(&[]), Memory::of(&[]));
+    std::iter::from_fn(move || {
+        while target.is_empty() {
+            target = *targets.next()?;
         }
-    }
-    part
+        while source.is_empty() {
+            source = *sources.next()?;
+        }
+        let len = target.len.min(source.len);
+        let pair = (target.split(len).0, source.split(len).0);
+        target = target.split(len).1;
+        source = source.split(len).1;
+        Some(pair)
+    })
 }
 
 /// The bytes of `pieces`, copied out.
@@ -235,6 +287,13 @@ pub fn to_vec(pieces: &[Memory]) -> Result<Vec<u8>, Fault> {
 /// Copies until either list ends. The pieces of `to` are filled in order.
 #[inline(always)]
 pub fn copy(to: &[Memory], from: &[Memory]) -> Result<(), Fault> {
+    let is_pinned = |pieces: &[Memory]| pieces.iter().any(|piece| piece.pin.is_some());
+    if is_pinned(to) || is_pinned(from) { pin::copy(to, from) } else { copy_unpinned(to, from) }
+}
+
+/// Takes the addresses of all pieces as they are.
+#[inline(always)]
+fn copy_unpinned(to: &[Memory], from: &[Memory]) -> Result<(), Fault> {
     match (to, from) {
         (_, []) => Ok(()),
         ([to], [from]) if to.writable && !to.guarded && !from.guarded => {
@@ -252,7 +311,7 @@ fn copy_lists(to: &[Memory], from: &[Memory]) -> Result<(), Fault> {
     if let [source] = from
         && let Some(lender) = source.lender
     {
-        return lender.fetch(&window(to, 0, source.len), source.address);
+        return lender.fetch(&parts(to, 0, source.len).collect::<OnStack<_>>(), source.address);
     }
     if from.iter().any(Memory::is_lent) {
         return Err(Fault::Withdrawn);
@@ -260,17 +319,8 @@ fn copy_lists(to: &[Memory], from: &[Memory]) -> Result<(), Fault> {
     if to.iter().chain(from).any(|piece| piece.guarded) {
         return guarded::copy(to, from);
     }
-    let mut sources = from.iter().copied();
-    let mut source = Memory::of(&[]);
-    for mut target in to.iter().copied() {
-        while !target.is_empty() {
-            if source.is_empty() {
-                let Some(next) = sources.next() else { return Ok(()) };
-                source = next;
-            }
-            let copied = copy_plain(&target, &source);
-            (target, source) = (target.split(copied).1, source.split(copied).1);
-        }
+    for (target, source) in pairs(to, from) {
+        copy_plain(&target, &source);
     }
     Ok(())
 }
@@ -311,7 +361,7 @@ mod tests {
         let hole = unsafe { Memory::foreign(8, 8, true) }.guarded();
         assert_eq!(copy(&[hole], &[Memory::of(&[1; 8])]), Err(Fault::Unmapped));
         assert_eq!(to_vec(&[hole]), Err(Fault::Unmapped));
-        assert_eq!(hole.update_word(|word| word + 1), Err(Fault::Unmapped));
+        assert_eq!(hole.update_word(&|word| word + 1), Err(Fault::Unmapped));
         assert_eq!(copy(&[Memory::of(&[0])], &[Memory::of(&[1])]), Err(Fault::Unmapped));
     }
 

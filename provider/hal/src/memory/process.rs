@@ -1,19 +1,20 @@
 //! The memory of another process of the same user.
 
-use std::io::ErrorKind;
+use std::ffi::CStr;
+use std::io::Write;
 use std::num::NonZeroUsize;
-use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use nix::errno::Errno;
+use nix::fcntl::{OFlag, open};
 use nix::sys::mman::{MapFlags, MmapAdvise, ProtFlags, madvise, mmap_anonymous};
 use nix::sys::signal::kill;
-use nix::unistd::Pid;
-use smallvec::SmallVec;
+use nix::sys::stat::Mode;
+use nix::unistd::{Pid, read};
 use uhca_ipc::cancel::uncancellable;
 
 use super::guarded::iovec;
-use super::{Memory, total};
+use super::{Memory, OnStack, total};
 
 /// A process, known for certain.
 ///
@@ -65,8 +66,21 @@ impl Process {
     /// Whether the kernel lets this process at that one, and it is who it claims to be: in another
     /// PID namespace the number means someone else.
     pub fn is_within_reach(self) -> bool {
+        self.read_mark().is_ok()
+    }
+
+    /// Whether a process that was within reach has neither ended nor executed another program.
+    pub fn is_alive(self) -> bool {
+        match self.read_mark() {
+            // It may have made itself unreachable since, or the id may be another user's now.
+            Err(Errno::EPERM) => kill(Pid::from_raw(self.pid as libc::pid_t), None).is_ok(),
+            outcome => outcome.is_ok(),
+        }
+    }
+
+    fn read_mark(self) -> nix::Result<()> {
         let ranges = [self.mark, 8, self.mark, 0].map(AtomicU64::new);
-        self.transfer(&ranges, false, &[])
+        self.try_transfer(&ranges, false, &[])
     }
 
     /// The two `iovec`s for a transfer of `len` bytes at `address`.
@@ -77,11 +91,20 @@ impl Process {
     /// Copies between `local` and the [`Self::ranges`] in `ranges`, and says whether all of it
     /// went. The kernel reads them as the call starts, so emptying them calls a transfer off.
     pub fn transfer(self, ranges: &[AtomicU64; 4], write: bool, local: &[Memory]) -> bool {
+        self.try_transfer(ranges, write, local).is_ok()
+    }
+
+    fn try_transfer(
+        self,
+        ranges: &[AtomicU64; 4],
+        write: bool,
+        local: &[Memory],
+    ) -> nix::Result<()> {
         if local.iter().any(|piece| piece.is_lent() || !write && !piece.writable) {
-            return false;
+            return Err(Errno::EFAULT);
         }
         let mut seen = [0; 8];
-        let mut pieces = SmallVec::<[libc::iovec; 8]>::new();
+        let mut pieces = OnStack::new();
         pieces.push(iovec(&Memory::of_mut(&mut seen)));
         local.iter().filter(|piece| !piece.is_empty()).for_each(|piece| pieces.push(iovec(piece)));
         let call = if write { libc::process_vm_writev } else { libc::process_vm_readv };
@@ -89,22 +112,40 @@ impl Process {
         // SAFETY: in this process the kernel touches only `pieces`, which are ours to read or to
         // write, and checks each page. `ranges` has the layout of two iovecs.
         let moved = unsafe { call(pid, pieces.as_ptr(), count, ranges.as_ptr().cast(), 2, 0) };
-        moved == 8 + total(local) as isize && (write || u64::from_ne_bytes(seen) == signature(self))
+        let is_whole = Errno::result(moved)? == 8 + total(local) as isize;
+        let is_right_process = write || u64::from_ne_bytes(seen) == signature(self);
+        if is_whole && is_right_process { Ok(()) } else { Err(Errno::EFAULT) }
     }
 
-    /// Whether that thread of the process may be inside a transfer: it is not known to be stopped
-    /// or gone.
+    /// Whether that thread of the process may be inside a transfer: it is not known to be stopped,
+    /// frozen or gone. This allocates nothing, so it can be asked from inside `free`.
     pub fn is_running(self, thread: u64) -> bool {
-        let tasks = PathBuf::from(format!("/proc/{}/task", self.pid));
-        match uncancellable(|| std::fs::read(tasks.join(format!("{thread}/stat")))) {
-            Ok(status) => {
-                let name_end = status.iter().rposition(|byte| *byte == b')');
-                let state = name_end.and_then(|end| status.get(end + 2));
-                !matches!(state, Some(b'T' | b't' | b'Z' | b'X'))
-            }
-            Err(error) if error.kind() == ErrorKind::NotFound && tasks.exists() => false,
-            Err(_) => kill(Pid::from_raw(self.pid as libc::pid_t), None) != Err(Errno::ESRCH),
+        /// Where a frozen thread sleeps, under cgroup v2 and v1.
+        const FREEZERS: [&[u8]; 3] = [b"do_freezer_trap", b"get_signal", b"__refrigerator"];
+        if !self.is_alive() {
+            return false;
         }
+        let mut buffer = [0; 256];
+        let Some(status) = self.read_of_thread(thread, "stat", &mut buffer) else {
+            // Without /proc nothing is known. With it, the thread has ended.
+            return self.read_of_thread(self.pid, "stat", &mut buffer).is_none();
+        };
+        let name_end = status.iter().rposition(|byte| *byte == b')');
+        if matches!(name_end.and_then(|end| status.get(end + 2)), Some(b'T' | b't' | b'Z' | b'X')) {
+            return false;
+        }
+        let sleeps_in = self.read_of_thread(thread, "wchan", &mut buffer).unwrap_or_default();
+        !FREEZERS.iter().any(|name| sleeps_in.starts_with(name))
+    }
+
+    /// The start of one of a thread's files in /proc.
+    fn read_of_thread<'a>(self, thread: u64, file: &str, buffer: &'a mut [u8]) -> Option<&'a [u8]> {
+        let mut path = [0; 80];
+        write!(&mut path[..], "/proc/{}/task/{thread}/{file}", self.pid).ok()?;
+        let path = CStr::from_bytes_until_nul(&path).ok()?;
+        let flags = OFlag::O_RDONLY | OFlag::O_CLOEXEC;
+        let len = uncancellable(|| read(open(path, flags, Mode::empty())?, buffer)).ok()?;
+        Some(&buffer[..len])
     }
 }
 

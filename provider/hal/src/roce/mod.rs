@@ -3,13 +3,16 @@
 //! It sends through sockets of its own, and receives through sockets that the daemon has bound to
 //! RoCE's port and steers this endpoint's QP numbers to.
 
+mod bequest;
 mod receive;
 mod send;
 mod sys;
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
+use std::time::Instant;
 
+use nix::sys::socket::{getsockopt, sockopt};
 use slab::Slab;
 use uhca_ipc::udp;
 use uhca_wire::Header;
@@ -26,6 +29,10 @@ const MAX_BURST: usize = 64 * 1024;
 /// Looking at a socket is a system call. After so many in vain, about a millisecond's worth, it is
 /// left to the progress thread, so that a wire that is silent costs shared memory nothing.
 const LOOKS: u32 = 4096;
+/// The buffer of a socket under the usual `net.core.rmem_max`, which Linux doubles.
+const USUAL_BUFFER: usize = 2 * 208 * 1024;
+/// Linux charges a socket at least this for a datagram.
+const LEAST_CHARGE: usize = 512;
 
 struct Listener {
     socket: OwnedFd,
@@ -33,6 +40,10 @@ struct Listener {
     /// How many more times it is looked at while nothing comes.
     looks: u32,
     is_watched: bool,
+    /// The size of the socket's buffer.
+    buffer: usize,
+    /// At most so many bytes of the backlog that was last marked are unread.
+    backlog: usize,
 }
 
 impl Listener {
@@ -65,15 +76,41 @@ pub struct Roce {
     listeners: Slab<Listener>,
     inbox: Option<Inbox>,
     verifier: Verifier,
+    started: Instant,
     poller: Poller,
     armed: bool,
+    /// The buffer of the last socket that was lent.
+    receive_buffer: usize,
+    /// A port of this endpoint, while its list has bequests.
+    testator: Option<Port>,
 }
 
 impl Roce {
     pub fn new(settings: Settings, poller: Poller) -> Self {
         let sender = Sender::new(settings.udp_port, settings.loops_multicast, settings.offloads);
-        let (listeners, inbox, verifier, armed) = Default::default();
-        Self { settings, sender, listeners, inbox, verifier, poller, armed }
+        Self {
+            settings,
+            sender,
+            listeners: Slab::new(),
+            inbox: None,
+            verifier: Verifier::default(),
+            started: Instant::now(),
+            poller,
+            armed: false,
+            receive_buffer: USUAL_BUFFER,
+            testator: None,
+        }
+    }
+
+    pub(crate) fn mark_backlog(&mut self) {
+        for (_, listener) in &mut self.listeners {
+            listener.looks = listener.looks.max(1);
+            listener.backlog = listener.buffer;
+        }
+    }
+
+    pub(crate) fn has_backlog(&self) -> bool {
+        self.listeners.iter().any(|(_, listener)| listener.backlog > 0)
     }
 
     /// Receives through a bound UDP socket, and counts what is wrong there against `port`.
@@ -97,9 +134,18 @@ impl Roce {
         if self.inbox.is_none() {
             self.inbox = Some(Inbox::new()?);
         }
+        let buffer = getsockopt(&socket, sockopt::RcvBuf)?;
+        self.receive_buffer = buffer;
         let index = self.listeners.vacant_key();
         self.poller.watch(&socket, TOKENS | index as u32)?;
-        Ok(self.listeners.insert(Listener { socket, port, looks: 0, is_watched: true }))
+        Ok(self.listeners.insert(Listener {
+            socket,
+            port,
+            looks: 0,
+            is_watched: true,
+            buffer,
+            backlog: 0,
+        }))
     }
 
     pub fn stop_listening(&mut self, index: usize) {
@@ -124,7 +170,11 @@ impl Roce {
 impl Backend for Roce {
     #[inline]
     fn profile(&mut self, route: &mut Route) -> Profile {
-        Profile { burst: MAX_BURST.min(MAX_SEGMENTS * route.mtu.bytes()), lossy: true }
+        Profile {
+            burst: MAX_BURST.min(MAX_SEGMENTS * route.mtu.bytes()),
+            lossy: true,
+            receive_buffer: Some(self.receive_buffer),
+        }
     }
 
     fn transmit(
@@ -142,6 +192,8 @@ impl Backend for Roce {
             && let Some(socket) = self.sender.flush()
         {
             self.poller.watch_for_room(socket, ROOM_TO_SEND);
+        } else if let Some(port) = self.testator.take() {
+            port.bequests().truncate(0);
         }
     }
 
@@ -155,8 +207,17 @@ impl Backend for Roce {
             if inbox.receive(listener.socket.as_fd()) {
                 (any, listener.looks) = (true, LOOKS);
                 let at = (&listener.port, self.settings.udp_port);
+                self.verifier.now = self.started.elapsed();
                 receive::unpack(inbox.datagrams(), at, &mut self.verifier, deliver);
+                if listener.backlog > 0 {
+                    let read = inbox.datagrams().map(|it| it.bytes.len().max(LEAST_CHARGE)).sum();
+                    listener.backlog = listener.backlog.saturating_sub(read);
+                }
+                if self.testator.is_none() && listener.port.bequests().count() > 0 {
+                    self.testator = Some(listener.port.clone());
+                }
             } else {
+                listener.backlog = 0;
                 listener.looks -= 1;
             }
             listener.update_watch(index, self.armed, &self.poller);

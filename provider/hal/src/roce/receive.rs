@@ -5,6 +5,7 @@ use uhca_control::counters::Counter;
 use uhca_wire::roce::{Damage, Envelope, Verifier};
 use uhca_wire::{Header, Mtu, Path};
 
+use super::bequest::Testament;
 use super::sys::Incoming;
 use crate::{Arrival, Memory, Port};
 
@@ -36,7 +37,14 @@ impl<'a> Burst<'a> {
 
     fn deliver(&self, deliver: &mut impl FnMut(&Arrival)) {
         let (path, header, segment) = (&self.path, &self.header, self.payload[0].len());
-        deliver(&Arrival { path, header, payload: &self.payload, segment, source: None });
+        deliver(&Arrival {
+            path,
+            header,
+            payload: &self.payload,
+            segment,
+            source: None,
+            receipts: Some(&Testament),
+        });
     }
 }
 

@@ -3,6 +3,7 @@
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use nix::errno::Errno;
@@ -13,13 +14,15 @@ use uhca_ipc::cancel::uncancellable;
 use uhca_ipc::shared::{Page, Rights};
 use uhca_wire::{Header, Qpn, Reth};
 
-use super::bell;
 use super::lending::{self, Lending, Lent, Site};
 use super::reach::Reach;
 use super::ring::{Corrupt, Cursor, Reader, Writer};
+use super::{bell, receipts};
 use crate::direct::{Grant, Scope};
 use crate::memory::Process;
-use crate::{Arrival, Memory, Refusal, Route};
+use crate::memory::pin::Exposed;
+use crate::receipt::{Inquiry, Responder};
+use crate::{Arrival, Flight, Memory, Refusal, Route};
 
 /// One call takes at most so many slots and bytes, so that acknowledgements go out in time and
 /// other links get their turn.
@@ -37,10 +40,9 @@ enum Standing {
     Apart,
 }
 
-#[derive(Debug)]
 pub struct Link {
     pub peer: Peer,
-    page: Page,
+    page: Arc<Page>,
     side: Side,
     socket: OwnedFd,
     writer: Writer,
@@ -51,8 +53,12 @@ pub struct Link {
     armed: bool,
     /// Whether the ring has been found empty since the last read.
     was_quiet: bool,
+    /// The reader's count at the end of the backlog that was last marked.
+    backlog_end: u64,
     standing: Standing,
-    lending: Lending,
+    /// It is made once each side can reach the other's memory, and the engine first asks.
+    lending: Option<Exposed<Lending>>,
+    has_loans: bool,
 }
 
 impl Link {
@@ -78,7 +84,7 @@ impl Link {
         let (writer, reader) = Default::default();
         Self {
             peer,
-            page,
+            page: Arc::new(page),
             side,
             socket,
             writer,
@@ -86,8 +92,10 @@ impl Link {
             prodded: None,
             armed: false,
             was_quiet: false,
+            backlog_end: 0,
             standing: Standing::Apart,
-            lending: Lending::default(),
+            lending: None,
+            has_loans: false,
         }
     }
 
@@ -122,34 +130,41 @@ impl Link {
         if desks(&self.page, self.side)[1].borrows().load(Ordering::Acquire) == 0 {
             return false;
         }
+        self.lending.is_some() || self.start_lending()
+    }
+
+    #[cold]
+    fn start_lending(&mut self) -> bool {
         // Nothing is ever read from the link that this side made, if the peer has made one too.
         if let Standing::Untried(own) = self.standing {
             self.try_reach(own);
         }
-        matches!(self.standing, Standing::Within { .. })
+        if let Standing::Within { .. } = self.standing {
+            self.lending = Lending::new(self.page.clone(), self.side).and_then(Exposed::new).ok();
+        }
+        self.lending.is_some()
     }
 
     /// Helps a peer that is fetching what was lent, and says whether it did.
     #[inline]
     pub fn help(&mut self) -> bool {
-        !self.lending.loans.is_empty() && {
-            self.lending.settle(&Ring::new(&self.page, self.side));
-            reach(&self.page, self.side, self.standing)
-                .is_some_and(|reach| self.lending.help(&reach))
+        self.has_loans && {
+            let reach = reach(&self.page, self.side, self.standing);
+            let helped = self.lending.as_ref().zip(reach).and_then(|(it, reach)| it.help(&reach));
+            self.has_loans = helped.is_some();
+            helped == Some(true)
         }
     }
 
     pub fn has_loans(&self) -> bool {
-        !self.lending.loans.is_empty()
+        self.has_loans
     }
 
     /// With no scope, everything.
     pub fn retract(&mut self, scope: Option<Scope>) {
-        self.lending.retract(
-            &Ring::new(&self.page, self.side),
-            desks(&self.page, self.side),
-            scope,
-        );
+        if let Some(lending) = &self.lending {
+            lending.retract(scope);
+        }
     }
 
     #[inline(always)]
@@ -188,6 +203,58 @@ impl Link {
         let ring = Ring::new(&self.page, self.side);
         bell::ask(ring.writer_asleep);
         self.writer.write(&ring, route, header, payload, lent)
+    }
+
+    /// Notes that the last slot holds a request of that connection.
+    #[inline(always)]
+    pub fn note_request(&self, flight: &mut Flight) {
+        flight.before.get_or_insert(self.writer.count - 1);
+        flight.last = Some(self.writer.count);
+    }
+
+    /// Whether the peer's process is alive, if its memory shows that.
+    pub fn is_peer_alive(&self) -> Option<bool> {
+        let Standing::Within { peer, .. } = self.standing else { return None };
+        Some(peer.is_alive())
+    }
+
+    /// Reads the receipt of the QP `peer`, and sees how far its process has read.
+    pub fn inquire(&self, route: &mut Route, peer: Qpn, is_alive: bool) -> Inquiry {
+        let before = *route.flight.before.get_or_insert(self.writer.count);
+        let last = route.flight.last.unwrap_or(self.writer.count);
+        // A receipt is left before its slot is released, so this is read first.
+        let consumed = self.writer.count_consumed(&self.outgoing());
+        let found = receipts::find(&self.outgoing(), peer, route.source);
+        let (receipt, slot) = found.filter(|&(_, slot)| slot > before).unwrap_or_default();
+        if !is_alive {
+            let acknowledged = receipt.bequeathed.or(receipt.acknowledged);
+            return Inquiry { acknowledged, responder: Responder::Gone };
+        }
+        let responder = if consumed < last {
+            Responder::Behind
+        } else if receipt.is_answering && slot >= last {
+            Responder::Answering
+        } else {
+            Responder::Silent
+        };
+        Inquiry { acknowledged: receipt.acknowledged, responder }
+    }
+
+    pub fn has_written(&self) -> bool {
+        self.writer.count > 0
+    }
+
+    pub fn is_drained(&self) -> bool {
+        !self.reader.is_ready(&self.incoming())
+    }
+
+    pub fn mark_backlog(&mut self) {
+        self.backlog_end = self.reader.count + self.reader.backlog(&self.incoming());
+    }
+
+    /// A peer that takes back what it has written has no backlog either.
+    pub fn has_backlog(&self) -> bool {
+        self.reader.count < self.backlog_end && !self.is_drained()
     }
 
     #[inline(always)]
@@ -290,31 +357,47 @@ fn reach(page: &Page, side: Side, standing: Standing) -> Option<Reach<'_>> {
     let (Standing::Within { own_pid, peer }, [own, theirs]) = (standing, desks(page, side)) else {
         return None;
     };
-    Some(Reach { own, theirs, peer, own_pid })
+    Some(Reach { own, theirs, peer, thread: thread_id(own_pid) })
+}
+
+fn thread_id(own_pid: u64) -> u64 {
+    thread_local! {
+        /// A forked child makes links of its own, from threads whose id it must ask for again.
+        static THREAD: std::cell::Cell<(u64, u64)> = const { std::cell::Cell::new((0, 0)) };
+    }
+    if THREAD.get().0 != own_pid {
+        THREAD.set((own_pid, nix::unistd::gettid().as_raw() as u64));
+    }
+    THREAD.get().1
 }
 
 /// The methods of [`Direct`](crate::direct::Direct), for this link.
 impl Link {
     pub fn lend(
         &mut self,
-        route: &Route,
+        route: &mut Route,
         header: &Header,
         payload: Memory,
         key: u32,
     ) -> Result<(), Refusal> {
         let at = self.write(route, header, &[payload], true)?;
-        self.lending.loans.push_back(Lent {
-            at,
-            qp: route.source,
-            key,
-            address: payload.address(),
-            len: payload.len(),
-        });
+        if !header.operation.is_response() {
+            self.note_request(&mut route.flight);
+        }
+        if let Some(lending) = &self.lending {
+            let (address, len) = (payload.address(), payload.len());
+            lending.lend(Lent { at, qp: route.source, key, address, len }, payload);
+            self.has_loans = true;
+        }
         Ok(())
     }
 
     pub fn grant(&mut self, route: &Route, site: Site, peer: Qpn, grant: &Grant) {
-        self.lending.grant(desks(&self.page, self.side), route, site, peer, grant);
+        if self.is_direct()
+            && let Some(lending) = &self.lending
+        {
+            lending.grant(route, site, peer, grant);
+        }
     }
 
     pub fn access(

@@ -4,6 +4,7 @@ mod bell;
 mod lending;
 mod link;
 mod reach;
+mod receipts;
 mod ring;
 
 use std::collections::hash_map::Entry;
@@ -26,6 +27,7 @@ use self::lending::Site;
 use self::link::Link;
 use crate::direct::{Direct, Grant, Scope};
 use crate::memory::memcheck;
+use crate::receipt::{Inquiry, Responder};
 use crate::{Arrival, Backend, Memory, Poller, Profile, Refusal, Route};
 
 /// One link made by each side, and as many again that are being closed.
@@ -55,7 +57,8 @@ pub struct Shm {
     chosen: usize,
     /// Links written to since the last flush.
     touched: Vec<usize>,
-    /// Links whose peer has gone. They stay until all that it wrote has been read.
+    /// Links whose peer has gone. They stay until all that it wrote has been read, and
+    /// [`Self::forget_departed`] is called.
     closing: Vec<usize>,
     armed: bool,
     /// Whether peers of the same user may reach this process's memory, and it theirs.
@@ -91,6 +94,27 @@ impl Shm {
             self.check_room(peer.endpoint, fds[1].as_fd())?;
         }
         self.add(Link::accept(peer, fds)?).map(drop)
+    }
+
+    /// Whether a peer has gone, and left nothing more to read. Its receipts are to be asked for now.
+    #[inline]
+    pub fn has_departed(&self) -> bool {
+        self.closing.iter().any(|&index| self.links[index].is_drained())
+    }
+
+    /// Closes the links of those peers.
+    pub fn forget_departed(&mut self) {
+        while let Some(&index) = self.closing.iter().find(|&&it| self.links[it].is_drained()) {
+            self.remove(index);
+        }
+    }
+
+    pub(crate) fn mark_backlog(&mut self) {
+        self.links.iter_mut().for_each(|(_, link)| link.mark_backlog());
+    }
+
+    pub(crate) fn has_backlog(&self) -> bool {
+        self.links.iter().any(|(_, link)| link.has_backlog())
     }
 
     /// Another user must not use up this process's files and memory with links.
@@ -141,33 +165,43 @@ impl Shm {
     }
 
     #[cold]
-    fn connect(&mut self, to: EndpointId, destination: Qpn) -> Option<usize> {
+    fn connect(&mut self, to: EndpointId, destination: Qpn) -> Result<usize, Refusal> {
         if destination != Qpn::MULTICAST && owner(&self.directory, destination) != Some(to) {
-            return None;
+            return Err(Refusal::NoRoute);
         }
-        uncancellable(|| self.add(Link::create(|fds| self.broker.offer(to, fds))?))
-            .inspect_err(|error| log::warn!("cannot reach the owner of QP {destination}: {error}"))
-            .ok()
+        let added = uncancellable(|| self.add(Link::create(|fds| self.broker.offer(to, fds))?));
+        added.map_err(|error| {
+            // The peer is alive, and has yet to take the links that others have offered.
+            if error.kind() == io::ErrorKind::WouldBlock {
+                return Refusal::Busy;
+            }
+            log::warn!("cannot reach the owner of QP {destination}: {error}");
+            Refusal::NoRoute
+        })
     }
 
     #[inline]
     fn send_to(
         &mut self,
         to: EndpointId,
-        route: &Route,
+        route: &mut Route,
         header: &Header,
         payload: &[Memory],
     ) -> Result<(), Refusal> {
         let index = match self.outgoing.get(&to) {
             Some(&index) => index,
-            None => self.connect(to, header.destination).ok_or(Refusal::NoRoute)?,
+            None => self.connect(to, header.destination)?,
         };
         self.touch(index);
         let link = &mut self.links[index];
         if link.ride(route, header) {
             return Ok(());
         }
-        link.write(route, header, payload, false).map(drop)
+        link.write(route, header, payload, false)?;
+        if !header.operation.is_response() {
+            link.note_request(&mut route.flight);
+        }
+        Ok(())
     }
 
     /// A member without room misses the packet, so that it cannot hold up the others.
@@ -231,7 +265,7 @@ fn owner(directory: &Page, qpn: Qpn) -> Option<EndpointId> {
 impl Backend for Shm {
     #[inline]
     fn profile(&mut self, _: &mut Route) -> Profile {
-        Profile { burst: MAX_BURST, lossy: false }
+        Profile { burst: MAX_BURST, lossy: false, receive_buffer: None }
     }
 
     #[inline]
@@ -282,9 +316,6 @@ impl Backend for Shm {
             log::warn!("a peer damaged the memory that it shares with this process; link closed");
             self.remove(index);
         }
-        while let Some(&index) = self.closing.iter().find(|&&index| !self.links[index].is_ready()) {
-            self.remove(index);
-        }
         any
     }
 
@@ -308,6 +339,24 @@ impl Backend for Shm {
         if self.links[index].is_direct() { Some(self) } else { None }
     }
 
+    fn inquire(&mut self, route: &mut Route, peer: Qpn) -> Inquiry {
+        let Some(endpoint) = self.endpoint(route, peer, true) else { return Inquiry::default() };
+        let mut closing = self.closing.iter().map(|&index| &self.links[index]);
+        if let Some(link) = closing.find(|it| it.peer.endpoint == endpoint && it.has_written()) {
+            return link.inquire(route, peer, false);
+        }
+        // A child that the peer has forked keeps the link's socket open when the peer has gone.
+        let is_listed = owner(&self.directory, peer) == Some(endpoint);
+        match self.outgoing.get(&endpoint).map(|&index| &self.links[index]) {
+            Some(link) => link.inquire(route, peer, link.is_peer_alive().unwrap_or(is_listed)),
+            None => {
+                route.flight.before.get_or_insert(0);
+                let responder = if is_listed { Responder::Silent } else { Responder::Gone };
+                Inquiry { acknowledged: None, responder }
+            }
+        }
+    }
+
     fn retract(&mut self, scope: Scope) {
         self.links.iter_mut().for_each(|(_, link)| link.retract(Some(scope)));
     }
@@ -326,7 +375,7 @@ impl Backend for Shm {
 impl Direct for Shm {
     fn lend(
         &mut self,
-        route: &Route,
+        route: &mut Route,
         header: &Header,
         payload: Memory,
         key: u32,

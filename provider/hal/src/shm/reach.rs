@@ -12,25 +12,19 @@ use std::time::{Duration, Instant};
 
 use uhca_control::link::Desk;
 
-use crate::heap;
 use crate::memory::{self, Fault, Lender, Memory, Process};
 
 /// A fetch of this size is worth sharing with the lender, whose CPU would otherwise be idle.
 const LEAST_SHARED: usize = 64 * 1024;
 /// Far longer than half of the largest loan takes.
 const PATIENCE: Duration = Duration::from_micros(500);
-/// Only a thread id that has passed to another thread could keep an owner waiting so long.
-const LONGEST_WAIT: Duration = Duration::from_secs(5);
+/// An owner that has lost patience sleeps so long between looks, since the accessor may need its CPU.
+const NAP: Duration = Duration::from_micros(100);
 
 // The phases of a job, in the low bits of its word. Above them is a serial number.
 const OFFERED: u64 = 1;
 const TAKEN: u64 = 2;
 const DONE: u64 = 3;
-
-thread_local! {
-    /// A forked child makes links of its own, from threads whose id it must ask for again.
-    static THREAD: std::cell::Cell<(u64, u64)> = const { std::cell::Cell::new((0, 0)) };
-}
 
 /// One side's means of access.
 #[derive(Clone, Copy)]
@@ -38,17 +32,11 @@ pub struct Reach<'a> {
     pub own: Desk<'a>,
     pub theirs: Desk<'a>,
     pub peer: Process,
-    pub own_pid: u64,
+    /// The id of the calling thread.
+    pub thread: u64,
 }
 
 impl Reach<'_> {
-    fn thread(&self) -> u64 {
-        if THREAD.get().0 != self.own_pid {
-            THREAD.set((self.own_pid, nix::unistd::gettid().as_raw() as u64));
-        }
-        THREAD.get().1
-    }
-
     /// Transfers between `local` and the peer's `address` while `permit` holds `expected`.
     pub fn access(
         &self,
@@ -62,7 +50,7 @@ impl Reach<'_> {
         {
             word.store(value, Release);
         }
-        self.own.busy().store(self.thread(), Release);
+        self.own.busy().store(self.thread, Release);
         fence(SeqCst);
         let done =
             permit.load(Relaxed) == expected && self.peer.transfer(self.own.ranges(), write, local);
@@ -94,7 +82,8 @@ impl Reach<'_> {
     }
 }
 
-/// After clearing permits: returns once no access under them is going on, or can start.
+/// After clearing permits: returns once no access under them is going on, or can start. There is no
+/// limit to the wait, since a copy that is stuck in a page fault goes on afterwards.
 pub fn wait_out(accessor: Desk) {
     fence(SeqCst);
     let thread = accessor.busy().load(Acquire);
@@ -102,17 +91,20 @@ pub fn wait_out(accessor: Desk) {
         return;
     }
     accessor.ranges()[3].store(0, SeqCst);
-    let process = Process { pid: accessor.pid().load(Relaxed), mark: 0 };
+    let process =
+        Process { pid: accessor.pid().load(Relaxed), mark: accessor.mark().load(Relaxed) };
     // A later access has put a length there again, and has seen the permits as they are now.
     let is_same_access =
         || accessor.busy().load(Acquire) == thread && accessor.ranges()[3].load(Acquire) == 0;
     let start = Instant::now();
     while is_same_access() {
-        let waited = start.elapsed();
-        if waited > PATIENCE && (!process.is_running(thread) || waited > LONGEST_WAIT) {
+        if start.elapsed() < PATIENCE {
+            std::thread::yield_now();
+        } else if process.is_running(thread) {
+            uhca_ipc::cancel::uncancellable(|| std::thread::sleep(NAP));
+        } else {
             return;
         }
-        std::thread::yield_now();
     }
 }
 
@@ -158,8 +150,12 @@ impl Loan<'_> {
     /// which tells it what is wrong.
     #[cold]
     fn blame(&self, address: u64, len: usize) -> Fault {
-        let Ok(mut scratch) = heap::zeroed(len) else { return Fault::Withdrawn };
-        if self.read(&[Memory::of_mut(&mut scratch)], address) {
+        let mut scratch = [0; 4096];
+        let is_readable = (0..len).step_by(scratch.len()).all(|offset| {
+            let part = Memory::of_mut(&mut scratch).split(len - offset).0;
+            self.read(&[part], address + offset as u64)
+        });
+        if is_readable {
             return Fault::Unmapped;
         }
         if self.permit.load(Relaxed) == Self::PERMITTED {

@@ -13,6 +13,7 @@ use uhca_control::link::{DATA_BYTES, MAX_BURST, Ring, SLOTS};
 use uhca_wire::{Aeth, Header, Lrh, MAX_HEADER, Mtu, Operation, Path, Psn, Qpn, Service, Syndrome};
 
 use super::reach::{Loan, Reach};
+use super::receipts::Receipts;
 use crate::direct::MAX_LOAN;
 use crate::memory::{self, Lender, Memory};
 use crate::{Arrival, Refusal, Route};
@@ -108,6 +109,8 @@ fn unpack(word: u64) -> Option<Lrh> {
 #[derive(Debug, Default)]
 pub struct Writer {
     pub written: Cursor,
+    /// The slots written, in a count that does not wrap.
+    pub count: u64,
     /// The reader's cursor when last looked at. Looking costs a cache miss.
     consumed: Cursor,
     /// The path that the reader takes bursts to be on.
@@ -211,6 +214,13 @@ impl Writer {
     fn finish(&mut self, fields: u64, after: Cursor) {
         self.unpublished = fields << 32 | u64::from(self.written.sequence());
         self.written = after;
+        self.count += 1;
+    }
+
+    /// The slots that the reader is done with, counted as in [`Self::count`].
+    pub fn count_consumed(&self, ring: &Ring) -> u64 {
+        let unread = self.written.slots.wrapping_sub(Cursor::consumed(ring).slots);
+        self.count.saturating_sub(unread.into())
     }
 
     #[inline(always)]
@@ -229,6 +239,8 @@ pub struct Corrupt;
 #[derive(Debug, Default)]
 pub struct Reader {
     read: Cursor,
+    /// The slots read, in a count that does not wrap.
+    pub count: u64,
     path: Path,
 }
 
@@ -236,6 +248,14 @@ impl Reader {
     #[inline(always)]
     pub fn is_ready(&self, ring: &Ring) -> bool {
         ring.slot(self.read.slots)[0].load(Ordering::Acquire) as u32 == self.read.sequence()
+    }
+
+    /// How many slots are ready.
+    pub fn backlog(&self, ring: &Ring) -> u64 {
+        let numbers = (0..SLOTS as u32).map(|ahead| self.read.slots.wrapping_add(ahead));
+        let is_filled =
+            |&at: &u32| ring.slot(at)[0].load(Ordering::Acquire) as u32 == at.wrapping_add(1);
+        numbers.take_while(is_filled).count() as u64
     }
 
     /// Takes the next slot, which [`Self::is_ready`] has seen, and returns its payload's length.
@@ -279,6 +299,7 @@ impl Reader {
             payload: &[place],
             segment: len.min(mtu.bytes()),
             source: Some(Qpn::new((second >> 32) as u32)),
+            receipts: Some(&Receipts { ring, slot: self.count + 1 }),
         };
         deliver(&arrival);
         if has_rider != 0 {
@@ -303,6 +324,7 @@ impl Reader {
     #[inline]
     fn release(&mut self, ring: &Ring, after: Cursor) {
         self.read = after;
+        self.count += 1;
         ring.consumed
             .store(u64::from(after.bytes) << 32 | u64::from(after.slots), Ordering::Release);
     }

@@ -24,4 +24,4 @@ mod stand_ins;
 mod waking;
 
 pub use real::*;
-pub use stand_ins::{heap, link, memory, sync, thread, time};
+pub use stand_ins::{link, memory, sync, thread, time};

@@ -17,7 +17,7 @@ fn retract(regions: &'static [usize], stops: bool, unfenced: Option<&'static str
         let permits = share([1, 1].map(AtomicU64::new));
         let accessor = loom::thread::spawn(move || {
             role("accessor");
-            let reach = Reach { own, theirs, peer: Process { pid: 1, mark: 0 }, own_pid: 2 };
+            let reach = Reach { own, theirs, peer: Process { pid: 1, mark: 0 }, thread: 2 };
             for &region in regions {
                 reach.access((&permits[region], 1), true, region as u64, &[Memory::of(&[1])]);
             }

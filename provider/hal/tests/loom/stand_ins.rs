@@ -80,12 +80,16 @@ pub mod sync {
 
 pub mod thread {
     pub use loom::thread::yield_now;
+
+    pub fn sleep(_: real::time::Duration) {
+        yield_now();
+    }
 }
 
 pub mod time {
     pub use real::time::Duration;
 
-    /// Patience has always just run out, and the longest wait never does.
+    /// Every wait has always been very long.
     pub struct Instant;
 
     impl Instant {
@@ -94,7 +98,7 @@ pub mod time {
         }
 
         pub fn elapsed(&self) -> Duration {
-            Duration::from_millis(100)
+            Duration::from_secs(3600)
         }
     }
 }
@@ -108,6 +112,7 @@ pub mod link {
         job: [AtomicU64; 4],
         busy: AtomicU64,
         pid: AtomicU64,
+        mark: AtomicU64,
         borrows: AtomicU64,
     }
 
@@ -124,7 +129,7 @@ pub mod link {
         };
     }
 
-    fields!(ranges: [AtomicU64; 4], job: [AtomicU64; 4], busy: AtomicU64, pid: AtomicU64, borrows: AtomicU64);
+    fields!(ranges: [AtomicU64; 4], job: [AtomicU64; 4], busy: AtomicU64, pid: AtomicU64, mark: AtomicU64, borrows: AtomicU64);
 }
 
 pub mod memory {
@@ -190,13 +195,5 @@ pub mod memory {
             let kernel = KERNEL.get().unwrap();
             !kernel.stops || kernel.in_call.fetch_add(0, AcqRel) != 0
         }
-    }
-}
-
-pub mod heap {
-    pub struct OutOfMemory;
-
-    pub fn zeroed(len: usize) -> Result<real::vec::Vec<u8>, OutOfMemory> {
-        Ok(vec![0; len])
     }
 }

@@ -58,7 +58,9 @@ impl Daemon {
 }
 
 fn failure<T>(answer: Result<T, Error>) -> io::Error {
-    io::Error::other(answer.err().unwrap_or(Error::Unexpected))
+    let error = answer.err().unwrap_or(Error::Unexpected);
+    let is_busy = matches!(error, Error::Refused { .. }) && error.errno() == libc::EAGAIN;
+    io::Error::new(if is_busy { io::ErrorKind::WouldBlock } else { io::ErrorKind::Other }, error)
 }
 
 impl Broker for Daemon {

@@ -10,6 +10,7 @@ use uhca_control::counters::{Counter, CounterPage};
 use uhca_control::device::DeviceId;
 use uhca_control::directory::EndpointId;
 use uhca_control::message::{Reply, Request};
+use uhca_engine::qp::State;
 use uhca_engine::{Caller, Engine};
 use uhca_hal::capture::Capture;
 use uhca_hal::faults::Faults;
@@ -96,7 +97,11 @@ impl Endpoint {
         let mut backend = Faults::new(backend, super::now);
         backend.arm(true);
         Ok(Self {
-            engine: Engine::new(adapter.keys.clone(), Arc::new(super::now)),
+            engine: Engine::new(
+                adapter.keys.clone(),
+                adapter.in_flight.clone(),
+                Arc::new(super::now),
+            ),
             backend,
             listening: Listening::default(),
             daemon,
@@ -151,6 +156,15 @@ impl Endpoint {
             )
         };
         self.numbers.take(more).map_err(session::report)
+    }
+
+    /// Call it before the state of a QP changes: on an adapter, a packet that has arrived does not
+    /// wait for the program.
+    pub fn catch_up_for(&mut self, qp: Qpn) {
+        let state = self.engine.qp(qp).map(|qp| qp.attributes().state);
+        if matches!(state, Ok(State::Rtr | State::Rts | State::Sqd | State::Sqe)) {
+            self.catch_up();
+        }
     }
 
     pub fn give_back_number(&mut self, number: Qpn) {
@@ -228,7 +242,26 @@ impl Endpoint {
                 && !matches!(operation, Operation::Send { .. } | Operation::Datagram { .. });
             self.engine.receive(arrival);
         });
+        if self.backend.shm.has_departed() {
+            self.engine.read_receipts(&mut self.backend);
+            self.backend.shm.forget_departed();
+        }
         Activity { any, one_sided }
+    }
+
+    /// Lets all that has arrived by now take effect. What comes meanwhile may be left.
+    pub(super) fn catch_up(&mut self) -> Activity {
+        let mut all = Activity::default();
+        self.backend.mark_backlog();
+        loop {
+            let round = self.receive();
+            all.any |= round.any;
+            all.one_sided |= round.one_sided;
+            self.transmit(Caller::Leaving);
+            if !self.backend.has_backlog() {
+                return all;
+            }
+        }
     }
 
     /// Sends what can be sent, and makes sure that the progress thread wakes for the next deadline.
@@ -258,8 +291,8 @@ impl Endpoint {
         }
         let _ = nix::unistd::read(&self.timer, &mut [0; 8]);
         self.timer_due = None;
-        let activity = self.receive();
-        self.engine.expire();
+        let activity = self.catch_up();
+        self.engine.expire(&mut self.backend);
         activity
     }
 }

@@ -22,6 +22,7 @@ use nix::sys::epoll::{Epoll, EpollCreateFlags};
 use nix::time::{ClockId, clock_gettime};
 use uhca_control::directory::Directory;
 use uhca_control::message::Request;
+use uhca_engine::Totals;
 use uhca_engine::keys::Keys;
 use uhca_hal::direct::Scope;
 use uhca_hal::{Backend, Poller};
@@ -32,7 +33,6 @@ use uhca_ipc::shared::{Page, Rights};
 
 pub use self::endpoint::Endpoint;
 pub use self::shard::Shard;
-use crate::boundary;
 use crate::fork::{Global, lock};
 use crate::session::{self, Session};
 
@@ -56,6 +56,7 @@ pub struct Adapter {
     directory: Arc<Page>,
     epoll: Arc<Epoll>,
     pub keys: Arc<Keys>,
+    in_flight: Arc<Totals>,
     prefers_wire: bool,
     shards: [OnceLock<Shard>; SHARDS],
     /// Held while a shard is made.
@@ -108,6 +109,7 @@ impl Adapter {
             directory,
             epoll,
             keys: Arc::default(),
+            in_flight: Arc::default(),
             cm: Mutex::default(),
             prefers_wire,
             shards: Default::default(),
@@ -115,14 +117,7 @@ impl Adapter {
             turn: AtomicUsize::new(0),
         }));
         thread.serve(adapter);
-        boundary::at_exit(Self::leave, adapter);
         Ok(adapter)
-    }
-
-    extern "C" fn leave(&'static self) {
-        if !self.is_inherited() {
-            boundary::uncancellable(|| self.shards().for_each(Shard::settle_debts));
-        }
     }
 
     /// The shard for a queue pair whose completion queues are fed by the shards in `preferred`.

@@ -112,7 +112,10 @@ impl Progress {
                 }
                 Ok((Notice::DeviceRemoved, _)) => {
                     for shard in self.adapter.shards() {
-                        let _ = shard.with(|endpoint| endpoint.engine.fail_removed());
+                        let _ = shard.with(|endpoint| {
+                            endpoint.catch_up();
+                            endpoint.engine.fail_removed();
+                        });
                     }
                     crate::verbs::context::end_channels_of_removed();
                 }

@@ -137,13 +137,6 @@ impl Shard {
         if self.is_armed() { Caller::Leaving } else { caller }
     }
 
-    /// Sends the ACKs that are owed. It does not wait: the caller may be a signal's handler.
-    pub(super) fn settle_debts(&self) {
-        if let Some(mut endpoint) = self.try_enter() {
-            endpoint.transmit(Caller::Leaving);
-        }
-    }
-
     #[inline(always)]
     pub fn count_poll(&self) {
         self.polls.store(self.polls.load(Relaxed).wrapping_add(1), Relaxed);
@@ -169,14 +162,8 @@ impl Shard {
         self.polls_since_last_look();
         let mut endpoint = self.enter();
         self.set_armed(&mut endpoint, true);
-        // What came before the arming wakes nobody. So many rounds take all that a ring can hold.
-        for _ in 0..ROUNDS {
-            let any = endpoint.receive().any;
-            endpoint.transmit(Caller::Leaving);
-            if !any {
-                break;
-            }
-        }
+        // What came before the arming wakes nobody.
+        endpoint.catch_up();
     }
 
     fn polls_since_last_look(&self) -> u32 {

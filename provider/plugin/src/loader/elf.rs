@@ -141,10 +141,19 @@ impl Object {
         Some(imports.collect())
     }
 
+    /// The addresses of each executable segment, and its offset in the file.
+    pub fn code(&self) -> impl Iterator<Item = (Range<usize>, u64)> {
+        let is_code = |it: &&Elf64_Phdr| it.p_type == libc::PT_LOAD && it.p_flags & libc::PF_X != 0;
+        self.segments.iter().filter(is_code).map(|it| (self.addresses(it), it.p_offset))
+    }
+
     fn segment(&self, kind: u32) -> Option<Range<usize>> {
-        let segment = self.segments.iter().find(|segment| segment.p_type == kind)?;
+        Some(self.addresses(self.segments.iter().find(|segment| segment.p_type == kind)?))
+    }
+
+    fn addresses(&self, segment: &Elf64_Phdr) -> Range<usize> {
         let start = self.base + segment.p_vaddr as usize;
-        Some(start..start + segment.p_memsz as usize)
+        start..start + segment.p_memsz as usize
     }
 }
 
@@ -164,10 +173,19 @@ pub unsafe fn next_function<F: Copy>(name: &CStr) -> Option<F> {
     unsafe { lookup(libc::RTLD_NEXT, name) }
 }
 
+/// The function of this name in the global scope.
+///
+/// # Safety
+/// `F` must be the type of a pointer to that function.
+pub unsafe fn global_function<F: Copy>(name: &CStr) -> Option<F> {
+    // SAFETY: the caller's promise.
+    unsafe { lookup(libc::RTLD_DEFAULT, name) }
+}
+
 /// The address that a name has in the global scope, or null.
 pub fn global_symbol(name: &CStr) -> *const c_void {
     // SAFETY: the result is only an address.
-    unsafe { lookup(libc::RTLD_DEFAULT, name) }.unwrap_or(std::ptr::null())
+    unsafe { global_function(name) }.unwrap_or(std::ptr::null())
 }
 
 /// # Safety

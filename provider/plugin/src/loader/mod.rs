@@ -1,12 +1,12 @@
 //! How the provider gets into a program; docs/loading.md gives the outline.
 //!
-//! There are two ways in. Preloaded, the library's one export is called when libibverbs looks for
+//! There are two ways in. Preloaded, the library's `nl_connect` is called when libibverbs looks for
 //! devices. As a plain plugin, libibverbs loads it and its constructor runs. Neither changes
 //! anything unless a daemon answers.
 
 mod cm_hooks;
 mod devices;
-mod elf;
+pub mod elf;
 mod hooks;
 mod ioctl;
 pub mod library;
@@ -85,6 +85,13 @@ fn serve_adopted_only() {
 fn other_copy_is_preloaded(own: &str) -> bool {
     elf::file_name_at(elf::global_symbol(c"nl_connect"))
         .is_some_and(|name| name.starts_with("libuhca") && !std::ptr::eq(name, own))
+}
+
+/// Whether this library's exports stand before libc's.
+pub fn is_preloaded() -> bool {
+    let own = elf::file_name_at(on_load as *const c_void);
+    let global = elf::file_name_at(elf::global_symbol(c"nl_connect"));
+    own.zip(global).is_some_and(|(own, global)| std::ptr::eq(own, global))
 }
 
 /// Makes the provider known to libibverbs, once. Returns whether it is, and a daemon is there.

@@ -5,8 +5,8 @@ use std::ptr::null_mut;
 
 use nix::errno::Errno;
 
-use super::next::{self, Next};
 use super::{classify, nodes, with_path};
+use crate::next::{self, Next};
 
 type Text = *const c_char;
 type Any = *mut c_void;

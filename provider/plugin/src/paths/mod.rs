@@ -6,7 +6,6 @@
 //! value with a destructor is alive while that runs.
 
 mod exports;
-mod next;
 mod nodes;
 mod prefix;
 mod tree;

@@ -6,6 +6,7 @@ use std::sync::Mutex;
 use nix::errno::Errno;
 use uhca_engine::keys::{Access, Domain, Region};
 use uhca_hal::Memory;
+use uhca_hal::memory::pin::Pin;
 use uhca_verbs::*;
 
 use super::context::Context;
@@ -13,7 +14,7 @@ use super::object::{Object, Users, array, control, creation, refuse, require, su
 use super::owned::KeyKind;
 use super::pd::Pd;
 use crate::fork::lock;
-use crate::mappings;
+use crate::{mappings, pinning};
 
 pub struct Mr {
     key: u32,
@@ -24,36 +25,33 @@ impl Object for Mr {
     type Public = verbs_mr;
 }
 
-/// Checks the arguments of a registration, and that the memory is there.
-fn region(
-    domain: Domain,
-    address: usize,
-    len: usize,
-    iova: u64,
-    flags: c_int,
-) -> Result<Region, Errno> {
+fn access_of(flags: c_int) -> Result<Access, Errno> {
     // Huge pages and the optional flags, such as relaxed ordering, are only hints.
     let access =
         Access::from_bits(flags as u32 & !(IBV_ACCESS_HUGETLB | IB_UVERBS_ACCESS_OPTIONAL_RANGE));
     require(access.is_some(), "unknown access flags")?;
-    let access = access.unwrap_or_default();
+    Ok(access.unwrap_or_default())
+}
+
+/// The memory of a new region, and the pin that keeps its pages.
+fn memory(
+    address: usize,
+    len: usize,
+    access: Access,
+) -> Result<(Memory<'static>, Option<Pin>), Errno> {
     require(len > 0 && address.checked_add(len).is_some(), "the range is empty or wraps around")?;
-    let (writable, on_demand) =
-        (access.contains(Access::LOCAL_WRITE), access.contains(Access::ON_DEMAND));
-    if !on_demand {
-        mappings::check(address..address + len, writable)?;
+    let writable = access.contains(Access::LOCAL_WRITE);
+    if access.contains(Access::ON_DEMAND) {
+        // SAFETY: the range is the program's, and is reached only through the kernel.
+        return Ok((unsafe { Memory::foreign(address, len, writable) }.guarded(), None));
     }
-    // SAFETY: the range is the program's. Unless it is guarded it has these rights now, and the
-    // program must keep it so while a work request of its own names it; all that peers name is
-    // guarded.
-    let memory = unsafe { Memory::foreign(address, len, writable) };
-    let memory = if on_demand { memory.guarded() } else { memory };
-    Ok(Region {
-        domain,
-        iova: if access.contains(Access::ZERO_BASED) { 0 } else { iova },
-        memory,
-        access,
-    })
+    let (memory, pin) = pinning::pin(address, len, writable)?;
+    Ok((memory, Some(pin)))
+}
+
+fn region(domain: Domain, memory: Memory<'static>, iova: u64, access: Access) -> Region {
+    let iova = if access.contains(Access::ZERO_BASED) { 0 } else { iova };
+    Region { domain, iova, memory, access }
 }
 
 pub unsafe extern "C" fn reg_mr(
@@ -67,8 +65,11 @@ pub unsafe extern "C" fn reg_mr(
         // SAFETY: libibverbs passes a live domain of an open context.
         let (context, pd) = unsafe { (Context::from_raw((*pd).context), Pd::from_raw(pd)) };
         let owned = context.data_path()?;
-        let region = region(pd.domain, address.expose_provenance(), len, iova, access)?;
-        let key = owned.add_key(KeyKind::Region, |keys| keys.register(region))?;
+        let rights = access_of(access)?;
+        let (memory, pin) = memory(address.expose_provenance(), len, rights)?;
+        let region = region(pd.domain, memory, iova, rights);
+        let key =
+            owned.set_pin(pin, || owned.add_key(KeyKind::Region, |keys| keys.register(region)))?;
         let ibv_mr = ibv_mr { handle: key >> 8, lkey: key, rkey: key, ..Default::default() };
         let public = verbs_mr { ibv_mr, access, ..Default::default() };
         Mr::create(|_| Ok((public, Mr { key, pd: Mutex::new(pd.users.clone()) })))
@@ -99,7 +100,8 @@ pub unsafe extern "C" fn rereg_mr(
     // SAFETY: libibverbs passes a live region of an open context, and a live domain if it changes.
     control(|| unsafe {
         let (mr, context) = (Mr::from_raw(raw), (*raw).ibv_mr.context);
-        let adapter = Context::from_raw(context).data_path()?.adapter;
+        let owned = Context::from_raw(context).data_path()?;
+        let adapter = owned.adapter;
         let changed = |flag| changes as u32 & flag != 0;
         let old = adapter.keys.region(mr.key).ok_or(Errno::EINVAL)?;
         let pd = if changed(IBV_REREG_MR_CHANGE_PD) { pd } else { (*raw).ibv_mr.pd };
@@ -113,12 +115,25 @@ pub unsafe extern "C" fn rereg_mr(
         } else {
             (old.memory.address(), old.memory.len(), old.iova)
         };
-        let pd = Pd::from_raw(pd);
-        adapter
-            .keys
-            .replace(mr.key, region(pd.domain, address, len, iova, access)?)
-            .map_err(refuse)?;
-        adapter.quiesce(mr.key);
+        let (pd, rights) = (Pd::from_raw(pd), access_of(access)?);
+        let replace = |memory| {
+            adapter
+                .keys
+                .replace(mr.key, region(pd.domain, memory, iova, rights))
+                .map_err(refuse)?;
+            adapter.quiesce(mr.key);
+            Ok(mr.key)
+        };
+        // As on mlx5, the pages stay unless they were not pinned for what is now asked of them.
+        let keeps_pages = !changed(IBV_REREG_MR_CHANGE_TRANSLATION)
+            && !(rights - old.access).contains(Access::LOCAL_WRITE)
+            && !(rights ^ old.access).contains(Access::ON_DEMAND);
+        if keeps_pages {
+            replace(old.memory)?;
+        } else {
+            let (memory, pin) = memory(address, len, rights)?;
+            owned.set_pin(pin, || replace(memory))?;
+        }
         (*lock(&mr.pd), (*raw).access) = (pd.users.clone(), access);
         Ok(())
     })

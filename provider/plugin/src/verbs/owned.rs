@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex, Weak};
 use nix::errno::Errno;
 use uhca_engine::keys::Keys;
 use uhca_engine::{Cq, Error};
+use uhca_hal::memory::pin::Pin;
 use uhca_wire::Qpn;
 
 use super::object::{make_room, refuse};
@@ -25,6 +26,8 @@ pub struct Owned {
     pub qps: Mutex<HashMap<Qpn, &'static Shard>>,
     /// By the key that each was made with.
     pub keys: Mutex<HashMap<u32, KeyKind>>,
+    /// Those of the regions that have one, by key.
+    pins: Mutex<HashMap<u32, Pin>>,
     /// By their handles.
     pub cqs: Mutex<HashMap<u32, Arc<Cq>>>,
     pub channels: Mutex<Vec<Weak<EventQueue>>>,
@@ -36,6 +39,7 @@ impl Owned {
             adapter,
             qps: Mutex::default(),
             keys: Mutex::default(),
+            pins: Mutex::default(),
             cqs: Mutex::default(),
             channels: Mutex::default(),
         }
@@ -43,6 +47,7 @@ impl Owned {
 
     pub fn destroy_qp(&self, number: Qpn, shard: &Shard) -> Result<(), Error> {
         let destroyed = shard.with(|endpoint| {
+            endpoint.catch_up_for(number);
             endpoint.engine.destroy_qp(number).map(|()| endpoint.give_back_number(number))
         });
         // In a forked child the queue pair is the parent's, and only the child's copy goes.
@@ -63,6 +68,21 @@ impl Owned {
         Ok(key)
     }
 
+    /// Gives `pin` to the region whose key `put` returns, and releases the pages that it had.
+    pub fn set_pin(
+        &self,
+        pin: Option<Pin>,
+        put: impl FnOnce() -> Result<u32, Errno>,
+    ) -> Result<u32, Errno> {
+        make_room(&mut lock(&self.pins))?;
+        let key = put()?;
+        match pin {
+            Some(pin) => lock(&self.pins).insert(key, pin),
+            None => lock(&self.pins).remove(&key),
+        };
+        Ok(key)
+    }
+
     /// Once this returns, nothing is accessed under the key.
     pub fn remove_key(&self, key: u32, kind: KeyKind) -> Result<(), Error> {
         if self.adapter.is_inherited() {
@@ -74,6 +94,7 @@ impl Owned {
         }
         lock(&self.keys).remove(&key);
         self.adapter.quiesce(key);
+        lock(&self.pins).remove(&key);
         Ok(())
     }
 }

@@ -87,6 +87,9 @@ pub unsafe extern "C" fn modify_qp(raw: *mut ibv_qp, attr: *mut ibv_qp_attr, mas
                     mask.contains(Mask::AV).then_some(&change.to.path),
                 )?;
             }
+            if mask.contains(Mask::STATE) && change.to.state != State::Rts {
+                endpoint.catch_up_for(qp.number);
+            }
             endpoint.engine.modify_qp(qp.number, change).map_err(refuse)
         })??;
         if mask.contains(Mask::AV) {

@@ -118,7 +118,14 @@ impl Victim<'_> {
                 ack_request: false,
             };
             let (path, header) = (&self.path(), &header);
-            self.receive(&Arrival { path, header, payload: &[], segment: 0, source: None });
+            self.receive(&Arrival {
+                path,
+                header,
+                payload: &[],
+                segment: 0,
+                source: None,
+                receipts: None,
+            });
             self.reset();
         }
     }
@@ -216,7 +223,7 @@ impl Victim<'_> {
     pub fn transmit(&mut self, room: u8, millis: u8) {
         let Pair { wire, b: node, .. } = &mut *self.pair;
         wire.advance(wire.now() + Duration::from_millis(millis.into()));
-        node.engine.expire();
+        node.engine.expire(&mut node.station);
         let base = node.region.memory.address();
         node.engine.transmit(Caller::Leaving, &mut Sink { room, base, permits: &self.permits });
         node.completions();
@@ -248,7 +255,7 @@ struct Sink<'a> {
 
 impl Backend for Sink<'_> {
     fn profile(&mut self, route: &mut Route) -> Profile {
-        Profile { burst: 2 * route.mtu.bytes(), lossy: true }
+        Profile { burst: 2 * route.mtu.bytes(), lossy: true, receive_buffer: None }
     }
 
     fn transmit(&mut self, _: &mut Route, _: &Header, payload: &[Memory]) -> Result<(), Refusal> {

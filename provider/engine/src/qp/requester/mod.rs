@@ -3,9 +3,9 @@
 //! Packets are counted in a `u64` from the first PSN on, so only the edge deals with the wrap.
 
 mod direct;
-mod pace;
 mod responses;
 mod retry;
+mod share;
 mod shedding;
 mod transmit;
 
@@ -15,8 +15,8 @@ use uhca_control::counters::Counter;
 use uhca_hal::heap;
 use uhca_wire::{AtomicOp, Extra, Psn, Service};
 
-use self::pace::Pace;
-use self::retry::Patience;
+use self::retry::RetryState;
+use self::share::Share;
 use self::shedding::Shedding;
 use super::{Common, Qp, State};
 use crate::{
@@ -50,8 +50,13 @@ pub(super) struct Requester {
     /// Where each unanswered read or atomic request ends. A read that is asked for again keeps its
     /// end, since the responder knows it by that.
     fetches: VecDeque<u64>,
-    pace: Pace,
-    patience: Patience,
+    /// It has one while the medium loses packets.
+    share: Option<Share>,
+    /// On UC, the first packet that may still lie in the peer's socket, and whether the last burst
+    /// has asked the peer to say when it has taken them.
+    credited: u64,
+    awaits_credit: bool,
+    retry: RetryState,
     shedding: Shedding,
     /// What the oldest request completes with when the queue is flushed.
     verdict: Option<Status>,
@@ -61,6 +66,18 @@ impl Requester {
     #[inline]
     pub fn has_output(&self) -> bool {
         self.cursor < self.queue.len()
+    }
+
+    #[inline]
+    pub fn awaits_ack(&self) -> bool {
+        self.acked < self.sent
+    }
+
+    /// Its turn has come at the congestion window.
+    pub fn call(&mut self) {
+        if let Some(share) = &mut self.share {
+            share.call();
+        }
     }
 }
 
@@ -209,6 +226,7 @@ impl Qp {
             self.fail(common);
         } else {
             self.attributes.state = State::Sqe;
+            self.leave_window(common);
             self.flush_sends();
         }
     }

@@ -1,8 +1,9 @@
 //! What the requester makes of acknowledgements and responses.
 
 use uhca_control::counters::Counter;
-use uhca_hal::{Arrival, Fault, Memory, memory};
-use uhca_wire::{Nak, Operation, Syndrome};
+use uhca_hal::receipt::Responder;
+use uhca_hal::{Arrival, Backend, Fault, Memory, memory};
+use uhca_wire::{Nak, Operation, Psn, Service, Syndrome};
 
 use crate::qp::{Common, Qp};
 use crate::{Action, Status};
@@ -15,6 +16,9 @@ impl Qp {
         len: usize,
         common: &mut Common,
     ) {
+        if self.setup.service == Service::Uc {
+            return self.receive_credit(arrival.header.psn, common);
+        }
         let (acked, mtu) = (self.requester.acked, self.route.mtu);
         let distance = i64::from(arrival.header.psn.since(self.psn(acked)));
         let reach = distance + i64::from(mtu.packets(len));
@@ -29,14 +33,14 @@ impl Qp {
         // Whatever answers a packet acknowledges all before it.
         let accepted = if let Some(Syndrome::Ack { .. }) = syndrome { end } else { first };
         if !self.acknowledge(accepted, common) {
-            return self.recover();
+            return self.recover(common);
         }
         let outcome = match syndrome {
             Some(Syndrome::Ack { .. }) => return,
             Some(Syndrome::RnrNak { timer }) => return self.pause(timer, common),
             Some(Syndrome::Nak(Nak::Sequence)) => {
                 self.count(Counter::SequenceNaksReceived);
-                return self.recover();
+                return self.recover(common);
             }
             Some(Syndrome::Nak(Nak::InvalidRequest)) => Err(Status::RemoteInvalidRequest),
             Some(Syndrome::Nak(Nak::RemoteAccess)) => Err(Status::RemoteAccess),
@@ -53,9 +57,49 @@ impl Qp {
         };
         match outcome {
             Ok(true) => self.advance(end, common),
-            Ok(false) => self.recover(),
+            Ok(false) => self.recover(common),
             Err(status) => self.fail_send(status, common),
         }
+    }
+
+    /// The peer has taken the UC packets up to `psn` out of its socket.
+    fn receive_credit(&mut self, psn: Psn, common: &mut Common) {
+        let count = psn.since(self.psn(self.requester.credited)) + 1;
+        let requester = &mut self.requester;
+        let Some(share) = &mut requester.share else { return };
+        share.window(&mut common.windows).ignores_uc = false;
+        let flying = requester.next - requester.credited;
+        if let Ok(count @ 1..) = u64::try_from(count)
+            && count <= flying
+        {
+            requester.credited += count;
+            share.on_ack(requester.credited, count, flying, &mut common.windows, &common.timers);
+            requester.retry.on_progress();
+        }
+    }
+
+    /// Takes the ACK in the peer's receipt, if requests are waiting for one.
+    pub(crate) fn read_receipt(&mut self, backend: &mut impl Backend, common: &mut Common) {
+        // A request that has failed is the oldest, and stays so.
+        if self.requester.awaits_ack() && self.requester.verdict.is_none() {
+            self.inquire(backend, common);
+        }
+    }
+
+    /// Asks the back end about the peer, and takes the ACK in its receipt.
+    pub(super) fn inquire(&mut self, backend: &mut impl Backend, common: &mut Common) -> Responder {
+        let inquiry = backend.inquire(&mut self.route, self.attributes.destination);
+        let (acked, sent) = (self.requester.acked, self.requester.sent);
+        let count = inquiry.acknowledged.map_or(0, |psn| psn.since(self.psn(acked)) + 1);
+        if let Ok(count @ 1..) = u64::try_from(count)
+            && acked + count <= sent
+        {
+            self.acknowledge(acked + count, common);
+        }
+        // While the way out is shut, nothing that was sent since waits for the peer.
+        let route = &self.route;
+        let is_open = route.port.is_active() && (!route.port.is_infiniband() || route.reaches());
+        if is_open { inquiry.responder } else { Responder::Gone }
     }
 
     /// Takes the packets before `end` as done. False if that stops short: at a request whose
@@ -81,8 +125,10 @@ impl Qp {
     fn advance(&mut self, acked: u64, common: &mut Common) {
         let requester = &mut self.requester;
         let (count, flying) = (acked - requester.acked, requester.next - requester.acked);
-        requester.pace.note_acknowledged(acked, count, flying, &common.timers);
-        requester.patience.note_progress();
+        if let Some(share) = &mut requester.share {
+            share.on_ack(acked, count, flying, &mut common.windows, &common.timers);
+        }
+        requester.retry.on_progress();
         (requester.acked, requester.next) = (acked, requester.next.max(acked));
         while requester.fetches.front().is_some_and(|&end| end <= acked) {
             requester.fetches.pop_front();

@@ -5,12 +5,17 @@ use uhca_hal::{Backend, Memory, Pieces, Profile, Refusal, memory};
 use uhca_wire::{Deth, Header, Operation, Position, Reth, Service};
 
 use super::Wqe;
+use super::share::{Share, Wish};
+use crate::congestion;
 use crate::keys::Access;
 use crate::qp::{Common, Qp, State, Turn};
 use crate::{Action, Data, Remote, Status};
 
 /// A Q_Key with this bit stands for the sending queue pair's own.
 const OWN_QKEY: u32 = 1 << 31;
+/// The most bytes in flight. It bounds the work of one call, and lies far inside half the circle
+/// of PSNs.
+const MOST_IN_FLIGHT: usize = 4 << 20;
 
 #[inline]
 fn needs(action: &Action) -> Access {
@@ -26,7 +31,7 @@ impl Qp {
         common: &mut Common,
     ) -> Turn {
         let requester = &self.requester;
-        if !requester.has_output() || requester.patience.is_paused() || self.is_unflushed {
+        if !requester.has_output() || requester.retry.is_paused || self.is_unflushed {
             return Turn::Idle;
         }
         if requester.started == 0
@@ -72,7 +77,8 @@ impl Qp {
             }
             Action::Datagram { to, .. } if to.path != self.attributes.path => {
                 if to.path.lrh.is_some() == self.route.port.is_infiniband() {
-                    (self.attributes.path, self.route.memo) = (to.path, [0; 2]);
+                    self.attributes.path = to.path;
+                    self.route.forget();
                     self.route.follow(to.path);
                 } else {
                     log::warn!("QP {}: the address handle is for another link layer", self.number);
@@ -116,7 +122,8 @@ impl Qp {
         if self.setup.service != Service::Rc {
             return Some(left.min(burst));
         }
-        let window = requester.pace.window(profile, mtu);
+        let window =
+            if requester.retry.is_probing { 1 } else { u64::from(mtu.packets(MOST_IN_FLIGHT)) };
         let wanted = if !wqe.request.action.awaits_response() {
             left.min(burst).min(window.div_ceil(2))
         } else if requester.next < requester.sent {
@@ -129,6 +136,52 @@ impl Qp {
         };
         let flying = requester.next - requester.acked;
         (flying == 0 || flying + wanted <= window).then_some(wanted)
+    }
+
+    /// Joins the peer's congestion window, or leaves it: injected faults come and go at any time.
+    #[inline]
+    fn follow_profile(&mut self, profile: Profile, common: &mut Common) {
+        let needs_window = match self.setup.service {
+            Service::Rc => profile.lossy,
+            Service::Uc => profile.receive_buffer.is_some(),
+            Service::Ud => false,
+        };
+        if needs_window == self.requester.share.is_some() {
+            return;
+        }
+        self.leave_window(common);
+        if needs_window {
+            let (peer, mtu) = (self.route.path.dgid, self.route.mtu);
+            let window = common.windows.join(peer, mtu, profile.receive_buffer);
+            self.requester.share = Some(Share::new(window));
+            self.requester.credited = self.requester.next;
+        }
+    }
+
+    /// How many of the next `packets` the congestion window lets go, and what it charges for them.
+    fn fit_to_window(&mut self, packets: u64, common: &mut Common) -> Option<(u64, usize)> {
+        let requester = &mut self.requester;
+        let share = requester.share.as_mut()?;
+        if self.setup.service == Service::Uc && share.window(&mut common.windows).ignores_uc {
+            return Some((packets, 0));
+        }
+        let (wqe, mtu) = (&requester.queue[requester.cursor], self.route.mtu.bytes());
+        let left = wqe.len as usize - (requester.next - wqe.start) as usize * mtu;
+        let is_asked_again =
+            wqe.request.action.awaits_response() && requester.next < requester.sent;
+        let cost = congestion::cost(left.min(mtu));
+        let wish = Wish { packets, cost, is_divisible: !is_asked_again };
+        let granted = share.claim(self.number, &wish, &mut common.windows);
+        if share.is_waiting() {
+            self.time_wait(common);
+        }
+        granted.map(|packets| (packets, packets as usize * cost))
+    }
+
+    /// Whether a UC burst asks the peer to say when it has taken it. Lone messages do not.
+    fn wants_credit(&self, charge: usize, common: &mut Common) -> bool {
+        let window = self.requester.share.as_ref().map(|it| it.window(&mut common.windows));
+        window.is_some_and(|window| window.ignores_uc || window.is_filled_by(charge))
     }
 
     /// The header of the burst of `wqe` that takes `packets` numbers and `len` bytes from `offset`.
@@ -211,13 +264,16 @@ impl Qp {
         common: &mut Common,
     ) -> Result<Turn, Status> {
         let mut profile = backend.profile(&mut self.route);
+        self.follow_profile(profile, common);
         let wqe = &self.requester.queue[self.requester.cursor];
         // The memory stays the queue pair's until the ACK, so the peer can fetch it from there.
         let loan = match &wqe.request.data {
             Data::Sges(sges) if wqe.len as usize >= LEAST_LOAN && sges.len() == 1 => {
-                let can_lend = self.setup.service == Service::Rc && !wqe.request.action.scatters();
-                (can_lend && backend.direct(&mut self.route, self.attributes.destination).is_some())
-                    .then(|| sges[0].lkey)
+                let can_lend = self.setup.service == Service::Rc
+                    && !wqe.request.action.scatters()
+                    && backend.direct(&mut self.route, self.attributes.destination).is_some()
+                    && self.only_memory_of(wqe, common).is_some_and(|it| it.is_in_place());
+                can_lend.then(|| sges[0].lkey)
             }
             _ => None,
         };
@@ -225,10 +281,17 @@ impl Qp {
             profile.burst = MAX_LOAN;
         }
         let Some(packets) = self.burst_len(wqe, profile) else { return Ok(Turn::Idle) };
+        let fitting = match self.requester.share {
+            None => Some((packets, 0)),
+            Some(_) => self.fit_to_window(packets, common),
+        };
+        let Some((packets, charge)) = fitting else { return Ok(Turn::Idle) };
+        let wqe = &self.requester.queue[self.requester.cursor];
         let mtu = self.route.mtu.bytes();
         let offset = (self.requester.next - wqe.start) as usize * mtu;
         let len = (wqe.len as usize - offset).min(packets as usize * mtu);
-        let header = self.burst_header(wqe, packets, offset, len);
+        let mut header = self.burst_header(wqe, packets, offset, len);
+        header.ack_request = header.ack_request || self.wants_credit(charge, common);
         let only = self.only_memory_of(wqe, common).filter(|_| !wqe.request.action.scatters());
         let only = only.and_then(|only| only.get(offset, len));
         let sent = match (only, loan) {
@@ -243,37 +306,51 @@ impl Qp {
                 crate::qp::send(&mut self.route, backend, &header, &payload)
             }
         };
-        let (end, awaits_response) = (wqe.end, wqe.request.action.awaits_response());
         match sent {
             Err(Refusal::Fault) => return Err(Status::LocalProtection),
             Err(_) if !self.gives_up_waiting(header.destination, len) => {
-                self.watch(profile, common);
+                self.time_wait(common);
                 return Ok(Turn::Blocked);
             }
             Err(_) => {}
             Ok(()) => self.requester.shedding.note_room(header.destination, len),
         }
+        self.note_burst(packets, charge, header.ack_request, common);
+        Ok(Turn::Again)
+    }
+
+    /// The next `packets` have left, or count as lost.
+    #[inline(always)]
+    fn note_burst(&mut self, packets: u64, charge: usize, ack_request: bool, common: &mut Common) {
         let is_reliable = self.setup.service == Service::Rc;
-        if is_reliable {
-            self.watch(profile, common);
-        }
         let requester = &mut self.requester;
+        let wqe = &requester.queue[requester.cursor];
         requester.next += packets;
-        requester.cursor += usize::from(requester.next == end);
-        if requester.next > requester.sent {
+        requester.cursor += usize::from(requester.next == wqe.end);
+        let is_new = requester.next > requester.sent;
+        if is_new {
             requester.sent = requester.next;
-            if awaits_response {
+            if wqe.request.action.awaits_response() {
                 requester.fetches.push_back(requester.next);
             }
-            if is_reliable && profile.lossy {
-                requester.pace.time_packet(requester.next, &common.timers);
+        }
+        if let Some(share) = &mut requester.share {
+            share.on_sent(charge, &mut common.windows);
+            requester.awaits_credit = ack_request;
+            if charge == 0 {
+                requester.credited = requester.next;
+            }
+            if is_reliable && is_new {
+                share.time_packet(requester.next, &common.timers);
             }
         }
+        if is_reliable || charge > 0 {
+            self.time_burst(common);
+        }
         if !is_reliable {
-            requester.acked = requester.next;
-            requester.patience.note_progress();
+            self.requester.acked = self.requester.next;
+            self.requester.retry.on_progress();
             self.retire(common);
         }
-        Ok(Turn::Again)
     }
 }

@@ -4,10 +4,10 @@ use uhca_hal::{Fault, Memory, memory};
 use uhca_wire::{AtomicOp, Extra, Header, Operation, Position, Reth};
 
 use super::reply::Reply;
-use super::{Message, Rejection};
+use super::{Message, Outcome, Rejection};
 use crate::keys::Access;
 use crate::qp::{Common, Qp};
-use crate::{Completion, CompletionOpcode, limits};
+use crate::{CompletionOpcode, limits};
 
 fn require(condition: bool, otherwise: &'static str) -> Result<(), Rejection> {
     if condition { Ok(()) } else { Err(Rejection::Invalid(otherwise)) }
@@ -16,7 +16,6 @@ fn require(condition: bool, otherwise: &'static str) -> Result<(), Rejection> {
 const BROKEN_ORDER: &str = "the opcode does not continue the message before it";
 
 impl Qp {
-    /// Returns the reply, if the request needs more than an ACK.
     #[inline]
     pub(super) fn execute(
         &mut self,
@@ -24,19 +23,16 @@ impl Qp {
         payload: &[Memory],
         len: usize,
         common: &mut Common,
-    ) -> Result<Option<Reply>, Rejection> {
+    ) -> Result<Outcome, Rejection> {
         let position = header.operation.position();
         require(position.first == (self.responder.message == Message::None), BROKEN_ORDER)?;
         match header.operation {
-            Operation::Send { extra, .. } => {
-                self.execute_send(header, extra, payload, len, common)?
-            }
+            Operation::Send { extra, .. } => self.execute_send(header, extra, payload, len, common),
             Operation::Write { reth, immediate, .. } => {
-                self.execute_write(header, reth, immediate, payload, common)?;
+                self.execute_write(header, reth, immediate, payload, common)
             }
-            _ => return self.execute_fetch(header, payload, len, common).map(Some),
+            _ => self.execute_fetch(header, payload, len, common).map(Outcome::Reply),
         }
-        Ok(None)
     }
 
     #[inline]
@@ -47,7 +43,7 @@ impl Qp {
         payload: &[Memory],
         len: usize,
         common: &mut Common,
-    ) -> Result<(), Rejection> {
+    ) -> Result<Outcome, Rejection> {
         let offset = match self.responder.message {
             Message::None => self.hold_receive().then_some(0).ok_or(Rejection::NotReady)?,
             Message::Send { received } => received,
@@ -58,7 +54,7 @@ impl Qp {
         self.scatter(offset as usize, payload, common)?;
         if !header.operation.position().last {
             self.responder.message = Message::Send { received };
-            return Ok(());
+            return Ok(Outcome::Done);
         }
         if let Extra::Invalidate(key) = extra {
             common.checker.keys.invalidate(key, self.setup.domain, Some(self.number)).map_err(
@@ -71,8 +67,8 @@ impl Qp {
                 },
             )?;
         }
-        self.end_message(CompletionOpcode::Receive, received, extra, header.solicited);
-        Ok(())
+        self.responder.message = Message::None;
+        Ok(Outcome::Received { opcode: CompletionOpcode::Receive, len: received, extra })
     }
 
     fn execute_write(
@@ -82,7 +78,7 @@ impl Qp {
         immediate: Option<u32>,
         payload: &[Memory],
         common: &mut Common,
-    ) -> Result<(), Rejection> {
+    ) -> Result<Outcome, Rejection> {
         let (reth, offset) = match (reth, self.responder.message) {
             (Some(reth), _) => (reth, 0),
             (None, Message::Write { reth, received }) => (reth, received),
@@ -105,31 +101,17 @@ impl Qp {
         if len > 0 {
             memory::copy(&[body, tail], payload).map_err(|fault| self.unmapped(&reth, fault))?;
         }
-        match immediate {
-            Some(value) => {
-                self.end_message(
-                    CompletionOpcode::ReceiveWrite,
-                    reth.len,
-                    Extra::Immediate(value),
-                    header.solicited,
-                );
-            }
-            None if last => {
-                (self.responder.message, self.responder.to_grant) = (Message::None, Some(reth.rkey))
-            }
-            None => self.responder.message = Message::Write { reth, received: offset + len as u32 },
+        if !last {
+            self.responder.message = Message::Write { reth, received: offset + len as u32 };
+            return Ok(Outcome::Done);
         }
-        Ok(())
-    }
-
-    #[inline]
-    fn end_message(&mut self, opcode: CompletionOpcode, len: u32, extra: Extra, solicited: bool) {
         self.responder.message = Message::None;
-        let (source, origin) = (self.attributes.destination, self.origin);
-        self.complete_receive(
-            Completion { opcode, len, extra, source, origin, ..Completion::default() },
-            solicited,
-        );
+        let Some(value) = immediate else {
+            self.responder.to_grant = Some(reth.rkey);
+            return Ok(Outcome::Done);
+        };
+        let (opcode, extra) = (CompletionOpcode::ReceiveWrite, Extra::Immediate(value));
+        Ok(Outcome::Received { opcode, len: reth.len, extra })
     }
 
     /// Reads and atomics. A read is only checked here; its memory is read as the response goes out.
@@ -199,7 +181,7 @@ impl Qp {
         require(reth.address.is_multiple_of(8), MISALIGNED)?;
         let word = self.reach(reth, needs, common)?;
         require(word.address().is_multiple_of(8), MISALIGNED)?;
-        word.update_word(change).map_err(|fault| self.unmapped(reth, fault))
+        word.update_word(&change).map_err(|fault| self.unmapped(reth, fault))
     }
 
     /// The memory that a request names, if both the queue pair and the key give the right.

@@ -7,10 +7,11 @@ mod reply;
 use std::collections::VecDeque;
 
 use uhca_control::counters::Counter;
+use uhca_hal::receipt::{Receipt, ReceiptBook};
 use uhca_hal::{Arrival, Memory, memory};
-use uhca_wire::{Header, Nak, Operation, Psn, Reth, Service, Syndrome};
+use uhca_wire::{Extra, Header, Nak, Operation, Psn, Reth, Service, Syndrome};
 
-use self::reply::Response;
+use self::reply::{Reply, Response};
 use super::{Common, Qp, State};
 use crate::{Completion, CompletionOpcode, Event, RecvRequest, Status};
 
@@ -26,6 +27,19 @@ enum Message {
         reth: Reth,
         received: u32,
     },
+}
+
+/// What is left to do for a request that has been carried out.
+enum Outcome {
+    Done,
+    /// It has ended a message, whose receive request is to complete.
+    Received {
+        opcode: CompletionOpcode,
+        len: u32,
+        extra: Extra,
+    },
+    /// It needs more than an ACK.
+    Reply(Reply),
 }
 
 /// Why a request in sequence was not carried out.
@@ -61,13 +75,28 @@ pub(super) struct Responder {
     /// The program has posted a send since an ACK last waited for one.
     pub is_answered: bool,
     pub is_delayed: bool,
+    /// The requester can read for itself what `acknowledgement` is going to say.
+    has_receipt: bool,
+    /// Completions, and whether each is solicited, that wait for the ACK to leave.
+    withheld: Vec<(Completion, bool)>,
+    pub is_withholding: bool,
 }
 
 impl Qp {
     #[inline]
     pub(super) fn receive_request(&mut self, arrival: &Arrival, len: usize, common: &mut Common) {
         let (header, mtu) = (arrival.header, self.route.mtu);
-        let Some(seen) = self.place_in_sequence(header, len) else { return };
+        if self.setup.service == Service::Uc && header.ack_request {
+            let last = header.psn + (mtu.packets(len) - 1);
+            self.responder.acknowledgement = Some((last, Syndrome::ACK));
+        }
+        let Some(seen) = self.place_in_sequence(header, len) else {
+            // A read that is asked for again is answered again.
+            if !self.responder.responses.is_empty() {
+                self.leave_receipt(arrival.receipts, None, true);
+            }
+            return;
+        };
         if self.attributes.state == State::Rtr
             && !std::mem::replace(&mut self.responder.established, true)
         {
@@ -78,15 +107,41 @@ impl Qp {
         let outcome = if !(full || last && len == arrival.segment && len < mtu.bytes()) {
             Err(Rejection::Invalid("a packet's length does not fit the path MTU"))
         } else if seen == 0 {
-            self.accept(header, arrival.payload, len, common)
+            self.accept(header, arrival.payload, len, arrival.receipts, common)
         } else {
             let skipped = seen as usize * mtu.bytes();
             let rest = memory::window(arrival.payload, skipped, len);
-            self.accept(&header.part(seen, true), &rest, len - skipped, common)
+            self.accept(&header.part(seen, true), &rest, len - skipped, arrival.receipts, common)
         };
         if let Err(rejection) = outcome {
+            self.leave_receipt(arrival.receipts, None, true);
             self.reject(rejection, common);
         }
+    }
+
+    /// Notes how far the responder has come, and returns whether the requester can read that.
+    /// `landing` is the last packet of a write whose bytes the program is about to see.
+    #[inline(always)]
+    fn leave_receipt(
+        &self,
+        book: Option<&dyn ReceiptBook>,
+        landing: Option<Psn>,
+        is_answering: bool,
+    ) -> bool {
+        let (route, done) = (&self.route, self.responder.expected.previous());
+        let Some(book) = book.filter(|_| self.setup.service == Service::Rc) else { return false };
+        // A receipt must not get through where the ACK would not, nor sooner than a delayed one.
+        if route.port.is_infiniband() && !route.reaches() {
+            return false;
+        }
+        if route.port.has_faults() {
+            let bequeathed = landing.or(Some(done)).filter(|_| route.port.injected_loss() == 0);
+            let receipt = Receipt { bequeathed, ..Receipt::default() };
+            book.leave(route, self.attributes.destination, receipt);
+            return false;
+        }
+        let receipt = Receipt { acknowledged: Some(done), bequeathed: landing, is_answering };
+        book.leave(route, self.attributes.destination, receipt)
     }
 
     /// Deals with a burst that is early or old. For one that brings the expected packet, returns
@@ -130,9 +185,14 @@ impl Qp {
         header: &Header,
         payload: &[Memory],
         len: usize,
+        book: Option<&dyn ReceiptBook>,
         common: &mut Common,
     ) -> Result<(), Rejection> {
-        let reply = self.execute(header, payload, len, common)?;
+        if let Operation::Write { last: true, .. } = header.operation {
+            let landing = header.psn + (self.route.mtu.packets(len) - 1);
+            self.leave_receipt(book, Some(landing), false);
+        }
+        let outcome = self.execute(header, payload, len, common)?;
         let responder = &mut self.responder;
         let spanned = if let Operation::ReadRequest(reth) = header.operation {
             reth.len as usize
@@ -142,13 +202,25 @@ impl Qp {
         responder.expected = header.psn + self.route.mtu.packets(spanned);
         responder.msn = responder.msn.wrapping_add(header.operation.position().last.into());
         responder.refused = false;
-        if let Some(reply) = reply {
+        if let Outcome::Reply(reply) = outcome {
             responder.responses.push_back(Response::new(header.psn, reply, false));
             responder.acknowledgement = None;
         } else if self.setup.service == Service::Rc
             && (header.ack_request || responder.acknowledgement.is_some())
         {
             responder.acknowledgement = Some((responder.expected.previous(), Syndrome::ACK));
+        }
+        // No receipt stands for a response.
+        let is_answering = !responder.responses.is_empty();
+        self.responder.has_receipt = self.leave_receipt(book, None, is_answering) && !is_answering;
+        if let Outcome::Received { opcode, len, extra } = outcome {
+            if self.setup.service == Service::Rc && !self.responder.has_receipt {
+                self.withhold_completions(common);
+            }
+            let (source, origin) = (self.attributes.destination, self.origin);
+            let completion =
+                Completion { opcode, len, extra, source, origin, ..Default::default() };
+            self.complete_receive(completion, header.solicited);
         }
         Ok(())
     }

@@ -91,7 +91,31 @@ impl Qp {
             _ => {}
         }
         let completion = Completion { id, qp: self.number, ..completion };
-        self.note_push(self.setup.recv_cq.push(completion, solicited));
+        if self.responder.is_withholding {
+            self.responder.withheld.push((completion, solicited));
+        } else {
+            self.note_push(self.setup.recv_cq.push(completion, solicited));
+        }
+    }
+
+    /// From now on, completions wait until the ACK has left. Otherwise the program could see a
+    /// message and end, and its sender would never learn that it has arrived.
+    pub(super) fn withhold_completions(&mut self, common: &mut Common) {
+        if !std::mem::replace(&mut self.responder.is_withholding, true) {
+            common.withholding.push(self.number);
+        }
+    }
+
+    /// Lets the program see the completions that were withheld.
+    pub(crate) fn release_completions(&mut self) {
+        self.responder.is_withholding = false;
+        for (completion, solicited) in std::mem::take(&mut self.responder.withheld) {
+            self.note_push(self.setup.recv_cq.push(completion, solicited));
+        }
+    }
+
+    pub(crate) fn owes_ack(&self) -> bool {
+        self.responder.has_output()
     }
 
     /// Requests in an SRQ stay there for the other queue pairs.

@@ -135,6 +135,8 @@ impl Qp {
         let Some((psn, syndrome)) = self.responder.acknowledgement else { return Turn::Idle };
         // An ACK of its own costs a system call or a cache miss, which would hold up the answer.
         if common.may_delay
+            && self.responder.has_receipt
+            && !self.responder.is_withholding
             && !self.responder.is_delayed
             && syndrome == Syndrome::ACK
             && std::mem::take(&mut self.responder.is_answered)
@@ -143,8 +145,9 @@ impl Qp {
             common.delayed.push(self.number);
             return Turn::Idle;
         }
-        let header =
-            self.header(Operation::Acknowledge(Aeth { syndrome, msn: self.responder.msn }), psn);
+        let operation = Operation::Acknowledge(Aeth { syndrome, msn: self.responder.msn });
+        // UC has no ACK of its own for a credit.
+        let header = Header { service: Service::Rc, ..self.header(operation, psn) };
         if send(&mut self.route, backend, &header, &[]).is_err() {
             return Turn::Blocked;
         }
@@ -195,7 +198,8 @@ impl Qp {
                 let lends = rest.len() >= LEAST_LOAN
                     && self.attributes.state != State::Error
                     && common.checker.region(reth.rkey).is_some()
-                    && backend.direct(&mut self.route, self.attributes.destination).is_some();
+                    && backend.direct(&mut self.route, self.attributes.destination).is_some()
+                    && rest.is_in_place();
                 self.is_exposed |= lends;
                 let (part, after) = rest.split(if lends {
                     MAX_LOAN

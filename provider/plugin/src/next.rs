@@ -2,7 +2,7 @@
 
 use std::ffi::{CStr, c_void};
 use std::ptr::null_mut;
-use std::sync::atomic::{AtomicPtr, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
 
 use nix::errno::Errno;
 
@@ -29,6 +29,19 @@ impl Next {
     pub fn get(&self) -> *mut c_void {
         let address = self.address.load(Ordering::Relaxed);
         if address.is_null() { self.find() } else { address }
+    }
+
+    /// As [`Self::get`], for a function that `dlsym` itself may reach through `malloc`. It is null
+    /// while any such look-up is going on.
+    #[inline(always)]
+    pub fn get_unless_nested(&self) -> *mut c_void {
+        static IS_FINDING: AtomicBool = AtomicBool::new(false);
+        let mut address = self.address.load(Ordering::Relaxed);
+        if address.is_null() && !IS_FINDING.swap(true, Ordering::Acquire) {
+            address = self.find();
+            IS_FINDING.store(false, Ordering::Release);
+        }
+        address
     }
 
     #[cold]

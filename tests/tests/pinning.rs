@@ -1,0 +1,88 @@
+//! Registered memory behaves as if it were pinned. Each test is a case of tests/programs/pinned.c.
+
+use uhca_tests::{Cmd, Sandbox, Setting, all_cores, repository};
+
+fn case(setting: &Setting, name: &str) -> Cmd {
+    setting.server(&[&setting.sandbox.program("pinned"), name]).env("UHCA_LOG", "warn")
+}
+
+/// Runs a case through direct access, through the rings alone, and on the wire.
+fn passes_on_every_path(name: &str) {
+    for (setting, direct) in [
+        (Setting::shared_memory(&[]), "1"),
+        (Setting::shared_memory(&[]), "0"),
+        (Setting::wire(&[]), "1"),
+    ] {
+        let Some(setting) = setting else { continue };
+        let _cores = all_cores();
+        case(&setting, name).env("UHCA_DIRECT", direct).succeed();
+    }
+}
+
+#[test]
+fn a_region_keeps_its_pages_through_every_change_of_their_mapping() {
+    passes_on_every_path("mappings");
+}
+
+#[test]
+fn a_region_keeps_its_pages_through_free() {
+    passes_on_every_path("freed");
+}
+
+#[test]
+fn a_region_keeps_its_pages_through_realloc_and_the_trimming_of_heaps() {
+    passes_on_every_path("heaps");
+}
+
+#[test]
+fn pages_may_move_while_requests_use_them() {
+    passes_on_every_path("under_load");
+}
+
+#[test]
+fn a_truncated_file_fails_the_request_and_spares_its_owner() {
+    passes_on_every_path("truncated");
+}
+
+#[test]
+fn pages_are_released_with_their_last_region() {
+    let Some(setting) = Setting::shared_memory(&[]) else { return };
+    case(&setting, "released").succeed();
+}
+
+#[test]
+fn it_holds_under_jemalloc() {
+    let Some(sandbox) = Sandbox::new(&["cc"]) else { return };
+    // Unless it purges at once, the pages of a freed chunk stay where they are, also on hardware.
+    let purging = "dirty_decay_ms:0,muzzy_decay_ms:0";
+    let _cores = all_cores();
+    for (retains, name) in [(true, "freed"), (false, "freed"), (true, "mappings")] {
+        let command = sandbox.run([&build(&sandbox, "-l:libjemalloc.so.2"), name]);
+        command.env("MALLOC_CONF", format!("{purging},retain:{retains}")).succeed();
+    }
+}
+
+#[test]
+fn it_holds_under_the_sanitizers() {
+    let Some(sandbox) = Sandbox::new(&["cc"]) else { return };
+    let _cores = all_cores();
+    for sanitizer in ["address", "leak", "thread"] {
+        // Without a quarantine, ASan unmaps a chunk at once. The program frees nothing at its end.
+        sandbox
+            .run([&build(&sandbox, &format!("-fsanitize={sanitizer}")), "freed"])
+            .env("ASAN_OPTIONS", "verify_asan_link_order=0:quarantine_size_mb=0")
+            .env("LSAN_OPTIONS", "detect_leaks=0")
+            .env("TSAN_OPTIONS", "report_bugs=0")
+            .succeed();
+    }
+}
+
+/// Compiles the program with one more flag, and returns its path.
+fn build(sandbox: &Sandbox, flag: &str) -> String {
+    for name in ["pinned.c", "operations.h", "verbs.h", "check.h"] {
+        sandbox.write(name, std::fs::read(repository().join("tests/programs").join(name)).unwrap());
+    }
+    let command = "cc -D_GNU_SOURCE -pthread -o pinned-with pinned.c -libverbs -Wl,--no-as-needed";
+    sandbox.command(command.split(' ')).arg(flag).succeed();
+    sandbox.dir().join("pinned-with").to_str().unwrap().to_owned()
+}
