@@ -7,8 +7,11 @@ use std::sync::atomic::{AtomicU64, Ordering, fence};
 
 /// Raises the flag. Look at the ring once more before sleeping.
 pub fn ask(flag: &AtomicU64) {
-    flag.store(1, Ordering::Relaxed);
-    fence(Ordering::SeqCst);
+    // Whoever lowers a flag that is still up rings the bell.
+    if flag.load(Ordering::Relaxed) == 0 {
+        flag.store(1, Ordering::Relaxed);
+        fence(Ordering::SeqCst);
+    }
 }
 
 pub fn withdraw(flag: &AtomicU64) {

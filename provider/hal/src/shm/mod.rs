@@ -96,6 +96,11 @@ impl Shm {
         self.add(Link::accept(peer, fds)?).map(drop)
     }
 
+    #[inline]
+    pub fn link_count(&self) -> usize {
+        self.links.len()
+    }
+
     /// Whether a peer has gone, and left nothing more to read. Its receipts are to be asked for now.
     #[inline]
     pub fn has_departed(&self) -> bool {

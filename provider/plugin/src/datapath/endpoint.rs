@@ -249,6 +249,12 @@ impl Endpoint {
         Activity { any, one_sided }
     }
 
+    /// How long a round that finds nothing takes, in units of one with a few links.
+    #[inline]
+    pub(super) fn round_cost(&self) -> u32 {
+        1 + self.backend.shm.link_count() as u32 / 4
+    }
+
     /// Lets all that has arrived by now take effect. What comes meanwhile may be left.
     pub(super) fn catch_up(&mut self) -> Activity {
         let mut all = Activity::default();

@@ -5,7 +5,7 @@
 //! glances at it now and then, to arm it again once the polling stops.
 
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::sync::{Mutex, MutexGuard, TryLockError};
 use std::time::Duration;
 
@@ -22,6 +22,8 @@ use crate::fork::{Origin, lock};
 const SPINNING: u32 = 64;
 /// After so many polls in vain, some tens of microseconds, the peer may be waiting for this core.
 const POLLS_BEFORE_YIELD: u32 = 1024;
+/// A poller that takes this long for those polls has had to wait behind many others for its CPU.
+const CROWDED: Duration = Duration::from_millis(10);
 /// A program that left a one-sided request to the progress thread will leave the next one too,
 /// although it polls in between. So its shard stays armed for so many wake-ups.
 const VIGIL: u32 = 16;
@@ -41,10 +43,12 @@ pub struct Shard {
     queue: Mutex<()>,
     is_wanted: AtomicBool,
     is_armed: AtomicBool,
-    // These three are statistics: an update lost between two pollers does no harm.
+    // These four are statistics: an update lost between two pollers does no harm.
     polls: AtomicU32,
     polls_seen: AtomicU32,
     polls_in_vain: AtomicU32,
+    /// When the poller last thought of yielding, in nanoseconds.
+    last_pause: AtomicU64,
     /// The wake-ups for which the shard stays armed, polled or not.
     vigil: AtomicU32,
 }
@@ -62,6 +66,7 @@ impl Shard {
             polls: AtomicU32::new(0),
             polls_seen: AtomicU32::new(0),
             polls_in_vain: AtomicU32::new(0),
+            last_pause: AtomicU64::new(0),
             vigil: AtomicU32::new(0),
         }
     }
@@ -147,11 +152,23 @@ impl Shard {
     pub fn poll(&self) {
         self.count_poll();
         let mut endpoint = self.enter();
-        let in_vain = if endpoint.receive().any { 0 } else { self.polls_in_vain.load(Relaxed) + 1 };
+        let any = endpoint.receive().any;
         endpoint.transmit(self.unless_armed(Caller::Answering));
-        self.polls_in_vain.store(in_vain % POLLS_BEFORE_YIELD, Relaxed);
-        // Yielding to any other process would give away a whole time slice for nothing.
-        if in_vain == POLLS_BEFORE_YIELD && endpoint.backend.prod() {
+        let in_vain =
+            if any { 0 } else { self.polls_in_vain.load(Relaxed) + endpoint.round_cost() };
+        self.polls_in_vain.store(if in_vain < POLLS_BEFORE_YIELD { in_vain } else { 0 }, Relaxed);
+        if in_vain >= POLLS_BEFORE_YIELD {
+            self.pause(endpoint);
+        }
+    }
+
+    /// Gives way to a peer on this CPU, or to a crowd. Yielding to one other process would give
+    /// away a whole time slice for nothing.
+    #[cold]
+    fn pause(&self, mut endpoint: MutexGuard<Endpoint>) {
+        let now = super::now().as_nanos() as u64;
+        let waited = now.saturating_sub(self.last_pause.swap(now, Relaxed));
+        if endpoint.backend.prod() || Duration::from_nanos(waited) > CROWDED {
             drop(endpoint);
             std::thread::yield_now();
         }

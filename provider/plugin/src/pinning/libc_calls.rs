@@ -64,10 +64,9 @@ mod branch {
     pub const ALIGN: usize = 1;
 
     #[inline(always)]
-    pub fn target(bytes: [u8; LEN], at: usize) -> Option<usize> {
-        let [opcode, displacement @ ..] = bytes;
-        let displacement = i32::from_le_bytes(displacement) as isize;
-        matches!(opcode, 0xe8 | 0xe9).then(|| (at + LEN).wrapping_add_signed(displacement))
+    pub fn target(bytes: &[u8; LEN], at: usize) -> Option<usize> {
+        let [0xe8 | 0xe9, displacement @ ..] = bytes else { return None };
+        Some((at + LEN).wrapping_add_signed(i32::from_le_bytes(*displacement) as isize))
     }
 
     pub fn retarget(mut bytes: [u8; LEN], at: usize, to: usize) -> Option<[u8; LEN]> {
@@ -85,8 +84,8 @@ mod branch {
     const WORDS: u32 = (1 << 26) - 1;
 
     #[inline(always)]
-    pub fn target(bytes: [u8; LEN], at: usize) -> Option<usize> {
-        let word = u32::from_le_bytes(bytes);
+    pub fn target(bytes: &[u8; LEN], at: usize) -> Option<usize> {
+        let word = u32::from_le_bytes(*bytes);
         let displacement = ((word << 6).cast_signed() >> 4) as isize;
         (word >> 26 & 0x1f == 0b00101).then(|| at.wrapping_add_signed(displacement))
     }
@@ -94,7 +93,7 @@ mod branch {
     pub fn retarget(bytes: [u8; LEN], at: usize, to: usize) -> Option<[u8; LEN]> {
         let words = (to.wrapping_sub(at) >> 2) as u32 & WORDS;
         let bytes = (u32::from_le_bytes(bytes) & !WORDS | words).to_le_bytes();
-        (target(bytes, at) == Some(to)).then_some(bytes)
+        (target(&bytes, at) == Some(to)).then_some(bytes)
     }
 }
 
@@ -126,10 +125,10 @@ impl Sites {
             let start = std::ptr::with_exposed_provenance::<[u8; branch::LEN]>(code.start);
             for at in (0..=code.len() - branch::LEN).step_by(branch::ALIGN) {
                 // SAFETY: the bytes lie in a segment that stays mapped, and can be read.
-                let (bytes, address) = (unsafe { start.byte_add(at).read() }, code.start + at);
+                let (bytes, address) = (unsafe { &*start.byte_add(at) }, code.start + at);
                 let Some(target) = branch::target(bytes, address) else { continue };
                 if let Some(&(_, hook)) = targets.iter().find(|(real, _)| *real == target) {
-                    let bytes = branch::retarget(bytes, address, hook).ok_or(Errno::ERANGE)?;
+                    let bytes = branch::retarget(*bytes, address, hook).ok_or(Errno::ERANGE)?;
                     sites.push(Site { address, bytes, offset_in_file: offset + at as u64 });
                 }
             }

@@ -102,6 +102,10 @@ impl Endpoint {
         self.owes_ack &= caller == Caller::Answering;
     }
 
+    pub fn round_cost(&self) -> u32 {
+        1
+    }
+
     pub fn catch_up(&mut self) -> Activity {
         let backlog = self.backend.0.unread();
         (0..backlog).for_each(|_| _ = self.receive());

@@ -30,7 +30,7 @@ pub mod fork {
     }
 }
 
-/// No model has loans, so none lingers.
+/// No model lingers for a loan, or polls long enough to yield.
 pub fn now() -> real::time::Duration {
     unreachable!()
 }
