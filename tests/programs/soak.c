@@ -14,6 +14,7 @@
  *   events COUNT        exactly so many port events have come
  */
 #include <poll.h>
+#include <signal.h>
 #include <unistd.h>
 
 #include "soak_lane.h"

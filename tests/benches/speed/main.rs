@@ -13,6 +13,7 @@ mod guest;
 mod host;
 mod ipoib;
 mod link_timer;
+mod memory;
 mod probe;
 mod report;
 mod samples;
@@ -33,6 +34,7 @@ const SECTIONS: &[(&str, Section)] = &[
     ("connections", connections::run),
     ("host", host::run),
     ("wire", wire::run),
+    ("memory", memory::run),
     ("scale", scale::run),
     ("growth", growth::run),
     ("fabric", fabric::run),
