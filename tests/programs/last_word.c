@@ -117,6 +117,37 @@ static void receiver_ends(void)
 	}
 }
 
+/* If the send behind a large read can be seen while its sender is stopped, the QP fails there. */
+static void send_behind_read(void)
+{
+	partner = fork_partner();
+	struct endpoint e = connect_partner(partner, open_side());
+	struct remote remote = remote_at(e.mr, 0);
+	struct ibv_sge large = entry(e.mr, 0, BUFFER), small = entry(e.mr, 0, 8);
+	struct ibv_wc wc;
+
+	trade(partner, &remote, sizeof(remote));
+	converse(&e);
+	if (!partner.pid) {
+		struct ibv_send_wr read = request(IBV_WR_RDMA_READ, &large, remote);
+		struct ibv_send_wr send = request(IBV_WR_SEND, &small, remote);
+
+		meet(partner);
+		read.next = &send;
+		post(&e, &read);
+		raise(SIGSTOP);
+		spin_for(&e, 2);
+		part(partner);
+	}
+	meet(partner);
+	CHECK_EQ(waitpid(partner.pid, NULL, WUNTRACED), partner.pid);
+	int is_seen = ibv_poll_cq(e.cq, 1, &wc) || ibv_poll_cq(e.cq, 1, &wc);
+	if (is_seen)
+		to_error(&e);
+	CHECK_OK(kill(partner.pid, SIGCONT));
+	part(partner);
+}
+
 /* One side learns by another way how far a message has come, and moves to ERR without polling. */
 static void fail_unpolled(bool is_sender)
 {
@@ -145,4 +176,4 @@ static void fail_unpolled(bool is_sender)
 static void sender_fails(void) { fail_unpolled(true); }
 static void receiver_fails(void) { fail_unpolled(false); }
 
-CASES(CASE(receiver_ends), CASE(sender_fails), CASE(receiver_fails))
+CASES(CASE(receiver_ends), CASE(send_behind_read), CASE(sender_fails), CASE(receiver_fails))

@@ -9,6 +9,7 @@
  *   break LANE          the lane breaks, with no help from this end
  *   unmap LANE          takes the memory of its regions away from their addresses
  *   leave LANE HOW      ends the process, by way number HOW, the moment that a message comes
+ *   notices LANE COUNT  so many sends and writes with immediate succeed, or the lane breaks
  *   drain LANE          posts no more, and all requests complete
  *   close LANE          flushes and destroys the QP, and gives its counts
  *   events COUNT        exactly so many port events have come
@@ -188,6 +189,8 @@ static void obey(const char *line)
 		last_lane = l;
 		ending = atoi(line + length);
 		AWAIT(false);
+	} else if (!strcmp(verb, "notices")) {
+		AWAIT(l->is_broken || l->succeeded.notices >= strtoull(line + length, NULL, 10));
 	} else if (!strcmp(verb, "drain")) {
 		l->is_posting = false;
 		AWAIT(l->completed == l->posted.requests);

@@ -104,9 +104,7 @@ impl Lane {
     pub fn abandon(mut self, peers: &mut [Peer], dead: usize, traffic: &mut Traffic) {
         self.may_break = true;
         let side = usize::from(self.ends[0] == dead);
-        if self.seen_by_leaver > 0 {
-            self.ask(peers, side, "drain", "");
-        }
+        self.ask(peers, side, "notices", &self.seen_by_leaver.to_string());
         let succeeded = number(&self.close_end(peers, side, traffic)["notices"][0]);
         assert!(
             succeeded >= self.seen_by_leaver,

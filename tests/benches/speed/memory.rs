@@ -14,7 +14,7 @@ fn nanoseconds(command: Cmd) -> f64 {
 pub fn run(report: &mut Report) -> Option<()> {
     let sandbox = Sandbox::new(&[])?;
     let program = sandbox.program("memory_costs");
-    let on_uhca = |measure| nanoseconds(sandbox.run([&program, measure]));
+    let on_uhca = |measure: &str| nanoseconds(sandbox.run([&program, measure]));
 
     report.table("Allocation, ns", &["uhca", "without", "ratio", "least", "greatest"]);
     for (label, measure, bare, limit) in [

@@ -11,7 +11,9 @@ crate::on_both_back_ends!(
 
 fn the_last_message_succeeds_however_its_receiver_ends(setting: &Setting) {
     let _cores = all_cores();
-    case(setting, "last_word", "receiver_ends").succeed();
+    for name in ["receiver_ends", "send_behind_read"] {
+        case(setting, "last_word", name).succeed();
+    }
 }
 
 fn what_has_arrived_takes_effect_before_a_qp_fails(setting: &Setting) {

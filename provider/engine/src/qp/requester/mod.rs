@@ -50,6 +50,9 @@ pub(super) struct Requester {
     /// Where each unanswered read or atomic request ends. A read that is asked for again keeps its
     /// end, since the responder knows it by that.
     fetches: VecDeque<u64>,
+    /// The end of the last read whose response the peer may lend. No later message goes before it
+    /// is answered: the peer could see that message and end, and take the response with it.
+    borrowed_until: u64,
     /// It has one while the medium loses packets.
     share: Option<Share>,
     /// On UC, the first packet that may still lie in the peer's socket, and whether the last burst

@@ -62,8 +62,9 @@ impl Qp {
     fn start(&mut self, common: &mut Common) -> Option<Turn> {
         let requester = &mut self.requester;
         let wqe = &mut requester.queue[requester.cursor];
-        if self.attributes.state != State::Rts || wqe.request.fence && !requester.fetches.is_empty()
-        {
+        let is_fenced = wqe.request.fence && !requester.fetches.is_empty()
+            || requester.acked < requester.borrowed_until && !wqe.request.action.awaits_response();
+        if self.attributes.state != State::Rts || is_fenced {
             return Some(Turn::Idle);
         }
         match wqe.request.action {
@@ -314,6 +315,13 @@ impl Qp {
             }
             Err(_) => {}
             Ok(()) => self.requester.shedding.note_room(header.destination, len),
+        }
+        if matches!(header.operation, Operation::ReadRequest(_))
+            && len >= LEAST_LOAN
+            && backend.direct(&mut self.route, header.destination).is_some()
+        {
+            let requester = &mut self.requester;
+            requester.borrowed_until = requester.borrowed_until.max(requester.next + packets);
         }
         self.note_burst(packets, charge, header.ack_request, common);
         Ok(Turn::Again)
