@@ -1,6 +1,7 @@
 //! Tests that need a kernel of their own. `make test-guest` runs them in a guest, as root.
 
 mod adoption;
+mod answers;
 mod links;
 mod rig;
 mod rping;
@@ -28,7 +29,9 @@ fn sandbox(modules: &[&str], programs: &[&str]) -> Option<Sandbox> {
 #[ignore = "the runner does this on the host"]
 fn compile_programs() {
     let Some(sandbox) = Sandbox::new(&[]) else { return };
-    for name in ["async_fd", "interop", "no_verbs_ioctl", "soft_roce_events", "tap"] {
+    let names = "async_fd cm_answers interop no_verbs_ioctl random_answers soft_roce_events tap
+        verbs_answers";
+    for name in names.split_whitespace() {
         sandbox.program(name);
     }
 }

@@ -171,7 +171,7 @@ static bool reads_on;
 /* Causes an event for which, as for DISCONNECTED, librdmacm makes no further call on the id. */
 static void resolve_in_vain(struct rdma_cm_id *id)
 {
-	CHECK_OK(rdma_resolve_addr(id, NULL, address("203.0.113.9", PORT), TIMEOUT_MS));
+	CHECK_OK(rdma_resolve_addr(id, NULL, address("192.0.2.77", PORT), 1));
 	CHECK(has_event(id->channel, -1));
 }
 
@@ -182,14 +182,14 @@ static void *poll_and_read(void *argument)
 	struct rdma_event_channel *channel = id->channel;
 
 	resolve_in_vain(id);
-	rdma_ack_cm_event(TAKE(channel, ADDR_ERROR, -ENETUNREACH));
+	rdma_ack_cm_event(TAKE(channel, ADDR_ERROR, -ETIMEDOUT));
 	resolve_in_vain(id);
 	has_polled = true;
 	while (reads_on ? !is_asleep(getpid()) : !is_destroyed)
 		sched_yield();
 	CHECK_EQ(has_event(channel, 0), reads_on);
 	if (reads_on)
-		rdma_ack_cm_event(TAKE(channel, ADDR_ERROR, -ENETUNREACH));
+		rdma_ack_cm_event(TAKE(channel, ADDR_ERROR, -ETIMEDOUT));
 	return NULL;
 }
 

@@ -60,7 +60,7 @@ static void use_inherited(void)
 
 	CHECK_EQ(ibv_post_send(a.qp, &wr, &bad), EIO);
 	CHECK(ibv_poll_cq(b.cq, 1, &(struct ibv_wc){ 0 }) < 0);
-	CHECK(!ibv_reg_mr(a.pd, a.buffer, 8, 0) && errno == EIO);
+	CHECK_OK(ibv_dereg_mr(region(a.pd, a.buffer, 8, 0)));
 	CHECK_OK(ibv_destroy_qp(b.qp));
 	CHECK_OK(ibv_destroy_cq(b.cq));
 	CHECK_OK(ibv_dereg_mr(b.mr));

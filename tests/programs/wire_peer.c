@@ -13,7 +13,7 @@
 
 #include "operations.h"
 
-enum { LARGEST = 4 << 20, TARGET = LARGEST, TEXT = 128, CLASS = 0x68, HOPS = 9, ROCE_PORT = 4791 };
+enum { LARGEST = 4 << 20, TARGET = LARGEST, TEXT = 128, CLASS = 0x6a, HOPS = 9, ROCE_PORT = 4791 };
 
 static struct endpoint e;
 static struct remote target;

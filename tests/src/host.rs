@@ -59,6 +59,20 @@ impl Host {
         path.into_os_string().into_string().expect("a UTF-8 path")
     }
 
+    /// As [`Self::program`], compiled afresh by that compiler with one more flag.
+    pub fn program_with(&self, name: &str, compiler: &str, flag: &str) -> String {
+        let path = self.files.bin.join(format!("{name}-with"));
+        let source = crate::repository().join(format!("tests/programs/{name}.c"));
+        let status = std::process::Command::new(compiler)
+            .args(["-g", "-D_GNU_SOURCE", "-pthread", "-o"])
+            .args([&path, &source])
+            .args(["-libverbs", "-Wl,--no-as-needed", flag])
+            .status();
+        assert!(status.expect("the compiler starts").success(), "{compiler} {flag} {name}");
+        fs::set_permissions(&path, Permissions::from_mode(0o755)).expect("chmod");
+        path.into_os_string().into_string().expect("a UTF-8 path")
+    }
+
     /// Writes a file in [`Self::dir`] that the ordinary user can read.
     pub fn write(&self, name: &str, contents: impl AsRef<[u8]>) -> PathBuf {
         let path = self.dir.join(name);

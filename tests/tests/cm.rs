@@ -205,12 +205,12 @@ fn a_host_with_no_adapter_is_unreachable() {
 #[test]
 fn an_address_with_no_route_or_no_neighbour_is_an_error() {
     let Some(setting) = two_hosts(&[]) else { return };
-    let cases =
-        [(["203.0.113.9", "2001:db8:9::9"], Errno::ENETUNREACH), (VACANT, Errno::ETIMEDOUT)];
-    for (addresses, errno) in cases {
-        for mut client in addresses.map(|address| call(&setting, "cm_peer", "call", address)) {
-            expect(&mut client, &[&failure("ADDR_ERROR", errno)]);
-        }
+    for address in ["203.0.113.9", "2001:db8:9::9"] {
+        let output = call(&setting, "cm_peer", "call", address).finish();
+        output.assert_contains("rdma_resolve_addr").assert_contains("Network is unreachable");
+    }
+    for mut client in VACANT.map(|address| call(&setting, "cm_peer", "call", address)) {
+        expect(&mut client, &[&failure("ADDR_ERROR", Errno::ETIMEDOUT)]);
     }
 }
 

@@ -175,9 +175,27 @@ fn an_unknown_ops_layout_is_refused_in_one_line() {
     let preload = ["libibverbs_future", "mock_kernel"].map(|name| sandbox.program(name));
     let command = on_kernel(&sandbox, "empty", sandbox.run(["ibv_devices"]));
     let list = command.env("LD_PRELOAD", preload.join(" ")).succeed();
-    assert_eq!(names(&list), [""; 0]);
+    // The stock library behind it is served all the same.
+    assert_eq!(names(&list), ["uhca0"]);
     assert_eq!(list.stderr.lines().count(), 1, "{list}");
     list.assert_contains("its ops layout").assert_contains("is unknown");
+}
+
+#[test]
+fn a_library_is_known_by_its_symbols_and_each_copy_of_libibverbs_is_served() {
+    let Some(sandbox) = Sandbox::new(&["ldd"]) else { return };
+    let program = sandbox.program("guest");
+    let libraries = sandbox.command(["ldd", &program]).succeed().stdout;
+    let stock = libraries.split_whitespace().find(|word| word.contains("/libibverbs.so")).unwrap();
+    sandbox.write("libcopy-of-verbs.so", std::fs::read(stock).unwrap());
+    assert_eq!(sandbox.run([&program, "second_copy"]).succeed().stderr, "");
+
+    // As pyverbs has them. Preloaded, they come before the real ones.
+    let stranger = std::fs::read(sandbox.program("mock_kernel")).unwrap();
+    let names = ["libibverbs_enums.so", "librdmacm_enums.so"];
+    let paths = names.map(|name| sandbox.write(name, &stranger).display().to_string());
+    let command = on_kernel(&sandbox, "absent", sandbox.run([&program, "pre_fork"]));
+    assert_eq!(command.env("LD_PRELOAD", paths.join(" ")).succeed().stderr, "");
 }
 
 #[test]
@@ -186,8 +204,8 @@ fn the_library_exports_only_its_hooks_and_needs_only_the_c_runtime() {
     let inspect =
         |argv: &[&str]| sandbox.command(argv).arg(sandbox.product("libuhca.so")).succeed();
     let exports = inspect(&["nm", "--dynamic", "--defined-only", "--format=just-symbols"]).stdout;
-    // tests/tests/pinning.rs shows the need for these, and every listing that for nl_connect.
-    let others = "nl_connect
+    // Listing, the sanitizers' tests and tests/tests/pinning.rs show the need for these.
+    let others = "nl_connect __asan_default_options
         mmap mmap64 munmap mremap madvise mprotect pkey_mprotect shmat shmdt brk sbrk";
     let lookups = "
         open open64 openat openat64 __open_2 __open64_2 __openat_2 __openat64_2

@@ -1,6 +1,6 @@
 //! Registered memory behaves as if it were pinned. Each test is a case of tests/programs/pinned.c.
 
-use uhca_tests::{Cmd, Sandbox, Setting, all_cores, repository};
+use uhca_tests::{Cmd, Sandbox, Setting, all_cores};
 
 fn case(setting: &Setting, name: &str) -> Cmd {
     setting.server(&[&setting.sandbox.program("pinned"), name]).env("UHCA_LOG", "warn")
@@ -57,7 +57,8 @@ fn it_holds_under_jemalloc() {
     let purging = "dirty_decay_ms:0,muzzy_decay_ms:0";
     let _cores = all_cores();
     for (retains, name) in [(true, "freed"), (false, "freed"), (true, "mappings")] {
-        let command = sandbox.run([&build(&sandbox, "-l:libjemalloc.so.2"), name]);
+        let command =
+            sandbox.run([&sandbox.program_with("pinned", "cc", "-l:libjemalloc.so.2"), name]);
         command.env("MALLOC_CONF", format!("{purging},retain:{retains}")).succeed();
     }
 }
@@ -69,20 +70,12 @@ fn it_holds_under_the_sanitizers() {
     for sanitizer in ["address", "leak", "thread"] {
         // Without a quarantine, ASan unmaps a chunk at once. The program frees nothing at its end.
         sandbox
-            .run([&build(&sandbox, &format!("-fsanitize={sanitizer}")), "freed"])
-            .env("ASAN_OPTIONS", "verify_asan_link_order=0:quarantine_size_mb=0")
+            .run([
+                &sandbox.program_with("pinned", "cc", &format!("-fsanitize={sanitizer}")),
+                "freed",
+            ])
+            .env("ASAN_OPTIONS", "quarantine_size_mb=0")
             .env("LSAN_OPTIONS", "detect_leaks=0")
-            .env("TSAN_OPTIONS", "report_bugs=0")
             .succeed();
     }
-}
-
-/// Compiles the program with one more flag, and returns its path.
-fn build(sandbox: &Sandbox, flag: &str) -> String {
-    for name in ["pinned.c", "operations.h", "verbs.h", "check.h"] {
-        sandbox.write(name, std::fs::read(repository().join("tests/programs").join(name)).unwrap());
-    }
-    let command = "cc -D_GNU_SOURCE -pthread -o pinned-with pinned.c -libverbs -Wl,--no-as-needed";
-    sandbox.command(command.split(' ')).arg(flag).succeed();
-    sandbox.dir().join("pinned-with").to_str().unwrap().to_owned()
 }

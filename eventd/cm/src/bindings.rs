@@ -40,7 +40,7 @@ impl Bindings {
             if apart || sharing && other.reuses_address {
                 continue;
             }
-            if address.ip.is_unspecified() || theirs.ip.is_unspecified() {
+            if is_wildcard(address) || is_wildcard(theirs) {
                 return Err(Error(libc::EADDRNOTAVAIL, "the port is taken"));
             }
             if address.ip == theirs.ip {
@@ -70,4 +70,9 @@ impl Bindings {
             }
         }
     }
+}
+
+/// In Linux's connection manager, a loopback address stands for all of the host's too.
+pub fn is_wildcard(address: Address) -> bool {
+    address.ip.is_unspecified() || address.ip.is_loopback()
 }

@@ -110,6 +110,7 @@ impl Manager {
             source: id.source,
             destination: id.destination,
             route: id.tuned_route(),
+            is_over: id.transport != Transport::Ud && exchange.is_some_and(Exchange::is_over),
             has_path: matches!(id.stage, Stage::RouteResolved | Stage::Connecting(_)),
             agreement: exchange.filter(has_heard).map(|exchange| exchange.agreement),
         }
@@ -143,6 +144,13 @@ impl Manager {
     fn bind(&mut self, handle: Handle, mut address: Address) -> Result<(), Error> {
         let id = &self.ids[&handle];
         require(id.stage == Stage::Idle, "the id is bound already")?;
+        if let IpAddr::V6(ip) = address.ip {
+            let is_scoped = !ip.is_unicast_link_local() || address.scope != 0;
+            require(is_scoped, "a link-local address needs a scope")?;
+            if ip.to_ipv4_mapped().is_some() {
+                return Err(Error(libc::EADDRNOTAVAIL, "an IPv4 address needs AF_INET"));
+            }
+        }
         let route = self.network.route_from(&id.devices, address);
         if route.is_none() && !address.ip.is_unspecified() && !address.ip.is_loopback() {
             return Err(NO_DEVICE);
@@ -231,6 +239,19 @@ impl Manager {
         Ok(())
     }
 
+    /// The [`Output::Lookup`] that the last call has caused, for one who can tell at once whether
+    /// there is a route.
+    pub fn take_lookup(&mut self) -> Option<(Handle, Lookup)> {
+        let Some(&Output::Lookup(handle, lookup)) = self.outputs.back() else { return None };
+        self.outputs.pop_back();
+        Some((handle, lookup))
+    }
+
+    /// Ends a lookup with no event.
+    pub fn give_up_lookup(&mut self, handle: Handle) {
+        self.id(handle).stage = Stage::Bound;
+    }
+
     /// Takes the source address and netdev that lead to the destination, or an error number.
     pub fn looked_up(&mut self, handle: Handle, outcome: Result<(IpAddr, u32), i32>) {
         let Some(id) = self.ids.get(&handle).filter(|id| id.stage == Stage::Resolving) else {
@@ -283,8 +304,12 @@ impl Manager {
         let port = self.network.port(&route).filter(|_| route.subnet.is_none());
         let mtu = port.map_or(route.mtu, |port| port.mtu);
         let id = self.id(handle);
-        (id.stage, id.route) =
-            (Stage::RouteResolved, Some(Route { mtu, traffic_class: id.traffic_class, ..route }));
+        let [own, peer] =
+            [id.source, id.destination].map(|address| address.map_or(0, |it| u32::from(it.port)));
+        // The hash is that of Linux's `cma_get_roce_udp_flow_label`.
+        let flow_label = if route.subnet.is_none() { (own * 31 + peer) & 0xf_ffff } else { 0 };
+        let route = Route { mtu, flow_label, traffic_class: id.traffic_class, ..route };
+        (id.stage, id.route) = (Stage::RouteResolved, Some(route));
         self.tell(CmEvent::new(handle, Kind::RouteResolved, 0));
         Ok(())
     }

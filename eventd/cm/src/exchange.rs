@@ -63,6 +63,7 @@ pub struct Exchange {
     #[borsh(skip)]
     pub effects: Vec<Effect>,
     service_id: u64,
+    remote_guid: u64,
     local_qpn: u32,
     transaction: u64,
     /// What is sent again on a timeout or a duplicate.
@@ -94,6 +95,7 @@ impl Exchange {
             deadline: None,
             effects: Vec::new(),
             service_id: 0,
+            remote_guid: 0,
             local_qpn: 0,
             transaction: local_id.into(),
             last: None,
@@ -136,6 +138,7 @@ impl Exchange {
         match &request.message {
             Message::Req(req) => {
                 (exchange.state, exchange.remote_id) = (State::ReqReceived, req.local_id);
+                exchange.remote_guid = req.guid;
                 (exchange.timeout, exchange.retries.1) =
                     (req.local_response_timeout, req.max_retries);
                 exchange.agreement = Agreement {
@@ -154,6 +157,18 @@ impl Exchange {
             _ => {}
         }
         exchange
+    }
+
+    /// The GUID and QPN of the peer, for as long as they are in this connection.
+    pub fn remote_qp(&self) -> Option<(u64, u32)> {
+        use State::*;
+        matches!(self.state, ReqReceived | RepSent | RepReceived | Established)
+            .then_some((self.remote_guid, self.agreement.remote_qpn))
+    }
+
+    pub fn is_over(&self) -> bool {
+        use State::*;
+        matches!(self.state, DreqSent | DreqReceived | TimeWait | Closed)
     }
 
     /// The peer's side of the agreement, as an event shows it.

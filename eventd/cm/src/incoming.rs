@@ -7,6 +7,7 @@ use uhca_wire::cm::{self, IpHeader, Mad, Message, Plain, Rej, SidrRep};
 use uhca_wire::{Gid, Path, Psn, Qpn};
 
 use crate::Manager;
+use crate::bindings::is_wildcard;
 use crate::calls::MAX_IDS;
 use crate::exchange::{Exchange, State};
 use crate::id::{Id, Stage};
@@ -18,6 +19,11 @@ const MAX_HELD: usize = 1024;
 
 /// A request that nobody listens for yet, and when it is to be rejected.
 pub(crate) type Held = (Duration, Route, Mad);
+
+fn rejection((remote_id, local_id): (u32, u32), about: u8, reason: u16) -> Message {
+    let (information_len, information, private) = Default::default();
+    Message::Rej(Rej { local_id, remote_id, about, information_len, reason, information, private })
+}
 
 impl Manager {
     /// Takes a datagram that came to QP1 along `path`.
@@ -73,11 +79,23 @@ impl Manager {
                 && exchange.route.dgid == back.dgid
                 && (exchange.remote_id == theirs || exchange.remote_id == 0)
         };
-        match local_id
-            .and_then(|id| self.exchanges.get(&id))
-            .filter(is_meant)
-            .map(|exchange| exchange.local_id)
+        let meant = local_id.and_then(|id| self.exchanges.get(&id)).filter(is_meant);
+        // A peer that offers a QP which is still in a connection has forgotten that one.
+        let offered = match (&mad.message, meant.map(|exchange| exchange.state)) {
+            (Message::Req(req), None) => Some((cm::ABOUT_REQ, req.guid, req.qpn)),
+            (Message::Rep(rep), Some(State::ReqSent)) => Some((cm::ABOUT_REP, rep.guid, rep.qpn)),
+            _ => None,
+        };
+        if let Some((about, guid, qpn)) = offered
+            && let Some(&stale) = self.by_remote_qp.get(&(guid, qpn.get()))
+            && self.exchanges[&stale].route.dgid == back.dgid
         {
+            let message = rejection((theirs, ours), about, cm::REJECT_STALE);
+            self.send(&back, Mad { transaction: mad.transaction, message });
+            self.with_exchange(stale, |exchange| exchange.disconnect(now));
+            return;
+        }
+        match meant.map(|exchange| exchange.local_id) {
             Some(local_id) => {
                 _ = self.with_exchange(local_id, |exchange| exchange.receive(mad, now))
             }
@@ -103,18 +121,7 @@ impl Manager {
         (theirs, ours): (u32, u32),
         mad: &Mad,
     ) -> Option<Message> {
-        let reject = |about, reason| {
-            let (local_id, remote_id, private) = (ours, theirs, Vec::new());
-            Message::Rej(Rej {
-                local_id,
-                remote_id,
-                about,
-                information_len: 0,
-                reason,
-                information: 0,
-                private,
-            })
-        };
+        let reject = |about, reason| rejection((theirs, ours), about, reason);
         match &mad.message {
             Message::Req(req) => {
                 let transport = match req.transport {
@@ -187,7 +194,7 @@ impl Manager {
             let mut ports = self
                 .network
                 .of(&id.devices)
-                .filter(|_| own.ip == address.ip || own.ip.is_unspecified() && has_family);
+                .filter(|_| own.ip == address.ip || is_wildcard(own) && has_family);
             if route.subnet.is_some() {
                 // The GID names only the port, so the address must be that of its interface.
                 let is_loopback = address.ip.is_loopback() && route.sgid == route.dgid;

@@ -1,6 +1,6 @@
 //! All ids and exchanges of one host.
 
-use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::time::Duration;
 
 use uhca_control::cm::{CmEvent, CmEventKind as Kind, Handle, Route};
@@ -34,6 +34,8 @@ pub struct Manager {
     pub(crate) exchanges: HashMap<u32, Exchange>,
     /// The exchanges that peers started, by the peer's GID and communication id.
     pub(crate) by_peer: HashMap<(Gid, u32), u32>,
+    /// The exchanges that have a QP of a peer, by [`Exchange::remote_qp`].
+    pub(crate) by_remote_qp: BTreeMap<(u64, u32), u32>,
     /// Oldest first.
     pub(crate) held: Vec<Held>,
     pub(crate) random: fastrand::Rng,
@@ -63,6 +65,7 @@ impl Manager {
             bindings,
             exchanges,
             by_peer,
+            by_remote_qp: BTreeMap::new(),
             held: Vec::new(),
             random,
             now,
@@ -223,7 +226,11 @@ impl Manager {
         if let Some(time) = exchange.deadline {
             self.timers.remove(&(time, local_id));
         }
+        if let Some(qp) = exchange.remote_qp() {
+            self.by_remote_qp.remove(&qp);
+        }
         let result = action(exchange);
+        self.by_remote_qp.extend(exchange.remote_qp().map(|qp| (qp, local_id)));
         self.timers.extend(exchange.deadline.map(|time| (time, local_id)));
         let (effects, handle, route) =
             (std::mem::take(&mut exchange.effects), exchange.handle, exchange.route);
@@ -252,6 +259,8 @@ impl Manager {
     /// A port that is down loses the datagram.
     pub(crate) fn send(&mut self, route: &Route, mad: Mad) {
         let Some(port) = self.network.port(route).filter(|port| port.active) else { return };
+        // A peer on this host gets private data padded too.
+        let Some(mad) = Mad::parse(&mad.emit()) else { return };
         if route.subnet.is_some() {
             return self.outputs.push_back(Output::Forward(*route, mad));
         }

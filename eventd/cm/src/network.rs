@@ -8,7 +8,6 @@ use uhca_wire::Gid;
 
 /// 537 ms, as Linux has it for RoCE.
 const ACK_TIMEOUT: u8 = 17;
-const HOP_LIMIT: u8 = 64;
 
 /// An InfiniBand port in one partition.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -87,7 +86,7 @@ impl PortView {
             mtu: self.mtu,
             flow_label: 0,
             traffic_class: 0,
-            hop_limit: HOP_LIMIT,
+            hop_limit: uhca_wire::DEFAULT_HOP_LIMIT,
             ack_timeout: ACK_TIMEOUT,
             subnet: None,
         }

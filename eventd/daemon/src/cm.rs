@@ -76,21 +76,19 @@ impl Cm {
         self.manager.receive(path, mad, self.epoch.elapsed());
     }
 
-    fn look_up(&mut self, handle: Handle, lookup: Lookup) {
-        match Hop::toward(lookup.destination, lookup.source, lookup.ifindex) {
-            Ok(hop) if hop.is_resolved() => {
-                self.manager.looked_up(handle, Ok((hop.source, hop.ifindex)))
-            }
-            Ok(hop) => {
-                hop.solicit();
-                let now = Instant::now();
-                let end = now + Duration::from_millis(lookup.timeout_millis.into());
-                self.searches.push(Search { handle, hop, started: now, next_look: now, end });
-            }
-            Err(error) => self
-                .manager
-                .looked_up(handle, Err(error.raw_os_error().unwrap_or(libc::ENETUNREACH))),
+    /// Fails with an error number if there is no route.
+    fn look_up(&mut self, handle: Handle, lookup: Lookup) -> std::result::Result<(), i32> {
+        let hop = Hop::toward(lookup.destination, lookup.source, lookup.ifindex)
+            .map_err(|error| error.raw_os_error().unwrap_or(libc::ENETUNREACH))?;
+        if hop.is_resolved() {
+            self.manager.looked_up(handle, Ok((hop.source, hop.ifindex)));
+        } else {
+            hop.solicit();
+            let now = Instant::now();
+            let end = now + Duration::from_millis(lookup.timeout_millis.into());
+            self.searches.push(Search { handle, hop, started: now, next_look: now, end });
         }
+        Ok(())
     }
 
     fn expire(&mut self) {
@@ -158,6 +156,13 @@ impl Daemon {
             }
         }
         let reply = self.cm.manager.call(owner, request, self.cm.epoch.elapsed());
+        // With no route, it is the call that fails, and no event comes.
+        if let Some((handle, lookup)) = self.cm.manager.take_lookup()
+            && let Err(errno) = self.cm.look_up(handle, lookup)
+        {
+            self.cm.manager.give_up_lookup(handle);
+            return Err(Refusal::new(Errno::from_raw(errno), "no route leads to that address"));
+        }
         reply.map_err(|uhca_cm::Error(errno, reason)| match Errno::from_raw(errno) {
             Errno::ENODEV if bound.is_some_and(|ip| !is_this_hosts(ip)) => {
                 Refusal::new(Errno::EADDRNOTAVAIL, "that is no address of this host")
@@ -214,7 +219,11 @@ impl Daemon {
             match output {
                 Output::Event(owner, event) => self.tell_within_share(owner, event),
                 Output::Send(ifindex, path, mad) => self.send_mad(ifindex, &path, &mad),
-                Output::Lookup(handle, lookup) => self.cm.look_up(handle, lookup),
+                Output::Lookup(handle, lookup) => {
+                    if let Err(errno) = self.cm.look_up(handle, lookup) {
+                        self.cm.manager.looked_up(handle, Err(errno));
+                    }
+                }
                 // None of its ports is in a subnet.
                 Output::Forward(..) => {}
             }

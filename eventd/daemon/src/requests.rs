@@ -14,6 +14,8 @@ use uhca_control::version;
 use uhca_ipc::channel::Channel;
 use uhca_ipc::descriptor;
 use uhca_link::queue::EventQueue;
+use uhca_link::route::Hop;
+use uhca_wire::{DEFAULT_HOP_LIMIT, Gid};
 
 use crate::connection::{Connection, ConnectionId, Notices, User};
 use crate::refusal::{Refusal, Result};
@@ -28,7 +30,25 @@ const MAX_CONTEXTS: usize = 65_536;
 /// A reply, and the page that goes with it.
 pub(crate) type Answer = (Reply, Option<OwnedFd>);
 
+/// The route's hop limit, if its first hop has answered.
+fn find_neighbour(ifindex: u32, sgid: Gid, dgid: Gid, solicit: bool) -> Result<Option<u8>> {
+    let hop = Hop::toward(dgid.ip(), Some(sgid.ip()), ifindex).map_err(|error| {
+        let errno = error.raw_os_error().map_or(Errno::ENETUNREACH, Errno::from_raw);
+        Refusal::new(errno, format!("no route leads to {}: {error}", dgid.ip()))
+    })?;
+    let is_resolved = hop.is_resolved();
+    if solicit && !is_resolved {
+        hop.solicit();
+    }
+    Ok(is_resolved.then(|| hop.hop_limit().unwrap_or(DEFAULT_HOP_LIMIT)))
+}
+
 impl Daemon {
+    fn has_gid(&self, gid: [u8; 16]) -> bool {
+        let mut ports = self.devices.iter().flat_map(|device| device.ports());
+        ports.any(|port| port.gids().any(|(_, own)| own == gid))
+    }
+
     /// Answers the requests that wait. An error means that the connection is over.
     pub(crate) fn serve(&mut self, id: ConnectionId) -> io::Result<()> {
         for _ in 0..TURN {
@@ -115,9 +135,12 @@ impl Daemon {
                 self.ask_for_inventory(id, ConnectionId(connection), unix_socket(socket)?)?;
                 Reply::Done
             }
-            Request::Locate { gid } => {
-                let mut ports = self.devices.iter().flat_map(|device| device.ports());
-                Reply::Local(ports.any(|port| port.gids().any(|(_, own)| own == gid)))
+            Request::Locate { gid } => Reply::Local(self.has_gid(gid)),
+            Request::FindNeighbour { dgid, .. } if self.has_gid(dgid) => {
+                Reply::Neighbour(Some(DEFAULT_HOP_LIMIT))
+            }
+            Request::FindNeighbour { ifindex, sgid, dgid, solicit } => {
+                Reply::Neighbour(find_neighbour(ifindex, Gid(sgid), Gid(dgid), solicit)?)
             }
             Request::Listen { endpoint, what } => {
                 return Ok((Reply::Done, Some(self.listen(id, endpoint, what)?)));

@@ -1,14 +1,19 @@
 //! The host's routes and neighbours, for resolving an address as the kernel's RDMA stack does.
 
+use std::ffi::OsStr;
 use std::io;
-use std::net::{IpAddr, SocketAddr, SocketAddrV6, UdpSocket};
+use std::net::{IpAddr, Ipv6Addr, SocketAddr, SocketAddrV6, UdpSocket};
+use std::os::unix::ffi::OsStrExt;
 
 use netlink_packet_core::{NLM_F_REQUEST, NetlinkMessage};
+use netlink_packet_route::link::LinkMessage;
 use netlink_packet_route::neighbour::{NeighbourAddress, NeighbourAttribute, NeighbourMessage};
 use netlink_packet_route::route::{RouteAttribute, RouteMessage};
 use netlink_packet_route::{AddressFamily, RouteNetlinkMessage};
 use netlink_sys::Socket;
 use netlink_sys::protocols::NETLINK_ROUTE;
+use nix::net::if_::if_indextoname;
+use nix::sys::socket::{getsockopt, setsockopt, sockopt};
 
 use crate::rtnetlink::{Message, encode, ip_address, messages};
 use crate::source::receive;
@@ -16,6 +21,8 @@ use crate::source::receive;
 /// The size of `struct rtmsg` and of `struct ndmsg`.
 const HEADER_LEN: usize = 12;
 const DISCARD_PORT: u16 = 9;
+const RTA_VIA: u16 = 18;
+const RTAX_HOPLIMIT: u16 = 10;
 
 /// The first step toward an address.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -24,6 +31,8 @@ pub struct Hop {
     pub ifindex: u32,
     /// The gateway or the destination, if that has a link-layer address to be found.
     neighbour: Option<IpAddr>,
+    /// The route's own `hoplimit`.
+    hop_limit: Option<u8>,
 }
 
 fn family(ip: IpAddr) -> AddressFamily {
@@ -43,6 +52,16 @@ fn ask<T>(
     read(&answer).ok_or_else(unreachable)
 }
 
+/// A tun device, for one, has no link-layer addresses to look for.
+fn has_neighbours(ifindex: u32) -> bool {
+    let mut link = LinkMessage::default();
+    link.header.index = ifindex;
+    let flags =
+        |answer: &Message| Some(i32::from_ne_bytes(*answer.payload().get(8..)?.first_chunk()?));
+    !ask(RouteNetlinkMessage::GetLink(link), flags)
+        .is_ok_and(|flags| flags & (libc::IFF_NOARP | libc::IFF_LOOPBACK) != 0)
+}
+
 impl Hop {
     /// `ifindex` is the netdev that packets must leave by, or 0.
     pub fn toward(destination: IpAddr, source: Option<IpAddr>, ifindex: u32) -> io::Result<Self> {
@@ -55,15 +74,36 @@ impl Hop {
         route.attributes.extend(source.map(|source| RouteAttribute::Source(source.into())));
         route.attributes.extend((ifindex != 0).then_some(RouteAttribute::Oif(ifindex)));
         ask(RouteNetlinkMessage::GetRoute(route), |answer| {
-            let [preferred, netdev, gateway] = answer
-                .attributes(HEADER_LEN, [libc::RTA_PREFSRC, libc::RTA_OIF, libc::RTA_GATEWAY]);
+            use libc::{RTA_GATEWAY, RTA_METRICS, RTA_OIF, RTA_PREFSRC};
+            let [preferred, netdev, gateway, via, metrics] = answer
+                .attributes(HEADER_LEN, [RTA_PREFSRC, RTA_OIF, RTA_GATEWAY, RTA_VIA, RTA_METRICS]);
+            // A gateway of the other family follows that family's number.
+            let gateway = gateway.or_else(|| via?.get(2..)).and_then(ip_address);
+            let ifindex = u32::from_ne_bytes(netdev?.try_into().ok()?);
             let is_unicast =
                 *answer.payload().get(7)? == libc::RTN_UNICAST && !destination.is_multicast();
+            // Those before this one are all words.
+            let mut metrics = metrics.unwrap_or_default().as_chunks::<8>().0.iter();
+            let metric = metrics.find(|metric| metric[2..4] == RTAX_HOPLIMIT.to_ne_bytes());
             Some(Self {
                 source: source.or_else(|| ip_address(preferred?))?,
-                ifindex: u32::from_ne_bytes(netdev?.try_into().ok()?),
-                neighbour: is_unicast.then(|| gateway.and_then(ip_address).unwrap_or(destination)),
+                ifindex,
+                neighbour: (is_unicast && has_neighbours(ifindex))
+                    .then(|| gateway.unwrap_or(destination)),
+                hop_limit: metric.and_then(|it| Some(u32::from_ne_bytes(*it.last_chunk()?) as u8)),
             })
+        })
+    }
+
+    /// What the kernel gives a packet on this route.
+    pub fn hop_limit(&self) -> Option<u8> {
+        self.hop_limit.or_else(|| {
+            let socket = UdpSocket::bind(self.scoped(self.source, 0)).ok()?;
+            let hops = match self.source {
+                IpAddr::V4(_) => getsockopt(&socket, sockopt::Ipv4Ttl),
+                IpAddr::V6(_) => getsockopt(&socket, sockopt::Ipv6Ttl),
+            };
+            u8::try_from(hops.ok()?).ok()
         })
     }
 
@@ -88,14 +128,23 @@ impl Hop {
     /// Has the kernel look for the neighbour. Without privilege, the way is to send it something:
     /// an empty datagram to the discard port.
     pub fn solicit(&self) {
-        let scoped = |ip, port| match ip {
+        let Some(neighbour) = self.neighbour else { return };
+        let is_of_one_family = neighbour.is_ipv4() == self.source.is_ipv4();
+        let from = if is_of_one_family { self.source } else { Ipv6Addr::UNSPECIFIED.into() };
+        if let Ok(socket) = UdpSocket::bind(self.scoped(from, 0)) {
+            // Two netdevs may be in one subnet.
+            if let Ok(netdev) = if_indextoname(self.ifindex) {
+                let netdev = OsStr::from_bytes(netdev.as_bytes()).to_owned();
+                let _ = setsockopt(&socket, sockopt::BindToDevice, &netdev);
+            }
+            let _ = socket.send_to(&[], self.scoped(neighbour, DISCARD_PORT));
+        }
+    }
+
+    fn scoped(&self, ip: IpAddr, port: u16) -> SocketAddr {
+        match ip {
             IpAddr::V4(ip) => SocketAddr::from((ip, port)),
             IpAddr::V6(ip) => SocketAddrV6::new(ip, port, 0, self.ifindex).into(),
-        };
-        if let (Some(neighbour), Ok(socket)) =
-            (self.neighbour, UdpSocket::bind(scoped(self.source, 0)))
-        {
-            let _ = socket.send_to(&[], scoped(neighbour, DISCARD_PORT));
         }
     }
 }

@@ -116,6 +116,8 @@ pub struct Description {
     pub route: Option<Route>,
     /// Whether the route has been resolved, and not only the address.
     pub has_path: bool,
+    /// Whether its connection has been rejected, or is ending.
+    pub is_over: bool,
     /// Once the peer has been heard.
     pub agreement: Option<Agreement>,
 }

@@ -64,6 +64,8 @@ counters! {
     InjectedLosses = "injected_losses",
     InjectedDuplicates = "injected_duplicates",
     InjectedReorders = "injected_reorders",
+    /// Congestion notification packets. They change no rate.
+    CnpsIgnored = "rp_cnp_ignored",
 }
 
 const ROW_WORDS: usize = 64;

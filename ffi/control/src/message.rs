@@ -75,6 +75,13 @@ pub enum Request {
     Locate {
         gid: [u8; 16],
     },
+    /// Gives [`Reply::Neighbour`] at once. `solicit` has the kernel start to look for it.
+    FindNeighbour {
+        ifindex: u32,
+        sgid: [u8; 16],
+        dgid: [u8; 16],
+        solicit: bool,
+    },
     /// Gives [`Reply::Done`] with a UDP socket that gets the endpoint's RoCE packets.
     Listen {
         endpoint: EndpointId,
@@ -133,6 +140,8 @@ pub enum Reply {
     Peer(Peer),
     Members(Vec<Member>),
     Local(bool),
+    /// The route's hop limit, or `None` as long as its first hop has not answered.
+    Neighbour(Option<u8>),
     Cm(CmReply),
     Incarnation(Incarnation),
     Admin(AdminReply),

@@ -62,3 +62,13 @@ pub struct Path {
     /// On InfiniBand, and never on Ethernet.
     pub lrh: Option<Lrh>,
 }
+
+/// Linux's, for a route that has none of its own.
+pub const DEFAULT_HOP_LIMIT: u8 = 64;
+
+impl Path {
+    /// The traffic class without its ECN bits, which would promise to slow down when marked.
+    pub fn class_on_ip(&self) -> u8 {
+        self.traffic_class & !3
+    }
+}

@@ -14,7 +14,7 @@ mod numbers;
 pub mod pcap;
 pub mod roce;
 
-pub use address::{Gid, Lrh, MULTICAST_LIDS, Path};
+pub use address::{DEFAULT_HOP_LIMIT, Gid, Lrh, MULTICAST_LIDS, Path};
 pub use codec::{MAX_HEADER, Malformed, Parsed, padding};
 pub use header::{
     Aeth, AtomicOp, Deth, Extra, Header, Nak, Operation, Position, Reth, Service, Syndrome,

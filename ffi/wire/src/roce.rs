@@ -73,7 +73,12 @@ pub enum Damage {
     Malformed(#[from] Malformed),
     #[error("the ICRC is wrong")]
     Icrc,
+    /// It is sound, but carries nothing for a QP.
+    #[error("it is a congestion notification")]
+    Cnp,
 }
+
+const CNP: u8 = 0x81;
 
 /// Checks packets that came through a UDP socket, which does not tell IPv4's identification field.
 ///
@@ -131,6 +136,9 @@ impl Verifier {
         };
         if !is_sound {
             return Err(Damage::Icrc);
+        }
+        if covered[0] == CNP {
+            return Err(Damage::Cnp);
         }
         let parsed = Header::parse(covered)?;
         let end = covered.len() - parsed.padding;

@@ -8,7 +8,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, IntoRawFd, OwnedFd, RawFd};
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, PoisonError};
 
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, fcntl, open};
@@ -17,8 +17,8 @@ use nix::unistd::{pipe2, read, write};
 use uhca_control::event::{EventKind, EventRecord};
 use zerocopy::IntoBytes;
 
-use crate::boundary::uncancellable;
-use crate::fork::{Global, Origin, lock};
+use crate::boundary::{errno_of, uncancellable};
+use crate::fork::{Global, Identity, Origin, identity, lock};
 
 const TOKEN: EventRecord = EventRecord { element: 0, kind: u32::MAX, sequence: 0 };
 
@@ -39,14 +39,15 @@ pub struct QueueId(u64);
 pub struct EventQueue {
     id: QueueId,
     origin: Origin,
-    /// The pipe, opened anew for reading and writing: it never blocks, whatever the program does
-    /// to its own end, and there is always a reader, so no SIGPIPE.
-    pipe: OwnedFd,
+    identity: Option<Identity>,
     state: Mutex<State>,
 }
 
 #[derive(Default)]
 struct State {
+    /// The pipe, opened anew for reading and writing: it never blocks, whatever the program does
+    /// to its own end, and there is always a reader, so no SIGPIPE. It is closed with that end.
+    pipe: Option<OwnedFd>,
     /// Each event, and its sequence number if it came from the daemon.
     waiting: VecDeque<(Event, Option<u32>)>,
     /// Tokens for which the pipe had no room.
@@ -85,7 +86,9 @@ impl EventQueue {
         let pipe = open(path.as_str(), flags, Mode::empty())
             .or_else(|_| writer.try_clone().map_err(|_| Errno::EMFILE))?;
         let id = QueueId(NEXT_ID.fetch_add(1, Ordering::Relaxed));
-        let queue = Self { id, origin: Origin::here(), pipe, state: Mutex::default() };
+        let state = Mutex::new(State { pipe: Some(pipe), ..State::default() });
+        let queue =
+            Self { id, origin: Origin::here(), identity: identity(reader.as_raw_fd()), state };
         Ok((Arc::new(queue), Ends { reader, writer }))
     }
 
@@ -105,13 +108,22 @@ impl EventQueue {
     }
 
     pub fn behind(fd: RawFd) -> Option<Arc<Self>> {
-        QUEUES.with(|queues| queues.get(&fd).cloned())
+        QUEUES.with(|queues| queues.get(&fd).cloned()).filter(|queue| queue.is_behind(fd))
+    }
+
+    /// Whether the descriptor that it was published as is still its pipe. A child may have closed
+    /// all that it has inherited.
+    pub fn is_behind(&self, fd: RawFd) -> bool {
+        !self.origin.is_inherited() || identity(fd) == self.identity
     }
 
     /// Ends the queue behind `fd`, if there is one, since `fd` is about to be closed.
     pub fn withdraw(fd: RawFd) {
         if let Some(queue) = QUEUES.with(|queues| queues.remove(&fd)) {
-            queue.change(|state| state.ended = true);
+            queue.change(|state| {
+                state.ended = true;
+                state.pipe = None;
+            });
         }
     }
 
@@ -125,16 +137,16 @@ impl EventQueue {
     }
 
     /// An end of the pipe that a daemon can write to.
-    pub fn pipe(&self) -> BorrowedFd<'_> {
-        self.pipe.as_fd()
+    pub fn pipe(&self) -> Result<OwnedFd, Errno> {
+        let copy = self.change(|state| state.pipe.as_ref().map(OwnedFd::try_clone)).flatten();
+        copy.ok_or(Errno::EBADF)?.map_err(|error| errno_of(&error))
     }
 
     /// Takes in all that a daemon wrote before it ended, since the next counts its records from 0.
     /// Gives, for each port that has had a PORT_ACTIVE or a PORT_ERR, whether it is then active.
     pub fn close_series(&self) -> BTreeMap<u64, bool> {
         self.change(|state| {
-            let mut record = TOKEN;
-            while read(&self.pipe, record.as_mut_bytes()) == Ok(size_of::<EventRecord>()) {
+            while let Some(record) = state.take_record() {
                 state.admit(record);
                 state.owed += 1;
             }
@@ -225,7 +237,9 @@ impl EventQueue {
     }
 
     fn pay(&self, state: &mut State) {
-        while state.owed > 0 && write(&self.pipe, TOKEN.as_bytes()).is_ok() {
+        while state.owed > 0
+            && state.pipe.as_ref().is_some_and(|it| write(it, TOKEN.as_bytes()).is_ok())
+        {
             state.owed -= 1;
         }
     }
@@ -235,16 +249,29 @@ impl EventQueue {
         let unwritten = count.min(state.owed);
         state.owed -= unwritten;
         for _ in unwritten..count {
-            let mut record = TOKEN;
-            if read(&self.pipe, record.as_mut_bytes()) != Ok(size_of::<EventRecord>()) {
-                break;
-            }
+            let Some(record) = state.take_record() else { break };
             state.admit(record);
         }
     }
 }
 
+impl Drop for EventQueue {
+    fn drop(&mut self) {
+        // In a forked child the number may be the program's by now.
+        if self.origin.is_inherited() {
+            let state = self.state.get_mut().unwrap_or_else(PoisonError::into_inner);
+            std::mem::forget(state.pipe.take());
+        }
+    }
+}
+
 impl State {
+    fn take_record(&self) -> Option<EventRecord> {
+        let mut record = TOKEN;
+        let len = read(self.pipe.as_ref()?, record.as_mut_bytes());
+        (len == Ok(size_of::<EventRecord>())).then_some(record)
+    }
+
     fn admit(&mut self, record: EventRecord) {
         if record.kind == TOKEN.kind {
             return;

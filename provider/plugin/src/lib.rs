@@ -15,7 +15,9 @@ mod mappings;
 mod next;
 mod paths;
 mod pinning;
+mod sanitizers;
 mod session;
+mod thread;
 mod umad;
 mod verbs;
 

@@ -8,9 +8,9 @@ use std::ops::Range;
 use std::os::fd::AsRawFd;
 
 use nix::errno::Errno;
-use nix::unistd::{SysconfVar, sysconf};
+use uhca_hal::memory::pin::page_size;
+use uhca_hal::memory::{self, Memory};
 
-use crate::boundary::errno_of;
 use crate::loader::elf;
 
 struct Mapping {
@@ -135,7 +135,7 @@ fn survey(mut mappings: Adjacent, end: usize, write: bool) -> Result<Backing, us
     let mut backing = Backing::Memory;
     while mappings.address < end {
         let address = mappings.address;
-        let mapping = mappings.next().filter(|it| it.readable && (it.writable || !write));
+        let mapping = mappings.next().filter(|it| it.writable || it.readable && !write);
         let mapping = mapping.ok_or(address)?;
         // A program's own data would not survive the truncation of its file either.
         let is_of_object = || elf::file_name_at(std::ptr::without_provenance(address)).is_some();
@@ -146,13 +146,35 @@ fn survey(mut mappings: Adjacent, end: usize, write: bool) -> Result<Backing, us
     Ok(backing)
 }
 
+/// Without /proc, or without a descriptor for it, only holes and the rights at both ends can be
+/// found. The memory then counts as a file's, so that a mistake fails a request and harms nothing.
+fn probe(range: &Range<usize>, write: bool) -> Result<Backing, usize> {
+    let start = range.start - range.start % page_size();
+    // SAFETY: on Linux, this flag only makes the kernel look at the mappings.
+    if unsafe { libc::syscall(libc::SYS_msync, start, range.end - start, libc::MS_ASYNC) } != 0 {
+        return Err(range.start);
+    }
+    for address in [range.start, range.end - 1] {
+        // SAFETY: it is reached only through the kernel, and keeps its value.
+        let word = unsafe { Memory::foreign(address - address % 8, 8, write) }.guarded();
+        let has_rights = match write {
+            true => word.update_word(&|value| value).is_ok(),
+            false => memory::to_vec(&[word]).is_ok(),
+        };
+        if !has_rights {
+            return Err(address);
+        }
+    }
+    Ok(Backing::File)
+}
+
 /// EFAULT, as from the kernel, unless all of `range` can be read, and written if `write` is set.
 pub fn check(range: Range<usize>, write: bool) -> Result<Backing, Errno> {
-    let mappings = Adjacent::from(range.start).map_err(|error| {
-        log::warn!("cannot check the memory to register: /proc/thread-self/maps: {error}");
-        errno_of(&error)
-    })?;
-    survey(mappings, range.end, write).map_err(|address| {
+    let surveyed = match Adjacent::from(range.start) {
+        Ok(mappings) => survey(mappings, range.end, write),
+        Err(_) => probe(&range, write),
+    };
+    surveyed.map_err(|address| {
         let right = if write { "writable" } else { "readable" };
         log::warn!("EFAULT: cannot register {range:#x?}: {address:#x} is not mapped {right}");
         Errno::EFAULT
@@ -170,8 +192,7 @@ pub fn segment_at(address: usize) -> Option<Range<usize>> {
 /// Has the kernel bring the pages of `range` in, ready for reading or for writing.
 pub fn populate(range: Range<usize>, write: bool) -> Result<(), Errno> {
     check(range.clone(), write)?;
-    let page = sysconf(SysconfVar::PAGE_SIZE)?.unwrap_or(1) as usize;
-    let start = range.start - range.start % page;
+    let start = range.start - range.start % page_size();
     let advice = if write { libc::MADV_POPULATE_WRITE } else { libc::MADV_POPULATE_READ };
     // SAFETY: this advice changes no contents. Before Linux 5.14 it fails, and the pages come in
     // when they are first used.
@@ -210,6 +231,7 @@ mod tests {
         for (range, write, expected) in cases {
             let in_text = Adjacent { can_query: false, ..Adjacent::from(range.start).unwrap() };
             assert_eq!(survey(in_text, range.end, write).ok(), expected);
+            assert_eq!(probe(&range, write).is_ok(), expected.is_some());
             assert_eq!(check(range, write), expected.ok_or(Errno::EFAULT));
         }
     }

@@ -4,6 +4,7 @@ mod completions;
 mod memcheck;
 mod peers;
 mod process;
+mod sanitizers;
 mod scarcity;
 mod slow_peers;
 

@@ -153,7 +153,7 @@ fn a_handshake_outlasts_a_restart_at_each_step_and_a_stopped_listener_keeps_its_
     client.order("dial");
     server.0.signal(Signal::SIGSTOP);
     daemons.restart(Signal::SIGKILL, || ());
-    assert_eq!(Peer::server(&setting).ask("listen"), (Errno::EADDRINUSE as i32).to_string());
+    assert_eq!(Peer::server(&setting).ask("listen"), (Errno::EADDRNOTAVAIL as i32).to_string());
     client.order("connect");
     daemons.restart(Signal::SIGKILL, || ());
     server.0.signal(Signal::SIGCONT);

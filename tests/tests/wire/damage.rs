@@ -13,11 +13,14 @@ const SOURCE_PORT: u16 = 50_000;
 /// That of tests/programs/operations.h.
 const QKEY: u32 = 0x1234;
 
-fn packet(from: &str, to: &str, header: &Header, text: &str) -> Vec<u8> {
+fn with_envelope<T>(from: &str, to: &str, make: impl FnOnce(Envelope) -> T) -> T {
     let gid = |address: &str| address.parse::<IpAddr>().expect("an address").into();
     let path = &Path { sgid: gid(from), dgid: gid(to), ..Path::default() };
-    Envelope { path, source_port: SOURCE_PORT, destination_port: UDP_PORT, identification: 0 }
-        .packet(header, text.as_bytes())
+    make(Envelope { path, source_port: SOURCE_PORT, destination_port: UDP_PORT, identification: 0 })
+}
+
+fn packet(from: &str, to: &str, header: &Header, text: &str) -> Vec<u8> {
+    with_envelope(from, to, |envelope| envelope.packet(header, text.as_bytes()))
 }
 
 fn datagram(qkey: u32) -> Operation {
@@ -87,6 +90,13 @@ fn only_the_sound_packet_arrives(service: Service, [own, friend]: [&str; 2], str
         *expected.entry(format!("dropped_{reason}")).or_default() += 1;
         assert_eq!(counters(&rig.a), expected, "{bytes:02x?}");
     }
+    // A congestion notification: its opcode, the BTH's other fields, 16 reserved bytes and the ICRC.
+    let mut cnp = [&[0x81], &whole[1..12], &[0; 20]].concat();
+    with_envelope(friend, own, |envelope| envelope.seal(&mut cnp));
+    send(friend, &cnp);
+    expected.insert("rp_cnp_ignored".into(), 1);
+    wait_until("the CNP's count", || counters(&rig.a) == expected);
+
     // The one receive, and the PSN, are still to be had.
     send(friend, &packet(friend, own, &sound, "sound packet"));
     assert_eq!(ask(&mut receiver, "take"), "got sound packet");

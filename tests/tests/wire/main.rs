@@ -4,5 +4,6 @@ mod damage;
 mod loss;
 mod network;
 mod rig;
+mod routes;
 mod sockets;
 mod window;

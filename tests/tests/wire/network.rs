@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use uhca_tests::{Connection, Host, Process, all_cores};
+use uhca_tests::{Connection, Host, Process, all_cores, cm_pair};
 
 use crate::rig::{Crowd, IPV4, IPV6, NETDEV, Rig, ask, order, peer};
 
@@ -25,8 +25,12 @@ fn addresses_that_come_and_go_are_followed() {
 
 /// tshark, printing these fields of each RC send of one packet that the host's netdevs see.
 fn capture(host: &Host, netdevs: &[&str], fields: &[&str]) -> Process {
+    capture_where(host, "infiniband.bth.opcode == 4", netdevs, fields)
+}
+
+fn capture_where(host: &Host, filter: &str, netdevs: &[&str], fields: &[&str]) -> Process {
     let mut tshark = host
-        .admin(["tshark", "-l", "-n", "-f", "udp", "-Y", "infiniband.bth.opcode == 4"])
+        .admin(["tshark", "-l", "-n", "-f", "udp", "-Y", filter])
         .args(netdevs.iter().flat_map(|netdev| ["-i", netdev]))
         .args(["-T", "fields", "-E", "separator=/s", "-e", "udp.dstport"])
         .args(fields.iter().flat_map(|field| ["-e", field]))
@@ -48,7 +52,7 @@ fn stop(mut tshark: Process) {
 }
 
 #[test]
-fn packets_have_the_class_and_hop_limit_of_their_path_and_leave_by_their_ports_netdev() {
+fn packets_have_their_class_without_ecn_and_the_routes_hop_limit_and_leave_by_their_netdev() {
     let Some(rig) = Rig::new(&["tshark"], IPV4) else { return };
     // Both links are in the same subnets, so the routing table would choose the first.
     let second = [["192.0.2.3", "192.0.2.4"], ["2001:db8::3", "2001:db8::4"]];
@@ -59,6 +63,8 @@ fn packets_have_the_class_and_hop_limit_of_their_path_and_leave_by_their_ports_n
         let loosen = "for f in /proc/sys/net/ipv4/conf/*/rp_filter; do \
                       [ $(cat $f) != 1 ] || echo 2 >$f; done";
         host.admin(["sh", "-ec", loosen]).succeed();
+        let hops = "cd /proc/sys/net; echo 33 | tee ipv4/ip_default_ttl ipv6/conf/*/hop_limit";
+        host.admin(["sh", "-ec", hops]).succeed();
     }
     let fields =
         ["frame.interface_name", "ip.src", "ipv6.src", "ip.dsfield", "ipv6.tclass", "ip.ttl"];
@@ -68,12 +74,25 @@ fn packets_have_the_class_and_hop_limit_of_their_path_and_leave_by_their_ports_n
         Connection::open(peer(&rig.a, netdev, "rc", a), peer(&rig.b, netdev, "rc", b))
             .exchange(1, 64);
         let class = if a.contains(':') { "0x00000068" } else { "0x68" };
-        expected.extend([a, b].map(|source| format!("{netdev} {source} {class} 9")));
+        expected.extend([a, b].map(|source| format!("{netdev} {source} {class} 33")));
     }
     let mut seen = BTreeSet::new();
     while seen != expected {
         seen.insert(next_packet(&mut tshark).join(" "));
         assert!(seen.is_subset(&expected), "{seen:#?}");
+    }
+    stop(tshark);
+}
+
+#[test]
+fn the_connection_managers_packets_have_their_class() {
+    let Some(rig) = Rig::new(&["tshark", "ucmatose"], IPV4) else { return };
+    let mut tshark = capture_where(&rig.a, "infiniband.mad", &[NETDEV], &["ip.src", "ip.dsfield"]);
+    let on = |host: &Host| host.run_with(["--netdev", NETDEV], ["ucmatose", "-C", "1"]);
+    cm_pair(on(&rig.a), on(&rig.b).args(["-s", IPV4[0], "-t", "106"]));
+    for source in IPV4.into_iter().rev() {
+        let mut packets = std::iter::repeat_with(|| next_packet(&mut tshark));
+        assert_eq!(packets.find(|packet| packet[0] == source).unwrap()[1], "0x68");
     }
     stop(tshark);
 }

@@ -22,7 +22,7 @@ impl Exchange {
                 self.excused_until.get_or_insert(now + asked);
             }
             (ReqSent, Message::Rep(rep)) => {
-                self.remote_id = rep.local_id;
+                (self.remote_id, self.remote_guid) = (rep.local_id, rep.guid);
                 self.agreement = Agreement {
                     remote_qpn: rep.qpn.get(),
                     sq_psn: rep.starting_psn.get(),
@@ -33,6 +33,8 @@ impl Exchange {
                 };
                 self.enter(RepReceived);
                 let terms = self.terms(&rep.private, (rep.flow_control, rep.srq));
+                // A REP has no such field.
+                let terms = Terms { retry_count: 0, ..terms };
                 self.effects.push(Effect::Tell(Kind::ConnectResponse, 0, terms, None));
             }
             (RepSent, Message::Rtu(_)) => _ = self.establish(),

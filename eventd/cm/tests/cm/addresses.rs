@@ -58,7 +58,8 @@ fn a_listener_has_its_port_alone_until_it_is_destroyed() {
 
 #[test]
 fn a_listener_hears_only_its_own_address_and_family() {
-    for (ip, setting) in [("2001:db8::2", None), ("::", Some(OneFamily(true))), ("127.0.0.1", None)]
+    for (ip, setting) in
+        [("2001:db8::2", None), ("::", Some(OneFamily(true))), ("::1", Some(OneFamily(true)))]
     {
         let mut world = World::new(1);
         let listener = bind(&mut world, ip, setting).unwrap();
@@ -67,6 +68,17 @@ fn a_listener_hears_only_its_own_address_and_family() {
         world.expect(client, Rejected, 8);
         world.finish();
     }
+}
+
+#[test]
+fn a_listener_on_loopback_hears_every_address() {
+    let mut world = World::new(1);
+    let listener = bind(&mut world, "127.0.0.1", None).unwrap();
+    world.act(listener, Listen { backlog: 0 });
+    let client = world.dial(Rc);
+    let server = world.take_request(listener);
+    world.establish(client, server);
+    world.finish();
 }
 
 #[test]

@@ -349,6 +349,31 @@ fn a_request_beyond_the_backlog_gets_in_with_a_retry() {
 }
 
 #[test]
+fn a_qp_that_is_offered_again_ends_its_stale_connection() {
+    for in_reply in [false, true] {
+        let mut world = World::new(1);
+        let listener = world.listen(SERVER, Rc, 0);
+        let client = world.dial(Rc);
+        let server = world.take_request(listener);
+        world.establish(client, server);
+
+        let (refused, stale) = if in_reply {
+            world.dial(Rc);
+            let second = world.take_request(listener);
+            world.act(second, Accept(Some(terms(server.1.0))));
+            (second, server)
+        } else {
+            let second = world.routed(CLIENT, Rc, service(SERVER));
+            world.act(second, Connect(terms(client.1.0)));
+            (second, client)
+        };
+        world.settle();
+        world.expect(refused, Rejected, 10);
+        world.expect(stale, Disconnected, 0);
+    }
+}
+
+#[test]
 fn a_datagram_service_answers_or_refuses() {
     let mut world = World::new(1);
     let listener = world.listen(SERVER, Ud, 0);

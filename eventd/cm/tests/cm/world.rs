@@ -262,7 +262,7 @@ impl World {
     /// A new id of the client's, whose request has had the time to arrive.
     pub fn dial(&mut self, transport: Transport) -> Id {
         let id = self.routed(CLIENT, transport, service(SERVER));
-        self.act(id, Action::Connect(terms(11)));
+        self.act(id, Action::Connect(terms(id.1.0)));
         self.settle();
         id
     }
@@ -276,7 +276,7 @@ impl World {
 
     /// Takes a request as far as the REP's arrival.
     pub fn reply(&mut self, client: Id, server: Id) {
-        self.act(server, Action::Accept(Some(terms(22))));
+        self.act(server, Action::Accept(Some(terms(server.1.0))));
         self.settle();
         self.expect(client, Kind::ConnectResponse, 0);
     }

@@ -49,6 +49,7 @@ fn receive(socket: RawFd, buffer: &mut [u8]) -> Option<(usize, Path, u16)> {
 /// The management datagram in a packet, or the counter for dropping it.
 fn unwrap(verifier: &mut Verifier, envelope: &Envelope, packet: &[u8]) -> Result<Mad, Counter> {
     let (header, payload) = verifier.open(envelope, packet).map_err(|damage| match damage {
+        Damage::Cnp => Counter::CnpsIgnored,
         Damage::Icrc => Counter::DroppedBadIcrc,
         Damage::Malformed(_) => Counter::DroppedMalformed,
     })?;
@@ -117,11 +118,12 @@ impl Daemon {
         let packet =
             Envelope { path, source_port: port, destination_port: port, identification: 0 }
                 .packet(header, payload);
-        let send = |control, to: SocketAddr| {
+        let send = |control: [ControlMessage; 2], to: SocketAddr| {
             let (iov, to) = ([IoSlice::new(&packet)], SockaddrStorage::from(to));
-            sendmsg(sockets.strays.as_raw_fd(), &iov, &[control], MsgFlags::MSG_DONTWAIT, Some(&to))
+            sendmsg(sockets.strays.as_raw_fd(), &iov, &control, MsgFlags::MSG_DONTWAIT, Some(&to))
         };
         let (v4, v6);
+        let (tos, class) = (path.class_on_ip(), path.class_on_ip().into());
         let sent = match (path.sgid.ip(), path.dgid.ip()) {
             (IpAddr::V4(source), destination) => {
                 let address = |ip: Ipv4Addr| libc::in_addr { s_addr: ip.to_bits().to_be() };
@@ -130,7 +132,10 @@ impl Daemon {
                     ipi_spec_dst: address(source),
                     ipi_addr: address(Ipv4Addr::UNSPECIFIED),
                 };
-                send(ControlMessage::Ipv4PacketInfo(&v4), (destination, port).into())
+                send(
+                    [ControlMessage::Ipv4PacketInfo(&v4), ControlMessage::Ipv4Tos(&tos)],
+                    (destination, port).into(),
+                )
             }
             (IpAddr::V6(source), _) => {
                 v6 = libc::in6_pktinfo {
@@ -138,7 +143,7 @@ impl Daemon {
                     ipi6_ifindex: ifindex,
                 };
                 send(
-                    ControlMessage::Ipv6PacketInfo(&v6),
+                    [ControlMessage::Ipv6PacketInfo(&v6), ControlMessage::Ipv6TClass(&class)],
                     SocketAddrV6::new(path.dgid.0.into(), port, 0, ifindex).into(),
                 )
             }

@@ -43,6 +43,14 @@ bitflags::bitflags! {
 impl Access {
     /// The rights that only memory with [`Self::LOCAL_WRITE`] can give.
     pub const REMOTE_CHANGE: Self = Self::REMOTE_WRITE.union(Self::REMOTE_ATOMIC);
+
+    pub fn check_for_region(self) -> Result<Self, crate::Error> {
+        crate::Error::check(
+            self.contains(Self::LOCAL_WRITE) || !self.intersects(Self::REMOTE_CHANGE),
+            "remote write and remote atomic access need local write access",
+        )?;
+        Ok(self)
+    }
 }
 
 /// What a key opens: memory, the address by which requests name its start, and the rights.

@@ -100,11 +100,7 @@ pub struct Keys {
 }
 
 fn check_region(region: &Region) -> Result<(), Error> {
-    Error::check(
-        region.access.contains(Access::LOCAL_WRITE)
-            || !region.access.intersects(Access::REMOTE_CHANGE),
-        "remote write and remote atomic access need local write access",
-    )?;
+    region.access.check_for_region()?;
     let last = region.iova.checked_add((region.memory.len() as u64).saturating_sub(1));
     Error::check(last.is_some(), "the region's addresses wrap around")
 }

@@ -170,7 +170,7 @@ impl Attributes {
             (needed | allowed | Mask::STATE).contains(mask),
             "the mask has an attribute that the transition does not allow",
         )?;
-        if mask.intersects(Mask::ALT_PATH | Mask::PATH_MIG_STATE) {
+        if mask.contains(Mask::ALT_PATH) {
             return Err(Error::Unsupported("alternate paths are not supported"));
         }
         let assumed = if mask.contains(Mask::CUR_STATE) { change.assumed } else { from };

@@ -54,7 +54,8 @@ fn within_process(to: &[Memory], from: &[Memory]) -> nix::Result<usize> {
     // SAFETY: the kernel writes only inside `to`, which is ours to write, and checks each page.
     // It pins the "remote" side piece by piece, so that role goes to the shorter list.
     let copied = unsafe {
-        let pid = libc::getpid();
+        // The process id names the main thread, which may have left.
+        let pid = nix::unistd::gettid().as_raw();
         if from.len() <= to.len() {
             libc::process_vm_readv(pid, to.as_ptr(), to_count, from.as_ptr(), from_count, 0)
         } else {
@@ -64,16 +65,32 @@ fn within_process(to: &[Memory], from: &[Memory]) -> nix::Result<usize> {
     Errno::result(copied).map(|len| len as usize)
 }
 
+/// The files of [`through_file`], each with the process that made it. They are not thread-local,
+/// because glibc aborts if it has no memory to register a destructor.
+static FILES: [Mutex<Option<(u32, OwnedFd)>>; 32] = [const { Mutex::new(None) }; 32];
+
+/// A forked child neither uses nor closes its parent's: the number may be the program's by now.
+fn take_own(slot: &mut Option<(u32, OwnedFd)>) -> Option<OwnedFd> {
+    let (maker, file) = slot.take()?;
+    if maker != std::process::id() {
+        std::mem::forget(file);
+        return None;
+    }
+    Some(file)
+}
+
+/// Closes the files that are kept for copies, but for those in use.
+pub fn close_spare_files() {
+    FILES.iter().filter_map(|slot| slot.try_lock().ok()).for_each(|mut it| drop(take_own(&mut it)));
+}
+
 /// Slower, but needs only calls that no sandbox forbids.
 fn through_file(to: &[Memory], from: &[Memory]) -> Result<(), Fault> {
-    /// Each with the process that made it, since a forked child would share it. They are not
-    /// thread-local, because glibc aborts if it has no memory to register a destructor.
-    static FILES: [Mutex<Option<(u32, OwnedFd)>>; 32] = [const { Mutex::new(None) }; 32];
     let pid = std::process::id();
     let mut kept = FILES.iter().find_map(|slot| slot.try_lock().ok());
-    let file = match kept.as_mut().and_then(|slot| slot.take()) {
-        Some((maker, file)) if maker == pid => file,
-        _ => memfd_create("uhca-copy", MFdFlags::MFD_CLOEXEC).map_err(|_| Fault::Unmapped)?,
+    let file = match kept.as_deref_mut().and_then(take_own) {
+        Some(file) => file,
+        None => memfd_create("uhca-copy", MFdFlags::MFD_CLOEXEC).map_err(|_| Fault::Unmapped)?,
     };
     let len = total(from) as isize;
     let (to, from) = (iovecs(to), iovecs(from));

@@ -13,6 +13,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use smallvec::SmallVec;
 
+pub use self::guarded::close_spare_files;
 use self::pin::{Pin, PinId};
 pub use self::process::Process;
 

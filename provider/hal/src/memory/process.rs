@@ -23,24 +23,25 @@ use super::{Memory, OnStack, total};
 /// starts at the mark, and the kernel ends a transfer at the first range that is not mapped.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Process {
+    /// The id of any of its threads. That of the main thread is of no use once that has left.
     pub pid: u64,
     pub mark: u64,
 }
 
 /// What a mark starts with. The word after it may be overwritten.
 fn signature(process: Process) -> u64 {
-    !process.mark ^ process.pid
+    !process.mark
 }
 
 impl Process {
-    /// This process.
-    pub fn own() -> Option<Self> {
+    /// This process, named by one of its threads.
+    pub fn own(thread: Pid) -> Option<Self> {
         // The mark's page number, and below it the low bits of the process id that it was made in.
         static MARK: AtomicU64 = AtomicU64::new(0);
         const PID_BITS: u32 = 24;
-        let pid = u64::from(std::process::id());
+        let (maker, pid) = (u64::from(std::process::id()), thread.as_raw() as u64);
         let known = MARK.load(Ordering::Acquire);
-        if known != 0 && known % (1 << PID_BITS) == pid {
+        if known != 0 && known % (1 << PID_BITS) == maker {
             return Some(Self { pid, mark: known >> PID_BITS << 12 });
         }
         let wish = ((1 << 44) + crate::random() % (1 << 46)) & !0xffff;
@@ -58,7 +59,7 @@ impl Process {
             madvise(page, len.get(), MmapAdvise::MADV_DONTFORK).ok()?;
             let own = Self { pid, mark: page.as_ptr().expose_provenance() as u64 };
             page.cast::<u64>().write(signature(own));
-            MARK.store(own.mark >> 12 << PID_BITS | pid, Ordering::Release);
+            MARK.store(own.mark >> 12 << PID_BITS | maker, Ordering::Release);
             Some(own)
         }
     }
@@ -156,7 +157,7 @@ mod tests {
 
     #[test]
     fn a_process_that_has_the_id_but_not_the_mark_is_never_written_to() {
-        let (own, target) = (Process::own().unwrap(), Memory::leak(8));
+        let (own, target) = (Process::own(Pid::this()).unwrap(), Memory::leak(8));
         let write = |process: Process, byte| {
             let ranges = process.ranges(true, target.address() as u64, 8).map(AtomicU64::new);
             process.transfer(&ranges, true, &[Memory::of(&[byte; 8])])

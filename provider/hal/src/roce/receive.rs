@@ -78,6 +78,7 @@ pub fn unpack<'a>(
                         .payload
                         .push(Memory::of(payload)),
                 },
+                Err(Damage::Cnp) => port.count(Counter::CnpsIgnored, 1),
                 Err(Damage::Icrc) => port.count(Counter::DroppedBadIcrc, 1),
                 Err(Damage::Malformed(_)) => port.count(Counter::DroppedMalformed, 1),
             }

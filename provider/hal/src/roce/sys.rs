@@ -80,7 +80,7 @@ impl Outgoing<'_> {
             }
         };
         // Zero is no hop limit that can be sent, so it stands for the system's.
-        for (kind, value) in [(class, path.traffic_class), (hops, path.hop_limit)] {
+        for (kind, value) in [(class, path.class_on_ip()), (hops, path.hop_limit)] {
             if value != 0 {
                 control.put(level, kind, &[&c_int::from(value).to_ne_bytes()]);
             }

@@ -8,6 +8,7 @@ use std::sync::atomic::Ordering;
 
 use nix::errno::Errno;
 use nix::sys::socket::{self, AddressFamily, MsgFlags, SockFlag, SockType};
+use nix::unistd::Pid;
 use uhca_control::link::{self, Desk, Ring, Side};
 use uhca_control::message::Peer;
 use uhca_ipc::cancel::uncancellable;
@@ -100,8 +101,8 @@ impl Link {
     }
 
     /// Lets a peer of the same user reach this process's memory. Call it before the first write.
-    pub fn offer_memory(&mut self) {
-        if let Some(own) = self.peer.same_user.then(Process::own).flatten() {
+    pub fn offer_memory(&mut self, anchor: Pid) {
+        if let Some(own) = self.peer.same_user.then(|| Process::own(anchor)).flatten() {
             let [desk, _] = desks(&self.page, self.side);
             desk.mark().store(own.mark, Ordering::Relaxed);
             desk.pid().store(own.pid, Ordering::Relaxed);
@@ -331,6 +332,10 @@ impl Link {
             own.store(word, Ordering::Relaxed);
         }
         self.incoming().writer_cpu.load(Ordering::Relaxed) == word
+    }
+
+    pub fn hang_up(&self) {
+        let _ = socket::shutdown(self.socket.as_raw_fd(), socket::Shutdown::Both);
     }
 
     fn ring_bell(&self) {

@@ -13,6 +13,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
 use nix::sys::resource::{Resource, getrlimit};
+use nix::unistd::Pid;
 use rustc_hash::FxHashMap;
 use slab::Slab;
 use uhca_control::counters::Counter;
@@ -63,6 +64,8 @@ pub struct Shm {
     armed: bool,
     /// Whether peers of the same user may reach this process's memory, and it theirs.
     pub allows_direct: bool,
+    /// The thread that they name for that. It must live as long as this back end.
+    pub anchor: Pid,
     /// The members of multicast groups, as of one generation of the directory.
     groups: (u64, Groups),
 }
@@ -84,6 +87,7 @@ impl Shm {
             armed: false,
             // Memcheck would not see what a peer writes, and take it for undefined.
             allows_direct: !memcheck::is_watching(),
+            anchor: Pid::this(),
             groups: Default::default(),
         }
     }
@@ -140,7 +144,7 @@ impl Shm {
         self.poller.watch(&link, index as u32)?;
         link.arm(self.armed);
         if self.allows_direct {
-            link.offer_memory();
+            link.offer_memory(self.anchor);
         }
         if *self.outgoing.entry(link.peer.endpoint).or_insert(index) != index {
             self.crossed.insert(link.peer.endpoint, index);
@@ -259,6 +263,13 @@ impl Shm {
     fn remove(&mut self, index: usize) {
         self.disconnect(index);
         uncancellable(|| self.links.remove(index).retract(None));
+    }
+}
+
+impl Drop for Shm {
+    /// A forked child may hold the sockets too, so closing them would not tell the peers.
+    fn drop(&mut self) {
+        self.links.iter().for_each(|(_, link)| link.hang_up());
     }
 }
 

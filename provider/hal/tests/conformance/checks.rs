@@ -99,7 +99,7 @@ pub fn a_batch_arrives_in_order(mut pair: Pair<impl Backend>) {
 }
 
 pub fn path_fields_survive(mut pair: Pair<impl Backend>) {
-    let fields = [(0, 1, 0), (0xb8, 64, 0xf_ffff), (0xff, 255, 1), (2, 255, 1), (0, 1, 0)];
+    let fields = [(0, 1, 0), (0xb8, 64, 0xf_ffff), (0xfc, 255, 1), (4, 255, 1), (0, 1, 0)];
     for (index, (traffic_class, hop_limit, flow_label)) in (0..).zip(fields) {
         pair.route.path = Path { traffic_class, hop_limit, flow_label, ..pair.route.path };
         pair.send(&send(index), 64).unwrap();

@@ -3,7 +3,6 @@
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
-use std::thread::JoinHandle;
 
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
@@ -20,6 +19,7 @@ use super::objects::Object;
 use crate::boundary;
 use crate::events::{Ends, Event, EventQueue};
 use crate::fork::{Origin, lock};
+use crate::thread::Thread;
 
 pub struct Relay {
     /// The kernel's event file, which the program no longer sees.
@@ -35,7 +35,7 @@ pub struct Relay {
 }
 
 /// A relay and its thread, which ends with this value.
-pub struct Running(Arc<Relay>, Option<JoinHandle<()>>);
+pub struct Running(Arc<Relay>, Option<Thread>);
 
 impl Running {
     pub fn relay(&self) -> Arc<Relay> {
@@ -49,7 +49,7 @@ impl Drop for Running {
         if self.0.origin.is_inherited() {
             std::mem::forget(thread);
         } else if let (Some(thread), Ok(_)) = (thread, self.0.stop.write(1)) {
-            let _ = thread.join();
+            thread.join();
         }
     }
 }
@@ -77,7 +77,7 @@ impl Relay {
             drop(lock(&own.in_transit));
             while boundary::guard(|| own.turn()) == Ok(true) {}
         };
-        let running = Running(relay.clone(), Some(boundary::spawn("uhca-relay", run)?));
+        let running = Running(relay.clone(), Some(Thread::spawn("uhca-relay", run)?));
         let swapped = (relay.queue.publish_as(ends, async_fd.as_raw_fd()))
             .and_then(|()| fcntl(&relay.kernel, FcntlArg::F_SETFL(OFlag::O_NONBLOCK)));
         if swapped.is_err() {

@@ -4,8 +4,8 @@
 
 use nix::errno::Errno;
 use uhca_control::cm::{
-    Action, CmEvent, CmEventKind, CmReply, CmRequest, Handle, Route, Setting, Terms, Transport,
-    UDP_QKEY,
+    Action, Address, CmEvent, CmEventKind, CmReply, CmRequest, Handle, Route, Setting, Terms,
+    Transport, UDP_QKEY,
 };
 use uhca_verbs::*;
 use uhca_wire::cm::REJECT_CONSUMER;
@@ -84,12 +84,13 @@ pub unsafe fn execute(channel: &Channel, command: &[u8]) -> Result<Outcome, Errn
             }
             RDMA_USER_CM_CMD_BIND_IP => {
                 let bind: rdma_ucm_bind_ip = read(body);
-                channel.act(bind.id, Action::Bind(address(bind.addr)?))?;
+                channel.act(bind.id, Action::Bind(permitted(address(bind.addr)?)?))?;
             }
             RDMA_USER_CM_CMD_RESOLVE_IP => {
                 let resolve: rdma_ucm_resolve_ip = read(body);
                 let (source, destination) =
                     (layout::address(resolve.src_addr)?, address(resolve.dst_addr)?);
+                let source = source.map(permitted).transpose()?;
                 channel.act(
                     resolve.id,
                     Action::ResolveAddress {
@@ -100,7 +101,11 @@ pub unsafe fn execute(channel: &Channel, command: &[u8]) -> Result<Outcome, Errn
                 )?;
             }
             RDMA_USER_CM_CMD_RESOLVE_ROUTE => {
-                channel.act(read::<rdma_ucm_resolve_route>(body).id, Action::ResolveRoute)?
+                let resolve: rdma_ucm_resolve_route = read(body);
+                if resolve.timeout_ms == 0 {
+                    return Err(Errno::EINVAL);
+                }
+                channel.act(resolve.id, Action::ResolveRoute)?
             }
             RDMA_USER_CM_CMD_QUERY_ROUTE => {
                 let query: rdma_ucm_query = read(body);
@@ -166,6 +171,19 @@ pub unsafe fn execute(channel: &Channel, command: &[u8]) -> Result<Outcome, Errn
         }
     }
     Ok(Outcome::Done)
+}
+
+/// Ports under 1024 need CAP_NET_BIND_SERVICE.
+fn permitted(address: Address) -> Result<Address, Errno> {
+    const VERSION_3: u32 = 0x2008_0522;
+    const NET_BIND_SERVICE: u32 = 1 << 10;
+    if !(1..1024).contains(&address.port) {
+        return Ok(address);
+    }
+    let (mut header, mut sets) = ([VERSION_3, 0], [0u32; 6]);
+    // SAFETY: these are the call's header, and room for its two triples, the effective set first.
+    Errno::result(unsafe { libc::syscall(libc::SYS_capget, &raw mut header, &raw mut sets) })?;
+    (sets[0] & NET_BIND_SERVICE != 0).then_some(address).ok_or(Errno::EACCES)
 }
 
 fn setting(level: u32, name: u32, value: &[u8]) -> Result<Setting, Errno> {

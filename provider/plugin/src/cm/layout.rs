@@ -111,7 +111,7 @@ pub fn route(description: &Description) -> rdma_ucm_query_route_resp {
 
 /// What takes the id's QP to `qp_state`.
 pub fn qp_attributes(description: &Description, qp_state: u32) -> Result<ib_uverbs_qp_attr, Errno> {
-    let route = description.route.ok_or(Errno::EINVAL)?;
+    let route = description.route.filter(|_| !description.is_over).ok_or(Errno::EINVAL)?;
     let mut attr = ib_uverbs_qp_attr { qp_state, port_num: route.port, ..Default::default() };
     attr.pkey_index = route.subnet.map_or(0, |path| path.pkey_index);
     let reliable = |mask| if description.transport == Transport::Rc { mask } else { 0 };

@@ -24,7 +24,7 @@ use self::poller::Poller;
 use crate::datapath::Adapter;
 use crate::events::EventQueue;
 use crate::fork::{Global, lock};
-use crate::session::{self, Session};
+use crate::session::{self, Hold, Session};
 
 pub const NODE: &std::ffi::CStr = c"/dev/infiniband/rdma_cm";
 
@@ -47,6 +47,7 @@ pub struct Channel {
     queue: Arc<EventQueue>,
     poller: Arc<Poller>,
     adapter: &'static Adapter,
+    _hold: Hold,
 }
 
 /// An event, and the multicast membership that it is about.
@@ -145,17 +146,18 @@ pub fn deliver(adapter: &Adapter, serial: u64, event: CmEvent) {
 impl Channel {
     /// Makes a channel, and returns the file descriptor for the program.
     pub fn open() -> Result<RawFd, Errno> {
-        let adapter = Adapter::of(&Session::current().map_err(session::report)?)?;
+        let _hold = Session::current().map_err(session::report)?;
+        let adapter = Adapter::of(&_hold)?;
         adapter.session.own_ids().map_err(session::report)?;
         let (queue, ends) = EventQueue::new()?;
         let fd = queue.publish(ends);
         let poller = Arc::new(Poller::new(fd));
-        CHANNELS.with(|channels| channels.insert(fd, Self { queue, poller, adapter }));
+        CHANNELS.with(|channels| channels.insert(fd, Self { queue, poller, adapter, _hold }));
         Ok(fd)
     }
 
     pub fn behind(fd: RawFd) -> Option<Self> {
-        CHANNELS.with(|channels| channels.get(&fd).cloned())
+        CHANNELS.with(|channels| channels.get(&fd).cloned()).filter(|it| it.queue.is_behind(fd))
     }
 
     /// Ends the channel behind `fd`, if there is one, and with it its ids.

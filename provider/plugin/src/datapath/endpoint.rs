@@ -90,6 +90,7 @@ impl Endpoint {
         let roce = Roce::new(settings, poller.clone());
         let mut shm = Shm::new(adapter.directory.clone(), Box::new(daemon.clone()), poller);
         shm.allows_direct &= is_on(DIRECT_VAR);
+        shm.anchor = adapter.anchor.unwrap_or(shm.anchor);
         let backend = Capture::new(
             Switch::new(shm, roce, daemon.clone().locator(), adapter.prefers_wire),
             capture_file().as_deref(),

@@ -5,6 +5,7 @@
 //! network port, and do not mind if another has taken it. An InfiniBand port never listens.
 
 use std::collections::HashMap;
+use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
@@ -17,7 +18,7 @@ use uhca_ipc::client::Error;
 use uhca_wire::Gid;
 
 use super::daemon::Daemon;
-use crate::session;
+use crate::{fork, session};
 
 /// How long a QP waits for the last daemon's clients to bring its sockets back, and each pause.
 const PATIENCE: Duration = Duration::from_secs(1);
@@ -63,11 +64,13 @@ impl Wish {
         let (_, mut fds) =
             daemon.call(&Request::Listen { endpoint: daemon.endpoint, what }, &[])?;
         let socket = fds.pop().ok_or(Error::Unexpected)?;
+        fork::withhold_from_children(socket.as_fd());
         self.close(roce);
         self.open = Some((ifindex, roce.listen(socket, what.ipv6, self.port.clone())?));
         let request = Request::Restart(RestartRequest::KeepSockets(what));
         let kept = daemon.session.call_and_keep(&request, &[], |standing, _, fds| {
             let place = (what.device, what.port, what.ipv6);
+            fds.iter().for_each(|vault| fork::withhold_from_children(vault.as_fd()));
             standing.vaults.extend(fds.into_iter().map(|vault| (place, vault)));
             Ok(())
         });

@@ -12,14 +12,16 @@ mod progress;
 mod scheduling;
 mod shard;
 
-use std::os::fd::AsFd;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::os::fd::{AsFd, AsRawFd};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use nix::errno::Errno;
 use nix::sys::epoll::{Epoll, EpollCreateFlags};
+use nix::sys::socket::{Shutdown, shutdown};
 use nix::time::{ClockId, clock_gettime};
+use nix::unistd::Pid;
 use uhca_control::directory::Directory;
 use uhca_control::message::Request;
 use uhca_engine::Totals;
@@ -34,7 +36,8 @@ use uhca_ipc::shared::{Page, Rights};
 pub use self::endpoint::Endpoint;
 pub use self::shard::Shard;
 use crate::fork::{Global, lock};
-use crate::session::{self, Session};
+use crate::session::{self, Hold, Session};
+use crate::thread::Thread;
 
 /// More shards mean more rings and sockets, and fewer threads that share a lock.
 const SHARDS: usize = 8;
@@ -49,12 +52,19 @@ pub fn now() -> Duration {
     clock_gettime(ClockId::CLOCK_MONOTONIC).map_or(Duration::ZERO, Duration::from)
 }
 
-/// The data path of all contexts on one session. Like the session, it stays for good.
+/// The data path of all contexts on one session.
+///
+/// It is freed with the session's last [`Hold`]. So a `&'static` reference to it or to a shard is kept
+/// only beside a hold, or in a verbs object, which must not be used once its context is closed.
 pub struct Adapter {
     pub session: Arc<Session>,
     pub cm: Mutex<crate::cm::Ids>,
     directory: Arc<Page>,
     epoll: Arc<Epoll>,
+    notices: Channel,
+    is_ending: AtomicBool,
+    /// The thread by which peers reach this process's memory. The main thread may have left.
+    anchor: Option<Pid>,
     pub keys: Arc<Keys>,
     in_flight: Arc<Totals>,
     prefers_wire: bool,
@@ -65,14 +75,14 @@ pub struct Adapter {
 }
 
 impl Adapter {
-    pub fn of(session: &Arc<Session>) -> Result<&'static Self, Errno> {
+    pub fn of(session: &Hold) -> Result<&'static Self, Errno> {
         if session.is_inherited() {
             return Err(Errno::EIO);
         }
         let slot = ADAPTERS.with(|all| {
             let index = all.iter().position(|(known, _)| Arc::ptr_eq(known, session));
             let index = index.unwrap_or_else(|| {
-                all.push((session.clone(), Slot::default()));
+                all.push((Arc::clone(session), Slot::default()));
                 all.len() - 1
             });
             all[index].1.clone()
@@ -85,10 +95,12 @@ impl Adapter {
     }
 
     fn start(session: &Arc<Session>) -> Result<&'static Self, Error> {
+        let own = session.clone();
+        session.set_on_end(move || Self::forget(&own));
         let epoll = Arc::new(Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?);
         let (notices, far) = Channel::pair()?;
         Poller::new(epoll.clone(), progress::NOTICES).watch(&notices, 0)?;
-        let thread = progress::spawn(notices)?;
+        let thread = progress::spawn()?;
         let kept = Channel::from(far.as_fd().try_clone_to_owned()?);
         let directory =
             session.call_and_keep(&Request::Attach, &[far.as_fd()], |standing, _, fds| {
@@ -108,6 +120,9 @@ impl Adapter {
             session: session.clone(),
             directory,
             epoll,
+            notices,
+            is_ending: AtomicBool::new(false),
+            anchor: thread.thread_id(),
             keys: Arc::default(),
             in_flight: Arc::default(),
             cm: Mutex::default(),
@@ -116,8 +131,31 @@ impl Adapter {
             growing: Mutex::new(()),
             turn: AtomicUsize::new(0),
         }));
-        thread.serve(adapter);
+        let thread = thread.serve(adapter);
+        // SAFETY: it was boxed above, and the session ends once, when nothing else refers to it.
+        session.set_on_end(move || unsafe { Self::end(adapter, thread) });
         Ok(adapter)
+    }
+
+    /// # Safety
+    /// `adapter` must be a leaked box, to which nothing but `thread` refers any more.
+    unsafe fn end(adapter: *const Self, thread: Option<Thread>) {
+        // SAFETY: the caller's promise.
+        let this = unsafe { &*adapter };
+        this.is_ending.store(true, Ordering::Release);
+        let _ = Poller::new(this.epoll.clone(), progress::NOTICES).watch(&this.notices, 0);
+        let _ = shutdown(this.notices.as_fd().as_raw_fd(), Shutdown::Both);
+        if let Some(thread) = thread {
+            thread.join();
+        }
+        Self::forget(&this.session);
+        // SAFETY: the caller's promise, and the thread has ended.
+        drop(unsafe { Box::from_raw(adapter.cast_mut()) });
+        uhca_hal::memory::close_spare_files();
+    }
+
+    fn forget(session: &Arc<Session>) {
+        ADAPTERS.with(|all| all.retain(|(known, _)| !Arc::ptr_eq(known, session)));
     }
 
     /// The shard for a queue pair whose completion queues are fed by the shards in `preferred`.

@@ -1,16 +1,18 @@
 //! The thread that moves packets while the program does not.
 
 use std::io;
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use nix::sys::epoll::{EpollEvent, EpollTimeout};
+use nix::unistd::Pid;
 use uhca_control::message::Notice;
 use uhca_hal::Poller;
-use uhca_ipc::channel::Channel;
 
 use super::{Adapter, Endpoint};
 use crate::boundary;
+use crate::thread::Thread;
 
 /// The poller's owner number for the daemon's notices. A shard's is its index.
 pub const NOTICES: u32 = u32::MAX;
@@ -19,42 +21,52 @@ const GLANCE_MS: u8 = 1;
 
 /// The thread while it waits for its adapter. It ends if this is dropped unused.
 // Not a channel: to wait on one registers a thread-local destructor, which aborts without memory.
-pub struct Waiting(Arc<OnceLock<Option<&'static Adapter>>>);
+pub struct Waiting {
+    given: Arc<OnceLock<Option<&'static Adapter>>>,
+    thread: Option<Thread>,
+}
 
 impl Waiting {
-    pub fn serve(self, adapter: &'static Adapter) {
-        self.0.get_or_init(|| Some(adapter));
+    pub fn thread_id(&self) -> Option<Pid> {
+        self.thread.as_ref()?.id()
+    }
+
+    pub fn serve(mut self, adapter: &'static Adapter) -> Option<Thread> {
+        self.given.get_or_init(|| Some(adapter));
+        self.thread.take()
     }
 }
 
 impl Drop for Waiting {
     fn drop(&mut self) {
-        self.0.get_or_init(|| None);
+        self.given.get_or_init(|| None);
+        if let Some(thread) = self.thread.take() {
+            thread.join();
+        }
     }
 }
 
-pub fn spawn(notices: Channel) -> io::Result<Waiting> {
-    let waiting = Waiting(Arc::default());
-    let given = waiting.0.clone();
-    boundary::spawn("uhca-progress", move || {
-        let Some(adapter) = *given.wait() else { return };
+pub fn spawn() -> io::Result<Waiting> {
+    let given = Arc::<OnceLock<Option<&'static Adapter>>>::default();
+    let taken = given.clone();
+    let thread = Thread::spawn("uhca-progress", move || {
+        let Some(adapter) = *taken.wait() else { return };
         super::scheduling::ask_for_short_slices();
-        let mut progress =
-            Progress { adapter, notices, unfinished: 0, next_glance: Duration::ZERO };
+        let mut progress = Progress { adapter, unfinished: 0, next_glance: Duration::ZERO };
         while boundary::guard(|| progress.turn()) != Err(nix::errno::Errno::EBADF) {}
     })?;
-    Ok(waiting)
+    Ok(Waiting { given, thread: Some(thread) })
 }
 
 struct Progress {
     adapter: &'static Adapter,
-    notices: Channel,
     /// The shards with work left over.
     unfinished: u32,
     next_glance: Duration,
 }
 
 impl Progress {
+    /// EBADF ends the thread.
     fn turn(&mut self) -> nix::Result<()> {
         let adapter = self.adapter;
         let timeout = if self.unfinished != 0 {
@@ -70,6 +82,9 @@ impl Progress {
             // The program has closed file descriptors that are not its own.
             result => result.map_err(|_| nix::errno::Errno::EBADF)?,
         };
+        if adapter.is_ending.load(Ordering::Acquire) || adapter.is_inherited() {
+            return Err(nix::errno::Errno::EBADF);
+        }
         let mut due = std::mem::take(&mut self.unfinished);
         let mut served = 0;
         for (owner, token) in events[..count].iter().map(Poller::split) {
@@ -99,7 +114,7 @@ impl Progress {
     fn take_notices(&self) -> u32 {
         let mut due = 0;
         loop {
-            match self.notices.try_receive() {
+            match self.adapter.notices.try_receive() {
                 Ok((Notice::Link { from, to }, fds)) => {
                     let shard = self.adapter.shards().find(|shard| shard.id == to);
                     let (Some(shard), Ok(fds)) = (shard, fds.try_into()) else { continue };
@@ -141,7 +156,7 @@ impl Progress {
                 }
                 Err(error) => {
                     log::info!("no more notices ({error}); established connections go on");
-                    Poller::new(self.adapter.epoll.clone(), NOTICES).unwatch(&self.notices);
+                    Poller::new(self.adapter.epoll.clone(), NOTICES).unwatch(&self.adapter.notices);
                     return due;
                 }
             }

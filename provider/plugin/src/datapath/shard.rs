@@ -111,6 +111,10 @@ impl Shard {
         endpoint
     }
 
+    pub fn is_inherited(&self) -> bool {
+        self.origin.is_inherited()
+    }
+
     /// Fails in a forked child, which must leave its parent's rings alone.
     #[inline(always)]
     pub fn endpoint(&self) -> Result<MutexGuard<'_, Endpoint>, Errno> {

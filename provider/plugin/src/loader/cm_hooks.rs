@@ -15,7 +15,12 @@ use crate::logging;
 
 /// Does nothing while librdmacm is not loaded, and may be called again.
 pub fn install() {
-    let Some(library) = Object::find("librdmacm").filter(|_| cm::is_ours()) else { return };
+    if cm::is_ours() {
+        Object::defining(c"rdma_create_event_channel").iter().for_each(install_in);
+    }
+}
+
+fn install_in(library: &Object) {
     let hooks = [
         (c"close", close as *const ()),
         (c"open", open as *const ()),

@@ -97,8 +97,15 @@ pub fn stand_in_node() -> &'static CStr {
     if stat(c"/dev/full").is_ok() { c"/dev/full" } else { c"/dev/null" }
 }
 
-pub fn register(library: &Libibverbs) {
-    let ops = Box::new(verbs_device_ops {
+/// The provider as one copy of libibverbs knows it. Each device leads back here by its `ops`.
+#[repr(C)]
+struct Driver {
+    ops: verbs_device_ops,
+    library: Libibverbs,
+}
+
+pub fn register(library: Libibverbs) {
+    let ops = verbs_device_ops {
         name: c"uhca".as_ptr(),
         match_min_abi_version: 0,
         match_max_abi_version: u32::MAX,
@@ -109,9 +116,10 @@ pub fn register(library: &Libibverbs) {
         import_context: None,
         alloc_device,
         uninit_device,
-    });
+    };
+    let register = library.register_driver;
     // SAFETY: the ops are never freed.
-    unsafe { (library.register_driver)(Box::into_raw(ops)) };
+    unsafe { register(Box::into_raw(Box::new(Driver { ops, library })).cast()) };
 }
 
 /// Our device that libibverbs has found, in our netlink replies or in the daemon's sysfs tree.
@@ -187,7 +195,9 @@ unsafe extern "C" fn alloc_context(
     boundary::pointer(|| {
         // SAFETY: libibverbs passes a device from `alloc_device`, and hands over an open fd.
         uncancellable(|| unsafe {
-            context::open(device, &(*device.cast::<Device>()).info, OwnedFd::from_raw_fd(cmd_fd))
+            let own = device.cast::<Device>();
+            let library = &(*(*own).verbs.ops.cast::<Driver>()).library;
+            context::open(library, device, &(*own).info, OwnedFd::from_raw_fd(cmd_fd))
         })
     })
 }

@@ -10,6 +10,9 @@ use nix::errno::Errno;
 use nix::sys::mman::{ProtFlags, mprotect};
 use nix::unistd::{SysconfVar, sysconf};
 
+use super::symbols::Tables;
+use crate::fork::Global;
+
 /// The relocations that fill a slot with a function's address: GLOB_DAT and JUMP_SLOT.
 #[cfg(target_arch = "x86_64")]
 const SLOT_RELOCATIONS: [u32; 2] = [6, 7];
@@ -17,11 +20,13 @@ const SLOT_RELOCATIONS: [u32; 2] = [6, 7];
 const SLOT_RELOCATIONS: [u32; 2] = [1025, 1026];
 
 const DT_PLTRELSZ: usize = 2;
+const DT_HASH: usize = 4;
 const DT_STRTAB: usize = 5;
 const DT_SYMTAB: usize = 6;
 const DT_RELA: usize = 7;
 const DT_RELASZ: usize = 8;
 const DT_JMPREL: usize = 23;
+const DT_GNU_HASH: usize = 0x6fff_fef5;
 
 #[repr(C)]
 struct Rela {
@@ -30,18 +35,73 @@ struct Rela {
     addend: i64,
 }
 
-/// A loaded object. It is never unloaded once it has been found.
-pub struct Object {
-    path: CString,
-    handle: NonNull<c_void>,
+/// Where an object lies in memory.
+struct Image {
     base: usize,
     segments: Vec<Elf64_Phdr>,
 }
 
+impl Image {
+    fn segment(&self, kind: u32) -> Option<Range<usize>> {
+        Some(self.addresses(self.segments.iter().find(|segment| segment.p_type == kind)?))
+    }
+
+    fn addresses(&self, segment: &Elf64_Phdr) -> Range<usize> {
+        let start = self.base + segment.p_vaddr as usize;
+        start..start + segment.p_memsz as usize
+    }
+
+    fn holds(&self, address: usize) -> bool {
+        let mut loaded = self.segments.iter().filter(|segment| segment.p_type == libc::PT_LOAD);
+        loaded.any(|segment| self.addresses(segment).contains(&address))
+    }
+
+    /// The value of a tag of the dynamic segment.
+    fn value(&self, tag: usize) -> Option<usize> {
+        let dynamic = self.segment(libc::PT_DYNAMIC)?;
+        // SAFETY: the dynamic segment is a mapped array of tags and values.
+        let dynamic = unsafe { array::<[usize; 2]>(dynamic.start, dynamic.len()) };
+        let mut entries = dynamic.iter().take_while(|entry| entry[0] != 0);
+        entries.find(|entry| entry[0] == tag).map(|entry| entry[1])
+    }
+
+    /// glibc has added the base to the tags that are addresses, unless the segment is read-only.
+    fn address(&self, tag: usize) -> Option<usize> {
+        self.value(tag).map(|at| if at < self.base { self.base + at } else { at })
+    }
+
+    fn tables(&self) -> Option<Tables> {
+        Some(Tables {
+            symbols: self.address(DT_SYMTAB)? as *const Elf64_Sym,
+            strings: self.address(DT_STRTAB)? as *const c_char,
+            gnu_hash: self.address(DT_GNU_HASH).map(|at| at as *const u32),
+            hash: self.address(DT_HASH).map(|at| at as *const u32),
+        })
+    }
+}
+
+/// A loaded object. It is never unloaded once it has been found.
+pub struct Object {
+    path: CString,
+    handle: NonNull<c_void>,
+    image: Image,
+}
+
 impl Object {
-    /// The first loaded object whose file name starts with `prefix`, in whatever scope it is.
-    pub fn find(prefix: &str) -> Option<Self> {
-        struct Search<'a>(&'a str, Option<(CString, usize, Vec<Elf64_Phdr>)>);
+    /// The loaded objects that themselves define `symbol`, in whatever scope they are. A file's name
+    /// proves nothing: Python wheels rename their copies, and pyverbs names modules after libraries.
+    pub fn defining(symbol: &CStr) -> Vec<Self> {
+        // SAFETY: the dynamic linker holds its lock while an image is tested.
+        Self::select(&|image| image.tables().is_some_and(|tables| unsafe { tables.define(symbol) }))
+    }
+
+    /// The object whose code or data lies at `address`.
+    pub fn holding(address: usize) -> Option<Self> {
+        Self::select(&|image| image.holds(address)).pop()
+    }
+
+    fn select(test: &dyn Fn(&Image) -> bool) -> Vec<Self> {
+        struct Search<'a>(&'a dyn Fn(&Image) -> bool, Vec<(CString, Image)>);
         unsafe extern "C" fn visit(
             info: *mut libc::dl_phdr_info,
             _: usize,
@@ -50,22 +110,29 @@ impl Object {
             // SAFETY: the dynamic linker describes a loaded object, and `data` is the search below.
             unsafe {
                 let (info, search) = (&*info, &mut *data.cast::<Search>());
-                let path = CStr::from_ptr(info.dlpi_name);
-                if file_name(path).is_some_and(|name| name.starts_with(search.0)) {
-                    let segments =
-                        std::slice::from_raw_parts(info.dlpi_phdr, info.dlpi_phnum.into());
-                    search.1 = Some((path.into(), info.dlpi_addr as usize, segments.into()));
+                let segments = std::slice::from_raw_parts(info.dlpi_phdr, info.dlpi_phnum.into());
+                let image = Image { base: info.dlpi_addr as usize, segments: segments.into() };
+                if search.0(&image) {
+                    search.1.push((CStr::from_ptr(info.dlpi_name).into(), image));
                 }
-                search.1.is_some().into()
             }
+            0
         }
-        let mut search = Search(prefix, None);
+        let mut search = Search(test, Vec::new());
         // SAFETY: `visit` is given the type that it expects.
         unsafe { libc::dl_iterate_phdr(Some(visit), (&raw mut search).cast()) };
-        let (path, base, segments) = search.1?;
-        // SAFETY: with RTLD_NOLOAD, no code is loaded or run.
-        let handle = unsafe { libc::dlopen(path.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD) };
-        Some(Self { path, handle: found(handle)?, base, segments })
+        let open = |(path, image): (CString, Image)| {
+            // SAFETY: with RTLD_NOLOAD, no code is loaded.
+            let handle =
+                unsafe { libc::dlopen(path.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD) };
+            Some(Self { path, handle: found(handle)?, image })
+        };
+        search.1.into_iter().filter_map(open).collect()
+    }
+
+    /// It tells this object from all others.
+    pub fn base(&self) -> usize {
+        self.image.base
     }
 
     pub fn path(&self) -> std::borrow::Cow<'_, str> {
@@ -89,7 +156,7 @@ impl Object {
     pub unsafe fn rebind<'a>(&self, hooks: &[(&'a CStr, usize)]) -> Result<Vec<&'a CStr>, Errno> {
         let page = sysconf(SysconfVar::PAGE_SIZE)?.ok_or(Errno::EINVAL)? as usize;
         // The dynamic linker protects only the pages that the segment fills to their end.
-        let relro = self.segment(libc::PT_GNU_RELRO).unwrap_or_default();
+        let relro = self.image.segment(libc::PT_GNU_RELRO).unwrap_or_default();
         let relro = relro.start & !(page - 1)..relro.end & !(page - 1);
         let protect = |flags| match NonNull::new(relro.start as *mut c_void) {
             // SAFETY: these pages are the object's, and stay readable throughout.
@@ -97,36 +164,31 @@ impl Object {
             _ => Ok(()),
         };
         let imports = self.imports().ok_or(Errno::ENOEXEC)?;
-        protect(ProtFlags::PROT_READ | ProtFlags::PROT_WRITE)?;
-        let mut rebound = Vec::new();
-        for (import, slot) in imports {
-            if let Some(&(name, address)) = hooks.iter().find(|(name, _)| *name == import) {
-                // SAFETY: the slot is an aligned word that is writable now. Other threads may be
-                // calling through it, and get either function.
-                unsafe { AtomicUsize::from_ptr(slot) }.store(address, Ordering::Release);
-                rebound.push(name);
+        // Two threads must not change the protection of its pages at once.
+        static TURN: Global<()> = Global::new(());
+        TURN.with(|()| {
+            protect(ProtFlags::PROT_READ | ProtFlags::PROT_WRITE)?;
+            let mut rebound = Vec::new();
+            for (import, slot) in imports {
+                if let Some(&(name, address)) = hooks.iter().find(|(name, _)| *name == import) {
+                    // SAFETY: the slot is an aligned word that is writable now. Other threads may
+                    // be calling through it, and get either function.
+                    unsafe { AtomicUsize::from_ptr(slot) }.store(address, Ordering::Release);
+                    rebound.push(name);
+                }
             }
-        }
-        protect(ProtFlags::PROT_READ)?;
-        Ok(rebound)
+            protect(ProtFlags::PROT_READ)?;
+            Ok(rebound)
+        })
     }
 
     /// The name and the slot of everything that the object reaches through its offset table.
     fn imports(&self) -> Option<Vec<(&CStr, *mut usize)>> {
-        let dynamic = self.segment(libc::PT_DYNAMIC)?;
-        // SAFETY: the dynamic segment is a mapped array of tags and values.
-        let dynamic = unsafe { array::<[usize; 2]>(dynamic.start, dynamic.len()) };
-        let value = |tag| {
-            let mut entries = dynamic.iter().take_while(|entry| entry[0] != 0);
-            entries.find(|entry| entry[0] == tag).map(|entry| entry[1])
-        };
-        // glibc has added the base to these, unless the segment is read-only.
-        let address = |tag| value(tag).map(|at| if at < self.base { self.base + at } else { at });
-        let symbols = address(DT_SYMTAB)? as *const Elf64_Sym;
-        let strings = address(DT_STRTAB)? as *const c_char;
+        let image = &self.image;
+        let Tables { symbols, strings, .. } = image.tables()?;
         let imports = [(DT_RELA, DT_RELASZ), (DT_JMPREL, DT_PLTRELSZ)]
             .into_iter()
-            .filter_map(|(table, size)| address(table).zip(value(size)))
+            .filter_map(|(table, size)| image.address(table).zip(image.value(size)))
             // SAFETY: the dynamic linker has used these very tables.
             .flat_map(|(table, size)| unsafe { array::<Rela>(table, size) })
             .filter(|rela| SLOT_RELOCATIONS.contains(&(rela.info as u32)))
@@ -136,7 +198,7 @@ impl Object {
                     let symbol = &*symbols.add((rela.info >> 32) as usize);
                     CStr::from_ptr(strings.add(symbol.st_name as usize))
                 };
-                (name, (self.base + rela.offset) as *mut usize)
+                (name, (image.base + rela.offset) as *mut usize)
             });
         Some(imports.collect())
     }
@@ -144,16 +206,7 @@ impl Object {
     /// The addresses of each executable segment, and its offset in the file.
     pub fn code(&self) -> impl Iterator<Item = (Range<usize>, u64)> {
         let is_code = |it: &&Elf64_Phdr| it.p_type == libc::PT_LOAD && it.p_flags & libc::PF_X != 0;
-        self.segments.iter().filter(is_code).map(|it| (self.addresses(it), it.p_offset))
-    }
-
-    fn segment(&self, kind: u32) -> Option<Range<usize>> {
-        Some(self.addresses(self.segments.iter().find(|segment| segment.p_type == kind)?))
-    }
-
-    fn addresses(&self, segment: &Elf64_Phdr) -> Range<usize> {
-        let start = self.base + segment.p_vaddr as usize;
-        start..start + segment.p_memsz as usize
+        self.image.segments.iter().filter(is_code).map(|it| (self.image.addresses(it), it.p_offset))
     }
 }
 

@@ -18,6 +18,7 @@ use super::{devices, ioctl};
 use crate::adopted::{self, commands};
 use crate::boundary::{self, uncancellable};
 use crate::events::{Event, EventQueue, QueueId};
+use crate::verbs::context::Context;
 
 pub mod real {
     use super::*;
@@ -191,7 +192,12 @@ pub unsafe extern "C-unwind" fn read(fd: c_int, buffer: *mut c_void, count: usiz
 
 #[inline(never)]
 fn queue_behind(fd: c_int) -> Result<Option<QueueId>, Errno> {
-    boundary::guard(|| uncancellable(|| EventQueue::behind(fd).map(|queue| queue.id()).transpose()))
+    let find = || EventQueue::behind(fd).map(|queue| queue.id()).transpose();
+    let find_again = |_| {
+        Context::reopen_behind(fd);
+        find()
+    };
+    boundary::guard(|| uncancellable(|| find().or_else(find_again)))
 }
 
 #[inline(never)]

@@ -37,7 +37,7 @@ fn invoke_write(context: &Context, command: &mut Command) -> Result<(), Errno> {
         return Err(Errno::EOPNOTSUPP);
     }
     let out = command.output(UVERBS_ATTR_CORE_OUT)?;
-    out.put(0, out.len, &channel::create(context)?);
+    out.put(0, out.len, &channel::create(context.current())?);
     Ok(())
 }
 

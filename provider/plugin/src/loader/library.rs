@@ -1,8 +1,8 @@
-//! The libibverbs that the program has loaded: its private functions and its layouts.
+//! A libibverbs that the program has loaded: its private functions and its layouts.
 
 use std::ffi::{CStr, CString};
 use std::os::fd::{IntoRawFd, OwnedFd, RawFd};
-use std::sync::OnceLock;
+use std::sync::atomic::AtomicPtr;
 
 use nix::errno::Errno;
 use uhca_verbs::ops::{LAYOUTS, Layout, TABLE_LEN};
@@ -18,8 +18,6 @@ const CONTEXT_ROOM: usize = 2048;
 
 const SUPPORTED: &str = "this release of uhca works with rdma-core 39 to 65";
 
-static LIBRARY: OnceLock<Libibverbs> = OnceLock::new();
-
 pub struct Libibverbs {
     pub register_driver: verbs_register_driver,
     pub qp_ex: QpExLayout,
@@ -34,13 +32,8 @@ struct Contexts {
 }
 
 impl Libibverbs {
-    /// Panics unless the provider has been registered, which any of its ops may take for granted.
-    pub fn get() -> &'static Self {
-        LIBRARY.get().expect("libibverbs has been examined")
-    }
-
     /// Examines the library without changing it, or says why it cannot be served.
-    pub(super) fn load(object: &Object) -> Result<&'static Self, String> {
+    pub(super) fn load(object: &Object) -> Result<Self, String> {
         let unknown = |what: &str| format!("{what} is unknown; {SUPPORTED}");
         let mut abis = LAYOUTS.iter().flat_map(|layout| layout.abis);
         // SAFETY: these are the functions' types in every ABI of `LAYOUTS`, and nothing is called
@@ -65,7 +58,7 @@ impl Libibverbs {
             Self { register_driver, qp_ex, contexts, layout }
         };
         log::debug!("{}: {:?}, {:?}", object.path(), library.layout, library.qp_ex);
-        Ok(LIBRARY.get_or_init(|| library))
+        Ok(library)
     }
 
     /// A context with these ops, as its private and its public part.
@@ -98,11 +91,11 @@ impl Libibverbs {
 /// The word behind a context, which is the provider's.
 ///
 /// # Safety
-/// The context must come from [`Libibverbs::new_context`].
+/// The context must come from [`Libibverbs::new_context`], and live for `'a`.
 #[inline]
-pub unsafe fn provider_word(context: *mut ibv_context) -> *mut *const () {
+pub unsafe fn provider_word<'a>(context: *mut ibv_context) -> &'a AtomicPtr<()> {
     // SAFETY: `Contexts::create` has made sure of the room.
-    unsafe { context.add(1).cast() }
+    unsafe { &*context.add(1).cast() }
 }
 
 /// # Safety

@@ -13,17 +13,20 @@ pub mod library;
 mod netlink;
 mod nldev;
 mod numa;
+mod symbols;
 mod sysfs;
 mod umad_hooks;
 
+use std::collections::BTreeMap;
 use std::ffi::{c_int, c_void};
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 pub use self::devices::visible as visible_devices;
 use self::elf::Object;
 use self::library::Libibverbs;
 pub use self::umad_hooks::install as install_umad_hooks;
 use crate::boundary::{self, uncancellable};
+use crate::fork::Global;
 use crate::logging;
 use crate::session::{self, Session};
 
@@ -35,9 +38,18 @@ const NL_FAILURE: c_int = -1;
 /// # Safety
 /// As for libnl's.
 #[unsafe(no_mangle)]
+#[unsafe(naked)]
 pub unsafe extern "C" fn nl_connect(socket: *mut c_void, protocol: c_int) -> c_int {
+    // The return address becomes a third argument.
+    #[cfg(target_arch = "x86_64")]
+    std::arch::naked_asm!("endbr64", "mov rdx, [rsp]", "jmp {}", sym connect_for);
+    #[cfg(target_arch = "aarch64")]
+    std::arch::naked_asm!("hint #34", "mov x2, x30", "b {}", sym connect_for);
+}
+
+unsafe extern "C" fn connect_for(socket: *mut c_void, protocol: c_int, caller: usize) -> c_int {
     let connect = || {
-        let Some(real) = netlink::real_connect() else { return NL_FAILURE };
+        let Some(real) = netlink::real_connect(caller) else { return NL_FAILURE };
         // SAFETY: the caller's arguments go to the function that they were meant for.
         let result = unsafe { real(socket, protocol) };
         let errno = nix::errno::Errno::last();
@@ -74,10 +86,15 @@ extern "C" fn on_load() {
 /// own there. So it holds no connection, and never speaks unasked.
 fn serve_adopted_only() {
     logging::init();
-    let library = Object::find("libibverbs").filter(|_| crate::adopted::is_daemon_there());
-    if let Some(Err(reason)) = library.map(|library| hooks::install(&library)) {
-        log::warn!("cannot serve adopted devices in this libibverbs: {reason}");
+    for library in libibverbs_copies().iter().filter(|_| crate::adopted::is_daemon_there()) {
+        if let Err(reason) = hooks::install(library) {
+            log::warn!("cannot serve adopted devices in {}: {reason}", library.path());
+        }
     }
+}
+
+fn libibverbs_copies() -> Vec<Object> {
+    Object::defining(c"_verbs_init_and_alloc_context")
 }
 
 /// Whether, say, a build tree's library is preloaded and this is the installed one. Two copies may
@@ -94,17 +111,29 @@ pub fn is_preloaded() -> bool {
     own.zip(global).is_some_and(|(own, global)| std::ptr::eq(own, global))
 }
 
-/// Makes the provider known to libibverbs, once. Returns whether it is, and a daemon is there.
+/// Makes the provider known to each libibverbs, once. Returns whether any knows it, and a daemon is
+/// there.
 fn activate() -> bool {
-    static ACTIVE: OnceLock<bool> = OnceLock::new();
     logging::init();
-    let Some(object) = Object::find("libibverbs") else { return false };
-    if Session::current().map_err(session::report).is_err() {
+    let copies = libibverbs_copies();
+    if copies.is_empty() || Session::current().map_err(session::report).is_err() {
         return false;
     }
-    let active = *ACTIVE.get_or_init(|| {
-        let installed = Libibverbs::load(&object).and_then(|library| {
-            hooks::install(&object)?;
+    let is_active = copies.iter().filter(|object| serve(object)).count() > 0;
+    // Each time, since librdmacm may have been loaded since the last.
+    if is_active {
+        cm_hooks::install();
+    }
+    is_active
+}
+
+fn serve(object: &Object) -> bool {
+    /// Whether each copy could be served, by its address.
+    static SERVED: Global<BTreeMap<usize, Arc<OnceLock<bool>>>> = Global::new(BTreeMap::new());
+    let outcome = SERVED.with(|all| all.entry(object.base()).or_default().clone());
+    *outcome.get_or_init(|| {
+        let installed = Libibverbs::load(object).and_then(|library| {
+            hooks::install(object)?;
             devices::register(library);
             Ok(())
         });
@@ -112,10 +141,5 @@ fn activate() -> bool {
             logging::complain(format_args!("cannot use {}: {reason}", object.path()));
         };
         installed.inspect_err(complain).is_ok()
-    });
-    // Each time, since librdmacm may have been loaded since the last.
-    if active {
-        cm_hooks::install();
-    }
-    active
+    })
 }

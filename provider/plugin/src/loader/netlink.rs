@@ -41,19 +41,23 @@ static REPLIES: Global<Vec<(usize, Vec<u8>)>> = Global::new(Vec::new());
 /// over both steps.
 static ADDED: Global<Vec<Description>> = Global::new(Vec::new());
 
-/// libnl's own `nl_connect`. A libnl that came in by `dlopen` is not in the global scope.
-pub fn real_connect() -> Option<Connect> {
+/// The `nl_connect` of the libnl that the code at `caller` uses. A libnl that came in by `dlopen` is
+/// not in the global scope, and each copy keeps its own list of the ports in use.
+pub fn real_connect(caller: usize) -> Option<Connect> {
     // SAFETY: this is the function's type.
     unsafe {
-        elf::next_function(c"nl_connect")
-            .or_else(|| Object::find("libnl-3")?.function(c"nl_connect"))
+        elf::next_function(c"nl_connect").or_else(|| {
+            let own = Object::holding(caller)?.function::<usize>(c"nl_socket_alloc");
+            let libnl = own.and_then(Object::holding);
+            libnl.or_else(|| Object::defining(c"nl_socket_alloc").pop())?.function(c"nl_connect")
+        })
     }
 }
 
+/// These functions keep no state, so those of any copy serve.
 fn libnl() -> Option<&'static Libnl> {
     let load = || {
-        // By way of libibverbs, to get the libnl that it uses.
-        let object = Object::find("libibverbs")?;
+        let object = Object::defining(c"nl_socket_alloc").into_iter().next()?;
         // SAFETY: the fields have the types of libnl 3's functions.
         unsafe {
             Some(Libnl {

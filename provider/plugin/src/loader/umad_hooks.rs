@@ -21,9 +21,12 @@ unsafe extern "C-unwind" {
 
 /// Does nothing while libibumad is not loaded, and may be called again. Says whether it is.
 pub fn install() -> bool {
-    // Two threads must not change the protection of its pages at once.
-    static TURN: std::sync::Mutex<()> = std::sync::Mutex::new(());
-    let Some(library) = Object::find("libibumad") else { return false };
+    let libraries = Object::defining(c"umad_open_port");
+    libraries.iter().for_each(install_in);
+    !libraries.is_empty()
+}
+
+fn install_in(library: &Object) {
     let hooks = [
         (c"close", close as *const ()),
         (c"ioctl", ioctl as *const ()),
@@ -35,7 +38,6 @@ pub fn install() -> bool {
         (c"__read_chk", read_chk as *const ()),
         (c"write", write as *const ()),
     ];
-    let _turn = crate::fork::lock(&TURN);
     // SAFETY: as in `hooks::install`. The `_2` forms create no file, so their mode is not looked at.
     if let Err(errno) = unsafe { library.rebind(&hooks.map(|(name, hook)| (name, hook as usize))) }
     {
@@ -44,7 +46,6 @@ pub fn install() -> bool {
             "cannot use {path}: its imports cannot be rebound: {errno}"
         ));
     }
-    true
 }
 
 /// Runs `body` with a descriptor that the caller has open, unless that is plainly none.

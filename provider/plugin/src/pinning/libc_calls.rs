@@ -112,7 +112,7 @@ pub struct Sites {
 
 impl Sites {
     pub fn find() -> nix::Result<Self> {
-        let libc = Object::find("libc.so").ok_or(Errno::ENOENT)?;
+        let libc = Object::defining(c"gnu_get_libc_version").pop().ok_or(Errno::ENOENT)?;
         let mut targets = Vec::new();
         for Hook { name, real, address } in hooks() {
             // SAFETY: the result is only an address.

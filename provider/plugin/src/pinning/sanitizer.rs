@@ -50,7 +50,11 @@ impl Hooks {
 
 unsafe extern "C" fn on_free(chunk: *const c_void) {
     let Some(hooks) = INSTALLED.get().filter(|_| changes::is_needed()) else { return };
-    // SAFETY: the first takes any address, and the second one that the first has accepted.
+    // LSan passes on `free(NULL)`, and claims to own that.
+    if chunk.is_null() {
+        return;
+    }
+    // SAFETY: the first takes any other address, and the second one that the first has accepted.
     let len = unsafe { if (hooks.is_allocated)(chunk) == 0 { 0 } else { (hooks.size_of)(chunk) } };
     if len <= LARGEST_SHARING {
         return;

@@ -11,7 +11,6 @@ use uhca_ipc::client::{Client, Error};
 use super::Session;
 use super::standing::allowing_refusal;
 use crate::boundary::uncancellable;
-use crate::fork::lock;
 
 /// How long a call waits for a daemon that is being restarted, and each pause.
 const PATIENCE: Duration = Duration::from_secs(1);
@@ -57,11 +56,10 @@ impl Session {
     pub fn await_daemon(&self) {
         let end = Instant::now() + PATIENCE;
         let is_awaited = || {
-            let mut line = lock(&self.line);
-            !self.mend(&mut line) && line.expects_daemon()
+            self.own_line().is_some_and(|mut line| !self.mend(&mut line) && line.expects_daemon())
         };
         uncancellable(|| {
-            while !self.is_inherited() && is_awaited() && Instant::now() < end {
+            while is_awaited() && Instant::now() < end {
                 std::thread::sleep(PAUSE);
             }
         })

@@ -1,11 +1,12 @@
 //! A session's connection, which goes over to a restarted daemon.
 
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::socket::{Shutdown, shutdown};
 use uhca_control::message::{Notice, Reply, Request};
 use uhca_control::restart::{Incarnation, RestartRequest};
 use uhca_ipc::client::{Client, Error};
@@ -14,7 +15,8 @@ use uhca_ipc::location::STATE;
 use super::Session;
 use super::standing::Standing;
 use crate::boundary;
-use crate::fork::lock;
+use crate::fork::{Identity, identity, lock};
+use crate::thread::Thread;
 
 /// The wait between two looks for a new daemon, which doubles from the first to the second.
 const PAUSES: [Duration; 2] = [Duration::from_millis(5), Duration::from_millis(250)];
@@ -27,11 +29,20 @@ pub struct Line {
     pub standing: Standing,
     /// The daemon that knows of `standing`, from when there is any until none can take it over.
     daemon: Option<Incarnation>,
+    identity: Option<Identity>,
+    /// The thread that notices a restart.
+    watch: Option<Thread>,
 }
 
 impl Line {
     pub fn new(client: Client) -> Self {
-        Self { client, standing: Standing::default(), daemon: None }
+        let identity = identity(client.as_fd().as_raw_fd());
+        Self { client, standing: Standing::default(), daemon: None, identity, watch: None }
+    }
+
+    /// Whether the socket's number still stands for the socket.
+    pub(super) fn is_intact(&self) -> bool {
+        identity(self.client.as_fd().as_raw_fd()) == self.identity
     }
 
     pub(super) fn expects_daemon(&self) -> bool {
@@ -87,7 +98,9 @@ impl Session {
             Some(Err(error)) => return Err(error),
         }
         line.standing.renew(&mut client)?;
-        (line.client, line.daemon) = (client, Some(daemon));
+        line.identity = identity(client.as_fd().as_raw_fd());
+        line.client = client;
+        line.daemon = Some(daemon);
         Ok(())
     }
 
@@ -96,23 +109,39 @@ impl Session {
         if line.daemon.is_none() {
             let (daemon, session) = (greet(&mut line.client, None)?, self.clone());
             let watch = move || while boundary::guard(|| session.outlast_daemon()).is_ok() {};
-            boundary::spawn("uhca-session", watch)?;
+            line.watch = Some(Thread::spawn("uhca-session", watch)?);
             line.daemon = Some(daemon);
         }
         Ok(())
     }
 
+    pub(super) fn end_watch(&self) {
+        let mut line = lock(&self.line);
+        line.daemon = None;
+        // A forked child may hold the socket too, so closing it would not tell the daemon.
+        let _ = shutdown(line.client.as_fd().as_raw_fd(), Shutdown::Both);
+        let watch = line.watch.take();
+        drop(line);
+        if let Some(watch) = watch {
+            watch.wake();
+            watch.join();
+        }
+    }
+
     /// Waits for the end of the daemon, and then for the next. Fails if none can come.
     fn outlast_daemon(&self) -> Result<(), Errno> {
-        let socket = lock(&self.line).client.as_fd().try_clone_to_owned();
+        let line = self.own_line().filter(|line| line.daemon.is_some()).ok_or(Errno::ENODEV)?;
+        let (socket, known) = (line.client.as_fd().try_clone_to_owned(), line.identity);
+        drop(line);
         let socket: OwnedFd = match socket.map_err(|error| boundary::errno_of(&error)) {
             Err(Errno::EMFILE | Errno::ENFILE) => {
-                std::thread::sleep(PAUSES[1]);
+                std::thread::park_timeout(PAUSES[1]);
                 return Ok(());
             }
             socket => socket?,
         };
-        if wait_for_hang_up(socket.as_fd(), PollTimeout::NONE) == Some(PollFlags::POLLNVAL) {
+        wait_for_hang_up(socket.as_fd(), PollTimeout::NONE);
+        if identity(socket.as_raw_fd()) != known {
             // The program has closed files that are not its own, and may reuse the number.
             std::mem::forget(socket);
             return Err(Errno::EBADF);
@@ -120,7 +149,7 @@ impl Session {
         drop(socket);
         let (mut pause, mut give_up_at) = (PAUSES[0], Some(Instant::now() + ABSENCE));
         loop {
-            let mut line = lock(&self.line);
+            let mut line = self.own_line().ok_or(Errno::EBADF)?;
             if self.mend(&mut line) {
                 return Ok(());
             }
@@ -131,7 +160,7 @@ impl Session {
             }
             line.daemon.ok_or(Errno::ENODEV)?;
             drop(line);
-            std::thread::sleep(pause);
+            std::thread::park_timeout(pause);
             pause = PAUSES[1].min(2 * pause);
         }
     }

@@ -1,28 +1,25 @@
 //! This process's connection to the daemon.
 
 mod cm;
+mod hold;
 mod line;
 mod standing;
 
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use nix::errno::Errno;
 use uhca_control::device::{DeviceInfo, LinkLayer};
 use uhca_control::message::{Reply, Request};
 use uhca_ipc::client::{Client, Error};
-use uhca_ipc::location;
 
+pub use self::hold::Hold;
 use self::line::Line;
 use self::standing::Standing;
 use crate::boundary::uncancellable;
-use crate::fork::{Global, Origin, lock};
+use crate::fork::{self, Origin, lock};
 use crate::logging;
-
-/// Kept for the life of the process, so that an on-demand daemon does not go away between the
-/// listing of a device and its opening.
-static CURRENT: Global<Option<Arc<Session>>> = Global::new(None);
 
 pub struct Session {
     line: Mutex<Line>,
@@ -30,47 +27,49 @@ pub struct Session {
     /// The HCA of the fabric that it is on.
     node: Option<String>,
     origin: Origin,
+    /// What is to be done when the last hold goes.
+    on_end: Mutex<Option<Box<dyn FnOnce() + Send>>>,
 }
 
 impl Session {
-    /// The connection to the daemon that the environment names. It is made on first use, and again
-    /// in a forked child and after the daemon has gone with no successor.
-    pub fn current() -> Result<Arc<Self>, Error> {
-        uncancellable(|| {
-            let dir = location::provider_dir().ok_or(Error::NoDaemon)?;
-            let node = location::node();
-            loop {
-                let known = CURRENT.with(|current| current.clone());
-                if let Some(session) = known.as_ref().filter(|session| session.serves(&dir, &node))
-                {
-                    return Ok(session.clone());
-                }
-                let mut client = Client::connect(&dir)?;
-                node.as_deref().map(|node| client.use_node(node)).transpose()?;
-                let session = Arc::new(Self {
-                    line: Mutex::new(Line::new(client)),
-                    dir: dir.clone(),
-                    node: node.clone(),
-                    origin: Origin::here(),
-                });
-                // Of two threads that connect at once, the second takes the first one's session.
-                let first = CURRENT.with(|current| {
-                    let first =
-                        current.as_ref().map(Arc::as_ptr) == known.as_ref().map(Arc::as_ptr);
-                    first.then(|| current.replace(session.clone()))
-                });
-                if first.is_some() {
-                    return Ok(session);
-                }
-            }
-        })
+    fn connect(dir: PathBuf, node: Option<String>) -> Result<Self, Error> {
+        let mut client = Client::connect(&dir)?;
+        node.as_deref().map(|node| client.use_node(node)).transpose()?;
+        let line = Mutex::new(Line::new(client));
+        Ok(Self { line, dir, node, origin: Origin::here(), on_end: Mutex::default() })
     }
 
     fn serves(&self, dir: &Path, node: &Option<String>) -> bool {
-        !self.is_inherited()
-            && self.dir == dir
+        self.dir == dir
             && self.node == *node
-            && self.mend(&mut lock(&self.line))
+            && self.own_line().is_some_and(|mut it| self.mend(&mut it))
+    }
+
+    /// The line, unless it is the parent's or the program has closed its socket.
+    fn own_line(&self) -> Option<MutexGuard<'_, Line>> {
+        let line = (!self.is_inherited()).then(|| lock(&self.line))?;
+        if !line.is_intact() {
+            log::warn!("the program has closed the library's descriptors; its objects are lost");
+            fork::disown_all();
+            return None;
+        }
+        Some(line)
+    }
+
+    pub fn set_on_end(&self, action: impl FnOnce() + Send + 'static) {
+        *lock(&self.on_end) = Some(Box::new(action));
+    }
+
+    /// Ends the threads that use the session, so that it goes with the caller's reference.
+    fn end(self: &Arc<Self>) {
+        if self.own_line().is_none() {
+            return fork::abandon(self.clone());
+        }
+        let action = lock(&self.on_end).take();
+        if let Some(action) = action {
+            action();
+        }
+        self.end_watch();
     }
 
     /// Whether this is the parent's session, seen from a forked child.
@@ -116,12 +115,12 @@ impl Session {
     }
 
     fn on_line<T>(&self, action: impl FnOnce(&mut Line) -> Result<T, Error>) -> Result<T, Error> {
-        if self.is_inherited() {
-            let reason = "a forked child cannot use its parent's context; open the device again";
-            return Err(Error::Refused { errno: libc::EIO, reason: reason.into() });
-        }
         uncancellable(|| {
-            let mut line = lock(&self.line);
+            let Some(mut line) = self.own_line() else {
+                let reason =
+                    "the object is the parent's, or the program has closed its descriptors";
+                return Err(Error::Refused { errno: libc::EIO, reason: reason.into() });
+            };
             self.mend(&mut line);
             action(&mut line)
         })

@@ -112,7 +112,8 @@ impl Standing {
                 device: context.device.id,
                 told: told.clone(),
             };
-            allowing_refusal(client.call(&Request::Restart(request), &[context.events.pipe()]))
+            let reopen = |pipe: OwnedFd| client.call(&Request::Restart(request), &[pipe.as_fd()]);
+            allowing_refusal(context.events.pipe().map_err(Error::from).and_then(reopen))
                 .inspect_err(|_| context.told = Some(told))?;
         }
         self.ids.renew(client)?;

@@ -5,13 +5,15 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use nix::errno::Errno;
-use nix::sys::stat::fstat;
 use uhca_control::umad::{FileId, Header, MAX_AGENTS, Registration, Transaction};
 
 use super::kept::Pending;
 use super::reading::Reader;
 use crate::fork::{Global, lock};
-use crate::session::Session;
+use crate::session::{Hold, Session};
+
+/// They are not in the files, which the session's own thread may be the last to let go of.
+static HOLDS: Global<BTreeMap<RawFd, Hold>> = Global::new(BTreeMap::new());
 
 static FILES: Global<BTreeMap<RawFd, Arc<File>>> = Global::new(BTreeMap::new());
 
@@ -66,8 +68,14 @@ impl File {
         })
     }
 
+    /// Keeps the session until libibumad closes `fd`.
+    pub(super) fn hold(fd: BorrowedFd, session: Hold) {
+        HOLDS.with(|holds| holds.insert(fd.as_raw_fd(), session));
+    }
+
     pub fn forget(fd: BorrowedFd) {
         FILES.with(|files| files.remove(&fd.as_raw_fd()));
+        HOLDS.with(|holds| holds.remove(&fd.as_raw_fd()));
     }
 
     /// For a descriptor that has just been opened: the program may have closed a umad file of that
@@ -90,5 +98,5 @@ impl File {
 }
 
 pub(super) fn identity(fd: BorrowedFd) -> Result<(u64, u64), Errno> {
-    fstat(fd).map(|status| (status.st_dev, status.st_ino))
+    crate::fork::identity(fd.as_raw_fd()).ok_or(Errno::EBADF)
 }

@@ -20,7 +20,7 @@ use zerocopy::IntoBytes;
 use super::File;
 use super::file::identity;
 use crate::fork::lock;
-use crate::session::Session;
+use crate::session::{Hold, Session};
 
 /// A request whose outcome the program has not read.
 pub(super) struct Pending {
@@ -69,7 +69,7 @@ pub(super) fn keep(
     node: String,
     port: u8,
     file: Option<&Arc<File>>,
-) -> Result<(), Error> {
+) -> Result<Hold, Error> {
     let (session, request) = (Session::current()?, Request::Umad(UmadRequest::Keep { file: id }));
     session.call_and_keep(&request, &[], |standing, _, mut fds| {
         let (end, all) = (fds.pop().ok_or(Error::Unexpected)?, &mut standing.mad_files);
@@ -79,8 +79,8 @@ pub(super) fn keep(
         all.0.sort_by_key(|kept| kept.file.is_none());
         Ok(())
     })?;
-    file.into_iter().for_each(|file| _ = file.session.set(session.clone()));
-    Ok(())
+    file.into_iter().for_each(|file| _ = file.session.set(Arc::clone(&session)));
+    Ok(session)
 }
 
 impl KeptFiles {

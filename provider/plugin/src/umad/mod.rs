@@ -10,7 +10,7 @@ mod reading;
 mod writing;
 
 use std::ffi::c_int;
-use std::os::fd::{AsRawFd, IntoRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, IntoRawFd, OwnedFd, RawFd};
 
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, FdFlag, OFlag, fcntl};
@@ -40,8 +40,13 @@ pub fn open(name: &[u8], flags: c_int) -> Option<Result<RawFd, Errno>> {
         if file.is_none() && recv(socket.as_raw_fd(), &mut [0], MsgFlags::empty())? == 0 {
             return Err(Errno::ENXIO);
         }
-        if has_libibumad && let Err(error) = kept::keep(id, node, port, file.as_ref()) {
-            log::warn!("a umad or issm file will end with this daemon: {error}");
+        match has_libibumad.then(|| kept::keep(id, node, port, file.as_ref())) {
+            // The closing of an issm file is not seen, but a manager has a umad file too.
+            Some(Ok(session)) if file.is_some() => File::hold(socket.as_fd(), session),
+            Some(Err(error)) => {
+                log::warn!("a umad or issm file will end with this daemon: {error}")
+            }
+            _ => {}
         }
         fcntl(&socket, FcntlArg::F_SETFL(flags & OFlag::O_NONBLOCK))?;
         // The program has opened it, so the program decides this.

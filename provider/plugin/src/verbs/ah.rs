@@ -9,6 +9,7 @@ use uhca_verbs::*;
 use uhca_wire::{Gid, Lrh, MULTICAST_LIDS, Path, Qpn};
 
 use super::context::Context;
+use super::neighbour;
 use super::object::{Object, Users, control, creation, require};
 use super::pd::Pd;
 
@@ -38,7 +39,8 @@ pub fn path(context: &Context, attr: &ibv_ah_attr) -> Result<Path, Errno> {
         Gid(port.gids.get(usize::from(grh.sgid_index)).copied().unwrap_or_default()),
         gid(grh.dgid),
     );
-    require(!sgid.is_zero(), "the port has no GID at sgid_index")?;
+    require(usize::from(grh.sgid_index) < port.gids.len(), "sgid_index is beyond the table")?;
+    require(!sgid.is_zero(), "the port has no GID at sgid_index").or(Err(Errno::ENODATA))?;
     require(lrh.is_some() || !dgid.is_zero(), "the destination GID is zero")?;
     require(
         lrh.is_some() || sgid.ip().is_ipv4() == dgid.ip().is_ipv4() || dgid.is_multicast(),
@@ -71,7 +73,10 @@ pub unsafe extern "C" fn create_ah(pd: *mut ibv_pd, attr: *mut ibv_ah_attr) -> *
         // SAFETY: libibverbs passes a live domain of an open context, and the program's attributes.
         let (context, pd, attr) =
             unsafe { (Context::from_raw((*pd).context), Pd::from_raw(pd), &*attr) };
-        let handle = Ah { path: path(context, attr)?, _pd: pd.users.clone() };
+        let path = path(context, attr)?;
+        // Datagrams keep the program's hop limit, as on mlx5.
+        neighbour::resolve(context, attr.port_num, &path)?;
+        let handle = Ah { path, _pd: pd.users.clone() };
         Ah::create(|_| Ok((ibv_ah::default(), handle)))
     })
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicPtr, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use nix::errno::Errno;
@@ -17,20 +17,24 @@ use super::owned::Owned;
 use crate::boundary::{self, uncancellable};
 use crate::datapath::Adapter;
 use crate::events::{Ends, EventQueue};
-use crate::fork::{Global, lock};
+use crate::fork::{self, Global, lock};
 use crate::loader::library::{self, Libibverbs};
-use crate::session::{self, Session};
+use crate::session::{self, Hold, Session};
 
 /// The open contexts by their `cmd_fd`, which is all that an ioctl tells of them.
 static OPEN: Global<BTreeMap<RawFd, Arc<Context>>> = Global::new(BTreeMap::new());
 
+/// The fields are dropped in this order, so the hold goes last.
 pub struct Context {
-    pub session: Arc<Session>,
+    pub library: &'static Libibverbs,
+    /// What the program has. It is null until libibverbs has made it.
+    raw: AtomicPtr<ibv_context>,
     pub device: DeviceInfo,
     pub page: Arc<Page>,
     pub events: Arc<EventQueue>,
     owned: OnceLock<Owned>,
     _registration: Registration,
+    pub session: Hold,
 }
 
 /// The daemon's knowledge of a context, which ends with this value.
@@ -44,7 +48,7 @@ impl Drop for Registration {
 }
 
 impl Context {
-    fn new(listed: &DeviceInfo) -> Result<(Self, Ends), Errno> {
+    fn new(library: &'static Libibverbs, listed: &DeviceInfo) -> Result<(Self, Ends), Errno> {
         static NEXT_ID: AtomicU64 = AtomicU64::new(1);
         let session = Session::current().map_err(session::report)?;
         // The daemon may have been replaced since the listing, and number its devices differently.
@@ -53,7 +57,7 @@ impl Context {
             .ok_or(Errno::ENODEV)?;
         let (events, ends) = EventQueue::new()?;
         let id = ContextId(NEXT_ID.fetch_add(1, Ordering::Relaxed));
-        let registration = Registration(session.clone(), id);
+        let registration = Registration(Arc::clone(&session), id);
         let request = Request::OpenContext { context: id, device: device.id };
         let page = session.call_and_keep(&request, &[ends.writer()], |standing, _, fds| {
             let page = fds.first().ok_or(Error::Unexpected)?;
@@ -64,6 +68,8 @@ impl Context {
         let page = page.map_err(session::report)?;
         Ok((
             Self {
+                library,
+                raw: AtomicPtr::default(),
                 session,
                 device,
                 page,
@@ -75,12 +81,69 @@ impl Context {
         ))
     }
 
+    /// In a forked child this opens the device again behind the program's context, if it can: librdmacm
+    /// keeps its contexts for good, and on Linux a child can make new objects on them.
+    ///
     /// # Safety
     /// `context` must be one of this provider's, and stay open for `'a`.
     #[inline]
     pub unsafe fn from_raw<'a>(context: *mut ibv_context) -> &'a Self {
-        // SAFETY: `open` put the pointer there, and `OPEN` keeps its target alive.
-        unsafe { &*library::provider_word(context).read().cast() }
+        // SAFETY: the caller's promise.
+        unsafe {
+            let known = Self::as_it_is(context);
+            if known.session.is_inherited() {
+                let _ = uncancellable(|| known.reopen());
+            }
+            Self::as_it_is(context)
+        }
+    }
+
+    /// As [`Self::from_raw`], for a verb that only destroys an object.
+    ///
+    /// # Safety
+    /// As for [`Self::from_raw`].
+    pub unsafe fn as_it_is<'a>(context: *mut ibv_context) -> &'a Self {
+        // SAFETY: `open` or `reopen` put the pointer there, and its target is in `OPEN` or abandoned.
+        unsafe { &*library::provider_word(context).load(Ordering::Acquire).cast() }
+    }
+
+    /// Puts a context of this process's own in the place of this inherited one.
+    #[cold]
+    fn reopen(&self) -> Result<(), Errno> {
+        let (context, ends) = Self::new(self.library, &self.device)?;
+        let (context, raw) = (Arc::new(context), self.raw.load(Ordering::Relaxed));
+        context.raw.store(raw, Ordering::Relaxed);
+        // SAFETY: the program's context is open while this one is in use.
+        let (key, async_fd) = unsafe { ((*raw).cmd_fd, (*raw).async_fd) };
+        // Of two threads that do this at once, one wins.
+        let inherited = OPEN.with(|open| {
+            let entry = open.get_mut(&key).filter(|known| std::ptr::eq(&***known, self))?;
+            // SAFETY: the program's context is open, and `OPEN` keeps the new one.
+            unsafe { library::provider_word(raw) }
+                .store(Arc::as_ptr(&context).cast_mut().cast(), Ordering::Release);
+            Some(std::mem::replace(entry, context.clone()))
+        });
+        fork::abandon(inherited.ok_or(Errno::EALREADY)?);
+        if self.events.is_behind(async_fd) {
+            return context.events.publish_as(ends, async_fd);
+        }
+        // SAFETY: the program's context is open. Its old descriptor is gone, so nobody uses that.
+        unsafe { (*raw).async_fd = context.events.publish(ends) };
+        Ok(())
+    }
+
+    /// This context, or the one that takes its place in a forked child.
+    pub fn current(&self) -> &Self {
+        // SAFETY: the program's context is open while this one is in use.
+        unsafe { Self::from_raw(self.raw.load(Ordering::Relaxed)) }
+    }
+
+    /// Gives a forked child events of its own, if `fd` is the `async_fd` of an inherited context.
+    pub fn reopen_behind(fd: RawFd) {
+        let Some(queue) = EventQueue::behind(fd) else { return };
+        if let Some(context) = all_open().iter().find(|it| Arc::ptr_eq(&it.events, &queue)) {
+            context.current();
+        }
     }
 
     pub fn with_cmd_fd(fd: RawFd) -> Option<Arc<Self>> {
@@ -97,7 +160,7 @@ impl Context {
     pub fn data_path(&self) -> Result<&Owned, Errno> {
         self.check_present()?;
         if self.session.is_inherited() {
-            log::warn!("a forked child cannot use its parent's context; open the device again");
+            log::warn!("this forked child could not open its parent's device again");
             return Err(Errno::EIO);
         }
         self.owned().or_else(|_| {
@@ -147,12 +210,12 @@ pub fn end_channels_of_removed() {
 /// # Safety
 /// `device` must be a live device of this provider.
 pub unsafe fn open(
+    library: &'static Libibverbs,
     device: *mut ibv_device,
     listed: &DeviceInfo,
     cmd_fd: OwnedFd,
 ) -> Result<*mut verbs_context, Errno> {
-    let library = Libibverbs::get();
-    let (context, ends) = Context::new(listed)?;
+    let (context, ends) = Context::new(library, listed)?;
     let context = Arc::new(context);
     let key = cmd_fd.as_raw_fd();
     // SAFETY: the device is live, and `ops` gives each op a function of its signature.
@@ -162,10 +225,14 @@ pub unsafe fn open(
     unsafe {
         (*raw).async_fd = context.events.publish(ends);
         (*raw).num_comp_vectors = cpus as i32;
-        library::provider_word(raw).write(Arc::as_ptr(&context).cast());
+        library::provider_word(raw)
+            .store(Arc::as_ptr(&context).cast_mut().cast(), Ordering::Release);
     }
+    context.raw.store(raw, Ordering::Relaxed);
     log::info!("opened {}", context.device.name);
-    OPEN.with(|open| open.insert(key, context));
+    if let Some(inherited) = OPEN.with(|open| open.insert(key, context)) {
+        fork::abandon(inherited);
+    }
     Ok(outer)
 }
 
@@ -173,8 +240,12 @@ pub unsafe extern "C" fn free_context(raw: *mut ibv_context) {
     boundary::status(|| {
         uncancellable(|| {
             // SAFETY: libibverbs passes a context that `open` made, for the last time.
-            let key = unsafe { (*raw).cmd_fd };
-            let context = OPEN.with(|open| open.remove(&key));
+            let (key, library) = unsafe { ((*raw).cmd_fd, Context::as_it_is(raw).library) };
+            let context = OPEN.with(|open| {
+                // In a child that has closed all descriptors, the number may be another context's.
+                let is_it = open.get(&key)?.raw.load(Ordering::Relaxed) == raw;
+                is_it.then(|| open.remove(&key))?
+            });
             // The progress thread may be looking at it, and its objects must end before this returns.
             let is_held =
                 |it: &Arc<Context>| Arc::strong_count(it) > 1 && !it.session.is_inherited();
@@ -184,7 +255,7 @@ pub unsafe extern "C" fn free_context(raw: *mut ibv_context) {
             // The daemon lets go of the event pipe before its read end is closed.
             drop(context);
             // SAFETY: as above.
-            unsafe { Libibverbs::get().free_context(raw) };
+            unsafe { library.free_context(raw) };
         });
         Ok(())
     });

@@ -12,13 +12,14 @@ use uhca_wire::Extra;
 use super::channel;
 use super::context::Context;
 use super::object::{
-    Object, Users, control, creation, listener, make_room, refuse, require, retire_events,
+    Object, Users, check_own, control, creation, listener, make_room, refuse, require,
+    retire_events,
 };
 use super::section::Section;
-use crate::boundary;
 use crate::datapath::Adapter;
 use crate::events::EventQueue;
-use crate::fork::lock;
+use crate::fork::{Origin, lock};
+use crate::{boundary, sanitizers};
 
 static NEXT_HANDLE: AtomicU32 = AtomicU32::new(1);
 
@@ -29,6 +30,7 @@ pub struct Cq {
     pub shards: AtomicU32,
     /// The completion that an extended CQ's readers see.
     pub current: Section<Completion>,
+    pub origin: Origin,
     adapter: &'static Adapter,
     channel: Option<Arc<EventQueue>>,
 }
@@ -51,7 +53,7 @@ impl Cq {
     /// sender cannot get far ahead of the receive requests that the program posts in return.
     #[inline]
     pub fn poll(&self, most: usize, take: impl FnMut(usize, &Completion)) -> Result<usize, Errno> {
-        if self.adapter.is_inherited() {
+        if self.origin.is_inherited() {
             return Err(Errno::EIO);
         }
         let shards = self.adapter.shards_in(self.shards.load(Ordering::Relaxed));
@@ -61,7 +63,11 @@ impl Cq {
             // A progress thread that keeps the queue filled would never learn that it is polled.
             shards.filter(|shard| shard.is_armed()).for_each(|shard| shard.count_poll());
         }
-        Ok(self.queue.poll(most, take))
+        let count = self.queue.poll(most, take);
+        if count > 0 {
+            sanitizers::after_completion();
+        }
+        Ok(count)
     }
 }
 
@@ -129,6 +135,7 @@ pub unsafe fn create(
     };
     require(vector < vectors as u32, "comp_vector is not below num_comp_vectors")?;
     require(queue.is_some() || channel.is_null(), "the completion channel is another device's")?;
+    queue.iter().try_for_each(|queue| queue.id().map(drop))?;
     let owned = context.data_path()?;
     let (adapter, channel) = (owned.adapter, queue);
     Cq::create(|address| {
@@ -146,6 +153,7 @@ pub unsafe fn create(
                 users: Users::default(),
                 shards: AtomicU32::new(0),
                 current: Section::default(),
+                origin: Origin::here(),
                 adapter,
                 channel,
             },
@@ -182,9 +190,7 @@ pub unsafe extern "C" fn req_notify_cq(raw: *mut ibv_cq, solicited_only: c_int) 
     control(|| {
         // SAFETY: the program passes a live CQ.
         let cq = unsafe { Cq::of(raw) };
-        if cq.adapter.is_inherited() {
-            return Err(Errno::EIO);
-        }
+        check_own(cq.origin)?;
         cq.queue.request(if solicited_only == 0 { Notify::Any } else { Notify::Solicited });
         cq.adapter.shards_in(cq.shards.load(Ordering::Relaxed)).for_each(|shard| shard.hand_over());
         Ok(())
@@ -195,6 +201,7 @@ pub unsafe extern "C" fn resize_cq(raw: *mut ibv_cq, entries: c_int) -> c_int {
     control(|| {
         // SAFETY: libibverbs passes a live CQ of an open context.
         let (context, cq) = unsafe { (Context::from_raw((*raw).context), Cq::of(raw)) };
+        check_own(cq.origin)?;
         context.data_path()?;
         cq.queue.resize(entries as u32).map_err(refuse)?;
         // SAFETY: as above.
@@ -213,8 +220,8 @@ pub unsafe extern "C" fn destroy_cq(raw: *mut ibv_cq) -> c_int {
             if let Some(channel) = &cq.channel {
                 retire_events(raw, channel, mutex, cond, &raw const (*raw).comp_events_completed);
             }
-            let context = Context::from_raw((*raw).context);
-            if !cq.adapter.is_inherited() {
+            let context = Context::as_it_is((*raw).context);
+            if !cq.origin.is_inherited() {
                 lock(&context.owned()?.cqs).remove(&(*raw).handle);
             }
             retire_events(

@@ -9,6 +9,7 @@ pub mod inventory;
 mod mr;
 mod multicast;
 mod mw;
+mod neighbour;
 pub mod object;
 mod owned;
 mod pd;

@@ -7,17 +7,19 @@ use nix::errno::Errno;
 use uhca_engine::keys::{Access, Domain, Region};
 use uhca_hal::Memory;
 use uhca_hal::memory::pin::Pin;
+use uhca_hal::memory::pin::page_size;
 use uhca_verbs::*;
 
 use super::context::Context;
-use super::object::{Object, Users, array, control, creation, refuse, require, support};
+use super::object::{Object, Users, array, check_own, control, creation, refuse, require, support};
 use super::owned::KeyKind;
 use super::pd::Pd;
-use crate::fork::lock;
+use crate::fork::{Origin, lock};
 use crate::{mappings, pinning};
 
 pub struct Mr {
     key: u32,
+    origin: Origin,
     pd: Mutex<Users>,
 }
 
@@ -30,7 +32,7 @@ fn access_of(flags: c_int) -> Result<Access, Errno> {
     let access =
         Access::from_bits(flags as u32 & !(IBV_ACCESS_HUGETLB | IB_UVERBS_ACCESS_OPTIONAL_RANGE));
     require(access.is_some(), "unknown access flags")?;
-    Ok(access.unwrap_or_default())
+    access.unwrap_or_default().check_for_region().map_err(refuse)
 }
 
 /// The memory of a new region, and the pin that keeps its pages.
@@ -39,9 +41,11 @@ fn memory(
     len: usize,
     access: Access,
 ) -> Result<(Memory<'static>, Option<Pin>), Errno> {
-    require(len > 0 && address.checked_add(len).is_some(), "the range is empty or wraps around")?;
-    let writable = access.contains(Access::LOCAL_WRITE);
-    if access.contains(Access::ON_DEMAND) {
+    // Linux counts pages, and an empty range inside a page has one.
+    let has_pages = len > 0 || !address.is_multiple_of(page_size());
+    require(has_pages && address.checked_add(len).is_some(), "the range is empty or wraps around")?;
+    let writable = access.intersects(Access::LOCAL_WRITE | Access::MW_BIND);
+    if access.contains(Access::ON_DEMAND) || len == 0 {
         // SAFETY: the range is the program's, and is reached only through the kernel.
         return Ok((unsafe { Memory::foreign(address, len, writable) }.guarded(), None));
     }
@@ -66,13 +70,17 @@ pub unsafe extern "C" fn reg_mr(
         let (context, pd) = unsafe { (Context::from_raw((*pd).context), Pd::from_raw(pd)) };
         let owned = context.data_path()?;
         let rights = access_of(access)?;
+        let offset = (iova as usize ^ address.addr()) % page_size();
+        require(offset == 0, "the iova and the address lie at different offsets in their pages")?;
         let (memory, pin) = memory(address.expose_provenance(), len, rights)?;
         let region = region(pd.domain, memory, iova, rights);
         let key =
             owned.set_pin(pin, || owned.add_key(KeyKind::Region, |keys| keys.register(region)))?;
         let ibv_mr = ibv_mr { handle: key >> 8, lkey: key, rkey: key, ..Default::default() };
         let public = verbs_mr { ibv_mr, access, ..Default::default() };
-        Mr::create(|_| Ok((public, Mr { key, pd: Mutex::new(pd.users.clone()) })))
+        Mr::create(|_| {
+            Ok((public, Mr { key, origin: Origin::here(), pd: Mutex::new(pd.users.clone()) }))
+        })
     })
 }
 
@@ -80,8 +88,10 @@ pub unsafe extern "C" fn dereg_mr(raw: *mut verbs_mr) -> c_int {
     control(|| {
         // SAFETY: libibverbs passes a live region of an open context.
         let (context, mr) =
-            unsafe { (Context::from_raw((*raw).ibv_mr.context), Mr::from_raw(raw)) };
-        context.owned()?.remove_key(mr.key, KeyKind::Region).map_err(refuse)?;
+            unsafe { (Context::as_it_is((*raw).ibv_mr.context), Mr::from_raw(raw)) };
+        if !mr.origin.is_inherited() {
+            context.owned()?.remove_key(mr.key, KeyKind::Region).map_err(refuse)?;
+        }
         // SAFETY: the program gives it up.
         unsafe { Mr::free(raw) };
         Ok(())
@@ -100,6 +110,7 @@ pub unsafe extern "C" fn rereg_mr(
     // SAFETY: libibverbs passes a live region of an open context, and a live domain if it changes.
     control(|| unsafe {
         let (mr, context) = (Mr::from_raw(raw), (*raw).ibv_mr.context);
+        check_own(mr.origin)?;
         let owned = Context::from_raw(context).data_path()?;
         let adapter = owned.adapter;
         let changed = |flag| changes as u32 & flag != 0;

@@ -12,9 +12,11 @@ use super::owned::KeyKind;
 use super::pd::Pd;
 use super::post::send_request;
 use super::qp::Qp;
+use crate::fork::Origin;
 
 pub struct Mw {
     first_key: u32,
+    origin: Origin,
     _pd: Users,
 }
 
@@ -35,15 +37,20 @@ pub unsafe extern "C" fn alloc_mw(pd: *mut ibv_pd, type_: ibv_mw_type) -> *mut i
         let owned = unsafe { Context::from_raw(context) }.data_path()?;
         let rkey = owned.add_key(KeyKind::Window, |keys| keys.add_window(domain.domain, kind))?;
         let public = ibv_mw { context, pd, rkey, handle: rkey >> 8, type_ };
-        Mw::create(|_| Ok((public, Mw { first_key: rkey, _pd: domain.users.clone() })))
+        Mw::create(|_| {
+            Ok((public, Mw { first_key: rkey, origin: Origin::here(), _pd: domain.users.clone() }))
+        })
     })
 }
 
 pub unsafe extern "C" fn dealloc_mw(raw: *mut ibv_mw) -> c_int {
     // SAFETY: the program passes a live window of an open context, which it gives up.
     control(|| unsafe {
-        let owned = Context::from_raw((*raw).context).owned()?;
-        owned.remove_key(Mw::from_raw(raw).first_key, KeyKind::Window).map_err(refuse)?;
+        let mw = Mw::from_raw(raw);
+        if !mw.origin.is_inherited() {
+            let owned = Context::as_it_is((*raw).context).owned()?;
+            owned.remove_key(mw.first_key, KeyKind::Window).map_err(refuse)?;
+        }
         Mw::free(raw);
         Ok(())
     })

@@ -13,6 +13,7 @@ use uhca_verbs::*;
 
 use crate::boundary::{self, uncancellable};
 use crate::events::EventQueue;
+use crate::fork::Origin;
 
 #[repr(C)]
 struct Whole<Public, Own> {
@@ -86,6 +87,15 @@ pub fn require(condition: bool, otherwise: &'static str) -> Result<(), Errno> {
 /// EOPNOTSUPP unless `condition` holds.
 pub fn support(condition: bool, otherwise: &'static str) -> Result<(), Errno> {
     if condition { Ok(()) } else { Err(refuse(Error::Unsupported(otherwise))) }
+}
+
+/// EIO for an object that a forked child has from its parent.
+pub fn check_own(origin: Origin) -> Result<(), Errno> {
+    if origin.is_inherited() {
+        log::warn!("EIO: a forked child cannot use its parent's queues, regions and channels");
+        return Err(Errno::EIO);
+    }
+    Ok(())
 }
 
 /// Refuses what would hold on to memory, while there is none but the reserve.

@@ -50,9 +50,7 @@ impl Owned {
             endpoint.catch_up_for(number);
             endpoint.engine.destroy_qp(number).map(|()| endpoint.give_back_number(number))
         });
-        // In a forked child the queue pair is the parent's, and only the child's copy goes.
-        let Ok(result) = destroyed else { return Ok(()) };
-        result.map(|()| _ = lock(&self.qps).remove(&number))
+        destroyed.unwrap_or(Ok(())).map(|()| _ = lock(&self.qps).remove(&number))
     }
 
     /// Notes the key that `add` puts into the adapter's table.
@@ -85,9 +83,6 @@ impl Owned {
 
     /// Once this returns, nothing is accessed under the key.
     pub fn remove_key(&self, key: u32, kind: KeyKind) -> Result<(), Error> {
-        if self.adapter.is_inherited() {
-            return Ok(());
-        }
         match kind {
             KeyKind::Window => self.adapter.keys.remove_window(key),
             KeyKind::Region => self.adapter.keys.deregister(key)?,

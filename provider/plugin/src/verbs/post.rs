@@ -12,7 +12,7 @@ use uhca_wire::{AtomicOp, Extra, Service};
 use super::object::{array, check_memory, refuse};
 use super::qp::Qp;
 use super::{ah, mw};
-use crate::boundary;
+use crate::{boundary, sanitizers};
 
 /// # Safety
 /// `list` must hold `count` entries.
@@ -62,7 +62,9 @@ pub fn send_request(
     data: Data,
 ) -> Result<SendRequest, Error> {
     const KNOWN: c_uint = IBV_SEND_FENCE | IBV_SEND_SIGNALED | IBV_SEND_SOLICITED | IBV_SEND_INLINE;
-    Error::check(flags & !KNOWN == 0, "unknown or unsupported send flags")?;
+    // Only datagrams can carry IP, so hardware ignores this flag elsewhere.
+    let ignored = if matches!(action, Action::Datagram { .. }) { 0 } else { IBV_SEND_IP_CSUM };
+    Error::check(flags & !(KNOWN | ignored) == 0, "unknown or unsupported send flags")?;
     let [signalled, fence, solicited] =
         [IBV_SEND_SIGNALED, IBV_SEND_FENCE, IBV_SEND_SOLICITED].map(|flag| flags & flag != 0);
     Ok(SendRequest { id, action, data, signalled, fence, solicited })
@@ -146,6 +148,7 @@ pub unsafe fn along<T>(
     post: impl FnOnce(&mut *mut T) -> Result<(), Errno>,
 ) -> c_int {
     let mut cursor = first;
+    sanitizers::before_posting();
     let status = boundary::status(|| post(&mut cursor));
     if status != 0 && !bad.is_null() {
         // SAFETY: the caller's promise.

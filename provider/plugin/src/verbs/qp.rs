@@ -13,7 +13,8 @@ use uhca_wire::{Qpn, Service};
 use super::context::Context;
 use super::cq::Cq;
 use super::object::{
-    Object, Users, control, creation, listener, make_room, refuse, require, retire_events, support,
+    Object, Users, check_own, control, creation, listener, make_room, refuse, require,
+    retire_events, support,
 };
 use super::pd::Pd;
 use super::section::Section;
@@ -97,7 +98,10 @@ fn service(qp_type: ibv_qp_type) -> Result<Service, Errno> {
         IBV_QPT_RC => Ok(Service::Rc),
         IBV_QPT_UC => Ok(Service::Uc),
         IBV_QPT_UD => Ok(Service::Ud),
-        _ => Err(refuse(Error::Unsupported("only RC, UC and UD QPs are supported"))),
+        IBV_QPT_RAW_PACKET | IBV_QPT_XRC_SEND | IBV_QPT_XRC_RECV | IBV_QPT_DRIVER => {
+            Err(refuse(Error::Unsupported("only RC, UC and UD QPs are supported")))
+        }
+        _ => Err(refuse(Error::Invalid("no such type of QP"))),
     }
 }
 
@@ -137,6 +141,8 @@ unsafe fn create(
     // SAFETY: a live domain's context is open.
     let context = unsafe { Context::from_raw(raw_context) };
     let owned = context.data_path()?;
+    cqs.iter().try_for_each(|cq| check_own(cq.origin))?;
+    srq.iter().try_for_each(|srq| check_own(srq.origin))?;
     let mut qps = lock(&owned.qps);
     make_room(&mut qps)?;
     if qps.len() >= limits::MAX_QP as usize {
@@ -231,10 +237,11 @@ pub unsafe extern "C" fn create_qp_ex(
             !pd.is_null() && (*pd).context == context,
             "a QP needs a protection domain of its context",
         )?;
+        let library = Context::from_raw(context).library;
         let public = if has(IBV_QP_INIT_ATTR_SEND_OPS_FLAGS) {
-            let unknown = (*attr).send_ops_flags & !wr::operations(service);
+            let unknown = (*attr).send_ops_flags & !wr::operations(service, library);
             support(unknown == 0, "this type of QP does not have all those operations")?;
-            wr::functions()
+            wr::functions(library)
         } else {
             QpEx::default()
         };
@@ -247,8 +254,10 @@ pub unsafe extern "C" fn destroy_qp(raw: *mut ibv_qp) -> c_int {
     control(|| {
         // SAFETY: libibverbs passes a live QP of an open context, which the program gives up.
         unsafe {
-            let (context, qp) = (Context::from_raw((*raw).context), Qp::of(raw));
-            context.owned()?.destroy_qp(qp.number, qp.shard).map_err(refuse)?;
+            let (context, qp) = (Context::as_it_is((*raw).context), Qp::of(raw));
+            if !qp.shard.is_inherited() {
+                context.owned()?.destroy_qp(qp.number, qp.shard).map_err(refuse)?;
+            }
             let (mutex, cond) = (&raw mut (*raw).mutex, &raw mut (*raw).cond);
             retire_events(raw, &context.events, mutex, cond, &raw const (*raw).events_completed);
             Qp::free(raw.cast());

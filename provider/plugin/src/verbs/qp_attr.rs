@@ -9,10 +9,10 @@ use uhca_engine::qp::{Attributes, Change, Mask, State};
 use uhca_verbs::*;
 use uhca_wire::{MULTICAST_LIDS, Mtu, Psn, Qpn, Service};
 
-use super::ah;
 use super::context::Context;
 use super::object::{control, refuse, require};
 use super::qp::{Qp, public_capacity};
+use super::{ah, neighbour};
 use crate::fork::lock;
 
 fn state(code: ibv_qp_state) -> Result<State, Errno> {
@@ -33,6 +33,9 @@ fn change(context: &Context, attr: &ibv_qp_attr, mask: Mask) -> Result<Change, E
             Mask::PORT => _ = context.port(attr.port_num)?,
             Mask::QKEY => to.qkey = attr.qkey,
             Mask::AV => to.path = ah::path(context, &attr.ah_attr)?,
+            Mask::PATH_MIG_STATE if attr.path_mig_state != IBV_MIG_MIGRATED => {
+                return Err(refuse(Error::Unsupported("alternate paths are not supported")));
+            }
             Mask::PATH_MTU => {
                 let mtu = u8::try_from(attr.path_mtu).ok().and_then(Mtu::from_code);
                 to.mtu = mtu.ok_or_else(|| refuse(Error::Invalid("no such MTU")))?;
@@ -67,12 +70,14 @@ pub unsafe extern "C" fn modify_qp(raw: *mut ibv_qp, attr: *mut ibv_qp_attr, mas
             refuse(Error::Unsupported("the mask names an attribute that is not supported"))
         })?;
         let mut change = change(context, attr, mask)?;
-        // The source GID is one of the address vector's port, so that is where packets leave.
-        let port = match (mask.contains(Mask::AV), mask.contains(Mask::PORT)) {
-            (true, _) => Some(attr.ah_attr.port_num),
-            (false, named) => named.then_some(attr.port_num),
-        };
-        let mut address = lock(&qp.address);
+        let port = mask.contains(Mask::PORT).then_some(attr.port_num);
+        if mask.contains(Mask::AV) {
+            let current = qp.with_engine(|engine| Ok(engine.qp(qp.number)?.port().number()))?;
+            let own = port.unwrap_or(current);
+            require(attr.ah_attr.port_num == own, "the address vector is of another port")?;
+            change.to.path.hop_limit = neighbour::resolve(context, own, &change.to.path)?;
+        }
+        let (mut address, hop_limit) = (lock(&qp.address), change.to.path.hop_limit);
         qp.shard.with(|endpoint| {
             change.port = port
                 .map(|port| endpoint.port(context.device.id, &context.page, port))
@@ -94,6 +99,7 @@ pub unsafe extern "C" fn modify_qp(raw: *mut ibv_qp, attr: *mut ibv_qp_attr, mas
         })??;
         if mask.contains(Mask::AV) {
             *address = attr.ah_attr;
+            address.grh.hop_limit = hop_limit;
         }
         Ok(())
     })

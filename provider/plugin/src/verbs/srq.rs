@@ -8,7 +8,7 @@ use uhca_verbs::*;
 
 use super::context::Context;
 use super::object::{
-    Object, Users, control, creation, listener, refuse, require, retire_events, support,
+    Object, Users, check_own, control, creation, listener, refuse, require, retire_events, support,
 };
 use super::pd::Pd;
 use super::post::{along, each_receive};
@@ -17,7 +17,7 @@ use crate::fork::Origin;
 pub struct Srq {
     pub queue: Arc<uhca_engine::Srq>,
     pub users: Users,
-    origin: Origin,
+    pub origin: Origin,
     _pd: Users,
 }
 
@@ -80,6 +80,7 @@ pub unsafe extern "C" fn modify_srq(
     // SAFETY: libibverbs passes a live SRQ of an open context, and the program's attributes.
     control(|| unsafe {
         let mask = mask as u32;
+        check_own(Srq::from_raw(raw).origin)?;
         Context::from_raw((*raw).context).data_path()?;
         require(mask & !(IBV_SRQ_MAX_WR | IBV_SRQ_LIMIT) == 0, "unknown attribute mask")?;
         let max_wr = (mask & IBV_SRQ_MAX_WR != 0).then(|| (*attr).max_wr);
@@ -91,6 +92,7 @@ pub unsafe extern "C" fn modify_srq(
 pub unsafe extern "C" fn query_srq(raw: *mut ibv_srq, out: *mut ibv_srq_attr) -> c_int {
     // SAFETY: libibverbs passes a live SRQ of an open context, and room for the attributes.
     control(|| unsafe {
+        check_own(Srq::from_raw(raw).origin)?;
         Context::from_raw((*raw).context).data_path()?;
         let (max_wr, max_sge, srq_limit) = Srq::from_raw(raw).queue.query();
         out.write(ibv_srq_attr { max_wr, max_sge, srq_limit });
@@ -107,9 +109,7 @@ pub unsafe extern "C" fn post_srq_recv(
     unsafe {
         let srq = Srq::from_raw(raw);
         along(first, bad, |cursor| {
-            if srq.origin.is_inherited() {
-                return Err(Errno::EIO);
-            }
+            check_own(srq.origin)?;
             each_receive(cursor, |request| srq.queue.post(request)).map_err(refuse)
         })
     }
@@ -120,7 +120,7 @@ pub unsafe extern "C" fn destroy_srq(raw: *mut ibv_srq) -> c_int {
     control(|| unsafe {
         Srq::from_raw(raw).users.check_none("a QP still uses the SRQ")?;
         let (mutex, cond) = (&raw mut (*raw).mutex, &raw mut (*raw).cond);
-        let events = &Context::from_raw((*raw).context).events;
+        let events = &Context::as_it_is((*raw).context).events;
         retire_events(raw, events, mutex, cond, &raw const (*raw).events_completed);
         Srq::free(raw);
         Ok(())

@@ -27,7 +27,7 @@ pub struct Batch {
 }
 
 /// The operations that a QP of this service can be asked for at its creation.
-pub fn operations(service: Service) -> u64 {
+pub fn operations(service: Service, library: &Libibverbs) -> u64 {
     let datagram = IBV_QP_EX_WITH_SEND | IBV_QP_EX_WITH_SEND_WITH_IMM;
     let connected = datagram
         | IBV_QP_EX_WITH_RDMA_WRITE
@@ -39,7 +39,7 @@ pub fn operations(service: Service) -> u64 {
         | IBV_QP_EX_WITH_ATOMIC_CMP_AND_SWP
         | IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD
         | IBV_QP_EX_WITH_SEND_WITH_INV
-        | if Libibverbs::get().qp_ex.has_atomic_write() { IBV_QP_EX_WITH_ATOMIC_WRITE } else { 0 };
+        | if library.qp_ex.has_atomic_write() { IBV_QP_EX_WITH_ATOMIC_WRITE } else { 0 };
     u64::from(match service {
         Service::Ud => datagram,
         Service::Uc => connected,
@@ -48,7 +48,7 @@ pub fn operations(service: Service) -> u64 {
 }
 
 /// The public part of an extended QP, but for its base.
-pub fn functions() -> QpEx {
+pub fn functions(library: &Libibverbs) -> QpEx {
     let mut public = QpEx {
         wr_start: Some(start),
         wr_complete: Some(complete),
@@ -70,7 +70,7 @@ pub fn functions() -> QpEx {
         wr_set_inline_data_list: Some(set_inline_list),
         ..Default::default()
     };
-    public.extend(Libibverbs::get().qp_ex, Some(atomic_write));
+    public.extend(library.qp_ex, Some(atomic_write));
     public
 }
 
@@ -213,6 +213,7 @@ unsafe extern "C" fn complete(raw: *mut QpEx) -> c_int {
         let (qp, batch) = unsafe { (Qp::from_raw(raw), Qp::from_raw(raw).batch.leave()) };
         let mut batch = batch.ok_or(Errno::EINVAL)?;
         let (error, mut requests) = (batch.error.take(), batch.requests.drain(..));
+        crate::sanitizers::before_posting();
         qp.with_engine(|engine| {
             error.map_or(Ok(()), Err)?;
             let queue = engine.qp(qp.number)?;

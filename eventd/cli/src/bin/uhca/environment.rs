@@ -19,6 +19,10 @@ use crate::daemon::Daemon;
 use crate::{install, output};
 
 const PRELOAD_VAR: &str = "LD_PRELOAD";
+/// GCC's ASan refuses to start behind a preloaded library. TSan ends a child that starts a thread if
+/// its parent had several, and the library's own count there.
+const SANITIZER_OPTIONS: [(&str, &str); 2] =
+    [("ASAN_OPTIONS", "verify_asan_link_order=0"), ("TSAN_OPTIONS", "die_after_fork=0")];
 
 /// The variables to set, and (with no value) to unset.
 pub type Variables = BTreeMap<&'static str, Option<OsString>>;
@@ -57,6 +61,9 @@ pub fn prepare(selection: &Selection, lease: Lease) -> Result<(Variables, Daemon
     let preload = preload_list(&env::var_os(PRELOAD_VAR).unwrap_or_default(), &library);
     let mut variables =
         Variables::from([(PRELOAD_VAR, Some(preload)), (DAEMON_DIR_VAR, Some(dir.to_owned()))]);
+    for (name, option) in SANITIZER_OPTIONS {
+        variables.insert(name, Some(with_option(&env::var_os(name).unwrap_or_default(), option)));
+    }
     // What an outer `uhca run` chose holds unless it is chosen anew, or is another daemon's.
     let is_elsewhere = env::var_os(DAEMON_DIR_VAR).is_some_and(|outer| outer != dir);
     if is_elsewhere || hca.is_some() || !devices.is_empty() {
@@ -125,6 +132,19 @@ fn preload_list(current: &OsStr, library: &Path) -> OsString {
     OsString::from_vec(entries.join(&b':'))
 }
 
+/// Ours goes first, so that the user's own options win.
+fn with_option(current: &OsStr, option: &str) -> OsString {
+    let mut options = OsString::from(option);
+    if current.as_bytes().starts_with(option.as_bytes()) {
+        return current.to_owned();
+    }
+    if !current.is_empty() {
+        options.push(":");
+        options.push(current);
+    }
+    options
+}
+
 /// One word for a POSIX shell.
 fn quote(value: &[u8]) -> Vec<u8> {
     let parts: Vec<_> = value.split(|&byte| byte == b'\'').collect();
@@ -134,6 +154,14 @@ fn quote(value: &[u8]) -> Vec<u8> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_sanitizers_other_options_stay_and_ours_appears_once() {
+        for (current, expected) in [("", "a=0"), ("b=1 a=1", "a=0:b=1 a=1"), ("a=0:b=1", "a=0:b=1")]
+        {
+            assert_eq!(with_option(OsStr::new(current), "a=0"), expected);
+        }
+    }
 
     #[test]
     fn other_preloads_stay_and_ours_appears_once() {

@@ -66,6 +66,8 @@ struct Pins {
     is_in_use: AtomicBool,
     /// Held during an access to protected pages.
     forcing: Mutex<()>,
+    /// Once these are inherited, the ones that were inherited before.
+    earlier: AtomicPtr<Pins>,
 }
 
 static PINS: AtomicPtr<Pins> = AtomicPtr::new(std::ptr::null_mut());
@@ -80,13 +82,19 @@ impl Pins {
     fn get_or_create() -> &'static Self {
         /// A child has none of its parent's regions, and the lock may have been held.
         extern "C" fn forget() {
-            PINS.store(std::ptr::null_mut(), Ordering::Relaxed);
+            /// It keeps the parent's table where a leak checker finds it.
+            static INHERITED: AtomicPtr<Pins> = AtomicPtr::new(std::ptr::null_mut());
+            let pins = PINS.swap(std::ptr::null_mut(), Ordering::Relaxed);
+            // SAFETY: the pointer is null, or that of a value that is never freed.
+            if let Some(table) = unsafe { pins.as_ref() } {
+                table.earlier.store(INHERITED.swap(pins, Ordering::Relaxed), Ordering::Relaxed);
+            }
         }
         loop {
             if let Some(pins) = Self::get() {
                 return pins;
             }
-            // SAFETY: the handler stays mapped, and only stores a word.
+            // SAFETY: the handler stays mapped, and only stores words.
             unsafe { libc::pthread_atfork(None, None, Some(forget)) };
             // A thread that loses the race leaks its few KiB.
             let fresh = Box::into_raw(Box::default());

@@ -66,7 +66,10 @@ fn judge(verbs: &Verbs, complaint: Option<String>) -> Check {
     let release =
         release(&verbs.file).map_or("an unknown rdma-core".into(), |it| format!("rdma-core {it}"));
     let what = format!("{release} in {:?}", verbs.file);
-    match verbs.abi.filter(|_| verbs.devices.iter().any(|name| name.starts_with("uhca"))) {
+    // One copy of libibverbs may list the device while another is refused.
+    let is_refused = complaint.as_ref().is_some_and(|line| line.starts_with("cannot use"));
+    let is_listed = verbs.devices.iter().any(|name| name.starts_with("uhca"));
+    match verbs.abi.filter(|_| is_listed && !is_refused) {
         Some(abi) => Check::ok(
             "libibverbs",
             format!("{what}, private ABI {abi}: its layout is known, and it lists a trial device"),
