@@ -64,9 +64,20 @@ static void in_child(void (*run)(void))
 	CHECK_EQ(status, 0);
 }
 
+/* The library's threads are told to end at every point of their start. */
+static void brief_uses(void)
+{
+	for (int i = 0; i < 200; i++) {
+		struct endpoint e = create_endpoint(open_device(NULL), 64, NULL);
+
+		destroy_endpoint(&e);
+		CHECK_OK(ibv_close_device(e.context));
+	}
+}
+
 static void nothing_stays(void)
 {
-	void (*const uses[])(void) = { list, use_and_close, list, use_and_close };
+	void (*const uses[])(void) = { list, use_and_close, brief_uses, use_and_close };
 	const int descriptors = entries("/proc/self/fd");
 
 	for (size_t i = 0; i < COUNT(uses); i++) {

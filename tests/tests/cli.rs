@@ -298,7 +298,12 @@ fn env_survives_a_shell_and_awkward_paths() {
         json!({"LD_PRELOAD": library, "UHCA_DAEMON_DIR": dir, "UHCA_DEVICES": "uhca0",
             "ASAN_OPTIONS": "verify_asan_link_order=0", "TSAN_OPTIONS": "die_after_fork=0"})
     );
-    let plain = format!("LD_PRELOAD={}\nUHCA_DAEMON_DIR={}\n", library.display(), dir.display());
+    let plain = format!(
+        "ASAN_OPTIONS=verify_asan_link_order=0\nLD_PRELOAD={}\n\
+         TSAN_OPTIONS=die_after_fork=0\nUHCA_DAEMON_DIR={}\n",
+        library.display(),
+        dir.display()
+    );
     assert_eq!(uhca(&sandbox, "env --plain").succeed().stdout, plain);
 }
 

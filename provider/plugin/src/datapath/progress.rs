@@ -69,6 +69,10 @@ impl Progress {
     /// EBADF ends the thread.
     fn turn(&mut self) -> nix::Result<()> {
         let adapter = self.adapter;
+        // The last turn may have taken the hang-up that was meant to wake this one.
+        if adapter.is_ending.load(Ordering::Acquire) {
+            return Err(nix::errno::Errno::EBADF);
+        }
         let timeout = if self.unfinished != 0 {
             EpollTimeout::ZERO
         } else if adapter.shards().all(|shard| shard.is_armed()) {
