@@ -11,12 +11,23 @@ const HEADERS: &str = "
 #include <rdma/rdma_user_ioctl_cmds.h>
 ";
 
+/// `verbs_context` grows at its front, so only the places of its fields from its end are sure.
+#[derive(Debug)]
+struct Renaming;
+
+impl bindgen::callbacks::ParseCallbacks for Renaming {
+    fn item_name(&self, item: bindgen::callbacks::ItemInfo) -> Option<String> {
+        (item.name == "verbs_context").then(|| "verbs_context_tail".into())
+    }
+}
+
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     let bindings = bindgen::builder()
         .header_contents("uhca.h", HEADERS)
         .allowlist_file(".*/(infiniband|rdma)/[^/]*")
-        // Their layout differs between releases, so the build's idea of it must not be used.
-        .blocklist_type("verbs_context|ibv_qp_ex")
+        // Its layout differs between releases, so the build's idea of it must not be used.
+        .blocklist_type("ibv_qp_ex")
+        .parse_callbacks(Box::new(Renaming))
         // Nothing links against libibverbs: the plugin uses the copy that the program loaded.
         .ignore_functions()
         .prepend_enum_name(false)

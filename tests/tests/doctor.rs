@@ -57,7 +57,8 @@ fn a_missing_part_or_one_of_another_release_is_named() {
 fn a_libibverbs_that_is_broken_or_of_an_unknown_layout_fails() {
     let Some(sandbox) = Sandbox::new(&[]) else { return };
     let future = doctor(&sandbox).env("LD_PRELOAD", sandbox.program("libibverbs_future"));
-    assert_check(future, "install libibverbs", "failure", &["ops layout", "use rdma-core 39 to"]);
+    let future = future.env("CHANGED_OP", "1");
+    assert_check(future, "install libibverbs", "failure", &["its reg_mr", "use rdma-core 39 to"]);
     sandbox.write("libibverbs.so.1", "");
     let broken = doctor(&sandbox).env("LD_LIBRARY_PATH", sandbox.dir());
     assert_check(broken, "install libibverbs", "failure", &["cannot load", "libibverbs1"]);

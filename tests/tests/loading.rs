@@ -170,15 +170,26 @@ fn a_daemon_of_another_version_gets_one_clear_line() {
 }
 
 #[test]
-fn an_unknown_ops_layout_is_refused_in_one_line() {
+fn a_later_release_that_moves_the_ops_is_served() {
+    let Some(sandbox) = Sandbox::new(&[]) else { return };
+    let program = sandbox.run([&sandbox.program("guest"), "nothing_stays"]);
+    let future = sandbox.program("libibverbs_future");
+    let log = program.env("LD_PRELOAD", &future).env("UHCA_LOG", "debug").succeed().stderr;
+    // The copy that registers first gets the devices.
+    let first = log.lines().find(|line| line.contains("Layout")).unwrap();
+    assert!(first.contains(&future) && first.contains(r#"("advise_mr", 1)"#), "{first}");
+}
+
+#[test]
+fn a_later_release_that_changes_an_op_is_refused_in_one_line() {
     let Some(sandbox) = Sandbox::new(&["ibv_devices"]) else { return };
     let preload = ["libibverbs_future", "mock_kernel"].map(|name| sandbox.program(name));
     let command = on_kernel(&sandbox, "empty", sandbox.run(["ibv_devices"]));
-    let list = command.env("LD_PRELOAD", preload.join(" ")).succeed();
+    let list = command.env("LD_PRELOAD", preload.join(" ")).env("CHANGED_OP", "1").succeed();
     // The stock library behind it is served all the same.
     assert_eq!(names(&list), ["uhca0"]);
     assert_eq!(list.stderr.lines().count(), 1, "{list}");
-    list.assert_contains("its ops layout").assert_contains("is unknown");
+    list.assert_contains("the place of its reg_mr").assert_contains("is unknown");
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::rc::Rc;
 
 use nix::errno::Errno;
@@ -53,6 +53,8 @@ pub struct Connection {
     /// The HCA that it is on, which is then one of the loaded fabric.
     pub node: Option<NodeId>,
     pub notices: Option<Notices>,
+    /// A provider's: for peers of its own user, and for all others.
+    pub doorbells: Option<([OwnedFd; 2], Claim)>,
     /// For a monitor: how many reports it has missed since the last that it got.
     pub missed_reports: Option<u64>,
     /// A forked child may keep the socket open when the client itself is gone.
@@ -96,6 +98,7 @@ impl Connection {
             adopted: false,
             node: None,
             notices: None,
+            doorbells: None,
             missed_reports: None,
             _process: process,
             files: Rc::new(files),
@@ -128,7 +131,7 @@ impl Connection {
     pub fn report(&mut self, report: &EventReport) {
         if let (Some(missed), Some(notices)) = (&mut self.missed_reports, &mut self.notices) {
             let notice = Notice::Event(EventReport { missed: *missed, ..report.clone() });
-            *missed = if notices.send(notice, Vec::new()).is_ok() { 0 } else { *missed + 1 };
+            *missed = if notices.send(notice).is_ok() { 0 } else { *missed + 1 };
         }
     }
 }
@@ -160,7 +163,7 @@ pub struct Notices {
     channel: Watched<Channel>,
     account: Account,
     in_flight: InFlight,
-    waiting: VecDeque<(Notice, Vec<OwnedFd>, Claim)>,
+    waiting: VecDeque<(Notice, Claim)>,
 }
 
 impl Notices {
@@ -173,26 +176,9 @@ impl Notices {
         self.waiting.len()
     }
 
-    /// Whether the client's socket is full.
-    pub fn is_backed_up(&self) -> bool {
-        !self.waiting.is_empty()
-    }
-
-    pub fn send(&mut self, notice: Notice, fds: Vec<OwnedFd>) -> Result<()> {
+    pub fn send(&mut self, notice: Notice) -> Result<()> {
         let claim = self.account.claim(Resource::Notices, 1)?;
-        self.enqueue(notice, fds, claim)
-    }
-
-    /// Sends another client's files, which count as that one's until they are taken.
-    pub fn pass_on(&mut self, notice: Notice, fds: Vec<OwnedFd>, from: &Account) -> Result<()> {
-        let claim = from.claim(Resource::Files, fds.len())?;
-        self.enqueue(notice, fds, claim)
-    }
-
-    fn enqueue(&mut self, notice: Notice, fds: Vec<OwnedFd>, claim: Claim) -> Result<()> {
         let most = match notice {
-            // Other users leave room for the client's own peers.
-            Notice::Link { from, .. } if !from.same_user => MAX_NOTICES / 2,
             Notice::Cm(..) => MAX_CM_EVENTS,
             Notice::Mad { .. } => MAX_MADS,
             _ => MAX_NOTICES,
@@ -201,26 +187,26 @@ impl Notices {
             let reason = format!("the peer has left over {most} notices unread; try later");
             return Err(Refusal::new(Errno::EAGAIN, reason));
         }
-        self.waiting.push_back((notice, fds, claim));
-        self.flush().map_err(|error| match error.kind() {
-            io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset => {
-                Refusal::new(Errno::ENOENT, "the peer has gone")
-            }
-            _ => Refusal::failed("reach the peer")(error),
-        })
+        self.waiting.push_back((notice, claim));
+        self.flush().map_err(unreachable_peer)
     }
 
-    /// Sends what fits. After an error nothing waits any more: the file descriptors are closed,
-    /// which tells those who sent them.
+    /// Sends another client's files, which count as that one's until they are taken. They never
+    /// wait in the daemon, where its end would lose them.
+    pub fn pass_on(&mut self, notice: Notice, fds: &[BorrowedFd], from: &Account) -> Result<()> {
+        let claim = from.claim(Resource::Files, fds.len())?;
+        self.flush().map_err(unreachable_peer)?;
+        self.channel.try_send(&notice, fds).map_err(unreachable_peer)?;
+        self.in_flight.add(claim.into());
+        Ok(())
+    }
+
+    /// Sends what fits. After an error nothing waits any more.
     pub fn flush(&mut self) -> io::Result<()> {
         self.in_flight.settle(self.channel.as_fd());
-        while let Some((notice, fds, _)) = self.waiting.front() {
-            let fds: Vec<_> = fds.iter().map(AsFd::as_fd).collect();
-            match self.channel.try_send(notice, &fds) {
-                Ok(()) => {
-                    let with_files = self.waiting.pop_front().filter(|(_, fds, _)| !fds.is_empty());
-                    with_files.into_iter().for_each(|(.., claim)| self.in_flight.add(claim.into()));
-                }
+        while let Some((notice, _)) = self.waiting.front() {
+            match self.channel.try_send(notice, &[]) {
+                Ok(()) => drop(self.waiting.pop_front()),
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => break,
                 Err(error) => {
                     self.waiting.clear();
@@ -232,5 +218,17 @@ impl Notices {
             self.waiting.shrink_to(1);
         }
         Ok(())
+    }
+}
+
+fn unreachable_peer(error: io::Error) -> Refusal {
+    match error.kind() {
+        io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset => {
+            Refusal::new(Errno::ENOENT, "the peer has gone")
+        }
+        io::ErrorKind::WouldBlock => {
+            Refusal::new(Errno::EAGAIN, "the process does not read its notices")
+        }
+        _ => Refusal::failed("reach the peer")(error),
     }
 }

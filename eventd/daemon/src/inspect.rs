@@ -41,11 +41,7 @@ impl Daemon {
         let notices = (self.connections.get_mut(&of).filter(|it| is_listed(it, user)))
             .and_then(|connection| connection.notices.as_mut())
             .ok_or_else(|| Refusal::new(Errno::ENOENT, "the process has gone"))?;
-        // Questions to a stopped process must not use up the room for its peers' links.
-        if notices.is_backed_up() {
-            return Err(Refusal::new(Errno::EAGAIN, "the process does not read its notices"));
-        }
-        notices.pass_on(Notice::Inventory, vec![socket], &account)
+        notices.pass_on(Notice::Inventory, &[socket.as_fd()], &account)
     }
 }
 

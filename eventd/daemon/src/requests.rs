@@ -106,13 +106,10 @@ impl Daemon {
                 self.devices.close_context(device, (id, context));
                 Reply::Done
             }
-            Request::Attach => {
-                let [socket] = exactly(fds)?;
-                return Ok((Reply::Done, Some(self.attach(id, unix_socket(socket)?)?)));
-            }
+            Request::Attach => return Ok((Reply::Done, Some(self.attach(id, fds)?))),
             Request::AddEndpoint { endpoint } => {
                 let [counters] = exactly(fds)?;
-                if self.connection(id).notices.is_none() {
+                if self.connection(id).doorbells.is_none() {
                     return Err(Refusal::new(Errno::EPROTO, "the connection is not attached"));
                 }
                 self.endpoints.add((id, &self.connections[&id]), endpoint, counters.as_fd())?;
@@ -124,7 +121,7 @@ impl Daemon {
                 self.steer();
                 Reply::Block(block)
             }
-            Request::Link { from, to } => Reply::Peer(self.link(id, from, to, exactly(fds)?)?),
+            Request::Link { from, to } => return self.link(id, from, to, exactly(fds)?),
             Request::SetMembership { endpoint, group, member } => {
                 self.endpoints.set_membership(id, endpoint, group, member)?;
                 Reply::Done
@@ -234,13 +231,24 @@ impl Daemon {
     }
 
     /// A client asks again if it had no file descriptor or memory for the page.
-    fn attach(&mut self, id: ConnectionId, socket: OwnedFd) -> Result<OwnedFd> {
+    fn attach(&mut self, id: ConnectionId, mut fds: Vec<OwnedFd>) -> Result<OwnedFd> {
+        let doorbells = (fds.len() > 1).then(|| exactly(fds.split_off(1))).transpose()?;
+        let [socket] = exactly(fds)?;
+        let socket = unix_socket(socket)?;
+        let doorbells = match doorbells {
+            Some([own, others]) => {
+                let claim = self.connection(id).account.claim(Resource::Files, 2)?;
+                Some(([sealed_memory(own)?, sealed_memory(others)?], claim))
+            }
+            None => None,
+        };
         let page = (self.endpoints.directory_fd().try_clone_to_owned())
             .map_err(Refusal::failed("share a page"))?;
         let channel = (self.watcher.watch(Channel::from(socket), Wake::RoomForNotices(id)))
             .map_err(Refusal::failed("watch the socket for notices"))?;
         let connection = self.connection(id);
         connection.notices = Some(Notices::new(channel, connection.account.clone()));
+        connection.doorbells = doorbells;
         Ok(page)
     }
 
@@ -249,21 +257,29 @@ impl Daemon {
         id: ConnectionId,
         from: EndpointId,
         to: EndpointId,
-        [page, socket]: [OwnedFd; 2],
-    ) -> Result<Peer> {
+        [page]: [OwnedFd; 1],
+    ) -> Result<Answer> {
         self.endpoints.check_owner(id, from)?;
-        if !descriptor::is_sealed_memory(page.as_fd()) {
-            return Err(Refusal::new(Errno::EINVAL, "a link needs a sealed memfd"));
-        }
-        let fds = vec![page, unix_socket(socket)?];
-        let (user, account) = (self.connection(id).user, self.connection(id).account.clone());
+        let page = sealed_memory(page)?;
         let gone = || Refusal::new(Errno::ENOENT, "the peer has gone");
-        let peer = self.connection(self.endpoints.owner(to).ok_or_else(gone)?);
-        let same_user = user.is_same_as(peer.user);
+        let peer = self.endpoints.owner(to).ok_or_else(gone)?;
+        let same_user = self.connections[&id].user.is_same_as(self.connections[&peer].user);
+        let doorbell = |of| {
+            let (both, _) = self.connections[&of].doorbells.as_ref().ok_or_else(gone)?;
+            both[usize::from(!same_user)].try_clone().map_err(Refusal::failed("share a doorbell"))
+        };
+        let (own, theirs, account) =
+            (doorbell(id)?, doorbell(peer)?, self.connection(id).account.clone());
         let notice = Notice::Link { from: Peer { endpoint: from, same_user }, to };
-        peer.notices.as_mut().ok_or_else(gone)?.pass_on(notice, fds, &account)?;
-        Ok(Peer { endpoint: to, same_user })
+        let notices = self.connection(peer).notices.as_mut().ok_or_else(gone)?;
+        notices.pass_on(notice, &[page.as_fd(), own.as_fd()], &account)?;
+        Ok((Reply::Peer(Peer { endpoint: to, same_user }), Some(theirs)))
     }
+}
+
+fn sealed_memory(fd: OwnedFd) -> Result<OwnedFd> {
+    let is_sealed = descriptor::is_sealed_memory(fd.as_fd());
+    is_sealed.then_some(fd).ok_or_else(|| Refusal::new(Errno::EINVAL, "that needs a sealed memfd"))
 }
 
 /// The daemon's end of an event pipe. The client could make the one that it sent block.

@@ -99,7 +99,8 @@ impl Daemon {
         let poll = Poll::new()?;
         let watcher = Watcher::new(poll.registry().try_clone()?);
         let signals = SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP]);
-        signals.thread_block()?;
+        // A write beyond `ulimit -f` then fails, and is reported.
+        (signals | Signal::SIGXFSZ).thread_block()?;
         let signals =
             SignalFd::with_flags(&signals, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
         let mut config = config.map(ConfigFile::new);

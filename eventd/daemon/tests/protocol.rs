@@ -85,7 +85,9 @@ impl Fixture {
     fn provider(&self, endpoint: EndpointId) -> Provider {
         let mut client = Client::connect(self.dir.path()).unwrap();
         let (notices, theirs) = Channel::pair().unwrap();
-        let (_, fds) = client.call(&Request::Attach, &[theirs.as_fd()]).unwrap();
+        let (_, doorbell) = Page::create("doorbell", 1, Rights::ReadWrite).unwrap();
+        let sent = [theirs.as_fd(), doorbell.as_fd(), doorbell.as_fd()];
+        let (_, fds) = client.call(&Request::Attach, &sent).unwrap();
         let directory = Page::open(fds[0].as_fd(), Directory::WORDS, Rights::Read).unwrap();
         let (_, counters) = Page::create("counters", CounterPage::WORDS, Rights::Read).unwrap();
         client.call(&Request::AddEndpoint { endpoint }, &[counters.as_fd()]).unwrap();
@@ -104,8 +106,7 @@ impl Drop for Fixture {
 impl Provider {
     fn link(&mut self, from: EndpointId, to: EndpointId) -> Result<Reply, Errno> {
         let (_, page) = Page::create("link", 1, Rights::ReadWrite).unwrap();
-        let (socket, _) = Channel::pair().unwrap();
-        outcome(self.client.call(&Request::Link { from, to }, &[page.as_fd(), socket.as_fd()]))
+        outcome(self.client.call(&Request::Link { from, to }, &[page.as_fd()]))
     }
 
     fn next_link(&self) -> (EndpointId, EndpointId) {
@@ -202,8 +203,8 @@ fn a_file_of_the_wrong_kind_is_refused() {
             outcome(daemon.open_on(1, wrong)),
             outcome(fresh.call(&Request::Attach, &[wrong])),
             outcome(a.client.call(&Request::AddEndpoint { endpoint: B }, &[wrong])),
-            outcome(a.client.call(&link, &[wrong, a.notices.as_fd()])),
-            outcome(a.client.call(&link, &[page.as_fd(), wrong])),
+            outcome(a.client.call(&link, &[wrong])),
+            outcome(fresh.call(&Request::Attach, &[a.notices.as_fd(), page.as_fd(), wrong])),
             outcome(a.client.call(&Request::AskForInventory { connection: 0 }, &[wrong])),
             outcome(daemon.admin.call(&Request::LoadFabric, &[wrong])),
         ];
@@ -240,12 +241,12 @@ fn blocks_and_links_belong_to_their_connection_and_go_with_it() {
 }
 
 #[test]
-fn notices_wait_for_a_slow_peer_up_to_a_limit() {
+fn links_for_a_slow_peer_are_taken_while_its_socket_has_room() {
     let daemon = Fixture::new();
     let (mut a, b) = (daemon.provider(A), daemon.provider(B));
     let accepted = (0..10_000).take_while(|_| a.link(A, B).is_ok()).count();
     assert_eq!(a.link(A, B), Err(Errno::EAGAIN));
-    assert!(accepted > 1024);
+    assert!(accepted > 64);
     (0..accepted).for_each(|_| assert_eq!(b.next_link(), (A, B)));
     a.link(A, B).unwrap();
 }

@@ -11,6 +11,21 @@ use borsh::{BorshDeserialize, BorshSerialize};
 )]
 pub struct EndpointId(pub u64);
 
+impl EndpointId {
+    /// The most endpoints that a process can tell apart on its doorbell.
+    pub const PER_PROCESS: usize = 8;
+
+    /// The id of a process's endpoint number `index`.
+    pub fn new(random: u64, index: usize) -> Self {
+        Self((random | Self::PER_PROCESS as u64) & !(Self::PER_PROCESS as u64 - 1) | index as u64)
+    }
+
+    /// What a peer sets in the doorbell of the endpoint's process.
+    pub fn doorbell_bit(self) -> u32 {
+        1 << (self.0 % Self::PER_PROCESS as u64)
+    }
+}
+
 /// A range of [`Block::LEN`] QP numbers. All devices of a daemon share one number space.
 #[derive(
     Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, BorshSerialize, BorshDeserialize,

@@ -52,14 +52,19 @@ impl Side {
     }
 }
 
+/// Not zero once that side has closed the link.
+pub fn hung_up(page: &[AtomicU64], side: Side) -> &AtomicU64 {
+    &page[1 + side as usize]
+}
+
 /// A view of the ring that one side writes.
 #[derive(Clone, Copy)]
 pub struct Ring<'a> {
     /// The slots (low half) and data bytes (high half) that the reader is done with. Both wrap.
     pub consumed: &'a AtomicU64,
-    /// Not zero while the reader wants a byte on the link's socket for the next slot.
+    /// Not zero while the reader wants its doorbell rung for the next slot.
     pub reader_asleep: &'a AtomicU64,
-    /// Not zero while the writer wants a byte on the link's socket when there is more room.
+    /// Not zero while the writer wants its doorbell rung when there is more room.
     pub writer_asleep: &'a AtomicU64,
     /// One more than the CPU on which the writer last waited.
     pub writer_cpu: &'a AtomicU64,

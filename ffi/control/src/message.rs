@@ -40,8 +40,9 @@ pub enum Request {
     CloseContext {
         context: ContextId,
     },
-    /// Carries the socket for [`Notice`]s, which has no version stamp of its own. Gives
-    /// [`Reply::Done`] with the directory. It comes before the requests below.
+    /// Carries the socket for [`Notice`]s, which has no version stamp of its own. A provider adds
+    /// its doorbell for peers of its own user, and the one for all others. Gives [`Reply::Done`]
+    /// with the directory. It comes before the requests below.
     Attach,
     /// Carries the endpoint's counter page. Gives [`Reply::Done`].
     AddEndpoint {
@@ -51,8 +52,8 @@ pub enum Request {
     AllocateBlock {
         endpoint: EndpointId,
     },
-    /// Carries a link's shared memory and one end of its socket pair, which the daemon hands to
-    /// `to` in a [`Notice::Link`]. Gives [`Reply::Peer`].
+    /// Carries a link's shared memory. Gives [`Reply::Peer`] with the peer's doorbell once the
+    /// [`Notice::Link`] is in the peer's socket, or EAGAIN if that is full.
     Link {
         from: EndpointId,
         to: EndpointId,
@@ -157,7 +158,7 @@ pub enum Reply {
 
 #[derive(Debug, Clone, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
 pub enum Notice {
-    /// Carries the two file descriptors of a [`Request::Link`].
+    /// Carries the memory of a [`Request::Link`], and the doorbell of its maker.
     Link { from: Peer, to: EndpointId },
     /// A device on which the connection has a context was deleted.
     DeviceRemoved,

@@ -46,8 +46,13 @@ impl Channel {
     }
 
     /// As [`Self::try_receive`], but the message stays in the socket.
-    pub(crate) fn try_peek<M: BorshDeserialize>(&self) -> io::Result<(M, Vec<OwnedFd>)> {
+    pub fn try_peek<M: BorshDeserialize>(&self) -> io::Result<(M, Vec<OwnedFd>)> {
         self.receive_with(MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_PEEK)
+    }
+
+    /// Throws the next message away, with its file descriptors.
+    pub fn skip(&self) {
+        let _ = nix::sys::socket::recv(self.0.as_raw_fd(), &mut [], MsgFlags::MSG_DONTWAIT);
     }
 
     fn send_with(

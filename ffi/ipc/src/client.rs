@@ -47,7 +47,8 @@ impl Error {
             Self::Foreign(..) => libc::EACCES,
             Self::Refused { errno, .. } => *errno,
             Self::Io(error) => match error.raw_os_error() {
-                Some(errno @ (libc::EMFILE | libc::ENFILE | libc::ENOMEM)) => errno,
+                Some(errno @ (libc::EMFILE | libc::ENFILE | libc::ENOMEM | libc::EAGAIN)) => errno,
+                _ if error.kind() == io::ErrorKind::FileTooLarge => libc::EFBIG,
                 _ => libc::EIO,
             },
         }

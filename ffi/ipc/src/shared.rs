@@ -14,7 +14,8 @@ use std::sync::atomic::AtomicU64;
 
 use nix::fcntl::{FcntlArg, SealFlag, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
-use nix::sys::mman::{MapFlags, ProtFlags, mmap, munmap};
+use nix::sys::mman::{MapFlags, ProtFlags, mmap, mmap_anonymous, munmap};
+use nix::sys::resource::{Resource, getrlimit};
 use nix::sys::stat::fstat;
 use uhca_control::version;
 
@@ -39,8 +40,28 @@ unsafe impl Send for Page {}
 unsafe impl Sync for Page {}
 
 impl Page {
+    /// Fails if the process may not make a page of this size. The kernel would end it by SIGXFSZ.
+    pub fn check_size_limit(words: usize) -> io::Result<()> {
+        if words as u64 * 8 <= getrlimit(Resource::RLIMIT_FSIZE)?.0 {
+            return Ok(());
+        }
+        let reason = format!("`ulimit -f` forbids a shared page of {} KiB", words.div_ceil(128));
+        Err(io::Error::new(io::ErrorKind::FileTooLarge, reason))
+    }
+
+    /// Whether the address space has room for so many words now.
+    pub fn has_room(words: usize) -> bool {
+        let Some(len) = NonZeroUsize::new(words * 8) else { return true };
+        // SAFETY: the kernel chooses the address, and nothing uses it before it is unmapped.
+        unsafe {
+            let room = mmap_anonymous(None, len, ProtFlags::PROT_NONE, MapFlags::MAP_PRIVATE);
+            room.and_then(|room| munmap(room, len.get())).is_ok()
+        }
+    }
+
     /// Makes a stamped page, otherwise zero, and the file descriptor to hand to `others`.
     pub fn create(name: &str, words: usize, others: Rights) -> io::Result<(Self, OwnedFd)> {
+        Self::check_size_limit(words)?;
         let fd = memfd_create(name, MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING)?;
         nix::unistd::ftruncate(&fd, (words * 8) as libc::off_t)?;
         let page = Self::map(fd.as_fd(), words, Rights::ReadWrite)?;

@@ -1,9 +1,9 @@
 //! The provider's side of libibverbs. Distributions do not ship its header, so these are written
-//! by hand. They are the same in every release of [`crate::ops::LAYOUTS`].
+//! by hand. They are the same in rdma-core 39 to 65.
 
 use std::ffi::{c_char, c_int, c_long, c_uint, c_void};
 
-use crate::{ibv_device, ibv_mr, ibv_node_type};
+use crate::{ibv_context, ibv_device, ibv_mr, ibv_node_type};
 
 /// Opaque, because it grows at its front. It ends with its own size and then an `ibv_context`.
 #[repr(C)]
@@ -104,3 +104,5 @@ pub type verbs_init_and_alloc_context =
 /// Takes a table of functions in the order of the library's [`crate::ops::Layout`].
 pub type verbs_set_ops = unsafe extern "C" fn(*mut verbs_context, *const usize);
 pub type verbs_uninit_context = unsafe extern "C" fn(*mut verbs_context);
+pub type ibv_open_device = unsafe extern "C" fn(*mut ibv_device) -> *mut ibv_context;
+pub type ibv_close_device = unsafe extern "C" fn(*mut ibv_context) -> c_int;

@@ -1,152 +1,148 @@
-//! The layouts of `verbs_context_ops`, the table of a provider's functions.
+//! Finds out where a libibverbs has each op in `verbs_context_ops`, the table of a provider's functions.
 //!
 //! rdma-core keeps the table in alphabetical order, so a new op moves the later ones, and it has
-//! done that without changing the private ABI number. A layout is therefore recognised by where
-//! the running library takes four well-spread ops from.
+//! done that without changing the private ABI number. So no release is known by its number. A scratch
+//! context gets a table of [`markers`], and the public interface shows which one each op has become.
+//!
+//! That also vouches for the ops' signatures. The public pointers are called by inline code in old
+//! programs, and `verbs_set_ops` promises to leave a `_compat_` pointer null if its op ever changes.
 
-/// Every op, in the table's order, with the first supported release that has it.
-const OPS: &[(&str, u32)] = &[
-    ("advise_mr", 39),
-    ("alloc_buf", 64),
-    ("alloc_dm", 39),
-    ("alloc_dmah", 59),
-    ("alloc_mw", 39),
-    ("alloc_null_mr", 39),
-    ("alloc_parent_domain", 39),
-    ("alloc_pd", 39),
-    ("alloc_td", 39),
-    ("async_event", 39),
-    ("attach_counters_point_flow", 39),
-    ("attach_mcast", 39),
-    ("bind_mw", 39),
-    ("close_xrcd", 39),
-    ("cq_event", 39),
-    ("create_ah", 39),
-    ("create_comp_cntr", 65),
-    ("create_counters", 39),
-    ("create_cq", 39),
-    ("create_cq_ex", 39),
-    ("create_flow", 39),
-    ("create_flow_action_esp", 39),
-    ("create_qp", 39),
-    ("create_qp_ex", 39),
-    ("create_rwq_ind_table", 39),
-    ("create_srq", 39),
-    ("create_srq_ex", 39),
-    ("create_wq", 39),
-    ("dealloc_dmah", 59),
-    ("dealloc_mw", 39),
-    ("dealloc_pd", 39),
-    ("dealloc_td", 39),
-    ("dereg_mr", 39),
-    ("destroy_ah", 39),
-    ("destroy_comp_cntr", 65),
-    ("destroy_counters", 39),
-    ("destroy_cq", 39),
-    ("destroy_flow", 39),
-    ("destroy_flow_action", 39),
-    ("destroy_qp", 39),
-    ("destroy_rwq_ind_table", 39),
-    ("destroy_srq", 39),
-    ("destroy_wq", 39),
-    ("detach_mcast", 39),
-    ("dm_export_dmabuf_fd", 62),
-    ("free_buf", 64),
-    ("free_context", 39),
-    ("free_dm", 39),
-    ("get_srq_num", 39),
-    ("import_dm", 39),
-    ("import_mr", 39),
-    ("import_pd", 39),
-    ("inc_comp_cntr", 65),
-    ("inc_err_comp_cntr", 65),
-    ("modify_cq", 39),
-    ("modify_flow_action_esp", 39),
-    ("modify_qp", 39),
-    ("modify_qp_rate_limit", 39),
-    ("modify_srq", 39),
-    ("modify_wq", 39),
-    ("open_qp", 39),
-    ("open_xrcd", 39),
-    ("poll_cq", 39),
-    ("post_recv", 39),
-    ("post_send", 39),
-    ("post_srq_ops", 39),
-    ("post_srq_recv", 39),
-    ("qp_attach_comp_cntr", 65),
-    ("query_comp_cntr_caps", 65),
-    ("query_device_ex", 39),
-    ("query_ece", 39),
-    ("query_port", 39),
-    ("query_port_speed", 62),
-    ("query_qp", 39),
-    ("query_qp_data_in_order", 39),
-    ("query_rt_values", 39),
-    ("query_srq", 39),
-    ("read_comp_cntr", 65),
-    ("read_counters", 39),
-    ("read_err_comp_cntr", 65),
-    ("reg_dm_mr", 39),
-    ("reg_dmabuf_mr", 39),
-    ("reg_mr", 39),
-    ("reg_mr_ex", 59),
-    ("req_notify_cq", 39),
-    ("rereg_mr", 39),
-    ("resize_cq", 39),
-    ("set_comp_cntr", 65),
-    ("set_ece", 39),
-    ("set_err_comp_cntr", 65),
-    ("unimport_dm", 39),
-    ("unimport_mr", 39),
-    ("unimport_pd", 39),
-];
+use std::cell::Cell;
+use std::mem::offset_of;
 
-/// The ops that `verbs_set_ops` copies into the public `ibv_context_ops`, where they can be seen.
-pub const LANDMARKS: [&str; 4] = ["create_cq", "poll_cq", "req_notify_cq", "resize_cq"];
+use crate::{
+    ibv_close_device, ibv_context, ibv_context_ops, ibv_cq_init_attr_ex, verbs_context_tail,
+};
+
+/// The private ABI numbers that are looked for: the N of `verbs_register_driver_N`.
+pub const ABIS: std::ops::Range<u32> = 34..256;
 
 /// More slots than any library reads.
 pub const TABLE_LEN: usize = 256;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Layout {
-    /// The first release with this layout.
-    pub since: u32,
-    /// The private ABI numbers that it has come with: the N of `verbs_register_driver_N`.
-    pub abis: &'static [u32],
+/// Where a function pointer lies, in bytes from the `ibv_context`.
+macro_rules! place {
+    (ops.$field:ident) => {
+        (offset_of!(ibv_context, ops) + offset_of!(ibv_context_ops, $field)) as isize
+    };
+    ($field:ident) => {
+        offset_of!(verbs_context_tail, $field) as isize
+            - offset_of!(verbs_context_tail, context) as isize
+    };
 }
 
-pub const LAYOUTS: [Layout; 5] = [
-    Layout { since: 39, abis: &[34, 57] },
-    Layout { since: 59, abis: &[59] },
-    Layout { since: 62, abis: &[59] },
-    Layout { since: 64, abis: &[64] },
-    Layout { since: 65, abis: &[65] },
+/// The ops that `verbs_set_ops` copies to where they can be seen.
+const VISIBLE: &[(&str, isize)] = &[
+    ("advise_mr", place!(advise_mr)),
+    ("alloc_mw", place!(ops.alloc_mw)),
+    ("alloc_parent_domain", place!(alloc_parent_domain)),
+    ("alloc_pd", place!(ops._compat_alloc_pd)),
+    ("alloc_td", place!(alloc_td)),
+    ("attach_mcast", place!(ops._compat_attach_mcast)),
+    ("bind_mw", place!(ops.bind_mw)),
+    ("create_ah", place!(ops._compat_create_ah)),
+    ("create_cq", place!(ops._compat_create_cq)),
+    ("create_qp", place!(ops._compat_create_qp)),
+    ("create_qp_ex", place!(create_qp_ex)),
+    ("create_srq", place!(ops._compat_create_srq)),
+    ("create_srq_ex", place!(create_srq_ex)),
+    ("dealloc_mw", place!(ops.dealloc_mw)),
+    ("dealloc_pd", place!(ops._compat_dealloc_pd)),
+    ("dealloc_td", place!(dealloc_td)),
+    ("dereg_mr", place!(ops._compat_dereg_mr)),
+    ("destroy_ah", place!(ops._compat_destroy_ah)),
+    ("destroy_cq", place!(ops._compat_destroy_cq)),
+    ("destroy_qp", place!(ops._compat_destroy_qp)),
+    ("destroy_srq", place!(ops._compat_destroy_srq)),
+    ("detach_mcast", place!(ops._compat_detach_mcast)),
+    ("modify_qp", place!(ops._compat_modify_qp)),
+    ("modify_srq", place!(ops._compat_modify_srq)),
+    ("poll_cq", place!(ops.poll_cq)),
+    ("post_recv", place!(ops.post_recv)),
+    ("post_send", place!(ops.post_send)),
+    ("post_srq_recv", place!(ops.post_srq_recv)),
+    ("query_device_ex", place!(query_device_ex)),
+    ("query_qp", place!(ops._compat_query_qp)),
+    ("query_rt_values", place!(query_rt_values)),
+    ("query_srq", place!(ops._compat_query_srq)),
+    ("reg_mr", place!(ops._compat_reg_mr)),
+    ("req_notify_cq", place!(ops.req_notify_cq)),
+    ("rereg_mr", place!(ops._compat_rereg_mr)),
+    ("resize_cq", place!(ops._compat_resize_cq)),
 ];
 
+thread_local! {
+    static CALLED: Cell<Option<usize>> = const { Cell::new(None) };
+}
+
+/// Stands for any op, and returns 0 or null.
+extern "C" fn marker<const HIGH: usize, const LOW: usize>() -> usize {
+    CALLED.set(Some(16 * HIGH + LOW));
+    0
+}
+
+/// A table in which each slot has a function of its own.
+pub fn markers() -> [usize; TABLE_LEN] {
+    macro_rules! square {
+        ($($high:literal)*) => {
+            [$(square!($high: 0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15)),*]
+        };
+        ($high:literal: $($low:literal)*) => {
+            [$(marker::<$high, $low> as extern "C" fn() -> usize),*]
+        };
+    }
+    let all = square!(0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15);
+    std::array::from_fn(|slot| all[slot / 16][slot % 16] as usize)
+}
+
+/// The slot of each op that can be found.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Layout(Vec<(&'static str, usize)>);
+
 impl Layout {
-    /// The layout of a library of this private ABI that has the [`LANDMARKS`] in these slots.
-    pub fn recognise(abi: u32, slots: [usize; 4]) -> Option<Self> {
-        LAYOUTS.into_iter().find(|layout| {
-            layout.abis.contains(&abi) && LANDMARKS.map(|op| layout.slot(op)) == slots.map(Some)
-        })
+    /// Fails with the name of an op that has no slot of its own.
+    ///
+    /// # Safety
+    /// The context must be open, and have [`markers`] as its ops. `close` must be its library's.
+    pub unsafe fn probe(
+        context: *mut ibv_context,
+        close: ibv_close_device,
+    ) -> Result<Self, &'static str> {
+        let markers = markers();
+        // SAFETY: each place lies inside the public structures, which have them since rdma-core 39.
+        let word = |place| unsafe { context.byte_offset(place).cast::<usize>().read() };
+        let slot_at = |place| markers.iter().position(|&marker| marker == word(place));
+        let mut found: Vec<_> = VISIBLE.iter().map(|&(op, place)| (op, slot_at(place))).collect();
+        // SAFETY: the fields are as above. Each call checks its arguments and goes on to a marker.
+        unsafe {
+            let tail = context.byte_sub(offset_of!(verbs_context_tail, context));
+            let tail = tail.cast::<verbs_context_tail>();
+            let mut attr = ibv_cq_init_attr_ex { cqe: 1, ..Default::default() };
+            (*tail).create_cq_ex.map(|create| create(context, &mut attr));
+            found.push(("create_cq_ex", CALLED.take()));
+            (*tail).query_port.map(|query| query(context, 1, &mut Default::default(), 0));
+            found.push(("query_port", CALLED.take()));
+            close(context);
+            found.push(("free_context", CALLED.take()));
+        }
+        Self::of(found)
     }
 
-    /// The names of the ops, slot by slot.
-    pub fn ops(self) -> impl Iterator<Item = &'static str> {
-        OPS.iter().filter(move |(_, since)| *since <= self.since).map(|(name, _)| *name)
+    fn of(found: Vec<(&'static str, Option<usize>)>) -> Result<Self, &'static str> {
+        let mut slots = Vec::new();
+        for (op, slot) in found {
+            let is_free = |slot: &usize| slots.iter().all(|(_, taken)| taken != slot);
+            slots.push((op, slot.filter(is_free).ok_or(op)?));
+        }
+        Ok(Self(slots))
     }
 
-    pub fn slot(self, op: &str) -> Option<usize> {
-        self.ops().position(|name| name == op)
-    }
-
-    /// A table for `verbs_set_ops` from names and addresses. Ops that this layout lacks are left out.
-    pub fn table(self, functions: &[(&str, usize)]) -> [usize; TABLE_LEN] {
+    /// A table for `verbs_set_ops` from names and addresses. Panics on an op that is not probed.
+    pub fn table(&self, functions: &[(&str, usize)]) -> [usize; TABLE_LEN] {
         let mut table = [0; TABLE_LEN];
         for &(op, address) in functions {
-            if let Some(slot) = self.slot(op) {
-                table[slot] = address;
-            }
+            let (_, slot) = self.0.iter().find(|(name, _)| *name == op).expect("a probed op");
+            table[*slot] = address;
         }
         table
     }
@@ -157,34 +153,15 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_slots_seen_in_real_libraries_are_recognised() {
-        for (abi, slots, since, len) in [
-            (34, [15, 53, 69, 71], 39, 76),
-            (57, [15, 53, 69, 71], 39, 76),
-            (59, [16, 55, 72, 74], 59, 79),
-            (59, [16, 56, 74, 76], 62, 81),
-            (64, [17, 58, 76, 78], 64, 83),
-            (65, [18, 62, 84, 86], 65, 93),
-        ] {
-            let layout = Layout::recognise(abi, slots).unwrap();
-            assert_eq!((layout.since, layout.ops().count()), (since, len));
-        }
+    fn an_op_that_is_missing_or_shares_a_slot_is_named() {
+        assert_eq!(Layout::of(vec![("a", Some(1)), ("b", None)]), Err("b"));
+        assert_eq!(Layout::of(vec![("a", Some(1)), ("b", Some(1))]), Err("b"));
+        let table = Layout::of(vec![("a", Some(2)), ("b", Some(1))]).unwrap().table(&[("a", 7)]);
+        assert_eq!(table[..4], [0, 0, 7, 0]);
     }
 
     #[test]
-    fn a_moved_op_or_a_new_abi_is_refused() {
-        assert_eq!(Layout::recognise(65, [18, 62, 84, 87]), None);
-        assert_eq!(Layout::recognise(66, [18, 62, 84, 86]), None);
-        assert_eq!(Layout::recognise(34, [18, 62, 84, 86]), None);
-    }
-
-    #[test]
-    fn a_table_holds_only_the_ops_of_its_layout() {
-        let filled = |layout: Layout| -> Vec<_> {
-            let table = layout.table(&[("poll_cq", 1), ("reg_mr_ex", 2)]);
-            table.into_iter().enumerate().filter(|&(_, address)| address != 0).collect()
-        };
-        assert_eq!(filled(LAYOUTS[0]), [(53, 1)]);
-        assert_eq!(filled(LAYOUTS[1]), [(55, 1), (71, 2)]);
+    fn no_two_markers_are_one_function() {
+        assert_eq!(std::collections::BTreeSet::from(markers()).len(), TABLE_LEN);
     }
 }

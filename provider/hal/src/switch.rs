@@ -5,7 +5,7 @@ use uhca_wire::{Gid, Header, Path, Qpn};
 
 use crate::direct::{Direct, Scope};
 use crate::receipt::Inquiry;
-use crate::roce::{self, Roce};
+use crate::roce::Roce;
 use crate::shm::Shm;
 use crate::{Arrival, Backend, Memory, Port, Profile, Refusal, Route};
 
@@ -130,7 +130,7 @@ impl Backend for Switch {
     }
 
     fn woken(&mut self, token: u32) {
-        if token & roce::TOKENS == 0 { self.shm.woken(token) } else { self.roce.woken(token) }
+        self.roce.woken(token);
     }
 
     #[inline]

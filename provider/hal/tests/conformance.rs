@@ -10,13 +10,13 @@ mod subnet;
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, UdpSocket};
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, mpsc};
 
 use uhca_control::directory::{Block, Directory, EndpointId};
 use uhca_control::message::{GroupSender, Member, Peer};
 use uhca_hal::roce::{Roce, Settings};
-use uhca_hal::shm::{Broker, Shm};
+use uhca_hal::shm::{Broker, Link, Shm};
 use uhca_hal::sim::{self, Station, Weather, Wire};
 use uhca_hal::switch::Switch;
 use uhca_ipc::shared::{Page, Rights};
@@ -41,14 +41,15 @@ fn simulated() -> Pair<Station> {
     pair
 }
 
-/// Stands in for the daemon, which passes a new link's file descriptors on.
-struct Introducer(mpsc::Sender<[OwnedFd; 2]>);
+/// Stands in for the daemon, which passes a new link's memory on and gives the receiver's doorbell.
+struct Introducer(mpsc::Sender<OwnedFd>, Arc<[OwnedFd; 2]>);
 
 impl Broker for Introducer {
-    fn offer(&self, endpoint: EndpointId, [page, socket]: [BorrowedFd; 2]) -> io::Result<Peer> {
-        let link = [page.try_clone_to_owned()?, socket.try_clone_to_owned()?];
-        self.0.send(link).map_err(io::Error::other)?;
-        Ok(Peer { endpoint, same_user: true })
+    fn connect(&self, endpoint: EndpointId) -> io::Result<Link> {
+        Link::create(|memory| {
+            self.0.send(memory.try_clone_to_owned()?).map_err(io::Error::other)?;
+            Ok((Peer { endpoint, same_user: true }, self.1[1].try_clone()?))
+        })
     }
 
     fn members(&self, _: Gid, _: Option<GroupSender>) -> io::Result<Vec<Member>> {
@@ -67,10 +68,12 @@ fn directory() -> Arc<Page> {
 /// The two ends, and what makes the second take the links that it is offered.
 fn shm_ends(page: &Arc<Page>, bench: &Bench) -> ([Shm; 2], impl Fn(&mut Shm) + use<>) {
     let (offer, offers) = mpsc::channel();
-    let end = |poller| Shm::new(page.clone(), Box::new(Introducer(offer.clone())), poller);
+    let doorbells = bench.doorbell_files.clone();
+    let end = |_| Shm::new(page.clone(), Box::new(Introducer(offer.clone(), doorbells.clone())));
+    let ends = [(); 2].map(end);
     let peer = Peer { endpoint: EndpointId(1), same_user: true };
-    let accept = move |shm: &mut Shm| offers.try_iter().for_each(|l| shm.accept(peer, l).unwrap());
-    (bench.pollers().map(end), accept)
+    let open = move |memory: OwnedFd| Link::accept(peer, memory.as_fd(), doorbells[0].as_fd());
+    (ends, move |shm| offers.try_iter().for_each(|it| shm.accept(open(it).unwrap()).unwrap()))
 }
 
 fn shared_memory() -> Pair<Shm> {

@@ -16,7 +16,7 @@ use std::sync::{Mutex, MutexGuard};
 pub use uhca_engine::lock;
 
 /// It counts up in each forked child, and with [`disown_all`].
-static DEPTH: AtomicU32 = AtomicU32::new(0);
+static GENERATION: AtomicU32 = AtomicU32::new(0);
 static GATE: Mutex<()> = Mutex::new(());
 
 thread_local! {
@@ -31,18 +31,18 @@ pub struct Origin(u32);
 impl Origin {
     pub fn here() -> Self {
         watch();
-        Self(DEPTH.load(Ordering::Relaxed))
+        Self(GENERATION.load(Ordering::Relaxed))
     }
 
     #[inline]
     pub fn is_inherited(self) -> bool {
-        self.0 != DEPTH.load(Ordering::Relaxed)
+        self.0 != GENERATION.load(Ordering::Relaxed)
     }
 }
 
 /// Has all objects that exist now count as inherited.
 pub fn disown_all() {
-    DEPTH.fetch_add(1, Ordering::Relaxed);
+    GENERATION.fetch_add(1, Ordering::Relaxed);
 }
 
 /// Keeps something inherited for good, so that its descriptors are never closed. Unlike
@@ -119,7 +119,7 @@ extern "C" fn after() {
 }
 
 extern "C" fn in_child() {
-    DEPTH.fetch_add(1, Ordering::Relaxed);
+    GENERATION.fetch_add(1, Ordering::Relaxed);
     replace_withheld();
     after();
 }

@@ -3,18 +3,16 @@
 //! A peer of the same user is trusted with addresses and process ids, so none is played here.
 
 use std::io;
-use std::os::fd::BorrowedFd;
-use std::os::unix::net::UnixStream;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use borsh::{BorshDeserialize, BorshSerialize};
-use nix::sys::epoll::{Epoll, EpollCreateFlags};
 use uhca_control::directory::{Block, Directory, EndpointId};
 use uhca_control::link::{self, MAX_BURST, Ring, Side};
 use uhca_control::message::{GroupSender, Member, Peer};
-use uhca_hal::shm::{Broker, Shm};
-use uhca_hal::{Backend, Memory, Poller, Port, Route, memory, sim};
+use uhca_hal::shm::{Broker, Doorbell, Link, Shm};
+use uhca_hal::{Backend, Memory, Port, Route, memory, sim};
 use uhca_ipc::shared::{Page, Rights};
 use uhca_wire::{Gid, Header, Mtu, Psn, Qpn};
 
@@ -49,7 +47,7 @@ const PEER: Peer = Peer { endpoint: EndpointId(1), same_user: false };
 struct NoDaemon;
 
 impl Broker for NoDaemon {
-    fn offer(&self, _: EndpointId, _: [BorrowedFd; 2]) -> io::Result<Peer> {
+    fn connect(&self, _: EndpointId) -> io::Result<Link> {
         Err(io::ErrorKind::NotConnected.into())
     }
 
@@ -59,11 +57,11 @@ impl Broker for NoDaemon {
 }
 
 thread_local! {
-    static SURROUNDINGS: (Arc<Page>, Arc<Epoll>, Port) = {
+    static SURROUNDINGS: (Arc<Page>, Arc<OwnedFd>, Port) = {
         let directory = Page::create("directory", Directory::WORDS, Rights::Read).unwrap().0;
         Directory(&directory).set_owner(Block::of(QP.get()), Some(PEER.endpoint));
-        let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).unwrap();
-        (directory.into(), epoll.into(), sim::port(Gid::default()))
+        let (_, doorbell) = Doorbell::create().unwrap();
+        (directory.into(), doorbell.into(), sim::port(Gid::default()))
     };
 }
 
@@ -73,12 +71,11 @@ pub fn run(input: &[u8]) {
 }
 
 fn play(victim: &mut Victim, input: &[u8]) {
-    let (directory, epoll, port) = SURROUNDINGS.with(Clone::clone);
-    let mut shm = Shm::new(directory, Box::new(NoDaemon), Poller::new(epoll, 0));
+    let (directory, doorbell, port) = SURROUNDINGS.with(Clone::clone);
+    let mut shm = Shm::new(directory, Box::new(NoDaemon));
     let (page, fd) = Page::create("link", link::WORDS, Rights::ReadWrite).unwrap();
-    let (near, far) = UnixStream::pair().unwrap();
-    shm.accept(PEER, [fd, near.into()]).unwrap();
-    let (ring, mut filled, mut socket) = (Ring::new(&page, Side::Creator), 0u32, Some(far));
+    shm.accept(Link::accept(PEER, fd.as_fd(), doorbell.as_fd()).unwrap()).unwrap();
+    let (ring, mut filled) = (Ring::new(&page, Side::Creator), 0u32);
     let mut route = Route::new(port, Qpn::new(2));
     victim.post_receive([Span { place: 0, offset: 0, len: 700 }; 2]);
     for (step, bytes) in steps::decode(input) {
@@ -109,8 +106,8 @@ fn play(victim: &mut Victim, input: &[u8]) {
             Step::Arm(wake) => shm.arm(wake),
             Step::Prod => _ = shm.prod(),
             Step::HangUp => {
-                drop(socket.take());
-                shm.woken(0);
+                link::hung_up(&page, Side::Creator).store(1, Relaxed);
+                shm.find_departed();
             }
         }
     }

@@ -37,7 +37,9 @@ impl Onlooker {
         };
         let mut client = std::thread::scope(|scope| scope.spawn(connect).join().unwrap());
         let (_notices, far) = Channel::pair().unwrap();
-        let (_, fds) = client.call(&Request::Attach, &[far.as_fd()]).unwrap();
+        let (_, doorbell) = uhca_hal::shm::Doorbell::create().unwrap();
+        let sent = [far.as_fd(), doorbell.as_fd(), doorbell.as_fd()];
+        let (_, fds) = client.call(&Request::Attach, &sent).unwrap();
         let directory = Page::open(fds[0].as_fd(), Directory::WORDS, Rights::Read).unwrap();
         Self { client, directory, _notices }
     }

@@ -38,6 +38,31 @@ fn objects_and_requests_are_refused_when_memory_runs_out() {
 }
 
 #[test]
+fn a_server_with_1024_files_serves_2000_clients() {
+    let Some(setting) = Setting::shared_memory(&[]) else { return };
+    if nix::sys::resource::getrlimit(nix::sys::resource::Resource::RLIMIT_NOFILE).unwrap().1
+        < 16_384
+    {
+        return uhca_tests::skip("the daemon needs 16,384 files, and `ulimit -Hn` is lower");
+    }
+    let _cores = uhca_tests::all_cores();
+    case(&setting, "crowd", "many_clients").succeed();
+}
+
+#[test]
+fn a_program_that_has_no_file_left_gets_new_peers() {
+    let Some(setting) = Setting::shared_memory(&[]) else { return };
+    case(&setting, "crowd", "no_files_left").succeed();
+}
+
+#[test]
+fn limits_on_file_sizes_and_threads_fail_a_verb_and_nothing_else() {
+    let Some(setting) = Setting::shared_memory(&[]) else { return };
+    case(&setting, "crowd", "small_file_limit").succeed().assert_contains("ulimit -f");
+    case(&setting, "crowd", "no_threads_left").succeed();
+}
+
+#[test]
 fn a_full_dev_shm_does_not_matter() {
     let Some(sandbox) = Sandbox::isolated(&["mount"]) else { return };
     let fill =

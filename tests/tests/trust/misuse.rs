@@ -7,7 +7,7 @@ use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use uhca_control::counters::{Counter, CounterPage};
 use uhca_control::directory::EndpointId;
-use uhca_control::link::{Ring, SLOTS, Side};
+use uhca_control::link::{self, Ring, SLOTS, Side};
 use uhca_control::message::{ContextId, Request};
 use uhca_control::restart::RestartRequest;
 use uhca_tests::wait_until;
@@ -51,19 +51,21 @@ fn scribbled_pages_and_a_flood_of_links_leave_other_connections_whole() {
         state = state.wrapping_mul(0x5851_f42d_4c95_7f2d).wrapping_add(0x1405_7b7e_f767_814f);
         state >> (state >> 58)
     };
-    for victim in bob.owners() {
-        let (page, socket) = bob.link(B, victim).unwrap();
+    bob.allocate(B).unwrap();
+    let is_closed = |page: &[_]| link::hung_up(page, Side::Acceptor).load(Relaxed) != 0;
+    for victim in bob.owners().into_iter().filter(|&owner| owner != B) {
+        let (page, doorbell) = bob.link(B, victim).unwrap();
         wait_until("the damaged link to be closed", || {
-            page[1..].iter().for_each(|word| word.store(noise(), Relaxed));
+            page[3..].iter().for_each(|word| word.store(noise(), Relaxed));
             // Only a slot with the right sequence number is looked at.
             let ring = Ring::new(&page, Side::Creator);
             (0..SLOTS as u32)
                 .for_each(|n| ring.slot(n)[0].store(noise() << 32 | u64::from(n + 1), Relaxed));
-            let _ = socket.try_send(&0u8, &[]);
-            has_ended(&socket)
+            doorbell.ring(u32::MAX);
+            is_closed(&page)
         });
         let links = [(); 12].map(|()| bob.link(B, victim).unwrap());
-        let open = || links.iter().filter(|(_, socket)| !has_ended(socket)).count();
+        let open = || links.iter().filter(|(page, _)| !is_closed(page)).count();
         wait_until("the surplus links to be closed", || open() == 4);
     }
     bob.counters.iter().for_each(|word| word.store(noise(), Relaxed));

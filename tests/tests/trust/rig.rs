@@ -13,6 +13,7 @@ use uhca_control::directory::{Block, Directory, EndpointId};
 use uhca_control::message::{Reply, Request};
 use uhca_control::restart::RestartRequest;
 use uhca_control::version;
+use uhca_hal::shm::Doorbell;
 use uhca_ipc::channel::Channel;
 use uhca_ipc::location;
 use uhca_ipc::shared::{Page, Rights};
@@ -121,7 +122,9 @@ impl Rig {
 
     pub fn attach(&self, user: u32, endpoint: EndpointId) -> Attached {
         let (bare, (notices, far)) = (self.connect(user), Channel::pair().unwrap());
-        let (_, fds) = bare.call(&Request::Attach, &[far.as_fd()]).unwrap();
+        let (_, doorbell) = Doorbell::create().unwrap();
+        let sent = [far.as_fd(), doorbell.as_fd(), doorbell.as_fd()];
+        let (_, fds) = bare.call(&Request::Attach, &sent).unwrap();
         let directory = Page::open(fds[0].as_fd(), Directory::WORDS, Rights::Read).unwrap();
         let (counters, page) = Page::create("counters", CounterPage::WORDS, Rights::Read).unwrap();
         let attached = Attached { bare, notices, directory, counters, page };
@@ -184,14 +187,13 @@ impl Attached {
         Block::ASSIGNABLE.filter_map(|it| Directory(&self.directory).owner(Block(it))).collect()
     }
 
-    /// Offers a link, and gives its page and this side's socket.
-    pub fn link(&self, from: EndpointId, to: EndpointId) -> Result<(Page, Channel), Errno> {
+    /// Offers a link, and gives its page and the peer's doorbell.
+    pub fn link(&self, from: EndpointId, to: EndpointId) -> Result<(Page, Doorbell), Errno> {
         let words = uhca_control::link::WORDS;
         let (page, memory) = Page::create("link", words, Rights::ReadWrite).unwrap();
-        let (near, far) = Channel::pair().unwrap();
-        self.bare.call(&Request::Link { from, to }, &[memory.as_fd(), far.as_fd()])?;
+        let (_, fds) = self.bare.call(&Request::Link { from, to }, &[memory.as_fd()])?;
         assert_eq!(nix::unistd::ftruncate(&memory, 0), Err(Errno::EPERM));
-        Ok((page, near))
+        Ok((page, Doorbell::open(fds[0].as_fd()).unwrap()))
     }
 }
 

@@ -198,7 +198,7 @@ impl Daemon {
             self.cm.clients.all.insert(owner, Client::new(profile));
             self.cm.journal.pending.push(Entry::Client(owner, Some(profile)));
             if let Some(notices) = self.connection(id).notices.as_mut().filter(|_| again) {
-                let _ = notices.send(Notice::CmLost, Vec::new());
+                let _ = notices.send(Notice::CmLost);
             }
         }
         self.cm.clients.all.entry(owner).and_modify(|client| client.connection = Some(id));
@@ -224,7 +224,7 @@ impl Daemon {
             let mut notices = self.connections.get_mut(&id).and_then(|it| it.notices.as_mut());
             for (serial, event) in client.outbox.split_off(client.handed) {
                 let notice = Notice::Cm(serial, event.clone());
-                match notices.as_mut().map(|notices| notices.send(notice, Vec::new())) {
+                match notices.as_mut().map(|notices| notices.send(notice)) {
                     Some(Ok(())) => client.outbox.push_back((serial, event)),
                     _ => tracing::debug!("connection {} misses an event", id.0),
                 }

@@ -35,7 +35,7 @@ impl Daemon {
             if let Some(notices) = self.connections.get_mut(id).and_then(|it| it.notices.as_mut()) {
                 let (trace, nodes) = (trace.clone(), nodes.clone());
                 let notice = Notice::Mad { nanos, missed: *missed, trace: Box::new(trace), nodes };
-                *missed = if notices.send(notice, Vec::new()).is_ok() { 0 } else { *missed + 1 };
+                *missed = if notices.send(notice).is_ok() { 0 } else { *missed + 1 };
             }
         }
     }

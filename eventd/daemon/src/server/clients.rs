@@ -17,7 +17,7 @@ impl Daemon {
         for id in self.devices.take_bereaved() {
             if let Some(notices) = self.connections.get_mut(&id).and_then(|it| it.notices.as_mut())
             {
-                let _ = notices.send(Notice::DeviceRemoved, Vec::new());
+                let _ = notices.send(Notice::DeviceRemoved);
             }
         }
         for report in self.devices.take_reports() {

@@ -127,7 +127,7 @@ impl Daemon {
             }
             RestartRequest::Finish => {
                 if let Some(notices) = &mut self.connection(id).notices {
-                    notices.send(Notice::Restarted, Vec::new())?;
+                    notices.send(Notice::Restarted)?;
                 }
             }
         }

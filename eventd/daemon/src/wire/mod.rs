@@ -220,7 +220,7 @@ impl Daemon {
 
     fn ask_to_listen_again(&mut self) {
         for notices in self.connections.values_mut().filter_map(|it| it.notices.as_mut()) {
-            let _ = notices.send(Notice::ListenAgain, Vec::new());
+            let _ = notices.send(Notice::ListenAgain);
         }
     }
 }

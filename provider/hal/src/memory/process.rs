@@ -71,7 +71,7 @@ impl Process {
     }
 
     /// Whether a process that was within reach has neither ended nor executed another program.
-    pub fn is_alive(self) -> bool {
+    fn is_alive(self) -> bool {
         match self.read_mark() {
             // It may have made itself unreachable since, or the id may be another user's now.
             Err(Errno::EPERM) => kill(Pid::from_raw(self.pid as libc::pid_t), None).is_ok(),

@@ -22,9 +22,8 @@ use self::send::{MAX_SEGMENTS, Sender};
 use self::sys::Inbox;
 use crate::{Arrival, Backend, Memory, Poller, Port, Profile, Refusal, Route};
 
-/// All of this back end's tokens have this bit.
-pub(crate) const TOKENS: u32 = 1 << 30;
-const ROOM_TO_SEND: u32 = TOKENS | TOKENS >> 1;
+/// Every other token is a listener's index.
+const ROOM_TO_SEND: u32 = 1 << 30;
 const MAX_BURST: usize = 64 * 1024;
 /// Looking at a socket is a system call. After so many in vain, about a millisecond's worth, it is
 /// left to the progress thread, so that a wire that is silent costs shared memory nothing.
@@ -51,7 +50,7 @@ impl Listener {
     fn update_watch(&mut self, index: usize, armed: bool, poller: &Poller) {
         let wanted = armed || self.looks == 0;
         if wanted && !self.is_watched {
-            self.is_watched = poller.watch(&self.socket, TOKENS | index as u32).is_ok();
+            self.is_watched = poller.watch(&self.socket, index as u32).is_ok();
             self.looks += u32::from(!self.is_watched);
         } else if !wanted && std::mem::take(&mut self.is_watched) {
             poller.unwatch(&self.socket);
@@ -137,7 +136,7 @@ impl Roce {
         let buffer = getsockopt(&socket, sockopt::RcvBuf)?;
         self.receive_buffer = buffer;
         let index = self.listeners.vacant_key();
-        self.poller.watch(&socket, TOKENS | index as u32)?;
+        self.poller.watch(&socket, index as u32)?;
         Ok(self.listeners.insert(Listener {
             socket,
             port,
@@ -235,7 +234,7 @@ impl Backend for Roce {
     fn woken(&mut self, token: u32) {
         if token == ROOM_TO_SEND {
             self.flush();
-        } else if let Some(listener) = self.listeners.get_mut((token & !TOKENS) as usize) {
+        } else if let Some(listener) = self.listeners.get_mut(token as usize) {
             listener.looks = listener.looks.max(1);
         }
     }

@@ -1,20 +1,17 @@
-//! The connection between two endpoints: a shared page, and a socket that wakes the other side and
-//! tells when it has gone.
+//! The connection between two endpoints: a shared page, and each other's doorbell.
 
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use nix::errno::Errno;
-use nix::sys::socket::{self, AddressFamily, MsgFlags, SockFlag, SockType};
 use nix::unistd::Pid;
 use uhca_control::link::{self, Desk, Ring, Side};
 use uhca_control::message::Peer;
-use uhca_ipc::cancel::uncancellable;
 use uhca_ipc::shared::{Page, Rights};
 use uhca_wire::{Header, Qpn, Reth};
 
+use super::doorbell::Doorbell;
 use super::lending::{self, Lending, Lent, Site};
 use super::reach::Reach;
 use super::ring::{Corrupt, Cursor, Reader, Writer};
@@ -42,10 +39,10 @@ enum Standing {
 }
 
 pub struct Link {
-    pub peer: Peer,
+    pub(super) peer: Peer,
     page: Arc<Page>,
     side: Side,
-    socket: OwnedFd,
+    doorbell: Doorbell,
     writer: Writer,
     reader: Reader,
     /// How far the peer had read at the last [`Self::prod`], and whether that rang.
@@ -63,31 +60,35 @@ pub struct Link {
 }
 
 impl Link {
-    /// Makes a link. `offer` hands its page and the far end of its socket to the peer.
-    pub fn create(offer: impl FnOnce([BorrowedFd; 2]) -> io::Result<Peer>) -> io::Result<Self> {
+    /// Makes a link. `offer` hands its page to the peer, and gives the peer's doorbell.
+    pub fn create(
+        offer: impl FnOnce(BorrowedFd) -> io::Result<(Peer, OwnedFd)>,
+    ) -> io::Result<Self> {
         let (page, memory) = Page::create("uhca-link", link::WORDS, Rights::ReadWrite)?;
-        let (near, far) = socket::socketpair(
-            AddressFamily::Unix,
-            SockType::Stream,
-            None,
-            SockFlag::SOCK_CLOEXEC,
-        )?;
-        let peer = offer([memory.as_fd(), far.as_fd()])?;
-        Ok(Self::new(peer, page, Side::Creator, near))
+        let offered = offer(memory.as_fd());
+        match offered.and_then(|(peer, doorbell)| Ok((peer, Doorbell::open(doorbell.as_fd())?))) {
+            Ok((peer, doorbell)) => Ok(Self::new(peer, page, Side::Creator, doorbell)),
+            Err(error) => {
+                // The peer may have got the page all the same.
+                link::hung_up(&page, Side::Creator).store(1, Ordering::Release);
+                Err(error)
+            }
+        }
     }
 
-    pub fn accept(peer: Peer, [memory, socket]: [OwnedFd; 2]) -> io::Result<Self> {
-        let page = Page::open(memory.as_fd(), link::WORDS, Rights::ReadWrite)?;
-        Ok(Self::new(peer, page, Side::Acceptor, socket))
+    /// Opens a link that a peer has offered.
+    pub fn accept(peer: Peer, memory: BorrowedFd, doorbell: BorrowedFd) -> io::Result<Self> {
+        let page = Page::open(memory, link::WORDS, Rights::ReadWrite)?;
+        Ok(Self::new(peer, page, Side::Acceptor, Doorbell::open(doorbell)?))
     }
 
-    fn new(peer: Peer, page: Page, side: Side, socket: OwnedFd) -> Self {
+    fn new(peer: Peer, page: Page, side: Side, doorbell: Doorbell) -> Self {
         let (writer, reader) = Default::default();
         Self {
             peer,
             page: Arc::new(page),
             side,
-            socket,
+            doorbell,
             writer,
             reader,
             prodded: None,
@@ -101,7 +102,7 @@ impl Link {
     }
 
     /// Lets a peer of the same user reach this process's memory. Call it before the first write.
-    pub fn offer_memory(&mut self, anchor: Pid) {
+    pub(super) fn offer_memory(&mut self, anchor: Pid) {
         if let Some(own) = self.peer.same_user.then(|| Process::own(anchor)).flatten() {
             let [desk, _] = desks(&self.page, self.side);
             desk.mark().store(own.mark, Ordering::Relaxed);
@@ -127,7 +128,7 @@ impl Link {
 
     /// Whether each side can reach the other's memory.
     #[inline]
-    pub fn is_direct(&mut self) -> bool {
+    pub(super) fn is_direct(&mut self) -> bool {
         if desks(&self.page, self.side)[1].borrows().load(Ordering::Acquire) == 0 {
             return false;
         }
@@ -148,7 +149,7 @@ impl Link {
 
     /// Helps a peer that is fetching what was lent, and says whether it did.
     #[inline]
-    pub fn help(&mut self) -> bool {
+    pub(super) fn help(&mut self) -> bool {
         self.has_loans && {
             let reach = reach(&self.page, self.side, self.standing);
             let helped = self.lending.as_ref().zip(reach).and_then(|(it, reach)| it.help(&reach));
@@ -157,12 +158,12 @@ impl Link {
         }
     }
 
-    pub fn has_loans(&self) -> bool {
+    pub(super) fn has_loans(&self) -> bool {
         self.has_loans
     }
 
     /// With no scope, everything.
-    pub fn retract(&mut self, scope: Option<Scope>) {
+    pub(super) fn retract(&mut self, scope: Option<Scope>) {
         if let Some(lending) = &self.lending {
             lending.retract(scope);
         }
@@ -179,7 +180,7 @@ impl Link {
     }
 
     #[inline]
-    pub fn write(
+    pub(super) fn write(
         &mut self,
         route: &Route,
         header: &Header,
@@ -208,19 +209,23 @@ impl Link {
 
     /// Notes that the last slot holds a request of that connection.
     #[inline(always)]
-    pub fn note_request(&self, flight: &mut Flight) {
+    pub(super) fn note_request(&self, flight: &mut Flight) {
         flight.before.get_or_insert(self.writer.count - 1);
         flight.last = Some(self.writer.count);
     }
 
-    /// Whether the peer's process is alive, if its memory shows that.
-    pub fn is_peer_alive(&self) -> Option<bool> {
-        let Standing::Within { peer, .. } = self.standing else { return None };
-        Some(peer.is_alive())
+    /// Whether the peer is still there, if the link shows that. Other users could forge the word in
+    /// a doorbell that they share.
+    #[inline]
+    pub(super) fn is_peer_alive(&self) -> Option<bool> {
+        if link::hung_up(&self.page, self.side.other()).load(Ordering::Acquire) != 0 {
+            return Some(false);
+        }
+        self.doorbell.is_attended().filter(|_| self.peer.same_user)
     }
 
     /// Reads the receipt of the QP `peer`, and sees how far its process has read.
-    pub fn inquire(&self, route: &mut Route, peer: Qpn, is_alive: bool) -> Inquiry {
+    pub(super) fn inquire(&self, route: &mut Route, peer: Qpn, is_alive: bool) -> Inquiry {
         let before = *route.flight.before.get_or_insert(self.writer.count);
         let last = route.flight.last.unwrap_or(self.writer.count);
         // A receipt is left before its slot is released, so this is read first.
@@ -241,31 +246,31 @@ impl Link {
         Inquiry { acknowledged: receipt.acknowledged, responder }
     }
 
-    pub fn has_written(&self) -> bool {
+    pub(super) fn has_written(&self) -> bool {
         self.writer.count > 0
     }
 
-    pub fn is_drained(&self) -> bool {
+    pub(super) fn is_drained(&self) -> bool {
         !self.reader.is_ready(&self.incoming())
     }
 
-    pub fn mark_backlog(&mut self) {
+    pub(super) fn mark_backlog(&mut self) {
         self.backlog_end = self.reader.count + self.reader.backlog(&self.incoming());
     }
 
     /// A peer that takes back what it has written has no backlog either.
-    pub fn has_backlog(&self) -> bool {
+    pub(super) fn has_backlog(&self) -> bool {
         self.reader.count < self.backlog_end && !self.is_drained()
     }
 
     #[inline(always)]
-    pub fn ride(&mut self, route: &Route, header: &Header) -> bool {
+    pub(super) fn ride(&mut self, route: &Route, header: &Header) -> bool {
         self.writer.ride(&Ring::new(&self.page, self.side), route, header)
     }
 
     /// Shows the peer all that was written, and wakes it if it sleeps.
     #[inline]
-    pub fn announce(&mut self) {
+    pub(super) fn announce(&mut self) {
         self.writer.publish(&Ring::new(&self.page, self.side));
         if bell::is_due(self.outgoing().reader_asleep) {
             self.ring_bell();
@@ -273,14 +278,14 @@ impl Link {
     }
 
     #[inline(always)]
-    pub fn is_ready(&mut self) -> bool {
+    pub(super) fn is_ready(&mut self) -> bool {
         let is_ready = self.reader.is_ready(&self.incoming());
         self.was_quiet |= !is_ready;
         is_ready
     }
 
     #[inline]
-    pub fn read(&mut self, mut deliver: impl FnMut(&Arrival)) -> Result<(), Corrupt> {
+    pub(super) fn read(&mut self, mut deliver: impl FnMut(&Arrival)) -> Result<(), Corrupt> {
         if let Standing::Untried(own) = self.standing {
             self.try_reach(own);
         }
@@ -299,7 +304,7 @@ impl Link {
         Ok(())
     }
 
-    pub fn arm(&mut self, wake: bool) {
+    pub(super) fn arm(&mut self, wake: bool) {
         self.armed = wake;
         if wake {
             bell::ask(self.incoming().reader_asleep);
@@ -311,7 +316,7 @@ impl Link {
 
     /// Wakes, once, a peer that has read nothing since the last call although it could: its
     /// program has stopped polling, and its progress thread has yet to notice.
-    pub fn prod(&mut self) {
+    pub(super) fn prod(&mut self) {
         let consumed = Cursor::consumed(&self.outgoing());
         self.prodded = match self.prodded {
             _ if consumed == self.writer.written => None,
@@ -326,7 +331,7 @@ impl Link {
     }
 
     /// Says on which CPU this side waits, and tells whether the peer last waited there too.
-    pub fn shares_cpu(&self, cpu: usize) -> bool {
+    pub(super) fn shares_cpu(&self, cpu: usize) -> bool {
         let (own, word) = (self.outgoing().writer_cpu, cpu as u64 + 1);
         if own.load(Ordering::Relaxed) != word {
             own.store(word, Ordering::Relaxed);
@@ -334,20 +339,17 @@ impl Link {
         self.incoming().writer_cpu.load(Ordering::Relaxed) == word
     }
 
-    pub fn hang_up(&self) {
-        let _ = socket::shutdown(self.socket.as_raw_fd(), socket::Shutdown::Both);
-    }
-
     fn ring_bell(&self) {
-        // A full socket wakes the peer anyway, and a closed one shows in `answer_bell`.
-        let flags = MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_NOSIGNAL;
-        let _ = uncancellable(|| socket::send(self.socket.as_raw_fd(), &[0], flags));
+        self.doorbell.ring(self.peer.endpoint.doorbell_bit());
     }
+}
 
-    /// Takes the wake-ups out of the socket, and says whether the peer is still there.
-    pub fn answer_bell(&self) -> bool {
-        let received = socket::recv(self.socket.as_raw_fd(), &mut [0; 256], MsgFlags::MSG_DONTWAIT);
-        matches!(received, Ok(1..) | Err(Errno::EAGAIN | Errno::EINTR))
+impl Drop for Link {
+    fn drop(&mut self) {
+        link::hung_up(&self.page, self.side).store(1, Ordering::Release);
+        if self.is_peer_alive() != Some(false) {
+            self.doorbell.ring(Doorbell::HANG_UP);
+        }
     }
 }
 
@@ -378,7 +380,7 @@ fn thread_id(own_pid: u64) -> u64 {
 
 /// The methods of [`Direct`](crate::direct::Direct), for this link.
 impl Link {
-    pub fn lend(
+    pub(super) fn lend(
         &mut self,
         route: &mut Route,
         header: &Header,
@@ -397,7 +399,7 @@ impl Link {
         Ok(())
     }
 
-    pub fn grant(&mut self, route: &Route, site: Site, peer: Qpn, grant: &Grant) {
+    pub(super) fn grant(&mut self, route: &Route, site: Site, peer: Qpn, grant: &Grant) {
         if self.is_direct()
             && let Some(lending) = &self.lending
         {
@@ -405,7 +407,7 @@ impl Link {
         }
     }
 
-    pub fn access(
+    pub(super) fn access(
         &mut self,
         route: &Route,
         site: Site,
@@ -416,11 +418,5 @@ impl Link {
     ) -> bool {
         reach(&self.page, self.side, self.standing)
             .is_some_and(|reach| lending::use_grant(&reach, route, site, peer, reth, write, local))
-    }
-}
-
-impl AsFd for Link {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.socket.as_fd()
     }
 }

@@ -1,6 +1,7 @@
 //! The back end for peers on one daemon: rings in shared memory.
 
 mod bell;
+mod doorbell;
 mod lending;
 mod link;
 mod reach;
@@ -9,35 +10,36 @@ mod ring;
 
 use std::collections::hash_map::Entry;
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
-use nix::sys::resource::{Resource, getrlimit};
 use nix::unistd::Pid;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use slab::Slab;
 use uhca_control::counters::Counter;
 use uhca_control::directory::{Block, Directory, EndpointId};
 use uhca_control::link::MAX_BURST;
-use uhca_control::message::{GroupSender, Member, Peer};
+use uhca_control::message::{GroupSender, Member};
 use uhca_ipc::cancel::uncancellable;
 use uhca_ipc::shared::Page;
 use uhca_wire::{Gid, Header, Lrh, Qpn, Reth, Service};
 
+pub use self::doorbell::Doorbell;
 use self::lending::Site;
-use self::link::Link;
+pub use self::link::Link;
 use crate::direct::{Direct, Grant, Scope};
 use crate::memory::memcheck;
 use crate::receipt::{Inquiry, Responder};
-use crate::{Arrival, Backend, Memory, Poller, Profile, Refusal, Route};
+use crate::{Arrival, Backend, Memory, Profile, Refusal, Route};
 
 /// One link made by each side, and as many again that are being closed.
 const MAX_PER_PEER: usize = 4;
+/// Each link takes two of the 65,530 mappings that Linux allows a process of eight endpoints.
+const MAX_OF_OTHER_USERS: usize = 3072;
 
 /// What the back end needs of the daemon. It is asked once for each peer or group.
 pub trait Broker: Send {
-    /// Hands a new link's file descriptors to the endpoint `to`.
-    fn offer(&self, to: EndpointId, link: [BorrowedFd; 2]) -> io::Result<Peer>;
+    /// A new link to the endpoint `to`. `WouldBlock` means that one may be had later.
+    fn connect(&self, to: EndpointId) -> io::Result<Link>;
 
     /// The endpoints in a multicast group; on InfiniBand, those that `sender` reaches.
     fn members(&self, group: Gid, sender: Option<GroupSender>) -> io::Result<Vec<Member>>;
@@ -47,7 +49,6 @@ pub trait Broker: Send {
 pub struct Shm {
     directory: Arc<Page>,
     broker: Box<dyn Broker>,
-    poller: Poller,
     links: Slab<Link>,
     /// The link that carries all traffic to a peer. Two endpoints that call each other at once
     /// have two links, and each keeps to the one that it knew first.
@@ -73,11 +74,10 @@ pub struct Shm {
 type Groups = FxHashMap<(Gid, Option<GroupSender>), Arc<[Member]>>;
 
 impl Shm {
-    pub fn new(directory: Arc<Page>, broker: Box<dyn Broker>, poller: Poller) -> Self {
+    pub fn new(directory: Arc<Page>, broker: Box<dyn Broker>) -> Self {
         Self {
             directory,
             broker,
-            poller,
             links: Slab::new(),
             outgoing: FxHashMap::default(),
             crossed: FxHashMap::default(),
@@ -93,11 +93,37 @@ impl Shm {
     }
 
     /// Takes a link that a peer offered. It may hold bursts already.
-    pub fn accept(&mut self, peer: Peer, fds: [OwnedFd; 2]) -> io::Result<()> {
-        if !peer.same_user {
-            self.check_room(peer.endpoint, fds[1].as_fd())?;
+    pub fn accept(&mut self, link: Link) -> io::Result<()> {
+        if !link.peer.same_user {
+            self.check_room(link.peer.endpoint)?;
         }
-        self.add(Link::accept(peer, fds)?).map(drop)
+        self.add(link);
+        Ok(())
+    }
+
+    /// Notes the peers that have gone, and says whether there are any. No doorbell is rung for one
+    /// that dies, so call it now and then.
+    pub fn find_departed(&mut self) -> bool {
+        let (directory, mut listed) = (self.directory.clone(), None);
+        let list = || Block::ASSIGNABLE.filter_map(|it| Directory(&directory).owner(Block(it)));
+        self.close_unless(|link| {
+            link.is_peer_alive().unwrap_or_else(|| {
+                listed
+                    .get_or_insert_with(|| FxHashSet::from_iter(list()))
+                    .contains(&link.peer.endpoint)
+            })
+        });
+        !self.closing.is_empty()
+    }
+
+    fn close_unless(&mut self, mut is_alive: impl FnMut(&Link) -> bool) {
+        let known = self.closing.len();
+        for (index, link) in &self.links {
+            if !is_alive(link) && !self.closing.contains(&index) {
+                self.closing.push(index);
+            }
+        }
+        (known..self.closing.len()).for_each(|at| self.disconnect(self.closing[at]));
     }
 
     #[inline]
@@ -126,22 +152,20 @@ impl Shm {
         self.links.iter().any(|(_, link)| link.has_backlog())
     }
 
-    /// Another user must not use up this process's files and memory with links.
-    fn check_room(&self, peer: EndpointId, socket: BorrowedFd) -> io::Result<()> {
-        if self.links.iter().filter(|(_, link)| link.peer.endpoint == peer).count() >= MAX_PER_PEER
-        {
+    /// Another user must not use up this process's memory with links.
+    fn check_room(&self, peer: EndpointId) -> io::Result<()> {
+        let foreign = || self.links.iter().map(|(_, link)| link.peer).filter(|it| !it.same_user);
+        if foreign().filter(|it| it.endpoint == peer).count() >= MAX_PER_PEER {
             return Err(io::Error::other("that peer of another user has enough links already"));
         }
-        // A new file gets the lowest free number, so all below it are in use.
-        if socket.as_raw_fd() as u64 >= getrlimit(Resource::RLIMIT_NOFILE)?.0 / 4 * 3 {
-            return Err(io::Error::other("the last quarter of `ulimit -n` is not for other users"));
+        if foreign().count() >= MAX_OF_OTHER_USERS {
+            return Err(io::Error::other(format!("other users have {MAX_OF_OTHER_USERS} links")));
         }
         Ok(())
     }
 
-    fn add(&mut self, mut link: Link) -> io::Result<usize> {
+    fn add(&mut self, mut link: Link) -> usize {
         let index = self.links.vacant_key();
-        self.poller.watch(&link, index as u32)?;
         link.arm(self.armed);
         if self.allows_direct {
             link.offer_memory(self.anchor);
@@ -149,7 +173,7 @@ impl Shm {
         if *self.outgoing.entry(link.peer.endpoint).or_insert(index) != index {
             self.crossed.insert(link.peer.endpoint, index);
         }
-        Ok(self.links.insert(link))
+        self.links.insert(link)
     }
 
     /// The endpoint that a burst goes to. A connection keeps to the first that it reached, so a
@@ -178,9 +202,8 @@ impl Shm {
         if destination != Qpn::MULTICAST && owner(&self.directory, destination) != Some(to) {
             return Err(Refusal::NoRoute);
         }
-        let added = uncancellable(|| self.add(Link::create(|fds| self.broker.offer(to, fds))?));
+        let added = uncancellable(|| self.broker.connect(to).map(|link| self.add(link)));
         added.map_err(|error| {
-            // The peer is alive, and has yet to take the links that others have offered.
             if error.kind() == io::ErrorKind::WouldBlock {
                 return Refusal::Busy;
             }
@@ -250,26 +273,18 @@ impl Shm {
         Ok(())
     }
 
-    /// Stops sending on a link and waiting for it.
+    /// Stops sending on a link.
     fn disconnect(&mut self, index: usize) {
-        self.poller.unwatch(&self.links[index]);
         self.outgoing.retain(|_, link| *link != index);
         self.crossed.retain(|_, link| *link != index);
         self.touched.retain(|link| *link != index);
-        self.closing.retain(|link| *link != index);
     }
 
     #[cold]
     fn remove(&mut self, index: usize) {
         self.disconnect(index);
+        self.closing.retain(|link| *link != index);
         uncancellable(|| self.links.remove(index).retract(None));
-    }
-}
-
-impl Drop for Shm {
-    /// A forked child may hold the sockets too, so closing them would not tell the peers.
-    fn drop(&mut self) {
-        self.links.iter().for_each(|(_, link)| link.hang_up());
     }
 }
 
@@ -340,13 +355,8 @@ impl Backend for Shm {
         self.links.iter_mut().for_each(|(_, link)| link.arm(wake));
     }
 
-    fn woken(&mut self, token: u32) {
-        let index = token as usize;
-        if self.links.get(index).is_some_and(|link| !link.answer_bell()) {
-            self.disconnect(index);
-            self.closing.push(index);
-        }
-    }
+    /// It has no file descriptor: a [`Doorbell`] wakes its owner.
+    fn woken(&mut self, _: u32) {}
 
     #[inline]
     fn direct(&mut self, route: &mut Route, peer: Qpn) -> Option<&mut dyn Direct> {
@@ -361,7 +371,6 @@ impl Backend for Shm {
         if let Some(link) = closing.find(|it| it.peer.endpoint == endpoint && it.has_written()) {
             return link.inquire(route, peer, false);
         }
-        // A child that the peer has forked keeps the link's socket open when the peer has gone.
         let is_listed = owner(&self.directory, peer) == Some(endpoint);
         match self.outgoing.get(&endpoint).map(|&index| &self.links[index]) {
             Some(link) => link.inquire(route, peer, link.is_peer_alive().unwrap_or(is_listed)),
@@ -382,6 +391,7 @@ impl Backend for Shm {
     }
 
     fn prod(&mut self) -> bool {
+        self.close_unless(|link| link.is_peer_alive() != Some(false));
         self.links.iter_mut().for_each(|(_, link)| link.prod());
         let Ok(cpu) = nix::sched::sched_getcpu() else { return false };
         self.links.iter().filter(|(_, link)| link.shares_cpu(cpu)).count() > 0

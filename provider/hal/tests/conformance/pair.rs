@@ -2,10 +2,12 @@
 
 use std::collections::VecDeque;
 use std::net::IpAddr;
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent};
+use uhca_hal::shm::Doorbell;
 use uhca_hal::{Backend, Memory, Poller, Refusal, Route, memory, sim};
 use uhca_wire::{Header, MAX_HEADER, Mtu, Path, Qpn};
 
@@ -18,13 +20,19 @@ const PATIENCE: Duration = Duration::from_secs(10);
 /// What is needed to make two back ends.
 pub struct Bench {
     epoll: Arc<Epoll>,
+    doorbells: [Doorbell; 2],
+    pub doorbell_files: Arc<[OwnedFd; 2]>,
     addresses: [IpAddr; 2],
 }
 
 impl Bench {
     /// Here and below, the sender's comes first.
     pub fn new(addresses: [IpAddr; 2]) -> Self {
-        Self { epoll: Arc::new(Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).unwrap()), addresses }
+        let epoll = Arc::new(Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).unwrap());
+        let [(first, first_file), (second, second_file)] =
+            [(); 2].map(|()| Doorbell::create().unwrap());
+        let doorbell_files = Arc::new([first_file, second_file]);
+        Self { epoll, doorbells: [first, second], doorbell_files, addresses }
     }
 
     pub fn pollers(&self) -> [Poller; 2] {
@@ -44,6 +52,7 @@ impl Bench {
             carries_flow_label: true,
             has_virtual_time: false,
             epoll: self.epoll,
+            doorbells: self.doorbells,
             due: VecDeque::new(),
         }
     }
@@ -80,6 +89,7 @@ pub struct Pair<B> {
     /// Then nothing sleeps, so nothing is woken.
     pub has_virtual_time: bool,
     pub epoll: Arc<Epoll>,
+    pub doorbells: [Doorbell; 2],
     /// Taken by the sender, and yet to arrive.
     pub due: VecDeque<Packet>,
 }
@@ -106,7 +116,7 @@ impl<B: Backend> Pair<B> {
         (self.attend)(&mut self.receiver);
     }
 
-    /// Hands the poller's events to their owners, and returns those.
+    /// Hands the poller's events to their owners, and returns those and whoever was rung for.
     pub fn dispatch(&mut self, wait_ms: u16) -> Vec<u32> {
         let mut events = [EpollEvent::empty(); 8];
         let count = self.epoll.wait(&mut events, wait_ms).unwrap();
@@ -114,7 +124,9 @@ impl<B: Backend> Pair<B> {
             if owner == SENDER { &mut self.sender } else { &mut self.receiver }.woken(token);
             owner
         };
-        events[..count].iter().map(Poller::split).map(hand_over).collect()
+        let rung = (0..).zip(&self.doorbells).filter(|(_, it)| it.wait(Duration::ZERO) != 0);
+        let polled = events[..count].iter().map(Poller::split).map(hand_over);
+        polled.chain(rung.map(|(owner, _)| owner)).collect()
     }
 
     /// Waits for an event of `owner`, without calling `receive`.

@@ -8,15 +8,15 @@ use crate::ring::{Ring, SLOTS, Writer};
 use crate::stand_ins::{check, role, share};
 
 /// The waker takes two steps, and each lets the sleeper take one. A sleeper that has not taken
-/// both in the end must have a wake-up waiting in its socket.
+/// both in the end must have a wake-up waiting in its doorbell.
 fn race(mut sleeper: impl FnMut() -> bool, mut waker: impl FnMut() -> bool + Send + 'static) {
-    let [flag, socket] = share([0, 0].map(AtomicU64::new));
+    let [flag, doorbell] = share([0, 0].map(AtomicU64::new));
     let other = loom::thread::spawn(move || {
         role("waker");
         for _ in 0..2 {
             assert!(waker());
             if bell::is_due(flag) {
-                socket.fetch_add(1, AcqRel);
+                doorbell.fetch_add(1, AcqRel);
             }
         }
     });
@@ -27,12 +27,12 @@ fn race(mut sleeper: impl FnMut() -> bool, mut waker: impl FnMut() -> bool + Sen
         if sleeper() {
             steps += 1;
             bell::withdraw(flag);
-        } else if socket.swap(0, AcqRel) == 0 {
+        } else if doorbell.swap(0, AcqRel) == 0 {
             break;
         }
     }
     other.join().unwrap();
-    assert!(steps == 2 || socket.swap(0, AcqRel) != 0, "a wake-up was lost");
+    assert!(steps == 2 || doorbell.swap(0, AcqRel) != 0, "a wake-up was lost");
 }
 
 fn reader_sleeps(unfenced: Option<&'static str>) {

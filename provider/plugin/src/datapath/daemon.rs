@@ -6,13 +6,15 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
 use uhca_control::directory::{Directory, EndpointId};
-use uhca_control::message::{GroupSender, Member, Peer, Reply, Request};
-use uhca_hal::shm::Broker;
+use uhca_control::message::{GroupSender, Member, Reply, Request};
+use uhca_hal::shm::{Broker, Link};
 use uhca_hal::switch::Locator;
 use uhca_ipc::client::Error;
 use uhca_ipc::shared::Page;
 use uhca_wire::Gid;
 
+use super::doorbells::Doorbells;
+use super::reserve::Reserve;
 use crate::session::Session;
 
 /// How many answers about addresses are remembered.
@@ -23,6 +25,8 @@ pub struct Daemon {
     pub session: Arc<Session>,
     pub directory: Arc<Page>,
     pub endpoint: EndpointId,
+    pub doorbells: Arc<Doorbells>,
+    pub reserve: Arc<Reserve>,
 }
 
 impl Daemon {
@@ -59,16 +63,36 @@ impl Daemon {
 
 fn failure<T>(answer: Result<T, Error>) -> io::Error {
     let error = answer.err().unwrap_or(Error::Unexpected);
-    let is_busy = matches!(error, Error::Refused { .. }) && error.errno() == libc::EAGAIN;
-    io::Error::new(if is_busy { io::ErrorKind::WouldBlock } else { io::ErrorKind::Other }, error)
+    let kind = match error {
+        Error::Refused { errno: libc::ENOENT, .. } => io::ErrorKind::NotFound,
+        _ => io::ErrorKind::Other,
+    };
+    io::Error::new(kind, error)
 }
 
 impl Broker for Daemon {
-    fn offer(&self, to: EndpointId, link: [BorrowedFd; 2]) -> io::Result<Peer> {
-        match self.call(&Request::Link { from: self.endpoint, to }, &link) {
-            Ok((Reply::Peer(peer), _)) => Ok(peer),
+    fn connect(&self, to: EndpointId) -> io::Result<Link> {
+        let offer = |memory: BorrowedFd| match self
+            .call(&Request::Link { from: self.endpoint, to }, &[memory])
+        {
+            Ok((Reply::Peer(peer), mut fds)) if fds.len() == 1 => {
+                if !peer.same_user {
+                    self.doorbells.expect_other_user();
+                }
+                Ok((peer, fds.remove(0)))
+            }
             other => Err(failure(other)),
-        }
+        };
+        // Only the peer's own absence or fault may cost a request its retries. A full socket, a
+        // resource limit and a daemon that restarts all pass.
+        self.reserve.lend(|| Link::create(offer)).map_err(|error| match error.kind() {
+            io::ErrorKind::NotFound | io::ErrorKind::InvalidData => error,
+            _ => {
+                log::debug!("a link has to wait: {error}");
+                self.doorbells.retry_soon();
+                io::ErrorKind::WouldBlock.into()
+            }
+        })
     }
 
     fn members(&self, group: Gid, sender: Option<GroupSender>) -> io::Result<Vec<Member>> {

@@ -32,6 +32,8 @@ use crate::verbs::object::refuse;
 
 /// The token of the timer, which no back end uses.
 const TIMER: u32 = u32::MAX;
+/// Each side may make one, and both sides may be in this process.
+const ROOM_FOR_LINKS: usize = 5 * uhca_control::link::WORDS;
 
 /// Anyone on a real network may send a datagram. On lo there are only local peers.
 fn datagram_need(port: &Port) -> Need {
@@ -60,7 +62,10 @@ pub struct Endpoint {
 }
 
 impl Endpoint {
-    pub(super) fn new(adapter: &Adapter, poller: Poller) -> Result<Self, Error> {
+    pub(super) fn new(adapter: &Adapter, index: usize) -> Result<Self, Error> {
+        // Links are made later, when no verb can fail for it.
+        Page::check_size_limit(uhca_control::link::WORDS)?;
+        let poller = Poller::new(adapter.epoll.clone(), index as u32);
         let timer = TimerFd::new(
             ClockId::CLOCK_MONOTONIC,
             TimerFlags::TFD_CLOEXEC | TimerFlags::TFD_NONBLOCK,
@@ -68,7 +73,9 @@ impl Endpoint {
         let daemon = Daemon {
             session: adapter.session.clone(),
             directory: adapter.directory.clone(),
-            endpoint: EndpointId(uhca_hal::random() | 1),
+            endpoint: EndpointId::new(uhca_hal::random(), index),
+            doorbells: adapter.doorbells.clone(),
+            reserve: adapter.reserve.clone(),
         };
         let (counters, fd) = Page::create("uhca-counters", CounterPage::WORDS, Rights::Read)?;
         let (endpoint, kept) = (daemon.endpoint, fd.try_clone()?);
@@ -87,8 +94,8 @@ impl Endpoint {
             loops_multicast: adapter.prefers_wire,
             offloads: is_on(OFFLOAD_VAR),
         };
-        let roce = Roce::new(settings, poller.clone());
-        let mut shm = Shm::new(adapter.directory.clone(), Box::new(daemon.clone()), poller);
+        let roce = Roce::new(settings, poller);
+        let mut shm = Shm::new(adapter.directory.clone(), Box::new(daemon.clone()));
         shm.allows_direct &= is_on(DIRECT_VAR);
         shm.anchor = adapter.anchor.unwrap_or(shm.anchor);
         let backend = Capture::new(
@@ -184,6 +191,8 @@ impl Endpoint {
             Some(path) if self.backend.uses_wire(port, path) => {
                 (&[path.sgid.ip().is_ipv6()], Need::Required)
             }
+            // The link is made with the first packet, when no verb can fail for it.
+            Some(_) if !Page::has_room(ROOM_FOR_LINKS) => return Err(Errno::ENOMEM),
             Some(path) => (&[path.sgid.ip().is_ipv6()], Need::IfForced),
             None => (&[false, true], datagram_need(port)),
         };

@@ -5,15 +5,18 @@
 //! separate completion queues do not meet.
 
 mod daemon;
+mod doorbells;
 mod endpoint;
 mod listening;
 mod numbers;
 mod progress;
+mod reserve;
+mod rounds;
 mod scheduling;
 mod shard;
 
 use std::os::fd::{AsFd, AsRawFd};
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
@@ -22,7 +25,7 @@ use nix::sys::epoll::{Epoll, EpollCreateFlags};
 use nix::sys::socket::{Shutdown, shutdown};
 use nix::time::{ClockId, clock_gettime};
 use nix::unistd::Pid;
-use uhca_control::directory::Directory;
+use uhca_control::directory::{Directory, EndpointId};
 use uhca_control::message::Request;
 use uhca_engine::Totals;
 use uhca_engine::keys::Keys;
@@ -33,14 +36,16 @@ use uhca_ipc::client::Error;
 use uhca_ipc::location::WIRE_VAR;
 use uhca_ipc::shared::{Page, Rights};
 
+use self::doorbells::Doorbells;
 pub use self::endpoint::Endpoint;
+use self::reserve::Reserve;
 pub use self::shard::Shard;
 use crate::fork::{Global, lock};
-use crate::session::{self, Hold, Session};
+use crate::session::{self, Attachment, Hold, Session};
 use crate::thread::Thread;
 
-/// More shards mean more rings and sockets, and fewer threads that share a lock.
-const SHARDS: usize = 8;
+/// More shards mean more rings, and fewer threads that share a lock.
+const SHARDS: usize = EndpointId::PER_PROCESS;
 
 type Slot = Arc<Mutex<Option<&'static Adapter>>>;
 
@@ -62,6 +67,10 @@ pub struct Adapter {
     directory: Arc<Page>,
     epoll: Arc<Epoll>,
     notices: Channel,
+    doorbells: Arc<Doorbells>,
+    reserve: Arc<Reserve>,
+    /// When a thread next looks whether the program still polls, in nanoseconds.
+    next_glance: AtomicU64,
     is_ending: AtomicBool,
     /// The thread by which peers reach this process's memory. The main thread may have left.
     anchor: Option<Pid>,
@@ -100,15 +109,20 @@ impl Adapter {
         let epoll = Arc::new(Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?);
         let (notices, far) = Channel::pair()?;
         Poller::new(epoll.clone(), progress::NOTICES).watch(&notices, 0)?;
-        let thread = progress::spawn()?;
+        let thread = progress::spawn("uhca-progress", progress::run)?;
+        let porter = progress::spawn("uhca-doorbell", doorbells::answer)?;
+        let (doorbells, bells) = Doorbells::new()?;
+        let reserve = Reserve::new(&bells[0])?;
         let kept = Channel::from(far.as_fd().try_clone_to_owned()?);
-        let directory =
-            session.call_and_keep(&Request::Attach, &[far.as_fd()], |standing, _, fds| {
-                let page = fds.first().ok_or(Error::Unexpected)?;
-                let directory = Arc::new(Page::open(page.as_fd(), Directory::WORDS, Rights::Read)?);
-                standing.attachment = Some((kept, directory.clone()));
-                Ok(directory)
-            })?;
+        let copies = [bells[0].try_clone()?, bells[1].try_clone()?];
+        let sent = [far.as_fd(), bells[0].as_fd(), bells[1].as_fd()];
+        let directory = session.call_and_keep(&Request::Attach, &sent, |standing, _, fds| {
+            let page = fds.first().ok_or(Error::Unexpected)?;
+            let directory = Arc::new(Page::open(page.as_fd(), Directory::WORDS, Rights::Read)?);
+            standing.attachment =
+                Some(Attachment { notices: kept, doorbells: copies, directory: directory.clone() });
+            Ok(directory)
+        })?;
         let prefers_wire = std::env::var_os(WIRE_VAR).is_some_and(|value| value == "1");
         if prefers_wire {
             session.call_and_keep(&Request::ForceWire, &[], |standing, _, _| {
@@ -121,6 +135,9 @@ impl Adapter {
             directory,
             epoll,
             notices,
+            doorbells: Arc::new(doorbells),
+            reserve: Arc::new(reserve),
+            next_glance: AtomicU64::new(0),
             is_ending: AtomicBool::new(false),
             anchor: thread.thread_id(),
             keys: Arc::default(),
@@ -131,25 +148,24 @@ impl Adapter {
             growing: Mutex::new(()),
             turn: AtomicUsize::new(0),
         }));
-        let thread = thread.serve(adapter);
+        let threads = [thread.serve(adapter), porter.serve(adapter)];
         // SAFETY: it was boxed above, and the session ends once, when nothing else refers to it.
-        session.set_on_end(move || unsafe { Self::end(adapter, thread) });
+        session.set_on_end(move || unsafe { Self::end(adapter, threads) });
         Ok(adapter)
     }
 
     /// # Safety
-    /// `adapter` must be a leaked box, to which nothing but `thread` refers any more.
-    unsafe fn end(adapter: *const Self, thread: Option<Thread>) {
+    /// `adapter` must be a leaked box, to which nothing but `threads` refers any more.
+    unsafe fn end(adapter: *const Self, threads: [Option<Thread>; 2]) {
         // SAFETY: the caller's promise.
         let this = unsafe { &*adapter };
         this.is_ending.store(true, Ordering::Release);
         let _ = Poller::new(this.epoll.clone(), progress::NOTICES).watch(&this.notices, 0);
         let _ = shutdown(this.notices.as_fd().as_raw_fd(), Shutdown::Both);
-        if let Some(thread) = thread {
-            thread.join();
-        }
+        this.doorbells.wake_all();
+        threads.into_iter().flatten().for_each(Thread::join);
         Self::forget(&this.session);
-        // SAFETY: the caller's promise, and the thread has ended.
+        // SAFETY: the caller's promise, and the threads have ended.
         drop(unsafe { Box::from_raw(adapter.cast_mut()) });
         uhca_hal::memory::close_spare_files();
     }
@@ -172,8 +188,7 @@ impl Adapter {
             let turn = self.turn.fetch_add(1, Ordering::Relaxed) % SHARDS;
             return self.shards[turn].get().ok_or(Errno::EIO);
         };
-        let poller = Poller::new(self.epoll.clone(), index as u32);
-        let shard = Shard::new(index, Endpoint::new(self, poller).map_err(session::report)?);
+        let shard = Shard::new(index, Endpoint::new(self, index).map_err(session::report)?);
         Ok(self.shards[index].get_or_init(|| shard))
     }
 
@@ -185,6 +200,7 @@ impl Adapter {
     #[inline]
     pub fn shards_in(&self, mut set: u32) -> impl Iterator<Item = &Shard> {
         std::iter::from_fn(move || {
+            // They are made in order, so none follows one that is missing.
             let shard = self.shards.get(set.trailing_zeros() as usize)?.get();
             set &= set - 1;
             shard

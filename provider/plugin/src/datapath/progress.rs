@@ -1,6 +1,7 @@
-//! The thread that moves packets while the program does not.
+//! The thread that waits for the wire, the timers and the daemon while the program does not poll.
 
 use std::io;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -9,17 +10,19 @@ use nix::sys::epoll::{EpollEvent, EpollTimeout};
 use nix::unistd::Pid;
 use uhca_control::message::Notice;
 use uhca_hal::Poller;
+use uhca_hal::shm::Link;
 
+use super::rounds::Rounds;
 use super::{Adapter, Endpoint};
 use crate::boundary;
 use crate::thread::Thread;
 
 /// The poller's owner number for the daemon's notices. A shard's is its index.
 pub const NOTICES: u32 = u32::MAX;
-/// How often the thread looks whether a program still polls.
-const GLANCE_MS: u8 = 1;
+/// How soon a peer's link is looked at again if there was no file descriptor or memory for it.
+const PAUSE: Duration = Duration::from_millis(10);
 
-/// The thread while it waits for its adapter. It ends if this is dropped unused.
+/// A thread while it waits for its adapter. It ends if this is dropped unused.
 // Not a channel: to wait on one registers a thread-local destructor, which aborts without memory.
 pub struct Waiting {
     given: Arc<OnceLock<Option<&'static Adapter>>>,
@@ -46,23 +49,27 @@ impl Drop for Waiting {
     }
 }
 
-pub fn spawn() -> io::Result<Waiting> {
+pub fn spawn(name: &str, body: fn(&'static Adapter)) -> io::Result<Waiting> {
     let given = Arc::<OnceLock<Option<&'static Adapter>>>::default();
     let taken = given.clone();
-    let thread = Thread::spawn("uhca-progress", move || {
+    let thread = Thread::spawn(name, move || {
         let Some(adapter) = *taken.wait() else { return };
         super::scheduling::ask_for_short_slices();
-        let mut progress = Progress { adapter, unfinished: 0, next_glance: Duration::ZERO };
-        while boundary::guard(|| progress.turn()) != Err(nix::errno::Errno::EBADF) {}
+        body(adapter);
     })?;
     Ok(Waiting { given, thread: Some(thread) })
 }
 
+pub fn run(adapter: &'static Adapter) {
+    let mut progress = Progress { adapter, rounds: Rounds::default(), is_short: false };
+    while boundary::guard(|| progress.turn()) != Err(nix::errno::Errno::EBADF) {}
+}
+
 struct Progress {
     adapter: &'static Adapter,
-    /// The shards with work left over.
-    unfinished: u32,
-    next_glance: Duration,
+    rounds: Rounds,
+    /// Whether a link waits for a file descriptor or memory. The notices are not watched meanwhile.
+    is_short: bool,
 }
 
 impl Progress {
@@ -73,13 +80,8 @@ impl Progress {
         if adapter.is_ending.load(Ordering::Acquire) {
             return Err(nix::errno::Errno::EBADF);
         }
-        let timeout = if self.unfinished != 0 {
-            EpollTimeout::ZERO
-        } else if adapter.shards().all(|shard| shard.is_armed()) {
-            EpollTimeout::NONE
-        } else {
-            GLANCE_MS.into()
-        };
+        let patience = self.rounds.patience().or(self.is_short.then_some(PAUSE));
+        let timeout = patience.map_or(EpollTimeout::NONE, |it| (it.as_millis() as u8).into());
         let mut events = [EpollEvent::empty(); 32];
         let count = match adapter.epoll.wait(&mut events, timeout) {
             Err(nix::errno::Errno::EINTR) => 0,
@@ -89,47 +91,63 @@ impl Progress {
         if adapter.is_ending.load(Ordering::Acquire) || adapter.is_inherited() {
             return Err(nix::errno::Errno::EBADF);
         }
-        let mut due = std::mem::take(&mut self.unfinished);
-        let mut served = 0;
+        if std::mem::take(&mut self.is_short) {
+            self.is_short = self.notices().watch(&adapter.notices, 0).is_err();
+        }
+        let mut due = 0;
         for (owner, token) in events[..count].iter().map(Poller::split) {
             if owner == NOTICES {
                 due |= self.take_notices();
             } else if let Some(shard) = adapter.shards_in(1 << owner).next() {
-                served |= shard.bit();
-                self.unfinished |= if shard.serve(Some(token)) { shard.bit() } else { 0 };
+                self.rounds.serve(shard, Some(token));
             }
         }
-        let now = super::now();
-        if now >= self.next_glance {
-            self.next_glance = now + Duration::from_millis(GLANCE_MS.into());
-            for shard in
-                adapter.shards_in(!served).filter(|shard| !shard.is_armed() && !shard.is_polled())
-            {
-                due |= shard.bit();
-            }
-        }
-        for shard in adapter.shards_in(due) {
-            self.unfinished |= if shard.serve(None) { shard.bit() } else { 0 };
-        }
+        self.rounds.finish(adapter, due);
         Ok(())
     }
 
+    fn notices(&self) -> Poller {
+        Poller::new(self.adapter.epoll.clone(), NOTICES)
+    }
+
+    /// The next notice with its files, or its link. It stays in the socket if that cannot be opened
+    /// for now.
+    fn next_notice(&self) -> io::Result<(Notice, Vec<OwnedFd>, Option<Link>)> {
+        let peek = || {
+            let (notice, fds) = self.adapter.notices.try_peek()?;
+            let (&Notice::Link { from, .. }, [memory, doorbell]) = (&notice, &fds[..]) else {
+                return Ok((notice, fds, None));
+            };
+            let link = match Link::accept(from, memory.as_fd(), doorbell.as_fd()) {
+                Err(error) if is_shortage(&error) => return Err(error),
+                link => link.inspect_err(|error| log::warn!("cannot take a peer's link: {error}")),
+            };
+            Ok((notice, Vec::new(), link.ok()))
+        };
+        let next = match peek() {
+            Err(error) if is_shortage(&error) => self.adapter.reserve.lend(peek),
+            next => next,
+        };
+        next.inspect(|_| self.adapter.notices.skip())
+    }
+
     /// Returns the shards that the notices gave work to.
-    fn take_notices(&self) -> u32 {
+    fn take_notices(&mut self) -> u32 {
         let mut due = 0;
         loop {
-            match self.adapter.notices.try_receive() {
-                Ok((Notice::Link { from, to }, fds)) => {
+            match self.next_notice() {
+                Ok((Notice::Link { from, to }, _, link)) => {
+                    if !from.same_user {
+                        self.adapter.doorbells.expect_other_user();
+                    }
                     let shard = self.adapter.shards().find(|shard| shard.id == to);
-                    let (Some(shard), Ok(fds)) = (shard, fds.try_into()) else { continue };
-                    if let Ok(Err(error)) =
-                        shard.with(|endpoint| endpoint.backend.shm.accept(from, fds))
-                    {
+                    let Some((shard, link)) = shard.zip(link) else { continue };
+                    if let Ok(Err(error)) = shard.with(|it| it.backend.shm.accept(link)) {
                         log::warn!("cannot take a peer's link: {error}");
                     }
                     due |= shard.bit();
                 }
-                Ok((Notice::DeviceRemoved, _)) => {
+                Ok((Notice::DeviceRemoved, ..)) => {
                     for shard in self.adapter.shards() {
                         let _ = shard.with(|endpoint| {
                             endpoint.catch_up();
@@ -138,32 +156,41 @@ impl Progress {
                     }
                     crate::verbs::context::end_channels_of_removed();
                 }
-                Ok((Notice::Inventory, fds)) => crate::verbs::inventory::answer(self.adapter, fds),
-                Ok((Notice::Restarted, _)) => {
+                Ok((Notice::Inventory, fds, _)) => {
+                    crate::verbs::inventory::answer(self.adapter, fds)
+                }
+                Ok((Notice::Restarted, ..)) => {
                     crate::cm::resume(self.adapter);
                     for shard in self.adapter.shards() {
                         let _ = shard.with(Endpoint::listen_after_restart);
                     }
                 }
-                Ok((Notice::ListenAgain, _)) => {
+                Ok((Notice::ListenAgain, ..)) => {
                     self.adapter.shards().for_each(|shard| _ = shard.with(Endpoint::listen_again));
                 }
-                Ok((Notice::Cm(serial, event), _)) => {
+                Ok((Notice::Cm(serial, event), ..)) => {
                     crate::cm::deliver(self.adapter, serial, event)
                 }
-                Ok((Notice::CmLost, _)) => crate::cm::bury_lost(self.adapter),
-                Ok((Notice::NoDaemon, _)) => crate::cm::time_out(self.adapter),
-                Ok((Notice::Event(_) | Notice::Mad { .. }, _)) => {}
+                Ok((Notice::CmLost, ..)) => crate::cm::bury_lost(self.adapter),
+                Ok((Notice::NoDaemon, ..)) => crate::cm::time_out(self.adapter),
+                Ok((Notice::Event(_) | Notice::Mad { .. }, ..)) => {}
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return due,
-                Err(error) if error.raw_os_error() == Some(libc::EMFILE) => {
-                    log::warn!("cannot take a peer's link: {error}");
+                Err(error) if is_shortage(&error) => {
+                    log::debug!("a peer's link has to wait: {error}");
+                    self.notices().unwatch(&self.adapter.notices);
+                    self.is_short = true;
+                    return due;
                 }
                 Err(error) => {
                     log::info!("no more notices ({error}); established connections go on");
-                    Poller::new(self.adapter.epoll.clone(), NOTICES).unwatch(&self.adapter.notices);
+                    self.notices().unwatch(&self.adapter.notices);
                     return due;
                 }
             }
         }
     }
+}
+
+fn is_shortage(error: &io::Error) -> bool {
+    matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM))
 }

@@ -1,11 +1,12 @@
 //! A libibverbs that the program has loaded: its private functions and its layouts.
 
 use std::ffi::{CStr, CString};
+use std::mem::offset_of;
 use std::os::fd::{IntoRawFd, OwnedFd, RawFd};
 use std::sync::atomic::AtomicPtr;
 
 use nix::errno::Errno;
-use uhca_verbs::ops::{LAYOUTS, Layout, TABLE_LEN};
+use uhca_verbs::ops::{ABIS, Layout, TABLE_LEN, markers};
 use uhca_verbs::*;
 
 use super::elf::Object;
@@ -16,7 +17,7 @@ pub const DRIVER_ID: u32 = u32::from_be_bytes(*b"uhca");
 /// Ample for any release's `verbs_context` (696 bytes in rdma-core 65) and one word behind it.
 const CONTEXT_ROOM: usize = 2048;
 
-const SUPPORTED: &str = "this release of uhca works with rdma-core 39 to 65";
+const SUPPORTED: &str = "this release of uhca is tested with rdma-core 39 to 65";
 
 pub struct Libibverbs {
     pub register_driver: verbs_register_driver,
@@ -35,24 +36,23 @@ impl Libibverbs {
     /// Examines the library without changing it, or says why it cannot be served.
     pub(super) fn load(object: &Object) -> Result<Self, String> {
         let unknown = |what: &str| format!("{what} is unknown; {SUPPORTED}");
-        let mut abis = LAYOUTS.iter().flat_map(|layout| layout.abis);
-        // SAFETY: these are the functions' types in every ABI of `LAYOUTS`, and nothing is called
-        // unless the library has one of those.
+        // SAFETY: these are the functions' types in every known release. A later one has to pass
+        // the probes, which use only a scratch context.
         let library = unsafe {
-            let (abi, register_driver) = abis
-                .find_map(|&abi| {
-                    let name = CString::new(format!("verbs_register_driver_{abi}")).ok()?;
-                    Some((abi, object.function(&name)?))
-                })
+            let register = |abi| CString::new(format!("verbs_register_driver_{abi}")).ok();
+            let register_driver = (ABIS.filter_map(register).find_map(|it| object.function(&it)))
                 .ok_or_else(|| unknown("its provider ABI"))?;
             let contexts = Contexts {
                 alloc: required(object, c"_verbs_init_and_alloc_context")?,
                 set_ops: required(object, c"verbs_set_ops")?,
                 uninit: required(object, c"verbs_uninit_context")?,
             };
-            let slots = contexts.landmarks().map_err(|errno| format!("no context: {errno}"))?;
-            let layout = Layout::recognise(abi, slots)
-                .ok_or_else(|| unknown(&format!("its ops layout (ABI {abi}, slots {slots:?})")))?;
+            let layout = contexts
+                .layout(
+                    required(object, c"ibv_open_device")?,
+                    required(object, c"ibv_close_device")?,
+                )
+                .map_err(|part| unknown(&format!("the place of its {part}")))?;
             let qp_ex = QpExLayout::probe(required(object, c"ibv_qp_to_qp_ex")?)
                 .ok_or_else(|| unknown("its layout of ibv_qp_ex"))?;
             Self { register_driver, qp_ex, contexts, layout }
@@ -146,24 +146,47 @@ impl Contexts {
         }
     }
 
-    /// The slots from which the library takes [`ops::LANDMARKS`], seen by giving a scratch context
-    /// a table in which each slot holds its own number.
-    fn landmarks(&self) -> Result<[usize; 4], Errno> {
-        let mut device = verbs_device { refcount: 1, ..Default::default() };
-        let markers = std::array::from_fn(|slot| slot + 1);
-        // SAFETY: the device outlives the context, and nothing calls the markers.
+    /// Opens a scratch device. Fails with the name of what is not where it can be found.
+    fn layout(
+        &self,
+        open: ibv_open_device,
+        close: ibv_close_device,
+    ) -> Result<Layout, &'static str> {
+        extern "C" fn refuse() -> usize {
+            0
+        }
+        unsafe extern "C" fn alloc_context(device: *mut Scratch) -> *mut verbs_context {
+            // SAFETY: the library passes the device that it was given.
+            unsafe { (*device).context }
+        }
+        // If the library has `alloc_context` elsewhere, it finds a function that refuses.
+        let mut ops = [refuse as *const (); 64];
+        ops[offset_of!(verbs_device_ops, alloc_context) / size_of::<usize>()] = alloc_context as _;
+        let device = verbs_device { ops: ops.as_ptr().cast(), refcount: 1, ..Default::default() };
+        let scratch = &mut Scratch { device, _room: [0; _], context: std::ptr::null_mut() };
+        let scratch = &raw mut *scratch;
+        // SAFETY: the device outlives the context, whose ops are the markers. It has no entry in
+        // sysfs, so the library opens no file for it.
         unsafe {
-            let (outer, context) = self.create((&raw mut device).cast(), -1, &markers)?;
-            let ops = &raw const (*context).ops;
-            let slots: [*const usize; 4] = [
-                (&raw const (*ops)._compat_create_cq).cast(),
-                (&raw const (*ops).poll_cq).cast(),
-                (&raw const (*ops).req_notify_cq).cast(),
-                (&raw const (*ops)._compat_resize_cq).cast(),
-            ];
-            let slots = slots.map(|slot| slot.read().wrapping_sub(1));
+            let (outer, context) =
+                self.create(scratch.cast(), -1, &markers()).or(Err("context"))?;
+            // A context holds a reference to its device, which shows that `ops` lies before that.
+            if (*scratch).device.refcount != 2 {
+                return Err("device's reference count");
+            }
+            (*scratch).context = outer;
+            let is_open = open(scratch.cast()) == context;
+            let layout = if is_open { Layout::probe(context, close) } else { Err("alloc_context") };
             self.destroy(outer);
-            Ok(slots)
+            layout
         }
     }
+}
+
+#[repr(C)]
+struct Scratch {
+    device: verbs_device,
+    /// In case the library's idea of a device has grown.
+    _room: [usize; 64],
+    context: *mut verbs_context,
 }

@@ -154,7 +154,7 @@ impl Session {
                 return Ok(());
             }
             if give_up_at.take_if(|time| *time <= Instant::now() || line.daemon.is_none()).is_some()
-                && let Some((notices, _)) = &line.standing.attachment
+                && let Some(super::Attachment { notices, .. }) = &line.standing.attachment
             {
                 let _ = notices.try_send(&Notice::NoDaemon, &[]);
             }

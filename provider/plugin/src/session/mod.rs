@@ -16,6 +16,7 @@ use uhca_ipc::client::{Client, Error};
 
 pub use self::hold::Hold;
 use self::line::Line;
+pub use self::standing::Attachment;
 use self::standing::Standing;
 use crate::boundary::uncancellable;
 use crate::fork::{self, Origin, lock};

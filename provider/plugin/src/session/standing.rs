@@ -21,8 +21,7 @@ use crate::umad::KeptFiles;
 
 #[derive(Default)]
 pub struct Standing {
-    /// The daemon's end of the socket for notices, and the directory.
-    pub attachment: Option<(Channel, Arc<Page>)>,
+    pub attachment: Option<Attachment>,
     pub forces_wire: bool,
     /// Each with its counter page.
     pub endpoints: Vec<(EndpointId, OwnedFd)>,
@@ -35,6 +34,13 @@ pub struct Standing {
     pub mad_files: KeptFiles,
     /// Every mapping of a device's page. The data path may keep one after its context is closed.
     pages: Vec<(DeviceId, Weak<Page>)>,
+}
+
+pub struct Attachment {
+    /// The daemon's end of the socket.
+    pub notices: Channel,
+    pub doorbells: [OwnedFd; 2],
+    pub directory: Arc<Page>,
 }
 
 pub struct Context {
@@ -81,8 +87,10 @@ impl Standing {
         self.contexts.values_mut().for_each(Context::note_what_it_was_told);
         self.renew_pages(client)?;
         self.mad_files.renew(client)?;
-        if let Some((notices, directory)) = &self.attachment {
-            let (_, fds) = client.call(&Request::Attach, &[notices.as_fd()])?;
+        if let Some(Attachment { notices, doorbells: [own, others], directory }) = &self.attachment
+        {
+            let (_, fds) =
+                client.call(&Request::Attach, &[notices.as_fd(), own.as_fd(), others.as_fd()])?;
             directory.replace(fds.first().ok_or(Error::Unexpected)?.as_fd())?;
         }
         for (endpoint, counters) in &self.endpoints {
@@ -136,7 +144,7 @@ impl Standing {
         for context in self.contexts.values_mut().filter(|it| DevicePage(&it.page).is_removed()) {
             context.told = None;
             context.events.end_with_fatal();
-            if let Some((notices, _)) = &self.attachment {
+            if let Some(Attachment { notices, .. }) = &self.attachment {
                 let _ = notices.try_send(&Notice::DeviceRemoved, &[]);
             }
         }

@@ -35,12 +35,13 @@ pub fn path(context: &Context, attr: &ibv_ah_attr) -> Result<Path, Errno> {
         return Ok(Path { lrh, ..Path::default() });
     }
     require(attr.is_global != 0, "an Ethernet port needs a GRH: set is_global and give GIDs")?;
-    let (sgid, dgid) = (
-        Gid(port.gids.get(usize::from(grh.sgid_index)).copied().unwrap_or_default()),
-        gid(grh.dgid),
-    );
-    require(usize::from(grh.sgid_index) < port.gids.len(), "sgid_index is beyond the table")?;
-    require(!sgid.is_zero(), "the port has no GID at sgid_index").or(Err(Errno::ENODATA))?;
+    let entry = port.gids.get(usize::from(grh.sgid_index));
+    require(entry.is_some(), "sgid_index is beyond the table")?;
+    let Some(sgid) = entry.copied().map(Gid).filter(|sgid| !sgid.is_zero()) else {
+        log::warn!("ENODATA: the port has no GID at sgid_index");
+        return Err(Errno::ENODATA);
+    };
+    let dgid = gid(grh.dgid);
     require(lrh.is_some() || !dgid.is_zero(), "the destination GID is zero")?;
     require(
         lrh.is_some() || sgid.ip().is_ipv4() == dgid.ip().is_ipv4() || dgid.is_multicast(),

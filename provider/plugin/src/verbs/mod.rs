@@ -71,15 +71,3 @@ fn ops() -> Vec<(&'static str, usize)> {
         detach_mcast => multicast::detach_mcast,
     }
 }
-
-#[cfg(test)]
-mod tests {
-    use uhca_verbs::ops::LAYOUTS;
-
-    #[test]
-    fn every_op_has_a_slot_of_its_own() {
-        let ops = super::ops();
-        let table = LAYOUTS.last().unwrap().table(&ops);
-        assert_eq!(table.iter().filter(|&&address| address != 0).count(), ops.len());
-    }
-}

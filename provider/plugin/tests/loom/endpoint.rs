@@ -16,7 +16,7 @@ const ASLEEP: u32 = 1 << 31;
 pub struct Link {
     /// The packets in the ring and [`ASLEEP`]. One word orders them, as the doorbell's fences do.
     pub word: AtomicU32,
-    pub socket: AtomicBool,
+    pub doorbell: AtomicBool,
     /// A fault for the check to find: only the first request for a wake-up counts.
     pub rings_once: bool,
 }
@@ -25,12 +25,12 @@ impl Link {
     pub fn send(&self) {
         let before = self.word.fetch_update(AcqRel, Acquire, |word| Some((word & !ASLEEP) + 1));
         if before.unwrap() & ASLEEP != 0 {
-            self.socket.swap(true, AcqRel);
+            self.doorbell.swap(true, AcqRel);
         }
     }
 
     pub fn take_wake_up(&self) -> bool {
-        self.socket.swap(false, AcqRel)
+        self.doorbell.swap(false, AcqRel)
     }
 
     pub fn unread(&self) -> u32 {

@@ -43,7 +43,7 @@ impl World {
         boxed::Box::leak(boxed::Box::new(Self { shard: Shard::new(0, Endpoint::new(link)), link }))
     }
 
-    /// One turn of the progress thread, as in `progress.rs`. Returns whether it may sleep for good.
+    /// One turn of the progress thread, as in `rounds.rs`. Returns whether it may sleep for good.
     fn turn(&self) -> bool {
         let mut has_work = if self.link.take_wake_up() {
             self.shard.serve(Some(0))
@@ -122,6 +122,16 @@ fn a_post_beside_the_progress_thread_leaves_nothing() {
             shard.poll();
             shard.post(|_| ()).unwrap();
         });
+    });
+}
+
+/// The wire's thread serves the shard while the doorbell's does.
+#[test]
+fn two_threads_of_the_library_leave_nothing() {
+    check(|| {
+        let world = World::armed(Link::default());
+        (0..100).for_each(|_| world.shard.count_poll());
+        world.race(1, |shard| while shard.serve(None) {});
     });
 }
 

@@ -12,7 +12,7 @@ use libloading::Library;
 use nix::sys::uio::{RemoteIoVec, process_vm_readv, process_vm_writev};
 use nix::unistd::getppid;
 use serde::{Deserialize, Serialize};
-use uhca_verbs::ops::LAYOUTS;
+use uhca_verbs::ops::ABIS;
 
 use crate::{install, output};
 
@@ -29,7 +29,7 @@ pub enum Probe {
 #[derive(Serialize, Deserialize)]
 pub struct Verbs {
     pub file: PathBuf,
-    /// Its private ABI number, if that is one of the known.
+    /// Its private ABI number.
     pub abi: Option<u32>,
     pub devices: Vec<String>,
 }
@@ -82,7 +82,7 @@ fn verbs() -> Result<Verbs> {
         let has = |abi: &u32| {
             library.get::<*const ()>(format!("verbs_register_driver_{abi}").as_bytes()).is_ok()
         };
-        let abi = LAYOUTS.iter().flat_map(|layout| layout.abis).copied().find(has);
+        let abi = ABIS.into_iter().find(has);
         let name = library.get::<Name>(b"ibv_get_device_name")?;
         let mut next = library.get::<List>(b"ibv_get_device_list")?(ptr::null_mut());
         let mut devices = Vec::new();

@@ -5,7 +5,6 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use uhca_ipc::location::{CAPTURE_VAR, DEVICES_VAR, NODE_VAR, RUNTIME_DIR_VAR, UDP_PORT_VAR};
-use uhca_verbs::ops::LAYOUTS;
 
 use super::probe::{self, Verbs};
 use super::{Check, RELEASE, plugin};
@@ -75,9 +74,8 @@ fn judge(verbs: &Verbs, complaint: Option<String>) -> Check {
             format!("{what}, private ABI {abi}: its layout is known, and it lists a trial device"),
         ),
         None => {
-            let [oldest, .., newest] = LAYOUTS.map(|layout| layout.since);
             let cause = complaint.unwrap_or_else(|| "it does not list a trial device".into());
-            let remedy = format!("use rdma-core {oldest} to {newest}, or a later release of uhca");
+            let remedy = "use rdma-core 39 to 65, or a later release of uhca";
             Check::failure("libibverbs", format!("{what}: {cause}"), remedy)
         }
     }
