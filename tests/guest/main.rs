@@ -6,6 +6,7 @@ mod links;
 mod rig;
 mod rping;
 mod soft_roce;
+mod stalls;
 
 use std::process::Command;
 
@@ -29,8 +30,8 @@ fn sandbox(modules: &[&str], programs: &[&str]) -> Option<Sandbox> {
 #[ignore = "the runner does this on the host"]
 fn compile_programs() {
     let Some(sandbox) = Sandbox::new(&[]) else { return };
-    let names = "async_fd cm_answers interop no_verbs_ioctl random_answers soft_roce_events tap
-        verbs_answers";
+    let names = "async_fd cm_answers interop no_verbs_ioctl random_answers soft_roce_events stall
+        tap verbs_answers";
     for name in names.split_whitespace() {
         sandbox.program(name);
     }

@@ -10,6 +10,9 @@ use uhca_tests::{Signal, Watch};
 use crate::lane::{LONG_OUTAGE, Lane, Temper};
 use crate::world::{MORTAL_DAEMON, MORTAL_PEERS, PEERS, PORT, World, host_of, pairs};
 
+/// The product gives a daemon up that dies more often in quick succession.
+const MOST_COMEBACKS: u32 = 10;
+
 #[derive(Debug, Clone, Copy)]
 enum Fault {
     /// One end of the veth is set down, and so the other loses carrier.
@@ -51,6 +54,8 @@ pub struct Round {
     fault: Fault,
     /// Ends the daemon while the fault lasts.
     restart: Option<Signal>,
+    /// Whether a killed daemon is left to come back by itself.
+    unaided: bool,
     /// Whether the fault lasts until each hasty lane that it cuts has timed out.
     until_broken: bool,
     /// How long traffic runs before the fault, and the least that it lasts.
@@ -185,6 +190,7 @@ impl Round {
                 Self {
                     fault,
                     restart: restarts.then_some(signal),
+                    unaided: restarts && signal == Signal::SIGKILL && rng.u8(..3) > 0,
                     until_broken: fault.cuts() && rng.u8(..3) > 0,
                     pauses: [100, 400].map(|most| Duration::from_millis(rng.u64(..most))),
                 }
@@ -207,7 +213,10 @@ impl Round {
 
         let start = Instant::now();
         fault.begin(world);
-        if let Some(signal) = self.restart {
+        let unaided = self.unaided && world.comebacks < MOST_COMEBACKS;
+        if unaided {
+            world.crash_daemon();
+        } else if let Some(signal) = self.restart {
             world.end_daemon(signal);
         }
         sleep(self.pauses[1]);
@@ -216,7 +225,9 @@ impl Round {
         if ends_first {
             fault.end(world);
         }
-        if self.restart.is_some() {
+        if unaided {
+            world.await_daemon();
+        } else if self.restart.is_some() {
             world.start_daemon();
         }
         if !ends_first {
@@ -229,7 +240,8 @@ impl Round {
                 lane.may_break |= fault.touches(lane.ends) && !fault.spares(lane);
             }
         }
-        for name in fault.name().into_iter().chain(self.restart.map(|_| "daemon restarts")) {
+        let restart = if unaided { "daemon deaths with no help" } else { "daemon restarts" };
+        for name in fault.name().into_iter().chain(self.restart.map(|_| restart)) {
             *world.faults.entry(name).or_default() += 1;
         }
         world.settle();
@@ -255,6 +267,9 @@ impl fmt::Display for Round {
         let fault = self.fault.name().map(|_| format!("{:?}", self.fault));
         let until = self.until_broken.then(|| "until QPs time out".to_owned());
         let restart = self.restart.map(|signal| format!("{signal} to daemon {MORTAL_DAEMON}"));
-        f.write_str(&[fault, until, restart].into_iter().flatten().collect::<Vec<_>>().join(", "))
+        let unaided = self.unaided.then(|| "with no help".to_owned());
+        f.write_str(
+            &[fault, until, restart, unaided].into_iter().flatten().collect::<Vec<_>>().join(", "),
+        )
     }
 }

@@ -24,6 +24,10 @@ pub fn pairs() -> impl Iterator<Item = [usize; 2]> {
     (0..PEERS).flat_map(|a| (a + 1..PEERS).map(move |b| [a, b]))
 }
 
+fn start_daemon(host: &Host) -> Process {
+    host.start_daemon_by(host.command(["uhca-eventd"]))
+}
+
 pub struct World {
     pub peers: Vec<Peer>,
     pub lanes: Vec<Lane>,
@@ -34,6 +38,8 @@ pub struct World {
     /// Through shared memory, and on the wire.
     traffic: [Traffic; 2],
     events: u64,
+    /// How often the mortal daemon has come back by itself since it was last started.
+    pub comebacks: u32,
     rng: Rng,
     setting: Setting,
 }
@@ -41,7 +47,7 @@ pub struct World {
 impl World {
     pub fn new(rng: Rng) -> Option<Self> {
         let setting = Setting::veth_1500(&["ibv_asyncwatch"])?;
-        let daemons = setting.hosts().map(Host::start_daemon).collect();
+        let daemons = setting.hosts().map(start_daemon).collect();
         for host in setting.hosts() {
             host.uhca(["link", "add", "uhca0", "netdev", "v0"]).succeed();
         }
@@ -50,8 +56,18 @@ impl World {
         let peers = hosts.zip([false, true, true, false]).map(|(it, polls)| Peer::start(it, polls));
         let (peers, lanes, faults, traffic) =
             (peers.collect(), Vec::new(), BTreeMap::new(), Default::default());
-        let mut world =
-            Self { peers, lanes, faults, watches, daemons, traffic, events: 0, rng, setting };
+        let mut world = Self {
+            peers,
+            lanes,
+            faults,
+            watches,
+            daemons,
+            traffic,
+            events: 0,
+            comebacks: 0,
+            rng,
+            setting,
+        };
         // A context opens a socket for each of its 32 source ports at first use. That is no leak.
         for _ in 0..32 {
             world.open([0, 1], Temper::Patient);
@@ -90,15 +106,29 @@ impl World {
         self.peers[dead] = Peer::start(self.host(host_of(dead)), polls);
     }
 
+    /// It does not come back.
     pub fn end_daemon(&mut self, signal: Signal) {
-        let mut daemon = self.daemons.remove(MORTAL_DAEMON);
-        daemon.signal(signal);
-        let output = daemon.finish();
-        assert!(signal == Signal::SIGKILL || output.status.success(), "{output}");
+        self.host(MORTAL_DAEMON).signal_daemon(signal);
+        let output = self.daemons.remove(MORTAL_DAEMON).finish();
+        assert!(
+            signal == Signal::SIGKILL || self.comebacks > 0 || output.status.success(),
+            "{output}"
+        );
     }
 
     pub fn start_daemon(&mut self) {
-        self.daemons.insert(MORTAL_DAEMON, self.host(MORTAL_DAEMON).start_daemon());
+        self.daemons.insert(MORTAL_DAEMON, start_daemon(self.host(MORTAL_DAEMON)));
+        self.comebacks = 0;
+    }
+
+    /// Kills the daemon, and leaves the rest to the product.
+    pub fn crash_daemon(&mut self) {
+        self.host(MORTAL_DAEMON).signal_daemon_alone(Signal::SIGKILL);
+        self.comebacks += 1;
+    }
+
+    pub fn await_daemon(&self) {
+        wait_until("the daemon to come back", || self.host(MORTAL_DAEMON).daemon_pid().is_some());
     }
 
     /// Every consumer on the host must get this event next.

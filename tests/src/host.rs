@@ -124,10 +124,11 @@ impl Host {
         self.uhca(["run"]).args(options).arg("--").args(argv)
     }
 
-    /// Starts `uhca-eventd` in the foreground, and waits until it takes connections.
+    /// Starts `uhca-eventd` in the foreground, and waits until it takes connections. It does not come
+    /// back if it is killed.
     #[track_caller]
     pub fn start_daemon(&self) -> Process {
-        self.start_daemon_by(self.command(["uhca-eventd"]))
+        self.start_daemon_by(self.command(["uhca-eventd", "--no-restart"]))
     }
 
     /// As [`Self::start_daemon`], with a command that is the daemon or execs it.
@@ -152,9 +153,24 @@ impl Host {
     }
 
     /// Signals this host's daemon. After SIGSTOP it has stopped, and after SIGKILL or SIGTERM it
-    /// has ended.
+    /// has ended, and does not come back.
     #[track_caller]
     pub fn signal_daemon(&self, signal: Signal) {
+        let is_fatal = matches!(signal, Signal::SIGKILL | Signal::SIGTERM);
+        let standby = self.standby_pid().filter(|_| is_fatal);
+        standby.iter().for_each(|&pid| _ = kill(pid, Signal::SIGSTOP));
+        self.signal_daemon_alone(signal);
+        standby.iter().for_each(|&pid| _ = kill(pid, Signal::SIGKILL));
+    }
+
+    /// The process that takes the daemon's place if that dies.
+    pub fn standby_pid(&self) -> Option<Pid> {
+        procfs::family(self.daemon_pid()?).get(1).copied()
+    }
+
+    /// As [`Self::signal_daemon`], but a daemon that ends may come back.
+    #[track_caller]
+    pub fn signal_daemon_alone(&self, signal: Signal) {
         let pid = self.daemon_pid().expect("a running daemon");
         kill(pid, signal).expect("kill");
         wait_until("the signal to take effect", || match signal {

@@ -30,6 +30,7 @@ mod procfs;
 mod require;
 mod sandbox;
 mod setting;
+mod stall;
 mod wait;
 mod watch;
 
@@ -47,5 +48,6 @@ pub use process::{Output, Process};
 pub use require::{have, skip};
 pub use sandbox::Sandbox;
 pub use setting::{Carrier, Setting};
+pub use stall::Bystanders;
 pub use wait::{DEADLINE, wait_until};
 pub use watch::Watch;

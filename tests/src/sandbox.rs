@@ -73,7 +73,10 @@ impl Sandbox {
     /// The running `uhca-eventd` processes of all hosts.
     pub fn daemons(&self) -> Vec<Pid> {
         let running = procfs::running_from(&self.host.files.bin).into_iter();
-        running.filter(|(_, exe)| exe.ends_with("uhca-eventd")).map(|(pid, _)| pid).collect()
+        let is_daemon = |pid: &Pid| {
+            fs::read(format!("/proc/{pid}/comm")).is_ok_and(|it| it == b"uhca-eventd\n")
+        };
+        running.map(|(pid, _)| pid).filter(is_daemon).collect()
     }
 }
 

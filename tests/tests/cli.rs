@@ -107,7 +107,7 @@ fn link_commands_make_change_and_list_devices() {
     let ifindex = &sandbox.ip("-json link show v0").json()[0]["ifindex"];
     let port = json!({
         "port": 1, "state": "ACTIVE", "physical_state": "LINK_UP", "held": false, "hold_down_ms": 0,
-        "packet_faults": null, "lid": null, "sm_lid": null,
+        "packet_faults": null, "cannot_receive": null, "lid": null, "sm_lid": null,
         "netdev": "v0", "netdev_index": ifindex, "active_mtu": 1024,
         "gids": [{"index": 0, "gid": "::ffff:192.0.2.1"}, {"index": 1, "gid": "2001:db8::1"}],
     });
@@ -293,18 +293,20 @@ fn env_survives_a_shell_and_awkward_paths() {
     assert_eq!(output.assert_contains("uhca0").field("dir"), dir.to_str().unwrap());
 
     let (library, dir) = (sandbox.product("libuhca.so"), sandbox.runtime_dir());
+    let variables = uhca(&sandbox, "env --json --netdev lo").succeed().json();
+    let hold = variables["UHCA_HOLD"].as_str().unwrap();
     assert_eq!(
-        uhca(&sandbox, "env --json --netdev lo").succeed().json(),
-        json!({"LD_PRELOAD": library, "UHCA_DAEMON_DIR": dir, "UHCA_DEVICES": "uhca0",
+        variables,
+        json!({"UHCA_HOLD": hold, "LD_PRELOAD": library, "UHCA_DAEMON_DIR": dir, "UHCA_DEVICES": "uhca0",
             "ASAN_OPTIONS": "verify_asan_link_order=0", "TSAN_OPTIONS": "die_after_fork=0"})
     );
     let plain = format!(
         "ASAN_OPTIONS=verify_asan_link_order=0\nLD_PRELOAD={}\n\
-         TSAN_OPTIONS=die_after_fork=0\nUHCA_DAEMON_DIR={}\n",
+         TSAN_OPTIONS=die_after_fork=0\nUHCA_DAEMON_DIR={}\nUHCA_HOLD={hold}\n",
         library.display(),
         dir.display()
     );
-    assert_eq!(uhca(&sandbox, "env --plain").succeed().stdout, plain);
+    assert_eq!(uhca(&sandbox, "env --plain").env("UHCA_HOLD", hold).succeed().stdout, plain);
 }
 
 #[test]

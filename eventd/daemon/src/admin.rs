@@ -1,22 +1,21 @@
 //! The requests of the `uhca` command.
 
-use std::os::fd::AsFd;
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use nix::errno::Errno;
-use uhca_control::admin::{AdminReply, AdminRequest, Lease};
+use uhca_control::admin::{AdminReply, AdminRequest, Counted, Lease};
 
 use crate::admin_group::AdminGroup;
 use crate::connection::ConnectionId;
 use crate::device::Device;
-use crate::process;
 use crate::refusal::{Refusal, Result};
-use crate::server::{Daemon, Stop};
-use crate::shares::Resource;
-use crate::watch::Wake;
+use crate::server::{Daemon, Mode, Stop};
 
 /// The netdev of the device that is made when there is none.
 const DEFAULT_NETDEV: &str = "lo";
+/// So many process ids fit one message.
+const MAX_PIDS: usize = 8192;
 
 impl Daemon {
     pub(crate) fn administer(
@@ -26,10 +25,9 @@ impl Daemon {
     ) -> Result<AdminReply> {
         // A netdev that the caller has just made must be known.
         self.follow_links();
-        // These two come from programs at work, and do not concern adopted devices.
+        // These two come from programs at work, and change nothing.
         if !matches!(request, AdminRequest::RefreshFiles { .. } | AdminRequest::ReadCounters { .. })
         {
-            self.devices.rescan();
             self.keeper.is_stale = true;
         }
         match request {
@@ -37,11 +35,21 @@ impl Daemon {
             AdminRequest::DescribeDevice { name } => {
                 let device = self.devices.find(&name)?;
                 self.refresh(device);
-                return Ok(AdminReply::Device(self.devices.own_or_adopted(device)?.report()));
+                let device = self.devices.own_or_adopted(device)?;
+                let mut report = device.report();
+                for port in report.ports.iter_mut().filter(|_| device.kernel.is_none()) {
+                    port.cannot_receive = self.wire.obstacle(port.ifindex);
+                }
+                return Ok(AdminReply::Device(report));
             }
-            AdminRequest::ReadCounters { device } => {
+            AdminRequest::ReadCounters { device, of } => {
                 let ports = 1..=self.devices.get_mut(device)?.info.ports;
-                let totals = self.endpoints.totals(device);
+                let asker = self.connection(id).user.id();
+                let totals = self.endpoints.totals(device, |user| match of {
+                    Counted::Trusted => user.is_none_or(|user| user == asker),
+                    Counted::User(wanted) => user == Some(wanted),
+                    Counted::Everybody => true,
+                });
                 return Ok(AdminReply::Counters(ports.map(|it| totals.of(device, it)).collect()));
             }
             AdminRequest::RefreshFiles { name: None } => self.devices.list_kernel_devices(),
@@ -49,8 +57,19 @@ impl Daemon {
                 let own = self.devices.iter().find(|it| it.info.name == name).map(|it| it.info.id);
                 if let Some(device) = own {
                     self.refresh(device);
-                    let agent = self.agent_counters(device);
-                    self.devices.write_counters(device, &self.endpoints.totals(device), &agent);
+                    let (agent, asker) =
+                        (self.agent_counters(device), self.connection(id).user.id());
+                    self.devices.write_counters(
+                        device,
+                        &self.endpoints.totals(device, |it| it.is_none()),
+                        &agent,
+                    );
+                    if !self.is_trusted(id) {
+                        let totals =
+                            self.endpoints.totals(device, |it| it.is_none_or(|it| it == asker));
+                        let dir = self.devices.write_users_counters(device, asker, &totals)?;
+                        return Ok(AdminReply::Names(vec![dir]));
+                    }
                 }
             }
             AdminRequest::ListProcesses { from } => {
@@ -59,13 +78,27 @@ impl Daemon {
             AdminRequest::CheckUdpPort { name } => {
                 self.check_udp_port(self.devices.find(&name)?)?
             }
-            AdminRequest::Stop => {
+            AdminRequest::GiveUpHold { hold } => return Ok(self.give_up_hold(id, hold)),
+            AdminRequest::StopUnlessJoined { connections }
+                if connections != self.next_connection =>
+            {
+                return Err(Refusal::new(Errno::EAGAIN, "another client has come"));
+            }
+            AdminRequest::GiveWay { after_crash } => {
+                self.require_admin(id, "stop it")?;
+                if !(self.is_restart || after_crash && self.lifetime.mode == Mode::OnDemand) {
+                    return Err(Refusal::new(Errno::EBUSY, "this daemon was started on purpose"));
+                }
+                self.stopping = Some(Stop::Displaced);
+            }
+            AdminRequest::Stop | AdminRequest::StopUnlessJoined { .. } => {
                 self.require_admin(id, "stop it")?;
                 self.stopping = Some(Stop::ForGood);
             }
             AdminRequest::AddDevice { name, netdevs } => {
                 self.require_admin(id, "add a device")?;
                 self.devices.add(Some(&name), &netdevs)?;
+                self.lifetime.is_released = false;
             }
             AdminRequest::DeleteDevice { name } => {
                 self.require_admin(id, "delete a device")?;
@@ -100,7 +133,8 @@ impl Daemon {
             }
             AdminRequest::Adopt { name } => {
                 self.require_admin(id, "adopt a device")?;
-                self.devices.adopt(&name)?;
+                self.devices.adopt(&name, !self.surveys.is_stuck())?;
+                self.lifetime.is_released = false;
             }
             AdminRequest::Release { name } => {
                 self.require_admin(id, "release a device")?;
@@ -138,13 +172,21 @@ impl Daemon {
         self.devices.change(device, action)
     }
 
-    pub(crate) fn require_admin(&self, id: ConnectionId, action: &str) -> Result<()> {
+    fn admin_group(&self) -> Option<&AdminGroup> {
+        self.config.as_ref()?.admin_group.as_ref()
+    }
+
+    /// Whether the client is root, the daemon's own user or in the admin group.
+    pub(crate) fn is_trusted(&self, id: ConnectionId) -> bool {
         let client = &self.connections[&id];
-        let group = self.config.as_ref().and_then(|file| file.admin_group.as_ref());
-        if client.user.is_admin() || group.is_some_and(|group| group.is_among(&client.groups)) {
+        client.user.is_admin() || self.admin_group().is_some_and(|it| it.is_among(&client.groups))
+    }
+
+    pub(crate) fn require_admin(&self, id: ConnectionId, action: &str) -> Result<()> {
+        if self.is_trusted(id) {
             return Ok(());
         }
-        let reason = match group {
+        let reason = match self.admin_group() {
             Some(AdminGroup { name, .. }) => format!(
                 "only root, the daemon's own user and members of the group {name:?} may {action}"
             ),
@@ -181,19 +223,32 @@ impl Daemon {
             }
         }
         hca.map_or(Ok(()), |hca| self.devices.show_beside_hca(hca, &devices))?;
-        if lease == Lease::UntilStopped {
-            (self.stays_when_idle, self.is_asked_to_stay) = (true, true);
-            self.keep_hca_of(id);
-        }
-        let needs_lease = !self.stays_when_idle || hca.is_some() && lease == Lease::Process;
-        let keep_connection = needs_lease && self.lease_to_process(id).is_none();
+        let keep_connection = match lease {
+            Lease::Hold(hold) => {
+                self.lifetime.hold(hold);
+                self.keep_hca_of(id);
+                false
+            }
+            Lease::Process => {
+                let leased = self.lifetime.lease(id, &self.connections[&id], &self.watcher);
+                leased.is_none() && (self.lifetime.mode == Mode::OnDemand || hca.is_some())
+            }
+        };
         Ok(AdminReply::Prepared { devices, keep_connection })
     }
 
-    fn lease_to_process(&mut self, id: ConnectionId) -> Option<()> {
-        let claim = self.connection(id).account.claim(Resource::Files, 1).ok()?;
-        let pidfd = process::peer_pidfd(&self.connection(id).channel.as_fd())?;
-        self.leases.insert(id, (self.watcher.watch(pidfd, Wake::LeaseEnded(id)).ok()?, claim));
-        Some(())
+    fn give_up_hold(&mut self, id: ConnectionId, hold: u64) -> AdminReply {
+        self.lifetime.give_up(hold);
+        let is_on_demand = self.lifetime.mode == Mode::OnDemand;
+        let clients =
+            self.connections.iter().filter(|(other, _)| **other != id).map(|(_, it)| it.pid);
+        let pids =
+            BTreeSet::from_iter(clients.chain(self.lifetime.lessees()).filter(|_| is_on_demand));
+        AdminReply::Users {
+            is_on_demand,
+            holds: self.lifetime.holds().len() as u32,
+            pids: pids.into_iter().take(MAX_PIDS).collect(),
+            connections: self.next_connection,
+        }
     }
 }

@@ -1,19 +1,59 @@
 //! The contexts that hear of one device's events.
 
 use std::collections::BTreeMap;
-use std::fs::File;
-use std::os::fd::AsFd;
+use std::io::{self, Write};
+use std::os::fd::{AsFd, AsRawFd};
+use std::rc::Rc;
 
-use uhca_control::event::{EventKind, EventRecord};
+use nix::errno::Errno;
+use nix::sys::socket::{MsgFlags, send};
+use uhca_control::event::EventKind;
 use uhca_control::message::ContextId;
 use uhca_link::queue::EventQueue;
 
+use crate::client_fd::ClientFd;
 use crate::connection::ConnectionId;
 use crate::process;
-use crate::watch::Watched;
+use crate::watch::{Wake, Watched, Watcher};
 
 pub type Key = (ConnectionId, ContextId);
-pub type Queue = EventQueue<Watched<File>>;
+pub type Queue = EventQueue<EventSocket>;
+
+/// More than the kernel charges a socket for one record.
+const RECORD_CHARGE: usize = 1500;
+
+/// The daemon's end of a context's `async_fd`. It is no pipe, because the reader of a pipe can hold
+/// its lock for as long as it likes.
+pub struct EventSocket {
+    socket: Rc<ClientFd>,
+    watcher: Watcher,
+    wake: Wake,
+    /// Only while the socket is full, or each read of the program would wake the daemon.
+    room: Option<Watched<Rc<ClientFd>>>,
+}
+
+impl EventSocket {
+    pub fn new(socket: ClientFd, watcher: &Watcher, wake: Wake) -> Self {
+        Self { socket: Rc::new(socket), watcher: watcher.clone(), wake, room: None }
+    }
+}
+
+impl Write for EventSocket {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let flags = MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_NOSIGNAL;
+        let sent = send(self.socket.as_fd().as_raw_fd(), bytes, flags);
+        if sent != Err(Errno::EAGAIN) {
+            self.room = None;
+        } else if self.room.is_none() {
+            self.room = Some(self.watcher.watch(self.socket.clone(), self.wake)?);
+        }
+        Ok(sent?)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
 
 /// Most programs never read their events. Those that do are told first, so that a thousand others
 /// do not delay them.
@@ -57,7 +97,7 @@ impl Audience {
         self.others.extend(other.attentive.into_iter().chain(other.others));
     }
 
-    /// A context's pipe has room again.
+    /// A context's socket has room again.
     pub fn flush(&mut self, key: Key) {
         if let Some(queue) = self.attentive.get_mut(&key).or_else(|| self.others.get_mut(&key)) {
             queue.flush();
@@ -86,7 +126,7 @@ impl Audience {
         self.others.values_mut().for_each(tell);
         if self.len() > 1 {
             let keeps_up = |queue: &Queue| {
-                process::unread_bytes(queue.pipe().as_fd()) <= count * size_of::<EventRecord>()
+                process::unread_bytes(queue.socket().socket.as_fd()) <= count * RECORD_CHARGE
             };
             let all = std::mem::take(&mut self.attentive)
                 .into_iter()

@@ -1,22 +1,21 @@
-//! The I/O around the connection manager: programs' calls, QP1, and the host's routes.
+//! The I/O around the connection manager: programs' calls, and QP1.
 
 mod clients;
 mod counting;
 mod host;
-mod interfaces;
+pub mod interfaces;
 mod journal;
 mod subnet;
 
 use std::collections::{BTreeMap, HashMap};
 use std::hash::{BuildHasher, RandomState};
 use std::net::{IpAddr, UdpSocket};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use nix::errno::Errno;
-use uhca_cm::{Lookup, Manager, Output, Owner, PortView};
-use uhca_control::cm::{Action, CmReply, CmRequest, Handle};
+use uhca_cm::{Manager, Output, Owner, PortView};
+use uhca_control::cm::{Action, CmReply, CmRequest};
 use uhca_control::device::{DeviceId, PortState};
-use uhca_link::route::Hop;
 use uhca_wire::cm::Mad;
 use uhca_wire::{Gid, Path};
 
@@ -28,25 +27,17 @@ use crate::connection::ConnectionId;
 use crate::refusal::{Refusal, Result};
 use crate::server::Daemon;
 
-/// A neighbour that is being looked for.
-struct Search {
-    handle: Handle,
-    hop: Hop,
-    started: Instant,
-    next_look: Instant,
-    end: Instant,
-}
-
 pub struct Cm {
     /// That of the Ethernet devices.
-    manager: Manager,
+    pub manager: Manager,
     epoch: Instant,
-    searches: Vec<Search>,
     /// The HCAs that have had ids or interfaces.
     hosts: BTreeMap<DeviceId, Host>,
     /// Those of the last daemon's hosts that nobody has used since.
     dormant: BTreeMap<DeviceId, Manager>,
     homes: HashMap<ConnectionId, DeviceId>,
+    /// Whether an IP interface of a host may have changed since the last survey began.
+    pub has_interface_news: bool,
     clients: Clients,
     journal: Journal,
 }
@@ -68,53 +59,17 @@ impl Cm {
         let managers = self.hosts.values().map(|host| &host.manager).chain([&self.manager]);
         let protocol = managers.filter_map(Manager::deadline).map(|time| self.epoch + time);
         let on_fabric = self.hosts.values().flat_map(|host| &host.searches).map(|it| it.next_look);
-        let searches = self.searches.iter().map(|search| search.next_look);
-        searches.chain(on_fabric).chain(protocol).chain(self.clients.deadline()).min()
+        on_fabric.chain(protocol).chain(self.clients.deadline()).min()
     }
 
     pub fn receive(&mut self, path: &Path, mad: Mad) {
         self.manager.receive(path, mad, self.epoch.elapsed());
     }
 
-    /// Fails with an error number if there is no route.
-    fn look_up(&mut self, handle: Handle, lookup: Lookup) -> std::result::Result<(), i32> {
-        let hop = Hop::toward(lookup.destination, lookup.source, lookup.ifindex)
-            .map_err(|error| error.raw_os_error().unwrap_or(libc::ENETUNREACH))?;
-        if hop.is_resolved() {
-            self.manager.looked_up(handle, Ok((hop.source, hop.ifindex)));
-        } else {
-            hop.solicit();
-            let now = Instant::now();
-            let end = now + Duration::from_millis(lookup.timeout_millis.into());
-            self.searches.push(Search { handle, hop, started: now, next_look: now, end });
-        }
-        Ok(())
-    }
-
     fn expire(&mut self) {
         let now = Instant::now();
         self.look_for_absent(now);
         self.manager.expire(now - self.epoch);
-        self.searches.retain_mut(|search| {
-            let outcome = match search.next_look <= now {
-                false => return true,
-                true if search.hop.is_resolved() => Ok((search.hop.source, search.hop.ifindex)),
-                true if now >= search.end => Err(libc::ETIMEDOUT),
-                true => {
-                    let waited = now - search.started;
-                    // The kernel gives up after some seconds, unless it is asked again.
-                    if waited > Duration::from_secs(1) {
-                        search.hop.solicit();
-                    }
-                    search.next_look = search.end.min(
-                        now + waited.clamp(Duration::from_millis(1), Duration::from_millis(250)),
-                    );
-                    return true;
-                }
-            };
-            self.manager.looked_up(search.handle, outcome);
-            false
-        });
     }
 }
 
@@ -140,28 +95,19 @@ impl Daemon {
             return self.call_host(device, owner, request);
         }
         let mut bound = None;
-        if let CmRequest::On(handle, action) = &request {
+        if let CmRequest::On(_, action) = &request {
             match action {
                 Action::Bind(address) => bound = Some(address.ip),
                 Action::ResolveAddress { source, .. } => bound = source.map(|source| source.ip),
-                Action::Destroy => self.cm.searches.retain(|search| search.handle != *handle),
                 _ => {}
-            }
-            // An address that the caller has just added must be known.
-            if matches!(action, Action::Bind(_) | Action::ResolveAddress { .. }) {
-                self.follow_links();
             }
             if matches!(action, Action::Listen { .. } | Action::ResolveAddress { .. }) {
                 self.open_qp1();
             }
         }
         let reply = self.cm.manager.call(owner, request, self.cm.epoch.elapsed());
-        // With no route, it is the call that fails, and no event comes.
-        if let Some((handle, lookup)) = self.cm.manager.take_lookup()
-            && let Err(errno) = self.cm.look_up(handle, lookup)
-        {
-            self.cm.manager.give_up_lookup(handle);
-            return Err(Refusal::new(Errno::from_raw(errno), "no route leads to that address"));
+        if let Some((handle, lookup)) = self.cm.manager.take_lookup() {
+            self.routes.resolve(Some(id), handle, lookup);
         }
         reply.map_err(|uhca_cm::Error(errno, reason)| match Errno::from_raw(errno) {
             Errno::ENODEV if bound.is_some_and(|ip| !is_this_hosts(ip)) => {
@@ -219,11 +165,7 @@ impl Daemon {
             match output {
                 Output::Event(owner, event) => self.tell_within_share(owner, event),
                 Output::Send(ifindex, path, mad) => self.send_mad(ifindex, &path, &mad),
-                Output::Lookup(handle, lookup) => {
-                    if let Err(errno) = self.cm.look_up(handle, lookup) {
-                        self.cm.manager.looked_up(handle, Err(errno));
-                    }
-                }
+                Output::Lookup(handle, lookup) => self.routes.resolve(None, handle, lookup),
                 // None of its ports is in a subnet.
                 Output::Forward(..) => {}
             }

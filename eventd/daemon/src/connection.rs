@@ -4,6 +4,7 @@ use std::collections::{HashMap, VecDeque};
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::rc::Rc;
+use std::sync::Arc;
 
 use nix::errno::Errno;
 use nix::sys::socket::{Shutdown, getsockopt, shutdown, sockopt};
@@ -12,11 +13,12 @@ use uhca_control::admin::EventReport;
 use uhca_control::cm::Handle;
 use uhca_control::device::DeviceId;
 use uhca_control::fabric::NodeId;
-use uhca_control::message::{ContextId, Notice, Reply};
+use uhca_control::message::{ContextId, Notice, Reply, Request};
 use uhca_control::version;
 use uhca_ipc::channel::Channel;
 use uhca_ipc::owner::OVERFLOW_UID;
 
+use crate::client_fd::{ClientFd, Closer};
 use crate::in_flight::{InFlight, Leftovers};
 use crate::process;
 use crate::refusal::{Refusal, Result};
@@ -37,16 +39,19 @@ const FILES: usize = 3;
 pub struct ConnectionId(pub u64);
 
 pub struct Connection {
-    pub channel: Watched<Channel>,
+    pub channel: Watched<Channel<ClientFd>>,
     /// Whether the client's version stamp has arrived.
-    pub greeted: bool,
+    greeted: bool,
     pub user: User,
+    /// 0 if the client is in a namespace that the daemon cannot see.
+    pub pid: u32,
+    pub closer: Arc<Closer>,
     /// The primary and supplementary groups that the client had when it connected.
     pub groups: Vec<Gid>,
     pub account: Account,
     pub contexts: HashMap<ContextId, DeviceId>,
     /// One for each context.
-    pub pipes: Vec<Claim>,
+    pub event_sockets: Vec<Claim>,
     pub cm_ids: HashMap<Handle, Claim>,
     /// Whether it serves a context on one of the kernel's devices, and so has no objects of uhca's.
     pub adopted: bool,
@@ -72,11 +77,13 @@ impl Connection {
     ) -> io::Result<Self> {
         let credentials = getsockopt(&socket, sockopt::PeerCredentials)?;
         let user = User(credentials.uid().into());
-        let (socket, account) = (Channel::from(socket), shares.account(user));
+        let (closer, account) = (shares.closer(user), shares.account(user));
+        let socket = Channel::on(ClientFd::new(socket, &closer));
         socket.try_send(&version::STAMP, &[])?;
         let files = account.claim(Resource::Files, FILES).map_err(|refusal| {
             // The client takes it for the reply to its first request.
             let _ = socket.try_send(&Reply::from(refusal), &[]);
+            let _ = shutdown(socket.as_fd().as_raw_fd(), Shutdown::Both);
             io::Error::from(Errno::EMFILE)
         })?;
         let mut groups = process::peer_groups(&socket);
@@ -90,10 +97,12 @@ impl Connection {
             channel,
             greeted: false,
             user,
+            pid: credentials.pid() as u32,
+            closer,
             groups,
             account,
             contexts,
-            pipes: Vec::new(),
+            event_sockets: Vec::new(),
             cm_ids: HashMap::new(),
             adopted: false,
             node: None,
@@ -104,6 +113,15 @@ impl Connection {
             files: Rc::new(files),
             in_flight: InFlight::default(),
         })
+    }
+
+    pub fn receive(&mut self) -> io::Result<(Request, Vec<ClientFd>)> {
+        let wrap = |fd| ClientFd::new(fd, &self.closer);
+        if !self.greeted {
+            version::check(self.channel.try_receive_as(wrap)?.0).map_err(io::Error::other)?;
+            self.greeted = true;
+        }
+        self.channel.try_receive_as(wrap)
     }
 
     /// The socket is full only if the client has stopped reading its replies.
@@ -121,9 +139,9 @@ impl Connection {
 
     pub fn close(self, leftovers: &mut Leftovers) {
         let _ = shutdown(self.channel.as_fd().as_raw_fd(), Shutdown::Both);
-        leftovers.keep(self.channel.as_fd(), self.in_flight);
+        leftovers.keep(self.channel.socket(), self.in_flight);
         if let Some(Notices { channel, in_flight, .. }) = self.notices {
-            leftovers.keep(channel.as_fd(), in_flight);
+            leftovers.keep(channel.socket(), in_flight);
         }
     }
 
@@ -160,14 +178,14 @@ impl User {
 
 /// The socket for what a client is told unasked, and the notices that it has no room for yet.
 pub struct Notices {
-    channel: Watched<Channel>,
+    channel: Watched<Channel<ClientFd>>,
     account: Account,
     in_flight: InFlight,
     waiting: VecDeque<(Notice, Claim)>,
 }
 
 impl Notices {
-    pub fn new(channel: Watched<Channel>, account: Account) -> Self {
+    pub fn new(channel: Watched<Channel<ClientFd>>, account: Account) -> Self {
         Self { channel, account, in_flight: InFlight::default(), waiting: VecDeque::new() }
     }
 

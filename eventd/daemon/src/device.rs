@@ -56,6 +56,7 @@ impl Device {
         (1..=info.ports).for_each(|it| DevicePage(&page).start_generations(it, epoch_nanos() >> 2));
         for (number, port) in (1..).zip(&ports) {
             DevicePage(&page).publish(number, port.state());
+            DevicePage(&page).set_carrier(number, port.carrier());
         }
         let (kernel, hca, audience, told, holds, faults) = Default::default();
         Ok(Self {
@@ -192,8 +193,10 @@ impl Device {
     /// Tells a context of an earlier daemon how its ports differ from what it has been told.
     pub fn catch_up(&mut self, context: Key, told: &[Told]) {
         for (number, told) in (1..=self.info.ports).zip(told) {
-            let now = Told::of(&DevicePage(&self.page).read(number));
-            self.audience.tell_one(context, told.events_until(now), number.into());
+            let now = Told::of(DevicePage(&self.page), number);
+            let port = self.ports.get(usize::from(number - 1));
+            let flaps = port.map_or(0, |port| port.flaps_since(told.carrier, told.is_active));
+            self.audience.tell_one(context, told.events_until(now, flaps), number.into());
         }
     }
 
@@ -248,6 +251,7 @@ impl Device {
             faults: DevicePage(&self.page).faults(number).1,
             gids: port.gids().collect(),
             lids: None,
+            cannot_receive: None,
         });
         DeviceReport {
             info: self.info.clone(),
@@ -265,6 +269,7 @@ impl Device {
             page.publish(number, state);
         }
         self.tell(number, number.into(), events);
+        DevicePage(&self.page).set_carrier(number, self.ports[usize::from(number - 1)].carrier());
     }
 
     fn tell(&mut self, port: u8, element: u64, events: &[Event]) {

@@ -4,7 +4,7 @@ mod adopted;
 mod hcas;
 mod links;
 mod saved;
-mod verdicts;
+mod scan;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
@@ -30,6 +30,7 @@ use crate::totals::Totals;
 use crate::watch::{Watched, Watcher};
 use adopted::Scanner;
 use links::record;
+pub use scan::Scan;
 
 /// With these limits the list of devices, and the report on any one, fit a message.
 pub const MAX_DEVICES: usize = 256;
@@ -221,11 +222,11 @@ impl Devices {
     /// When a port's hold-down time next ends, or the kernel is next asked about adopted devices.
     pub fn deadline(&self) -> Option<Instant> {
         let hold_downs = self.all.values().filter_map(Device::deadline);
-        hold_downs.chain(self.scanner.rescan_at).chain(self.scanner.recheck_at).min()
+        hold_downs.chain(self.next_scan()).min()
     }
 
     pub fn expire(&mut self, now: Instant) {
-        self.expire_adopted(now);
+        self.scanner.is_due |= self.next_scan().is_some_and(|time| time <= now);
         let is_due = |device: &&Device| device.deadline().is_some_and(|time| time <= now);
         for id in self.all.values().filter(is_due).map(|device| device.info.id).collect::<Vec<_>>()
         {
@@ -278,6 +279,18 @@ impl Devices {
         if let Err(error) = self.sysfs.update_counters(info, totals, agent) {
             tracing::warn!("{}: cannot update its files: {error}", info.name);
         }
+    }
+
+    /// Writes the counters as one user sees them, and gives their place below the stand-in for /sys.
+    pub fn write_users_counters(
+        &mut self,
+        id: DeviceId,
+        user: u32,
+        totals: &Totals,
+    ) -> Result<String> {
+        let info = self.get_mut(id)?.info.clone();
+        let written = self.sysfs.update_users_counters(&info, user, totals);
+        written.map_err(Refusal::failed("write to its runtime directory"))
     }
 
     pub fn list_kernel_devices(&self) {

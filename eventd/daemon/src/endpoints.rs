@@ -27,6 +27,8 @@ const MAX_ENDPOINTS: usize = Block::COUNT;
 struct Endpoint {
     owner: ConnectionId,
     user: User,
+    /// Its user, unless that is an administrator, whose counts everybody sees.
+    counts_for: Option<u32>,
     account: Account,
     /// For itself and for each block.
     claims: Vec<Claim>,
@@ -41,8 +43,8 @@ pub struct Endpoints {
     inherited: HashMap<Block, format::Block>,
     retired: Retired,
     blocks_changed: bool,
-    /// What the endpoints that have ended had counted.
-    ended: Totals,
+    /// What the endpoints that have ended had counted, by [`Endpoint::counts_for`].
+    ended: HashMap<Option<u32>, Totals>,
     pub groups: Groups,
     directory: Page,
     directory_fd: OwnedFd,
@@ -68,7 +70,7 @@ impl Endpoints {
             inherited,
             retired,
             blocks_changed: false,
-            ended: Totals::default(),
+            ended: HashMap::new(),
             groups: Groups::default(),
             directory,
             directory_fd,
@@ -88,6 +90,7 @@ impl Endpoints {
         (owner, client): (ConnectionId, &Connection),
         id: EndpointId,
         counters: BorrowedFd,
+        is_trusted: bool,
     ) -> Result<()> {
         let (user, account) = (client.user, client.account.clone());
         if id.0 == 0 || self.all.contains_key(&id) || self.retired.was_anothers(id, user.id()) {
@@ -100,8 +103,11 @@ impl Endpoints {
         let claims = vec![account.claim(Resource::Endpoints, 1)?];
         let counters = Page::open(counters, CounterPage::WORDS, Rights::Read)
             .map_err(Refusal::failed("map the counter page"))?;
-        self.all
-            .insert(id, Endpoint { owner, user, account, claims, blocks: Vec::new(), counters });
+        let counts_for = (!is_trusted).then_some(user.id());
+        self.all.insert(
+            id,
+            Endpoint { owner, user, counts_for, account, claims, blocks: Vec::new(), counters },
+        );
         Ok(())
     }
 
@@ -126,7 +132,7 @@ impl Endpoints {
 
     /// Counts a packet that reached no endpoint.
     pub fn count(&mut self, device: DeviceId, port: u8, counter: Counter) {
-        self.ended.count(device, port, counter);
+        self.ended.entry(None).or_default().count(device, port, counter);
     }
 
     pub fn check_owner(&self, asker: ConnectionId, id: EndpointId) -> Result<()> {
@@ -218,10 +224,12 @@ impl Endpoints {
         saved
     }
 
-    /// What has been counted on a device since it was made.
-    pub fn totals(&self, device: DeviceId) -> Totals {
-        let mut totals = self.ended.clone();
-        for endpoint in self.all.values() {
+    /// What has been counted on a device since it was made, by those who are `wanted`: `None` for the
+    /// daemon and its administrators, and else a user.
+    pub fn totals(&self, device: DeviceId, wanted: impl Fn(Option<u32>) -> bool) -> Totals {
+        let mut totals = Totals::default();
+        self.ended.iter().filter(|(user, _)| wanted(**user)).for_each(|(_, it)| totals.merge(it));
+        for endpoint in self.all.values().filter(|it| wanted(it.counts_for)) {
             totals.add(CounterPage(&endpoint.counters), |it| it == device);
         }
         totals
@@ -229,14 +237,19 @@ impl Endpoints {
 
     /// Drops the counts of devices that have been deleted.
     pub fn forget_deleted(&mut self, devices: &Devices) {
-        self.ended.retain(|id| devices.iter().any(|device| device.info.id == id));
+        for totals in self.ended.values_mut() {
+            totals.retain(|id| devices.iter().any(|device| device.info.id == id));
+        }
     }
 
     /// Frees all that a connection had.
     pub fn release(&mut self, owner: ConnectionId) {
         for (id, endpoint) in self.all.extract_if(|_, endpoint| endpoint.owner == owner) {
             self.retired.add(id, endpoint.user.id());
-            self.ended.add(CounterPage(&endpoint.counters), |_| true);
+            self.ended
+                .entry(endpoint.counts_for)
+                .or_default()
+                .add(CounterPage(&endpoint.counters), |_| true);
             let ports = CounterPage(&endpoint.counters).rows();
             tracing::debug!("endpoint {:x} is gone; it used {} ports", id.0, ports.count());
             if self.groups.forget(id) {

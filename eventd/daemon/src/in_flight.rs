@@ -3,11 +3,12 @@
 //! The kernel counts them against the daemon's limit on open files, and past it lets the daemon send
 //! none to anybody. So they stay on a user's share, even when their connection has ended.
 
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use crate::process::has_unread_messages;
+use crate::client_fd::ClientFd;
+use crate::process::unread_bytes;
 use crate::shares::Claim;
 
 const LOOK_INTERVAL: Duration = Duration::from_secs(1);
@@ -23,7 +24,7 @@ impl InFlight {
 
     /// Forgets them if the socket has been read to its end, and says whether any is left.
     pub fn settle(&mut self, socket: BorrowedFd) -> bool {
-        if !self.0.is_empty() && !has_unread_messages(socket) {
+        if !self.0.is_empty() && unread_bytes(socket) == 0 {
             self.0.clear();
         }
         !self.0.is_empty()
@@ -33,14 +34,14 @@ impl InFlight {
 /// Those in the sockets of connections that have ended.
 #[derive(Default)]
 pub struct Leftovers {
-    sockets: Vec<(OwnedFd, InFlight)>,
+    sockets: Vec<(ClientFd, InFlight)>,
     pub next_look: Option<Instant>,
 }
 
 impl Leftovers {
-    pub fn keep(&mut self, socket: BorrowedFd, mut files: InFlight) {
-        if files.settle(socket) {
-            self.sockets.extend(socket.try_clone_to_owned().ok().map(|socket| (socket, files)));
+    pub fn keep(&mut self, socket: &ClientFd, mut files: InFlight) {
+        if files.settle(socket.as_fd()) {
+            self.sockets.extend(socket.try_clone().ok().map(|socket| (socket, files)));
             self.next_look.get_or_insert(Instant::now() + LOOK_INTERVAL);
         }
     }

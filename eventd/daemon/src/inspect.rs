@@ -1,14 +1,14 @@
 //! The daemon's part in `uhca resource`: it names the processes, and passes questions on to them.
 
 use std::collections::BTreeSet;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::AsFd;
 
 use nix::errno::Errno;
-use nix::sys::socket::{getsockopt, sockopt};
 use uhca_control::device::DeviceId;
 use uhca_control::inventory::ProcessReport;
 use uhca_control::message::Notice;
 
+use crate::client_fd::ClientFd;
 use crate::connection::{Connection, ConnectionId, User};
 use crate::refusal::{Refusal, Result};
 use crate::server::Daemon;
@@ -35,7 +35,7 @@ impl Daemon {
         &mut self,
         asker: ConnectionId,
         of: ConnectionId,
-        socket: OwnedFd,
+        socket: ClientFd,
     ) -> Result<()> {
         let (user, account) = (self.connection(asker).user, self.connection(asker).account.clone());
         let notices = (self.connections.get_mut(&of).filter(|it| is_listed(it, user)))
@@ -57,8 +57,7 @@ fn report(
     connection: &Connection,
     present: &BTreeSet<DeviceId>,
 ) -> ProcessReport {
-    let peer = getsockopt(&connection.channel.as_fd(), sockopt::PeerCredentials);
-    let pid = peer.map_or(0, |peer| peer.pid() as u32);
+    let pid = connection.pid;
     let name = std::fs::read(format!("/proc/{pid}/comm")).unwrap_or_default();
     let devices: BTreeSet<_> = connection.contexts.values().copied().collect();
     ProcessReport {

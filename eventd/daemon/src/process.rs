@@ -3,6 +3,7 @@
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd};
 
 use nix::errno::Errno;
+use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction};
 use nix::sys::socket::{getsockopt, sockopt};
 use nix::unistd::Gid;
 
@@ -55,14 +56,13 @@ pub fn peer_groups(socket: &impl AsFd) -> Vec<Gid> {
     }
 }
 
-/// How much a client has yet to read from its pipe.
+/// Makes a signal end a wait in the kernel, and do nothing else.
 #[allow(unsafe_code)]
-pub fn unread_bytes(pipe: std::os::fd::BorrowedFd) -> usize {
-    nix::ioctl_read_bad!(fionread, nix::libc::FIONREAD, nix::libc::c_int);
-    let mut bytes = 0;
-    // SAFETY: the kernel writes one int.
-    let _ = unsafe { fionread(pipe.as_raw_fd(), &raw mut bytes) };
-    bytes as usize
+pub fn let_interrupt(signal: Signal) -> nix::Result<()> {
+    extern "C" fn nothing(_: libc::c_int) {}
+    let action = SigAction::new(SigHandler::Handler(nothing), SaFlags::SA_RESTART, SigSet::empty());
+    // SAFETY: the handler does nothing.
+    unsafe { sigaction(signal, &action) }.map(drop)
 }
 
 /// glibc keeps freed memory below the top of its heap until it is asked.
@@ -75,13 +75,13 @@ pub fn return_free_memory() {
     }
 }
 
-/// Whether the peer has yet to read all that was sent on a Unix socket.
+/// What the messages that the peer of a Unix socket has yet to read take in the kernel.
 #[allow(unsafe_code)]
-pub fn has_unread_messages(socket: std::os::fd::BorrowedFd) -> bool {
+pub fn unread_bytes(socket: std::os::fd::BorrowedFd) -> usize {
     nix::ioctl_read_bad!(siocoutq, nix::libc::TIOCOUTQ, nix::libc::c_int);
     let mut bytes = 0;
     // SAFETY: the kernel writes one int.
-    let _ = unsafe { siocoutq(std::os::fd::AsRawFd::as_raw_fd(&socket), &raw mut bytes) };
+    let _ = unsafe { siocoutq(socket.as_raw_fd(), &raw mut bytes) };
     // A message that is being freed counts as one byte while the sender is woken.
-    bytes > 1
+    if bytes > 1 { bytes as usize } else { 0 }
 }

@@ -2,11 +2,11 @@
 
 mod clients;
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::io;
-use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixListener;
 use std::path::Path;
+use std::process::Command;
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
@@ -26,18 +26,22 @@ use crate::devices::Devices;
 use crate::endpoints::Endpoints;
 use crate::fabric::Subnet;
 use crate::in_flight::Leftovers;
+use crate::lifetime::Lifetime;
+use crate::routes::Routes;
 use crate::runtime_dir::{AlreadyRunning, RuntimeDir};
-use crate::service;
-use crate::shares::{Claim, Shares};
+use crate::shares::Shares;
+use crate::standby::Standby;
 use crate::state::Keeper;
+use crate::survey::Surveys;
 use crate::sysfs::Sysfs;
 use crate::watch::{Wake, Watched, Watcher};
 use crate::wire::{self, Wire};
+use crate::{client_fd, service};
 
-/// How long an on-demand daemon stays idle, so that a script's commands share one.
-const LINGER: Duration = Duration::from_secs(2);
 /// How soon to try again what failed for want of files or memory.
 const RETRY: Duration = Duration::from_millis(100);
+/// How long after its start a restarted daemon still expects the clients of the last.
+const HOMECOMING: Duration = Duration::from_secs(5);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Mode {
@@ -54,6 +58,18 @@ pub enum Stop {
     ForGood,
     /// By a signal, as for an upgrade. The next daemon takes over.
     ForNow,
+    /// The next daemon is waiting for the directory.
+    Displaced,
+}
+
+/// How a daemon is to run.
+pub struct Settings<'a> {
+    pub mode: Mode,
+    pub config: Option<&'a Path>,
+    /// Starts the process that takes its place if it dies; see [`crate::stand_by`].
+    pub standby: Option<Command>,
+    /// Whether it is itself such a process.
+    pub is_restart: bool,
 }
 
 pub struct Daemon {
@@ -64,12 +80,18 @@ pub struct Daemon {
     signals: Watched<SignalFd>,
     pub(crate) config: Option<ConfigFile>,
     pub(crate) keeper: Keeper,
-    next_connection: u64,
+    pub(crate) next_connection: u64,
     retry_at: Option<Instant>,
+    /// The connections that are served again at `retry_at`.
+    put_off: BTreeSet<ConnectionId>,
     pub(crate) watcher: Watcher,
     pub(crate) connections: HashMap<ConnectionId, Connection>,
-    /// The processes of `uhca run`, by the connection that they once had.
-    pub(crate) leases: HashMap<ConnectionId, (Watched<OwnedFd>, Claim)>,
+    pub(crate) lifetime: Lifetime,
+    standby: Option<Standby>,
+    pub(crate) is_restart: bool,
+    homecoming_ends: Option<Instant>,
+    pub(crate) surveys: Surveys,
+    pub(crate) routes: Routes,
     shares: Shares,
     leftovers: Leftovers,
     pub(crate) devices: Devices,
@@ -81,8 +103,6 @@ pub struct Daemon {
     pub(crate) mad_monitors: HashMap<ConnectionId, u64>,
     /// Whether anything has happened that [`Self::do_chores`] must follow up.
     pub(crate) has_chores: bool,
-    pub(crate) stays_when_idle: bool,
-    pub(crate) is_asked_to_stay: bool,
     pub(crate) stopping: Option<Stop>,
 }
 
@@ -90,7 +110,8 @@ impl Daemon {
     /// Claims the directory and listens there. Fails with [`AlreadyRunning`] if it is taken.
     ///
     /// Blocks the signals that it handles, so call it on the thread that will [`Self::run`].
-    pub fn start(location: &Location, mode: Mode, config: Option<&Path>) -> anyhow::Result<Self> {
+    pub fn start(location: &Location, settings: Settings) -> anyhow::Result<Self> {
+        let Settings { mode, config, standby, is_restart } = settings;
         // Every context and every connection costs files.
         let (_, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
         if let Err(error) = setrlimit(Resource::RLIMIT_NOFILE, hard, hard) {
@@ -103,6 +124,7 @@ impl Daemon {
         (signals | Signal::SIGXFSZ).thread_block()?;
         let signals =
             SignalFd::with_flags(&signals, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
+        client_fd::start();
         let mut config = config.map(ConfigFile::new);
         // Read first, so that a bad file leaves no runtime directory behind.
         let contents = config.as_ref().map(ConfigFile::read).transpose()?;
@@ -134,6 +156,10 @@ impl Daemon {
         if let Some((file, contents)) = config.as_mut().zip(contents) {
             file.start(contents, inherited, &mut devices)?;
         }
+        let lifetime = Lifetime::new(mode, inherited, &watcher)?;
+        let (surveys, routes) = (Surveys::new(&watcher)?, Routes::new(&watcher)?);
+        let mut standby = standby.map(Standby::new);
+        standby.iter_mut().for_each(|standby| standby.update(is_restart, &watcher));
         let listener = dir.listen(shared).map_err(unusable)?;
         tracing::info!("listening in {:?}", location.dir);
         Ok(Self {
@@ -145,7 +171,13 @@ impl Daemon {
             next_connection: 0,
             retry_at: None,
             connections: HashMap::new(),
-            leases: HashMap::new(),
+            put_off: BTreeSet::new(),
+            lifetime,
+            standby,
+            is_restart,
+            homecoming_ends: is_restart.then(|| Instant::now() + HOMECOMING),
+            surveys,
+            routes,
             leftovers: Leftovers::default(),
             shares: Shares::new(getrlimit(Resource::RLIMIT_NOFILE)?.0),
             devices,
@@ -156,8 +188,6 @@ impl Daemon {
             mad_monitors: HashMap::new(),
             has_chores: true,
             watcher,
-            stays_when_idle: mode != Mode::OnDemand || inherited.stays,
-            is_asked_to_stay: inherited.stays,
             stopping: None,
             keeper,
         })
@@ -168,7 +198,7 @@ impl Daemon {
         service::ready();
         self.take_stored_vaults();
         let mut events = Events::with_capacity(256);
-        let (mut leave_at, mut chores_at) = (None, None);
+        let mut chores_at = None;
         while self.stopping.is_none() {
             let now = Instant::now();
             if self.fabric.as_ref().and_then(Subnet::deadline).is_some_and(|time| time <= now) {
@@ -177,12 +207,19 @@ impl Daemon {
             // A manager wakes the loop for each of its datagrams, which leave no chores.
             if self.has_chores || chores_at.is_some_and(|time| time <= now) {
                 self.do_chores(now);
-                leave_at = self.is_idle().then(|| leave_at.unwrap_or(now + LINGER));
-                if leave_at.is_some_and(|time| time <= now) {
+                if self.lifetime.is_over(self.is_in_use(), &self.keeper.dir, now)
+                    || self.stopping.is_some()
+                {
                     break;
                 }
+                self.homecoming_ends.take_if(|time| *time <= now);
+                self.update_standby();
                 let times = [
-                    leave_at,
+                    self.lifetime.deadline(),
+                    self.standby.as_ref().and_then(Standby::deadline),
+                    self.homecoming_ends,
+                    self.surveys.deadline(),
+                    self.routes.deadline(),
                     self.retry_at,
                     self.leftovers.next_look,
                     self.devices.deadline(),
@@ -212,7 +249,19 @@ impl Daemon {
         tracing::info!("stopping");
         self.part_with_fabric();
         service::stopping();
-        self.dir.keeps_state = self.stopping == Some(Stop::ForNow) && self.has_an_estate();
+        self.dir.keeps_state = match self.stopping {
+            Some(Stop::Displaced) => true,
+            Some(Stop::ForNow) => self.has_an_estate(),
+            Some(Stop::ForGood) | None => false,
+        };
+        if !self.dir.keeps_state {
+            self.wire.close();
+        }
+        // Nobody is in charge of an on-demand daemon, so a signal must not leave its clients without one.
+        let comes_back = self.stopping == Some(Stop::ForNow)
+            && self.lifetime.mode == Mode::OnDemand
+            && !self.connections.is_empty();
+        self.standby.iter_mut().filter(|_| !comes_back).for_each(Standby::dismiss);
         Ok(())
     }
 
@@ -222,8 +271,11 @@ impl Daemon {
         if self.retry_at.take_if(|time| *time <= now).is_some() {
             self.handle(Wake::Netlink);
             self.handle(Wake::Listener);
+            std::mem::take(&mut self.put_off).into_iter().for_each(|id| self.serve(id));
+            self.has_chores = false;
         }
         self.devices.expire(now);
+        self.run_routes();
         self.run_cm();
         self.send_notices();
         self.close_dismissed();
@@ -232,6 +284,8 @@ impl Daemon {
         self.shrink_cm();
         self.leftovers.expire(now);
         self.end_grace(now);
+        // Last, since all else may leave questions for it.
+        self.run_surveys(now);
         self.save_state();
     }
 
@@ -250,15 +304,19 @@ impl Daemon {
                 .any(|it| it.has_settings() || !it.automatic && !is_configured(it))
     }
 
-    fn is_idle(&self) -> bool {
-        let by_hand = || self.devices.iter().any(Device::is_set_by_hand);
-        !self.stays_when_idle
-            && self.connections.is_empty()
-            && self.leases.is_empty()
-            && self.cm.is_idle()
-            && self.fabric.is_none()
-            && self.devices.adopted().next().is_none()
-            && !by_hand()
+    fn is_in_use(&self) -> bool {
+        let is_set_up = self.fabric.is_some()
+            || self.devices.adopted().next().is_some()
+            || self.devices.iter().any(Device::is_set_by_hand);
+        !self.connections.is_empty()
+            || !self.cm.is_idle()
+            || is_set_up && !self.lifetime.is_released
+    }
+
+    fn update_standby(&mut self) {
+        let has_clients = !self.connections.is_empty() || self.homecoming_ends.is_some();
+        let is_needed = has_clients || self.lifetime.is_counted_on();
+        self.standby.iter_mut().for_each(|standby| standby.update(is_needed, &self.watcher));
     }
 
     fn handle(&mut self, wake: Wake) {
@@ -267,20 +325,17 @@ impl Daemon {
             Wake::Signal => self.take_signals(),
             Wake::Netlink | Wake::BarrierPassed => self.follow_links(),
             Wake::Uevent => self.devices.follow_uevents(),
-            Wake::Interface(device) => self.refresh_host(device),
+            Wake::Helper => {}
+            Wake::StandbyEnded => self.standby.iter_mut().for_each(Standby::dismiss),
+            Wake::Interface => self.cm.has_interface_news = true,
             Wake::Listener => self.accept(),
             Wake::Strays(place) => self.take_strays(place),
-            Wake::Request(id) => {
-                if let Err(error) = self.serve(id) {
-                    tracing::debug!("connection {} ends: {error}", id.0);
-                    self.disconnect(id);
-                }
-            }
+            Wake::Request(id) => self.serve(id),
             Wake::Mads(file) => self.serve_mads(file),
             Wake::RoomForMads(file) => self.flush_mads(file),
             Wake::ClientDied(id) => self.disconnect(id),
             Wake::LeaseEnded(id) => {
-                self.leases.remove(&id);
+                self.lifetime.end_lease(id);
                 self.release_hca_of(id);
             }
             Wake::RoomForNotices(id) => {
@@ -335,6 +390,10 @@ impl Daemon {
     /// No new readiness will be signalled for what was left undone, so a timer has to.
     fn retry_later(&mut self, action: &str, error: &io::Error) {
         tracing::warn!("cannot {action}: {error}");
+        self.retry_soon();
+    }
+
+    fn retry_soon(&mut self) {
         self.retry_at.get_or_insert(Instant::now() + RETRY);
     }
 }

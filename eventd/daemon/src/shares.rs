@@ -6,9 +6,11 @@
 use std::cell::RefCell;
 use std::collections::HashMap;
 use std::rc::Rc;
+use std::sync::Arc;
 
 use nix::errno::Errno;
 
+use crate::client_fd::Closer;
 use crate::connection::User;
 use crate::refusal::{Refusal, Result};
 
@@ -21,6 +23,8 @@ pub enum Resource {
     CmIds,
     Memberships,
     Notices,
+    /// Each is a thread.
+    Relays,
 }
 
 impl Resource {
@@ -32,6 +36,7 @@ impl Resource {
             Self::CmIds => (Errno::ENOMEM, "connection ids"),
             Self::Memberships => (Errno::ENOMEM, "multicast memberships"),
             Self::Notices => (Errno::EAGAIN, "unread notices"),
+            Self::Relays => (Errno::ENOSPC, "relays of RoCE packets"),
         };
         let reason =
             format!("the user has a full share of the daemon's {name} ({held}); end some programs");
@@ -46,6 +51,7 @@ struct Ledger {
     files: usize,
     by_all: HashMap<Resource, usize>,
     by_user: HashMap<(u32, Resource), usize>,
+    closers: HashMap<u32, Arc<Closer>>,
 }
 
 impl Ledger {
@@ -54,7 +60,7 @@ impl Ledger {
         match resource {
             Resource::Files => self.files,
             // As many blocks as the kernel's longest program can steer to their sockets.
-            Resource::Endpoints | Resource::Blocks => 2046,
+            Resource::Endpoints | Resource::Blocks | Resource::Relays => 2046,
             Resource::CmIds => 1 << 18,
             Resource::Memberships => 1 << 17,
             Resource::Notices => 1 << 20,
@@ -66,8 +72,14 @@ impl Shares {
     pub fn new(file_limit: u64) -> Self {
         // The rest is for devices, the fabric, and the users who are not counted.
         let files = usize::try_from(file_limit / 4 * 3).unwrap_or(usize::MAX);
-        let (by_all, by_user) = Default::default();
-        Self(Rc::new(RefCell::new(Ledger { files, by_all, by_user })))
+        let (by_all, by_user, closers) = Default::default();
+        Self(Rc::new(RefCell::new(Ledger { files, by_all, by_user, closers })))
+    }
+
+    pub fn closer(&self, user: User) -> Arc<Closer> {
+        let closers = &mut self.0.borrow_mut().closers;
+        closers.retain(|_, closer| Arc::strong_count(closer) > 1 || !closer.is_idle());
+        closers.entry(user.id()).or_default().clone()
     }
 
     pub fn account(&self, user: User) -> Account {

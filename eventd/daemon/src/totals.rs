@@ -22,6 +22,13 @@ impl Totals {
         }
     }
 
+    pub fn merge(&mut self, other: &Self) {
+        for (port, more) in &other.0 {
+            let sums = self.0.entry(*port).or_insert([0; Counter::ALL.len()]);
+            sums.iter_mut().zip(more).for_each(|(sum, more)| *sum = sum.saturating_add(*more));
+        }
+    }
+
     pub fn count(&mut self, device: DeviceId, port: u8, counter: Counter) {
         let sum =
             &mut self.0.entry((device, port)).or_insert([0; Counter::ALL.len()])[counter as usize];

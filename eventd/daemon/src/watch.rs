@@ -2,7 +2,7 @@
 
 use std::cell::RefCell;
 use std::collections::HashMap;
-use std::io::{self, Write};
+use std::io;
 use std::ops::{Deref, DerefMut};
 use std::os::fd::{AsFd, AsRawFd};
 use std::rc::Rc;
@@ -23,8 +23,11 @@ pub enum Wake {
     Netlink,
     BarrierPassed,
     Uevent,
-    /// An IP interface over this HCA may have changed.
-    Interface(DeviceId),
+    /// A [`Helper`](crate::helper::Helper) has finished a job.
+    Helper,
+    StandbyEnded,
+    /// An IP interface over an HCA may have changed.
+    Interface,
     Listener,
     Strays(Place),
     Request(ConnectionId),
@@ -107,15 +110,5 @@ impl<T: AsFd> Deref for Watched<T> {
 impl<T: AsFd> DerefMut for Watched<T> {
     fn deref_mut(&mut self) -> &mut T {
         &mut self.inner
-    }
-}
-
-impl<T: AsFd + Write> Write for Watched<T> {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.inner.write(bytes)
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        self.inner.flush()
     }
 }

@@ -2,15 +2,15 @@
 
 use std::fs::{self, File};
 use std::io::Read;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::mpsc;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
-use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::memfd::{MFdFlags, memfd_create};
+use nix::sys::socket::{AddressFamily, MsgFlags, SockFlag, SockType, send, socketpair};
 use tempfile::TempDir;
 use uhca_control::admin::{AdminReply, AdminRequest};
 use uhca_control::counters::CounterPage;
@@ -18,7 +18,7 @@ use uhca_control::device::DevicePage;
 use uhca_control::directory::{Directory, EndpointId};
 use uhca_control::event::{EventKind, EventRecord};
 use uhca_control::message::{ContextId, Notice, Peer, Reply, Request};
-use uhca_daemon::{Daemon, Mode};
+use uhca_daemon::{Daemon, Mode, Settings};
 use uhca_ipc::channel::Channel;
 use uhca_ipc::client::{Client, Error};
 use uhca_ipc::location::{self, Location, Origin};
@@ -49,7 +49,13 @@ impl Fixture {
         let location = Location { dir: dir.path().to_owned(), origin: Origin::Named };
         let (ready, started) = mpsc::channel();
         let thread = thread::spawn(move || {
-            let daemon = Daemon::start(&location, Mode::User, Some(&config)).unwrap();
+            let settings = Settings {
+                mode: Mode::User,
+                config: Some(&config),
+                standby: None,
+                is_restart: false,
+            };
+            let daemon = Daemon::start(&location, settings).unwrap();
             ready.send(()).unwrap();
             daemon.run().unwrap();
         });
@@ -68,16 +74,20 @@ impl Fixture {
         self.ask(AdminRequest::HoldPort { name: "dev".into(), port: 1, held });
     }
 
-    fn open_on(&mut self, context: u64, pipe: BorrowedFd) -> Result<(Reply, Vec<OwnedFd>), Error> {
+    fn open_on(
+        &mut self,
+        context: u64,
+        socket: BorrowedFd,
+    ) -> Result<(Reply, Vec<OwnedFd>), Error> {
         let Reply::Devices(devices) = self.admin.call(&Request::ListDevices, &[]).unwrap().0 else {
             panic!("no list of devices");
         };
         let request = Request::OpenContext { context: ContextId(context), device: devices[0].id };
-        self.admin.call(&request, &[pipe])
+        self.admin.call(&request, &[socket])
     }
 
     fn open(&mut self, context: u64) -> (File, Page) {
-        let (reader, writer) = nix::unistd::pipe().unwrap();
+        let (reader, writer) = event_sockets();
         let (_, fds) = self.open_on(context, writer.as_fd()).unwrap();
         (reader.into(), Page::open(fds[0].as_fd(), DevicePage::words(1), Rights::Read).unwrap())
     }
@@ -119,6 +129,10 @@ impl Provider {
     }
 }
 
+fn event_sockets() -> (OwnedFd, OwnedFd) {
+    socketpair(AddressFamily::Unix, SockType::SeqPacket, None, SockFlag::SOCK_CLOEXEC).unwrap()
+}
+
 fn outcome<T>(result: Result<(Reply, T), Error>) -> Result<Reply, Errno> {
     result.map(|(reply, _)| reply).map_err(|error| Errno::from_raw(error.errno()))
 }
@@ -127,10 +141,10 @@ fn await_input(fd: BorrowedFd) {
     assert_eq!(poll(&mut [PollFd::new(fd, PollFlags::POLLIN)], 30_000u16), Ok(1));
 }
 
-fn next_event(pipe: &mut File) -> EventRecord {
-    await_input(pipe.as_fd());
+fn next_event(socket: &mut File) -> EventRecord {
+    await_input(socket.as_fd());
     let mut bytes = [0; size_of::<EventRecord>()];
-    pipe.read_exact(&mut bytes).unwrap();
+    socket.read_exact(&mut bytes).unwrap();
     EventRecord::read_from_bytes(&bytes).unwrap()
 }
 
@@ -151,39 +165,37 @@ fn every_context_gets_each_event_and_a_deletion_comes_last() {
     assert_eq!(read("state"), "1: DOWN\n");
     daemon.ask(AdminRequest::DeleteDevice { name: "dev".into() });
     assert!(!files.exists());
-    for (context, (pipe, page)) in (1..).zip(&mut contexts) {
+    for (context, (socket, page)) in (1..).zip(&mut contexts) {
         let (error, fatal) = (EventKind::PortErr as u32, EventKind::DeviceFatal as u32);
-        assert_eq!(next_event(pipe), EventRecord { element: 1, kind: error, sequence: 0 });
+        assert_eq!(next_event(socket), EventRecord { element: 1, kind: error, sequence: 0 });
         let last = EventRecord { element: EventRecord::LAST, kind: fatal, sequence: 1 };
-        assert_eq!(next_event(pipe), last);
+        assert_eq!(next_event(socket), last);
         assert!(DevicePage(page).is_removed() && !DevicePage(page).is_active(1));
         daemon.admin.call(&Request::CloseContext { context: ContextId(context) }, &[]).unwrap();
-        await_input(pipe.as_fd());
-        assert_eq!(pipe.read(&mut [0; 16]).unwrap(), 0);
+        await_input(socket.as_fd());
+        assert_eq!(socket.read(&mut [0; 16]).unwrap(), 0);
     }
 }
 
 #[test]
-fn events_behind_a_full_pipe_arrive_once_it_is_read() {
+fn events_behind_a_full_socket_arrive_once_it_is_read() {
     let mut daemon = Fixture::new();
-    let (mut pipe, _) = daemon.open(1);
-    let size = fcntl(&pipe, FcntlArg::F_SETPIPE_SZ(1)).unwrap();
-    let events = size as u32 / 16 + 20;
+    let (mut socket, _) = daemon.open(1);
+    // A socket takes at most a few hundred, unless its buffer is raised.
+    let events = 1000;
     (0..events).for_each(|n| daemon.hold(n % 2 == 0));
     for sequence in 0..events {
         let kind = [EventKind::PortErr, EventKind::PortActive][sequence as usize % 2] as u32;
-        assert_eq!(next_event(&mut pipe), EventRecord { element: 1, kind, sequence });
+        assert_eq!(next_event(&mut socket), EventRecord { element: 1, kind, sequence });
     }
 }
 
 #[test]
-fn a_client_that_makes_its_full_pipe_block_stalls_nobody() {
+fn a_client_that_fills_its_blocking_socket_stalls_nobody() {
     let mut daemon = Fixture::new();
-    let (_reader, writer) = nix::unistd::pipe().unwrap();
+    let (_reader, writer) = event_sockets();
     daemon.open_on(1, writer.as_fd()).unwrap();
-    fcntl(&writer, FcntlArg::F_SETFL(OFlag::empty())).unwrap();
-    let size = fcntl(&writer, FcntlArg::F_SETPIPE_SZ(1)).unwrap();
-    nix::unistd::write(&writer, &vec![0; size as usize]).unwrap();
+    while send(writer.as_raw_fd(), &[0; 16], MsgFlags::MSG_DONTWAIT).is_ok() {}
     let (mut other, _) = daemon.open(2);
     daemon.hold(true);
     assert_eq!(next_event(&mut other).kind, EventKind::PortErr as u32);
@@ -193,12 +205,12 @@ fn a_client_that_makes_its_full_pipe_block_stalls_nobody() {
 fn a_file_of_the_wrong_kind_is_refused() {
     let mut daemon = Fixture::new();
     let (mut a, null) = (daemon.provider(A), File::open("/dev/null").unwrap());
-    let (reader, _writer) = nix::unistd::pipe().unwrap();
+    let (_reader, writer) = nix::unistd::pipe().unwrap();
     let unsealed = memfd_create("page", MFdFlags::MFD_CLOEXEC).unwrap();
     let (_, page) = Page::create("page", 1, Rights::ReadWrite).unwrap();
     let mut fresh = Client::connect(daemon.dir.path()).unwrap();
     let link = Request::Link { from: A, to: A };
-    for wrong in [null.as_fd(), reader.as_fd(), unsealed.as_fd()] {
+    for wrong in [null.as_fd(), writer.as_fd(), unsealed.as_fd()] {
         let outcomes = [
             outcome(daemon.open_on(1, wrong)),
             outcome(fresh.call(&Request::Attach, &[wrong])),
@@ -223,7 +235,14 @@ fn blocks_and_links_belong_to_their_connection_and_go_with_it() {
     };
     assert_eq!(Directory(&a.directory).owner(block), Some(B));
 
-    assert_eq!(a.link(A, B), Ok(Reply::Peer(Peer { endpoint: B, same_user: true })));
+    assert_eq!(
+        a.link(A, B),
+        Ok(Reply::Peer(Peer {
+            endpoint: B,
+            user: nix::unistd::geteuid().as_raw(),
+            same_user: true
+        }))
+    );
     assert_eq!(b.next_link(), (A, B));
     a.link(A, A).unwrap();
     assert_eq!(a.next_link(), (A, A));
@@ -254,10 +273,11 @@ fn links_for_a_slow_peer_are_taken_while_its_socket_has_room() {
 #[test]
 fn an_absent_kernel_device_keeps_its_name_and_is_none_of_uhcas_own() {
     let mut daemon = Fixture::configured("adopt = ['absent0']");
-    let (_reader, pipe) = nix::unistd::pipe().unwrap();
+    let (_reader, socket) = event_sockets();
     let name = || "absent0".to_owned();
     for name in [name(), "dev".into(), "other".into()] {
-        let reply = daemon.admin.call(&Request::OpenAdopted { name }, &[pipe.as_fd()]);
+        let reply =
+            daemon.admin.call(&Request::OpenAdopted { name, told: Vec::new() }, &[socket.as_fd()]);
         assert_eq!(outcome(reply), Err(Errno::ENODEV));
     }
     let own = outcome(daemon.admin.call(&Request::ListDevices, &[]));

@@ -4,9 +4,10 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::socket::{
-    AddressFamily, MsgFlags, NetlinkAddr, SockFlag, SockProtocol, SockType, bind, getsockname,
-    recv, send, socket,
+    AddressFamily, MsgFlags, NetlinkAddr, SockFlag, SockProtocol, SockType, bind, recv, send,
+    socket,
 };
 
 use crate::netdev::{Netdev, Netdevs};
@@ -27,7 +28,7 @@ pub fn sockets() -> io::Result<[OwnedFd; 2]> {
     Ok([open(GROUPS as u32)?, open(0)?])
 }
 
-/// It is readable when the netdev may have changed. No call waits.
+/// It is readable when the netdev may have changed.
 pub struct ForeignNetdev {
     news: OwnedFd,
     questions: OwnedFd,
@@ -35,21 +36,19 @@ pub struct ForeignNetdev {
 }
 
 impl ForeignNetdev {
-    pub fn new([news, questions]: [OwnedFd; 2], ifindex: u32) -> io::Result<Self> {
-        for socket in [&news, &questions] {
-            getsockname::<NetlinkAddr>(socket.as_raw_fd())?;
-        }
-        Ok(Self { news, questions, ifindex })
+    pub fn new([news, questions]: [OwnedFd; 2], ifindex: u32) -> Self {
+        Self { news, questions, ifindex }
     }
 
-    /// Whether anything has changed in the namespace since the last call.
-    pub fn take_news(&self) -> bool {
-        discard(&self.news)
+    /// Whether anything has changed in the namespace since the last read.
+    pub fn has_news(&self) -> bool {
+        poll(&mut [PollFd::new(self.as_fd(), PollFlags::POLLIN)], PollTimeout::ZERO) != Ok(0)
     }
 
     /// The netdev as it is now, with its addresses. A change that meets the reading leaves news.
+    /// It waits for the RTNL lock.
     pub fn read(&self) -> io::Result<Netdev> {
-        discard(&self.questions);
+        [&self.news, &self.questions].into_iter().for_each(discard);
         let (socket, mut buffer) = (self.questions.as_raw_fd(), vec![0; DATAGRAM]);
         let mut netdevs = Netdevs::default();
         for query in [Query::Link(self.ifindex), Query::AllAddresses] {
@@ -76,8 +75,7 @@ impl AsFd for ForeignNetdev {
     }
 }
 
-/// Empties a socket, and says whether anything had come. An overrun counts.
-fn discard(socket: &OwnedFd) -> bool {
+fn discard(socket: &OwnedFd) {
     let take = || recv(socket.as_raw_fd(), &mut [0], MsgFlags::MSG_DONTWAIT);
-    (0..MAX_DATAGRAMS).take_while(|_| matches!(take(), Ok(_) | Err(Errno::ENOBUFS))).count() > 0
+    (0..MAX_DATAGRAMS).take_while(|_| matches!(take(), Ok(_) | Err(Errno::ENOBUFS))).for_each(drop)
 }

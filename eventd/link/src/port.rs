@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
 use uhca_control::admin::Cause;
-use uhca_control::device::PortState;
+use uhca_control::device::{Carrier, PortState};
 use uhca_control::event::EventKind;
 
 use crate::flaps::Flaps;
@@ -73,6 +73,31 @@ impl Port {
 
     pub fn is_held(&self) -> bool {
         self.held
+    }
+
+    pub fn carrier(&self) -> Carrier {
+        let Netdev { ifindex, admin_up, lower_up, carrier_ups, carrier_downs, .. } = self.netdev;
+        let ifindex = if admin_up { ifindex } else { 0 };
+        Carrier { ifindex, is_on: lower_up, ups: carrier_ups, downs: carrier_downs }
+    }
+
+    /// The whole flaps that the port would have shown since its carrier was `then`, beyond the
+    /// difference between its state then and now.
+    pub fn flaps_since(&self, then: Carrier, was_active: bool) -> u32 {
+        if then.ifindex != self.netdev.ifindex || then.is_on != was_active || self.held {
+            return 0;
+        }
+        let old = Netdev {
+            admin_up: true,
+            lower_up: then.is_on,
+            carrier_ups: then.ups,
+            carrier_downs: then.downs,
+            ..Netdev::default()
+        };
+        let flaps = Flaps::default().between(&old, &self.netdev);
+        // A hold-down time makes one outage of them all.
+        let most = u32::from(was_active && self.netdev.lower_up);
+        if self.hold_down.is_zero() { flaps } else { flaps.min(most) }
     }
 
     /// The slots of the GID table that are in use.

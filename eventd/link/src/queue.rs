@@ -6,21 +6,21 @@ use std::io::{self, Write};
 use uhca_control::event::{EventKind, EventRecord};
 use zerocopy::IntoBytes;
 
-/// Events that wait behind a full pipe before any is merged with another.
+/// Events that wait behind a full socket before any is merged with another.
 pub const BACKLOG: usize = 16_384;
 
-/// Writes events into a non-blocking pipe, and keeps those that do not fit yet.
+/// Writes events into a non-blocking socket, and keeps those that do not fit yet.
 #[derive(Debug)]
 pub struct EventQueue<W> {
-    pipe: W,
+    socket: W,
     backlog: VecDeque<(EventKind, u64)>,
     sequence: u32,
     dropped: u64,
 }
 
 impl<W: Write> EventQueue<W> {
-    pub fn new(pipe: W) -> Self {
-        Self { pipe, backlog: VecDeque::new(), sequence: 0, dropped: 0 }
+    pub fn new(socket: W) -> Self {
+        Self { socket, backlog: VecDeque::new(), sequence: 0, dropped: 0 }
     }
 
     /// How many events were left out because the consumer fell too far behind.
@@ -28,8 +28,8 @@ impl<W: Write> EventQueue<W> {
         self.dropped
     }
 
-    pub fn pipe(&self) -> &W {
-        &self.pipe
+    pub fn socket(&self) -> &W {
+        &self.socket
     }
 
     /// Adds an event. `element` is as in [`EventRecord`].
@@ -37,18 +37,18 @@ impl<W: Write> EventQueue<W> {
         if self.backlog.len() < BACKLOG || !self.merge(kind, element) {
             self.backlog.push_back((kind, element));
         }
-        // Behind older events the pipe is known to be full.
+        // Behind older events the socket is known to be full.
         if self.backlog.len() == 1 {
             self.flush();
         }
     }
 
-    /// Call this when the pipe has room again.
+    /// Call this when the socket has room again.
     pub fn flush(&mut self) {
         while let Some(&(kind, element)) = self.backlog.front() {
             let record = EventRecord { element, kind: kind as u32, sequence: self.sequence };
-            // A pipe takes a record this small whole or not at all.
-            match self.pipe.write_all(record.as_bytes()) {
+            // A socket takes a record this small whole or not at all.
+            match self.socket.write_all(record.as_bytes()) {
                 Ok(()) => {
                     self.backlog.pop_front();
                     self.sequence = self.sequence.wrapping_add(1);
@@ -87,14 +87,14 @@ mod tests {
 
     use super::*;
 
-    /// A pipe with room for so many more records.
+    /// A socket with room for so many more records.
     #[derive(Default)]
-    struct Pipe {
+    struct Socket {
         room: usize,
         records: Vec<EventRecord>,
     }
 
-    impl Write for Pipe {
+    impl Write for Socket {
         fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
             self.room = self.room.checked_sub(1).ok_or(io::ErrorKind::WouldBlock)?;
             self.records.push(EventRecord::read_from_bytes(bytes).unwrap());
@@ -118,24 +118,24 @@ mod tests {
         fn events_arrive_once_and_in_order_however_the_reader_stalls(
             reads in prop::collection::vec(prop::option::weighted(0.2, 0..8usize), 0..200),
         ) {
-            let mut queue = EventQueue::new(Pipe::default());
+            let mut queue = EventQueue::new(Socket::default());
             for (element, read) in (0..).zip(&reads) {
                 queue.push(EventKind::GidChange, element);
                 if let Some(count) = read {
-                    queue.pipe.room += count;
+                    queue.socket.room += count;
                     queue.flush();
                 }
             }
-            queue.pipe.room = usize::MAX;
+            queue.socket.room = usize::MAX;
             queue.flush();
-            let seen = queue.pipe.records.iter().map(|it| (it.element, it.sequence));
+            let seen = queue.socket.records.iter().map(|it| (it.element, it.sequence));
             prop_assert!(seen.eq((0..reads.len()).map(|n| (n as u64, n as u32))));
         }
     }
 
     #[test]
     fn a_consumer_that_never_reads_costs_bounded_memory_and_ends_on_the_true_state() {
-        let mut queue = EventQueue::new(Pipe::default());
+        let mut queue = EventQueue::new(Socket::default());
         let flaps = BACKLOG + 1;
         for n in 0..flaps {
             queue.push(FLAP[n % 2], 1);
@@ -144,10 +144,10 @@ mod tests {
             assert!(queue.backlog.len() <= BACKLOG + 2);
         }
         queue.push(EventKind::DeviceFatal, EventRecord::LAST);
-        queue.pipe.room = usize::MAX;
+        queue.socket.room = usize::MAX;
         queue.flush();
 
-        let records = &queue.pipe.records;
+        let records = &queue.socket.records;
         assert_eq!(records.len() as u64 + queue.dropped(), 3 * flaps as u64 + 1);
         assert_eq!(records.last().unwrap().element, EventRecord::LAST);
         for port in [1, 2] {

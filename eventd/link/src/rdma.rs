@@ -66,8 +66,16 @@ impl Rdma {
 
     /// The devices that this network namespace sees.
     pub fn devices(&self) -> io::Result<Vec<KernelDevice>> {
+        self.devices_where(|_| true)
+    }
+
+    /// Those that are `wanted` by their index or name. Their drivers may wait for the RTNL lock.
+    pub fn devices_where(
+        &self,
+        wanted: impl Fn(&KernelDevice) -> bool,
+    ) -> io::Result<Vec<KernelDevice>> {
         let mut devices = Vec::new();
-        for (mut device, last) in self.dump()? {
+        for (mut device, last) in self.dump()?.into_iter().filter(|(device, _)| wanted(device)) {
             // A switch has only port 0.
             let ports = (last.min(1)..=last).map(|number| self.port(device.index, number));
             match ports.collect() {
@@ -87,7 +95,7 @@ impl Rdma {
     }
 
     /// A port's state, which the kernel asks of the driver afresh.
-    pub fn port(&self, index: u32, number: u8) -> io::Result<KernelPort> {
+    fn port(&self, index: u32, number: u8) -> io::Result<KernelPort> {
         let which = [(ATTR_DEV_INDEX, index), (ATTR_PORT_INDEX, number.into())];
         self.ask(&request(CMD_PORT_GET, NLM_F_ACK, &which), port)?.pop().ok_or_else(|| {
             io::Error::new(io::ErrorKind::InvalidData, "the kernel's answer describes no port")

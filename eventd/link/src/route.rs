@@ -1,9 +1,7 @@
 //! The host's routes and neighbours, for resolving an address as the kernel's RDMA stack does.
 
-use std::ffi::OsStr;
 use std::io;
 use std::net::{IpAddr, Ipv6Addr, SocketAddr, SocketAddrV6, UdpSocket};
-use std::os::unix::ffi::OsStrExt;
 
 use netlink_packet_core::{NLM_F_REQUEST, NetlinkMessage};
 use netlink_packet_route::link::LinkMessage;
@@ -12,8 +10,8 @@ use netlink_packet_route::route::{RouteAttribute, RouteMessage};
 use netlink_packet_route::{AddressFamily, RouteNetlinkMessage};
 use netlink_sys::Socket;
 use netlink_sys::protocols::NETLINK_ROUTE;
-use nix::net::if_::if_indextoname;
-use nix::sys::socket::{getsockopt, setsockopt, sockopt};
+use nix::sys::socket::{getsockopt, sockopt};
+use uhca_ipc::udp;
 
 use crate::rtnetlink::{Message, encode, ip_address, messages};
 use crate::source::receive;
@@ -24,11 +22,63 @@ const DISCARD_PORT: u16 = 9;
 const RTA_VIA: u16 = 18;
 const RTAX_HOPLIMIT: u16 = 10;
 
-/// The first step toward an address.
+/// A question about the way to an address.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Hop {
+pub struct Lookup {
+    pub destination: IpAddr,
+    pub source: Option<IpAddr>,
+    /// The netdev that packets must leave by, or 0.
+    pub ifindex: u32,
+    /// Whether the kernel is to start looking for a neighbour that it does not know.
+    pub solicits: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Way {
     pub source: IpAddr,
     pub ifindex: u32,
+    pub hop_limit: Option<u8>,
+}
+
+impl Lookup {
+    /// `None` as long as the first hop has not answered. It waits for the RTNL lock.
+    pub fn ask(self) -> io::Result<Option<Way>> {
+        let hop = Hop::toward(self.destination, self.source, self.ifindex)?;
+        if hop.is_resolved() {
+            return Ok(Some(Way {
+                source: hop.source,
+                ifindex: hop.ifindex,
+                hop_limit: hop.hop_limit(),
+            }));
+        }
+        if self.solicits {
+            hop.solicit();
+        }
+        Ok(None)
+    }
+
+    /// What a socket tells without the RTNL lock: whether there is a route, and its source address.
+    /// The packets themselves then find out whether anybody answers.
+    pub fn guess(self) -> io::Result<Option<Way>> {
+        let source = self.source.unwrap_or(udp::any(self.destination.is_ipv6()));
+        let socket = UdpSocket::bind(scoped(source, 0, self.ifindex))?;
+        let _ = udp::set(&socket, libc::SOL_SOCKET, libc::SO_BINDTOIFINDEX, self.ifindex as i32);
+        socket.connect(scoped(self.destination, DISCARD_PORT, self.ifindex))?;
+        Ok(Some(Way { source: socket.local_addr()?.ip(), ifindex: self.ifindex, hop_limit: None }))
+    }
+}
+
+fn scoped(ip: IpAddr, port: u16, ifindex: u32) -> SocketAddr {
+    match ip {
+        IpAddr::V4(ip) => SocketAddr::from((ip, port)),
+        IpAddr::V6(ip) => SocketAddrV6::new(ip, port, 0, ifindex).into(),
+    }
+}
+
+/// The first step toward an address.
+struct Hop {
+    source: IpAddr,
+    ifindex: u32,
     /// The gateway or the destination, if that has a link-layer address to be found.
     neighbour: Option<IpAddr>,
     /// The route's own `hoplimit`.
@@ -63,8 +113,7 @@ fn has_neighbours(ifindex: u32) -> bool {
 }
 
 impl Hop {
-    /// `ifindex` is the netdev that packets must leave by, or 0.
-    pub fn toward(destination: IpAddr, source: Option<IpAddr>, ifindex: u32) -> io::Result<Self> {
+    fn toward(destination: IpAddr, source: Option<IpAddr>, ifindex: u32) -> io::Result<Self> {
         let mut route = RouteMessage::default();
         let prefix = if destination.is_ipv4() { 32 } else { 128 };
         (route.header.address_family, route.header.destination_prefix_length) =
@@ -96,9 +145,9 @@ impl Hop {
     }
 
     /// What the kernel gives a packet on this route.
-    pub fn hop_limit(&self) -> Option<u8> {
+    fn hop_limit(&self) -> Option<u8> {
         self.hop_limit.or_else(|| {
-            let socket = UdpSocket::bind(self.scoped(self.source, 0)).ok()?;
+            let socket = UdpSocket::bind(scoped(self.source, 0, self.ifindex)).ok()?;
             let hops = match self.source {
                 IpAddr::V4(_) => getsockopt(&socket, sockopt::Ipv4Ttl),
                 IpAddr::V6(_) => getsockopt(&socket, sockopt::Ipv6Ttl),
@@ -108,7 +157,7 @@ impl Hop {
     }
 
     /// Whether the neighbour's link-layer address is known, or none is needed.
-    pub fn is_resolved(&self) -> bool {
+    fn is_resolved(&self) -> bool {
         let Some(ip) = self.neighbour else { return true };
         let mut entry = NeighbourMessage::default();
         (entry.header.family, entry.header.ifindex) = (family(ip), self.ifindex);
@@ -127,24 +176,15 @@ impl Hop {
 
     /// Has the kernel look for the neighbour. Without privilege, the way is to send it something:
     /// an empty datagram to the discard port.
-    pub fn solicit(&self) {
+    fn solicit(&self) {
         let Some(neighbour) = self.neighbour else { return };
         let is_of_one_family = neighbour.is_ipv4() == self.source.is_ipv4();
         let from = if is_of_one_family { self.source } else { Ipv6Addr::UNSPECIFIED.into() };
-        if let Ok(socket) = UdpSocket::bind(self.scoped(from, 0)) {
+        if let Ok(socket) = UdpSocket::bind(scoped(from, 0, self.ifindex)) {
             // Two netdevs may be in one subnet.
-            if let Ok(netdev) = if_indextoname(self.ifindex) {
-                let netdev = OsStr::from_bytes(netdev.as_bytes()).to_owned();
-                let _ = setsockopt(&socket, sockopt::BindToDevice, &netdev);
-            }
-            let _ = socket.send_to(&[], self.scoped(neighbour, DISCARD_PORT));
-        }
-    }
-
-    fn scoped(&self, ip: IpAddr, port: u16) -> SocketAddr {
-        match ip {
-            IpAddr::V4(ip) => SocketAddr::from((ip, port)),
-            IpAddr::V6(ip) => SocketAddrV6::new(ip, port, 0, self.ifindex).into(),
+            let _ =
+                udp::set(&socket, libc::SOL_SOCKET, libc::SO_BINDTOIFINDEX, self.ifindex as i32);
+            let _ = socket.send_to(&[], scoped(neighbour, DISCARD_PORT, self.ifindex));
         }
     }
 }

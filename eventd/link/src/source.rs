@@ -28,9 +28,14 @@ pub struct Source {
     netdevs: Netdevs,
     /// Notifications were lost, so only a dump can tell the truth.
     stale: bool,
+    /// Whether a dump is being taken. Notifications stay in the socket meanwhile.
+    is_dumping: bool,
+    /// The dumps that something has spoiled since the last good one.
+    attempts: usize,
 }
 
 impl Source {
+    /// It waits for the RTNL lock, which no other method does.
     pub fn open() -> io::Result<Self> {
         // Subscribed before the first dump, so that no change falls between the two.
         let mut socket = Socket::new(NETLINK_ROUTE)?;
@@ -47,8 +52,12 @@ impl Source {
             buffer,
             netdevs: Netdevs::default(),
             stale: true,
+            is_dumping: false,
+            attempts: 0,
         };
-        source.drain(&mut |_| {})?;
+        while source.begin_dump() {
+            source.end_dump(Dump::take(), &mut |_| {})?;
+        }
         Ok(source)
     }
 
@@ -59,22 +68,36 @@ impl Source {
     /// Reports every change that the kernel has announced, in order. After an error, call it again
     /// without waiting for the socket.
     pub fn drain(&mut self, report: &mut impl FnMut(Change)) -> io::Result<()> {
-        self.read_notifications(report)?;
-        let mut attempts = 0;
-        while self.stale {
-            attempts += 1;
-            let last = attempts >= DUMP_ATTEMPTS;
-            let (fresh, whole) = dump(&mut self.buffer)?;
-            // A notification that waits now may be older than the dump, and would undo it briefly.
-            if whole && (last || !self.has_notifications()) {
-                self.netdevs.replace(fresh, report);
-                self.stale = false;
-            } else if last {
-                return Err(io::Error::other("the interfaces change too fast to be listed"));
-            }
-            self.read_notifications(report)?;
+        if self.is_dumping { Ok(()) } else { self.read_notifications(report) }
+    }
+
+    /// Whether notifications have been lost, and no dump has made up for them yet.
+    pub fn is_stale(&self) -> bool {
+        self.stale
+    }
+
+    /// Whether the caller must take a [`Dump`] now, and give it to [`Self::end_dump`].
+    pub fn begin_dump(&mut self) -> bool {
+        self.is_dumping = self.stale;
+        self.stale
+    }
+
+    pub fn end_dump(
+        &mut self,
+        dump: io::Result<Dump>,
+        report: &mut impl FnMut(Change),
+    ) -> io::Result<()> {
+        self.is_dumping = false;
+        self.attempts += 1;
+        let (Dump { netdevs, is_whole }, last) = (dump?, self.attempts >= DUMP_ATTEMPTS);
+        // A notification that waits now may be older than the dump, and would undo it briefly.
+        if is_whole && (last || !self.has_notifications()) {
+            self.netdevs.replace(netdevs, report);
+            (self.stale, self.attempts) = (false, 0);
+        } else if last {
+            return Err(io::Error::other("the interfaces change too fast to be listed"));
         }
-        Ok(())
+        self.read_notifications(report)
     }
 
     pub fn asker(&self) -> Asker {
@@ -107,7 +130,7 @@ impl Source {
     }
 }
 
-/// Puts questions on a source's socket, from any thread.
+/// Puts questions on a source's socket, from any thread. Each waits for the RTNL lock.
 pub struct Asker(Arc<Socket>);
 
 impl Asker {
@@ -141,23 +164,31 @@ pub(crate) fn receive(socket: &Socket, buffer: &mut Vec<u8>) -> io::Result<()> {
     }
 }
 
-/// All interfaces, and whether the list is sure to be whole. The kernel makes each part of a dump
-/// inside the call that reads it, so this waits for nobody.
-fn dump(buffer: &mut Vec<u8>) -> io::Result<(Netdevs, bool)> {
-    let socket = Socket::new(NETLINK_ROUTE)?;
-    let (mut netdevs, mut whole) = (Netdevs::default(), true);
-    for query in [Query::AllLinks, Query::AllAddresses] {
-        socket.send(&query.encode(), 0)?;
-        'answer: loop {
-            receive(&socket, buffer)?;
-            for message in messages(buffer) {
-                whole &= !message.is_interrupted();
-                if let Some(outcome) = message.outcome() {
-                    break 'answer outcome?;
+/// All interfaces.
+pub struct Dump {
+    netdevs: Netdevs,
+    /// False if a change may have made the kernel skip one.
+    is_whole: bool,
+}
+
+impl Dump {
+    /// It waits for the RTNL lock.
+    pub fn take() -> io::Result<Self> {
+        let (socket, mut buffer) = (Socket::new(NETLINK_ROUTE)?, Vec::with_capacity(DATAGRAM));
+        let (mut netdevs, mut is_whole) = (Netdevs::default(), true);
+        for query in [Query::AllLinks, Query::AllAddresses] {
+            socket.send(&query.encode(), 0)?;
+            'answer: loop {
+                receive(&socket, &mut buffer)?;
+                for message in messages(&buffer) {
+                    is_whole &= !message.is_interrupted();
+                    if let Some(outcome) = message.outcome() {
+                        break 'answer outcome?;
+                    }
+                    message.update().and_then(|update| netdevs.apply(update));
                 }
-                message.update().and_then(|update| netdevs.apply(update));
             }
         }
+        Ok(Self { netdevs, is_whole })
     }
-    Ok((netdevs, whole))
 }

@@ -13,6 +13,13 @@ use crate::inventory::ProcessReport;
 pub enum AdminRequest {
     /// Gives [`AdminReply::Done`]. The connection closes once another daemon can start.
     Stop,
+    /// Ends a [`Lease::Hold`]. Gives [`AdminReply::Users`].
+    GiveUpHold { hold: u64 },
+    /// As [`Self::Stop`], but EAGAIN if a client has connected since [`AdminReply::Users`].
+    StopUnlessJoined { connections: u64 },
+    /// Has a daemon that nobody has started by hand leave its state to one that somebody has.
+    /// `after_crash` says that the asker is itself a restart. Gives [`AdminReply::Done`].
+    GiveWay { after_crash: bool },
     /// Makes sure of a device on each of `netdevs`, or of some device if none is named. The lease
     /// also covers the HCA that the connection is on. Gives [`AdminReply::Prepared`].
     Prepare { netdevs: Vec<String>, lease: Lease },
@@ -39,7 +46,7 @@ pub enum AdminRequest {
     /// that is attached. Gives [`AdminReply::Done`].
     Monitor,
     /// Gives [`AdminReply::Counters`].
-    ReadCounters { device: DeviceId },
+    ReadCounters { device: DeviceId, of: Counted },
     /// Gives [`AdminReply::Processes`]: the next few that the asker may see, from this connection
     /// number on.
     ListProcesses { from: u64 },
@@ -47,7 +54,8 @@ pub enum AdminRequest {
     /// the connection ends or sets none. Gives [`AdminReply::Done`].
     SetPacketFaults { name: String, port: u8, faults: PacketFaults, while_connected: bool },
     /// Brings the stand-in for sysfs up to date: the files of the device of this name, if there is
-    /// one, or without a name the listings. Gives [`AdminReply::Done`].
+    /// one, or without a name the listings. Gives [`AdminReply::Done`], or [`AdminReply::Names`] with
+    /// a directory below the stand-in that has the device's counters as this user sees them.
     RefreshFiles { name: Option<String> },
     /// Follows the netdevs behind the kernel's device of this name. Gives [`AdminReply::Done`].
     /// The device can then be described, and its ports held and sent events, like any other.
@@ -73,7 +81,18 @@ pub enum AdminRequest {
 pub enum Lease {
     /// While the asking process lives, whatever program it goes on to execute.
     Process,
-    UntilStopped,
+    /// Until that number is given up.
+    Hold(u64),
+}
+
+/// Whose traffic a port's counters show. A process counts its own, and so can write any number.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
+pub enum Counted {
+    /// That of the administrators and of the asker.
+    Trusted,
+    /// That of one user who is no administrator.
+    User(u32),
+    Everybody,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
@@ -90,6 +109,14 @@ pub enum AdminReply {
     Counters(Vec<Vec<(String, u64)>>),
     Processes(Vec<ProcessReport>),
     Names(Vec<String>),
+    Users {
+        is_on_demand: bool,
+        holds: u32,
+        /// The other processes with a connection or a lease.
+        pids: Vec<u32>,
+        /// How many connections there have been.
+        connections: u64,
+    },
     /// `release` is the version of its package.
     Daemon {
         release: String,
@@ -124,6 +151,8 @@ pub struct PortReport {
     pub gids: Vec<(u16, [u8; 16])>,
     /// Of a port of the fabric: its base LID and its manager's, each 0 for none.
     pub lids: Option<(u16, u16)>,
+    /// Why it gets no packets from other hosts, if it does not.
+    pub cannot_receive: Option<String>,
 }
 
 /// Why an event happened.

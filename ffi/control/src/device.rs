@@ -82,6 +82,17 @@ impl Default for SubnetState {
     }
 }
 
+/// A netdev's carrier, and how often it has come and gone. A daemon that takes over works out from it
+/// which flaps a context has missed.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
+pub struct Carrier {
+    /// 0 unless the netdev is set up.
+    pub ifindex: u32,
+    pub is_on: bool,
+    pub ups: u32,
+    pub downs: u32,
+}
+
 /// All that `ibv_query_port` and the GID queries report of a port.
 #[derive(Debug, Clone, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]

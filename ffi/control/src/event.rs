@@ -1,4 +1,4 @@
-//! The records that the daemon writes into the pipe behind a context's `async_fd`.
+//! The records that the daemon writes into the socket behind a context's `async_fd`.
 
 use borsh::{BorshDeserialize, BorshSerialize};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -25,7 +25,7 @@ pub struct EventRecord {
     pub element: u64,
     /// An [`EventKind`].
     pub kind: u32,
-    /// Counts the records written into this pipe, and wraps. It restores their order when two of
+    /// Counts the records written into this socket, and wraps. It restores their order when two of
     /// the provider's threads take records out at once.
     pub sequence: u32,
 }

@@ -12,7 +12,7 @@ use crate::cm::{CmEvent, CmReply, CmRequest, InterfaceSpec};
 use crate::device::{DeviceId, DeviceInfo};
 use crate::directory::{Block, EndpointId};
 use crate::fabric::{MadTrace, NodeLabel};
-use crate::restart::{Incarnation, RestartRequest};
+use crate::restart::{Incarnation, RestartRequest, Told};
 use crate::umad::{UmadReply, UmadRequest};
 
 /// The largest encoded message.
@@ -30,13 +30,13 @@ pub struct ContextId(pub u64);
 pub enum Request {
     /// Gives [`Reply::Devices`].
     ListDevices,
-    /// Carries the non-blocking write end of the context's event pipe. Gives [`Reply::Done`] with
+    /// Carries the socket for the context's events. Gives [`Reply::Done`] with
     /// the device's page. Every change that the page does not yet show arrives as an event.
     OpenContext {
         context: ContextId,
         device: DeviceId,
     },
-    /// Gives [`Reply::Done`], after which the daemon no longer holds the pipe.
+    /// Gives [`Reply::Done`], after which the daemon no longer holds the socket.
     CloseContext {
         context: ContextId,
     },
@@ -76,14 +76,15 @@ pub enum Request {
     Locate {
         gid: [u8; 16],
     },
-    /// Gives [`Reply::Neighbour`] at once. `solicit` has the kernel start to look for it.
+    /// Gives [`Reply::Neighbour`] without waiting for it. `solicit` has the kernel start to look for it.
     FindNeighbour {
         ifindex: u32,
         sgid: [u8; 16],
         dgid: [u8; 16],
         solicit: bool,
     },
-    /// Gives [`Reply::Done`] with a UDP socket that gets the endpoint's RoCE packets.
+    /// Gives [`Reply::Done`] with a UDP socket that gets the endpoint's RoCE packets, or
+    /// [`Reply::Relayed`] with a socket on which the daemon passes them on.
     Listen {
         endpoint: EndpointId,
         what: Listen,
@@ -104,8 +105,10 @@ pub enum Request {
     /// connection, which the daemon closes when the device is released.
     OpenAdopted {
         name: String,
+        /// What a context of an earlier daemon has been told of each port.
+        told: Vec<Told>,
     },
-    /// Gives [`Reply::Done`] once the pages and pipes of the connection's contexts show every link
+    /// Gives [`Reply::Done`] once the pages and sockets of the connection's contexts show every link
     /// change that was made before the request.
     Refresh,
     /// Carries a [`Topology`](crate::fabric::Topology) in a sealed memfd. Gives [`Reply::Done`], or
@@ -153,6 +156,7 @@ pub enum Reply {
         followed: Vec<u8>,
     },
     Node(DeviceInfo),
+    Relayed,
     Umad(UmadReply),
 }
 
@@ -170,7 +174,7 @@ pub enum Notice {
     Cm(u64, CmEvent),
     /// The new daemon has not got the connection's ids. Serial numbers start again.
     CmLost,
-    /// From the provider to itself: the daemon has gone, and no other has come in time.
+    /// From the provider to itself: the daemon has gone, and no other will take over.
     NoDaemon,
     /// For a monitor.
     Event(EventReport),
@@ -209,6 +213,7 @@ pub struct Member {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
 pub struct Peer {
     pub endpoint: EndpointId,
+    pub user: u32,
     /// Whether both ends run as one user.
     pub same_user: bool,
 }

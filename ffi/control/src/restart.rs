@@ -3,7 +3,7 @@
 use borsh::{BorshDeserialize, BorshSerialize};
 use zerocopy::IntoBytes;
 
-use crate::device::{DeviceId, PortState, SubnetState};
+use crate::device::{Carrier, DeviceId, DevicePage, PortState, SubnetState};
 use crate::directory::{Block, EndpointId};
 use crate::event::EventKind;
 use crate::message::{ContextId, Listen};
@@ -39,6 +39,7 @@ pub enum RestartRequest {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
 pub struct Told {
     pub is_active: bool,
+    pub carrier: Carrier,
     /// One for each of [`CHANGES`].
     digests: [u64; 4],
 }
@@ -47,21 +48,27 @@ const CHANGES: [EventKind; 4] =
     [EventKind::LidChange, EventKind::SmChange, EventKind::PkeyChange, EventKind::GidChange];
 
 impl Told {
-    pub fn of(state: &PortState) -> Self {
+    pub fn of(page: DevicePage, port: u8) -> Self {
+        let state = page.read(port);
         let SubnetState { lid, lmc, sm_lid, sm_sl, pkeys, .. } = state.subnet;
         let (lids, manager) = ([lid, lmc.into()], [sm_lid, sm_sl.into()]);
         let parts = [lids.as_bytes(), manager.as_bytes(), pkeys.as_bytes(), state.gids.as_bytes()];
-        Self { is_active: state.state == PortState::ACTIVE, digests: parts.map(digest) }
+        Self {
+            is_active: state.state == PortState::ACTIVE,
+            carrier: page.carrier(port),
+            digests: parts.map(digest),
+        }
     }
 
-    /// One event for each thing that differs.
-    pub fn events_until(self, now: Self) -> impl Iterator<Item = EventKind> + Clone {
+    /// A pair of events for each of the whole `flaps`, and one event for each thing that differs.
+    pub fn events_until(self, now: Self, flaps: u32) -> impl Iterator<Item = EventKind> + Clone {
         let changed = (0..CHANGES.len()).filter(move |&it| self.digests[it] != now.digests[it]);
-        let port = if now.is_active { EventKind::PortActive } else { EventKind::PortErr };
-        (self.is_active != now.is_active)
-            .then_some(port)
-            .into_iter()
-            .chain(changed.map(|it| CHANGES[it]))
+        let turns = 2 * flaps + u32::from(self.is_active != now.is_active);
+        let port = move |turn: u32| match turn.is_multiple_of(2) == self.is_active {
+            true => EventKind::PortErr,
+            false => EventKind::PortActive,
+        };
+        (0..turns).map(port).chain(changed.map(|it| CHANGES[it]))
     }
 }
 

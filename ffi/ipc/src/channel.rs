@@ -15,7 +15,7 @@ const KERNEL_MAX_FDS: usize = 253;
 
 /// One end of a connection. It blocks or not as its socket does, and never raises SIGPIPE.
 #[derive(Debug)]
-pub struct Channel(OwnedFd);
+pub struct Channel<F = OwnedFd>(F);
 
 impl Channel {
     /// Two connected, non-blocking ends.
@@ -23,6 +23,16 @@ impl Channel {
         let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
         let (a, b) = socketpair(AddressFamily::Unix, SockType::SeqPacket, None, flags)?;
         Ok((Self(a), Self(b)))
+    }
+}
+
+impl<F: AsFd> Channel<F> {
+    pub fn on(socket: F) -> Self {
+        Self(socket)
+    }
+
+    pub fn socket(&self) -> &F {
+        &self.0
     }
 
     pub fn send(&self, message: &impl BorshSerialize, fds: &[BorrowedFd]) -> io::Result<()> {
@@ -37,22 +47,30 @@ impl Channel {
     /// The next message and its file descriptors. A closed connection gives `UnexpectedEof`, and
     /// a message that does not decode gives `InvalidData`.
     pub fn receive<M: BorshDeserialize>(&self) -> io::Result<(M, Vec<OwnedFd>)> {
-        self.receive_with(MsgFlags::empty())
+        self.receive_with(MsgFlags::empty(), |fd| fd)
     }
 
     /// As [`Self::receive`], but never blocks.
     pub fn try_receive<M: BorshDeserialize>(&self) -> io::Result<(M, Vec<OwnedFd>)> {
-        self.receive_with(MsgFlags::MSG_DONTWAIT)
+        self.receive_with(MsgFlags::MSG_DONTWAIT, |fd| fd)
+    }
+
+    /// As [`Self::try_receive`]. `wrap` gets every file descriptor, also those of a bad message.
+    pub fn try_receive_as<M: BorshDeserialize, T>(
+        &self,
+        wrap: impl FnMut(OwnedFd) -> T,
+    ) -> io::Result<(M, Vec<T>)> {
+        self.receive_with(MsgFlags::MSG_DONTWAIT, wrap)
     }
 
     /// As [`Self::try_receive`], but the message stays in the socket.
     pub fn try_peek<M: BorshDeserialize>(&self) -> io::Result<(M, Vec<OwnedFd>)> {
-        self.receive_with(MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_PEEK)
+        self.receive_with(MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_PEEK, |fd| fd)
     }
 
     /// Throws the next message away, with its file descriptors.
     pub fn skip(&self) {
-        let _ = nix::sys::socket::recv(self.0.as_raw_fd(), &mut [], MsgFlags::MSG_DONTWAIT);
+        let _ = nix::sys::socket::recv(self.0.as_fd().as_raw_fd(), &mut [], MsgFlags::MSG_DONTWAIT);
     }
 
     fn send_with(
@@ -70,26 +88,41 @@ impl Channel {
         let control = if raw.is_empty() { &[][..] } else { &rights };
         let flags = flags | MsgFlags::MSG_NOSIGNAL;
         loop {
-            match sendmsg::<()>(self.0.as_raw_fd(), &[IoSlice::new(&bytes)], control, flags, None) {
+            match sendmsg::<()>(
+                self.0.as_fd().as_raw_fd(),
+                &[IoSlice::new(&bytes)],
+                control,
+                flags,
+                None,
+            ) {
                 Err(Errno::EINTR) => {}
                 result => return Ok(result.map(drop)?),
             }
         }
     }
 
-    fn receive_with<M: BorshDeserialize>(&self, flags: MsgFlags) -> io::Result<(M, Vec<OwnedFd>)> {
+    fn receive_with<M: BorshDeserialize, T>(
+        &self,
+        flags: MsgFlags,
+        wrap: impl FnMut(OwnedFd) -> T,
+    ) -> io::Result<(M, Vec<T>)> {
         let mut bytes = vec![0; MAX_MESSAGE];
         let mut control = nix::cmsg_space!([i32; KERNEL_MAX_FDS]);
         let flags = flags | MsgFlags::MSG_CMSG_CLOEXEC;
         let (len, outcome) = loop {
             let mut iov = [IoSliceMut::new(&mut bytes)];
-            let got = match recvmsg::<()>(self.0.as_raw_fd(), &mut iov, Some(&mut control), flags) {
+            let got = match recvmsg::<()>(
+                self.0.as_fd().as_raw_fd(),
+                &mut iov,
+                Some(&mut control),
+                flags,
+            ) {
                 Err(Errno::EINTR) => continue,
                 result => result?,
             };
             break (got.bytes, got.flags);
         };
-        let (truncated, fds) = (outcome.contains(MsgFlags::MSG_TRUNC), take_fds(&control));
+        let fds: Vec<_> = take_fds(&control).into_iter().map(wrap).collect();
         // The control data is cut short only when this process can open no more files.
         if outcome.contains(MsgFlags::MSG_CTRUNC) {
             return Err(Errno::EMFILE.into());
@@ -97,7 +130,7 @@ impl Channel {
         if len == 0 {
             return Err(io::ErrorKind::UnexpectedEof.into());
         }
-        if truncated || fds.len() > MAX_FDS {
+        if outcome.contains(MsgFlags::MSG_TRUNC) || fds.len() > MAX_FDS {
             return Err(io::Error::new(io::ErrorKind::InvalidData, "the message is too large"));
         }
         Ok((borsh::from_slice(&bytes[..len])?, fds))
@@ -136,7 +169,7 @@ impl From<Channel> for OwnedFd {
     }
 }
 
-impl AsFd for Channel {
+impl<F: AsFd> AsFd for Channel<F> {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }

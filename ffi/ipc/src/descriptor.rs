@@ -2,13 +2,10 @@
 //!
 //! No question here reaches the file's own file system, which its sender may serve and never answer.
 
-use std::fs::File;
-use std::io;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::fd::{AsRawFd, BorrowedFd};
 
-use nix::fcntl::{FcntlArg, OFlag, fcntl, open};
-use nix::sys::socket::{AddressFamily, SockaddrLike, SockaddrStorage, getsockname};
-use nix::sys::stat::{Mode, fchmod};
+use nix::fcntl::{FcntlArg, fcntl};
+use nix::sys::socket::AddressFamily;
 use nix::sys::statfs::{TMPFS_MAGIC, fstatfs};
 
 /// Whether it is shared memory on which no access can fault. Huge pages are not: their owner can
@@ -18,23 +15,14 @@ pub fn is_sealed_memory(fd: BorrowedFd) -> bool {
         && fstatfs(fd).is_ok_and(|system| system.filesystem_type() == TMPFS_MAGIC)
 }
 
-pub fn is_unix_socket(fd: BorrowedFd) -> bool {
-    getsockname::<SockaddrStorage>(fd.as_raw_fd())
-        .is_ok_and(|address| address.family() == Some(AddressFamily::Unix))
-}
-
-pub fn is_writable_pipe(fd: BorrowedFd) -> bool {
-    fcntl(fd, FcntlArg::F_GETPIPE_SZ).is_ok()
-        && fcntl(fd, FcntlArg::F_GETFL).is_ok_and(|it| it & libc::O_ACCMODE != libc::O_RDONLY)
-}
-
-/// Lets another user [`reopen_pipe`]. A pipe has no name, so only one who is handed it can.
-pub fn allow_reopening(pipe: impl AsFd) -> nix::Result<()> {
-    fchmod(pipe, Mode::from_bits_truncate(0o622))
-}
-
-/// A non-blocking write end whose flags are the caller's alone. Check [`is_writable_pipe`] first.
-pub fn reopen_pipe(pipe: BorrowedFd) -> io::Result<File> {
-    let flags = OFlag::O_WRONLY | OFlag::O_NONBLOCK | OFlag::O_CLOEXEC;
-    Ok(open(format!("/proc/self/fd/{}", pipe.as_raw_fd()).as_str(), flags, Mode::empty())?.into())
+/// The family of a socket. Unlike `getsockname`, this takes no lock that the sender could hold.
+#[allow(unsafe_code)]
+pub fn socket_family(fd: BorrowedFd) -> Option<AddressFamily> {
+    let (mut family, mut len) = (0i32, size_of::<i32>() as libc::socklen_t);
+    // SAFETY: the kernel writes at most `len` bytes.
+    let result = unsafe {
+        let family = (&raw mut family).cast();
+        libc::getsockopt(fd.as_raw_fd(), libc::SOL_SOCKET, libc::SO_DOMAIN, family, &mut len)
+    };
+    (result == 0).then(|| AddressFamily::from_i32(family).unwrap_or(AddressFamily::Unspec))
 }

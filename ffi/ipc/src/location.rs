@@ -18,6 +18,8 @@ pub const RUNTIME_DIR_VAR: &str = "UHCA_RUNTIME_DIR";
 /// The directory that `uhca run` found, for the provider alone: a nested `uhca run` in another
 /// network namespace must look for that namespace's daemon.
 pub const DAEMON_DIR_VAR: &str = "UHCA_DAEMON_DIR";
+/// The hold that `uhca env` has taken on the daemon, which `uhca stop` gives up.
+pub const HOLD_VAR: &str = "UHCA_HOLD";
 /// The devices that a program sees, in order, with commas between them. Unset, it sees all.
 pub const DEVICES_VAR: &str = "UHCA_DEVICES";
 /// The HCA of the fabric that a program runs on.

@@ -97,6 +97,16 @@ impl Page {
         Ok(())
     }
 
+    /// As [`Self::replace`], with zeros that are this process's own to change. It needs no file.
+    pub fn blank(&self) -> io::Result<()> {
+        let len = NonZeroUsize::new(self.words * 8).ok_or(io::ErrorKind::InvalidData)?;
+        let protection = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
+        let flags = MapFlags::MAP_PRIVATE | MapFlags::MAP_FIXED;
+        // SAFETY: the range is this mapping. To a reader it is as if the peer had stored zeros.
+        unsafe { mmap_anonymous(Some(self.base.addr()), len, protection, flags) }?;
+        Ok(())
+    }
+
     fn map(fd: BorrowedFd, words: usize, rights: Rights) -> io::Result<Self> {
         let len = NonZeroUsize::new(words * 8).ok_or(io::ErrorKind::InvalidData)?;
         let protection = match rights {

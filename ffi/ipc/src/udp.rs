@@ -7,6 +7,7 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 
 use nix::errno::Errno;
 use nix::sys::socket::{self, AddressFamily, SockFlag, SockType};
+use zerocopy::{FromZeros, Immutable, IntoBytes};
 
 /// A non-blocking socket of one family alone.
 pub fn socket(ipv6: bool) -> nix::Result<OwnedFd> {
@@ -44,6 +45,53 @@ fn set_value<T>(socket: &impl AsFd, level: c_int, name: c_int, value: &T) -> nix
 /// Sets an option whose value is an int.
 pub fn set(socket: &impl AsFd, level: c_int, name: c_int, value: c_int) -> nix::Result<()> {
     set_value(socket, level, name, &value)
+}
+
+/// Has each datagram come with the fields of its IP header, and if `joins` a run of them as one.
+pub fn ask_for_headers(socket: &impl AsFd, ipv6: bool, joins: bool) -> nix::Result<()> {
+    use libc::{IP_PKTINFO, IP_RECVTOS, IP_RECVTTL};
+    use libc::{IPV6_FLOWINFO, IPV6_RECVHOPLIMIT, IPV6_RECVPKTINFO, IPV6_RECVTCLASS};
+    let (level, options): (_, &[_]) = match ipv6 {
+        true => (
+            libc::IPPROTO_IPV6,
+            &[IPV6_RECVPKTINFO, IPV6_RECVTCLASS, IPV6_RECVHOPLIMIT, IPV6_FLOWINFO],
+        ),
+        false => (libc::IPPROTO_IP, &[IP_PKTINFO, IP_RECVTOS, IP_RECVTTL]),
+    };
+    // Without it, the kernel hands over the packets one by one.
+    let _ = set(socket, libc::SOL_UDP, libc::UDP_GRO, joins.into());
+    options.iter().try_for_each(|&option| set(socket, level, option, 1))
+}
+
+/// The largest datagram, or run of datagrams that the kernel treats as one.
+pub const MAX_DATAGRAM: usize = 1 << 16;
+
+/// What `recvmsg` says of a datagram. It goes ahead of each one that the daemon relays.
+#[derive(Clone, Copy, FromZeros, IntoBytes, Immutable)]
+#[repr(C, align(8))]
+pub struct Envelope {
+    pub control: [u8; 192],
+    /// A `sockaddr_in` or `sockaddr_in6`.
+    pub name: [u8; 28],
+    pub control_len: u32,
+}
+
+impl Envelope {
+    /// Takes the next datagram without waiting, and gives its length.
+    pub fn receive(&mut self, socket: &impl AsFd, bytes: &mut [u8]) -> nix::Result<usize> {
+        let mut iov = libc::iovec { iov_base: bytes.as_mut_ptr().cast(), iov_len: bytes.len() };
+        // SAFETY: all zero is a valid header, and this one points only to buffers of those sizes.
+        unsafe {
+            let mut header: libc::msghdr = std::mem::zeroed();
+            (header.msg_iov, header.msg_iovlen) = (&mut iov, 1);
+            (header.msg_name, header.msg_namelen) = (self.name.as_mut_ptr().cast(), 28);
+            header.msg_control = self.control.as_mut_ptr().cast();
+            header.msg_controllen = self.control.len();
+            let len = libc::recvmsg(socket.as_fd().as_raw_fd(), &mut header, libc::MSG_DONTWAIT);
+            self.control_len = header.msg_controllen as u32;
+            Errno::result(len).map(|len| len as usize)
+        }
+    }
 }
 
 /// Attaches a classic BPF program, each instruction being (code, jump if true, if false, operand).

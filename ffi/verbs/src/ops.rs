@@ -161,7 +161,11 @@ mod tests {
     }
 
     #[test]
-    fn no_two_markers_are_one_function() {
-        assert_eq!(std::collections::BTreeSet::from(markers()).len(), TABLE_LEN);
+    fn each_marker_tells_its_slot() {
+        for (slot, address) in markers().into_iter().enumerate() {
+            // SAFETY: it is the address of such a function.
+            let marker = unsafe { std::mem::transmute::<usize, extern "C" fn() -> usize>(address) };
+            assert_eq!((marker(), CALLED.take()), (0, Some(slot)));
+        }
     }
 }

@@ -48,7 +48,7 @@ impl Broker for Introducer {
     fn connect(&self, endpoint: EndpointId) -> io::Result<Link> {
         Link::create(|memory| {
             self.0.send(memory.try_clone_to_owned()?).map_err(io::Error::other)?;
-            Ok((Peer { endpoint, same_user: true }, self.1[1].try_clone()?))
+            Ok((Peer { endpoint, user: 0, same_user: true }, self.1[1].try_clone()?))
         })
     }
 
@@ -71,7 +71,7 @@ fn shm_ends(page: &Arc<Page>, bench: &Bench) -> ([Shm; 2], impl Fn(&mut Shm) + u
     let doorbells = bench.doorbell_files.clone();
     let end = |_| Shm::new(page.clone(), Box::new(Introducer(offer.clone(), doorbells.clone())));
     let ends = [(); 2].map(end);
-    let peer = Peer { endpoint: EndpointId(1), same_user: true };
+    let peer = Peer { endpoint: EndpointId(1), user: 0, same_user: true };
     let open = move |memory: OwnedFd| Link::accept(peer, memory.as_fd(), doorbells[0].as_fd());
     (ends, move |shm| offers.try_iter().for_each(|it| shm.accept(open(it).unwrap()).unwrap()))
 }

@@ -1,22 +1,22 @@
 //! The queue behind a context's `async_fd` or a completion channel.
 //!
-//! The program sees the read end of a pipe, so blocking, `O_NONBLOCK`, epoll and signals are the
-//! kernel's doing. The daemon writes its events straight into the pipe. The provider's own events
-//! name objects that may be destroyed before they are read, so they wait in memory and the pipe
-//! holds a token for each. Whoever takes one record out of the pipe gets one event.
+//! The program sees the read end of a [`Conduit`], so blocking, `O_NONBLOCK`, epoll and signals are the
+//! kernel's doing. The daemon writes its events straight into the conduit. The provider's own events
+//! name objects that may be destroyed before they are read, so they wait in memory and the conduit
+//! holds a token for each. Whoever takes one record out of the conduit gets one event.
+
+mod conduit;
 
 use std::collections::{BTreeMap, VecDeque};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, IntoRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsRawFd, IntoRawFd, OwnedFd, RawFd};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use nix::errno::Errno;
-use nix::fcntl::{FcntlArg, OFlag, fcntl, open};
-use nix::sys::stat::Mode;
-use nix::unistd::{pipe2, read, write};
 use uhca_control::event::{EventKind, EventRecord};
 use zerocopy::IntoBytes;
 
+use self::conduit::Conduit;
 use crate::boundary::{errno_of, uncancellable};
 use crate::fork::{Global, Identity, Origin, identity, lock};
 
@@ -45,12 +45,11 @@ pub struct EventQueue {
 
 #[derive(Default)]
 struct State {
-    /// The pipe, opened anew for reading and writing: it never blocks, whatever the program does
-    /// to its own end, and there is always a reader, so no SIGPIPE. It is closed with that end.
-    pipe: Option<OwnedFd>,
+    /// It is closed with the program's end.
+    conduit: Option<Conduit>,
     /// Each event, and its sequence number if it came from the daemon.
     waiting: VecDeque<(Event, Option<u32>)>,
-    /// Tokens for which the pipe had no room.
+    /// Tokens for which the conduit had no room.
     owed: usize,
     /// How many events the program has got for each object.
     delivered: BTreeMap<u64, u32>,
@@ -60,49 +59,40 @@ struct State {
     ended: bool,
 }
 
-/// The ends of a new queue's pipe.
-pub struct Ends {
-    reader: OwnedFd,
-    writer: OwnedFd,
-}
-
-impl Ends {
-    /// The non-blocking write end, for the daemon.
-    pub fn writer(&self) -> BorrowedFd<'_> {
-        self.writer.as_fd()
-    }
-}
+/// The program's end of a new queue.
+pub struct ReadEnd(OwnedFd);
 
 impl EventQueue {
-    pub fn new() -> Result<(Arc<Self>, Ends), Errno> {
+    /// One for the provider's own events.
+    pub fn new() -> Result<(Arc<Self>, ReadEnd), Errno> {
+        Conduit::pipe().map(Self::on)
+    }
+
+    /// One that a daemon writes to as well.
+    pub fn for_context() -> Result<(Arc<Self>, ReadEnd), Errno> {
+        Conduit::socket().map(Self::on)
+    }
+
+    fn on((conduit, reader): (Conduit, OwnedFd)) -> (Arc<Self>, ReadEnd) {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
-        let (reader, writer) = pipe2(OFlag::O_CLOEXEC)?;
-        fcntl(&writer, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
-        // Only a daemon of another user needs this, and it says so if it is missing.
-        let _ = uhca_ipc::descriptor::allow_reopening(&writer);
-        let path = format!("/proc/thread-self/fd/{}", reader.as_raw_fd());
-        let flags = OFlag::O_RDWR | OFlag::O_NONBLOCK | OFlag::O_CLOEXEC;
-        // Without /proc, tokens cannot be taken back, and readers skip them.
-        let pipe = open(path.as_str(), flags, Mode::empty())
-            .or_else(|_| writer.try_clone().map_err(|_| Errno::EMFILE))?;
         let id = QueueId(NEXT_ID.fetch_add(1, Ordering::Relaxed));
-        let state = Mutex::new(State { pipe: Some(pipe), ..State::default() });
+        let state = Mutex::new(State { conduit: Some(conduit), ..State::default() });
         let queue =
             Self { id, origin: Origin::here(), identity: identity(reader.as_raw_fd()), state };
-        Ok((Arc::new(queue), Ends { reader, writer }))
+        (Arc::new(queue), ReadEnd(reader))
     }
 
     /// Gives up the read end to libibverbs, which will close it.
-    pub fn publish(self: &Arc<Self>, ends: Ends) -> RawFd {
-        let fd = ends.reader.into_raw_fd();
+    pub fn publish(self: &Arc<Self>, end: ReadEnd) -> RawFd {
+        let fd = end.0.into_raw_fd();
         QUEUES.with(|queues| queues.insert(fd, self.clone()));
         fd
     }
 
     /// As [`Self::publish`], but the read end takes the place of the open file `fd`.
-    pub fn publish_as(self: &Arc<Self>, ends: Ends, fd: RawFd) -> Result<(), Errno> {
+    pub fn publish_as(self: &Arc<Self>, end: ReadEnd, fd: RawFd) -> Result<(), Errno> {
         // SAFETY: no memory is involved, and `fd` stays open for its owner.
-        Errno::result(unsafe { libc::dup3(ends.reader.as_raw_fd(), fd, libc::O_CLOEXEC) })?;
+        Errno::result(unsafe { libc::dup3(end.0.as_raw_fd(), fd, libc::O_CLOEXEC) })?;
         QUEUES.with(|queues| queues.insert(fd, self.clone()));
         Ok(())
     }
@@ -111,7 +101,7 @@ impl EventQueue {
         QUEUES.with(|queues| queues.get(&fd).cloned()).filter(|queue| queue.is_behind(fd))
     }
 
-    /// Whether the descriptor that it was published as is still its pipe. A child may have closed
+    /// Whether the descriptor that it was published as is still its own. A child may have closed
     /// all that it has inherited.
     pub fn is_behind(&self, fd: RawFd) -> bool {
         !self.origin.is_inherited() || identity(fd) == self.identity
@@ -122,7 +112,7 @@ impl EventQueue {
         if let Some(queue) = QUEUES.with(|queues| queues.remove(&fd)) {
             queue.change(|state| {
                 state.ended = true;
-                state.pipe = None;
+                state.conduit = None;
             });
         }
     }
@@ -136,14 +126,16 @@ impl EventQueue {
         });
     }
 
-    /// An end of the pipe that a daemon can write to.
-    pub fn pipe(&self) -> Result<OwnedFd, Errno> {
-        let copy = self.change(|state| state.pipe.as_ref().map(OwnedFd::try_clone)).flatten();
+    /// An end that a daemon can write to.
+    pub fn writer(&self) -> Result<OwnedFd, Errno> {
+        let copy = self
+            .change(|state| state.conduit.as_ref().map(|it| it.writer().try_clone_to_owned()))
+            .flatten();
         copy.ok_or(Errno::EBADF)?.map_err(|error| errno_of(&error))
     }
 
     /// Takes in all that a daemon wrote before it ended, since the next counts its records from 0.
-    /// Gives, for each port that has had a PORT_ACTIVE or a PORT_ERR, whether it is then active.
+    /// Gives, for each port that has had a PORT_ACTIVE or a PORT_ERR from it, whether it is then active.
     pub fn close_series(&self) -> BTreeMap<u64, bool> {
         self.change(|state| {
             while let Some(record) = state.take_record() {
@@ -152,7 +144,7 @@ impl EventQueue {
             }
             state.waiting.iter_mut().for_each(|(_, it)| *it = it.and(Some(u32::MAX)));
             self.pay(state);
-            state.told_active.clone()
+            std::mem::take(&mut state.told_active)
         })
         .unwrap_or_default()
     }
@@ -215,14 +207,14 @@ impl EventQueue {
         taken
     }
 
-    /// The event that is due for a record just read from the pipe. There is none if the event was
+    /// The event that is due for a record just read from the conduit. There is none if the event was
     /// forgotten in the meantime.
     pub fn redeem(&self, record: EventRecord) -> Result<Option<Event>, Errno> {
         self.change(|state| {
             state.ended |= state.ending && state.waiting.is_empty();
             let outcome = if state.ended { Err(Errno::EIO) } else { Ok(state.next(record)) };
             if state.ended {
-                // A token always stays in the pipe now, to wake the next reader.
+                // A token always stays in the conduit now, to wake the next reader.
                 state.owed = 1;
             }
             self.pay(state);
@@ -231,20 +223,20 @@ impl EventQueue {
         .unwrap_or(Err(Errno::EIO))
     }
 
-    /// Does nothing in a forked child, where the lock may be held and the pipe is the parent's.
+    /// Does nothing in a forked child, where the lock may be held and the conduit is the parent's.
     fn change<T>(&self, action: impl FnOnce(&mut State) -> T) -> Option<T> {
         (!self.origin.is_inherited()).then(|| uncancellable(|| action(&mut lock(&self.state))))
     }
 
     fn pay(&self, state: &mut State) {
         while state.owed > 0
-            && state.pipe.as_ref().is_some_and(|it| write(it, TOKEN.as_bytes()).is_ok())
+            && state.conduit.as_ref().is_some_and(|it| it.write(TOKEN.as_bytes()).is_ok())
         {
             state.owed -= 1;
         }
     }
 
-    /// Lowers the number of records in the pipe, so that it is readable only while events wait.
+    /// Lowers the number of records in the conduit, so that it is readable only while events wait.
     fn take_back(&self, state: &mut State, count: usize) {
         let unwritten = count.min(state.owed);
         state.owed -= unwritten;
@@ -260,7 +252,7 @@ impl Drop for EventQueue {
         // In a forked child the number may be the program's by now.
         if self.origin.is_inherited() {
             let state = self.state.get_mut().unwrap_or_else(PoisonError::into_inner);
-            std::mem::forget(state.pipe.take());
+            std::mem::forget(state.conduit.take());
         }
     }
 }
@@ -268,7 +260,7 @@ impl Drop for EventQueue {
 impl State {
     fn take_record(&self) -> Option<EventRecord> {
         let mut record = TOKEN;
-        let len = read(self.pipe.as_ref()?, record.as_mut_bytes());
+        let len = self.conduit.as_ref()?.read(record.as_mut_bytes());
         (len == Ok(size_of::<EventRecord>())).then_some(record)
     }
 

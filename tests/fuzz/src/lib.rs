@@ -2,11 +2,15 @@
 //! a promise.
 
 mod control;
+mod daemon;
+mod loans;
 mod mads;
 mod packets;
+mod requests;
 mod responder;
 mod ring;
 mod scripts;
+mod state;
 mod steps;
 mod topology;
 // The parser of scripts lies in a binary, so its files are compiled here too.
@@ -29,7 +33,8 @@ macro_rules! targets {
     };
 }
 
-pub const TARGETS: &[Target] = targets![packets, mads, control, ring, topology, scripts, responder];
+pub const TARGETS: &[Target] =
+    targets![packets, mads, control, ring, topology, scripts, responder, requests, state, loans];
 
 /// The files with an extension in a folder of the repository, by name and with their contents.
 pub fn files(folder: &str, extension: &str) -> Vec<(PathBuf, Vec<u8>)> {

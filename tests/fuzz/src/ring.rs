@@ -42,7 +42,7 @@ enum Step {
     HangUp,
 }
 
-const PEER: Peer = Peer { endpoint: EndpointId(1), same_user: false };
+const PEER: Peer = Peer { endpoint: EndpointId(1), user: 1, same_user: false };
 
 struct NoDaemon;
 

@@ -80,3 +80,35 @@ fn the_kernel_takes_over_on_release() {
 fn the_kernel_takes_over_from_a_killed_daemon() {
     the_kernel_takes_over(|rig| rig.signal_daemon(Signal::SIGKILL));
 }
+
+#[test]
+fn a_daemon_that_comes_back_takes_the_contexts_back() {
+    let Some(rig) = Rig::on_veth() else { return };
+    rig.tell("link adopt rxe0");
+    let mut events = rig.watch();
+    let expect_to_be_fed = |events: &mut Events| {
+        wait_until("the context to return", || rig.tell("link show rxe0").contains("contexts 1"));
+        for (state, event) in [("down", ERR), ("up", ACTIVE)] {
+            rig.tell(&format!("link set rxe0/1 {state}"));
+            events.expect(&[event]);
+        }
+    };
+    let standby = rig.standby_pid().unwrap();
+    nix::sys::signal::kill(standby, Signal::SIGSTOP).unwrap();
+    rig.signal_daemon_alone(Signal::SIGKILL);
+    rig.ip("link set far0 down");
+    nix::sys::signal::kill(standby, Signal::SIGCONT).unwrap();
+    events.expect(&[ERR]);
+    wait_until("the context to return", || rig.tell("link show rxe0").contains("contexts 1"));
+    rig.ip("link set far0 up");
+    events.expect(&[ACTIVE]);
+    expect_to_be_fed(&mut events);
+
+    // After a longer absence, in which the kernel's events have come.
+    rig.signal_daemon(Signal::SIGKILL);
+    rig.change_gid();
+    events.expect(&[GID_CHANGE]);
+    let _daemon = rig.start_daemon();
+    expect_to_be_fed(&mut events);
+    rig.expect_no_more(&mut events);
+}

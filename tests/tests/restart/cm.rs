@@ -178,17 +178,39 @@ fn nothing_waits_for_ever_for_a_daemon_that_stays_away() {
     connected.connect(&mut server);
     calling.order("dial connect");
     late.order("dial");
-    let timed_out = |event| format!("{event} -{}", Errno::ETIMEDOUT as i32);
     daemons.restart(Signal::SIGKILL, || {
         assert_eq!(late.ask("connect"), (Errno::EIO as i32).to_string());
-        calling.expect(&timed_out("UNREACHABLE"));
-        connected.order("disconnect");
-        connected.expect(&timed_out("DISCONNECTED"));
-        late.order("quiet destroy");
+        for peer in [&mut calling, &mut connected, &mut late] {
+            peer.expect("DEVICE_REMOVAL 0");
+            peer.order("quiet destroy");
+        }
+        server.expect("DEVICE_REMOVAL 0");
     });
-    server.expect("CONNECT_REQUEST 0");
-    server.expect("DISCONNECTED 0");
-    [connected, calling].iter_mut().for_each(|peer| peer.order("quiet destroy"));
+}
+
+#[test]
+fn a_daemon_that_is_stopped_takes_the_device_of_every_id() {
+    let Some(setting) = Setting::shared_memory(&[]) else { return };
+    let (mut server, mut client) = (Peer::listener(&setting), Peer::client(&setting));
+    client.connect(&mut server);
+    setting.sandbox.uhca(["stop"]).succeed();
+    client.expect("DEVICE_REMOVAL 0");
+    (0..2).for_each(|_| server.expect("DEVICE_REMOVAL 0"));
+    [client, server].iter_mut().for_each(|peer| peer.order("quiet destroy"));
+}
+
+#[test]
+fn a_stock_server_hears_of_its_clients_end_after_daemons_have_come_back_unaided() {
+    for setting in local_and_remote(&["rping", "stdbuf"]) {
+        let _cores = all_cores();
+        let rping = |role| ["stdbuf", "-oL", "rping", role, "-V", "-a", setting.server_address];
+        let mut server = setting.server(&rping("-s")).arg("-d").spawn();
+        server.wait_for("rdma_listen");
+        let mut client = stock_client(setting.client(&rping("-c")).arg("-v"), "rdma-ping-0:");
+        setting.hosts().for_each(|host| host.signal_daemon_alone(Signal::SIGKILL));
+        client.signal(Signal::SIGKILL);
+        server.finish().assert_contains("RDMA_CM_EVENT_DISCONNECTED");
+    }
 }
 
 #[test]

@@ -20,26 +20,28 @@ fn expect_nothing_more(sandbox: &Sandbox, watch: &mut Watch) {
 }
 
 #[test]
-fn a_consumer_gets_the_one_event_that_it_has_missed_or_none() {
+fn a_consumer_gets_the_events_that_it_has_missed_and_no_other() {
     let Some(sandbox) = Sandbox::isolated(&["ibv_asyncwatch"]) else { return };
     sandbox.veth("v0", "v1");
     let mut daemon = sandbox.start_daemon();
     uhca(&sandbox, "link add dev netdev v0");
     let mut watch = Watch::start(&sandbox, "v0", "dev");
-    let meanwhile: [(&[&str], Option<&str>); 6] = [
-        (&[], None),
-        (&["link set v1 down", "link set v1 up"], None),
-        (&["link set v1 down", "link set v1 up", "link set v1 down"], Some(Watch::ERR)),
-        (&[], None),
-        (&["link set v1 up"], Some(Watch::ACTIVE)),
-        (&["address add 192.0.2.1/24 dev v0"], Some(Watch::GID_CHANGE)),
+    let [down, up] = ["link set v1 down", "link set v1 up"];
+    let meanwhile: [(&[&str], &[&str]); 7] = [
+        (&[], &[]),
+        (&[down, up], &[Watch::ERR, Watch::ACTIVE]),
+        (&[down, up, down], &[Watch::ERR, Watch::ACTIVE, Watch::ERR]),
+        (&[], &[]),
+        (&[up, down], &[Watch::ACTIVE, Watch::ERR]),
+        (&[up], &[Watch::ACTIVE]),
+        (&["address add 192.0.2.1/24 dev v0"], &[Watch::GID_CHANGE]),
     ];
-    for ((changes, event), signal) in meanwhile.into_iter().zip(ENDINGS.into_iter().cycle()) {
+    for ((changes, events), signal) in meanwhile.into_iter().zip(ENDINGS.into_iter().cycle()) {
         daemon.signal(signal);
         daemon.finish();
         changes.iter().for_each(|change| drop(sandbox.ip(change)));
         daemon = sandbox.start_daemon();
-        event.into_iter().for_each(|event| watch.expect(event));
+        events.iter().for_each(|event| watch.expect(event));
         expect_nothing_more(&sandbox, &mut watch);
     }
     sandbox.ip("link set v1 down");

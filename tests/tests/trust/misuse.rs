@@ -8,9 +8,9 @@ use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use uhca_control::counters::{Counter, CounterPage};
 use uhca_control::directory::EndpointId;
 use uhca_control::link::{self, Ring, SLOTS, Side};
-use uhca_control::message::{ContextId, Request};
+use uhca_control::message::{ContextId, Listen, Reply, Request};
 use uhca_control::restart::RestartRequest;
-use uhca_tests::wait_until;
+use uhca_tests::{Bystanders, Cmd, Connection, Sandbox, wait_until};
 
 use crate::rig::{ALICE, BOB, Bare, Rig, has_ended};
 
@@ -24,13 +24,12 @@ fn garbage_and_unread_replies_end_their_own_connection_and_silence_holds_up_nobo
     wait_until("the end of the connection", || has_ended(&garbler.channel));
     assert!((0..100_000).any(|_| flooder.channel.send(&Request::ListDevices, &[]).is_err()));
 
-    let (staller, (_reader, writer)) = (rig.connect(BOB), nix::unistd::pipe().unwrap());
-    uhca_ipc::descriptor::allow_reopening(&writer).unwrap();
+    let (staller, (_reader, writer)) =
+        (rig.connect(BOB), uhca_ipc::channel::Channel::pair().unwrap());
     let open = Request::OpenContext { context: ContextId(1), device: staller.device };
     staller.call(&open, &[writer.as_fd()]).unwrap();
     fcntl(&writer, FcntlArg::F_SETFL(OFlag::empty())).unwrap();
-    let size = fcntl(&writer, FcntlArg::F_SETPIPE_SZ(1)).unwrap();
-    nix::unistd::write(&writer, &vec![0; size as usize]).unwrap();
+    while writer.try_send(&0u8, &[]).is_ok() {}
 
     for state in ["down", "up"] {
         rig.sandbox.uhca(["link", "set", "uhca0/1", state]).succeed();
@@ -71,11 +70,28 @@ fn scribbled_pages_and_a_flood_of_links_leave_other_connections_whole() {
     bob.counters.iter().for_each(|word| word.store(noise(), Relaxed));
     let row = CounterPage(&bob.counters).row(0);
     row.label(bob.bare.device, 1);
-    row.add(Counter::ALL[0], u64::MAX);
-    rig.uhca(ALICE, "statistic").succeed();
+    row.add(Counter::ALL[0], (u64::MAX - 1).wrapping_sub(row.get(Counter::ALL[0])));
+    let name = Counter::ALL[0].name();
+    let counted = |words: &str| {
+        let ports = rig.uhca(ALICE, &format!("statistic show --json{words}")).succeed().json();
+        ports[0]["counters"][name].as_u64().unwrap()
+    };
+    let file = format!("/sys/class/infiniband/uhca0/ports/1/hw_counters/{name}");
+    let read = |command: Cmd| command.arg(&file).succeed().stdout.trim().parse::<u64>().unwrap();
+    let check = || {
+        assert!((1..1000).contains(&counted("")) && counted(" user all") > 1 << 32);
+        assert!(
+            counted(&format!(" user {BOB}")) > 1 << 32 && read(rig.uhca(BOB, "run cat")) > 1 << 32
+        );
+        assert_eq!(
+            [read(rig.uhca(ALICE, "run cat")), read(rig.sandbox.run(["cat"]))],
+            [counted(""), 0]
+        );
+    };
+    check();
     pair.exchange(4, 100_000);
     drop(bob);
-    rig.uhca(ALICE, "statistic").succeed();
+    check();
     pair.close();
 }
 
@@ -103,4 +119,33 @@ fn links_to_a_stopped_process_wait_on_their_senders_share() {
     rig.attach(ALICE, c).link(c, a).unwrap();
     drop(stopped.notices);
     wait_until("the share to be free again", || rig.try_connect(BOB).is_ok());
+}
+
+#[test]
+fn an_ordinary_user_gets_packets_but_no_socket_that_could_divert_those_of_others() {
+    let Some(rig) = Rig::new() else { return };
+    let bob = rig.attach(BOB, B);
+    let what = Listen { device: bob.bare.device, port: 1, ipv6: false, group: None };
+    let (reply, fds) = bob.bare.call(&Request::Listen { endpoint: B, what }, &[]).unwrap();
+    let family = uhca_ipc::descriptor::socket_family(fds[0].as_fd());
+    assert_eq!((reply, family), (Reply::Relayed, Some(nix::sys::socket::AddressFamily::Unix)));
+    assert_eq!(
+        bob.bare.ask(Request::Restart(RestartRequest::KeepSockets(what))),
+        Err(Errno::EPERM)
+    );
+
+    let end = || rig.uhca(ALICE, "run --wire --").arg(rig.sandbox.program("transfer"));
+    let mut pair = Connection::open(end(), end());
+    [1, 5000, 1 << 20].into_iter().for_each(|size| pair.exchange(4, size));
+    pair.close();
+    let relay = uhca_ipc::channel::Channel::on(&fds[0]);
+    assert_eq!(relay.try_receive::<u8>().unwrap_err().kind(), std::io::ErrorKind::WouldBlock);
+}
+
+#[test]
+fn a_lingering_socket_or_a_locked_pipe_stalls_nobody() {
+    let Some(sandbox) = Sandbox::isolated(Bystanders::PROGRAMS) else { return };
+    let mut bystanders = Bystanders::new(&sandbox);
+    let _stallers = ["linger", "splice"].map(|kind| bystanders.send_files(kind));
+    bystanders.go_on();
 }

@@ -141,9 +141,9 @@ fn a_port_of_the_connection_manager_stays_with_its_listener() {
 #[test]
 fn a_lent_socket_takes_no_program_that_steers_the_others_packets() {
     let Some(rig) = Rig::new() else { return };
-    let bob = rig.attach(BOB, B);
-    let what = Listen { device: bob.bare.device, port: 1, ipv6: false, group: None };
-    let (_, fds) = bob.bare.call(&Request::Listen { endpoint: B, what }, &[]).unwrap();
+    let root = rig.attach(0, B);
+    let what = Listen { device: root.bare.device, port: 1, ipv6: false, group: None };
+    let (_, fds) = root.bare.call(&Request::Listen { endpoint: B, what }, &[]).unwrap();
     let (option, ret) = (nix::libc::SO_ATTACH_REUSEPORT_CBPF, nix::libc::BPF_RET);
     assert_eq!(uhca_ipc::udp::attach(&fds[0], option, &[(ret, 0, 0, 1)]), Err(Errno::EPERM));
 }

@@ -44,7 +44,13 @@ pub fn as_user(sandbox: &Sandbox, user: u32, argv: impl IntoIterator<Item: AsRef
 
 fn start(sandbox: &Sandbox) -> Process {
     let limit = format!("--nofile={FILES}");
-    sandbox.start_daemon_by(sandbox.command(["prlimit", &limit, "uhca-eventd", "--system"]))
+    sandbox.start_daemon_by(sandbox.command([
+        "prlimit",
+        &limit,
+        "uhca-eventd",
+        "--system",
+        "--no-restart",
+    ]))
 }
 
 impl Rig {

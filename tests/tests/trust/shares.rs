@@ -51,8 +51,7 @@ fn connections_and_contexts() {
     alice_works(&rig);
 
     held.truncate(1);
-    let (bob, (_reader, writer)) = (&held[0], nix::unistd::pipe().unwrap());
-    uhca_ipc::descriptor::allow_reopening(&writer).unwrap();
+    let (bob, (_reader, writer)) = (&held[0], uhca_ipc::channel::Channel::pair().unwrap());
     let open = |number| {
         let context = ContextId(number as u64);
         bob.call(&Request::OpenContext { context, device: bob.device }, &[writer.as_fd()])

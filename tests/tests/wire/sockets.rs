@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use uhca_tests::{Connection, Host, Sandbox, Signal, all_cores, wait_until};
+use uhca_tests::{Connection, Host, Sandbox, Signal, all_cores, cm_pair, wait_until};
 
 use crate::rig::{Crowd, IPV4, NETDEV, Rig, counter, peer, udp_socket};
 
@@ -78,4 +78,47 @@ fn the_port_is_open_for_the_connection_manager_as_long_as_a_device_is_on_the_net
     rig.a.uhca(["link", "delete", "uhca0"]).succeed();
     wait_until("the port to close", || udp_ports(&rig.a).is_empty());
     assert!(daemon.is_running());
+}
+
+fn ping(rig: &Rig) {
+    let rping = |host: &Host, role| {
+        host.run_with(["--netdev", NETDEV], ["rping", role, "-C", "3", "-a", IPV4[0]])
+    };
+    cm_pair(rping(&rig.a, "-s"), rping(&rig.b, "-c"));
+}
+
+#[test]
+fn a_device_that_is_added_again_works_while_a_stopped_program_holds_the_old_one() {
+    let Some(rig) = Rig::new(&["rping"], IPV4) else { return };
+    let add = || rig.a.uhca(["link", "add", "uhca0", "netdev", NETDEV]).succeed();
+    add();
+    let mut old = peer(&rig.a, NETDEV, "ud", IPV4[0]).spawn();
+    old.wait_for("connected");
+    old.send_line("join 239.1.2.3");
+    old.wait_for("status success");
+    old.signal(Signal::SIGSTOP);
+    rig.a.uhca(["link", "delete", "uhca0"]).succeed();
+    assert_eq!(add().stderr, "");
+    ping(&rig);
+}
+
+#[test]
+fn a_port_that_cannot_receive_says_so_until_it_can() {
+    let Some(rig) = Rig::new(&["rping"], IPV4) else { return };
+    let (mut daemon, holder) = (rig.a.start_daemon(), udp_socket(&rig.a, "0.0.0.0", 4791));
+    let complaint = "uhca0/1 cannot receive: UDP port 4791 is taken";
+    rig.a.uhca(["link", "add", "uhca0", "netdev", NETDEV]).succeed().assert_contains(complaint);
+    rig.a
+        .uhca(["link", "show"])
+        .succeed()
+        .assert_contains(" cannot-receive\n")
+        .assert_contains(complaint);
+    daemon.wait_for(complaint);
+    drop(holder);
+    daemon.wait_for("uhca0/1 receives");
+    assert!(
+        rig.a.uhca(["link", "show", "--json"]).succeed().json()[0]["ports"][0]["cannot_receive"]
+            .is_null()
+    );
+    ping(&rig);
 }

@@ -7,7 +7,6 @@ use std::time::{Duration, Instant};
 
 use borsh::{BorshDeserialize, BorshSerialize};
 use nix::errno::Errno;
-use nix::sys::socket::{getsockopt, sockopt};
 use uhca_cm::{Manager, Owner};
 use uhca_control::cm::CmEvent;
 use uhca_control::device::DeviceId;
@@ -95,14 +94,14 @@ impl Cm {
         let restore = |records| Manager::restore(seed(), records, Duration::ZERO);
         let manager = restore(records.remove(&None).unwrap_or_default());
         let dormant = records.into_iter().filter_map(|(home, it)| Some((home?, restore(it))));
-        let (searches, hosts, homes) = Default::default();
+        let (hosts, homes) = Default::default();
         Self {
             manager,
             epoch,
-            searches,
             hosts,
             dormant: dormant.collect(),
             homes,
+            has_interface_news: false,
             clients,
             journal,
         }
@@ -184,7 +183,7 @@ impl Daemon {
 
     pub(crate) fn introduce(&mut self, id: ConnectionId, owner: Owner, again: bool) -> Result<()> {
         let (home, user) = (self.cm_home(id), self.connection(id).user);
-        let pid = getsockopt(&*self.connection(id).channel, sockopt::PeerCredentials);
+        let pid = self.connection(id).pid as i32;
         let known = self.cm.clients.all.get(&owner);
         let is_anothers = |it: &Client| it.connection.is_some() || it.profile.user != user.id();
         if known.is_some_and(is_anothers) || self.cm.clients.owners.contains_key(&id) {
@@ -193,8 +192,7 @@ impl Daemon {
         let is_known = known.is_some_and(|client| client.profile.home == home);
         if !is_known {
             self.cm.release(owner);
-            let profile =
-                Profile { user: user.id(), pid: pid.map_or(0, |it| it.pid()), home, serial: 0 };
+            let profile = Profile { user: user.id(), pid, home, serial: 0 };
             self.cm.clients.all.insert(owner, Client::new(profile));
             self.cm.journal.pending.push(Entry::Client(owner, Some(profile)));
             if let Some(notices) = self.connection(id).notices.as_mut().filter(|_| again) {

@@ -71,7 +71,6 @@ impl Host {
     /// Shows the manager the present ports and addresses, and tells whether they are new. There is
     /// no fabric once the HCA has gone.
     pub fn refresh(&mut self, fabric: Option<&Fabric>, now: Duration) -> bool {
-        self.partitions.values_mut().flatten().for_each(Interface::refresh);
         let views = fabric.into_iter().flat_map(|fabric| {
             self.partitions.iter().map(|(at, it)| self.look_at(fabric, *at, it.as_ref()))
         });

@@ -69,6 +69,7 @@ impl Device {
     pub(super) fn report_hca_ports(&self) -> impl Iterator<Item = PortReport> {
         let ports = self.hca.iter().flat_map(|hca| (1..=self.info.ports).zip(&hca.ports));
         ports.map(|(number, port)| PortReport {
+            cannot_receive: None,
             netdev: String::new(),
             ifindex: 0,
             state: port.state,

@@ -1,14 +1,14 @@
 //! Adopted devices, kept in step with the kernel's list of RDMA devices.
 
 use std::collections::BTreeSet;
-use std::io;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use nix::errno::Errno;
 use uhca_control::device::DeviceId;
-use uhca_link::rdma::{KernelDevice, Rdma};
+use uhca_link::rdma::KernelDevice;
 use uhca_link::uevent::Uevents;
 
+use super::scan::Subject;
 use super::{Devices, MAX_DEVICES};
 use crate::connection::ConnectionId;
 use crate::device::{Device, Kernel, netdev_behind};
@@ -16,41 +16,35 @@ use crate::identity;
 use crate::refusal::{Refusal, Result};
 use crate::watch::{Wake, Watched, Watcher};
 
-/// No uevent tells that a port has another netdev, and some namespaces get none at all.
-const RESCAN: Duration = Duration::from_secs(1);
-
 /// The daemon's view of the kernel's devices. It costs nothing while none is adopted.
 pub struct Scanner {
     watcher: Watcher,
-    pub(super) rdma: Option<Rdma>,
     uevents: Option<Watched<Uevents>>,
-    pub(super) rescan_at: Option<Instant>,
-    /// When the drivers are next asked about ports that are in use.
-    pub(super) recheck_at: Option<Instant>,
+    pub(super) is_due: bool,
+    pub(super) scanned_at: Instant,
+    /// The names that the next scan looks for besides, since they are to be adopted.
+    pub(super) candidates: Vec<String>,
+    /// What the last scan has asked about, and found.
+    pub(super) answered: Vec<Subject>,
+    pub(super) list: std::result::Result<Vec<KernelDevice>, String>,
     dismissed: BTreeSet<ConnectionId>,
 }
 
 impl Scanner {
     pub fn new(watcher: Watcher) -> Self {
-        let (rdma, uevents, rescan_at, recheck_at, dismissed) = Default::default();
-        Self { watcher, rdma, uevents, rescan_at, recheck_at, dismissed }
-    }
-
-    fn list(&mut self) -> io::Result<Vec<KernelDevice>> {
-        if self.rdma.is_none() {
-            self.rdma = Rdma::open()?;
-        }
-        self.rdma.as_ref().map_or(Ok(Vec::new()), Rdma::devices)
+        let (uevents, is_due, candidates, answered, dismissed) = Default::default();
+        let (scanned_at, list) = (Instant::now(), Ok(Vec::new()));
+        Self { watcher, uevents, is_due, scanned_at, candidates, answered, list, dismissed }
     }
 
     fn start(&mut self) {
-        if self.rescan_at.is_none() {
+        if self.uevents.is_none() {
             self.uevents = Uevents::open()
                 .and_then(|socket| self.watcher.watch(socket, Wake::Uevent))
                 .inspect_err(|error| tracing::warn!("cannot listen to uevents: {error}"))
                 .ok();
         }
-        self.rescan_at = Some(Instant::now());
+        self.is_due = true;
     }
 }
 
@@ -66,13 +60,19 @@ impl Devices {
         })
     }
 
-    /// Adopts a device that is there and has a port to follow.
-    pub fn adopt(&mut self, name: &str) -> Result<()> {
+    /// Adopts a device that the last scan has [considered](Self::consider), if it has a port to follow.
+    pub fn adopt(&mut self, name: &str, is_scanned: bool) -> Result<()> {
         self.check_adoptable(name)?;
         if self.find_adopted(name).is_ok() {
             return Ok(());
         }
-        let list = self.scanner.list().map_err(Refusal::failed("list the kernel's devices"))?;
+        let list = if is_scanned { self.scanner.list.clone() } else { Err("no answer".into()) };
+        let list = list.map_err(|error| {
+            Refusal::new(
+                Errno::EIO,
+                format!("the daemon cannot list the kernel's devices: {error}"),
+            )
+        })?;
         let found = list.iter().find(|device| device.name == name).ok_or_else(|| {
             let reason =
                 format!("the kernel has no RDMA device {name:?}; `uhca link show` lists them");
@@ -88,7 +88,8 @@ impl Devices {
             return Err(Refusal::new(Errno::EOPNOTSUPP, reason));
         }
         self.await_device(name, false)?;
-        self.rescan();
+        self.follow_arrival(found);
+        self.aim_watchdog();
         Ok(())
     }
 
@@ -140,8 +141,7 @@ impl Devices {
         self.orphans.absorb(device.audience);
         self.aim_watchdog();
         if self.adopted().next().is_none() {
-            let scanner = &mut self.scanner;
-            (scanner.uevents, scanner.rescan_at, scanner.recheck_at) = (None, None, None);
+            self.scanner.uevents = None;
         }
     }
 
@@ -156,28 +156,15 @@ impl Devices {
         }
     }
 
-    /// Finds out which adopted devices are there, under which names and on which netdevs.
-    pub fn rescan(&mut self) {
-        let Some(next) = &mut self.scanner.rescan_at else { return };
-        *next = Instant::now() + RESCAN;
-        let list = match self.scanner.list() {
-            Ok(list) => list,
-            Err(error) => return tracing::warn!("cannot list the kernel's devices: {error}"),
-        };
-        // The netdevs in the list must be known. An error comes up again.
-        let _ = self.drain_links();
-        for id in self.adopted_ids(|_| true) {
-            self.follow_present(id, &list);
-        }
-        for found in &list {
-            self.follow_arrival(found);
-        }
+    /// Takes in which adopted devices are there, under which names and on which netdevs.
+    pub(super) fn follow_list(&mut self, list: &[KernelDevice]) {
+        self.adopted_ids().into_iter().for_each(|id| self.follow_present(id, list));
+        list.iter().for_each(|found| self.follow_arrival(found));
         self.aim_watchdog();
-        self.consult_drivers(|_, _| true);
     }
 
-    pub(super) fn adopted_ids(&self, wanted: impl Fn(&Device) -> bool) -> Vec<DeviceId> {
-        self.adopted().filter(|it| wanted(it.0)).map(|it| it.0.info.id).collect()
+    pub(super) fn adopted_ids(&self) -> Vec<DeviceId> {
+        self.adopted().map(|(device, _)| device.info.id).collect()
     }
 
     fn follow_present(&mut self, id: DeviceId, list: &[KernelDevice]) {

@@ -8,6 +8,7 @@ use uhca_control::admin::{Cause, EventReport};
 use uhca_control::device::DeviceId;
 use uhca_control::event::EventKind;
 use uhca_link::netdev::Change;
+use uhca_link::source::{Asker, Dump, Source};
 use uhca_link::watchdog::{Round, Watchdog};
 
 use super::Devices;
@@ -30,14 +31,28 @@ impl Devices {
 
     /// Takes in all that the kernel has announced.
     pub fn follow_links(&mut self) -> io::Result<()> {
-        let result = self.drain_links();
-        self.consult_drivers(|_, port| port.awaits_verdict());
-        result
+        self.follow(|source, mut report| source.drain(&mut report))
     }
 
-    pub(super) fn drain_links(&mut self) -> io::Result<()> {
+    /// Whether announcements have been lost, which only a dump makes up for.
+    pub fn is_stale(&self) -> bool {
+        self.source.is_stale()
+    }
+
+    pub fn begin_dump(&mut self) -> bool {
+        self.source.begin_dump()
+    }
+
+    pub fn end_dump(&mut self, dump: io::Result<Dump>) -> io::Result<()> {
+        self.follow(|source, mut report| source.end_dump(dump, &mut report))
+    }
+
+    fn follow(
+        &mut self,
+        read: impl FnOnce(&mut Source, &mut dyn FnMut(Change)) -> io::Result<()>,
+    ) -> io::Result<()> {
         let (mut touched, mut any) = (BTreeSet::new(), false);
-        let result = self.source.drain(&mut |change| {
+        let result = read(&mut self.source, &mut |change| {
             any = true;
             if let Change::Gone(ifindex) = change {
                 self.journal.note_removal(ifindex);
@@ -59,7 +74,7 @@ impl Devices {
 
     /// The reports of events whose cause is now certain.
     pub fn take_reports(&mut self) -> Vec<EventReport> {
-        if self.journal.is_empty() {
+        if self.journal.is_empty() || self.is_stale() {
             return Vec::new();
         }
         let passed = self.watchdog.passed();
@@ -68,12 +83,14 @@ impl Devices {
         std::iter::from_fn(|| self.journal.next(passed)).collect()
     }
 
-    /// Asks the kernel about a device's links, so that [`Self::follow_links`] also finds a change
-    /// of carrier that has not been announced yet.
-    pub fn ask_about(&self, id: DeviceId) -> io::Result<()> {
-        let ports = self.all.get(&id).into_iter().flat_map(Device::ports);
-        let mut links = ports.map(|port| port.state().ifindex).filter(|&ifindex| ifindex != 0);
-        links.try_for_each(|ifindex| self.source.asker().ask(ifindex))
+    /// The links of these devices whose carrier may have changed unannounced.
+    pub fn links_of(&self, devices: &[DeviceId]) -> Vec<u32> {
+        let ports = devices.iter().filter_map(|id| self.all.get(id)).flat_map(Device::ports);
+        self.source.netdevs().with_all_below(ports.map(|port| port.state().ifindex))
+    }
+
+    pub fn asker(&self) -> Asker {
+        self.source.asker()
     }
 }
 

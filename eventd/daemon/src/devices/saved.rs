@@ -75,7 +75,7 @@ impl Devices {
     fn restore_adopted(&mut self, saved: &format::Adopted) -> Result<()> {
         self.check_adoptable(&saved.name)?;
         self.await_device(&saved.name, saved.made_by == Maker::Configuration)?;
-        self.rescan();
+        self.scan_now();
         self.restore_settings(self.find(&saved.name)?, &saved.ports)
     }
 

@@ -22,8 +22,9 @@ pub struct Entered {
 impl Daemon {
     /// Call it when a connection has got an HCA or an endpoint.
     pub(crate) fn follow_flows_of(&mut self, id: ConnectionId) {
-        let connection = self.connection(id);
-        let may_send = connection.node.is_some() && connection.notices.is_some();
+        // The fabric's counters are everybody's, and a process can write any number.
+        let (is_trusted, connection) = (self.is_trusted(id), self.connection(id));
+        let may_send = is_trusted && connection.node.is_some() && connection.notices.is_some();
         if let Some(subnet) = self.fabric.as_mut().filter(|_| may_send) {
             self.endpoints
                 .of(id)

@@ -8,6 +8,7 @@ use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant, SystemTime};
 
 use nix::errno::Errno;
+use nix::sys::socket::AddressFamily;
 use uhca_control::fabric::PortId;
 use uhca_control::umad::{FileId, FileKind, Header, MAX_LEN, UmadReply, UmadRequest};
 use uhca_ipc::channel::Channel;
@@ -17,9 +18,9 @@ use zerocopy::FromBytes;
 
 use self::socket::{Buffers, Left, Socket};
 use super::Subnet;
+use crate::client_fd::{ClientFd, exactly};
 use crate::connection::ConnectionId;
 use crate::refusal::{Refusal, Result};
-use crate::requests::exactly;
 use crate::server::Daemon;
 use crate::watch::Watcher;
 
@@ -114,7 +115,7 @@ impl Daemon {
         &mut self,
         id: ConnectionId,
         request: UmadRequest,
-        fds: Vec<OwnedFd>,
+        fds: Vec<ClientFd>,
     ) -> Result<(UmadReply, Option<OwnedFd>)> {
         // The kernel's files are root's too: through them one can shut any port of the subnet.
         self.require_admin(id, "send management datagrams")?;
@@ -140,7 +141,7 @@ impl Daemon {
             }
             UmadRequest::Reopen { file, former } => {
                 let [end] = exactly(fds)?;
-                self.reopen_umad(file, former, end)?;
+                self.reopen_umad(file, former, end.trusted_socket(AddressFamily::Unix)?)?;
                 UmadReply::Done
             }
             UmadRequest::TimeOut { file, record, millis } => {

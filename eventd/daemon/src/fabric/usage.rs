@@ -138,7 +138,7 @@ impl Daemon {
 
     /// Call it when a connection or a lease has ended.
     pub(crate) fn release_hca_of(&mut self, id: ConnectionId) {
-        let is_over = !self.connections.contains_key(&id) && !self.leases.contains_key(&id);
+        let is_over = !self.connections.contains_key(&id) && !self.lifetime.has_lease(id);
         if let Some(subnet) = self.fabric.as_mut().filter(|_| is_over) {
             subnet.remove_user(id);
         }

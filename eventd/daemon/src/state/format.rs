@@ -21,6 +21,8 @@ pub struct State {
     pub incarnations: Vec<u64>,
     /// `uhca env` has asked an on-demand daemon to stay.
     pub stays: bool,
+    /// The holds of `uhca env` that have not been given up.
+    pub holds: Vec<u64>,
     pub next_device: u32,
     pub devices: Vec<Device>,
     pub adopted: Vec<Adopted>,

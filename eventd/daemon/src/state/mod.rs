@@ -4,7 +4,6 @@ pub mod file;
 pub mod format;
 
 use std::hash::{BuildHasher, RandomState};
-use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
@@ -14,9 +13,10 @@ use uhca_control::message::{Notice, Reply};
 use uhca_control::restart::{Incarnation, RestartRequest};
 
 use self::format::{State, VERSION};
+use crate::client_fd::{ClientFd, exactly};
 use crate::connection::ConnectionId;
 use crate::refusal::{Refusal, Result};
-use crate::requests::{Answer, exactly};
+use crate::requests::Answer;
 use crate::server::Daemon;
 
 /// How many restarts a stopped process may sleep through.
@@ -62,7 +62,8 @@ impl Daemon {
         let state = State {
             version: VERSION,
             incarnations: self.keeper.incarnations.clone(),
-            stays: self.is_asked_to_stay,
+            stays: !self.lifetime.holds().is_empty(),
+            holds: self.lifetime.holds(),
             blocks: self.endpoints.saved_blocks(|id| Some(self.connections.get(&id)?.user)),
             socket_groups: self.wire.saved(),
             ..self.devices.saved(is_configured)
@@ -86,7 +87,7 @@ impl Daemon {
         &mut self,
         id: ConnectionId,
         request: RestartRequest,
-        fds: Vec<OwnedFd>,
+        fds: Vec<ClientFd>,
     ) -> Result<Answer> {
         match request {
             RestartRequest::Greet { last } => {
@@ -105,9 +106,9 @@ impl Daemon {
                 return Ok((Reply::Done, Some(page.map_err(Refusal::failed("share a page"))?)));
             }
             RestartRequest::ReopenContext { context, device, told } => {
-                let [pipe] = exactly(fds)?;
+                let [socket] = exactly(fds)?;
                 self.devices.get_mut(device)?;
-                self.open_context(id, context, device, pipe)?;
+                self.open_context(id, context, device, socket)?;
                 self.devices.get_mut(device)?.catch_up((id, context), &told);
             }
             RestartRequest::ReclaimBlock { endpoint, block } => {

@@ -6,7 +6,7 @@
 mod files;
 mod hca;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::io::Write;
 use std::os::unix::fs::{OpenOptionsExt, symlink};
 use std::path::{Path, PathBuf};
@@ -27,6 +27,10 @@ const DEVICE_CLASS: &str = location::RDMA_DIRS[0].1;
 const VERBS_CLASS: &str = location::RDMA_DIRS[1].1;
 const NODES: &str = location::RDMA_DIRS[2].1;
 
+/// Holds the counters of each user who is no administrator, for the last so many that were read.
+const USERS: &str = "users";
+const MAX_USERS_COUNTERS: usize = 256;
+
 /// What a device's files hold, of those that do not stay the same.
 #[derive(Default)]
 struct Written {
@@ -38,6 +42,8 @@ pub struct Sysfs {
     runtime_dir: PathBuf,
     root: PathBuf,
     written: HashMap<DeviceId, Written>,
+    /// Each directory with what it holds, the latest last.
+    users_counters: VecDeque<(String, Files)>,
 }
 
 impl Sysfs {
@@ -47,7 +53,12 @@ impl Sysfs {
         fs::create_dir(&root)?;
         fs::write(root.join(MARKER), format!("{VERSION}\n"))?;
         make_tree(&root)?;
-        Ok(Self { runtime_dir: runtime_dir.to_owned(), root, written: HashMap::new() })
+        Ok(Self {
+            runtime_dir: runtime_dir.to_owned(),
+            root,
+            written: HashMap::new(),
+            users_counters: VecDeque::new(),
+        })
     }
 
     pub fn add(&mut self, device: &Device) -> io::Result<()> {
@@ -97,6 +108,27 @@ impl Sysfs {
         let mut files = counter_files(info, totals);
         files.extend(hca::counter_files(agent));
         rewrite(&self.root, &dir, &mut written.counters, files)
+    }
+
+    /// As [`Self::update_counters`], in a directory of that user's. Gives its path below the root.
+    pub fn update_users_counters(
+        &mut self,
+        info: &DeviceInfo,
+        user: u32,
+        totals: &Totals,
+    ) -> io::Result<String> {
+        let dir = format!("{USERS}/{user}-{}", info.id.0);
+        let known = self.users_counters.iter().position(|(other, _)| *other == dir);
+        let mut written = known.and_then(|it| self.users_counters.remove(it)).unwrap_or_default().1;
+        if self.users_counters.len() >= MAX_USERS_COUNTERS
+            && let Some((oldest, _)) = self.users_counters.pop_front()
+        {
+            unless_missing(fs::remove_dir_all(self.root.join(oldest)))?;
+        }
+        let outcome =
+            rewrite(&self.root, &self.root.join(&dir), &mut written, counter_files(info, totals));
+        self.users_counters.push_back((dir.clone(), written));
+        outcome.map(|()| dir)
     }
 
     /// Gives each directory a link to every entry that only the kernel's has, and to no other.

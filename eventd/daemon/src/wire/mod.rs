@@ -3,34 +3,40 @@
 //! it; on other netdevs, which the user has named, QP1 always listens.
 
 mod qp1;
+mod relay;
 mod sockets;
 mod takeover;
 
 use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
-use std::os::fd::OwnedFd;
+use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
 use uhca_control::device::DeviceId;
 use uhca_control::directory::EndpointId;
-use uhca_control::message::{Listen, Notice};
+use uhca_control::message::{Listen, Notice, Reply};
 use uhca_ipc::location::UDP_PORT_VAR;
 use uhca_wire::roce::Verifier;
 use uhca_wire::{Gid, Psn};
 
+use self::relay::Relay;
 pub use self::sockets::Place;
 use self::sockets::Sockets;
 use crate::connection::ConnectionId;
 use crate::device::Device;
 use crate::refusal::{Refusal, Result};
+use crate::requests::Answer;
 use crate::server::Daemon;
 use crate::shares::Resource;
 use crate::state::format;
 use crate::watch::{Wake, Watcher};
 
+/// How often the daemon tries again for a UDP port that somebody else has.
+const RETRY: Duration = Duration::from_millis(250);
+
 #[derive(Default)]
 pub struct Wire {
-    /// Each with the port that it was first opened for, against which strays are counted.
+    /// Each with the port that it was last opened for, against which strays are counted.
     places: BTreeMap<Place, (Sockets, (DeviceId, u8))>,
     /// The last daemon's sockets, which its clients still hold.
     awaited: BTreeMap<Place, format::SocketGroup>,
@@ -40,6 +46,9 @@ pub struct Wire {
     forcing: BTreeSet<ConnectionId>,
     /// The netdevs of all ports, as providers were last told.
     netdevs: BTreeSet<u32>,
+    /// The netdevs on which the UDP port cannot be had, each with the reason.
+    closed_to_us: BTreeMap<u32, String>,
+    retry_at: Option<Instant>,
     /// Of the last management datagram.
     psn: Psn,
     verifier: Verifier,
@@ -53,7 +62,7 @@ impl Wire {
         udp_port: u16,
         watcher: &Watcher,
     ) -> nix::Result<&mut Sockets> {
-        let (sockets, _) = match self.places.entry(place) {
+        let (sockets, user) = match self.places.entry(place) {
             Entry::Occupied(open) => open.into_mut(),
             Entry::Vacant(_) if self.awaited.contains_key(&place) => return Err(Errno::EAGAIN),
             Entry::Vacant(closed) => {
@@ -65,7 +74,18 @@ impl Wire {
                 closed.insert((Sockets::new(strays, udp_port), port))
             }
         };
+        *user = port;
         Ok(sockets)
+    }
+
+    /// Why a port on that netdev gets no packets from other hosts.
+    pub fn obstacle(&self, ifindex: u32) -> Option<String> {
+        self.closed_to_us.get(&ifindex).cloned()
+    }
+
+    /// Frees the UDP port, as far as the daemon can: a process may still hold a vault.
+    pub fn close(&mut self) {
+        self.close_unless(|_, _| false);
     }
 
     fn close_unless(&mut self, mut stays: impl FnMut(Place, &mut Sockets) -> bool) {
@@ -133,11 +153,12 @@ impl Daemon {
         id: ConnectionId,
         endpoint: EndpointId,
         what: Listen,
-    ) -> Result<OwnedFd> {
+    ) -> Result<Answer> {
         self.endpoints.check_owner(id, endpoint)?;
         let (place, netdev) = self.place(what.device, what.port, what.ipv6)?;
         let (user, udp_port) = (self.connection(id).user, self.endpoints.directory().udp_port());
         let claim = self.connection(id).account.claim(Resource::Files, 1)?;
+        let (is_trusted, account) = (self.is_trusted(id), self.connection(id).account.clone());
         let failed = |errno| refusal(&netdev, udp_port, errno);
         self.look_for_freed_ports();
         self.wire.has_changed = true;
@@ -148,21 +169,36 @@ impl Daemon {
         // A subscriber borrows a socket too, which keeps the port this daemon's.
         let lent = sockets.lend(endpoint, user, || Ok((place.member(udp_port)?, claim)));
         let steered = sockets.steer(|id| self.endpoints.blocks(id));
+        let lent = steered.and(lent).map_err(failed)?;
         match what.group.map(|group| Gid(group).ip()) {
-            None => steered.and(lent),
-            Some(group) if group.is_multicast() && group.is_ipv6() == place.ipv6 => {
-                steered.and(lent).and_then(|_| place.subscriber(group, udp_port))
+            None if is_trusted => Ok((Reply::Done, Some(lent))),
+            None => {
+                sockets.set_relay(endpoint, None);
+                let claims =
+                    [account.claim(Resource::Relays, 1)?, account.claim(Resource::Files, 2)?];
+                let (relay, socket) = Relay::start(lent, place.ipv6, claims)
+                    .map_err(Refusal::failed("relay packets"))?;
+                sockets.set_relay(endpoint, Some(relay));
+                Ok((Reply::Relayed, Some(socket)))
             }
-            Some(_) => Err(Errno::EINVAL),
+            Some(group) if group.is_multicast() && group.is_ipv6() == place.ipv6 => {
+                Ok((Reply::Done, Some(place.subscriber(group, udp_port).map_err(failed)?)))
+            }
+            Some(_) => Err(failed(Errno::EINVAL)),
         }
-        .map_err(failed)
     }
 
-    /// Call it when endpoints have gone, or got more QP numbers.
+    /// Call it when endpoints or ports have gone, or endpoints have got more QP numbers.
+    ///
+    /// Sockets that are lent stay open even if their device has gone: the borrower holds the UDP
+    /// port anyway, and a new device on that netdev could not have it.
     pub(crate) fn steer(&mut self) {
         let exists =
             |id| self.endpoints.owner(id).is_some() || self.endpoints.blocks(id).next().is_some();
-        self.wire.close_unless(|place, sockets| sockets.reclaim(exists) || place.is_on_a_network());
+        let netdevs = self.wire.netdevs.clone();
+        self.wire.close_unless(|place, sockets| {
+            sockets.reclaim(exists) || place.is_on_a_network() && netdevs.contains(&place.ifindex)
+        });
         for (sockets, _) in self.wire.places.values() {
             if let Err(errno) = sockets.steer(|id| self.endpoints.blocks(id)) {
                 tracing::warn!("cannot steer packets to all processes: {errno}");
@@ -189,32 +225,50 @@ impl Daemon {
         let netdevs: BTreeSet<_> =
             self.devices.iter().flat_map(Device::ports).map(|port| port.state().ifindex).collect();
         if netdevs != self.wire.netdevs {
-            self.wire.close_unless(|place, _| netdevs.contains(&place.ifindex));
             self.wire.netdevs = netdevs;
+            self.steer();
             self.open_qp1();
             self.ask_to_listen_again();
         }
     }
 
     /// Listens on every real network that a port is on, so that even a request for no listener is
-    /// answered. A port that is taken is no error here; it is one for a QP that needs it.
+    /// answered. A UDP port that is taken is reported, and tried again.
     pub(crate) fn open_qp1(&mut self) {
         let udp_port = self.endpoints.directory().udp_port();
+        let mut before = std::mem::take(&mut self.wire.closed_to_us);
+        let mut has_opened = false;
         for device in self.devices.iter() {
-            for ((number, port), ipv6) in
-                (1..).zip(device.ports()).flat_map(|port| [(port, false), (port, true)])
-            {
-                let place = Place { ifindex: port.state().ifindex, ipv6 };
-                if place.is_on_a_network()
-                    && let Err(errno) =
-                        self.wire.open(place, (device.info.id, number), udp_port, &self.watcher)
-                {
-                    tracing::debug!(
-                        "{}",
-                        refusal(port.netdev_name(), udp_port, errno).into_reason()
-                    );
+            for (number, port) in (1..).zip(device.ports()) {
+                let (ifindex, name) = (port.state().ifindex, &device.info.name);
+                if !(Place { ifindex, ipv6: false }).is_on_a_network() {
+                    continue;
+                }
+                let failures = [false, true].map(|ipv6| {
+                    let (place, user) = (Place { ifindex, ipv6 }, (device.info.id, number));
+                    // A kernel may have no IPv6.
+                    self.wire
+                        .open(place, user, udp_port, &self.watcher)
+                        .err()
+                        .filter(|&it| it != Errno::EAFNOSUPPORT)
+                });
+                let known = before.remove(&ifindex).or_else(|| self.wire.obstacle(ifindex));
+                if let Some(errno) = failures[0].or(failures[1]) {
+                    let reason = refusal(port.netdev_name(), udp_port, errno).into_reason();
+                    // After a restart the last daemon's clients are about to bring the sockets back.
+                    if known.as_ref() != Some(&reason) && errno != Errno::EAGAIN {
+                        tracing::warn!("{name}/{number} cannot receive: {reason}");
+                    }
+                    self.wire.closed_to_us.insert(ifindex, reason);
+                } else if known.is_some() {
+                    tracing::info!("{name}/{number} receives");
+                    has_opened = true;
                 }
             }
+        }
+        self.wire.retry_at = (!self.wire.closed_to_us.is_empty()).then(|| Instant::now() + RETRY);
+        if has_opened {
+            self.ask_to_listen_again();
         }
     }
 

@@ -18,13 +18,14 @@ use uhca_control::directory::{Block, EndpointId};
 use uhca_ipc::udp;
 use uhca_ipc::vault::Vault;
 
+use super::relay::Relay;
 use crate::connection::User;
 use crate::shares::Claim;
 use crate::state::format;
 use crate::watch::Watched;
 
 /// The system's limit usually cuts this down.
-const RECEIVE_BUFFER: i32 = 4 << 20;
+pub const RECEIVE_BUFFER: i32 = 4 << 20;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Place {
@@ -81,10 +82,10 @@ impl Place {
         self.bound(udp::any(self.ipv6), udp_port, true)
     }
 
-    /// A socket that gets one multicast group's packets, outside the group of sockets.
+    /// A socket that gets one multicast group's packets, outside the group of sockets. Its borrower
+    /// joins the group, since that waits for the RTNL lock.
     pub fn subscriber(self, group: IpAddr, udp_port: u16) -> nix::Result<OwnedFd> {
-        let socket = self.bound(group, udp_port, true)?;
-        udp::join(&socket, group, self.ifindex).map(|()| socket)
+        self.bound(group, udp_port, true)
     }
 }
 
@@ -93,6 +94,7 @@ struct Loan {
     /// A borrower may have kept a copy, so a socket only ever serves one user.
     user: User,
     borrower: Option<EndpointId>,
+    relay: Option<Relay>,
     /// A socket of the last daemon has none.
     _claim: Option<Claim>,
 }
@@ -138,6 +140,7 @@ impl Sockets {
             socket,
             user: User::with_id(user),
             borrower: borrower.map(EndpointId),
+            relay: None,
             _claim: None,
         };
         let loans = others.zip(saved.loans.iter().copied().chain(unlent)).map(loan).collect();
@@ -183,7 +186,13 @@ impl Sockets {
                 // Or the borrower could give the group a program that steers all packets to it.
                 udp::set(&socket, SOL_SOCKET, libc::SO_LOCK_FILTER, 1)?;
                 deposit(&mut self.vault, &socket);
-                self.loans.push(Loan { socket, user, borrower: None, _claim: Some(claim) });
+                self.loans.push(Loan {
+                    socket,
+                    user,
+                    borrower: None,
+                    relay: None,
+                    _claim: Some(claim),
+                });
                 self.loans.len() - 1
             }
         };
@@ -195,11 +204,18 @@ impl Sockets {
         loan.socket.try_clone().map_err(|_| Errno::EMFILE)
     }
 
+    /// Keeps the relay of a socket that has been lent, in the place of any earlier one.
+    pub fn set_relay(&mut self, of: EndpointId, relay: Option<Relay>) {
+        if let Some(loan) = self.loans.iter_mut().find(|loan| loan.borrower == Some(of)) {
+            loan.relay = relay;
+        }
+    }
+
     /// Takes back the sockets of endpoints that have gone, and says whether any is still lent.
     pub fn reclaim(&mut self, exists: impl Fn(EndpointId) -> bool) -> bool {
-        self.loans
-            .iter_mut()
-            .for_each(|loan| loan.borrower = loan.borrower.filter(|id| exists(*id)));
+        for loan in self.loans.iter_mut().filter(|it| !it.borrower.is_some_and(&exists)) {
+            (loan.borrower, loan.relay) = (None, None);
+        }
         self.loans.iter().any(|loan| loan.borrower.is_some())
     }
 

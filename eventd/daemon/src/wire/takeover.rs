@@ -4,12 +4,14 @@ use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
+use nix::sys::socket::AddressFamily;
 use uhca_control::device::DeviceId;
 use uhca_control::message::Listen;
 use uhca_ipc::vault::Vault;
 
 use super::sockets::{Sockets, inode};
 use super::{Place, Wire};
+use crate::client_fd::ClientFd;
 use crate::connection::ConnectionId;
 use crate::refusal::{Refusal, Result};
 use crate::server::Daemon;
@@ -32,7 +34,7 @@ impl Wire {
     }
 
     pub fn deadline(&self) -> Option<Instant> {
-        (!self.awaited.is_empty()).then(|| Instant::now() + LOOK_INTERVAL)
+        (!self.awaited.is_empty()).then(|| Instant::now() + LOOK_INTERVAL).or(self.retry_at)
     }
 }
 
@@ -51,13 +53,13 @@ impl Daemon {
         vault.try_clone_to_owned().map_err(Refusal::failed("share its sockets"))
     }
 
-    pub(crate) fn return_vault(&mut self, id: ConnectionId, vault: OwnedFd) -> Result<()> {
+    pub(crate) fn return_vault(&mut self, id: ConnectionId, vault: ClientFd) -> Result<()> {
         self.check_keeper(id)?;
         // Another client may have brought it already.
         if self.wire.awaited.is_empty() {
             return Ok(());
         }
-        self.take_over(vault).map(drop)
+        self.take_over(vault.trusted_socket(AddressFamily::Unix)?).map(drop)
     }
 
     /// A system daemon's clients are not trusted with vaults, so the service manager keeps them.
@@ -83,12 +85,13 @@ impl Daemon {
         let sockets = Sockets::taken_over(strays, files, vault, saved);
         self.wire.places.insert(place, (sockets, (DeviceId(saved.device), saved.port)));
         self.wire.awaited.remove(&place);
+        self.open_qp1();
         self.steer();
         self.ask_to_listen_again();
         Ok(None)
     }
 
-    /// Starts afresh wherever no socket of the last daemon is left.
+    /// Starts afresh wherever no socket of the last daemon, or of whoever had the port, is left.
     pub(crate) fn look_for_freed_ports(&mut self) {
         let udp_port = self.endpoints.directory().udp_port();
         let before = self.wire.awaited.len();
@@ -99,6 +102,8 @@ impl Daemon {
             self.wire.has_changed = true;
             self.open_qp1();
             self.ask_to_listen_again();
+        } else if self.wire.retry_at.is_some_and(|time| time <= Instant::now()) {
+            self.open_qp1();
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicU64, Ordering, fence};
 
-use super::{PortState, SubnetState};
+use super::{Carrier, PortState, SubnetState};
 use crate::faults::PacketFaults;
 
 /// The LIDs below the first multicast LID.
@@ -12,7 +12,8 @@ const FAULT_WORDS: usize = size_of::<PacketFaults>() / 8;
 /// The two status words come first, side by side, since the data path loads both.
 const STATES: usize = 2;
 const FAULTS: usize = STATES + 2 * STATE_WORDS;
-const PORT_WORDS: usize = FAULTS + 2 * FAULT_WORDS;
+const CARRIER: usize = FAULTS + 2 * FAULT_WORDS;
+const PORT_WORDS: usize = CARRIER + 2;
 const REMOVED: usize = 1;
 const FIRST_PORT: usize = 2;
 
@@ -139,6 +140,19 @@ impl<'a> DevicePage<'a> {
         store(self.copy(port, generation), &words);
         let active = u64::from(state.state == PortState::ACTIVE);
         self.status(port).store(generation << 1 | active, Ordering::Release);
+    }
+
+    /// The carrier as of the last event. It is whole only once the daemon has ended.
+    pub fn carrier(self, port: u8) -> Carrier {
+        let [link, counts] = load(&self.0[Self::words(port - 1) + CARRIER..]);
+        let (ups, downs) = ((counts >> 32) as u32, counts as u32);
+        Carrier { ifindex: link as u32, is_on: link >> 32 != 0, ups, downs }
+    }
+
+    pub fn set_carrier(self, port: u8, Carrier { ifindex, is_on, ups, downs }: Carrier) {
+        let pair = |high: u32, low: u32| u64::from(high) << 32 | u64::from(low);
+        let words = [pair(is_on.into(), ifindex), pair(ups, downs)];
+        store(&self.0[Self::words(port - 1) + CARRIER..], &words);
     }
 
     /// Whether the port has packet faults. One load, for the data path.

@@ -1,7 +1,8 @@
 //! The back end for all peers that are not on this daemon: RoCE v2 through UDP sockets.
 //!
 //! It sends through sockets of its own, and receives through sockets that the daemon has bound to
-//! RoCE's port and steers this endpoint's QP numbers to.
+//! RoCE's port and steers this endpoint's QP numbers to. For a user whom it does not trust with such
+//! a socket, the daemon relays what arrives there.
 
 mod bequest;
 mod receive;
@@ -35,6 +36,9 @@ const LEAST_CHARGE: usize = 512;
 
 struct Listener {
     socket: OwnedFd,
+    is_relayed: bool,
+    /// Whether the relay has ended.
+    has_hung_up: bool,
     port: Port,
     /// How many more times it is looked at while nothing comes.
     looks: u32,
@@ -48,7 +52,7 @@ struct Listener {
 impl Listener {
     /// The poller watches a socket whenever the caller does not.
     fn update_watch(&mut self, index: usize, armed: bool, poller: &Poller) {
-        let wanted = armed || self.looks == 0;
+        let wanted = (armed || self.looks == 0) && !self.has_hung_up;
         if wanted && !self.is_watched {
             self.is_watched = poller.watch(&self.socket, index as u32).is_ok();
             self.looks += u32::from(!self.is_watched);
@@ -115,21 +119,16 @@ impl Roce {
     /// Receives through a bound UDP socket, and counts what is wrong there against `port`.
     /// Returns the number for [`Self::stop_listening`].
     pub fn listen(&mut self, socket: OwnedFd, ipv6: bool, port: Port) -> io::Result<usize> {
-        let (level, options): (_, &[_]) = match ipv6 {
-            true => (
-                libc::IPPROTO_IPV6,
-                &[
-                    libc::IPV6_RECVPKTINFO,
-                    libc::IPV6_RECVTCLASS,
-                    libc::IPV6_RECVHOPLIMIT,
-                    libc::IPV6_FLOWINFO,
-                ],
-            ),
-            false => (libc::IPPROTO_IP, &[libc::IP_PKTINFO, libc::IP_RECVTOS, libc::IP_RECVTTL]),
-        };
-        options.iter().try_for_each(|&option| udp::set(&socket, level, option, 1))?;
-        // Without it, the kernel hands over the packets one by one.
-        let _ = udp::set(&socket, libc::SOL_UDP, libc::UDP_GRO, self.settings.offloads.into());
+        udp::ask_for_headers(&socket, ipv6, self.settings.offloads)?;
+        self.add_listener(socket, false, port)
+    }
+
+    /// As [`Self::listen`], on a socket that gets each datagram behind a [`udp::Envelope`].
+    pub fn listen_to_relay(&mut self, socket: OwnedFd, port: Port) -> io::Result<usize> {
+        self.add_listener(socket, true, port)
+    }
+
+    fn add_listener(&mut self, socket: OwnedFd, is_relayed: bool, port: Port) -> io::Result<usize> {
         if self.inbox.is_none() {
             self.inbox = Some(Inbox::new()?);
         }
@@ -139,6 +138,8 @@ impl Roce {
         self.poller.watch(&socket, index as u32)?;
         Ok(self.listeners.insert(Listener {
             socket,
+            is_relayed,
+            has_hung_up: false,
             port,
             looks: 0,
             is_watched: true,
@@ -203,7 +204,7 @@ impl Backend for Roce {
             self.listeners.iter_mut().filter(|(_, listener)| listener.looks > 0)
         {
             let Some(inbox) = &mut self.inbox else { break };
-            if inbox.receive(listener.socket.as_fd()) {
+            if inbox.receive(listener.socket.as_fd(), listener.is_relayed) {
                 (any, listener.looks) = (true, LOOKS);
                 let at = (&listener.port, self.settings.udp_port);
                 self.verifier.now = self.started.elapsed();
@@ -211,6 +212,9 @@ impl Backend for Roce {
                 if listener.backlog > 0 {
                     let read = inbox.datagrams().map(|it| it.bytes.len().max(LEAST_CHARGE)).sum();
                     listener.backlog = listener.backlog.saturating_sub(read);
+                }
+                if inbox.has_hung_up() {
+                    (listener.has_hung_up, listener.looks, listener.backlog) = (true, 0, 0);
                 }
                 if self.testator.is_none() && listener.port.bequests().count() > 0 {
                     self.testator = Some(listener.port.clone());

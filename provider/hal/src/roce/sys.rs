@@ -11,10 +11,11 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 use nix::errno::Errno;
 use nix::sys::socket::{SockaddrLike, SockaddrStorage};
 use smallvec::SmallVec;
+use uhca_ipc::udp::Envelope;
+pub use uhca_ipc::udp::MAX_DATAGRAM;
 use uhca_wire::Path;
+use zerocopy::FromZeros;
 
-/// The largest datagram, or run of datagrams that the kernel treats as one.
-pub const MAX_DATAGRAM: usize = 1 << 16;
 const BATCH: usize = 16;
 const CONTROL_HEADER: usize = size_of::<libc::cmsghdr>();
 const WORD: usize = size_of::<usize>();
@@ -102,17 +103,16 @@ impl Outgoing<'_> {
 fn message_header(
     name: *const u8,
     name_len: u32,
-    iov: &libc::iovec,
-    control: &Control,
-    control_len: usize,
+    iov: &[libc::iovec],
+    control: &[u8],
 ) -> libc::mmsghdr {
     // SAFETY: all zero is a valid value of this plain structure.
     let mut message: libc::mmsghdr = unsafe { std::mem::zeroed() };
     let header = &mut message.msg_hdr;
     (header.msg_name, header.msg_namelen) = (name.cast_mut().cast(), name_len);
-    (header.msg_iov, header.msg_iovlen) = (std::ptr::from_ref(iov).cast_mut(), 1);
+    (header.msg_iov, header.msg_iovlen) = (iov.as_ptr().cast_mut(), iov.len());
     (header.msg_control, header.msg_controllen) =
-        (std::ptr::from_ref(control).cast_mut().cast(), control_len);
+        (control.as_ptr().cast_mut().cast(), control.len());
     message
 }
 
@@ -167,7 +167,12 @@ impl Batching {
         parts.extend(datagrams.take(BATCH).map(prepare));
         let mut messages = SmallVec::<[_; BATCH]>::new();
         messages.extend(parts.iter().map(|(to, iov, control)| {
-            message_header(to.as_ptr().cast(), to.len(), iov, &control.0, control.1)
+            message_header(
+                to.as_ptr().cast(),
+                to.len(),
+                std::slice::from_ref(iov),
+                &control.0.0[..control.1],
+            )
         }));
         // SAFETY: all that the messages point to outlives the call, and is only read.
         unsafe { self.call([libc::SYS_sendmmsg, libc::SYS_sendmsg], socket, &mut messages) }
@@ -183,10 +188,9 @@ pub struct Incoming<'a> {
 }
 
 struct Place {
-    /// A `sockaddr_in` or `sockaddr_in6`.
-    name: [u8; 28],
-    control: Control,
-    iov: libc::iovec,
+    envelope: Envelope,
+    /// For the envelope of a relayed datagram, and for the datagram.
+    iov: [libc::iovec; 2],
 }
 
 /// Room for one batch. Pages that no datagram reaches cost no memory.
@@ -195,6 +199,8 @@ pub struct Inbox {
     places: Vec<Place>,
     messages: Vec<libc::mmsghdr>,
     count: usize,
+    /// Whether `messages` are set up for the daemon's relay.
+    is_relayed: bool,
     batching: Batching,
 }
 
@@ -206,29 +212,32 @@ impl Inbox {
         let mut bytes = crate::heap::zeroed(BATCH * MAX_DATAGRAM).map_err(|_| Errno::ENOMEM)?;
         let place = |buffer: &mut [u8]| {
             let iov = libc::iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: buffer.len() };
-            Place { name: [0; _], control: Control([0; _]), iov }
+            Place { envelope: Envelope::new_zeroed(), iov: [iov; 2] }
         };
-        let places = bytes.chunks_mut(MAX_DATAGRAM).map(place).collect();
+        let mut places: Vec<_> = bytes.chunks_mut(MAX_DATAGRAM).map(place).collect();
+        for Place { envelope, iov } in &mut places {
+            iov[0].iov_base = std::ptr::from_mut(envelope).cast();
+            iov[0].iov_len = size_of::<Envelope>();
+        }
         Ok(Self {
             bytes,
             places,
             messages: Vec::new(),
             count: BATCH,
+            is_relayed: false,
             batching: Batching::default(),
         })
     }
 
     /// Replaces the batch with what waits at `socket`, and says whether there was anything.
-    pub fn receive(&mut self, socket: BorrowedFd) -> bool {
-        let fresh = |place: &Place| {
-            message_header(
-                place.name.as_ptr(),
-                28,
-                &place.iov,
-                &place.control,
-                size_of::<Control>(),
-            )
+    pub fn receive(&mut self, socket: BorrowedFd, is_relayed: bool) -> bool {
+        let fresh = |Place { envelope, iov }: &Place| match is_relayed {
+            true => message_header(std::ptr::null(), 0, iov, &[]),
+            false => message_header(envelope.name.as_ptr(), 28, &iov[1..], &envelope.control),
         };
+        if std::mem::replace(&mut self.is_relayed, is_relayed) != is_relayed {
+            self.count = BATCH;
+        }
         // The kernel has overwritten the lengths of those that it filled.
         self.messages.splice(
             ..self.count.min(self.messages.len()),
@@ -243,10 +252,21 @@ impl Inbox {
         self.count > 0
     }
 
+    /// Whether the batch ends with the end of a relay.
+    pub fn has_hung_up(&self) -> bool {
+        self.is_relayed && self.messages[..self.count].last().is_some_and(|it| it.msg_len == 0)
+    }
+
     pub fn datagrams(&self) -> impl Iterator<Item = Incoming<'_>> {
         let all = self.messages.iter().zip(&self.places).zip(self.bytes.chunks(MAX_DATAGRAM));
-        all.take(self.count).map(|((message, Place { name, control, .. }), buffer)| {
-            let bytes = &buffer[..message.msg_len as usize];
+        all.take(self.count).filter_map(|((message, Place { envelope, .. }), buffer)| {
+            let (Envelope { name, control, control_len }, len) =
+                (envelope, message.msg_len as usize);
+            let (len, control_len) = match self.is_relayed {
+                true => (len.checked_sub(size_of::<Envelope>())?, *control_len as usize),
+                false => (len, message.msg_hdr.msg_controllen),
+            };
+            let bytes = &buffer[..len];
             let v4 =
                 |data: &[u8]| data.first_chunk().map(|ip| IpAddr::from(Ipv4Addr::from(*ip)).into());
             let v6 =
@@ -260,9 +280,7 @@ impl Inbox {
                 path: Path { sgid, ..Path::default() },
                 source_port,
             };
-            for (level, kind, data) in
-                control_messages(&control.0[..message.msg_hdr.msg_controllen])
-            {
+            for (level, kind, data) in control_messages(control.get(..control_len)?) {
                 let (path, word) =
                     (&mut incoming.path, data.first_chunk().copied().unwrap_or_default());
                 let int = u32::from_ne_bytes(word);
@@ -286,7 +304,7 @@ impl Inbox {
                     _ => {}
                 }
             }
-            incoming
+            Some(incoming)
         })
     }
 }

@@ -18,7 +18,7 @@ use slab::Slab;
 use uhca_control::counters::Counter;
 use uhca_control::directory::{Block, Directory, EndpointId};
 use uhca_control::link::MAX_BURST;
-use uhca_control::message::{GroupSender, Member};
+use uhca_control::message::{GroupSender, Member, Peer};
 use uhca_ipc::cancel::uncancellable;
 use uhca_ipc::shared::Page;
 use uhca_wire::{Gid, Header, Lrh, Qpn, Reth, Service};
@@ -95,7 +95,7 @@ impl Shm {
     /// Takes a link that a peer offered. It may hold bursts already.
     pub fn accept(&mut self, link: Link) -> io::Result<()> {
         if !link.peer.same_user {
-            self.check_room(link.peer.endpoint)?;
+            self.check_room(link.peer)?;
         }
         self.add(link);
         Ok(())
@@ -152,14 +152,16 @@ impl Shm {
         self.links.iter().any(|(_, link)| link.has_backlog())
     }
 
-    /// Another user must not use up this process's memory with links.
-    fn check_room(&self, peer: EndpointId) -> io::Result<()> {
+    /// Another user must not use up this process's memory with links, nor all that is left for
+    /// the others.
+    fn check_room(&self, peer: Peer) -> io::Result<()> {
         let foreign = || self.links.iter().map(|(_, link)| link.peer).filter(|it| !it.same_user);
-        if foreign().filter(|it| it.endpoint == peer).count() >= MAX_PER_PEER {
+        if foreign().filter(|it| it.endpoint == peer.endpoint).count() >= MAX_PER_PEER {
             return Err(io::Error::other("that peer of another user has enough links already"));
         }
-        if foreign().count() >= MAX_OF_OTHER_USERS {
-            return Err(io::Error::other(format!("other users have {MAX_OF_OTHER_USERS} links")));
+        let held = foreign().filter(|it| it.user == peer.user).count();
+        if held >= MAX_OF_OTHER_USERS.saturating_sub(foreign().count() - held) / 2 {
+            return Err(io::Error::other(format!("user {} has a full share of links", peer.user)));
         }
         Ok(())
     }

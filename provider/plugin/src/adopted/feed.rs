@@ -2,17 +2,15 @@
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use nix::sys::stat::{fstat, major, minor};
 use uhca_control::device::{DevicePage, PortState};
 use uhca_control::message::{Reply, Request};
+use uhca_control::restart::Told;
 use uhca_ipc::client::{Client, Error};
 use uhca_ipc::location;
 use uhca_ipc::shared::{Page, Rights};
-
-use crate::fork::lock;
 
 /// Programs on real hardware do not need the daemon, so one that is stuck may cost them little.
 const PATIENCE: Duration = Duration::from_secs(1);
@@ -55,46 +53,86 @@ pub struct Feed {
     pub device: KernelDevice,
     /// The ports whose events the daemon supplies.
     pub followed: Vec<u8>,
-    /// The connection's socket, which hangs up when the daemon ends or releases the device.
-    pub socket: OwnedFd,
+    ports: u8,
     page: Page,
-    /// With the time before which it is not used.
-    client: Mutex<(Client, Instant)>,
 }
 
-impl Feed {
-    /// Has the daemon write the device's port events into `pipe`.
-    pub fn open(device: KernelDevice, pipe: BorrowedFd) -> Result<Self, Error> {
-        let name = device.name()?;
+/// A connection, which hangs up when the daemon ends or releases the device.
+pub struct Line {
+    pub client: Client,
+    /// The time before which it is not used.
+    not_before: Instant,
+}
+
+struct Opened {
+    ports: u8,
+    followed: Vec<u8>,
+    page: OwnedFd,
+}
+
+impl Line {
+    /// Has the daemon write the device's port events into `socket`.
+    fn open(
+        device: &KernelDevice,
+        told: &[Told],
+        socket: BorrowedFd,
+    ) -> Result<(Self, Opened), Error> {
+        let request = Request::OpenAdopted { name: device.name()?, told: told.to_vec() };
         let mut client = connect()?;
-        let (reply, fds) = client.call(&Request::OpenAdopted { name }, &[pipe])?;
-        let (Reply::Adopted { ports, mut followed }, [page]) = (reply, &fds[..]) else {
+        let (reply, mut fds) = client.call(&request, &[socket])?;
+        let (Reply::Adopted { ports, mut followed }, Some(page)) = (reply, fds.pop()) else {
             return Err(Error::Unexpected);
         };
         followed.retain(|port| (1..=ports).contains(port));
-        Ok(Self {
-            device,
-            followed,
-            socket: client.as_fd().try_clone_to_owned()?,
-            page: Page::open(page.as_fd(), DevicePage::words(ports), Rights::Read)?,
-            client: Mutex::new((client, Instant::now())),
-        })
+        Ok((Self { client, not_before: Instant::now() }, Opened { ports, followed, page }))
     }
 
-    /// Waits until the page and the pipe show every link change so far. False if the daemon has
+    /// Waits until the page and the socket show every link change so far. False if the daemon has
     /// gone or has released the device.
-    pub fn refresh(&self) -> bool {
-        let (client, not_before) = &mut *lock(&self.client);
-        if Instant::now() < *not_before {
+    pub fn refresh(&mut self) -> bool {
+        if Instant::now() < self.not_before {
             return true;
         }
-        match client.call(&Request::Refresh, &[]) {
+        match self.client.call(&Request::Refresh, &[]) {
             Err(Error::Io(error)) if error.kind() == io::ErrorKind::TimedOut => {
-                *not_before = Instant::now() + BACK_OFF;
+                self.not_before = Instant::now() + BACK_OFF;
                 true
             }
             result => !matches!(result, Err(Error::Io(_))),
         }
+    }
+}
+
+impl Feed {
+    pub fn open(device: KernelDevice, socket: BorrowedFd) -> Result<(Self, Line), Error> {
+        let (line, Opened { ports, followed, page }) = Line::open(&device, &[], socket)?;
+        let page = Page::open(page.as_fd(), DevicePage::words(ports), Rights::Read)?;
+        Ok((Self { device, followed, ports, page }, line))
+    }
+
+    /// Goes over to the next daemon, which sends the events that bring `told` up to date. Gives
+    /// `None` if there may yet be one, and an error if none will follow these ports.
+    pub fn reopen(&self, told: &[Told], socket: BorrowedFd) -> Result<Option<Line>, Error> {
+        // A daemon that is stopped for good takes its state with it.
+        location::provider_dir()
+            .filter(|dir| dir.join(location::STATE).exists())
+            .ok_or(Error::NoDaemon)?;
+        match Line::open(&self.device, told, socket) {
+            Ok((line, Opened { ports, followed, page }))
+                if ports == self.ports && followed == self.followed =>
+            {
+                self.page.replace(page.as_fd())?;
+                Ok(Some(line))
+            }
+            Ok(_) => Err(Error::Unexpected),
+            Err(Error::NoDaemon | Error::Io(_)) => Ok(None),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// What the page shows of each port.
+    pub fn shown(&self) -> Vec<Told> {
+        (1..=self.ports).map(|port| Told::of(DevicePage(&self.page), port)).collect()
     }
 
     /// Panics on a port that is not followed.

@@ -10,7 +10,7 @@ mod objects;
 mod relay;
 
 use std::collections::BTreeMap;
-use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::sync::Arc;
 
 use uhca_ipc::client::Error;
@@ -27,9 +27,9 @@ static CONTEXTS: Global<BTreeMap<RawFd, Running>> = Global::new(BTreeMap::new())
 /// Takes over the event file that the kernel has just made for a context, if its device is adopted.
 fn take_over(cmd_fd: BorrowedFd, async_fd: BorrowedFd) -> Result<(), Error> {
     let device = feed::KernelDevice::behind(cmd_fd)?;
-    let (queue, ends) = EventQueue::new()?;
-    let feed = Feed::open(device, ends.writer())?;
-    let running = Relay::start(async_fd, feed, queue, ends)?;
+    let (queue, end) = EventQueue::for_context()?;
+    let (feed, line) = Feed::open(device, queue.writer()?.as_fd())?;
+    let running = Relay::start(async_fd, (feed, line), queue, end)?;
     let replaced = CONTEXTS.with(|contexts| contexts.insert(cmd_fd.as_raw_fd(), running));
     drop(replaced);
     Ok(())

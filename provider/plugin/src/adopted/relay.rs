@@ -3,29 +3,46 @@
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::eventfd::{EfdFlags, EventFd};
-use uhca_control::device::PortState;
+use uhca_control::device::{Carrier, PortState};
 use uhca_control::event::EventRecord;
+use uhca_control::restart::Told;
 use uhca_ipc::client::Error;
 use uhca_verbs::{IBV_EVENT_DEVICE_FATAL, IBV_EVENT_PORT_ACTIVE, IBV_EVENT_PORT_ERR};
 use zerocopy::{FromZeros, IntoBytes};
 
-use super::feed::Feed;
+use super::feed::{Feed, Line};
 use super::objects::Object;
 use crate::boundary;
-use crate::events::{Ends, Event, EventQueue};
+use crate::events::{Event, EventQueue, ReadEnd};
 use crate::fork::{Origin, lock};
 use crate::thread::Thread;
+
+/// How long the kernel's events wait for a daemon that has died to be back, and each pause.
+const PATIENCE: Duration = Duration::from_secs(1);
+const PAUSE_MS: u8 = 20;
+/// How often a later daemon is looked for after that.
+const LOOK_MS: u8 = 250;
+
+/// Where the port events come from. Only the relay's thread knows.
+struct Supply {
+    line: Option<Line>,
+    /// While there is no line, what the program has been told of each port.
+    told: Vec<Told>,
+    /// Whether a daemon may yet take the context back.
+    is_expected: bool,
+}
 
 pub struct Relay {
     /// The kernel's event file, which the program no longer sees.
     kernel: OwnedFd,
     feed: Feed,
-    /// Cleared once the daemon no longer supplies events.
+    /// Whether the daemon supplies events.
     fed: AtomicBool,
     queue: Arc<EventQueue>,
     /// Held while an event is neither in the kernel nor in the queue.
@@ -58,9 +75,9 @@ impl Relay {
     /// Puts `queue` behind `async_fd`. On an error that file is as it was.
     pub fn start(
         async_fd: BorrowedFd,
-        feed: Feed,
+        (feed, line): (Feed, Line),
         queue: Arc<EventQueue>,
-        ends: Ends,
+        end: ReadEnd,
     ) -> Result<Running, Error> {
         let relay = Arc::new(Self {
             kernel: async_fd.try_clone_to_owned()?,
@@ -73,12 +90,13 @@ impl Relay {
         });
         let starting = lock(&relay.in_transit);
         let own = relay.clone();
+        let mut supply = Supply { line: Some(line), told: relay.feed.shown(), is_expected: true };
         let run = move || {
             drop(lock(&own.in_transit));
-            while boundary::guard(|| own.turn()) == Ok(true) {}
+            while boundary::guard(|| own.turn(&mut supply)) == Ok(true) {}
         };
         let running = Running(relay.clone(), Some(Thread::spawn("uhca-relay", run)?));
-        let swapped = (relay.queue.publish_as(ends, async_fd.as_raw_fd()))
+        let swapped = (relay.queue.publish_as(end, async_fd.as_raw_fd()))
             .and_then(|()| fcntl(&relay.kernel, FcntlArg::F_SETFL(OFlag::O_NONBLOCK)));
         if swapped.is_err() {
             relay.stop.write(1)?;
@@ -97,8 +115,7 @@ impl Relay {
         // A forked child has no thread that would notice the daemon's end.
         let is_followed = !self.origin.is_inherited()
             && self.fed.load(Ordering::Relaxed)
-            && self.feed.followed.contains(&port)
-            && self.feed.refresh();
+            && self.feed.followed.contains(&port);
         is_followed.then(|| self.feed.port(port)).filter(|it| it.state != PortState::ACTIVE)
     }
 
@@ -112,24 +129,29 @@ impl Relay {
     }
 
     /// Waits for something to do, and does it. False when nothing more can come.
-    fn turn(&self) -> nix::Result<bool> {
-        let fed = self.fed.load(Ordering::Relaxed);
-        let mut fds = [
+    fn turn(&self, supply: &mut Supply) -> nix::Result<bool> {
+        let mut fds = vec![
             PollFd::new(self.stop.as_fd(), PollFlags::POLLIN),
             PollFd::new(self.kernel.as_fd(), PollFlags::POLLIN),
-            PollFd::new(self.feed.socket.as_fd(), PollFlags::empty()),
         ];
-        match poll(&mut fds[..2 + usize::from(fed)], PollTimeout::NONE) {
+        fds.extend(supply.line.iter().map(|it| PollFd::new(it.client.as_fd(), PollFlags::empty())));
+        let is_looking = supply.line.is_none() && supply.is_expected;
+        match poll(&mut fds, if is_looking { LOOK_MS.into() } else { PollTimeout::NONE }) {
             Err(Errno::EINTR) => return Ok(true),
             result => result?,
         };
-        let [stopped, _, hung_up] = fds.map(|fd| fd.any() != Some(false));
+        let [stopped, has_event, hung_up] =
+            [0, 1, 2].map(|at| fds.get(at).is_some_and(|it| it.any() != Some(false)));
         if stopped {
             return Ok(false);
         }
         // A PORT_ERR goes ahead of the errors that the same link change causes.
-        let starved = fed && (hung_up || !self.feed.refresh());
-        let outcome = if starved { self.hand_back() } else { self.pass_one(fed) };
+        let outcome = match supply.line.as_mut().map(|line| !hung_up && line.refresh()) {
+            Some(true) => self.pass_one(None),
+            Some(false) => self.outlast_daemon(supply),
+            None if has_event => self.pass_one(Some(&mut supply.told)),
+            None => self.rejoin(supply),
+        };
         if matches!(outcome, Ok(()) | Err(Errno::EAGAIN | Errno::EINTR)) {
             return Ok(true);
         }
@@ -142,38 +164,97 @@ impl Relay {
         Ok(false)
     }
 
-    /// Gives ENODEV for the last event of a removed device.
-    fn pass_one(&self, replacing: bool) -> nix::Result<()> {
+    /// Gives ENODEV for the last event of a removed device. A port event is the daemon's to send,
+    /// unless there is a `told` to note it in.
+    fn pass_one(&self, told: Option<&mut [Told]>) -> nix::Result<()> {
         let _in_transit = lock(&self.in_transit);
         let mut record = EventRecord::new_zeroed();
         if nix::unistd::read(&self.kernel, record.as_mut_bytes())? != size_of::<EventRecord>() {
             return Err(Errno::EIO);
         }
-        let is_replaced = replacing
-            && matches!(record.kind, IBV_EVENT_PORT_ERR | IBV_EVENT_PORT_ACTIVE)
+        let is_followed = matches!(record.kind, IBV_EVENT_PORT_ERR | IBV_EVENT_PORT_ACTIVE)
             && self.feed.followed.iter().any(|&port| u64::from(port) == record.element);
         // Asked first, since the node's number may soon be another device's.
         let is_last = record.kind == IBV_EVENT_DEVICE_FATAL && self.feed.device.is_gone();
-        if !is_replaced {
-            self.queue.push(record.element, record.kind);
+        match told {
+            None if is_followed => {}
+            Some(told) if is_followed => self.tell(
+                &mut told[record.element as usize - 1],
+                record.element,
+                record.kind == IBV_EVENT_PORT_ACTIVE,
+            ),
+            _ => self.queue.push(record.element, record.kind),
         }
         if is_last { Err(Errno::ENODEV) } else { Ok(()) }
     }
 
-    /// Goes over to the kernel's port events, with one event where its state is not the last told.
-    fn hand_back(&self) -> nix::Result<()> {
-        self.fed.store(false, Ordering::Relaxed);
-        let drained = std::iter::repeat_with(|| self.pass_one(true)).find(Result::is_err);
-        if drained == Some(Err(Errno::ENODEV)) {
-            return Err(Errno::ENODEV);
+    /// Gives a port event in the daemon's place. The next daemon must not count that flap again.
+    fn tell(&self, told: &mut Told, port: u64, is_active: bool) {
+        (told.is_active, told.carrier) = (is_active, Carrier::default());
+        self.queue.push(port, if is_active { IBV_EVENT_PORT_ACTIVE } else { IBV_EVENT_PORT_ERR });
+    }
+
+    /// Passes on all that the kernel has, but for the port events.
+    fn drain(&self) -> nix::Result<()> {
+        match std::iter::repeat_with(|| self.pass_one(None)).find(Result::is_err) {
+            Some(Err(Errno::EAGAIN | Errno::EINTR)) | None => Ok(()),
+            Some(failure) => failure,
         }
-        for &port in &self.feed.followed {
-            let told = self.feed.port(port).state == PortState::ACTIVE;
-            if self.feed.device.is_active(port).is_ok_and(|active| active != told) {
-                let event = if told { IBV_EVENT_PORT_ERR } else { IBV_EVENT_PORT_ACTIVE };
-                self.queue.push(port.into(), event);
+    }
+
+    /// Waits for the next daemon. Failing that it goes over to the kernel's port events, with one
+    /// event where the kernel's state is not the last told.
+    fn outlast_daemon(&self, supply: &mut Supply) -> nix::Result<()> {
+        supply.line = None;
+        // The daemon may have died between a change of the page and its event.
+        let (last_events, at_first) =
+            (self.queue.close_series(), std::mem::replace(&mut supply.told, self.feed.shown()));
+        for ((port, told), at_first) in (1..).zip(&mut supply.told).zip(at_first) {
+            told.is_active = last_events.get(&port).copied().unwrap_or(at_first.is_active);
+        }
+        self.drain()?;
+        // What the kernel says from here on stays in its file, in case no daemon comes.
+        let state = |&port: &u8| Some((port, self.feed.device.is_active(port).ok()?));
+        let states: Vec<_> = self.feed.followed.iter().filter_map(state).collect();
+        let give_up_at = Instant::now() + PATIENCE;
+        loop {
+            self.rejoin(supply)?;
+            if supply.line.is_some() {
+                return Ok(());
+            }
+            let mut stop = [PollFd::new(self.stop.as_fd(), PollFlags::POLLIN)];
+            if !supply.is_expected
+                || Instant::now() > give_up_at
+                || poll(&mut stop, PAUSE_MS) == Ok(1)
+            {
+                break;
             }
         }
-        drained.unwrap_or(Ok(()))
+        self.fed.store(false, Ordering::Relaxed);
+        for (port, is_active) in states {
+            let told = &mut supply.told[usize::from(port - 1)];
+            if told.is_active != is_active {
+                self.tell(told, port.into(), is_active);
+            }
+        }
+        Ok(())
+    }
+
+    fn rejoin(&self, supply: &mut Supply) -> nix::Result<()> {
+        let Ok(socket) = self.queue.writer() else { return Ok(()) };
+        match self.feed.reopen(&supply.told, socket.as_fd()) {
+            Ok(None) => {}
+            Ok(line) => {
+                log::info!("a new daemon supplies this kernel device's port events");
+                supply.line = line;
+                self.fed.store(true, Ordering::Relaxed);
+                return self.drain();
+            }
+            Err(error) => {
+                log::info!("this kernel device has its own port events again: {error}");
+                supply.is_expected = false;
+            }
+        }
+        Ok(())
     }
 }

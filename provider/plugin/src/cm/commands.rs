@@ -11,7 +11,7 @@ use uhca_verbs::*;
 use uhca_wire::cm::REJECT_CONSUMER;
 use uhca_wire::{Gid, Qpn};
 
-use super::{Channel, Id, Membership, await_daemon, call, layout};
+use super::{Channel, Id, Membership, call, layout};
 use crate::fork::lock;
 use crate::loader::visible_devices;
 use crate::session;
@@ -206,7 +206,7 @@ impl Channel {
             (RDMA_PS_IB, IBV_QPT_UC) => Transport::Uc,
             _ => return Err(Errno::EINVAL),
         };
-        await_daemon(self.adapter);
+        self.adapter.session.await_daemon();
         let devices = visible_devices(&self.adapter.session).map_err(session::report)?;
         let devices = devices.iter().map(|device| device.id).collect();
         let CmReply::Created(handle) =

@@ -13,13 +13,14 @@ use std::os::fd::RawFd;
 use std::sync::{Arc, MutexGuard};
 
 use nix::errno::Errno;
-use uhca_control::cm::{Action, CmEvent, CmReply, CmRequest, Description, Handle, Transport};
+use uhca_control::cm::{
+    Action, CmEvent, CmEventKind, CmReply, CmRequest, Description, Handle, Transport,
+};
 use uhca_control::message::{Reply, Request};
 use uhca_ipc::location::{CM_VAR, DAEMON_DIR_VAR};
 
 pub use self::commands::{Outcome, execute, take_event};
-use self::outage::Phase;
-pub use self::outage::{bury_lost, resume, time_out};
+pub use self::outage::{bury_all, bury_lost};
 use self::poller::Poller;
 use crate::datapath::Adapter;
 use crate::events::EventQueue;
@@ -57,7 +58,8 @@ struct Id {
     /// librdmacm's own name for the id. One made for a request has none until it is accepted.
     uid: u64,
     transport: Transport,
-    phase: Phase,
+    /// Whether it has had DEVICE_REMOVAL, which is its last event.
+    is_removed: bool,
     queue: Arc<EventQueue>,
     waiting: VecDeque<Waiting>,
     reported: u32,
@@ -65,7 +67,14 @@ struct Id {
 
 impl Id {
     fn new(uid: u64, transport: Transport, queue: Arc<EventQueue>) -> Self {
-        Self { uid, transport, phase: Phase::Quiet, queue, waiting: VecDeque::new(), reported: 0 }
+        Self { uid, transport, is_removed: false, queue, waiting: VecDeque::new(), reported: 0 }
+    }
+
+    fn tell(&mut self, event: CmEvent) {
+        if self.uid != 0 && !self.is_removed {
+            self.is_removed = event.kind == CmEventKind::DeviceRemoval;
+            self.push((event, None));
+        }
     }
 
     fn push(&mut self, waiting: Waiting) {
@@ -96,14 +105,6 @@ pub struct Ids {
     last_membership: u32,
     /// Of the last event from a daemon.
     last_serial: u64,
-    /// Whether the daemon has been away for so long that nothing waits for it.
-    is_forsaken: bool,
-}
-
-fn await_daemon(adapter: &Adapter) {
-    if !lock(&adapter.cm).is_forsaken {
-        adapter.session.await_daemon();
-    }
 }
 
 fn refused(error: uhca_ipc::client::Error) -> Errno {
@@ -136,10 +137,7 @@ pub fn deliver(adapter: &Adapter, serial: u64, event: CmEvent) {
         return;
     };
     let new = event.new_handle.map(|handle| (handle, Id::new(0, id.transport, id.queue.clone())));
-    if id.uid != 0 && id.phase != Phase::Over {
-        id.phase = id.phase.after_event(event.kind, id.transport);
-        id.push((event, None));
-    }
+    id.tell(event);
     ids.all.extend(new);
 }
 
@@ -149,8 +147,8 @@ impl Channel {
         let _hold = Session::current().map_err(session::report)?;
         let adapter = Adapter::of(&_hold)?;
         adapter.session.own_ids().map_err(session::report)?;
-        let (queue, ends) = EventQueue::new()?;
-        let fd = queue.publish(ends);
+        let (queue, end) = EventQueue::new()?;
+        let fd = queue.publish(end);
         let poller = Arc::new(Poller::new(fd));
         CHANNELS.with(|channels| channels.insert(fd, Self { queue, poller, adapter, _hold }));
         Ok(fd)
@@ -176,36 +174,16 @@ impl Channel {
     }
 
     fn act(&self, handle: u32, action: Action) -> Result<(), Errno> {
-        let (adapter, handle) = (self.adapter, Handle(handle));
-        // First, since the event may come before the daemon's reply.
-        let phases = lock(&adapter.cm).all.get_mut(&handle).map(|id| {
-            let during = id.phase.after_call(&action, id.transport);
-            (std::mem::replace(&mut id.phase, during), during)
-        });
-        let outcome = match action {
-            Action::Disconnect => self.disconnect(handle),
-            action => self.ask(CmRequest::On(handle, action)).map(drop),
-        };
-        if let (Err(_), Some((before, during))) = (outcome, phases)
-            && let Some(id) = lock(&adapter.cm).all.get_mut(&handle).filter(|id| id.phase == during)
-        {
-            id.phase = before;
+        // Programs seldom look at the result of this before they wait for the event, so it needs no daemon.
+        if action == Action::Disconnect {
+            return self.adapter.session.act_or_defer(Handle(handle), action).map_err(refused);
         }
-        outcome
-    }
-
-    /// Programs seldom look at its result before they wait for the event, so it needs no daemon.
-    fn disconnect(&self, handle: Handle) -> Result<(), Errno> {
-        let is_done = self.adapter.session.act_or_defer(handle, Action::Disconnect);
-        if !is_done.map_err(refused)? && lock(&self.adapter.cm).is_forsaken {
-            time_out(self.adapter);
-        }
-        Ok(())
+        self.ask(CmRequest::On(Handle(handle), action)).map(drop)
     }
 
     /// A call that finds no daemon waits a little for the next.
     fn ask(&self, request: CmRequest) -> Result<CmReply, Errno> {
-        await_daemon(self.adapter);
+        self.adapter.session.await_daemon();
         call(self.adapter, request)
     }
 

@@ -206,6 +206,13 @@ impl Endpoint {
         self.listening.carry_over(&self.daemon, &mut self.backend.roce);
     }
 
+    /// Fails the QPs of devices that have gone.
+    pub(super) fn part_with_removed(&mut self) {
+        self.catch_up();
+        self.engine.fail_removed();
+        self.listening.forget_removed(&mut self.backend.roce);
+    }
+
     pub(super) fn listen_again(&mut self) {
         self.listening.renew(&self.daemon, &mut self.backend.roce);
     }

@@ -10,11 +10,12 @@ use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
 use uhca_control::device::DeviceId;
-use uhca_control::message::{Listen, Request};
+use uhca_control::message::{Listen, Reply, Request};
 use uhca_control::restart::RestartRequest;
 use uhca_hal::Port;
 use uhca_hal::roce::Roce;
 use uhca_ipc::client::Error;
+use uhca_ipc::udp;
 use uhca_wire::Gid;
 
 use super::daemon::Daemon;
@@ -61,11 +62,16 @@ impl Wish {
     /// Gets the socket, in the place of any that it has.
     fn borrow(&mut self, what: Listen, daemon: &Daemon, roce: &mut Roce) -> Result<(), Error> {
         let ifindex = self.port.ifindex();
-        let (_, mut fds) =
+        let (reply, mut fds) =
             daemon.call(&Request::Listen { endpoint: daemon.endpoint, what }, &[])?;
         let socket = fds.pop().ok_or(Error::Unexpected)?;
         fork::withhold_from_children(socket.as_fd());
         self.close(roce);
+        if reply == Reply::Relayed {
+            self.open = Some((ifindex, roce.listen_to_relay(socket, self.port.clone())?));
+            return Ok(());
+        }
+        what.group.map_or(Ok(()), |group| udp::join(&socket, Gid(group).ip(), ifindex))?;
         self.open = Some((ifindex, roce.listen(socket, what.ipv6, self.port.clone())?));
         let request = Request::Restart(RestartRequest::KeepSockets(what));
         let kept = daemon.session.call_and_keep(&request, &[], |standing, _, fds| {
@@ -121,6 +127,12 @@ impl Listening {
             Ok(()) => {}
         }
         Ok(())
+    }
+
+    /// Closes the sockets of devices that have gone, so that their UDP port can be had again.
+    pub fn forget_removed(&mut self, roce: &mut Roce) {
+        let removed = self.0.extract_if(|_, wish| wish.port.page().is_removed());
+        removed.for_each(|(_, mut wish)| wish.close(roce));
     }
 
     pub fn leave(&mut self, group: Gid, roce: &mut Roce) {

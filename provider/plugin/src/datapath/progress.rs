@@ -149,10 +149,7 @@ impl Progress {
                 }
                 Ok((Notice::DeviceRemoved, ..)) => {
                     for shard in self.adapter.shards() {
-                        let _ = shard.with(|endpoint| {
-                            endpoint.catch_up();
-                            endpoint.engine.fail_removed();
-                        });
+                        let _ = shard.with(Endpoint::part_with_removed);
                     }
                     crate::verbs::context::end_channels_of_removed();
                 }
@@ -160,7 +157,6 @@ impl Progress {
                     crate::verbs::inventory::answer(self.adapter, fds)
                 }
                 Ok((Notice::Restarted, ..)) => {
-                    crate::cm::resume(self.adapter);
                     for shard in self.adapter.shards() {
                         let _ = shard.with(Endpoint::listen_after_restart);
                     }
@@ -172,7 +168,7 @@ impl Progress {
                     crate::cm::deliver(self.adapter, serial, event)
                 }
                 Ok((Notice::CmLost, ..)) => crate::cm::bury_lost(self.adapter),
-                Ok((Notice::NoDaemon, ..)) => crate::cm::time_out(self.adapter),
+                Ok((Notice::NoDaemon, ..)) => crate::cm::bury_all(self.adapter),
                 Ok((Notice::Event(_) | Notice::Mad { .. }, ..)) => {}
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return due,
                 Err(error) if is_shortage(&error) => {

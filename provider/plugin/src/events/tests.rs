@@ -1,22 +1,25 @@
+use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use nix::unistd::{read, write};
+
 use super::*;
 
-struct Rig(Arc<EventQueue>, Ends);
+struct Rig(Arc<EventQueue>, ReadEnd);
 
 impl Rig {
     fn new() -> Self {
-        let (queue, ends) = EventQueue::new().unwrap();
-        fcntl(&ends.reader, FcntlArg::F_SETFL(OFlag::O_NONBLOCK)).unwrap();
-        Self(queue, ends)
+        let (queue, end) = EventQueue::for_context().unwrap();
+        fcntl(&end.0, FcntlArg::F_SETFL(OFlag::O_NONBLOCK)).unwrap();
+        Self(queue, end)
     }
 
     fn daemon_sends(&self, element: u64, kind: EventKind, sequence: u32) {
         let record = EventRecord { element, kind: kind as u32, sequence };
-        write(self.1.writer(), record.as_bytes()).unwrap();
+        write(self.0.writer().unwrap(), record.as_bytes()).unwrap();
     }
 
     fn record(&self) -> Result<EventRecord, Errno> {
         let mut record = TOKEN;
-        read(&self.1.reader, record.as_mut_bytes()).map(|_| record)
+        read(&self.1.0, record.as_mut_bytes()).map(|_| record)
     }
 
     /// The elements of all events up to the first error. No record may be without its event.
@@ -70,7 +73,7 @@ fn a_reader_that_is_overtaken_still_gets_the_earlier_event() {
 }
 
 #[test]
-fn more_events_than_the_pipe_holds_all_arrive() {
+fn more_events_than_the_socket_holds_all_arrive() {
     let rig = Rig::new();
     (0..100_000).for_each(|n| rig.0.push(100 + n % 2, 0));
     rig.0.forget(101);

@@ -7,8 +7,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
-use uhca_control::admin::AdminRequest;
-use uhca_control::message::Request;
+use uhca_control::admin::{AdminReply, AdminRequest};
+use uhca_control::message::{Reply, Request};
 use uhca_ipc::client::Client;
 use uhca_ipc::location::{self, DAEMON_DIR_VAR, MAD_DIR, RDMA_DIRS, TREE_STAYS};
 
@@ -36,6 +36,7 @@ pub fn stand_in(directory: &str, rest: &[u8]) -> Option<OsString> {
     if entry.is_some_and(|entry| entry == "rdma_cm" && !cm::is_ours()) {
         return None;
     }
+    let is_counter = names.any(|name| name.ends_with(b"counters"));
     let is_kernels = |entry| location::kernel_path(directory).join(entry).exists();
     let (ours, is_current) = match location::node() {
         // The kernel's entries are hidden, since it too numbers its umad files from 0.
@@ -46,7 +47,7 @@ pub fn stand_in(directory: &str, rest: &[u8]) -> Option<OsString> {
                 return None;
             }
             // The daemon keeps an HCA's files current, but for the counters.
-            let is_current = entry.is_none_or(is_own) && !names.any(|it| it.ends_with(b"counters"));
+            let is_current = entry.is_none_or(is_own) && !is_counter;
             (ours, is_current)
         }
         None => {
@@ -63,7 +64,13 @@ pub fn stand_in(directory: &str, rest: &[u8]) -> Option<OsString> {
         // is not kept: a shell takes all file descriptors to be its own.
         let name = entry.map(|name| name.to_string_lossy().into_owned());
         let refresh = Request::Admin(AdminRequest::RefreshFiles { name });
-        Client::connect(&dir).ok()?.call(&refresh, &[]).ok()?;
+        let (reply, _) = Client::connect(&dir).ok()?.call(&refresh, &[]).ok()?;
+        // A user who is no administrator has counters of its own.
+        if let (Reply::Admin(AdminReply::Names(own)), true) = (reply, is_counter) {
+            let below_device = Path::new(OsStr::from_bytes(rest)).components().skip(2);
+            let own = location::sysfs_root(&dir).join(own.first()?);
+            return Some(own.join(PathBuf::from_iter(below_device)).into());
+        }
     }
     let mut path = ours.into_os_string();
     path.push(OsStr::from_bytes(rest));

@@ -65,16 +65,15 @@ impl Session {
         })
     }
 
-    /// For an action that may be taken twice: the next daemon gets it if this one has gone. Says
-    /// whether it has been taken.
-    pub fn act_or_defer(&self, handle: Handle, action: Action) -> Result<bool, Error> {
+    /// For an action that may be taken twice: the next daemon gets it if this one has gone.
+    pub fn act_or_defer(&self, handle: Handle, action: Action) -> Result<(), Error> {
         let request = Request::Cm(CmRequest::On(handle, action));
         self.on_line(|line| match line.client.call(&request, &[]) {
             Err(_) if line.has_hung_up() => {
                 line.standing.ids.deferred.push(request);
-                Ok(false)
+                Ok(())
             }
-            result => result.map(|_| true),
+            result => result.map(drop),
         })
     }
 }

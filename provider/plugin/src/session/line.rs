@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::socket::{Shutdown, shutdown};
-use uhca_control::message::{Notice, Reply, Request};
+use uhca_control::message::{Reply, Request};
 use uhca_control::restart::{Incarnation, RestartRequest};
 use uhca_ipc::client::{Client, Error};
 use uhca_ipc::location::STATE;
@@ -19,9 +19,9 @@ use crate::fork::{Identity, identity, lock};
 use crate::thread::Thread;
 
 /// The wait between two looks for a new daemon, which doubles from the first to the second.
-const PAUSES: [Duration; 2] = [Duration::from_millis(5), Duration::from_millis(250)];
+const PAUSES: [Duration; 2] = [Duration::from_millis(5), Duration::from_millis(50)];
 
-/// How long a daemon may be away before what waits for it fails.
+/// How long a daemon may be away before its devices count as removed.
 const ABSENCE: Duration = Duration::from_secs(5);
 
 pub struct Line {
@@ -49,6 +49,13 @@ impl Line {
         self.daemon.is_some()
     }
 
+    fn give_up(&mut self, reason: &str) {
+        if self.daemon.take().is_some() {
+            log::warn!("the devices are gone: {reason}");
+            self.standing.end();
+        }
+    }
+
     pub(super) fn has_hung_up(&self) -> bool {
         wait_for_hang_up(self.client.as_fd(), PollTimeout::ZERO).is_some()
     }
@@ -72,21 +79,20 @@ impl Session {
         if !line.has_hung_up() {
             return true;
         }
+        let Some(last) = line.daemon else { return false };
         // A daemon that is stopped for good takes its state with it.
-        line.daemon = line.daemon.filter(|_| self.dir.join(STATE).exists());
-        match line.daemon.map(|last| self.rejoin(line, last)) {
+        match self.dir.join(STATE).exists().then(|| self.rejoin(line, last)) {
             Some(Ok(())) => log::info!("a new daemon has taken over"),
-            Some(Err(Error::Refused { errno: libc::ESTALE, .. })) => line.daemon = None,
-            Some(Err(error)) => log::debug!("no daemon has taken over yet: {error}"),
-            None => {}
+            None => line.give_up("the daemon has been stopped"),
+            Some(Err(
+                error @ (Error::Refused { errno: libc::ESTALE, .. } | Error::Mismatch(_)),
+            )) => line.give_up(&error.to_string()),
+            Some(Err(error)) => {
+                log::debug!("no daemon has taken over yet: {error}");
+                line.standing.mad_files.stand_in();
+            }
         }
-        let is_mended = !line.has_hung_up();
-        match line.daemon {
-            None => line.standing.mad_files.end(),
-            Some(_) if !is_mended => line.standing.mad_files.stand_in(),
-            Some(_) => {}
-        }
-        is_mended
+        !line.has_hung_up()
     }
 
     fn rejoin(&self, line: &mut Line, last: Incarnation) -> Result<(), Error> {
@@ -147,16 +153,14 @@ impl Session {
             return Err(Errno::EBADF);
         }
         drop(socket);
-        let (mut pause, mut give_up_at) = (PAUSES[0], Some(Instant::now() + ABSENCE));
+        let (mut pause, give_up_at) = (PAUSES[0], Instant::now() + ABSENCE);
         loop {
             let mut line = self.own_line().ok_or(Errno::EBADF)?;
             if self.mend(&mut line) {
                 return Ok(());
             }
-            if give_up_at.take_if(|time| *time <= Instant::now() || line.daemon.is_none()).is_some()
-                && let Some(super::Attachment { notices, .. }) = &line.standing.attachment
-            {
-                let _ = notices.try_send(&Notice::NoDaemon, &[]);
+            if give_up_at <= Instant::now() {
+                line.give_up("no daemon has taken over");
             }
             line.daemon.ok_or(Errno::ENODEV)?;
             drop(line);

@@ -8,13 +8,14 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, Weak};
 
 use nix::errno::Errno;
+use nix::sys::socket::{setsockopt, sockopt};
 use uhca_control::device::{DeviceId, DeviceInfo, DevicePage};
 use uhca_control::directory::{Block, EndpointId};
 use uhca_control::message::{ContextId, Notice, Request};
 use uhca_control::restart::{RestartRequest, Told};
 use uhca_ipc::channel::Channel;
 use uhca_ipc::client::{Client, Error};
-use uhca_ipc::shared::{Page, Rights};
+use uhca_ipc::shared::Page;
 
 use crate::events::EventQueue;
 use crate::umad::KeptFiles;
@@ -43,11 +44,24 @@ pub struct Attachment {
     pub directory: Arc<Page>,
 }
 
+impl Attachment {
+    /// Sends notices to this process itself.
+    fn tell(&self, notices: &[Notice]) {
+        for notice in notices {
+            // The last daemon may have left the socket full.
+            if self.notices.try_send(notice, &[]).is_err() {
+                let _ = setsockopt(&self.notices, sockopt::SndBuf, &(1 << 20));
+                let _ = self.notices.try_send(notice, &[]);
+            }
+        }
+    }
+}
+
 pub struct Context {
     device: DeviceInfo,
     page: Arc<Page>,
     events: Arc<EventQueue>,
-    /// Whether each port was active when it was opened.
+    /// Whether each port was active before the present daemon's first event.
     at_first: Vec<bool>,
     /// From the end of one daemon until another has taken the context.
     told: Option<Vec<Told>>,
@@ -56,13 +70,14 @@ pub struct Context {
 impl Context {
     fn note_what_it_was_told(&mut self) {
         let (page, last_events) = (DevicePage(&self.page), self.events.close_series());
+        let ports = 1..=self.device.ports;
+        let told =
+            self.told.get_or_insert_with(|| ports.map(|port| Told::of(page, port)).collect());
         // A daemon may have died between a change of the page and its event.
-        let told = |(port, &at_first): (u8, _)| {
-            let mut told = Told::of(&page.read(port));
-            told.is_active = last_events.get(&port.into()).copied().unwrap_or(at_first);
-            told
-        };
-        self.told.get_or_insert_with(|| (1..).zip(&self.at_first).map(told).collect());
+        for ((port, told), is_active) in (1..).zip(told).zip(&mut self.at_first) {
+            *is_active = last_events.get(&port).copied().unwrap_or(*is_active);
+            told.is_active = *is_active;
+        }
     }
 }
 
@@ -81,10 +96,28 @@ impl Standing {
         self.contexts.insert(id, Context { device, page, events, at_first, told: None });
     }
 
-    /// An error means that this daemon has gone too. It may be tried again with the next.
-    pub(super) fn renew(&mut self, client: &mut Client) -> Result<(), Error> {
+    fn take_stock(&mut self) {
         self.contexts.retain(|_, context| !DevicePage(&context.page).is_removed());
         self.contexts.values_mut().for_each(Context::note_what_it_was_told);
+    }
+
+    /// No daemon will take over. All ends as it does when a driver is unloaded.
+    pub(super) fn end(&mut self) {
+        self.take_stock();
+        for page in self.pages.drain(..).filter_map(|(_, page)| page.upgrade()) {
+            if let Err(error) = show_removed(&page) {
+                log::warn!("cannot mark a device as removed: {error}");
+            }
+        }
+        std::mem::take(&mut self.contexts).values().for_each(|it| it.events.end_with_fatal());
+        self.mad_files.end();
+        self.vaults.clear();
+        self.attachment.iter().for_each(|it| it.tell(&[Notice::DeviceRemoved, Notice::NoDaemon]));
+    }
+
+    /// An error means that this daemon has gone too. It may be tried again with the next.
+    pub(super) fn renew(&mut self, client: &mut Client) -> Result<(), Error> {
+        self.take_stock();
         self.renew_pages(client)?;
         self.mad_files.renew(client)?;
         if let Some(Attachment { notices, doorbells: [own, others], directory }) = &self.attachment
@@ -120,8 +153,9 @@ impl Standing {
                 device: context.device.id,
                 told: told.clone(),
             };
-            let reopen = |pipe: OwnedFd| client.call(&Request::Restart(request), &[pipe.as_fd()]);
-            allowing_refusal(context.events.pipe().map_err(Error::from).and_then(reopen))
+            let reopen =
+                |socket: OwnedFd| client.call(&Request::Restart(request), &[socket.as_fd()]);
+            allowing_refusal(context.events.writer().map_err(Error::from).and_then(reopen))
                 .inspect_err(|_| context.told = Some(told))?;
         }
         self.ids.renew(client)?;
@@ -134,9 +168,7 @@ impl Standing {
             match client.call(&Request::Restart(RestartRequest::Page { device }), &[]) {
                 Ok((_, fds)) => page.replace(fds.first().ok_or(Error::Unexpected)?.as_fd())?,
                 Err(Error::Refused { errno, .. }) if errno == Errno::ENODEV as i32 => {
-                    let (removed, fd) = Page::create("uhca-device", page.len(), Rights::Read)?;
-                    DevicePage(&removed).set_removed();
-                    page.replace(fd.as_fd())?;
+                    show_removed(&page)?
                 }
                 Err(error) => return Err(error),
             }
@@ -144,12 +176,14 @@ impl Standing {
         for context in self.contexts.values_mut().filter(|it| DevicePage(&it.page).is_removed()) {
             context.told = None;
             context.events.end_with_fatal();
-            if let Some(Attachment { notices, .. }) = &self.attachment {
-                let _ = notices.try_send(&Notice::DeviceRemoved, &[]);
-            }
+            self.attachment.iter().for_each(|it| it.tell(&[Notice::DeviceRemoved]));
         }
         Ok(())
     }
+}
+
+fn show_removed(page: &Page) -> std::io::Result<()> {
+    page.blank().map(|()| DevicePage(page).set_removed())
 }
 
 /// One thing that cannot be had again must not cost the process all others.

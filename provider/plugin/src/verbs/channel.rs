@@ -15,11 +15,11 @@ use crate::fork::lock;
 pub fn create(context: &Context) -> Result<RawFd, Errno> {
     // The progress thread is what wakes the channel's readers if the device is deleted.
     let owned = context.data_path()?;
-    let (queue, ends) = EventQueue::new()?;
+    let (queue, end) = EventQueue::new()?;
     let mut channels = lock(&owned.channels);
     channels.retain(|channel| channel.strong_count() > 0);
     channels.push(Arc::downgrade(&queue));
-    Ok(queue.publish(ends))
+    Ok(queue.publish(end))
 }
 
 /// The queue behind a channel. There is none for null, or for another provider's channel.

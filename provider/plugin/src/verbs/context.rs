@@ -16,7 +16,7 @@ use uhca_verbs::{ibv_context, ibv_device, verbs_context};
 use super::owned::Owned;
 use crate::boundary::{self, uncancellable};
 use crate::datapath::Adapter;
-use crate::events::{Ends, EventQueue};
+use crate::events::{EventQueue, ReadEnd};
 use crate::fork::{self, Global, lock};
 use crate::loader::library::{self, Libibverbs};
 use crate::session::{self, Hold, Session};
@@ -48,18 +48,19 @@ impl Drop for Registration {
 }
 
 impl Context {
-    fn new(library: &'static Libibverbs, listed: &DeviceInfo) -> Result<(Self, Ends), Errno> {
+    fn new(library: &'static Libibverbs, listed: &DeviceInfo) -> Result<(Self, ReadEnd), Errno> {
         static NEXT_ID: AtomicU64 = AtomicU64::new(1);
         let session = Session::current().map_err(session::report)?;
         // The daemon may have been replaced since the listing, and number its devices differently.
         let device = (session.devices().map_err(session::report)?.into_iter())
             .find(|device| device.name == listed.name && device.guid == listed.guid)
             .ok_or(Errno::ENODEV)?;
-        let (events, ends) = EventQueue::new()?;
+        let (events, end) = EventQueue::for_context()?;
+        let writer = events.writer()?;
         let id = ContextId(NEXT_ID.fetch_add(1, Ordering::Relaxed));
         let registration = Registration(Arc::clone(&session), id);
         let request = Request::OpenContext { context: id, device: device.id };
-        let page = session.call_and_keep(&request, &[ends.writer()], |standing, _, fds| {
+        let page = session.call_and_keep(&request, &[writer.as_fd()], |standing, _, fds| {
             let page = fds.first().ok_or(Error::Unexpected)?;
             let page = Arc::new(Page::open(page.as_fd(), device.page_words(), Rights::Read)?);
             standing.add_context(id, &device, &page, &events);
@@ -77,7 +78,7 @@ impl Context {
                 owned: OnceLock::new(),
                 _registration: registration,
             },
-            ends,
+            end,
         ))
     }
 
@@ -110,7 +111,7 @@ impl Context {
     /// Puts a context of this process's own in the place of this inherited one.
     #[cold]
     fn reopen(&self) -> Result<(), Errno> {
-        let (context, ends) = Self::new(self.library, &self.device)?;
+        let (context, end) = Self::new(self.library, &self.device)?;
         let (context, raw) = (Arc::new(context), self.raw.load(Ordering::Relaxed));
         context.raw.store(raw, Ordering::Relaxed);
         // SAFETY: the program's context is open while this one is in use.
@@ -125,10 +126,10 @@ impl Context {
         });
         fork::abandon(inherited.ok_or(Errno::EALREADY)?);
         if self.events.is_behind(async_fd) {
-            return context.events.publish_as(ends, async_fd);
+            return context.events.publish_as(end, async_fd);
         }
         // SAFETY: the program's context is open. Its old descriptor is gone, so nobody uses that.
-        unsafe { (*raw).async_fd = context.events.publish(ends) };
+        unsafe { (*raw).async_fd = context.events.publish(end) };
         Ok(())
     }
 
@@ -215,7 +216,7 @@ pub unsafe fn open(
     listed: &DeviceInfo,
     cmd_fd: OwnedFd,
 ) -> Result<*mut verbs_context, Errno> {
-    let (context, ends) = Context::new(library, listed)?;
+    let (context, end) = Context::new(library, listed)?;
     let context = Arc::new(context);
     let key = cmd_fd.as_raw_fd();
     // SAFETY: the device is live, and `ops` gives each op a function of its signature.
@@ -223,7 +224,7 @@ pub unsafe fn open(
     let cpus = sysconf(SysconfVar::_NPROCESSORS_ONLN).ok().flatten().unwrap_or(1);
     // SAFETY: the context is new, and no other thread knows it.
     unsafe {
-        (*raw).async_fd = context.events.publish(ends);
+        (*raw).async_fd = context.events.publish(end);
         (*raw).num_comp_vectors = cpus as i32;
         library::provider_word(raw)
             .store(Arc::as_ptr(&context).cast_mut().cast(), Ordering::Release);

@@ -103,8 +103,12 @@ pub enum Command {
     },
     /// Make an IP interface over an HCA of the fabric, until this command is ended
     Ipoib(crate::ipoib::IpoibArgs),
-    /// End the daemon
-    Stop,
+    /// End the daemon; in an environment from `uhca env`, only if no other job needs it
+    Stop {
+        /// End it whoever needs it
+        #[arg(long)]
+        force: bool,
+    },
     /// Write the manual pages and shell completions, for packages
     #[command(hide = true)]
     Generate { dir: PathBuf },

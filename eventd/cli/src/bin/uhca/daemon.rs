@@ -1,27 +1,24 @@
-//! Finds, starts and stops the daemon.
+//! Finds and starts the daemon.
 
 use std::io::{self, ErrorKind};
-use std::os::fd::AsFd;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use nix::sys::signal::{Signal, kill};
 use uhca_control::admin::{AdminReply, AdminRequest, DeviceReport, PortReport};
 use uhca_control::device::DeviceInfo;
 use uhca_control::message::{Reply, Request};
 use uhca_daemon::running_pid;
 use uhca_ipc::client::{Client, Error};
-use uhca_ipc::location::{FABRIC, Location, Origin, RUNTIME_DIR_VAR, STATE, UDP_PORT_VAR};
+use uhca_ipc::location::{Location, Origin, RUNTIME_DIR_VAR, UDP_PORT_VAR};
 
 use crate::install;
 use crate::kernel::Owner;
 use crate::words::PortName;
 
 /// How long a daemon may take to start or to end.
-const PATIENCE: Duration = Duration::from_secs(10);
-const PAUSE: Duration = Duration::from_millis(5);
+pub const PATIENCE: Duration = Duration::from_secs(10);
+pub const PAUSE: Duration = Duration::from_millis(5);
 
 /// A connection to the daemon. An on-demand daemon does not leave while there is one.
 pub struct Daemon {
@@ -117,7 +114,7 @@ impl Daemon {
         })
     }
 
-    fn connect(location: &Location) -> Result<Option<Self>> {
+    pub fn connect(location: &Location) -> Result<Option<Self>> {
         let connected = location.check().map_err(Error::Io);
         match connected.and_then(|()| Client::connect(&location.dir)) {
             Ok(client) => Ok(Some(Self { client, location: location.clone() })),
@@ -140,57 +137,12 @@ pub fn no_daemon(name: &str) -> String {
     format!("there is no device {name:?}, since no daemon runs; `uhca link add` makes one")
 }
 
-fn has_left(error: &io::Error) -> bool {
+pub fn has_left(error: &io::Error) -> bool {
     use ErrorKind::{BrokenPipe, ConnectionReset, NotFound, UnexpectedEof};
     matches!(error.kind(), NotFound | UnexpectedEof | ConnectionReset | BrokenPipe)
 }
 
-/// Returns once the daemon is gone. It is no error if there is none.
-pub fn stop() -> Result<()> {
-    let location = locate()?;
-    end(&location)?;
-    // One that was killed, or ended by a signal, has left it for the next.
-    if location.check().is_ok() && running_pid(&location.dir).is_none() {
-        [FABRIC, STATE].iter().for_each(|name| _ = std::fs::remove_file(location.dir.join(name)));
-    }
-    Ok(())
-}
-
-fn end(location: &Location) -> Result<()> {
-    match Daemon::connect(location) {
-        Ok(Some(mut daemon)) => {
-            match daemon.ask(AdminRequest::Stop) {
-                Err(Error::Io(error)) if has_left(&error) => return Ok(()),
-                result => result?,
-            };
-            let mut closed = [PollFd::new(daemon.client.as_fd(), PollFlags::POLLIN)];
-            let ready = poll(&mut closed, PollTimeout::try_from(PATIENCE)?)?;
-            ensure!(ready > 0, "the daemon agreed to stop, but still runs");
-            Ok(())
-        }
-        // A daemon of another release, or one whose socket is gone, still heeds a signal.
-        Ok(None) => terminate(location).unwrap_or(Ok(())),
-        Err(error) if error.is::<Error>() => terminate(location).unwrap_or(Err(error)),
-        Err(error) => Err(error),
-    }
-}
-
-/// Gives `None` if no process holds the directory.
-fn terminate(location: &Location) -> Option<Result<()>> {
-    location.check().ok()?;
-    let pid = running_pid(&location.dir)?;
-    let sent = kill(pid, Signal::SIGTERM);
-    let deadline = Instant::now() + PATIENCE;
-    while running_pid(&location.dir) == Some(pid) {
-        if sent.is_err() || Instant::now() > deadline {
-            return Some(Err(anyhow!("cannot stop the daemon; end process {pid} by hand")));
-        }
-        std::thread::sleep(PAUSE);
-    }
-    Some(Ok(()))
-}
-
-fn locate() -> Result<Location> {
+pub fn locate() -> Result<Location> {
     Location::find().map_err(|error| {
         anyhow!("cannot find the runtime directory: {error}; mount /proc, or set {RUNTIME_DIR_VAR}")
     })

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::env;
 use std::ffi::{OsStr, OsString};
+use std::hash::{BuildHasher, RandomState};
 use std::os::fd::AsFd;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::Path;
@@ -12,7 +13,7 @@ use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 use uhca_control::admin::{AdminReply, AdminRequest, Lease};
 use uhca_control::device::DeviceInfo;
 use uhca_ipc::client::Error;
-use uhca_ipc::location::{DAEMON_DIR_VAR, DEVICES_VAR, NODE_VAR, WIRE_VAR};
+use uhca_ipc::location::{DAEMON_DIR_VAR, DEVICES_VAR, HOLD_VAR, NODE_VAR, WIRE_VAR};
 
 use crate::args::Selection;
 use crate::daemon::Daemon;
@@ -95,8 +96,27 @@ fn check_udp_ports(daemon: &mut Daemon, visible: Option<OsString>) -> Result<()>
     Ok(())
 }
 
+pub fn parse_hold(text: &OsStr) -> Option<u64> {
+    u64::from_str_radix(text.to_str()?.trim(), 16).ok()
+}
+
+/// The hold of the job that this process is a part of.
+pub fn own_hold() -> Option<u64> {
+    parse_hold(&env::var_os(HOLD_VAR)?)
+}
+
+/// A shell that asks again keeps its hold, so that one `uhca stop` gives it up. One that has only
+/// inherited a hold is another job.
+fn hold_for_caller() -> u64 {
+    let caller = u64::from(std::os::unix::process::parent_id());
+    let fresh = || caller << 32 | RandomState::new().hash_one(caller) >> 32;
+    own_hold().filter(|hold| hold >> 32 == caller).unwrap_or_else(fresh)
+}
+
 pub fn print(selection: &Selection, json: bool, plain: bool) -> Result<()> {
-    let (variables, _) = prepare(selection, Lease::UntilStopped)?;
+    let hold = hold_for_caller();
+    let (mut variables, _) = prepare(selection, Lease::Hold(hold))?;
+    variables.insert(HOLD_VAR, Some(format!("{hold:016x}").into()));
     if json {
         let mut object = BTreeMap::new();
         for (name, value) in &variables {

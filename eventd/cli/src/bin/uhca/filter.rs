@@ -1,16 +1,19 @@
 //! The words that narrow `uhca resource` and `uhca statistic`, such as `link uhca0/1 pid 7`.
 
 use anyhow::{Context, Result, bail, ensure};
+use nix::unistd::User;
+use uhca_control::admin::Counted;
 use uhca_control::device::DeviceInfo;
 
 use crate::daemon::Daemon;
-use crate::words;
+use crate::{output, words};
 
 #[derive(Default)]
 pub struct Filter {
     device: Option<String>,
     pub port: Option<u8>,
     pub pid: Option<u32>,
+    pub user: Option<Counted>,
 }
 
 impl Filter {
@@ -28,6 +31,9 @@ impl Filter {
                     filter.pid =
                         Some(pid.with_context(|| format!("{text:?} is not a process id"))?);
                 }
+                ("user", Some(text)) if filter.user.is_none() && usage.contains("user") => {
+                    filter.user = Some(counted(text)?);
+                }
                 _ => bail!("cannot use {:?} here; write `{usage}`", pair.join(" ")),
             }
         }
@@ -37,7 +43,10 @@ impl Filter {
     /// The daemon, if one runs, and the devices that pass.
     pub fn devices(&self) -> Result<Option<(Daemon, Vec<DeviceInfo>)>> {
         let Some(name) = &self.device else {
-            let Some(mut daemon) = Daemon::running()? else { return Ok(None) };
+            let Some(mut daemon) = Daemon::running()? else {
+                output::note("no daemon is running, so there is nothing to show");
+                return Ok(None);
+            };
             let devices = daemon.devices()?;
             return Ok(Some((daemon, devices)));
         };
@@ -56,4 +65,13 @@ impl Filter {
     pub fn has_port(&self, port: Option<u8>) -> bool {
         self.port.is_none() || self.port == port
     }
+}
+
+fn counted(user: &str) -> Result<Counted> {
+    if user == "all" {
+        return Ok(Counted::Everybody);
+    }
+    let id = user.parse().ok().or_else(|| Some(User::from_name(user).ok()??.uid.as_raw()));
+    id.map(Counted::User)
+        .with_context(|| format!("there is no user {user:?}; give a name, a number or `all`"))
 }

@@ -20,6 +20,7 @@ mod output;
 mod resource;
 mod run;
 mod statistic;
+mod stop;
 mod words;
 
 use std::process::ExitCode;
@@ -51,7 +52,7 @@ fn execute(command: Command) -> anyhow::Result<ExitCode> {
         Command::Doctor { program, json } => return doctor::run(program.as_deref(), json),
         Command::Probe { probe } => doctor::probe::execute(probe)?,
         Command::Ipoib(args) => ipoib::execute(args)?,
-        Command::Stop => daemon::stop()?,
+        Command::Stop { force } => stop::execute(force)?,
         Command::Generate { dir } => generate::write_all(&dir)?,
     }
     Ok(ExitCode::SUCCESS)

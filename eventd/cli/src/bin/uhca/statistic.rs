@@ -3,14 +3,14 @@
 use anyhow::{Result, ensure};
 use nix::errno::Errno;
 use serde::{Serialize, Serializer};
-use uhca_control::admin::{AdminReply, AdminRequest};
+use uhca_control::admin::{AdminReply, AdminRequest, Counted};
 use uhca_ipc::client::Error;
 
 use crate::args::StatisticCommand;
 use crate::filter::Filter;
 use crate::output;
 
-const USAGE: &str = "uhca statistic show [link NAME[/PORT]]";
+const USAGE: &str = "uhca statistic show [link NAME[/PORT]] [user USER|all]";
 
 /// The JSON that docs/cli.md promises: add fields, but never change or remove one.
 #[derive(Serialize)]
@@ -42,9 +42,9 @@ pub fn execute(command: Option<StatisticCommand>, json: bool) -> Result<()> {
 
 fn ports(filter: &Filter) -> Result<Vec<Port>> {
     let Some((mut daemon, devices)) = filter.devices()? else { return Ok(Vec::new()) };
-    let mut ports = Vec::new();
+    let (mut ports, of) = (Vec::new(), filter.user.unwrap_or(Counted::Trusted));
     for device in devices {
-        let rows = match daemon.ask(AdminRequest::ReadCounters { device: device.id }) {
+        let rows = match daemon.ask(AdminRequest::ReadCounters { device: device.id, of }) {
             Ok(AdminReply::Counters(rows)) => rows,
             // It was deleted meanwhile.
             Err(Error::Refused { errno, .. }) if errno == Errno::ENODEV as i32 => continue,

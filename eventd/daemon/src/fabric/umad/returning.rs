@@ -1,12 +1,11 @@
 //! The files that were opened under the last daemon.
 
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
 use uhca_control::fabric::PortId;
 use uhca_control::umad::{FileId, Former, FormerKind};
-use uhca_ipc::descriptor::is_unix_socket;
 use uhca_subnet::fabric::Fabric;
 
 use super::socket::Socket;
@@ -51,9 +50,6 @@ impl Daemon {
         let watcher = self.watcher.clone();
         let subnet = self.subnet()?;
         let port = subnet.find_hca_port(&former.node, former.port)?;
-        if !is_unix_socket(end.as_fd()) {
-            return Err(Refusal::new(Errno::EINVAL, "a umad or issm file is a socket"));
-        }
         if subnet.umad.files.contains_key(&id) {
             return Err(Refusal::new(Errno::EEXIST, "that file is open already"));
         }

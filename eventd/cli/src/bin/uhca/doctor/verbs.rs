@@ -56,7 +56,7 @@ fn list() -> Result<(Verbs, Option<String>)> {
     };
     let listed =
         probe::run(uhca()?.args(["run", "--"]).arg(install::program()?).args(["probe", "verbs"]));
-    probe::run(uhca()?.arg("stop"))?;
+    probe::run(uhca()?.args(["stop", "--force"]))?;
     let listed = listed?;
     Ok((serde_json::from_slice(&listed.stdout)?, probe::complaint(&listed)))
 }

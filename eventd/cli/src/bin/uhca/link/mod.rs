@@ -7,13 +7,20 @@ use uhca_control::admin::AdminRequest;
 
 use crate::args::{LinkCommand, Setting};
 use crate::daemon::Daemon;
+use crate::output;
 use crate::words::PortName;
 
 pub fn execute(command: Option<LinkCommand>, json: bool) -> Result<()> {
     match command.unwrap_or(LinkCommand::Show { only: None }) {
         LinkCommand::Add { name, ports } => {
             let netdevs = parse_netdevs(&ports)?;
-            Daemon::start_and_ask(AdminRequest::AddDevice { name, netdevs })?;
+            let request = AdminRequest::AddDevice { name: name.clone(), netdevs };
+            let ports = Daemon::start_and_ask(request)?.0.describe(&name)?.ports;
+            for (number, port) in (1..).zip(ports) {
+                if let Some(reason) = port.cannot_receive {
+                    output::note(format_args!("{name}/{number} cannot receive: {reason}"));
+                }
+            }
         }
         LinkCommand::Delete { name } => {
             let why = "uhca cannot delete it, but `uhca link release` ends an adoption";

@@ -20,6 +20,13 @@ pub fn print(only: Option<&str>, json: bool) -> Result<()> {
     if json {
         return output::json(&devices);
     }
+    for Device { name, ports, .. } in &devices {
+        for Port { port, cannot_receive, .. } in ports {
+            cannot_receive
+                .iter()
+                .for_each(|why| output::note(format_args!("{name}/{port} cannot receive: {why}")));
+        }
+    }
     output::bytes(devices.iter().flat_map(Device::lines).collect::<String>().as_bytes())
 }
 
@@ -120,6 +127,7 @@ struct Port {
     active_mtu: Option<u32>,
     gids: Vec<Gid>,
     packet_faults: Option<Faults>,
+    cannot_receive: Option<String>,
     /// Whether the state is the daemon's word, not the kernel's.
     #[serde(skip)]
     followed: bool,
@@ -180,7 +188,7 @@ impl Device {
             });
             let lids = port.lid.zip(port.sm_lid).map(|(own, sm)| format!(" lid {own} sm_lid {sm}"));
             format!(
-                "link {}/{} state {} physical_state {}{}{}{}{}{}{}{}\n",
+                "link {}/{} state {} physical_state {}{}{}{}{}{}{}{}{}\n",
                 self.name.escape_debug(),
                 port.port,
                 port.state,
@@ -191,6 +199,7 @@ impl Device {
                 unless_zero("dropped_events", self.dropped_events, ""),
                 port.packet_faults.as_ref().map(Faults::words).unwrap_or_default(),
                 if port.held { " held" } else { "" },
+                if port.cannot_receive.is_some() { " cannot-receive" } else { "" },
                 match self.kind {
                     Kind::Uhca => "",
                     Kind::Kernel if port.followed => " adopted",
@@ -247,6 +256,7 @@ impl Port {
             sm_lid: report.lids.map(|(_, sm_lid)| sm_lid),
             active_mtu: Some(128 << report.active_mtu),
             gids: report.gids.iter().map(|&(index, gid)| Gid { index, gid: gid.into() }).collect(),
+            cannot_receive: report.cannot_receive,
             followed: true,
         }
     }

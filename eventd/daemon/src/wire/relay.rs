@@ -1,0 +1,70 @@
+//! Passes RoCE packets on to a user who may not have a socket of the UDP port.
+//!
+//! Whoever has one of those can connect it, or take the steering program away, and so get the
+//! packets of other users. Each relay is a thread, so that a full or slow one holds up nobody else.
+
+use std::io::{self, IoSlice};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::sync::Arc;
+
+use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::socket::{
+    AddressFamily, MsgFlags, Shutdown, SockFlag, SockType, sendmsg, shutdown, socketpair,
+};
+use uhca_ipc::udp::{self, Envelope, MAX_DATAGRAM};
+use zerocopy::{FromZeros, IntoBytes};
+
+use super::sockets::RECEIVE_BUFFER;
+use crate::shares::Claim;
+
+/// It ends when this is dropped, or when the client closes its socket.
+pub struct Relay {
+    socket: Arc<OwnedFd>,
+    _claims: [Claim; 2],
+}
+
+impl Relay {
+    /// Gives the client's socket too.
+    pub fn start(udp: OwnedFd, ipv6: bool, _claims: [Claim; 2]) -> io::Result<(Self, OwnedFd)> {
+        udp::ask_for_headers(&udp, ipv6, true)?;
+        let flags = SockFlag::SOCK_CLOEXEC;
+        let (near, far) = socketpair(AddressFamily::Unix, SockType::SeqPacket, None, flags)?;
+        // The client can then put nothing into it whose close would wait.
+        shutdown(near.as_raw_fd(), Shutdown::Read)?;
+        // It sizes its window by this, which is the UDP socket's.
+        udp::set(&far, libc::SOL_SOCKET, libc::SO_RCVBUF, RECEIVE_BUFFER)?;
+        let socket = Arc::new(near);
+        let own = socket.clone();
+        std::thread::Builder::new().name("relay".into()).spawn(move || pass_on(&udp, &own))?;
+        Ok((Self { socket, _claims }, far))
+    }
+}
+
+impl Drop for Relay {
+    fn drop(&mut self) {
+        let _ = shutdown(self.socket.as_raw_fd(), Shutdown::Both);
+    }
+}
+
+fn pass_on(udp: &OwnedFd, client: &OwnedFd) -> nix::Result<()> {
+    let (mut envelope, mut bytes) = (Envelope::new_zeroed(), vec![0; MAX_DATAGRAM]);
+    loop {
+        let mut fds = [
+            PollFd::new(udp.as_fd(), PollFlags::POLLIN),
+            PollFd::new(client.as_fd(), PollFlags::empty()),
+        ];
+        let _ = poll(&mut fds, PollTimeout::NONE);
+        if fds[1].any() != Some(false) {
+            return Ok(());
+        }
+        while let Ok(len) = envelope.receive(udp, &mut bytes) {
+            let parts = [envelope.as_bytes(), &bytes[..len]].map(IoSlice::new);
+            match sendmsg::<()>(client.as_raw_fd(), &parts, &[], MsgFlags::MSG_NOSIGNAL, None) {
+                // The packet is lost, as it would be in a full socket.
+                Err(Errno::ENOBUFS | Errno::ENOMEM) => {}
+                sent => drop(sent?),
+            }
+        }
+    }
+}
