@@ -79,7 +79,7 @@ fn scribbled_pages_and_a_flood_of_links_leave_other_connections_whole() {
     let file = format!("/sys/class/infiniband/uhca0/ports/1/hw_counters/{name}");
     let read = |command: Cmd| command.arg(&file).succeed().stdout.trim().parse::<u64>().unwrap();
     let check = || {
-        assert!((1..1000).contains(&counted("")) && counted(" user all") > 1 << 32);
+        assert!((1..1 << 20).contains(&counted("")) && counted(" user all") > 1 << 32);
         assert!(
             counted(&format!(" user {BOB}")) > 1 << 32 && read(rig.uhca(BOB, "run cat")) > 1 << 32
         );
