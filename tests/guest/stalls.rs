@@ -1,6 +1,6 @@
 //! What a daemon must not wait for, and only a kernel of one's own may be made to do.
 
-use uhca_tests::{Bystanders, all_cores, cm_pair};
+use uhca_tests::{Bystanders, all_cores};
 
 #[test]
 fn a_fuse_file_that_is_never_flushed_stalls_nobody() {
@@ -15,7 +15,8 @@ fn a_fuse_file_that_is_never_flushed_stalls_nobody() {
 #[test]
 fn events_and_connections_go_on_while_the_rtnl_lock_is_held() {
     let _cores = all_cores();
-    let Some(sandbox) = crate::sandbox(&["veth"], Bystanders::PROGRAMS) else { return };
+    // librdmacm has the kernel load rdma_ucm if it is missing, and that would wait for the lock.
+    let Some(sandbox) = crate::sandbox(&["veth", "rdma_ucm"], Bystanders::PROGRAMS) else { return };
     let (mut bystanders, far) = (Bystanders::new(&sandbox), sandbox.add_host());
     let ends = [(&*sandbox, "198.51.100.1/24"), (&far, "198.51.100.2/24")];
     sandbox.veth_to("w0", &far, "w0");
@@ -27,8 +28,7 @@ fn events_and_connections_go_on_while_the_rtnl_lock_is_held() {
     holder.wait_for("stalling");
     let mut blocked = sandbox.admin(["ip", "link", "set", "lo", "mtu", "60000"]).spawn();
     bystanders.go_on();
-    let rping = |role| ["rping", role, "-C", "3", "-a", "198.51.100.1"];
-    cm_pair(sandbox.run(rping("-s")), far.run(rping("-c")));
+    Bystanders::connect([&sandbox, &far], "198.51.100.1");
     assert!(blocked.is_running(), "the lock is not held");
     holder.succeed();
     blocked.succeed();

@@ -11,7 +11,7 @@ pub struct Bystanders<'a> {
 }
 
 impl<'a> Bystanders<'a> {
-    pub const PROGRAMS: &'static [&'static str] = &["ibv_asyncwatch", "rping"];
+    pub const PROGRAMS: &'static [&'static str] = &["ibv_asyncwatch", "ucmatose"];
 
     pub fn new(host: &'a Host) -> Self {
         host.veth("v0", "v1");
@@ -36,7 +36,14 @@ impl<'a> Bystanders<'a> {
             self.host.uhca(["link", "set", "uhca0/1", state]).succeed();
             self.watch.expect(event);
         }
-        let rping = |role| self.host.run(["rping", role, "-C", "3", "-a", "192.0.2.1"]);
-        cm_pair(rping("-s"), rping("-c"));
+        Self::connect([self.host; 2], "192.0.2.1");
+    }
+
+    /// Makes a connection to `address`. Unlike rping, ucmatose does not have glibc list the host's
+    /// addresses, which itself waits for the RTNL lock.
+    #[track_caller]
+    pub fn connect([server, client]: [&Host; 2], address: &str) {
+        let ucmatose = |role| ["ucmatose", "-C", "3", role, address];
+        cm_pair(server.run(ucmatose("-b")), client.run(ucmatose("-s")));
     }
 }

@@ -169,9 +169,10 @@ fn carrier_loss_on_a_tap() {
         set_carrier("on");
         table.adopted.expect(&[ACTIVE]);
         set_carrier("off");
+        table.adopted.expect(&[ERR]);
         table.assert_state("down");
         set_carrier("on");
-        table.adopted.expect(&[ERR, ACTIVE]);
+        table.adopted.expect(&[ACTIVE]);
     }
     table.end_row("6 losses of carrier on a tap", "active");
     set_carrier("off");
