@@ -1,4 +1,4 @@
-/* What the programs of tests/tests/operations.rs share: cases, a second process and requests. */
+/* What the programs of tests/e2e/verbs/operations.rs share: cases, a second process and requests. */
 #pragma once
 
 #include <pthread.h>

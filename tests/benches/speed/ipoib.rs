@@ -1,6 +1,6 @@
 //! TCP over `uhca ipoib`, beside a veth that has the same MTU and no offloads.
 
-#[path = "../../tests/ipoib/rig.rs"]
+#[path = "../../e2e/ipoib/rig.rs"]
 #[expect(dead_code, reason = "the tests use the rest")]
 mod rig;
 

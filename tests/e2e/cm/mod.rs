@@ -1,0 +1,4 @@
+//! Connection management through the stock librdmacm.
+
+mod connections;
+mod stock_programs;

@@ -1,0 +1,4 @@
+//! What packages and the Makefile rely on.
+
+mod scripts;
+mod service;

@@ -1,0 +1,4 @@
+//! Stock programs and middleware, unmodified.
+
+mod middleware;
+mod pingpong_perftest;

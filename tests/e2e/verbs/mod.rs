@@ -1,0 +1,8 @@
+//! The verbs through the stock libibverbs: devices, objects and operations.
+
+mod device_order;
+mod devices;
+mod objects;
+mod operations;
+mod rdma_core_suite;
+mod sends;
