@@ -1,5 +1,8 @@
 //! The end-to-end tests, in a module for each topic.
 
+#[macro_use]
+extern crate uhca_tests;
+
 mod cli;
 mod cm;
 mod events;
@@ -14,3 +17,9 @@ mod restart;
 mod trust;
 mod verbs;
 mod wire;
+
+use std::process::ExitCode;
+
+fn main() -> ExitCode {
+    uhca_tests::run_tests()
+}

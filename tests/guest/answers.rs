@@ -24,7 +24,7 @@ fn differences(rig: &Rig, program: &str, at_least: usize) -> Vec<String> {
 
 #[test]
 fn edge_cases_and_random_sequences_differ_only_as_listed() {
-    let Some(rig) = Rig::new(&[]) else { return };
+    let rig = Rig::new(&[]);
     let programs = [("verbs_answers", 600), ("cm_answers", 100), ("random_answers", 2000)];
     let found = programs.map(|(program, count)| differences(&rig, program, count)).concat();
     assert_eq!(BTreeSet::from_iter(found.iter().map(String::as_str)), known_differences());

@@ -39,8 +39,8 @@ fn expect_no_more(host: &Host, device: &str, watch: Watch) {
 }
 
 /// uhca0 on the VLAN v0.7, and uhca1 on its lower link v0, whose peer is v1.
-fn with_vlan() -> Option<(Sandbox, Watch, Watch)> {
-    let sandbox = crate::sandbox(&["veth", "8021q"], &PROGRAMS)?;
+fn with_vlan() -> (Sandbox, Watch, Watch) {
+    let sandbox = crate::sandbox(&["veth", "8021q"], &PROGRAMS);
     ip(
         &sandbox,
         &[
@@ -59,7 +59,7 @@ fn with_vlan() -> Option<(Sandbox, Watch, Watch)> {
     wait_for_link(&sandbox, "v0.7", "LOWER_UP");
     let vlan = Watch::start(&sandbox, "v0.7", "uhca0");
     let lower = Watch::start(&sandbox, "v0", "uhca1");
-    Some((sandbox, vlan, lower))
+    (sandbox, vlan, lower)
 }
 
 /// VLANs and bonds learn of the links below them a little later.
@@ -72,7 +72,7 @@ fn wait_for_link(host: &Host, netdev: &str, text: &str) {
 
 #[test]
 fn a_vlan_follows_its_lower_link_and_its_own_admin_state() {
-    let Some((sandbox, mut vlan, mut lower)) = with_vlan() else { return };
+    let (sandbox, mut vlan, mut lower) = with_vlan();
     for end in ["v1", "v0"] {
         for (state, event) in [("down", Watch::ERR), ("up", Watch::ACTIVE)] {
             sandbox.ip(&format!("link set {end} {state}"));
@@ -91,7 +91,7 @@ fn a_vlan_follows_its_lower_link_and_its_own_admin_state() {
 
 #[test]
 fn a_vlan_has_its_own_gids() {
-    let Some((sandbox, mut vlan, mut lower)) = with_vlan() else { return };
+    let (sandbox, mut vlan, mut lower) = with_vlan();
     sandbox.add_address("v0.7", "2001:db8:7::1/64");
     vlan.expect(Watch::GID_CHANGE);
     sandbox.add_address("v0", "2001:db8::1/64");
@@ -104,8 +104,8 @@ fn a_vlan_has_its_own_gids() {
 
 /// uhca0 on the active-backup bond lag0. Its members are a0, which is active, and b0; their peers
 /// are a1 and b1.
-fn with_bond() -> Option<(Sandbox, Watch)> {
-    let sandbox = crate::sandbox(&["veth", "bonding"], &PROGRAMS)?;
+fn with_bond() -> (Sandbox, Watch) {
+    let sandbox = crate::sandbox(&["veth", "bonding"], &PROGRAMS);
     ip(
         &sandbox,
         &[
@@ -124,12 +124,12 @@ fn with_bond() -> Option<(Sandbox, Watch)> {
     wait_for_link(&sandbox, "b0", "mii_status UP");
     wait_for_link(&sandbox, "lag0", "active_slave a0");
     let watch = Watch::start(&sandbox, "lag0", "uhca0");
-    Some((sandbox, watch))
+    (sandbox, watch)
 }
 
 #[test]
 fn a_bond_gives_no_port_event_on_failover() {
-    let Some((sandbox, mut watch)) = with_bond() else { return };
+    let (sandbox, mut watch) = with_bond();
     sandbox.ip("link set a1 down");
     wait_for_link(&sandbox, "lag0", "active_slave b0");
     sandbox.ip("link set a1 up");
@@ -144,7 +144,7 @@ fn a_bond_gives_no_port_event_on_failover() {
 
 #[test]
 fn a_bond_gives_one_event_when_its_last_member_goes_and_one_when_it_returns() {
-    let Some((sandbox, mut watch)) = with_bond() else { return };
+    let (sandbox, mut watch) = with_bond();
     sandbox.ip("link set a1 down");
     wait_for_link(&sandbox, "lag0", "active_slave b0");
     sandbox.ip("link set b1 down");
@@ -159,7 +159,7 @@ fn a_bond_gives_one_event_when_its_last_member_goes_and_one_when_it_returns() {
 
 #[test]
 fn a_bond_follows_its_admin_state() {
-    let Some((sandbox, mut watch)) = with_bond() else { return };
+    let (sandbox, mut watch) = with_bond();
     sandbox.ip("link set lag0 down");
     watch.expect(Watch::ERR);
     assert_down(&sandbox, "DISABLED (3)");
@@ -170,7 +170,7 @@ fn a_bond_follows_its_admin_state() {
 
 #[test]
 fn a_tap_reports_every_loss_of_carrier() {
-    let Some(sandbox) = crate::sandbox(&["tun"], &PROGRAMS) else { return };
+    let sandbox = crate::sandbox(&["tun"], &PROGRAMS);
     let mut tap = sandbox.tap("t0");
     let mut watch = Watch::start(&sandbox, "t0", "uhca0");
     for _ in 0..3 {

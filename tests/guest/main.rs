@@ -1,5 +1,8 @@
 //! Tests that need a kernel of their own. `make test-guest` runs them in a guest, as root.
 
+#[macro_use]
+extern crate uhca_tests;
+
 mod adoption;
 mod answers;
 mod links;
@@ -8,13 +11,17 @@ mod rping;
 mod soft_roce;
 mod stalls;
 
-use std::process::Command;
+use std::process::{Command, ExitCode};
 
 use uhca_tests::Sandbox;
 
+fn main() -> ExitCode {
+    uhca_tests::run_tests()
+}
+
 /// Loads these kernel modules, then does as [`Sandbox::isolated`].
 #[track_caller]
-fn sandbox(modules: &[&str], programs: &[&str]) -> Option<Sandbox> {
+fn sandbox(modules: &[&str], programs: &[&str]) -> Sandbox {
     assert!(
         std::env::var_os("UHCA_TEST_GUEST").is_some(),
         "this test loads kernel modules, so it runs only in a guest: use `make test-guest`"
@@ -29,7 +36,7 @@ fn sandbox(modules: &[&str], programs: &[&str]) -> Option<Sandbox> {
 #[test]
 #[ignore = "the runner does this on the host"]
 fn compile_programs() {
-    let Some(sandbox) = Sandbox::new(&[]) else { return };
+    let sandbox = Sandbox::new(&[]);
     let names = "async_fd cm_answers interop no_verbs_ioctl random_answers soft_roce_events stall
         tap verbs_answers";
     for name in names.split_whitespace() {

@@ -61,11 +61,11 @@ pub struct Rig {
 }
 
 impl Rig {
-    /// Both ports are active and have both addresses. `None` is as for [`Sandbox::new`].
+    /// Both ports are active and have both addresses.
     #[track_caller]
-    pub fn new(programs: &[&str]) -> Option<Self> {
+    pub fn new(programs: &[&str]) -> Self {
         let turn = all_cores();
-        let sandbox = crate::sandbox(&RXE_MODULES, &[programs, &["rdma"]].concat())?;
+        let sandbox = crate::sandbox(&RXE_MODULES, &[programs, &["rdma"]].concat());
         let set_up = |side: Side, netdev: &str| {
             format!(
                 "link set {netdev} addrgenmode none\n\
@@ -98,7 +98,7 @@ impl Rig {
                 .field("state")
                 .starts_with("PORT_ACTIVE")
         });
-        Some(rig)
+        rig
     }
 
     /// A command of the ordinary user. On Soft-RoCE's side nothing of uhca is loaded.

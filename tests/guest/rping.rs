@@ -8,7 +8,7 @@ const COUNT: usize = 10;
 
 /// -V makes the client compare what the server has read and written back.
 fn rping(server: Side) {
-    let Some(rig) = Rig::new(&["rping"]) else { return };
+    let rig = Rig::new(&["rping"]);
     // A port each, since the kernel may hold on to the first for a while.
     for (family, port) in [(Family::Ipv4, 7174), (Family::Ipv6, 7175)] {
         let line =

@@ -86,7 +86,7 @@ fn assert_no_faults(rig: &Rig) {
 fn run_everything(server: Side, family: Family) {
     let commands = PINGPONGS.iter().chain(&PERFTESTS);
     let programs: Vec<_> = commands.filter_map(|(command, _)| command.split(' ').next()).collect();
-    let Some(rig) = Rig::new(&programs) else { return };
+    let rig = Rig::new(&programs);
     checked_operations(&rig, server, family);
     PERFTESTS.into_iter().for_each(|test| perftest(&rig, server, family, test));
     assert_nothing_lost(&rig);

@@ -8,7 +8,7 @@ use nix::fcntl::{Flock, FlockArg};
 
 use crate::build;
 
-/// While this lives, no other test that calls [`all_cores`] runs, in this process or another.
+/// While this lives, no other test that calls [`all_cores`] runs, in this run or another.
 #[must_use]
 pub struct Cores {
     _lock: Rc<Flock<File>>,

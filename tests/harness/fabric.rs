@@ -9,7 +9,7 @@ use crate::build::repository;
 use crate::command::Cmd;
 use crate::host::Host;
 use crate::process::{Output, Process};
-use crate::require::have;
+use crate::require::require;
 use crate::sandbox::Sandbox;
 use crate::wait::wait_until;
 
@@ -33,10 +33,10 @@ impl Fabric {
     /// The HCA that every topology has, from which the fabric is managed and looked at.
     pub const FIRST: &str = "node0001";
 
-    /// Loads tests/data/topologies/NAME.topo in a new sandbox. `None` is as for [`Sandbox::new`].
+    /// Loads tests/data/topologies/NAME.topo in a new sandbox.
     #[track_caller]
-    pub fn new(name: &str, programs: &[&str]) -> Option<Self> {
-        Self::load(Sandbox::new(programs)?, &Self::topology(name))
+    pub fn new(name: &str, programs: &[&str]) -> Self {
+        Self::load(Sandbox::new(programs), &Self::topology(name))
     }
 
     /// The text of tests/data/topologies/NAME.topo.
@@ -47,10 +47,10 @@ impl Fabric {
 
     /// Loads the text of a topology file, which stays as `fabric.topo` in the host's directory.
     #[track_caller]
-    pub fn load(sandbox: Sandbox, topology: &str) -> Option<Self> {
-        have(&["opensm", "iblinkinfo"]).then_some(())?;
+    pub fn load(sandbox: Sandbox, topology: &str) -> Self {
+        require(&["opensm", "iblinkinfo"]);
         sandbox.uhca(["fabric", "load"]).arg(sandbox.write("fabric.topo", topology)).succeed();
-        Some(Self { sandbox })
+        Self { sandbox }
     }
 
     /// `uhca run --node NODE -- LINE`, where blanks part the words of the line.

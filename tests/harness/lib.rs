@@ -3,7 +3,7 @@
 //! ```no_run
 //! use uhca_tests::Sandbox;
 //!
-//! let Some(sandbox) = Sandbox::isolated(&["ibv_asyncwatch"]) else { return };
+//! let sandbox = Sandbox::isolated(&["ibv_asyncwatch"]);
 //! sandbox.veth("v0", "v1");
 //! let mut watch = sandbox.run_with(["--netdev", "v0"], ["ibv_asyncwatch"]).spawn();
 //! watch.wait_for("async event FD");
@@ -12,10 +12,15 @@
 //! ```
 //!
 //! Everything here panics on failure, with the command and all its output in the message.
+//! What the machine lacks ends the test by [`skip`].
+//!
+//! A test binary has `harness = false`, calls [`run_tests`] from its `main`, and begins with
+//! `#[macro_use] extern crate uhca_tests;`, which makes `#[test]` the harness's in every module.
 
 #![forbid(unsafe_code)]
 
 mod build;
+mod cases;
 mod cm;
 mod command;
 mod connection;
@@ -28,6 +33,7 @@ mod pair;
 mod process;
 mod procfs;
 mod require;
+mod runner;
 mod sandbox;
 mod setting;
 mod stall;
@@ -45,9 +51,13 @@ pub use net::Tap;
 pub use nix::sys::signal::Signal;
 pub use pair::Pair;
 pub use process::{Output, Process};
-pub use require::{have, skip};
+pub use require::{catch_skip, require, require_root, skip};
+pub use runner::run_tests;
 pub use sandbox::Sandbox;
 pub use setting::{Carrier, Setting};
 pub use stall::Bystanders;
+pub use uhca_test_macros::test;
 pub use wait::{DEADLINE, wait_until};
 pub use watch::Watch;
+#[doc(hidden)]
+pub use {inventory, runner::Test};

@@ -13,7 +13,7 @@ use tempfile::TempDir;
 
 use crate::host::Host;
 use crate::namespace::{Namespace, is_root, ordinary_user};
-use crate::require::{have, skip};
+use crate::require::{require, skip};
 use crate::wait::{DEADLINE, poll};
 use crate::{build, procfs};
 
@@ -30,27 +30,24 @@ impl Sandbox {
     /// A sandbox for a test that needs these programs and only the loopback interface. It uses no
     /// user namespace; as root it has a private network where that is allowed.
     ///
-    /// `None` means that the test was reported as skipped, and should return.
+    /// The test is skipped if a program is missing.
     #[track_caller]
-    pub fn new(programs: &[&str]) -> Option<Self> {
-        if !have(programs) || !have(&["setpriv", "nsenter", "cc"]) {
-            return None;
-        }
+    pub fn new(programs: &[&str]) -> Self {
+        require(programs);
+        require(&["setpriv", "nsenter", "cc"]);
         let private = is_root() && Namespace::refusal().is_none();
-        Some(Self::create(private.then(|| Namespace::new(None))))
+        Self::create(private.then(|| Namespace::new(None)))
     }
 
     /// As [`Self::new`], always in a private network, where the test may make links and hosts.
     #[track_caller]
-    pub fn isolated(programs: &[&str]) -> Option<Self> {
-        if !have(programs) || !have(&["setpriv", "nsenter", "cc", "unshare", "ip"]) {
-            return None;
-        }
+    pub fn isolated(programs: &[&str]) -> Self {
+        require(programs);
+        require(&["setpriv", "nsenter", "cc", "unshare", "ip"]);
         if let Some(refusal) = Namespace::refusal() {
             skip(&format!("no private network namespace: {refusal}"));
-            return None;
         }
-        Some(Self::create(Some(Namespace::new(None))))
+        Self::create(Some(Namespace::new(None)))
     }
 
     fn create(namespace: Option<Namespace>) -> Self {

@@ -33,71 +33,79 @@ pub struct Setting {
     pub offloads: bool,
 }
 
-/// Each constructor's `None` is as for [`Sandbox::new`].
 impl Setting {
     /// Both sides on one host, with the default device.
     #[track_caller]
-    pub fn shared_memory(programs: &[&str]) -> Option<Self> {
-        Sandbox::new(programs).map(Self::within)
+    pub fn shared_memory(programs: &[&str]) -> Self {
+        Self::within(Sandbox::new(programs))
     }
 
     /// As [`Self::shared_memory`], always in a private network.
     #[track_caller]
-    pub fn isolated_shared_memory(programs: &[&str]) -> Option<Self> {
-        Sandbox::isolated(programs).map(Self::within)
+    pub fn isolated_shared_memory(programs: &[&str]) -> Self {
+        Self::within(Sandbox::isolated(programs))
+    }
+
+    /// Both sides on one host, whose only device is on `v0`, one end of a veth.
+    #[track_caller]
+    pub fn shared_memory_on_veth(programs: &[&str]) -> Self {
+        let local = Self::isolated_shared_memory(programs);
+        local.sandbox.veth("v0", "v1");
+        local.sandbox.add_address("v0", "192.0.2.1/24");
+        Self { run_options: &["--netdev", "v0"], mtu: 1024, ..local }
     }
 
     /// Both sides on one host, by RoCE. The network is private, since lo has only one port 4791.
     #[track_caller]
-    pub fn wire(programs: &[&str]) -> Option<Self> {
-        let local = Self::isolated_shared_memory(programs)?;
-        Some(Self { run_options: &["--wire"], carrier: Carrier::Ipv4, ..local })
+    pub fn wire(programs: &[&str]) -> Self {
+        let local = Self::isolated_shared_memory(programs);
+        Self { run_options: &["--wire"], carrier: Carrier::Ipv4, ..local }
     }
 
     /// Two hosts, each with a device on its end of a veth, which is `v0` on both.
     #[track_caller]
-    pub fn veth_1500(programs: &[&str]) -> Option<Self> {
-        let local = Self::isolated_shared_memory(programs)?;
+    pub fn veth_1500(programs: &[&str]) -> Self {
+        let local = Self::isolated_shared_memory(programs);
         let client = local.sandbox.add_host();
         local.sandbox.veth_to("v0", &client, "v0");
         local.sandbox.add_address("v0", "192.0.2.1/24");
         client.add_address("v0", "192.0.2.2/24");
-        Some(Self {
+        Self {
             client_host: Some(client),
             run_options: &["--netdev", "v0"],
             server_address: "192.0.2.1",
             carrier: Carrier::Ipv4,
             mtu: 1024,
             ..local
-        })
+        }
     }
 
     /// As [`Self::veth_1500`], with jumbo frames.
     #[track_caller]
-    pub fn veth_9000(programs: &[&str]) -> Option<Self> {
-        let setting = Self::veth_1500(programs)?;
+    pub fn veth_9000(programs: &[&str]) -> Self {
+        let setting = Self::veth_1500(programs);
         for host in setting.hosts() {
             host.ip("link set v0 mtu 9000");
         }
-        Some(Self { mtu: 4096, ..setting })
+        Self { mtu: 4096, ..setting }
     }
 
     /// As [`Self::veth_1500`], with one datagram for each packet.
     #[track_caller]
-    pub fn veth_without_offloads(programs: &[&str]) -> Option<Self> {
-        Some(Self { offloads: false, ..Self::veth_1500(programs)? })
+    pub fn veth_without_offloads(programs: &[&str]) -> Self {
+        Self { offloads: false, ..Self::veth_1500(programs) }
     }
 
     /// As [`Self::veth_1500`], with global IPv6 addresses as GIDs.
     #[track_caller]
-    pub fn veth_ipv6(programs: &[&str]) -> Option<Self> {
-        Some(Self::veth_1500(programs)?.with_ipv6("2001:db8::"))
+    pub fn veth_ipv6(programs: &[&str]) -> Self {
+        Self::veth_1500(programs).with_ipv6("2001:db8::")
     }
 
     /// As [`Self::veth_1500`], with link-local addresses as GIDs.
     #[track_caller]
-    pub fn veth_link_local(programs: &[&str]) -> Option<Self> {
-        Some(Self::veth_1500(programs)?.with_ipv6("fe80::"))
+    pub fn veth_link_local(programs: &[&str]) -> Self {
+        Self::veth_1500(programs).with_ipv6("fe80::")
     }
 
     fn within(sandbox: Sandbox) -> Self {

@@ -41,7 +41,13 @@ fn main() -> ExitCode {
     println!("soak: SECONDS={} SEED={seed}", length.as_secs());
     // Faults have a generator of their own, since timing decides how many lanes are opened.
     let mut rng = Rng::with_seed(seed);
-    let Some(mut world) = World::new(rng.fork()) else { return ExitCode::FAILURE };
+    let mut world = match uhca_tests::catch_skip(|| World::new(rng.fork())) {
+        Ok(world) => world,
+        Err(reason) => {
+            eprintln!("soak: {reason}");
+            return ExitCode::FAILURE;
+        }
+    };
     let (start, mut growth) = (Instant::now(), Growth::default());
     growth.sample(world.long_lived());
     for (number, round) in (1..).zip(Round::draw(rng)) {

@@ -45,8 +45,8 @@ pub struct World {
 }
 
 impl World {
-    pub fn new(rng: Rng) -> Option<Self> {
-        let setting = Setting::veth_1500(&["ibv_asyncwatch"])?;
+    pub fn new(rng: Rng) -> Self {
+        let setting = Setting::veth_1500(&["ibv_asyncwatch"]);
         let daemons = setting.hosts().map(start_daemon).collect();
         for host in setting.hosts() {
             host.uhca(["link", "add", "uhca0", "netdev", "v0"]).succeed();
@@ -74,7 +74,7 @@ impl World {
             world.close(|_| true);
         }
         world.settle();
-        Some(world)
+        world
     }
 
     pub fn host(&self, host: usize) -> &Host {

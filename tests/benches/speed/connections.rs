@@ -8,17 +8,16 @@ use crate::samples::Samples;
 const CYCLES: u32 = 1000;
 const ROUNDS: usize = 5;
 
-pub fn run(report: &mut Report) -> Option<()> {
+pub fn run(report: &mut Report) {
     report.table("Connections per second, one at a time", &["median", "worst", "best"]);
     for (label, setting) in [
-        ("one host", Setting::isolated_shared_memory(&[])?),
-        ("two namespaces, by RoCE", Setting::veth_1500(&[])?),
+        ("one host", Setting::isolated_shared_memory(&[])),
+        ("two namespaces, by RoCE", Setting::veth_1500(&[])),
     ] {
         let rates = rates(&setting);
         let cells = [rates.median(), rates.percentile(0), rates.max()];
         report.row(label, &cells.map(|rate| format!("{rate:.0}")), None);
     }
-    Some(())
 }
 
 fn rates(setting: &Setting) -> Samples {

@@ -18,7 +18,7 @@ const MAX_TAP_MS: f64 = 20.0;
 const MAX_CPU_PERCENT: f64 = 1.0;
 const MAX_RESIDENT_MIB: f64 = 10.0;
 
-pub fn run(report: &mut Report) -> Option<()> {
+pub fn run(report: &mut Report) {
     let alone = (pace(1, 1), Duration::from_secs(5));
     // The pause must outlast the daemon's writes to the contexts that nobody waits for.
     let crowd = (pace(4, 1), Duration::from_secs(4));
@@ -28,28 +28,21 @@ pub fn run(report: &mut Report) -> Option<()> {
         ("1,000 contexts, only the newest is read", Listener::Newest(MANY), crowd),
         ("1,000 contexts, all read through epoll", Listener::Epoll(MANY), crowd),
     ] {
-        veth(report, title, listener, pace, period)?;
+        veth(report, title, listener, pace, period);
     }
 
-    let sandbox = Sandbox::isolated(&[])?;
+    let sandbox = Sandbox::isolated(&[]);
     let mut timer = LinkTimer::start(&sandbox, Link::Tap, Listener::Oldest(1));
     tap(report, &sandbox, &mut timer);
     idle(report, &sandbox, &mut timer);
-    Some(())
 }
 
 fn pace(gap_ms: u64, jitter_ms: u64) -> Pace {
     Pace { gap: Duration::from_millis(gap_ms), jitter: Duration::from_millis(jitter_ms) }
 }
 
-fn veth(
-    report: &mut Report,
-    title: &str,
-    listener: Listener,
-    pace: Pace,
-    period: Duration,
-) -> Option<()> {
-    let sandbox = Sandbox::isolated(&[])?;
+fn veth(report: &mut Report, title: &str, listener: Listener, pace: Pace, period: Duration) {
+    let sandbox = Sandbox::isolated(&[]);
     // In a network of its own, neither listener is woken by the changes meant for the other.
     let bare_host = sandbox.add_host();
     let mut uhca_timer = LinkTimer::start(&sandbox, Link::Veth, listener);
@@ -90,7 +83,6 @@ fn veth(
         rows("down", |flap| flap.down);
         rows("up", |flap| flap.up);
     }
-    Some(())
 }
 
 fn compare(report: &mut Report, label: &str, uhca: &Samples, bare: &Samples) {

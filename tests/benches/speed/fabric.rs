@@ -26,17 +26,17 @@ const FIGURES: [(&str, &str, Option<f64>, Option<f64>); 4] = [
 ];
 type Round = [f64; FIGURES.len()];
 
-pub fn run(report: &mut Report) -> Option<()> {
+pub fn run(report: &mut Report) {
     for (hcas, rounds) in SIZES {
         if report.wants(&format!("subnet/{hcas}")) {
-            management(report, hcas, rounds_wanted().ok()?.unwrap_or(rounds))?;
+            management(report, hcas, rounds_wanted().expect("valid ROUNDS").unwrap_or(rounds));
         }
     }
-    traffic(report)
+    traffic(report);
 }
 
-fn management(report: &mut Report, hcas: usize, rounds: usize) -> Option<()> {
-    let sandbox = Sandbox::isolated(&PROGRAMS)?;
+fn management(report: &mut Report, hcas: usize, rounds: usize) {
+    let sandbox = Sandbox::isolated(&PROGRAMS);
     let topology = sandbox.uhca(["fabric", "generate", "--hcas", &hcas.to_string()]).succeed();
     let file = sandbox.write("fabric.topo", &topology.stdout);
     // The id of the HCA that the programs run on.
@@ -61,7 +61,6 @@ fn management(report: &mut Report, hcas: usize, rounds: usize) -> Option<()> {
         let target = |limit: Option<f64>| Target::at_most(ratios.median(), limit?, "x");
         report.row_with_aim(&format!("subnet/{hcas} {name}"), &cells, target(must), target(aim));
     }
-    Some(())
 }
 
 struct Subnet<'a> {
@@ -107,8 +106,8 @@ impl Subnet<'_> {
     }
 }
 
-fn traffic(report: &mut Report) -> Option<()> {
-    let fabric = Fabric::load(Sandbox::isolated(&PROGRAMS)?, &Fabric::topology("two-spine"))?;
+fn traffic(report: &mut Report) {
+    let fabric = Fabric::load(Sandbox::isolated(&PROGRAMS), &Fabric::topology("two-spine"));
     let _manager = fabric.manage("");
     let mut table = Comparisons::new(report, "By LID, across three switches");
     let rows = [
@@ -124,5 +123,4 @@ fn traffic(report: &mut Report) -> Option<()> {
         let peer = Peer::new("Ethernet mode", ethernet).must(limit);
         table.compare(unit, [(row_name("lid", test, size), by_lid)], [peer]);
     }
-    Some(())
 }

@@ -20,41 +20,40 @@ const ROUNDS: usize = 3;
 /// Growth in proportion gives 10, and with the square 100.
 const MAX_RATIO: f64 = 20.0;
 
-pub fn run(report: &mut Report) -> Option<()> {
+pub fn run(report: &mut Report) {
     let columns = ["CPU ms", "at 10x", "ratio", "KiB", "at 10x"];
     report.table("The cost to daemon and program together", &columns);
     for (kind, usual) in USUAL {
         if report.wants(kind) {
             let [[time, memory], [more_time, more_memory]] =
-                [median(kind, usual)?, median(kind, 10 * usual)?];
+                [median(kind, usual), median(kind, 10 * usual)];
             let ratio = more_time / time;
             let cells = [time, more_time, ratio, memory, more_memory].map(|it| format!("{it:.1}"));
             report.row(&format!("{usual} {kind}"), &cells, Target::at_most(ratio, MAX_RATIO, ""));
         }
     }
-    Some(())
 }
 
-fn median(kind: &str, count: u32) -> Option<[f64; 2]> {
-    let costs: Vec<_> = (0..ROUNDS).map(|_| cost(kind, count)).collect::<Option<_>>()?;
-    Some([0, 1].map(|part| Samples::new(costs.iter().map(|cost| cost[part])).median()))
+fn median(kind: &str, count: u32) -> [f64; 2] {
+    let costs: Vec<_> = (0..ROUNDS).map(|_| cost(kind, count)).collect();
+    [0, 1].map(|part| Samples::new(costs.iter().map(|cost| cost[part])).median())
 }
 
 /// CPU time in milliseconds and resident memory in KiB, with a fresh daemon.
-fn cost(kind: &str, count: u32) -> Option<[f64; 2]> {
-    let sandbox = Sandbox::isolated(&[])?;
+fn cost(kind: &str, count: u32) -> [f64; 2] {
+    let sandbox = Sandbox::isolated(&[]);
     let daemon = sandbox.start_daemon();
     if kind == "devices" {
         let add = |n| _ = sandbox.uhca(["link", "add", &format!("d{n}"), "netdev", "lo"]).succeed();
         add(0);
-        return Some(growth(&[daemon.pid()], || (1..=count).for_each(add)));
+        return growth(&[daemon.pid()], || (1..=count).for_each(add));
     }
     let mut program = sandbox.run([&sandbox.program("many"), kind, &count.to_string()]).spawn();
     program.wait_for("ready");
-    Some(growth(&[daemon.pid(), program.pid()], || {
+    growth(&[daemon.pid(), program.pid()], || {
         program.send_line("");
         program.wait_for("made");
-    }))
+    })
 }
 
 fn growth(processes: &[Pid], work: impl FnOnce()) -> [f64; 2] {

@@ -5,7 +5,7 @@ use std::fs;
 use std::io::Write;
 use std::process::{Command, Stdio};
 
-use uhca_tests::{Cmd, Host, Pair, Setting, have, repository, wait_until};
+use uhca_tests::{Cmd, Host, Pair, Setting, repository, require, wait_until};
 
 use crate::report::{Report, Target};
 use crate::scale::compare;
@@ -43,11 +43,11 @@ rule add priority 20 lookup local
 rule delete priority 0
 ";
 
-pub fn run(report: &mut Report) -> Option<()> {
+pub fn run(report: &mut Report) {
     if std::env::var_os("UHCA_TEST_GUEST").is_some() {
         return measure();
     }
-    have(&["qemu-system-x86_64", "busybox", "cpio"]).then_some(())?;
+    require(&["qemu-system-x86_64", "busybox", "cpio"]);
     // Both sides poll, so CPUs that take turns would measure the emulator's time slices.
     let accelerator = std::env::var("GUEST_ACCEL").unwrap_or_else(|_| "tcg".to_owned());
     let output = Command::new(repository().join("tests/guest/runner"))
@@ -71,7 +71,6 @@ pub fn run(report: &mut Report) -> Option<()> {
     let (cells, ratio) = compare(&pairs(&text, &LATENCY), 1.0);
     let [target, aim] = [1.0, 0.5].map(|limit| Target::at_most(ratio, limit, "x"));
     report.row_with_aim("ib_send_lat, 8 B (us)", &cells, target, aim);
-    Some(())
 }
 
 /// The pairs of figures that the guest printed for `test`.
@@ -85,9 +84,9 @@ fn pairs(text: &str, test: &Test) -> Vec<[f64; 2]> {
 }
 
 /// The part that runs in the guest.
-fn measure() -> Option<()> {
+fn measure() {
     administer("modprobe -a veth crc32_generic ib_uverbs rdma_rxe", "");
-    let setting = Setting::veth_1500(&["ib_write_bw", "ib_send_lat", "rdma", "taskset"])?;
+    let setting = Setting::veth_1500(&["ib_write_bw", "ib_send_lat", "rdma", "taskset"]);
     let outer = setting.sandbox.add_outer_host();
     let gid_indices = add_soft_roce();
 
@@ -105,7 +104,6 @@ fn measure() -> Option<()> {
             println!("{MARK} {} {uhca} {rxe}", test.program);
         }
     }
-    Some(())
 }
 
 impl Test {

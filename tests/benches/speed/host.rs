@@ -15,13 +15,12 @@ const LARGE: [usize; 2] = [64 * KIB, MIB];
 const BANDWIDTHS: [&str; 3] = ["ib_write_bw", "ib_read_bw", "ib_send_bw"];
 const ONE_SIDED_LATENCIES: [&str; 2] = ["ib_write_lat", "ib_read_lat"];
 
-pub fn run(report: &mut Report) -> Option<()> {
-    let setting = Setting::isolated_shared_memory(&["ib_send_lat", "ucx_perftest", "taskset"])?;
+pub fn run(report: &mut Report) {
+    let setting = Setting::isolated_shared_memory(&["ib_send_lat", "ucx_perftest", "taskset"]);
     let _devices = keep_devices(&setting);
     direct(report, &setting);
     events(report, &setting);
     denied(report, &setting);
-    Some(())
 }
 
 fn direct(report: &mut Report, setting: &Setting) {

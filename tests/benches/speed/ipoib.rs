@@ -14,13 +14,13 @@ const SIZE: usize = 128 * KIB;
 const SERVER: &str = "10.0.0.3";
 const NO_OFFLOADS: &str = "ethtool -K v0 tso off gso off gro off sg off tx off rx off";
 
-pub fn run(report: &mut Report) -> Option<()> {
-    let rig = rig::Rig::new(&["iperf3", "ethtool"])?;
+pub fn run(report: &mut Report) {
+    let rig = rig::Rig::new(&["iperf3", "ethtool"]);
     let [(server, far), (client, near)] = [3, 2].map(|number| rig.host(number));
     client.reach(SERVER);
     let mtu = &client.show("ib0")["mtu"];
 
-    let sandbox = Sandbox::isolated(&[])?;
+    let sandbox = Sandbox::isolated(&[]);
     let hosts = [&*sandbox, &sandbox.add_host()];
     sandbox.veth_to("v0", hosts[1], "v0");
     for (host, address) in hosts.into_iter().zip([SERVER, "10.0.0.2"]) {
@@ -37,5 +37,4 @@ pub fn run(report: &mut Report) -> Option<()> {
         [Peer::new("veth, no offloads", veth).must(0.3)],
     );
     rig.finish([near, far]);
-    Some(())
 }

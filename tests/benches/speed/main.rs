@@ -26,8 +26,7 @@ use std::time::Instant;
 
 use report::Report;
 
-/// `None` means that the machine lacks something, which the harness has reported.
-type Section = fn(&mut Report) -> Option<()>;
+type Section = fn(&mut Report);
 
 const SECTIONS: &[(&str, Section)] = &[
     ("events", events::run),
@@ -74,9 +73,12 @@ fn main() -> ExitCode {
             report.pick_rows(&parts);
             println!("\n== {name}");
             let start = Instant::now();
-            match run(&mut report) {
-                Some(()) => println!("\n{name} took {:.0?}", start.elapsed()),
-                None => status = ExitCode::FAILURE,
+            match uhca_tests::catch_skip(|| run(&mut report)) {
+                Ok(()) => println!("\n{name} took {:.0?}", start.elapsed()),
+                Err(reason) => {
+                    eprintln!("{name} cannot run: {reason}");
+                    status = ExitCode::FAILURE;
+                }
             }
             for part in report.unused_picks() {
                 eprintln!("{part:?} picked no row of {name}");

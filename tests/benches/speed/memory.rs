@@ -11,8 +11,8 @@ fn nanoseconds(command: Cmd) -> f64 {
     command.succeed().field("nanoseconds").parse().expect("a time")
 }
 
-pub fn run(report: &mut Report) -> Option<()> {
-    let sandbox = Sandbox::new(&[])?;
+pub fn run(report: &mut Report) {
+    let sandbox = Sandbox::new(&[]);
     let program = sandbox.program("memory_costs");
     let on_uhca = |measure: &str| nanoseconds(sandbox.run([&program, measure]));
 
@@ -44,5 +44,4 @@ pub fn run(report: &mut Report) -> Option<()> {
         let cells = [times.median(), times.percentile(0), times.max()];
         report.row(label, &cells.map(|cell| format!("{cell:.1}")), None);
     }
-    Some(())
 }

@@ -22,8 +22,8 @@ const MAX_BYTES_PER_QP: f64 = 4096.0;
 const MAX_LINKS: f64 = 2.0;
 const MIN_THREAD_RATIO: f64 = 1.5;
 
-pub fn run(report: &mut Report) -> Option<()> {
-    let sandbox = Sandbox::isolated(&[])?;
+pub fn run(report: &mut Report) {
+    let sandbox = Sandbox::isolated(&[]);
     let _daemon = sandbox.start_daemon();
     let figure = |measure, count| Run::start(&sandbox, measure, count).finish()[0];
 
@@ -41,7 +41,6 @@ pub fn run(report: &mut Report) -> Option<()> {
 
     idle(report, &sandbox);
     threads(report, &sandbox);
-    Some(())
 }
 
 /// tests/programs/scale.c, which has measured and still has its QPs.

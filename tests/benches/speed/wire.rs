@@ -47,8 +47,8 @@ impl Loss {
     }
 }
 
-pub fn run(report: &mut Report) -> Option<()> {
-    let (jumbo, plain) = (Setting::veth_9000(PROGRAMS)?, Setting::veth_1500(PROGRAMS)?);
+pub fn run(report: &mut Report) {
+    let (jumbo, plain) = (Setting::veth_9000(PROGRAMS), Setting::veth_1500(PROGRAMS));
     let _devices = [&jumbo, &plain].map(keep_devices);
     let tcp_lat = || Peer::new("qperf tcp_lat", Probe::qperf(&jumbo, "tcp_lat", SMALL));
     let tcp_bw = |setting| Peer::new("qperf tcp_bw", Probe::qperf(setting, "tcp_bw", LARGE));
@@ -60,7 +60,7 @@ pub fn run(report: &mut Report) -> Option<()> {
     table.compare(BANDWIDTH, write_bw, [tcp_bw(&jumbo).must(0.6).aim(1.0)]);
 
     for (variant, loss) in [("loss-inject", Loss::Injected), ("loss-nft", Loss::Nftables)] {
-        let lossy = Setting::veth_9000(PROGRAMS)?;
+        let lossy = Setting::veth_9000(PROGRAMS);
         let _devices = keep_devices(&lossy);
         lossy.hosts().for_each(|host| loss.start(host, lossy.device));
         let lossless = Probe::perftest(&jumbo, &[], "ib_write_bw", LARGE);
@@ -75,7 +75,6 @@ pub fn run(report: &mut Report) -> Option<()> {
     let sleeper = Probe::perftest(&jumbo, &[], "ib_send_lat -e", SMALL);
     let rows = [write_lat, (row_name("events", "ib_send_lat", SMALL), sleeper)];
     table.compare(Unit::Microseconds, rows, [tcp_lat()]);
-    Some(())
 }
 
 fn row<'a>(

@@ -52,7 +52,7 @@ fn check_icrcs(mut records: &[u8]) {
 }
 
 fn check_capture(options: &[&str], gid: &str) {
-    let Some(sandbox) = Sandbox::isolated(&PROGRAMS) else { return };
+    let sandbox = Sandbox::isolated(&PROGRAMS);
     let server = sandbox.run_with(options, pingpong(gid, "4"));
     // The path has to hold wherever the command goes.
     let elsewhere = ["sh", "-c", "cd / && exec \"$@\"", "sh"];
@@ -97,7 +97,7 @@ fn ipv6_is_captured() {
 
 #[test]
 fn processes_share_a_file() {
-    let Some(sandbox) = Sandbox::new(&PROGRAMS) else { return };
+    let sandbox = Sandbox::new(&PROGRAMS);
     sandbox.run_with(["--capture", FILE], ["true"]).succeed();
     assert!(decode(&sandbox).is_empty());
     let side = sandbox.run(pingpong("0", "200")).env("UHCA_CAPTURE", sandbox.dir().join(FILE));
@@ -117,7 +117,7 @@ fn survive(host: &Host, client: Cmd, complaint: &str) {
 
 #[test]
 fn trouble_with_the_file_does_not_harm_the_traffic() {
-    let Some(sandbox) = Sandbox::isolated(&["ibv_rc_pingpong", "mount", "prlimit"]) else { return };
+    let sandbox = Sandbox::isolated(&["ibv_rc_pingpong", "mount", "prlimit"]);
     let small = sandbox.run_with(["--capture", "small/file"], [""; 0]);
     let small = small.with_mounts("mkdir small; mount -t tmpfs -o size=16k,mode=777 none small");
     survive(&sandbox, small, "the capture ends here");
@@ -134,7 +134,7 @@ fn trouble_with_the_file_does_not_harm_the_traffic() {
 
 #[test]
 fn a_file_that_will_not_do_is_refused_before_the_command_starts() {
-    let Some(sandbox) = Sandbox::new(&["mkfifo"]) else { return };
+    let sandbox = Sandbox::new(&["mkfifo"]);
     sandbox.command(["mkfifo", "pipe"]).succeed();
     for (file, cause) in [("pipe", "regular file"), (".", "regular file"), ("no/dir", "No such")] {
         let output = sandbox.run_with(["--capture", file], ["echo", "ran"]).output();

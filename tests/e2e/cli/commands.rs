@@ -34,7 +34,7 @@ fn assert_fails(command: Cmd, code: i32, cause: &str) {
 
 #[test]
 fn run_passes_on_arguments_status_and_signals() {
-    let Some(sandbox) = Sandbox::new(&[]) else { return };
+    let sandbox = Sandbox::new(&[]);
     let echoed = sandbox.uhca(["run", "echo", "--netdev", "a  b", "--help"]).succeed();
     assert_eq!(echoed.stdout, "--netdev a  b --help\n");
     assert_eq!(sandbox.run(["sh", "-c", "exit 42"]).output().status.code(), Some(42));
@@ -46,7 +46,7 @@ fn run_passes_on_arguments_status_and_signals() {
 
 #[test]
 fn a_daemon_started_on_demand_lasts_as_long_as_the_command() {
-    let Some(sandbox) = Sandbox::new(&[]) else { return };
+    let sandbox = Sandbox::new(&[]);
     let mut command = sandbox.run(["sh", "-c", "echo ready; exec cat"]).spawn();
     command.wait_for("ready");
     let pid = sandbox.daemons()[0];
@@ -62,7 +62,7 @@ fn a_daemon_started_on_demand_lasts_as_long_as_the_command() {
 
 #[test]
 fn the_daemon_keeps_nothing_of_its_caller() {
-    let Some(sandbox) = Sandbox::new(&[]) else { return };
+    let sandbox = Sandbox::new(&[]);
     // This ends only once nobody holds the output pipe, as descriptor 7 or otherwise.
     let script = "uhca link add kept netdev lo 7>&1";
     sandbox.command(["sh", "-c", script]).env("LD_PRELOAD", "libm.so.6").succeed();
@@ -73,7 +73,7 @@ fn the_daemon_keeps_nothing_of_its_caller() {
 
 #[test]
 fn twenty_at_once_share_one_daemon_even_while_another_is_leaving() {
-    let Some(sandbox) = Sandbox::new(&[]) else { return };
+    let sandbox = Sandbox::new(&[]);
     let start = || sandbox.run(["sh", "-c", "echo ready; exec cat"]).spawn();
     for leaving in [false, true] {
         if leaving {
@@ -95,7 +95,7 @@ fn twenty_at_once_share_one_daemon_even_while_another_is_leaving() {
 
 #[test]
 fn link_commands_make_change_and_list_devices() {
-    let Some(sandbox) = Sandbox::isolated(&[]) else { return };
+    let sandbox = Sandbox::isolated(&[]);
     assert_eq!(show(&sandbox), json!([]));
     assert!(sandbox.daemons().is_empty());
     sandbox.veth("v0", "v1");
@@ -139,7 +139,7 @@ fn link_commands_make_change_and_list_devices() {
 
 #[test]
 fn a_change_of_carrier_shows_at_once() {
-    let Some(sandbox) = Sandbox::isolated(&[]) else { return };
+    let sandbox = Sandbox::isolated(&[]);
     let mut tap = sandbox.tap("t0");
     uhca(&sandbox, "link add dev netdev t0").succeed();
     for (carrier, state) in [(false, "DOWN"), (true, "ACTIVE"), (false, "DOWN")] {
@@ -150,7 +150,7 @@ fn a_change_of_carrier_shows_at_once() {
 
 #[test]
 fn changes_lost_to_a_netlink_overrun_are_recovered() {
-    let Some(sandbox) = Sandbox::isolated(&[]) else { return };
+    let sandbox = Sandbox::isolated(&[]);
     sandbox.veth("v0", "v1");
     uhca(&sandbox, "link add dev netdev v0").succeed();
     let flood = "link set v0 mtu 1400\nlink set v0 mtu 1500\n".repeat(4000);
@@ -166,7 +166,7 @@ fn changes_lost_to_a_netlink_overrun_are_recovered() {
 
 #[test]
 fn netdev_options_choose_devices_in_their_order() {
-    let Some(sandbox) = Sandbox::isolated(&[]) else { return };
+    let sandbox = Sandbox::isolated(&[]);
     sandbox.veth("v0", "v1");
     uhca(&sandbox, "link add mine netdev v0").succeed();
     let chosen = uhca(&sandbox, "run --netdev v1 --netdev v0 --netdev v1 printenv UHCA_DEVICES");
@@ -175,7 +175,7 @@ fn netdev_options_choose_devices_in_their_order() {
 
 #[test]
 fn each_mistake_gets_one_line() {
-    let Some(sandbox) = Sandbox::new(&[]) else { return };
+    let sandbox = Sandbox::new(&[]);
     assert_fails(uhca(&sandbox, "link delete dev"), 1, "no device \"dev\"");
     assert_fails(uhca(&sandbox, "link show dev"), 1, "no device \"dev\"");
     assert_fails(uhca(&sandbox, "link release dev"), 1, "\"dev\" is not adopted");
@@ -208,7 +208,7 @@ fn each_mistake_gets_one_line() {
 
 #[test]
 fn help_says_what_faults_do_to_an_adopted_device() {
-    let Some(sandbox) = Sandbox::new(&[]) else { return };
+    let sandbox = Sandbox::new(&[]);
     for command in ["link set", "inject", "inject event", "inject flap", "inject script"] {
         uhca(&sandbox, command).arg("--help").succeed().assert_contains("not traffic");
     }
@@ -216,7 +216,7 @@ fn help_says_what_faults_do_to_an_adopted_device() {
 
 #[test]
 fn monitor_narrows_to_one_port_and_its_device() {
-    let Some(sandbox) = Sandbox::isolated(&[]) else { return };
+    let sandbox = Sandbox::isolated(&[]);
     sandbox.veth("v0", "v1");
     let mut monitor = uhca(&sandbox, "monitor two/2").spawn();
     monitor.wait_for("listening");
@@ -231,7 +231,7 @@ fn monitor_narrows_to_one_port_and_its_device() {
 
 #[test]
 fn an_unfit_runtime_directory_is_named_and_left_alone() {
-    let Some(sandbox) = Sandbox::new(&[]) else { return };
+    let sandbox = Sandbox::new(&[]);
     let script = "mkdir -m 555 closed; mkdir -p used/sys; touch used/sys/precious file";
     sandbox.command(["sh", "-ec", script]).succeed();
     for dir in ["closed", "closed/below", "file", "used"] {
@@ -243,7 +243,7 @@ fn an_unfit_runtime_directory_is_named_and_left_alone() {
 
 #[test]
 fn a_daemon_of_another_version_is_named() {
-    let Some(sandbox) = Sandbox::new(&[]) else { return };
+    let sandbox = Sandbox::new(&[]);
     let (dir, flags) = (sandbox.dir(), SockFlag::SOCK_CLOEXEC);
     let mock = socket::socket(AddressFamily::Unix, SockType::SeqPacket, flags, None).unwrap();
     location::with_socket_address(dir, |address| socket::bind(mock.as_raw_fd(), address)).unwrap();
@@ -262,7 +262,7 @@ fn a_daemon_of_another_version_is_named() {
 
 #[test]
 fn a_killed_daemon_is_replaced_and_an_unreachable_one_is_stopped() {
-    let Some(sandbox) = Sandbox::new(&[]) else { return };
+    let sandbox = Sandbox::new(&[]);
     uhca(&sandbox, "link add old netdev lo").succeed();
     sandbox.signal_daemon(Signal::SIGKILL);
     let daemon = sandbox.start_daemon();
@@ -275,7 +275,7 @@ fn a_killed_daemon_is_replaced_and_an_unreachable_one_is_stopped() {
 
 #[test]
 fn env_survives_a_shell_and_awkward_paths() {
-    let Some(sandbox) = Sandbox::isolated(&["ibv_devices"]) else { return };
+    let sandbox = Sandbox::isolated(&["ibv_devices"]);
     let prefix = sandbox.dir().join("my prefix:1");
     let install =
         r#"mkdir -p "$1/bin" "$1/lib/uhca"; cp "$2" "$3" "$1/bin"; cp "$4" "$1/lib/uhca""#;
@@ -311,7 +311,7 @@ fn env_survives_a_shell_and_awkward_paths() {
 
 #[test]
 fn each_network_namespace_has_its_own_daemon() {
-    let Some(sandbox) = Sandbox::isolated(&[]) else { return };
+    let sandbox = Sandbox::isolated(&[]);
     let other = sandbox.add_host();
     let dirs = [&*sandbox, &*sandbox, &other].map(|host| {
         host.run(["printenv", "UHCA_DAEMON_DIR"]).env_remove(RUNTIME_DIR_VAR).succeed().stdout
@@ -325,7 +325,7 @@ fn each_network_namespace_has_its_own_daemon() {
 
 #[test]
 fn output_that_nobody_reads_is_no_error_but_lost_output_is() {
-    let Some(sandbox) = Sandbox::new(&[]) else { return };
+    let sandbox = Sandbox::new(&[]);
     let unread = "mkfifo pipe; exec 3<>pipe 4>pipe 3<&-; uhca link show --json >&4";
     assert_eq!(sandbox.command(["sh", "-ec", unread]).succeed().stderr, "");
     assert_fails(sandbox.command(["sh", "-c", "uhca link show --json >/dev/full"]), 1, "No space");

@@ -53,7 +53,7 @@ fn assert_has(line: String, text: &str) {
 
 #[test]
 fn a_reload_touches_only_what_changed() {
-    let Some(sandbox) = Sandbox::isolated(&["ibv_asyncwatch"]) else { return };
+    let sandbox = Sandbox::isolated(&["ibv_asyncwatch"]);
     sandbox.veth("v0", "v1");
     let first = config(&[("kept", "v0", 0), ("gone", "lo", 0), ("moved", "lo", 0)]);
     let mut daemon = start(&sandbox, &first);
@@ -75,7 +75,7 @@ fn a_reload_touches_only_what_changed() {
 
 #[test]
 fn a_hold_down_changes_in_place() {
-    let Some(sandbox) = Sandbox::isolated(&["ibv_asyncwatch"]) else { return };
+    let sandbox = Sandbox::isolated(&["ibv_asyncwatch"]);
     sandbox.veth("v0", "v1");
     let mut daemon = start(&sandbox, &config(&[("a", "v0", 0)]));
     let mut watch = watch(&sandbox, "a");
@@ -90,7 +90,7 @@ fn a_hold_down_changes_in_place() {
 
 #[test]
 fn a_bad_file_names_its_line_and_changes_nothing() {
-    let Some(sandbox) = Sandbox::new(&["ibv_asyncwatch"]) else { return };
+    let sandbox = Sandbox::new(&["ibv_asyncwatch"]);
     let mut daemon = start(&sandbox, &config(&[("a", "lo", 0), ("hand", "lo", 0)]));
     // Made anew by hand, it is no longer the file's.
     sandbox.uhca(["link", "delete", "hand"]).succeed();
@@ -115,7 +115,7 @@ fn a_bad_file_names_its_line_and_changes_nothing() {
 
 #[test]
 fn a_port_waits_for_its_netdev() {
-    let Some(sandbox) = Sandbox::isolated(&["ibv_asyncwatch"]) else { return };
+    let sandbox = Sandbox::isolated(&["ibv_asyncwatch"]);
     let _daemon = start(&sandbox, &config(&[("a", "v0", 0)]));
     assert_eq!(ports(&sandbox), ["a v0 DOWN"]);
     let mut watch = watch(&sandbox, "a");
@@ -126,7 +126,7 @@ fn a_port_waits_for_its_netdev() {
 
 #[test]
 fn sighup_without_a_file_does_not_end_the_daemon() {
-    let Some(sandbox) = Sandbox::new(&[]) else { return };
+    let sandbox = Sandbox::new(&[]);
     let mut daemon = sandbox.start_daemon();
     daemon.signal(Signal::SIGHUP);
     daemon.wait_for("nothing to reload");
@@ -138,7 +138,7 @@ fn sighup_without_a_file_does_not_end_the_daemon() {
 
 #[test]
 fn a_check_or_a_bad_file_starts_nothing() {
-    let Some(sandbox) = Sandbox::new(&["mkfifo"]) else { return };
+    let sandbox = Sandbox::new(&["mkfifo"]);
     let manual = fs::read_to_string(repository().join("docs/configuration.md")).unwrap();
     let example = manual.split("```").find_map(|block| block.strip_prefix("toml")).unwrap();
     sandbox.write(FILE, example);
@@ -160,7 +160,7 @@ fn a_check_or_a_bad_file_starts_nothing() {
 
 #[test]
 fn a_taken_udp_port_is_reported_and_another_can_be_set() {
-    let Some(sandbox) = Sandbox::isolated(&["python3"]) else { return };
+    let sandbox = Sandbox::isolated(&["python3"]);
     let script = "import socket; s = socket.socket(type=socket.SOCK_DGRAM); \
         s.bind(('127.0.0.1', 4791)); print('bound', flush=True); input()";
     let mut occupant = sandbox.command(["python3", "-c", script]).spawn();

@@ -3,10 +3,9 @@
 use std::fs;
 use std::os::unix::fs::symlink;
 
-use nix::unistd::Uid;
 use uhca_control::version::{STAMP, VERSION};
 use uhca_ipc::location;
-use uhca_tests::{Cmd, Sandbox, skip};
+use uhca_tests::{Cmd, Sandbox, require_root};
 
 const RELEASE: &str = env!("CARGO_PKG_VERSION");
 
@@ -33,7 +32,7 @@ fn assert_check(doctor: Cmd, which: &str, status: &str, texts: &[&str]) {
 
 #[test]
 fn a_sound_installation_passes_and_is_left_as_it_was() {
-    let Some(sandbox) = Sandbox::new(&[]) else { return };
+    let sandbox = Sandbox::new(&[]);
     let output = sandbox.uhca(["doctor"]).succeed();
     output.assert_contains("ok      install libibverbs: rdma-core ");
     output.assert_contains("its layout is known").assert_contains("daemon version: none runs");
@@ -43,7 +42,7 @@ fn a_sound_installation_passes_and_is_left_as_it_was() {
 
 #[test]
 fn a_missing_part_or_one_of_another_release_is_named() {
-    let Some(sandbox) = Sandbox::new(&[]) else { return };
+    let sandbox = Sandbox::new(&[]);
     let daemon = sandbox.product("uhca-eventd");
     fs::remove_file(&daemon).unwrap();
     assert_check(doctor(&sandbox), "install files", "failure", &["cannot find uhca-eventd"]);
@@ -55,7 +54,7 @@ fn a_missing_part_or_one_of_another_release_is_named() {
 
 #[test]
 fn a_libibverbs_that_is_broken_or_of_an_unknown_layout_fails() {
-    let Some(sandbox) = Sandbox::new(&[]) else { return };
+    let sandbox = Sandbox::new(&[]);
     let future = doctor(&sandbox).env("LD_PRELOAD", sandbox.program("libibverbs_future"));
     let future = future.env("CHANGED_OP", "1");
     assert_check(future, "install libibverbs", "failure", &["its reg_mr", "use rdma-core 39 to"]);
@@ -66,7 +65,7 @@ fn a_libibverbs_that_is_broken_or_of_an_unknown_layout_fails() {
 
 #[test]
 fn the_plugin_is_followed_from_its_registration_to_its_file() {
-    let Some(sandbox) = Sandbox::isolated(&["mount"]) else { return };
+    let sandbox = Sandbox::isolated(&["mount"]);
     sandbox.command(["mkdir", "drivers"]).succeed();
     let doctor = || doctor(&sandbox).with_mounts("mount --bind drivers /etc/libibverbs.d");
     let plugin = |status, text| assert_check(doctor(), "install plugin", status, &[text]);
@@ -86,7 +85,7 @@ fn the_plugin_is_followed_from_its_registration_to_its_file() {
 
 #[test]
 fn the_daemon_is_asked_for_its_version() {
-    let Some(sandbox) = Sandbox::new(&[]) else { return };
+    let sandbox = Sandbox::new(&[]);
     let daemon = sandbox.start_daemon();
     assert_check(doctor(&sandbox), "daemon version", "ok", &[&format!("release {RELEASE}")]);
     assert_eq!(sandbox.uhca(["link", "show"]).succeed().stdout.matches("uhca0").count(), 0);
@@ -102,7 +101,7 @@ fn the_daemon_is_asked_for_its_version() {
 
 #[test]
 fn a_taken_port_is_found_with_and_without_a_daemon() {
-    let Some(sandbox) = Sandbox::isolated(&[]) else { return };
+    let sandbox = Sandbox::isolated(&[]);
     let port = |status, text| assert_check(doctor(&sandbox), "daemon udp_port", status, &[text]);
     port("ok", "4791 is available");
     let holder = sandbox.command([&sandbox.program("udp_socket"), "127.0.0.1", "4791"]);
@@ -119,7 +118,7 @@ fn a_taken_port_is_found_with_and_without_a_daemon() {
 
 #[test]
 fn small_socket_buffers_and_denied_memory_access_are_warnings() {
-    let Some(sandbox) = Sandbox::new(&[]) else { return };
+    let sandbox = Sandbox::new(&[]);
     let small = doctor(&sandbox).env("LD_PRELOAD", sandbox.program("small_buffers"));
     assert_check(small, "host socket_buffers", "warning", &["gets 32 to receive", "rmem_max"]);
     let denied = sandbox.command([&sandbox.program("deny_process_vm"), "uhca", "doctor", "--json"]);
@@ -131,7 +130,7 @@ fn small_socket_buffers_and_denied_memory_access_are_warnings() {
 
 #[test]
 fn a_small_dev_shm_is_a_warning_and_uhca_needs_none() {
-    let Some(sandbox) = Sandbox::isolated(&["mount", "ibv_rc_pingpong"]) else { return };
+    let sandbox = Sandbox::isolated(&["mount", "ibv_rc_pingpong"]);
     let shm = |options: &str| format!("mount -t tmpfs -o {options} none /dev/shm");
     for (options, status, text) in [
         ("size=1g", "ok", "1024 of 1024 MiB"),
@@ -148,7 +147,7 @@ fn a_small_dev_shm_is_a_warning_and_uhca_needs_none() {
 
 #[test]
 fn a_static_program_is_found_also_behind_a_script() {
-    let Some(sandbox) = Sandbox::new(&["ibv_devices"]) else { return };
+    let sandbox = Sandbox::new(&["ibv_devices"]);
     let program = |name: &str, which, status, text| {
         assert_check(doctor(&sandbox).arg(name), which, status, &[text]);
     };
@@ -167,10 +166,8 @@ fn a_static_program_is_found_also_behind_a_script() {
 
 #[test]
 fn the_verdict_on_a_privileged_program_agrees_with_the_loader() {
-    let Some(sandbox) = Sandbox::isolated(&["ibv_devices", "setcap", "mount"]) else { return };
-    if !Uid::effective().is_root() {
-        return skip("only root can make a program that another user owns");
-    }
+    let sandbox = Sandbox::isolated(&["ibv_devices", "setcap", "mount"]);
+    require_root("make a program that another user owns");
     sandbox.command(["mkdir", "own"]).succeed();
     for (options, marking, status, text) in [
         ("suid", "chmod 755", "ok", "gains none"),

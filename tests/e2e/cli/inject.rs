@@ -44,16 +44,16 @@ fn script(host: &Host, steps: &str, command: &[&str]) -> Process {
     host.uhca(["inject", "script"]).arg(file).arg("--").args(command).spawn()
 }
 
-fn with_veth() -> Option<Sandbox> {
-    let sandbox = Sandbox::isolated(&["ibv_asyncwatch"])?;
+fn with_veth() -> Sandbox {
+    let sandbox = Sandbox::isolated(&["ibv_asyncwatch"]);
     sandbox.veth("v0", "v1");
     uhca(&sandbox, "link add uhca0 netdev v0");
-    Some(sandbox)
+    sandbox
 }
 
 #[test]
 fn the_monitor_names_each_cause() {
-    let Some(sandbox) = with_veth() else { return };
+    let sandbox = with_veth();
     let mut monitor = monitor(&sandbox, &["--json"]);
     let mut expect = |port: Value, event: &str, cause: &str| {
         let mut line: Value = serde_json::from_str(&monitor.wait_for(event)).unwrap();
@@ -84,14 +84,14 @@ fn the_monitor_names_each_cause() {
 
 #[test]
 fn the_monitor_ends_when_nobody_reads() {
-    let Some(sandbox) = Sandbox::new(&["bash"]) else { return };
+    let sandbox = Sandbox::new(&["bash"]);
     let pipeline = ["bash", "-o", "pipefail", "-c", "\"$0\" monitor | true"];
     sandbox.command(pipeline).arg(sandbox.product("uhca")).succeed();
 }
 
 #[test]
 fn a_hold_down_time_turns_many_flaps_into_one() {
-    let Some(sandbox) = with_veth() else { return };
+    let sandbox = with_veth();
     let mut watch = watch(&sandbox);
     uhca(&sandbox, "link set uhca0/1 hold-down 1h");
     sandbox.uhca(["link", "show"]).succeed().assert_contains("v0 hold-down 3600000ms contexts 1\n");
@@ -115,7 +115,7 @@ fn a_hold_down_time_turns_many_flaps_into_one() {
 
 #[test]
 fn single_events_keep_the_state_true_unless_spurious() {
-    let Some(sandbox) = Sandbox::new(&["ibv_asyncwatch"]) else { return };
+    let sandbox = Sandbox::new(&["ibv_asyncwatch"]);
     let mut watch = watch(&sandbox);
     refused(&sandbox, "inject event uhca0/1 port-active", "active already");
     refused(&sandbox, "inject event uhca0/2 sm-change", "no port 2");
@@ -140,7 +140,7 @@ fn single_events_keep_the_state_true_unless_spurious() {
 
 #[test]
 fn a_flap_is_counted_and_a_killed_one_leaves_the_port_up() {
-    let Some(sandbox) = Sandbox::new(&["ibv_asyncwatch"]) else { return };
+    let sandbox = Sandbox::new(&["ibv_asyncwatch"]);
     let mut watch = watch(&sandbox);
     uhca(&sandbox, "inject flap uhca0/1 --count 20 --down 1ms --up 0");
     uhca(&sandbox, "inject event uhca0/1 sm-change");
@@ -155,7 +155,7 @@ fn a_flap_is_counted_and_a_killed_one_leaves_the_port_up() {
 
 #[test]
 fn a_script_waits_for_its_command_and_ends_with_it() {
-    let Some(sandbox) = Sandbox::new(&["ibv_asyncwatch"]) else { return };
+    let sandbox = Sandbox::new(&["ibv_asyncwatch"]);
     let mut monitor = monitor(&sandbox, &[]);
     let steps = "wait open uhca0\nflap uhca0/1 count 2 down 1ms up 1ms\n\
         event uhca0/1 gid-change\ndown uhca0/1\nsleep 1h\n";
@@ -172,7 +172,7 @@ fn a_script_waits_for_its_command_and_ends_with_it() {
 
 #[test]
 fn a_script_gives_its_commands_status_unless_it_is_at_fault() {
-    let Some(sandbox) = Sandbox::new(&[]) else { return };
+    let sandbox = Sandbox::new(&[]);
     for (steps, command, status, text) in [
         ("", &["sh", "-c", "exit 7"][..], 7, ""),
         ("wait open uhca0", &["true"], 0, "line 2: the command ended"),

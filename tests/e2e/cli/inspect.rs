@@ -26,7 +26,7 @@ fn find<'a>(list: &'a Value, field: &str, value: &Value) -> &'a Value {
 
 #[test]
 fn resource_lists_what_a_program_made() {
-    let Some(sandbox) = Sandbox::new(&[]) else { return };
+    let sandbox = Sandbox::new(&[]);
     let name = "a \"b\"\n\x1b[1m";
     let (program, facts) = holder(&sandbox, 1, name);
     let pid = program.pid().as_raw();
@@ -68,7 +68,7 @@ fn resource_lists_what_a_program_made() {
 
 #[test]
 fn resource_lists_65536_qps() {
-    let Some(sandbox) = Sandbox::new(&[]) else { return };
+    let sandbox = Sandbox::new(&[]);
     let _program = holder(&sandbox, 65_534, "many");
     let lines = text(&sandbox, "resource");
     assert_eq!(lines.lines().next(), Some("dev uhca0 processes 1 qp 65536 cq 2 mr 2"));
@@ -77,7 +77,7 @@ fn resource_lists_65536_qps() {
 
 #[test]
 fn a_stopped_process_is_named_and_hides_no_other() {
-    let Some(sandbox) = Sandbox::new(&["ibv_asyncwatch"]) else { return };
+    let sandbox = Sandbox::new(&["ibv_asyncwatch"]);
     let (mut stopped, _) = holder(&sandbox, 0, "stopped");
     let _running = holder(&sandbox, 0, "running");
     // It has no progress thread, and no objects.
@@ -98,7 +98,7 @@ fn a_stopped_process_is_named_and_hides_no_other() {
 
 #[test]
 fn counters_outlast_programs_but_not_their_device() {
-    let Some(sandbox) = Sandbox::isolated(&[]) else { return };
+    let sandbox = Sandbox::isolated(&[]);
     sandbox.veth("v0", "v1");
     let add = "link add uhca0 netdev lo netdev v0";
     let bytes = || {
@@ -125,7 +125,7 @@ fn counters_outlast_programs_but_not_their_device() {
 
 #[test]
 fn no_daemon_is_an_empty_list_and_a_bad_filter_an_error() {
-    let Some(sandbox) = Sandbox::new(&[]) else { return };
+    let sandbox = Sandbox::new(&[]);
     assert_eq!(listing(&sandbox, "statistic"), json!([]));
     assert_eq!(listing(&sandbox, "resource"), json!({"devices": [], "processes": []}));
     assert_eq!(sandbox.daemon_pid(), None);

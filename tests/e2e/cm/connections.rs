@@ -12,27 +12,26 @@ const IPV4: &str = ADDRESSES[0];
 /// On the veth's subnet, and nobody's.
 const VACANT: [&str; 2] = ["192.0.2.9", "2001:db8::9"];
 
-fn two_hosts(programs: &[&str]) -> Option<Setting> {
-    let setting = Setting::veth_1500(programs)?;
+fn two_hosts(programs: &[&str]) -> Setting {
+    let setting = Setting::veth_1500(programs);
     for (number, host) in (1..).zip(setting.hosts()) {
         host.add_address("v0", &format!("2001:db8::{number}/64"));
         host.add_address("v0", &format!("fe80::{number}/64"));
     }
-    Some(setting)
+    setting
 }
 
 /// Both sides on the server's host, whose only device is on a veth.
-fn one_host() -> Option<Setting> {
-    let setting = Setting::isolated_shared_memory(&[])?;
-    setting.sandbox.veth("v0", "v1");
-    for address in ["192.0.2.1/24", "2001:db8::1/64", "fe80::1/64"] {
+fn one_host() -> Setting {
+    let setting = Setting::shared_memory_on_veth(&[]);
+    for address in ["2001:db8::1/64", "fe80::1/64"] {
         setting.sandbox.add_address("v0", address);
     }
-    Some(Setting { run_options: &["--netdev", "v0"], ..setting })
+    setting
 }
 
 fn local_and_remote() -> impl Iterator<Item = Setting> {
-    [one_host(), two_hosts(&[])].into_iter().flatten()
+    [one_host(), two_hosts(&[])].into_iter()
 }
 
 fn serve(setting: &Setting, program: &str, scene: &str, address: &str) -> Process {
@@ -73,7 +72,7 @@ fn connect(setting: &Setting, server: &mut Process) -> Process {
 }
 
 fn play(scene: &str, addresses: &[&str]) {
-    let Some(setting) = one_host() else { return };
+    let setting = one_host();
     for address in addresses {
         call(&setting, "cm_ids", scene, address).succeed();
     }
@@ -111,15 +110,14 @@ fn a_thread_that_reads_no_more_does_not_keep_an_id_alive() {
 
 #[test]
 fn a_process_can_keep_the_kernels_cm() {
-    let Some(sandbox) = Sandbox::new(&[]) else { return };
+    let sandbox = Sandbox::new(&[]);
     let owner = sandbox.run([&sandbox.program("cm_ids"), "owner", ""]);
     assert_eq!(owner.clone().succeed().stdout, "uhca\n");
     assert_eq!(owner.env("UHCA_CM", "kernel").succeed().stdout, "kernel\n");
 }
 
 /// Private data, options, reconnecting, external QPs, synchronous endpoints and the UDP port space.
-fn tour(setting: Option<Setting>, addresses: &[&str]) {
-    let Some(setting) = setting else { return };
+fn tour(setting: Setting, addresses: &[&str]) {
     for address in addresses {
         let server = serve(&setting, "cm_tour", "serve", address);
         let mut client = call(&setting, "cm_tour", "call", address);
@@ -170,7 +168,7 @@ fn a_channel_that_does_not_block_works_with_epoll() {
 
 #[test]
 fn connections_are_made_and_ended_through_loss() {
-    let Some(setting) = two_hosts(&["nft"]) else { return };
+    let setting = two_hosts(&["nft"]);
     let rules = "add table inet loss; add chain inet loss in { type filter hook input priority 0; }; \
                  add rule inet loss in udp dport 4791 numgen random mod 10 0 counter drop";
     setting.hosts().for_each(|host| _ = host.admin(["nft", rules]).succeed());
@@ -190,7 +188,7 @@ fn a_request_with_no_listener_is_rejected() {
 
 #[test]
 fn a_host_that_only_runs_verbs_rejects_a_request() {
-    let Some(setting) = two_hosts(&["ibv_asyncwatch"]) else { return };
+    let setting = two_hosts(&["ibv_asyncwatch"]);
     let mut watch = setting.server(&["ibv_asyncwatch"]).spawn();
     watch.wait_for("async event FD");
     expect(&mut dial(&setting, IPV4), &["REJECTED 8"]);
@@ -198,13 +196,13 @@ fn a_host_that_only_runs_verbs_rejects_a_request() {
 
 #[test]
 fn a_host_with_no_adapter_is_unreachable() {
-    let Some(setting) = two_hosts(&[]) else { return };
+    let setting = two_hosts(&[]);
     expect(&mut dial(&setting, IPV4), &[&failure("UNREACHABLE", Errno::ETIMEDOUT)]);
 }
 
 #[test]
 fn an_address_with_no_route_or_no_neighbour_is_an_error() {
-    let Some(setting) = two_hosts(&[]) else { return };
+    let setting = two_hosts(&[]);
     for address in ["203.0.113.9", "2001:db8:9::9"] {
         let output = call(&setting, "cm_peer", "call", address).finish();
         output.assert_contains("rdma_resolve_addr").assert_contains("Network is unreachable");
@@ -229,7 +227,7 @@ fn a_killed_peer_disconnects_and_its_successor_connects_at_once() {
 
 #[test]
 fn deleting_the_device_tells_its_ids_and_their_peers() {
-    let Some(setting) = two_hosts(&[]) else { return };
+    let setting = two_hosts(&[]);
     let mut server = serve(&setting, "cm_peer", "serve", IPV4);
     let mut client = connect(&setting, &mut server);
     setting.sandbox.uhca(["link", "delete", "uhca0"]).succeed();
@@ -240,7 +238,7 @@ fn deleting_the_device_tells_its_ids_and_their_peers() {
 
 #[test]
 fn a_new_hardware_address_tells_the_ids_on_the_netdev() {
-    let Some(setting) = two_hosts(&[]) else { return };
+    let setting = two_hosts(&[]);
     let mut server = serve(&setting, "cm_peer", "serve", IPV4);
     let _client = connect(&setting, &mut server);
     setting.sandbox.ip("link set v0 address 02:00:00:00:00:01");
@@ -261,7 +259,7 @@ fn footprint(pid: Pid) -> [usize; 3] {
 
 #[test]
 fn ten_thousand_cycles_leave_files_and_memory_flat() {
-    let Some(setting) = Setting::shared_memory(&[]) else { return };
+    let setting = Setting::shared_memory(&[]);
     let server = serve(&setting, "cm_peer", "serve-cycles", "127.0.0.1");
     let mut client = call(&setting, "cm_peer", "call-cycles", "127.0.0.1");
     let pids = [server.pid(), client.pid(), setting.sandbox.daemon_pid().expect("the daemon")];

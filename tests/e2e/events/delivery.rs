@@ -9,11 +9,11 @@ const ERR: &str = Watch::ERR;
 const ACTIVE: &str = Watch::ACTIVE;
 
 /// A sandbox with the veth pair v0 and v1.
-fn with_veth() -> Option<Sandbox> {
-    let sandbox = Sandbox::isolated(&["ibv_asyncwatch", "ibv_devinfo"])?;
+fn with_veth() -> Sandbox {
+    let sandbox = Sandbox::isolated(&["ibv_asyncwatch", "ibv_devinfo"]);
     sandbox.veth("v0", "v1");
     sandbox.add_address("v0", "192.0.2.1/24");
-    Some(sandbox)
+    sandbox
 }
 
 fn delete(host: &Host, device: &str) {
@@ -22,7 +22,7 @@ fn delete(host: &Host, device: &str) {
 
 /// Takes one end of the pair down and up three times, with the device on v0.
 fn flap(end: &str) {
-    let Some(sandbox) = with_veth() else { return };
+    let sandbox = with_veth();
     let mut watch = Watch::start(&sandbox, "v0", "uhca0");
     for _ in 0..3 {
         sandbox.ip(&format!("link set {end} down"));
@@ -46,7 +46,7 @@ fn carrier_loss_and_return_give_one_event_each() {
 
 #[test]
 fn both_hosts_on_a_cable_hear_of_its_loss() {
-    let Some(sandbox) = Sandbox::isolated(&["ibv_asyncwatch"]) else { return };
+    let sandbox = Sandbox::isolated(&["ibv_asyncwatch"]);
     let other = sandbox.add_host();
     let _foreground = other.start_daemon();
     sandbox.veth_to("v0", &other, "v0");
@@ -65,7 +65,7 @@ fn both_hosts_on_a_cable_hear_of_its_loss() {
 
 #[test]
 fn carrier_loss_on_a_tap_gives_one_event_each_way() {
-    let Some(sandbox) = Sandbox::isolated(&["ibv_asyncwatch"]) else { return };
+    let sandbox = Sandbox::isolated(&["ibv_asyncwatch"]);
     let mut tap = sandbox.tap("t0");
     let mut watch = Watch::start(&sandbox, "t0", "uhca0");
     tap.set_carrier(false);
@@ -78,7 +78,7 @@ fn carrier_loss_on_a_tap_gives_one_event_each_way() {
 
 #[test]
 fn a_port_that_is_down_for_two_reasons_returns_when_both_are_gone() {
-    let Some(sandbox) = with_veth() else { return };
+    let sandbox = with_veth();
     let mut watch = Watch::start(&sandbox, "v0", "uhca0");
     sandbox.ip("link set v1 down");
     watch.expect(ERR);
@@ -94,7 +94,7 @@ fn a_port_that_is_down_for_two_reasons_returns_when_both_are_gone() {
 
 #[test]
 fn a_held_port_gives_the_same_events() {
-    let Some(sandbox) = Sandbox::new(&["ibv_asyncwatch"]) else { return };
+    let sandbox = Sandbox::new(&["ibv_asyncwatch"]);
     let mut watch = Watch::start(&sandbox, "lo", "uhca0");
     for (state, event) in [("down", ERR), ("up", ACTIVE)] {
         for _ in 0..2 {
@@ -108,7 +108,7 @@ fn a_held_port_gives_the_same_events() {
 
 #[test]
 fn every_process_on_the_device_gets_the_event_and_no_other_does() {
-    let Some(sandbox) = with_veth() else { return };
+    let sandbox = with_veth();
     let mut watches = [(); 3].map(|()| Watch::start(&sandbox, "v0", "uhca0"));
     let bystander = Watch::start(&sandbox, "lo", "uhca1");
     sandbox.ip("link set v1 down");
@@ -127,7 +127,7 @@ fn every_process_on_the_device_gets_the_event_and_no_other_does() {
 
 /// Three contexts of one process each get every event, and a query already agrees with it.
 fn wait_on_async_fd(mode: &str) {
-    let Some(sandbox) = with_veth() else { return };
+    let sandbox = with_veth();
     let program = sandbox.program("async_fd");
     let mut consumer = sandbox.run_with(["--netdev", "v0"], [&program, mode]).spawn();
     let mut round = |change: &dyn Fn(), line: &str| {

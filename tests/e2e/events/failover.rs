@@ -6,7 +6,7 @@ use super::rig;
 
 #[test]
 fn the_example_moves_between_ports_and_loses_no_message() {
-    let Some(sandbox) = rig::sandbox() else { return };
+    let sandbox = rig::sandbox();
     sandbox.veth("w0", "w1");
     sandbox.add_address("v0", "192.0.2.1/24");
     sandbox.add_address("w0", "198.51.100.1/24");

@@ -6,7 +6,7 @@ use super::rig::{self, ACTIVE, ERR, Events};
 
 #[test]
 fn phys_state_tells_disabled_from_polling() {
-    let Some(sandbox) = rig::sandbox() else { return };
+    let sandbox = rig::sandbox();
     rig::add_device(&sandbox, &["v0"]);
     let expect = |state, phys_state| {
         uhca_tests::wait_until(phys_state, || {
@@ -29,7 +29,7 @@ fn phys_state_tells_disabled_from_polling() {
 
 #[test]
 fn a_dormant_link_stays_active() {
-    let Some(sandbox) = rig::sandbox() else { return };
+    let sandbox = rig::sandbox();
     let events = Events::of_new_device(&sandbox, &["v0"]);
     sandbox.ip("link set v0 mode dormant state dormant");
     sandbox.ip("link show v0").assert_contains("state DORMANT");
@@ -39,7 +39,7 @@ fn a_dormant_link_stays_active() {
 
 /// Two bursts of 100 flaps of one end of the pair: the first ends down, and the second up.
 fn two_hundred_flaps(end: &str) {
-    let Some(sandbox) = rig::sandbox() else { return };
+    let sandbox = rig::sandbox();
     let mut events = Events::of_new_device(&sandbox, &["v0"]);
     rig::ip_batch(&sandbox, &format!("{}link set {end} down\n", rig::flaps(end, 99)));
     events.expect_flaps(99);
@@ -65,7 +65,7 @@ fn two_hundred_carrier_flaps_give_two_hundred_pairs() {
 
 #[test]
 fn flaps_of_a_tap_that_nobody_saw_are_reported() {
-    let Some(sandbox) = rig::sandbox() else { return };
+    let sandbox = rig::sandbox();
     let mut tap = sandbox.tap("t0");
     let mut events = Events::of_new_device(&sandbox, &["t0"]);
     for count in [1, 1, 5] {
@@ -83,7 +83,7 @@ fn flaps_of_a_tap_that_nobody_saw_are_reported() {
 
 #[test]
 fn a_context_hears_of_no_flap_from_before_it_opened() {
-    let Some(sandbox) = rig::sandbox() else { return };
+    let sandbox = rig::sandbox();
     let mut tap = sandbox.tap("t0");
     rig::add_device(&sandbox, &["t0"]);
     for on in [false, true, false, true, false] {
@@ -99,7 +99,7 @@ fn a_context_hears_of_no_flap_from_before_it_opened() {
 #[test]
 fn contexts_that_open_during_flaps_miss_nothing_and_hear_nothing_twice() {
     const CONTEXTS: usize = 100;
-    let Some(sandbox) = rig::sandbox() else { return };
+    let sandbox = rig::sandbox();
     let mut events = Events::of_new_device(&sandbox, &["v0"]);
     let mut opener = sandbox.run([sandbox.program("late_open")]).spawn();
     opener.wait_for("ready");

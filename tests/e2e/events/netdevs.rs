@@ -15,7 +15,7 @@ fn flap(host: &Host, events: &mut Events, netdev: &str, port: u8) {
 
 #[test]
 fn gid_change_follows_the_table_and_entries_keep_their_index() {
-    let Some(sandbox) = rig::sandbox() else { return };
+    let sandbox = rig::sandbox();
     sandbox.add_address("v0", "192.0.2.1/32");
     let mut watch = sandbox.run_with(["--netdev", "v0"], [sandbox.program("gid_watch")]).spawn();
     watch.wait_for("ready");
@@ -34,7 +34,7 @@ fn gid_change_follows_the_table_and_entries_keep_their_index() {
 
 #[test]
 fn active_mtu_follows_the_netdev_without_an_event() {
-    let Some(sandbox) = rig::sandbox() else { return };
+    let sandbox = rig::sandbox();
     let events = Events::of_new_device(&sandbox, &["v0"]);
     for (mtu, active) in [(9000, "4096 (5)"), (2143, "1024 (3)"), (2144, "2048 (4)")] {
         sandbox.ip(&format!("link set v0 mtu {mtu}"));
@@ -45,7 +45,7 @@ fn active_mtu_follows_the_netdev_without_an_event() {
 
 #[test]
 fn a_port_follows_its_netdev_through_a_rename() {
-    let Some(sandbox) = rig::sandbox() else { return };
+    let sandbox = rig::sandbox();
     sandbox.add_address("v0", "192.0.2.1/24");
     let mut events = Events::of_new_device(&sandbox, &["v0"]);
     let mut wanted = rig::show(&sandbox);
@@ -64,7 +64,7 @@ fn a_port_follows_its_netdev_through_a_rename() {
 
 #[test]
 fn a_deleted_netdev_takes_its_port_down_until_one_of_that_name_comes() {
-    let Some(sandbox) = rig::sandbox() else { return };
+    let sandbox = rig::sandbox();
     sandbox.add_address("v0", "192.0.2.1/24");
     let mut events = Events::of_new_device(&sandbox, &["v0"]);
     for _ in 0..2 {
@@ -83,7 +83,7 @@ fn a_deleted_netdev_takes_its_port_down_until_one_of_that_name_comes() {
 
 #[test]
 fn a_netdev_in_another_namespace_is_absent_until_it_returns() {
-    let Some(sandbox) = rig::sandbox() else { return };
+    let sandbox = rig::sandbox();
     let other = sandbox.add_host();
     // `ip` names a namespace by a process in it.
     let mut residents = [&*sandbox, &other].map(|host| {
@@ -109,7 +109,7 @@ fn a_netdev_in_another_namespace_is_absent_until_it_returns() {
 
 #[test]
 fn deleting_the_device_wakes_readers_and_lets_everything_be_destroyed() {
-    let Some(sandbox) = rig::sandbox() else { return };
+    let sandbox = rig::sandbox();
     let mut consumer = sandbox.run([sandbox.program("removal")]).spawn();
     consumer.wait_for("asleep");
     rig::delete_device(&sandbox);
@@ -118,7 +118,7 @@ fn deleting_the_device_wakes_readers_and_lets_everything_be_destroyed() {
 
 #[test]
 fn each_port_of_a_device_has_its_own_events() {
-    let Some(sandbox) = rig::sandbox() else { return };
+    let sandbox = rig::sandbox();
     sandbox.veth("w0", "w1");
     sandbox.veth("x0", "x1");
     let mut events = Events::of_new_device(&sandbox, &["v0", "w0", "x0"]);
@@ -145,7 +145,7 @@ fn open_on_upper(host: &Host, netdev: &str) -> Events {
 
 #[test]
 fn a_bridge_is_down_only_without_any_member() {
-    let Some(sandbox) = rig::sandbox() else { return };
+    let sandbox = rig::sandbox();
     sandbox.veth("w0", "w1");
     rig::ip_batch(
         &sandbox,
@@ -160,7 +160,7 @@ fn a_bridge_is_down_only_without_any_member() {
 
 #[test]
 fn joining_and_leaving_a_bridge_is_no_event_for_the_member() {
-    let Some(sandbox) = rig::sandbox() else { return };
+    let sandbox = rig::sandbox();
     let mut events = Events::of_new_device(&sandbox, &["v0"]);
     rig::ip_batch(
         &sandbox,
@@ -172,7 +172,7 @@ fn joining_and_leaving_a_bridge_is_no_event_for_the_member() {
 
 #[test]
 fn a_macvlan_follows_the_veth_or_the_tap_below_it() {
-    let Some(sandbox) = rig::sandbox() else { return };
+    let sandbox = rig::sandbox();
     sandbox.ip("link add m0 link v0 type macvlan");
     let mut events = open_on_upper(&sandbox, "m0");
     flap(&sandbox, &mut events, "v1", 1);

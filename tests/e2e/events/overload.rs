@@ -16,7 +16,7 @@ fn netlink_drops(host: &Host) -> u64 {
 
 #[test]
 fn after_a_netlink_overrun_the_events_lead_to_the_truth() {
-    let Some(sandbox) = rig::sandbox() else { return };
+    let sandbox = rig::sandbox();
     for name in ["w", "x", "y", "noise"] {
         sandbox.veth(&format!("{name}0"), &format!("{name}1"));
     }
@@ -49,7 +49,7 @@ fn a_consumer_that_never_reads_loses_only_whole_pairs_and_slows_nobody() {
     const BURSTS: usize = 130;
     const FLAPS: usize = 100;
     const EVENTS: usize = 2 * BURSTS * FLAPS + 1;
-    let Some(sandbox) = rig::sandbox() else { return };
+    let sandbox = rig::sandbox();
     let mut tap = sandbox.tap("t0");
     let mut reader = Events::of_new_device(&sandbox, &["t0"]);
     let mut stalled = Events::open(&sandbox);
@@ -85,7 +85,7 @@ fn context_switches(process: &Process) -> u64 {
 
 #[test]
 fn the_daemon_wakes_only_while_a_context_is_open() {
-    let Some(sandbox) = rig::sandbox() else { return };
+    let sandbox = rig::sandbox();
     let daemon = sandbox.start_daemon();
     let events = Events::of_new_device(&sandbox, &["v0"]);
     let start = context_switches(&daemon);

@@ -8,10 +8,10 @@ pub const GID_CHANGE: &str = "IBV_EVENT_GID_CHANGE";
 pub const FATAL: &str = "IBV_EVENT_DEVICE_FATAL";
 
 /// A sandbox with the veth pair v0 and v1, and no device yet.
-pub fn sandbox() -> Option<Sandbox> {
-    let sandbox = Sandbox::isolated(&["ibv_asyncwatch", "ibv_devinfo"])?;
+pub fn sandbox() -> Sandbox {
+    let sandbox = Sandbox::isolated(&["ibv_asyncwatch", "ibv_devinfo"]);
     sandbox.veth("v0", "v1");
-    Some(sandbox)
+    sandbox
 }
 
 pub fn add_device(host: &Host, netdevs: &[&str]) {

@@ -44,7 +44,7 @@ fn monitor(host: &Host, line: &str) -> Process {
 
 #[test]
 fn a_generated_fabric_is_loaded_shown_changed_and_unloaded() {
-    let Some(sandbox) = Sandbox::new(&[]) else { return };
+    let sandbox = Sandbox::new(&[]);
     shell(&sandbox, "\"$0\" fabric generate --hcas 4 --ports 8 | \"$0\" fabric load -").succeed();
     let generated = uhca(&sandbox, "fabric generate --hcas 4 --ports 8").succeed().stdout;
     assert_eq!(uhca(&sandbox, "fabric show --topology").succeed().stdout, generated);
@@ -75,7 +75,7 @@ fn a_generated_fabric_is_loaded_shown_changed_and_unloaded() {
 
 #[test]
 fn includes_are_found_beside_the_file_and_an_error_in_one_loads_nothing() {
-    let Some(sandbox) = Sandbox::new(&[]) else { return };
+    let sandbox = Sandbox::new(&[]);
     let main = sandbox.write("main", "Hca 1 \"a\"\n[1] \"b\"\ninclude \"rest\"\ndo Dump\n");
     let load = || uhca(&sandbox, "fabric load").arg(&main).current_dir("/");
     assert_refused(load(), "main:3: cannot include \"rest\": No such file");
@@ -90,7 +90,7 @@ fn includes_are_found_beside_the_file_and_an_error_in_one_loads_nothing() {
 
 #[test]
 fn graphviz_draws_a_description_as_it_is_written() {
-    let Some(sandbox) = Sandbox::new(&["dot"]) else { return };
+    let sandbox = Sandbox::new(&["dot"]);
     let text = Fabric::topology("two-spine").replace("spine01", r#"\N "x"] &lt;\"#);
     uhca(&sandbox, "fabric load").arg(sandbox.write("odd", text)).succeed();
     let picture = shell(&sandbox, "\"$0\" fabric show --dot | dot -Tsvg").succeed();
@@ -102,9 +102,9 @@ fn graphviz_draws_a_description_as_it_is_written() {
 #[test]
 fn opensms_ftree_engine_routes_generated_trees() {
     for size in ["--hcas 2", "--hcas 7 --ports 6", "--hcas 23 --ports 6"] {
-        let Some(sandbox) = Sandbox::new(&[]) else { return };
+        let sandbox = Sandbox::new(&[]);
         let text = uhca(&sandbox, &format!("fabric generate {size}")).succeed().stdout;
-        let Some(fabric) = Fabric::load(sandbox, &text) else { return };
+        let fabric = Fabric::load(sandbox, &text);
         let log = fabric.manage("routing_engine ftree").kill_without_errors();
         log.assert_contains("ftree tables configured on all switches");
     }
@@ -112,9 +112,7 @@ fn opensms_ftree_engine_routes_generated_trees() {
 
 #[test]
 fn the_monitor_shows_datagrams_with_their_answers_or_why_they_have_none() {
-    let Some(fabric) = Fabric::new("one-switch", &["smpquery", "sminfo", "saquery"]) else {
-        return;
-    };
+    let fabric = Fabric::new("one-switch", &["smpquery", "sminfo", "saquery"]);
     let mut text = monitor(&fabric.sandbox, "monitor --mads");
     fabric.query("smpquery -D nodedesc 0,1,2");
     let request = text.wait_for("Get NodeDescription");
@@ -143,7 +141,7 @@ fn the_monitor_shows_datagrams_with_their_answers_or_why_they_have_none() {
 
 #[test]
 fn the_doctor_follows_a_fabric_through_its_troubles() {
-    let Some(fabric) = Fabric::new("two-spine", &[]) else { return };
+    let fabric = Fabric::new("two-spine", &[]);
     let host = &fabric.sandbox;
     let output = uhca(host, "doctor").output();
     output.assert_contains("FAILURE fabric manager: no subnet manager runs");

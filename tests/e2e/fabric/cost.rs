@@ -6,14 +6,14 @@ use uhca_tests::{Fabric, Sandbox, wait_until};
 
 #[test]
 fn an_unused_node_costs_no_fd_and_no_thread() {
-    let Some(sandbox) = Sandbox::new(&["ibv_devinfo"]) else { return };
+    let sandbox = Sandbox::new(&["ibv_devinfo"]);
     let daemon = sandbox.start_daemon();
     let count = |what| fs::read_dir(format!("/proc/{}/{what}", daemon.pid())).unwrap().count();
     // A connection that has just ended may still be counted here, so later counts may be lower.
     let bare = ["fd", "task"].map(count);
     let is_bare = || count("fd") <= bare[0] && count("task") <= bare[1];
 
-    let Some(fabric) = Fabric::load(sandbox, &Fabric::topology("fat-tree-648")) else { return };
+    let fabric = Fabric::load(sandbox, &Fabric::topology("fat-tree-648"));
     wait_until("the loaded fabric to cost nothing", is_bare);
     let mut manager = fabric.start_manager(Fabric::FIRST, "");
     manager.wait_for_sweep();

@@ -19,7 +19,7 @@ fn links(fabric: &Fabric) -> String {
 
 #[test]
 fn a_program_sees_its_own_hca_and_no_other() {
-    let Some(fabric) = Fabric::new("one-switch", &["ibv_asyncwatch", "ibstat"]) else { return };
+    let fabric = Fabric::new("one-switch", &["ibv_asyncwatch", "ibstat"]);
     let _other = watch(&fabric);
     let seen = |options: &[&str], line: &str| {
         let output = fabric.sandbox.run_with(options, line.split(' ')).succeed().stdout;
@@ -42,7 +42,7 @@ fn a_program_sees_its_own_hca_and_no_other() {
 
 #[test]
 fn a_device_lasts_while_it_is_used_and_ends_with_the_fabric() {
-    let Some(fabric) = Fabric::new("one-switch", &["ibv_asyncwatch"]) else { return };
+    let fabric = Fabric::new("one-switch", &["ibv_asyncwatch"]);
     let uhca = |line: &str| fabric.sandbox.uhca(line.split(' '));
     assert_eq!(links(&fabric), "");
     uhca("env --node node0001").succeed().assert_contains("UHCA_NODE='0x0200000100000020'");
@@ -61,7 +61,7 @@ fn a_device_lasts_while_it_is_used_and_ends_with_the_fabric() {
 
 #[test]
 fn the_commands_for_devices_work_on_an_hca_or_name_the_remedy() {
-    let Some(fabric) = Fabric::new("one-switch", &["ibv_asyncwatch"]) else { return };
+    let fabric = Fabric::new("one-switch", &["ibv_asyncwatch"]);
     let uhca = |line: &str| fabric.sandbox.uhca(line.split(' '));
     let _manager = fabric.manage("");
     let mut watch = watch(&fabric);

@@ -10,7 +10,7 @@ const QOS: &str = "qos TRUE\nqos_sl2vl 7,6,5,4,3,2,1,0,0,0,0,0,0,0,0,1\n\
 
 #[test]
 fn the_diags_give_right_answers() {
-    let Some(fabric) = Fabric::new("two-spine", &["ibstat"]) else { return };
+    let fabric = Fabric::new("two-spine", &["ibstat"]);
     before_a_manager(&fabric);
     let manager = fabric.manage(QOS);
     local_port(&fabric);
@@ -163,7 +163,7 @@ fn ping(fabric: &Fabric) {
 
 #[test]
 fn saquery_gets_the_whole_table_of_a_large_fabric() {
-    let Some(fabric) = Fabric::new("fat-tree-648", &["saquery"]) else { return };
+    let fabric = Fabric::new("fat-tree-648", &["saquery"]);
     let mut manager = fabric.start_manager(Fabric::FIRST, "");
     manager.wait_for_sweep();
     let nodes = fabric.on("node0648", "saquery -t 30000 NodeRecord").succeed();
@@ -175,7 +175,7 @@ fn saquery_gets_the_whole_table_of_a_large_fabric() {
 
 #[test]
 fn ibportstate_disables_and_narrows_a_link() {
-    let Some(fabric) = Fabric::new("one-switch", &["ibportstate"]) else { return };
+    let fabric = Fabric::new("one-switch", &["ibportstate"]);
     let _manager = fabric.manage("force_link_width 0");
     let [switch] = fabric.lids(["switch01"]);
     let set = |what: &str| fabric.query(&format!("ibportstate {switch} 2 {what}"));

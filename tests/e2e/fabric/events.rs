@@ -15,7 +15,7 @@ fn watch(fabric: &Fabric) -> Watch {
 
 #[test]
 fn each_change_by_a_manager_gives_its_event_and_no_other() {
-    let Some(fabric) = Fabric::new("one-switch", &["ibv_asyncwatch"]) else { return };
+    let fabric = Fabric::new("one-switch", &["ibv_asyncwatch"]);
     let mut watch = watch(&fabric);
     let mut manager = fabric.manage("subnet_prefix 0xfec0000000000007");
     for event in [LID_CHANGE, SM_CHANGE, Watch::GID_CHANGE, REREGISTER, Watch::ACTIVE] {
@@ -41,7 +41,7 @@ fn each_change_by_a_manager_gives_its_event_and_no_other() {
 
 #[test]
 fn a_replaced_cable_is_active_only_once_the_manager_has_acted() {
-    let Some(fabric) = Fabric::new("two-spine", &["ibv_asyncwatch"]) else { return };
+    let fabric = Fabric::new("two-spine", &["ibv_asyncwatch"]);
     let mut manager = fabric.manage("");
     let [leaf] = fabric.lids(["leaf01"]);
     let mut watch = watch(&fabric);

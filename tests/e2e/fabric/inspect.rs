@@ -17,7 +17,7 @@ fn next(monitor: &mut Process, method: &str) -> Value {
 
 #[test]
 fn the_monitor_shows_each_datagram_with_its_answer_or_why_it_got_none() {
-    let Some(fabric) = Fabric::new("one-switch", &["smpquery"]) else { return };
+    let fabric = Fabric::new("one-switch", &["smpquery"]);
     let mut monitor = monitor(&fabric, &[]);
     let mut expect = |parts: &[&str]| {
         let line = monitor.next_line();
@@ -41,7 +41,7 @@ fn the_monitor_shows_each_datagram_with_its_answer_or_why_it_got_none() {
 
 #[test]
 fn a_trap_is_repeated_until_a_manager_represses_it() {
-    let Some(fabric) = Fabric::new("one-switch", &[]) else { return };
+    let fabric = Fabric::new("one-switch", &[]);
     let manager = fabric.manage("");
     let [switch] = fabric.lids(["switch01"]);
     let mut monitor = monitor(&fabric, &["--json"]);
@@ -65,7 +65,7 @@ fn a_trap_is_repeated_until_a_manager_represses_it() {
 
 #[test]
 fn doctor_and_show_tell_whether_there_is_a_master() {
-    let Some(fabric) = Fabric::new("two-spine", &[]) else { return };
+    let fabric = Fabric::new("two-spine", &[]);
     let doctor = || fabric.sandbox.uhca(["doctor"]).output();
     let port = || {
         let shown = fabric.sandbox.uhca(["fabric", "show", "--json"]).succeed().json();

@@ -7,8 +7,8 @@ use uhca_tests::{Fabric, Output, Signal, wait_until};
 use super::values::{expect, number, records};
 
 /// Checks the fabric that opensm makes with these options, and returns it and the log.
-fn bring_up(name: &str, options: &str) -> Option<(Fabric, Output)> {
-    let fabric = Fabric::new(name, &["sminfo"])?;
+fn bring_up(name: &str, options: &str) -> (Fabric, Output) {
+    let fabric = Fabric::new(name, &["sminfo"]);
     let topology = Fabric::topology(name);
     let count = |start: &str| topology.lines().filter(|line| line.starts_with(start)).count();
     let mut manager = fabric.start_manager(Fabric::FIRST, options);
@@ -25,11 +25,11 @@ fn bring_up(name: &str, options: &str) -> Option<(Fabric, Output)> {
 
     let log = manager.kill_without_errors();
     log.assert_contains("Entering MASTER state");
-    Some((fabric, log))
+    (fabric, log)
 }
 
 fn route_with(name: &str, engine: &str) {
-    let Some((_, log)) = bring_up(name, &format!("routing_engine {engine}")) else { return };
+    let (_, log) = bring_up(name, &format!("routing_engine {engine}"));
     // An engine that fails gives way to minhop.
     log.assert_contains(&format!("{engine} tables configured on all switches"));
 }
@@ -37,12 +37,12 @@ fn route_with(name: &str, engine: &str) {
 #[test]
 fn each_fabric_comes_up_and_is_discovered_as_its_file_has_it() {
     for name in ["one-switch", "two-spine", "fat-tree-648"] {
-        let Some((fabric, _)) = bring_up(name, "") else { return };
+        let (fabric, _) = bring_up(name, "");
         let found = fabric.query("ibnetdiscover").stdout;
         assert!(records(&found) == records(&Fabric::topology(name)), "{name} is not\n{found}");
 
         fabric.sandbox.uhca(["fabric", "unload"]).succeed();
-        let again = Fabric::load(fabric.sandbox, &found).unwrap();
+        let again = Fabric::load(fabric.sandbox, &found);
         assert!(records(&again.query("ibnetdiscover").stdout) == records(&found), "{name}");
     }
 }
@@ -61,7 +61,7 @@ fn updn_routes_the_trees() {
 
 #[test]
 fn a_manager_of_higher_priority_takes_over() {
-    let Some(fabric) = Fabric::new("two-spine", &["sminfo"]) else { return };
+    let fabric = Fabric::new("two-spine", &["sminfo"]);
     // opensm does not take a handover that comes while it is still discovering, and then waits a
     // minute. So the first one sweeps when the second is ready, not on the trap.
     let mut first = fabric.manage("sm_priority 1\nsweep_on_trap FALSE");
@@ -87,7 +87,7 @@ fn a_manager_of_higher_priority_takes_over() {
 
 #[test]
 fn an_m_key_keeps_out_those_who_lack_it() {
-    let Some(fabric) = Fabric::new("one-switch", &["smpquery"]) else { return };
+    let fabric = Fabric::new("one-switch", &["smpquery"]);
     let mut manager = fabric.start_manager(Fabric::FIRST, "m_key 0x1234\nm_key_protection_level 2");
     manager.wait_for_sweep();
     manager.kill_without_errors();

@@ -31,7 +31,7 @@ impl Station {
 
 #[test]
 fn a_datagram_reaches_the_ports_that_have_joined() {
-    let Some(fabric) = Fabric::new("two-spine", &["ibroute"]) else { return };
+    let fabric = Fabric::new("two-spine", &["ibroute"]);
     let manager = fabric.manage("");
     let [source, last] = fabric.lids(["node0001", "node0004"]);
     let switches = fabric.lids(["leaf01", "leaf02", "spine01", "spine02"]);

@@ -7,7 +7,7 @@ use super::values::number;
 
 #[test]
 fn datagrams_keep_their_addresses_and_tshark_decodes_them() {
-    let Some(fabric) = Fabric::new("two-spine", &["tshark"]) else { return };
+    let fabric = Fabric::new("two-spine", &["tshark"]);
     let _manager = fabric.manage("lmc 2");
     let program = fabric.sandbox.program("lid_addresses");
     let options = ["--node", "node0002", "--capture", "ib.pcap"];
@@ -41,7 +41,7 @@ fn datagrams_keep_their_addresses_and_tshark_decodes_them() {
 #[test]
 fn reads_under_a_grant_are_counted_on_their_way_back() {
     const BYTES: u64 = 1000 * 4096;
-    let Some(fabric) = Fabric::new("two-spine", &["ib_read_lat", "perfquery"]) else { return };
+    let fabric = Fabric::new("two-spine", &["ib_read_lat", "perfquery"]);
     let _manager = fabric.manage("");
     let [server, client] =
         ["node0004", "node0002"].map(|node| fabric.on(node, "ib_read_lat -F -n 1000 -s 4096"));
@@ -54,7 +54,7 @@ fn reads_under_a_grant_are_counted_on_their_way_back() {
 
 #[test]
 fn a_transfer_outlasts_packet_faults() {
-    let Some(fabric) = Fabric::new("two-spine", &[]) else { return };
+    let fabric = Fabric::new("two-spine", &[]);
     let _manager = fabric.manage("");
     let mut connection =
         connect(&fabric, ["node0002", "node0004"].map(|node| (node, DEFAULT_PARTITION)), 16);

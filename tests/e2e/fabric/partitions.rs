@@ -16,7 +16,7 @@ red=0x20 : 0x0200000100000051=full, 0x0200000100000081=full;
 
 #[test]
 fn only_members_talk_and_limited_ones_only_to_full_ones() {
-    let Some(fabric) = Fabric::new("two-spine", &["smpquery"]) else { return };
+    let fabric = Fabric::new("two-spine", &["smpquery"]);
     fabric.sandbox.write("partitions.conf", PARTITIONS);
     let mut manager = fabric.manage("");
     let [third, fourth, leaf] = fabric.lids(["node0003", "node0004", "leaf02"]);

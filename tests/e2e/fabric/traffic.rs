@@ -24,7 +24,7 @@ fn across(fabric: &Fabric, timeout: u8) -> Connection {
 
 #[test]
 fn stock_programs_run_by_lid() {
-    let Some(fabric) = Fabric::new("two-spine", &["ibv_rc_pingpong", "ib_send_bw"]) else { return };
+    let fabric = Fabric::new("two-spine", &["ibv_rc_pingpong", "ib_send_bw"]);
     let _manager = fabric.manage("");
     let [lid] = fabric.lids(["node0004"]);
     let _cores = all_cores();
@@ -52,7 +52,7 @@ fn stock_programs_run_by_lid() {
 #[test]
 fn a_transfer_outlives_the_cable_under_it() {
     const HALF: &str = "20 200000";
-    let Some(fabric) = Fabric::new("two-spine", &["ibroute"]) else { return };
+    let fabric = Fabric::new("two-spine", &["ibroute"]);
     let mut manager = fabric.manage("");
     let [leaf, target] = fabric.lids(["leaf01", "node0004"]);
     let uplink = exit_port(&fabric, leaf, target);
@@ -76,7 +76,7 @@ fn a_transfer_outlives_the_cable_under_it() {
 
 #[test]
 fn traffic_goes_where_the_forwarding_tables_lead() {
-    let Some(fabric) = Fabric::new("two-spine", &["ibroute"]) else { return };
+    let fabric = Fabric::new("two-spine", &["ibroute"]);
     let _manager = fabric.manage("");
     let [leaf, target] = fabric.lids(["leaf02", "node0004"]);
     let manage = fabric.sandbox.program("manage");
@@ -107,7 +107,7 @@ fn perfquery_counts_the_traffic_along_its_way() {
     const SIZE: u32 = 1 << 18;
     const BYTES: u64 = (MESSAGES * SIZE) as u64;
     const PACKETS: u64 = BYTES / 1024;
-    let Some(fabric) = Fabric::new("two-spine", &["ib_write_bw"]) else { return };
+    let fabric = Fabric::new("two-spine", &["ib_write_bw"]);
     let _manager = fabric.manage("");
     let [source, bystander, target, near, far, spine01, spine02] =
         fabric.lids(["node0002", "node0003", "node0004", "leaf01", "leaf02", "spine01", "spine02"]);

@@ -12,7 +12,7 @@ fn umad(fabric: &Fabric, words: &str) -> Cmd {
 
 #[test]
 fn libibumad_gets_the_kernels_answers() {
-    let Some(fabric) = Fabric::new("one-switch", &[]) else { return };
+    let fabric = Fabric::new("one-switch", &[]);
     fabric.manage("").kill_without_errors();
     for words in ["calls", "old"] {
         assert_eq!(umad(&fabric, words).succeed().stderr, "");
@@ -25,7 +25,7 @@ fn libibumad_gets_the_kernels_answers() {
 
 #[test]
 fn one_process_at_a_time_has_issm_until_it_dies() {
-    let Some(fabric) = Fabric::new("one-switch", &[]) else { return };
+    let fabric = Fabric::new("one-switch", &[]);
     let is_sm = || {
         let mask = fabric.on(NODE, "cat /sys/class/infiniband/uhca_ib1/ports/1/cap_mask").succeed();
         u32::from_str_radix(mask.stdout.trim().trim_start_matches("0x"), 16).unwrap() & IS_SM != 0

@@ -4,10 +4,12 @@ use uhca_tests::{Setting, all_cores};
 
 use super::case;
 
-super::on_both_back_ends!(
-    the_last_message_succeeds_however_its_receiver_ends,
-    what_has_arrived_takes_effect_before_a_qp_fails,
-);
+cases! {
+    on [shared_memory, wire] {
+        the_last_message_succeeds_however_its_receiver_ends,
+        what_has_arrived_takes_effect_before_a_qp_fails,
+    }
+}
 
 fn the_last_message_succeeds_however_its_receiver_ends(setting: &Setting) {
     let _cores = all_cores();
@@ -25,7 +27,7 @@ fn what_has_arrived_takes_effect_before_a_qp_fails(setting: &Setting) {
 
 #[test]
 fn an_ack_that_is_being_delayed_outlives_its_sender() {
-    let Some(setting) = Setting::shared_memory(&[]) else { return };
+    let setting = Setting::shared_memory(&[]);
     let _cores = all_cores();
     setting.sandbox.uhca(["link", "add", "uhca0", "netdev", "lo"]).succeed();
     setting.sandbox.uhca(["inject", "packets", "uhca0/1", "--delay", "1ms"]).succeed();

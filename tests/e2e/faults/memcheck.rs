@@ -1,8 +1,17 @@
 //! Programs under valgrind's memcheck: no error, and no definite leak.
 
-use uhca_tests::{Cmd, Output, Pair, Setting, cm_pair, have};
+use uhca_tests::{Cmd, Output, Pair, Setting, cm_pair, require};
 
-super::on_both_back_ends!(rc, uc, ud, srq, rping, all_that_arrives_is_defined);
+cases! {
+    on [shared_memory, wire] {
+        rc,
+        uc,
+        ud,
+        srq,
+        rping,
+        all_that_arrives_is_defined,
+    }
+}
 
 const VALGRIND: &str = "valgrind --quiet --error-exitcode=99 --vgdb=no --read-inline-info=no \
     --leak-check=full --show-leak-kinds=definite --errors-for-leak-kinds=definite";
@@ -20,11 +29,10 @@ fn assert_clean(sides: (Output, Output), text: &str) {
 
 /// With -c the server looks at what it has received.
 fn pingpong(setting: &Setting, program: &str) {
-    if have(&["valgrind"]) {
-        let side = checked(setting, &format!("{program} -d uhca0 -g 0 -c -e -n 20"));
-        let pair = Pair::start(side.clone(), side, setting.server_address);
-        assert_clean(pair.succeed(), "20 iters in");
-    }
+    require(&["valgrind"]);
+    let side = checked(setting, &format!("{program} -d uhca0 -g 0 -c -e -n 20"));
+    let pair = Pair::start(side.clone(), side, setting.server_address);
+    assert_clean(pair.succeed(), "20 iters in");
 }
 
 fn rc(setting: &Setting) {
@@ -44,16 +52,14 @@ fn srq(setting: &Setting) {
 }
 
 fn rping(setting: &Setting) {
-    if have(&["valgrind", "rping"]) {
-        setting.sandbox.uhca("link add uhca0 netdev lo".split(' ')).succeed();
-        let side = |role| checked(setting, &format!("rping {role} -a 127.0.0.1 -v -V -C 3"));
-        assert_clean(cm_pair(side("-s"), side("-c")), "ping data: rdma-ping-2");
-    }
+    require(&["valgrind", "rping"]);
+    setting.sandbox.uhca("link add uhca0 netdev lo".split(' ')).succeed();
+    let side = |role| checked(setting, &format!("rping {role} -a 127.0.0.1 -v -V -C 3"));
+    assert_clean(cm_pair(side("-s"), side("-c")), "ping data: rdma-ping-2");
 }
 
 fn all_that_arrives_is_defined(setting: &Setting) {
-    if have(&["valgrind"]) {
-        let line = format!("{} definedness", setting.sandbox.program("process_life"));
-        assert_eq!(checked(setting, &line).succeed().stderr, "");
-    }
+    require(&["valgrind"]);
+    let line = format!("{} definedness", setting.sandbox.program("process_life"));
+    assert_eq!(checked(setting, &line).succeed().stderr, "");
 }

@@ -7,10 +7,10 @@ use uhca_tests::{Cmd, Host, Process, Sandbox, Signal, all_cores, wait_until};
 
 const WIRE: [&str; 2] = ["0", "1"];
 
-fn with_device(programs: &[&str]) -> Option<Sandbox> {
-    let sandbox = Sandbox::isolated(programs)?;
+fn with_device(programs: &[&str]) -> Sandbox {
+    let sandbox = Sandbox::isolated(programs);
     sandbox.uhca(["link", "add", "uhca0", "netdev", "lo"]).succeed();
-    Some(sandbox)
+    sandbox
 }
 
 fn inject(host: &Host, options: &str) -> Cmd {
@@ -52,7 +52,7 @@ fn transfer([from, to]: &mut [Process; 2], count: u32, size: u32) {
 #[test]
 fn checked_transfers_survive_each_fault_and_all_together() {
     for wire in WIRE {
-        let Some(sandbox) = with_device(&[]) else { return };
+        let sandbox = with_device(&[]);
         let _cores = all_cores();
         let mut ends = connect(&sandbox, wire);
         for (options, signs) in [
@@ -79,7 +79,7 @@ fn checked_transfers_survive_each_fault_and_all_together() {
 #[test]
 fn one_seed_loses_the_same_datagrams_on_either_back_end() {
     const COUNT: usize = 60;
-    let Some(sandbox) = with_device(&[]) else { return };
+    let sandbox = with_device(&[]);
     let program = sandbox.program("survivors");
     let survivors = |wire, seed: u32| {
         let before = counted(&sandbox, "injected_losses");
@@ -102,7 +102,7 @@ fn one_seed_loses_the_same_datagrams_on_either_back_end() {
 
 #[test]
 fn a_round_trip_takes_at_least_twice_the_delay() {
-    let Some(sandbox) = with_device(&[]) else { return };
+    let sandbox = with_device(&[]);
     inject(&sandbox, "uhca0/1 --delay 15ms").succeed();
     for wire in WIRE {
         let _cores = all_cores();
@@ -118,14 +118,14 @@ fn a_round_trip_takes_at_least_twice_the_delay() {
 
 #[test]
 fn the_last_acknowledgement_outlives_its_sender() {
-    let Some(sandbox) = with_device(&["ibv_rc_pingpong"]) else { return };
+    let sandbox = with_device(&["ibv_rc_pingpong"]);
     inject(&sandbox, "uhca0/1 --delay 10ms").succeed();
     sandbox.pair(&["ibv_rc_pingpong", "-d", "uhca0", "-g", "0", "-c", "-e", "-n", "5"]).succeed();
 }
 
 #[test]
 fn faults_are_shown_and_bad_values_change_nothing() {
-    let Some(sandbox) = with_device(&[]) else { return };
+    let sandbox = with_device(&[]);
     inject(&sandbox, "uhca0/1 --loss 0.5% --reorder 2% --delay 1ms --seed 9").succeed();
     for (options, cause) in [
         ("uhca0/1 --loss 101%", "is not a chance"),
@@ -153,7 +153,7 @@ fn faults_are_shown_and_bad_values_change_nothing() {
 
 #[test]
 fn the_faults_of_a_script_end_with_it_even_if_it_is_killed() {
-    let Some(sandbox) = with_device(&[]) else { return };
+    let sandbox = with_device(&[]);
     inject(&sandbox, "uhca0/1 --loss 1%").succeed();
     let file = sandbox.write("faults", "uhca-script 1\npackets uhca0/1 loss 50%\nsleep 1m\n");
     let mut script = sandbox.uhca(["inject", "script"]).arg(file).spawn();

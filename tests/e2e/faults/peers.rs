@@ -16,7 +16,11 @@ use uhca_tests::{Sandbox, Setting, all_cores, wait_until};
 
 use super::case;
 
-super::on_both_back_ends!(a_lost_peer_gives_an_error_and_leaves_nothing_behind);
+cases! {
+    on [shared_memory, wire] {
+        a_lost_peer_gives_an_error_and_leaves_nothing_behind,
+    }
+}
 
 /// A client of the daemon that sees who owns QP numbers, and can take some.
 struct Onlooker {
@@ -80,13 +84,13 @@ fn a_lost_peer_gives_an_error_and_leaves_nothing_behind(setting: &Setting) {
 
 #[test]
 fn a_stopped_peer_does_not_hold_up_datagrams_to_others() {
-    let Some(setting) = Setting::shared_memory(&[]) else { return };
+    let setting = Setting::shared_memory(&[]);
     case(&setting, "lost_peers", "datagrams").succeed();
 }
 
 #[test]
 fn the_heir_of_a_process_id_is_not_written_to() {
-    let Some(sandbox) = Sandbox::isolated(&[]) else { return };
+    let sandbox = Sandbox::isolated(&[]);
     let line = "unshare --pid --fork --kill-child --mount-proc uhca run --".split(' ');
     let command = sandbox.admin(line).args([&sandbox.program("lost_peers"), "id_reused"]);
     command.env(RUNTIME_DIR_VAR, sandbox.dir().join("admin")).succeed();
@@ -94,7 +98,7 @@ fn the_heir_of_a_process_id_is_not_written_to() {
 
 #[test]
 fn the_heir_of_a_qp_number_gets_nothing_of_the_old_connection() {
-    let Some(setting) = Setting::shared_memory(&[]) else { return };
+    let setting = Setting::shared_memory(&[]);
     let mut survivor = case(&setting, "lost_peers", "number_reused").spawn();
     survivor.wait_for("killed");
     let onlooker = Onlooker::new(&setting.sandbox);

@@ -4,18 +4,20 @@ use uhca_tests::{Sandbox, Setting, wait_until};
 
 use super::case;
 
-super::on_both_back_ends!(
-    children_leave_the_traffic_of_their_parent_alone,
-    a_program_may_exit_while_its_threads_move_data,
-    libibverbs_may_be_unloaded_with_objects_open,
-    a_cancelled_wait_takes_no_event_and_holds_no_lock,
-    a_signal_ends_a_wait_unless_it_restarts_calls,
-    signals_fail_no_other_call,
-    no_descriptor_or_thread_outlives_the_last_object,
-    descriptors_that_the_program_has_taken_over_are_left_alone,
-    a_process_works_and_ends_without_its_main_thread,
-    a_child_makes_new_objects_on_a_context_that_it_inherited,
-);
+cases! {
+    on [shared_memory, wire] {
+        children_leave_the_traffic_of_their_parent_alone,
+        a_program_may_exit_while_its_threads_move_data,
+        libibverbs_may_be_unloaded_with_objects_open,
+        a_cancelled_wait_takes_no_event_and_holds_no_lock,
+        a_signal_ends_a_wait_unless_it_restarts_calls,
+        signals_fail_no_other_call,
+        no_descriptor_or_thread_outlives_the_last_object,
+        descriptors_that_the_program_has_taken_over_are_left_alone,
+        a_process_works_and_ends_without_its_main_thread,
+        a_child_makes_new_objects_on_a_context_that_it_inherited,
+    }
+}
 
 fn no_descriptor_or_thread_outlives_the_last_object(setting: &Setting) {
     case(setting, "guest", "nothing_stays").succeed();
@@ -35,7 +37,7 @@ fn a_child_makes_new_objects_on_a_context_that_it_inherited(setting: &Setting) {
 
 #[test]
 fn memory_is_registered_and_used_without_proc() {
-    let Some(sandbox) = Sandbox::isolated(&["mount"]) else { return };
+    let sandbox = Sandbox::isolated(&["mount"]);
     sandbox.uhca(["link", "add", "uhca0", "netdev", "lo"]).succeed();
     let program = sandbox.command([&sandbox.program("guest"), "without_proc"]);
     let preloaded = program.env("LD_PRELOAD", sandbox.product("libuhca.so"));

@@ -11,7 +11,7 @@ const FAULTS: [(&str, &str, &str); 4] = [
 ];
 
 fn only_real_faults_are_reported(compiler: &str) {
-    let Some(sandbox) = Sandbox::new(&[compiler]) else { return };
+    let sandbox = Sandbox::new(&[compiler]);
     for (sanitizer, fault, words) in FAULTS {
         let program =
             sandbox.program_with("sanitized", compiler, &format!("-fsanitize={sanitizer}"));
@@ -35,7 +35,7 @@ fn clang_reports_only_real_faults() {
 
 #[test]
 fn the_users_options_hold() {
-    let Some(sandbox) = Sandbox::new(&["gcc"]) else { return };
+    let sandbox = Sandbox::new(&["gcc"]);
     let program = sandbox.program_with("sanitized", "gcc", "-fsanitize=address");
     let outside = sandbox.run([&program, "overflow"]).env("ASAN_OPTIONS", "exitcode=42");
     let inside = sandbox.run(["env", "ASAN_OPTIONS=exitcode=42", &program, "overflow"]);

@@ -6,7 +6,7 @@ use super::case;
 
 /// Runs a case with direct access and without.
 fn passes(name: &str) {
-    let Some(setting) = Setting::shared_memory(&[]) else { return };
+    let setting = Setting::shared_memory(&[]);
     for direct in ["1", "0"] {
         case(&setting, "slow_peers", name).env("UHCA_DIRECT", direct).succeed();
     }
@@ -35,7 +35,7 @@ fn a_backlog_is_taken_when_the_program_asks_for_an_event() {
 #[test]
 fn a_down_port_or_injected_loss_fails_a_request_to_a_stopped_peer() {
     for fault in ["link set uhca0/1 down", "inject packets uhca0/1 --loss 100%"] {
-        let Some(setting) = Setting::shared_memory(&[]) else { return };
+        let setting = Setting::shared_memory(&[]);
         let mut program = case(&setting, "slow_peers", "stopped_under_fault").spawn();
         program.wait_for("posted");
         setting.sandbox.uhca(fault.split(' ')).succeed();
@@ -46,7 +46,7 @@ fn a_down_port_or_injected_loss_fails_a_request_to_a_stopped_peer() {
 
 #[test]
 fn far_more_polling_ranks_than_cpus_finish_an_all_to_all() {
-    let Some(setting) = Setting::shared_memory(&[]) else { return };
+    let setting = Setting::shared_memory(&[]);
     let _cores = all_cores();
     case(&setting, "ranks", "board").args("0 128 128 1 64 send".split(' ')).succeed();
 }

@@ -20,7 +20,7 @@ fn settled(node: &Node, start: &str) -> Value {
 
 #[test]
 fn neighbours_are_found_with_addresses_of_20_bytes() {
-    let Some(rig) = Rig::new(&["tshark"]) else { return };
+    let rig = Rig::new(&["tshark"]);
     let a = rig.node(2);
     let near = a.interface("ib0", 0, "--capture ib0.pcap");
     let (b, far) = rig.host(3);
@@ -55,7 +55,7 @@ fn neighbours_are_found_with_addresses_of_20_bytes() {
 
 #[test]
 fn a_stock_client_gets_a_lease_in_the_form_of_rfc_4390() {
-    let Some(rig) = Rig::new(&["busybox", "dnsmasq", "tshark"]) else { return };
+    let rig = Rig::new(&["busybox", "dnsmasq", "tshark"]);
     let (server, far) = rig.host(3);
     let dnsmasq = "dnsmasq --no-daemon --conf-file=/dev/null --port=0 --interface=ib0 --no-ping \
         --dhcp-leasefile=leases --dhcp-range=10.0.0.100,10.0.0.199 --no-resolv --no-hosts";

@@ -13,7 +13,7 @@ fn has_carrier(node: &Node) -> bool {
 
 #[test]
 fn carrier_needs_an_active_port_and_a_join() {
-    let Some(mut rig) = Rig::new(&[]) else { return };
+    let mut rig = Rig::new(&[]);
     let [(a, mut near), (b, far)] = [2, 3].map(|number| rig.host(number));
     a.reach("10.0.0.3");
     assert!(has_carrier(&a));
@@ -45,7 +45,7 @@ fn carrier_needs_an_active_port_and_a_join() {
 
 #[test]
 fn a_new_manager_is_joined_again() {
-    let Some(mut rig) = Rig::new(&[]) else { return };
+    let mut rig = Rig::new(&[]);
     let [(a, near), (_b, far)] = [2, 3].map(|number| rig.host(number));
     a.reach("10.0.0.3");
     rig.manager.kill();
@@ -62,7 +62,7 @@ fn a_new_manager_is_joined_again() {
 
 #[test]
 fn a_new_lid_is_followed_at_both_ends() {
-    let Some(mut rig) = Rig::new(&["ibportstate"]) else { return };
+    let mut rig = Rig::new(&["ibportstate"]);
     let [(a, near), (b, far)] = [2, 3].map(|number| rig.host(number));
     [&a, &b].into_iter().for_each(trust_neighbours);
     a.reach("10.0.0.3");
@@ -85,7 +85,7 @@ fn a_new_lid_is_followed_at_both_ends() {
 fn a_partition_may_move_in_the_table_go_and_return() {
     const DEFAULT: &str = "Default=0x7fff, ipoib : ALL=full;\n";
     const BLUE: &str = "blue=0x10, ipoib : ALL=full;\n";
-    let Some(mut rig) = Rig::partitioned(&["smpquery"], &[DEFAULT, BLUE].concat()) else { return };
+    let mut rig = Rig::partitioned(&["smpquery"], &[DEFAULT, BLUE].concat());
     let [a, b] = [2, 3].map(|number| rig.node(number));
     let mut ends = [&a, &b].map(|node| node.interface("ib0", 0, "--pkey 0x10"));
     let [lid] = rig.fabric.lids(["node0002"]);
@@ -110,7 +110,7 @@ fn a_partition_may_move_in_the_table_go_and_return() {
 
 #[test]
 fn a_peer_that_starts_again_is_reached_at_its_new_qp() {
-    let Some(rig) = Rig::new(&[]) else { return };
+    let rig = Rig::new(&[]);
     let [(a, near), (b, old)] = [2, 3].map(|number| rig.host(number));
     trust_neighbours(&a);
     a.reach("10.0.0.3");

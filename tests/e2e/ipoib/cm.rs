@@ -25,7 +25,7 @@ fn rping(server: &Node, listen: &str, client: &Node, address: &str) {
 /// On the default partition of node0002 and node0003, or on a child.
 fn stock_programs(options: &str) {
     let programs = ["rping", "ucmatose", "udaddy", "ib_write_bw", "ib_send_lat"];
-    let Some(rig) = Rig::partitioned(&programs, PARTITIONS) else { return };
+    let rig = Rig::partitioned(&programs, PARTITIONS);
     let [client, server] = [2, 3].map(|number| rig.node(number));
     let interfaces = [&client, &server].map(|node| node.interface("ib0", 0, options));
     rping(&server, "0.0.0.0", &client, "10.0.0.3");
@@ -87,7 +87,7 @@ fn expect_unresolved(mut client: Process, errno: Errno) {
 
 #[test]
 fn each_node_has_its_own_ports() {
-    let Some(rig) = Rig::new(&[]) else { return };
+    let rig = Rig::new(&[]);
     let [(a, _a), (b, _b), (c, _c)] = [2, 3, 4].map(|number| rig.host(number));
     let sandbox = &rig.fabric.sandbox;
     let mut on_ethernet =
@@ -109,7 +109,7 @@ fn each_node_has_its_own_ports() {
 
 #[test]
 fn a_route_has_the_path_record_that_the_administrator_gives() {
-    let Some(rig) = Rig::partitioned(&["saquery"], PARTITIONS) else { return };
+    let rig = Rig::partitioned(&["saquery"], PARTITIONS);
     let [a, b] = [2, 3].map(|number| rig.node(number));
     let _interfaces = [&a, &b]
         .map(|node| [node.interface("ib0", 0, ""), node.interface("blue", 1, "--pkey 0x10")]);
@@ -131,7 +131,7 @@ fn a_route_has_the_path_record_that_the_administrator_gives() {
 
 #[test]
 fn an_address_resolves_only_within_its_partition_and_while_it_is_there() {
-    let Some(rig) = Rig::partitioned(&[], PARTITIONS) else { return };
+    let rig = Rig::partitioned(&[], PARTITIONS);
     let ((a, _a), (b, _b), c) = (rig.host(2), rig.host(3), rig.node(4));
     expect_unresolved(peer(&rig, &c, "call", "10.0.0.3"), Errno::ENETUNREACH);
     let _c = c.interface("blue", 0, "--pkey 0x10");
@@ -146,7 +146,7 @@ fn an_address_resolves_only_within_its_partition_and_while_it_is_there() {
 
 #[test]
 fn a_datagram_is_lost_while_the_spines_are_cut_off_and_sent_again() {
-    let Some(mut rig) = Rig::new(&[]) else { return };
+    let mut rig = Rig::new(&[]);
     let [(a, _a), (b, _b), (c, _c)] = [2, 3, 4].map(|number| rig.host(number));
     let mut server = serve(&rig, &b, "0.0.0.0");
     let mut far = dial(&rig, &a, "10.0.0.3", "ESTABLISHED 0");
@@ -164,7 +164,7 @@ fn a_datagram_is_lost_while_the_spines_are_cut_off_and_sent_again() {
 
 #[test]
 fn an_id_outlasts_its_interface_and_ends_with_the_fabric() {
-    let Some(rig) = Rig::new(&[]) else { return };
+    let rig = Rig::new(&[]);
     let [(a, _a), (b, interface)] = [2, 3].map(|number| rig.host(number));
     let mut server = serve(&rig, &b, "0.0.0.0");
     let mut client = dial(&rig, &a, "10.0.0.3", "ESTABLISHED 0");
@@ -177,7 +177,7 @@ fn an_id_outlasts_its_interface_and_ends_with_the_fabric() {
 
 #[test]
 fn an_interface_outlasts_the_daemon_until_that_is_stopped() {
-    let Some(rig) = Rig::new(&[]) else { return };
+    let rig = Rig::new(&[]);
     let sandbox = &rig.fabric.sandbox;
     let [(a, first), (b, second)] = [2, 3].map(|number| rig.host(number));
     a.reach("10.0.0.3");
@@ -198,7 +198,7 @@ fn an_interface_outlasts_the_daemon_until_that_is_stopped() {
 
 #[test]
 fn a_port_has_one_interface_in_a_partition() {
-    let Some(rig) = Rig::new(&[]) else { return };
+    let rig = Rig::new(&[]);
     let [(a, first), (b, _b)] = [2, 3].map(|number| rig.host(number));
     let refused = a.ipoib("--pkey 0x7fff ib1").output();
     let reason = r#"port 1 already has the interface "ib0" with the P_Key 0xffff"#;
@@ -211,7 +211,7 @@ fn a_port_has_one_interface_in_a_partition() {
 
 #[test]
 fn listeners_and_connections_outlast_the_daemon() {
-    let Some(rig) = Rig::new(&[]) else { return };
+    let rig = Rig::new(&[]);
     let [(a, _a), (b, _b)] = [2, 3].map(|number| rig.host(number));
     let (sandbox, mut server) = (&rig.fabric.sandbox, serve(&rig, &b, "10.0.0.3"));
     let connect = |server: &mut Process| {

@@ -34,7 +34,7 @@ fn delivered(sender: &mut Process, node: &Node) -> u64 {
 
 #[test]
 fn malformed_packets_are_dropped_and_counted() {
-    let Some(rig) = Rig::new(&["nstat"]) else { return };
+    let rig = Rig::new(&["nstat"]);
     let (node, mut interface) = rig.host(3);
     let mut sender = sender(&rig, &interface);
     let ipv6 = |payload: &str| {
@@ -64,7 +64,7 @@ fn malformed_packets_are_dropped_and_counted() {
 
 #[test]
 fn a_header_outside_every_region_is_caught() {
-    let Some(rig) = Rig::new(&["nstat"]) else { return };
+    let rig = Rig::new(&["nstat"]);
     let (node, interface) = rig.host(3);
     let mut sender = sender(&rig, &interface);
     assert_eq!(send(&mut sender, "registered", GOOD), "success");
@@ -77,7 +77,7 @@ fn a_header_outside_every_region_is_caught() {
 
 #[test]
 fn each_refusal_names_its_cause() {
-    let Some(rig) = Rig::new(&[]) else { return };
+    let rig = Rig::new(&[]);
     let (node, interface) = rig.host(2);
     let refused = |command: Cmd, status: i32, cause: &str| {
         let output = command.output();

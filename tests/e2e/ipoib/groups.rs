@@ -22,7 +22,7 @@ fn wait_for_membership(rig: &Rig, mgid: &str, is_member: bool) {
 
 #[test]
 fn the_groups_of_the_host_are_joined_and_left() {
-    let Some(rig) = Rig::new(&["saquery"]) else { return };
+    let rig = Rig::new(&["saquery"]);
     let [(a, near), (b, far)] = [2, 3].map(|number| rig.host(number));
     let answer_groups = "echo 0 > /proc/sys/net/ipv4/icmp_echo_ignore_broadcasts";
     b.command("sh -c").arg(answer_groups).succeed();
@@ -51,7 +51,7 @@ fn the_groups_of_the_host_are_joined_and_left() {
 
 #[test]
 fn children_have_the_mtu_and_q_key_of_their_group_and_are_kept_apart() {
-    let Some(rig) = Rig::partitioned(&[], PARTITIONS) else { return };
+    let rig = Rig::partitioned(&[], PARTITIONS);
     let [a, b, c] = [2, 3, 4].map(|number| rig.node(number));
     let mut interfaces = Vec::new();
     for (name, pkey, mtu, qkey) in

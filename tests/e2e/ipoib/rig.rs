@@ -1,7 +1,7 @@
 //! A managed fabric, and nodes with no more privilege than a user namespace gives.
 
 use serde_json::Value;
-use uhca_tests::{Cmd, Fabric, Manager, Output, Process, Signal, have, skip, wait_until};
+use uhca_tests::{Cmd, Fabric, Manager, Output, Process, Signal, require, skip, wait_until};
 
 /// Two-spine under stock opensm, which runs on node0001.
 pub struct Rig {
@@ -10,25 +10,23 @@ pub struct Rig {
 }
 
 impl Rig {
-    /// `None` means that the test was reported as skipped, and should return.
     #[track_caller]
-    pub fn new(programs: &[&str]) -> Option<Self> {
+    pub fn new(programs: &[&str]) -> Self {
         Self::partitioned(programs, "Default=0x7fff, ipoib : ALL=full;\n")
     }
 
     /// With this text as opensm's partitions.conf.
     #[track_caller]
-    pub fn partitioned(programs: &[&str], partitions: &str) -> Option<Self> {
-        have(&["unshare", "ip", "ping"]).then_some(())?;
-        let fabric = Fabric::new("two-spine", programs)?;
+    pub fn partitioned(programs: &[&str], partitions: &str) -> Self {
+        require(&["unshare", "ip", "ping"]);
+        let fabric = Fabric::new("two-spine", programs);
         let probe = "unshare -Urn ip tuntap add mode tap".split(' ');
         let probe = fabric.sandbox.command(probe).output();
         if !probe.status.success() {
             skip(&format!("no tap in a user namespace: {}", probe.stderr.trim()));
-            return None;
         }
         fabric.sandbox.write("partitions.conf", partitions);
-        Some(Self { manager: fabric.manage(""), fabric })
+        Self { manager: fabric.manage(""), fabric }
     }
 
     /// The HCA node000N, in a new user and network namespace.

@@ -6,7 +6,7 @@ use super::rig::Rig;
 
 #[test]
 fn ping_crosses_the_fabric_at_every_size() {
-    let Some(rig) = Rig::new(&[]) else { return };
+    let rig = Rig::new(&[]);
     let [(a, mut near), (_b, far)] = [2, 3].map(|number| rig.host(number));
     for (address, fits) in [("10.0.0.3", 2044 - 28), ("fd00::3", 2044 - 48)] {
         a.reach(address);
@@ -23,7 +23,7 @@ fn ping_crosses_the_fabric_at_every_size() {
 #[test]
 fn a_tcp_transfer_outlives_the_cable_under_it() {
     const HALF: usize = 2 << 20;
-    let Some(mut rig) = Rig::new(&["busybox", "ibroute", "sha256sum"]) else { return };
+    let mut rig = Rig::new(&["busybox", "ibroute", "sha256sum"]);
     let [(a, near), (b, far)] = [2, 3].map(|number| rig.host(number));
     let [leaf, target] = rig.fabric.lids(["leaf01", "node0003"]);
     let uplink = || {
@@ -61,7 +61,7 @@ fn a_tcp_transfer_outlives_the_cable_under_it() {
 
 #[test]
 fn a_stopped_peer_does_not_hold_up_the_others() {
-    let Some(rig) = Rig::new(&[]) else { return };
+    let rig = Rig::new(&[]);
     let [(a, near), (_b, mut stopped), (_c, other)] = [2, 3, 4].map(|number| rig.host(number));
     a.reach("10.0.0.3");
     stopped.process.signal(Signal::SIGSTOP);

@@ -45,7 +45,7 @@ fn names(list: &Output) -> Vec<&str> {
 
 #[test]
 fn a_program_that_uses_dlopen_and_dlvsym_sends_and_gets_its_cq_event() {
-    let Some(sandbox) = Sandbox::new(&[]) else { return };
+    let sandbox = Sandbox::new(&[]);
     assert_eq!(
         sandbox.run([sandbox.program("dlopen")]).succeed().field("received"),
         "through dlvsym"
@@ -68,7 +68,7 @@ fn plain_plugin(sandbox: &Sandbox) -> impl Fn(&[&str]) -> Cmd {
 
 #[test]
 fn a_plain_plugin_lists_the_device_and_delivers_its_events() {
-    let Some(sandbox) = Sandbox::isolated(&["ibv_asyncwatch", "mount"]) else { return };
+    let sandbox = Sandbox::isolated(&["ibv_asyncwatch", "mount"]);
     let plain = plain_plugin(&sandbox);
     let list = plain(&["ibv_devices"]).succeed();
     assert_eq!(names(&list), ["uhca0"]);
@@ -86,7 +86,7 @@ fn a_plain_plugin_lists_the_device_and_delivers_its_events() {
 
 #[test]
 fn a_plain_plugin_carries_traffic_and_cq_events() {
-    let Some(sandbox) = Sandbox::isolated(&["ibv_rc_pingpong", "mount"]) else { return };
+    let sandbox = Sandbox::isolated(&["ibv_rc_pingpong", "mount"]);
     let side = plain_plugin(&sandbox)(&["ibv_rc_pingpong", "-g", "0", "-e", "-n", "100"]);
     let (_, client) = Pair::start(side.clone(), side, "127.0.0.1").succeed();
     client.assert_contains("100 iters in");
@@ -94,13 +94,13 @@ fn a_plain_plugin_carries_traffic_and_cq_events() {
 
 #[test]
 fn a_plain_plugin_fails_requests_for_unmapped_memory_and_spares_its_owner() {
-    let Some(sandbox) = Sandbox::isolated(&["mount"]) else { return };
+    let sandbox = Sandbox::isolated(&["mount"]);
     plain_plugin(&sandbox)(&[&sandbox.program("pinned"), "not_preloaded"]).succeed();
 }
 
 #[test]
 fn the_device_is_listed_whether_or_not_the_kernel_has_rdma() {
-    let Some(sandbox) = Sandbox::new(&["ibv_devices"]) else { return };
+    let sandbox = Sandbox::new(&["ibv_devices"]);
     for kind in ["absent", "empty"] {
         let command = on_kernel(&sandbox, kind, sandbox.run(["ibv_devices"]));
         let list = command.env("SYSFS_PATH", sandbox.dir()).succeed();
@@ -110,7 +110,7 @@ fn the_device_is_listed_whether_or_not_the_kernel_has_rdma() {
 
 #[test]
 fn a_device_of_the_kernel_stays_listed_and_usable() {
-    let Some(sandbox) = Sandbox::isolated(&["ibv_devices", "mount"]) else { return };
+    let sandbox = Sandbox::isolated(&["ibv_devices", "mount"]);
     sandbox.uhca(["link", "add", "uhca0", "netdev", "lo"]).succeed();
     let list = on_kernel(&sandbox, "siw", sandbox.run(["ibv_devices"])).succeed();
     assert_eq!(names(&list), ["siw0", "uhca0"]);
@@ -125,7 +125,7 @@ fn a_device_of_the_kernel_stays_listed_and_usable() {
 
 #[test]
 fn with_no_daemon_the_library_changes_and_prints_nothing() {
-    let Some(sandbox) = Sandbox::isolated(&["ibv_devices", "mount"]) else { return };
+    let sandbox = Sandbox::isolated(&["ibv_devices", "mount"]);
     let program = sandbox.program("kernel_device");
     let outcome = |command: Cmd| {
         let output = command.output();
@@ -153,7 +153,7 @@ fn with_no_daemon_the_library_changes_and_prints_nothing() {
 
 #[test]
 fn a_daemon_of_another_version_gets_one_clear_line() {
-    let Some(sandbox) = Sandbox::new(&["ibv_devices"]) else { return };
+    let sandbox = Sandbox::new(&["ibv_devices"]);
     sandbox.command(["mkdir", "-m", "700"]).arg(sandbox.runtime_dir()).succeed();
     let mock = sandbox.command([sandbox.program("mock_daemon")]).current_dir(sandbox.runtime_dir());
     let mut daemon = mock.args([location::SOCKET, &(STAMP + (1 << 32)).to_string()]).spawn();
@@ -171,7 +171,7 @@ fn a_daemon_of_another_version_gets_one_clear_line() {
 
 #[test]
 fn a_later_release_that_moves_the_ops_is_served() {
-    let Some(sandbox) = Sandbox::new(&[]) else { return };
+    let sandbox = Sandbox::new(&[]);
     let program = sandbox.run([&sandbox.program("guest"), "nothing_stays"]);
     let future = sandbox.program("libibverbs_future");
     let log = program.env("LD_PRELOAD", &future).env("UHCA_LOG", "debug").succeed().stderr;
@@ -182,7 +182,7 @@ fn a_later_release_that_moves_the_ops_is_served() {
 
 #[test]
 fn a_later_release_that_changes_an_op_is_refused_in_one_line() {
-    let Some(sandbox) = Sandbox::new(&["ibv_devices"]) else { return };
+    let sandbox = Sandbox::new(&["ibv_devices"]);
     let preload = ["libibverbs_future", "mock_kernel"].map(|name| sandbox.program(name));
     let command = on_kernel(&sandbox, "empty", sandbox.run(["ibv_devices"]));
     let list = command.env("LD_PRELOAD", preload.join(" ")).env("CHANGED_OP", "1").succeed();
@@ -194,7 +194,7 @@ fn a_later_release_that_changes_an_op_is_refused_in_one_line() {
 
 #[test]
 fn a_library_is_known_by_its_symbols_and_each_copy_of_libibverbs_is_served() {
-    let Some(sandbox) = Sandbox::new(&["ldd"]) else { return };
+    let sandbox = Sandbox::new(&["ldd"]);
     let program = sandbox.program("guest");
     let libraries = sandbox.command(["ldd", &program]).succeed().stdout;
     let stock = libraries.split_whitespace().find(|word| word.contains("/libibverbs.so")).unwrap();
@@ -211,7 +211,7 @@ fn a_library_is_known_by_its_symbols_and_each_copy_of_libibverbs_is_served() {
 
 #[test]
 fn the_library_exports_only_its_hooks_and_needs_only_the_c_runtime() {
-    let Some(sandbox) = Sandbox::new(&["nm", "readelf"]) else { return };
+    let sandbox = Sandbox::new(&["nm", "readelf"]);
     let inspect =
         |argv: &[&str]| sandbox.command(argv).arg(sandbox.product("libuhca.so")).succeed();
     let exports = inspect(&["nm", "--dynamic", "--defined-only", "--format=just-symbols"]).stdout;

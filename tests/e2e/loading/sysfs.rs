@@ -15,7 +15,7 @@ fn shell(sandbox: &Sandbox, script: &str) -> String {
 
 #[test]
 fn ls_cat_and_the_shell_see_the_device() {
-    let Some(sandbox) = Sandbox::new(&["bash"]) else { return };
+    let sandbox = Sandbox::new(&["bash"]);
     let script = "ls -laR $D /dev/infiniband /sys/class/infiniband_verbs > /dev/null
         test -c /dev/infiniband/uhca0 -a -w /dev/infiniband/uhca0 -a -c /dev/infiniband/rdma_cm
         test ! -e /sys/class/infiniband/uhca9 -a ! -e /dev/infiniband/uhca9
@@ -31,7 +31,7 @@ fn ls_cat_and_the_shell_see_the_device() {
 
 #[test]
 fn the_files_agree_with_the_verbs() {
-    let Some(sandbox) = Sandbox::new(&["bash", "ibv_devinfo"]) else { return };
+    let sandbox = Sandbox::new(&["bash", "ibv_devinfo"]);
     let info = sandbox.run(["ibv_devinfo", "-v"]).succeed();
     for (file, field) in
         [("fw_ver", "fw_ver"), ("node_guid", "node_guid"), ("ports/1/cap_mask", "port_cap_flags")]
@@ -44,7 +44,7 @@ fn the_files_agree_with_the_verbs() {
 
 #[test]
 fn python_sees_the_device() {
-    let Some(sandbox) = Sandbox::new(&["python3"]) else { return };
+    let sandbox = Sandbox::new(&["python3"]);
     let script = "import os, sys
 device = sys.argv[1]
 print('uhca0' in os.listdir('/sys/class/infiniband'), os.path.exists(device + '/device/net/'))
@@ -55,7 +55,7 @@ print(os.listdir(device + '/ports'), open(device + '/ports/1/phys_state').read()
 
 #[test]
 fn the_files_follow_the_link_and_go_with_the_device() {
-    let Some(sandbox) = Sandbox::isolated(&["bash", "ip"]) else { return };
+    let sandbox = Sandbox::isolated(&["bash", "ip"]);
     sandbox.veth("near", "far");
     sandbox.uhca(["link", "add", "uhca0", "netdev", "near"]).succeed();
     let look = || shell(&sandbox, "cat $D/ports/1/state; ls $D/device/net");
@@ -71,7 +71,7 @@ fn the_files_follow_the_link_and_go_with_the_device() {
 
 #[test]
 fn counters_are_current_while_a_program_runs() {
-    let Some(sandbox) = Sandbox::new(&["bash"]) else { return };
+    let sandbox = Sandbox::new(&["bash"]);
     let mut connection = Connection::on_loopback(&sandbox);
     let look = || shell(&sandbox, "cat $D/ports/1/{hw_counters/rx_bytes,counters/port_rcv_data}");
     assert_eq!(look(), "0\n0\n");
@@ -87,7 +87,7 @@ fn counters_are_current_while_a_program_runs() {
 
 #[test]
 fn the_kernels_devices_keep_their_paths_and_are_listed_too() {
-    let Some(sandbox) = Sandbox::isolated(&["bash", "mount"]) else { return };
+    let sandbox = Sandbox::isolated(&["bash", "mount"]);
     let script = "cd /sys/class/infiniband; ls; cat siw0/node_desc uhca0/node_desc
         realpath -e /sys/class/infiniband/siw0; cd /sys/class/infiniband/siw0; env pwd -P";
     let output = sandbox.run(["bash", "-ec", script]).with_mounts(
@@ -102,7 +102,7 @@ fn the_kernels_devices_keep_their_paths_and_are_listed_too() {
 
 #[test]
 fn nothing_is_redirected_outside_uhca_run_or_to_a_dead_daemon() {
-    let Some(sandbox) = Sandbox::new(&[]) else { return };
+    let sandbox = Sandbox::new(&[]);
     sandbox.uhca(["link", "add", "uhca0", "netdev", "lo"]).succeed();
     let preloaded =
         sandbox.command(["test", "-e", DEVICE]).env("LD_PRELOAD", sandbox.product("libuhca.so"));
@@ -115,14 +115,14 @@ fn nothing_is_redirected_outside_uhca_run_or_to_a_dead_daemon() {
 
 #[test]
 fn the_calls_keep_their_contracts() {
-    let Some(sandbox) = Sandbox::new(&[]) else { return };
+    let sandbox = Sandbox::new(&[]);
     let program = sandbox.run([sandbox.program("paths")]);
     assert_eq!(program.succeed().stdout, "passed\n");
 }
 
 #[test]
 fn make_and_the_compiler_run_unharmed() {
-    let Some(sandbox) = Sandbox::new(&["bash", "make", "cc"]) else { return };
+    let sandbox = Sandbox::new(&["bash", "make", "cc"]);
     let script = r#"printf '#include <stdio.h>\nint main(void) { puts("built"); }' > hello.c
         make -s hello
         ./hello"#;

@@ -1,6 +1,6 @@
 //! Direct access to a peer's memory. Each test is a case of a C program that runs as two processes.
 
-use uhca_tests::{Cmd, Sandbox, all_cores, skip};
+use uhca_tests::{Cmd, Sandbox, Setting, all_cores, skip};
 
 /// Ways for one of the two to do without: `UHCA_DIRECT=0`, or a seccomp filter.
 const RESTRICTIONS: [&str; 4] = ["parent off", "child off", "parent filtered", "child filtered"];
@@ -9,56 +9,53 @@ fn case(sandbox: &Sandbox, name: &str) -> Cmd {
     sandbox.run([&sandbox.program("direct"), name]).env("UHCA_LOG", "warn")
 }
 
-fn passes(name: &str, restrictions: &[&str]) {
-    let Some(sandbox) = Sandbox::new(&[]) else { return };
+fn passes(sandbox: &Sandbox, name: &str, restrictions: &[&str]) {
     let _cores = all_cores();
     for restriction in restrictions {
         println!("{name}: {restriction}");
-        case(&sandbox, name).env("RESTRICTION", restriction).succeed();
+        case(sandbox, name).env("RESTRICTION", restriction).succeed();
     }
 }
 
-macro_rules! cases {
-    ($($test:ident: $case:ident,)+) => {$(
-        #[test]
-        fn $test() {
-            passes(stringify!($case), &["none"]);
-        }
-    )+};
+fn unrestricted(setting: &Setting, name: &str) {
+    passes(&setting.sandbox, name, &["none"]);
 }
 
 cases! {
-    every_byte_arrives_around_each_threshold: every_byte,
-    the_last_bytes_of_a_write_arrive_last: last_bytes,
-    no_access_follows_deregistration: deregistered,
-    no_access_follows_the_destruction_of_the_qp: qp_destroyed,
-    no_access_follows_the_error_state: qp_failed,
-    a_stopped_peer_neither_delays_deregistration_nor_goes_on_afterwards: peer_stopped,
-    a_killed_peer_does_not_delay_deregistration: peer_killed,
-    a_lent_buffer_is_not_read_after_its_deregistration: loan_deregistered,
-    unmapped_memory_fails_the_request: unmapped,
+    on [shared_memory] {
+        every_byte_arrives_around_each_threshold => unrestricted("every_byte"),
+        the_last_bytes_of_a_write_arrive_last => unrestricted("last_bytes"),
+        no_access_follows_deregistration => unrestricted("deregistered"),
+        no_access_follows_the_destruction_of_the_qp => unrestricted("qp_destroyed"),
+        no_access_follows_the_error_state => unrestricted("qp_failed"),
+        a_stopped_peer_neither_delays_deregistration_nor_goes_on_afterwards =>
+            unrestricted("peer_stopped"),
+        a_killed_peer_does_not_delay_deregistration => unrestricted("peer_killed"),
+        a_lent_buffer_is_not_read_after_its_deregistration => unrestricted("loan_deregistered"),
+        unmapped_memory_fails_the_request => unrestricted("unmapped"),
+    }
 }
 
 #[test]
 fn every_byte_arrives_when_one_side_has_no_access() {
-    passes("every_byte", &RESTRICTIONS);
+    passes(&Sandbox::new(&[]), "every_byte", &RESTRICTIONS);
 }
 
 #[test]
 fn every_byte_arrives_when_access_is_lost_after_connecting() {
-    passes("every_byte", &["parent filtered late", "child filtered late"]);
+    passes(&Sandbox::new(&[]), "every_byte", &["parent filtered late", "child filtered late"]);
 }
 
 #[test]
 fn order_and_protection_hold_without_access() {
     for name in ["last_bytes", "deregistered", "unmapped"] {
-        passes(name, &["child off", "parent filtered"]);
+        passes(&Sandbox::new(&[]), name, &["child off", "parent filtered"]);
     }
 }
 
 #[test]
 fn only_with_access_does_a_write_complete_while_its_target_is_stopped() {
-    let Some(sandbox) = Sandbox::new(&[]) else { return };
+    let sandbox = Sandbox::new(&[]);
     let _cores = all_cores();
     for restriction in RESTRICTIONS {
         let output = case(&sandbox, "target_stopped").env("RESTRICTION", restriction).succeed();
@@ -69,7 +66,7 @@ fn only_with_access_does_a_write_complete_while_its_target_is_stopped() {
 
 #[test]
 fn peers_that_begin_at_once_get_access_too() {
-    let Some(sandbox) = Sandbox::new(&[]) else { return };
+    let sandbox = Sandbox::new(&[]);
     let _cores = all_cores();
     for _ in 0..10 {
         assert_granted(case(&sandbox, "target_stopped").env("AT_ONCE", "1"));
@@ -80,14 +77,14 @@ fn peers_that_begin_at_once_get_access_too() {
 fn assert_granted(target_stopped: Cmd) {
     let output = target_stopped.succeed();
     if output.field("permitted") == "0" {
-        return skip("the kernel denies access to another process's memory");
+        skip("the kernel denies access to another process's memory");
     }
     assert_eq!(output.field("completed"), "1");
 }
 
 #[test]
 fn a_held_port_stops_granted_writes() {
-    let Some(sandbox) = Sandbox::new(&[]) else { return };
+    let sandbox = Sandbox::new(&[]);
     let _cores = all_cores();
     let mut program = case(&sandbox, "port_held").spawn();
     program.wait_for("granted");

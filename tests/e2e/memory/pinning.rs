@@ -8,15 +8,13 @@ fn case(setting: &Setting, name: &str) -> Cmd {
 
 /// Runs a case through direct access, through the rings alone, and on the wire.
 fn passes_on_every_path(name: &str) {
-    for (setting, direct) in [
-        (Setting::shared_memory(&[]), "1"),
-        (Setting::shared_memory(&[]), "0"),
-        (Setting::wire(&[]), "1"),
-    ] {
-        let Some(setting) = setting else { continue };
+    let passes = |setting: Setting, direct| {
         let _cores = all_cores();
         case(&setting, name).env("UHCA_DIRECT", direct).succeed();
-    }
+    };
+    passes(Setting::shared_memory(&[]), "1");
+    passes(Setting::shared_memory(&[]), "0");
+    passes(Setting::wire(&[]), "1");
 }
 
 #[test]
@@ -46,13 +44,13 @@ fn a_truncated_file_fails_the_request_and_spares_its_owner() {
 
 #[test]
 fn pages_are_released_with_their_last_region() {
-    let Some(setting) = Setting::shared_memory(&[]) else { return };
+    let setting = Setting::shared_memory(&[]);
     case(&setting, "released").succeed();
 }
 
 #[test]
 fn it_holds_under_jemalloc() {
-    let Some(sandbox) = Sandbox::new(&["cc"]) else { return };
+    let sandbox = Sandbox::new(&["cc"]);
     // Unless it purges at once, the pages of a freed chunk stay where they are, also on hardware.
     let purging = "dirty_decay_ms:0,muzzy_decay_ms:0";
     let _cores = all_cores();
@@ -65,7 +63,7 @@ fn it_holds_under_jemalloc() {
 
 #[test]
 fn it_holds_under_the_sanitizers() {
-    let Some(sandbox) = Sandbox::new(&["cc"]) else { return };
+    let sandbox = Sandbox::new(&["cc"]);
     let _cores = all_cores();
     for sanitizer in ["address", "leak", "thread"] {
         // Without a quarantine, ASan unmaps a chunk at once. The program frees nothing at its end.

@@ -36,13 +36,13 @@ fn check_demo(sandbox: &Sandbox, demo: Cmd, link_down: &str) {
 
 #[test]
 fn the_demo_flaps_a_veth() {
-    let Some(sandbox) = Sandbox::isolated(&DEMO_NEEDS) else { return };
+    let sandbox = Sandbox::isolated(&DEMO_NEEDS);
     check_demo(&sandbox, sandbox.admin(["bash", "examples/demo"]), "$ ip link set v0 down");
 }
 
 #[test]
 fn the_demo_holds_the_port_where_namespaces_are_refused() {
-    let Some(sandbox) = Sandbox::new(&DEMO_NEEDS) else { return };
+    let sandbox = Sandbox::new(&DEMO_NEEDS);
     mock(&sandbox, "unshare", "echo 'unshare failed: Operation not permitted' >&2; exit 1");
     check_demo(
         &sandbox,
@@ -63,7 +63,7 @@ fn install(sandbox: &Sandbox, list: &str) -> Output {
 
 #[test]
 fn only_missing_packages_are_installed_on_debian() {
-    let Some(sandbox) = Sandbox::new(&[]) else { return };
+    let sandbox = Sandbox::new(&[]);
     mock(&sandbox, "id", "echo 0");
     mock(&sandbox, "apt-get", r#"echo "apt-get $*""#);
     mock(&sandbox, "dpkg-query", "echo installed");
@@ -77,7 +77,7 @@ fn only_missing_packages_are_installed_on_debian() {
 
 #[test]
 fn debians_opensm_is_told_to_manage_no_port_before_it_is_installed() {
-    let Some(sandbox) = Sandbox::new(&[]) else { return };
+    let sandbox = Sandbox::new(&[]);
     mock(&sandbox, "id", "echo 0");
     mock(&sandbox, "apt-get", r#"echo "apt-get $*" >&2"#);
     mock(&sandbox, "tee", r#"read -r line; echo "$line to $2" >&2"#);
@@ -89,7 +89,7 @@ fn debians_opensm_is_told_to_manage_no_port_before_it_is_installed() {
 
 #[test]
 fn an_ordinary_user_on_fedora_installs_through_sudo_or_is_told_the_command() {
-    let Some(sandbox) = Sandbox::new(&[]) else { return };
+    let sandbox = Sandbox::new(&[]);
     mock(&sandbox, "id", "echo 1000");
     mock(&sandbox, "dnf", "exit 1");
     mock(&sandbox, "rpm", r#"[ "$4" = util-linux ]"#);

@@ -4,8 +4,7 @@ use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixDatagram;
 
-use nix::unistd::Uid;
-use uhca_tests::{Cmd, DEADLINE, Pair, Process, Sandbox, Signal, repository, skip};
+use uhca_tests::{Cmd, DEADLINE, Pair, Process, Sandbox, Signal, repository, require_root};
 
 const GROUP: u32 = 4242;
 
@@ -46,11 +45,8 @@ impl Service {
 }
 
 /// A sandbox in which [`as_user`] works.
-fn with_users(programs: &[&str]) -> Option<Sandbox> {
-    if !Uid::effective().is_root() {
-        skip("only root can be several users");
-        return None;
-    }
+fn with_users(programs: &[&str]) -> Sandbox {
+    require_root("be several users");
     Sandbox::isolated(programs)
 }
 
@@ -63,7 +59,7 @@ fn as_user(sandbox: &Sandbox, primary: u32, others: &str, line: &str) -> Cmd {
 
 #[test]
 fn the_manager_hears_of_each_state_once_it_holds() {
-    let Some(sandbox) = Sandbox::isolated(&["mount"]) else { return };
+    let sandbox = Sandbox::isolated(&["mount"]);
     let config = |name| format!("version = 1\n[[device]]\nname = '{name}'\nnetdevs = ['lo']\n");
     let mut service = Service::start(&sandbox, &config("first"));
     sandbox.uhca(["link", "show", "first"]).succeed();
@@ -77,7 +73,7 @@ fn the_manager_hears_of_each_state_once_it_holds() {
 
 #[test]
 fn only_members_of_the_admin_group_change_devices_and_fabrics() {
-    let Some(sandbox) = with_users(&["mount", "smpquery"]) else { return };
+    let sandbox = with_users(&["mount", "smpquery"]);
     let mut service = Service::start(&sandbox, "version = 1\nadmin_group = 'operators'");
     sandbox.write("tree", sandbox.uhca(["fabric", "generate", "--hcas", "2"]).succeed().stdout);
     let many = (GROUP - 200..=GROUP).map(|id| id.to_string()).collect::<Vec<_>>().join(",");
@@ -108,7 +104,7 @@ fn only_members_of_the_admin_group_change_devices_and_fabrics() {
 
 #[test]
 fn any_user_runs_on_a_system_daemon_without_devices_and_opens_no_network_port() {
-    let Some(sandbox) = with_users(&["mount", "ibv_rc_pingpong", "ss"]) else { return };
+    let sandbox = with_users(&["mount", "ibv_rc_pingpong", "ss"]);
     sandbox.veth("v0", "v1");
     let _service = Service::start(&sandbox, "version = 1\nadmin_group = 'absent'");
     let user = |line| as_user(&sandbox, 4000, "4000", line);
@@ -126,7 +122,7 @@ fn any_user_runs_on_a_system_daemon_without_devices_and_opens_no_network_port() 
 
 #[test]
 fn the_manual_pages_are_clean_and_bash_completes_a_command() {
-    let Some(sandbox) = Sandbox::new(&["groff", "bash"]) else { return };
+    let sandbox = Sandbox::new(&["groff", "bash"]);
     sandbox.uhca(["generate", "made"]).succeed();
     for page in ["uhca.7", "uhca.toml.5"] {
         sandbox.write(page, fs::read(repository().join("docs/man").join(page)).unwrap());
@@ -145,7 +141,7 @@ fn the_manual_pages_are_clean_and_bash_completes_a_command() {
 
 #[test]
 fn zsh_and_fish_complete_commands_and_options() {
-    let Some(sandbox) = Sandbox::new(&["zsh", "fish"]) else { return };
+    let sandbox = Sandbox::new(&["zsh", "fish"]);
     sandbox.uhca(["generate", "made"]).succeed();
     // zsh completes only at a terminal.
     let zsh = r#"zmodload zsh/zpty

@@ -1,24 +1,13 @@
 //! libfabric, UCX and Open MPI, unmodified, on one host and between two.
 
-use uhca_tests::{Carrier, Cmd, Host, Output, Pair, Setting, all_cores, repository};
+use uhca_tests::{Carrier, Cmd, Host, Output, Pair, Setting, all_cores, repository, require};
 
-type NewSetting = fn(&[&str]) -> Option<Setting>;
-
-/// libfabric offers no connected endpoints on `lo`, so its device is on another interface.
-fn one_host_off_lo(programs: &[&str]) -> Option<Setting> {
-    let setting = Setting::isolated_shared_memory(programs)?;
-    setting.sandbox.veth("v0", "v1");
-    setting.sandbox.add_address("v0", "192.0.2.1/24");
-    Some(Setting { run_options: &["--netdev", "v0"], mtu: 1024, ..setting })
-}
-
-/// A setting whose daemons, and so their counters, outlast the programs.
-fn prepare(new: NewSetting, programs: &[&str]) -> Option<Setting> {
-    let setting = new(programs)?;
+/// Checks for the programs, and starts daemons, so that their counters outlast the programs.
+fn prepare(setting: &Setting, programs: &[&str]) {
+    require(programs);
     for host in setting.hosts() {
         host.uhca(["env"]).args(setting.run_options).succeed();
     }
-    Some(setting)
 }
 
 fn counter(host: &Host, name: &str) -> u64 {
@@ -36,9 +25,9 @@ fn assert_uhca_carried(setting: &Setting, bytes: u64) {
     setting.assert_carried((setting.carrier != Carrier::SharedMemory).into());
 }
 
-fn fi_pingpong(new: NewSetting, endpoint: &str, provider: &str) {
+fn fi_pingpong(setting: &Setting, endpoint: &str, provider: &str) {
     const PORT: u16 = 47592;
-    let Some(setting) = prepare(new, &["fi_pingpong"]) else { return };
+    prepare(setting, &["fi_pingpong"]);
     let _cores = all_cores();
     // A checked round trip of each size, from those sent inline to those sent by rendezvous.
     let argv = ["fi_pingpong", "-p", provider, "-e", endpoint, "-c", "-I", "1", "-S", "all"];
@@ -48,7 +37,7 @@ fn fi_pingpong(new: NewSetting, endpoint: &str, provider: &str) {
     server.succeed();
     let all_answered = |line: &str| line.split_whitespace().take(3).eq(["4m", "1", "=1"]);
     assert!(client.stdout.lines().any(all_answered), "{client}");
-    assert_uhca_carried(&setting, 2 * (4 << 20));
+    assert_uhca_carried(setting, 2 * (4 << 20));
 }
 
 fn with_ucx(command: Cmd) -> Cmd {
@@ -62,11 +51,11 @@ fn assert_ucx_is_content(output: &Output) {
     assert!(!lines.any(complaint), "{output}");
 }
 
-fn ucx_perftest(new: NewSetting) {
+fn ucx_perftest(setting: &Setting) {
     const ROUNDS: u64 = 20;
     const TESTS: [(&str, u64); 4] =
         [("tag_lat", 8), ("tag_bw", 1 << 18), ("ucp_put_bw", 1 << 18), ("ucp_fadd", 8)];
-    let Some(setting) = prepare(new, &["ucx_perftest"]) else { return };
+    prepare(setting, &["ucx_perftest"]);
     // UCX is slow to start, so one pair of processes runs them all.
     let lines = TESTS.map(|(test, size)| format!("{test} -t {test} -s {size} -n {ROUNDS} -w 1\n"));
     let batch = setting.sandbox.write("batch", lines.concat());
@@ -80,7 +69,7 @@ fn ucx_perftest(new: NewSetting) {
         let finished = |line: &str| line.split_whitespace().take(2).eq([test, &rounds]);
         assert!(client.stdout.lines().any(finished), "no result of {test} in {client}");
     }
-    assert_uhca_carried(&setting, TESTS.iter().map(|(_, size)| ROUNDS * size).sum());
+    assert_uhca_carried(setting, TESTS.iter().map(|(_, size)| ROUNDS * size).sum());
 }
 
 /// Stands in for ssh: it leaves the command in a FIFO, which a shell on the other host reads.
@@ -117,58 +106,35 @@ fn mpirun(setting: &Setting, name: &str, argument: &str) -> Output {
     output
 }
 
-fn mpi_with_reallocated_buffers(new: NewSetting) {
-    let Some(setting) = prepare(new, &["mpirun", "mpicc"]) else { return };
-    let output = mpirun(&setting, "reallocated", "");
+fn mpi_with_reallocated_buffers(setting: &Setting) {
+    prepare(setting, &["mpirun", "mpicc"]);
+    let output = mpirun(setting, "reallocated", "");
     for rank in 0..2 {
         output.assert_contains(&format!("rank {rank}: all messages are right"));
     }
-    assert_uhca_carried(&setting, 100 << 20);
+    assert_uhca_carried(setting, 100 << 20);
 }
 
-fn mpi_allreduce(new: NewSetting) {
+fn mpi_allreduce(setting: &Setting) {
     const ELEMENTS: u64 = 1 << 18;
-    let Some(setting) = prepare(new, &["mpirun", "mpicc"]) else { return };
-    let output = mpirun(&setting, "allreduce", &ELEMENTS.to_string());
+    prepare(setting, &["mpirun", "mpicc"]);
+    let output = mpirun(setting, "allreduce", &ELEMENTS.to_string());
     for rank in 0..2 {
         output.assert_contains(&format!("rank {rank} of 2: all sums are right"));
     }
     // Whatever the algorithm, each of two ranks sends a vector's worth.
-    assert_uhca_carried(&setting, 2 * 8 * ELEMENTS);
+    assert_uhca_carried(setting, 2 * 8 * ELEMENTS);
 }
 
-macro_rules! tests {
-    ($module:ident, $setting:expr, $off_lo:expr) => {
-        mod $module {
-            use super::*;
-
-            #[test]
-            fn libfabric_msg() {
-                fi_pingpong($off_lo, "msg", "verbs");
-            }
-
-            #[test]
-            fn libfabric_rdm() {
-                fi_pingpong($off_lo, "rdm", "verbs;ofi_rxm");
-            }
-
-            #[test]
-            fn ucx() {
-                ucx_perftest($setting);
-            }
-
-            #[test]
-            fn open_mpi() {
-                mpi_allreduce($setting);
-            }
-
-            #[test]
-            fn open_mpi_with_reallocated_buffers() {
-                mpi_with_reallocated_buffers($setting);
-            }
-        }
-    };
+cases! {
+    // libfabric offers no connected endpoints on `lo`.
+    on [shared_memory_on_veth, veth_1500] {
+        libfabric_msg => fi_pingpong("msg", "verbs"),
+        libfabric_rdm => fi_pingpong("rdm", "verbs;ofi_rxm"),
+    }
+    on [isolated_shared_memory, veth_1500] {
+        ucx => ucx_perftest(),
+        open_mpi => mpi_allreduce(),
+        open_mpi_with_reallocated_buffers => mpi_with_reallocated_buffers(),
+    }
 }
-
-tests!(one_host, Setting::isolated_shared_memory, one_host_off_lo);
-tests!(two_hosts, Setting::veth_1500, Setting::veth_1500);

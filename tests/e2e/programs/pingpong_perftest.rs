@@ -1,6 +1,6 @@
 //! The ping-pong programs of rdma-core, and perftest. Each side has a `uhca run` of its own.
 
-use uhca_tests::{Carrier, Setting, have};
+use uhca_tests::{Carrier, Setting, require};
 
 const ITERATIONS: u64 = 100;
 
@@ -13,9 +13,7 @@ fn pingpong(setting: &Setting, command: &str, size: u64, iterations: u64) {
         line += &format!(" -m {mtu}");
     }
     let argv: Vec<_> = line.split(' ').collect();
-    if !have(&argv[..1]) {
-        return;
-    }
+    require(&argv[..1]);
     let (server, client) = setting.pair(&argv).succeed();
     for side in [server, client] {
         side.assert_contains(&format!("\n{} bytes in ", 2 * size * iterations));
@@ -40,9 +38,7 @@ fn perftest(setting: &Setting, command: &str, size: u64) {
     // -F: a CPU whose frequency varies is no error.
     let line = format!("{command} -d {device} -x {gid_index} -F -n {ITERATIONS}");
     let argv: Vec<_> = line.split(' ').collect();
-    if !have(&argv[..1]) {
-        return;
-    }
+    require(&argv[..1]);
     let (server, client) = setting.pair(&argv).succeed();
     client.assert_contains(&format!(": {}[B]\n Link type", setting.mtu));
     let result = [size, ITERATIONS].map(|number| number.to_string());
@@ -62,102 +58,56 @@ fn uc_bandwidth(setting: &Setting, program: &str) {
     perftest(setting, &format!("{program} -c UC -s {size}"), size);
 }
 
-/// Makes a test of each line, in the setting that `setting` makes where this is used.
-macro_rules! tests {
-    ($($name:ident => $check:ident($($argument:expr),*),)*) => {$(
-        #[test]
-        fn $name() {
-            let Some(setting) = setting() else { return };
-            crate::programs::pingpong_perftest::$check(&setting, $($argument),*);
-        }
-    )*};
-}
+cases! {
+    // Each transport, and each direction of bulk data.
+    on [
+        shared_memory, wire, veth_1500, veth_9000, veth_ipv6, veth_link_local, veth_without_offloads,
+    ] {
+        rc_pingpong_mebibyte => pingpong("ibv_rc_pingpong", 1 << 20, 20),
+        uc_pingpong => pingpong("ibv_uc_pingpong", 4096, ITERATIONS),
+        ud_pingpong => ud_pingpong("ibv_ud_pingpong"),
+        read_bw => perftest("ib_read_bw", 65536),
+    }
+    // The other programs.
+    on [shared_memory, wire, veth_1500, veth_9000] {
+        rc_pingpong_events => pingpong("ibv_rc_pingpong -e", 4096, 1000),
+        srq_pingpong => pingpong("ibv_srq_pingpong", 4096, ITERATIONS),
+        send_lat => perftest("ib_send_lat", 2),
+        send_bw => perftest("ib_send_bw", 65536),
+        write_lat => perftest("ib_write_lat", 2),
+        write_bw => perftest("ib_write_bw", 65536),
+        read_lat => perftest("ib_read_lat", 2),
+        atomic_lat => perftest("ib_atomic_lat", 8),
+        atomic_bw => perftest("ib_atomic_bw", 8),
+    }
+    // Their other options.
+    on [shared_memory, wire] {
+        rc_pingpong => pingpong("ibv_rc_pingpong", 4096, 1000),
+        rc_pingpong_mebibyte_events => pingpong("ibv_rc_pingpong -e", 1 << 20, 20),
+        rc_pingpong_wr_interface => pingpong("ibv_rc_pingpong -N", 4096, ITERATIONS),
+        rc_pingpong_on_demand => pingpong("ibv_rc_pingpong -o", 4096, ITERATIONS),
+        rc_pingpong_implicit => pingpong("ibv_rc_pingpong -o -O", 4096, ITERATIONS),
+        rc_pingpong_prefetch => pingpong("ibv_rc_pingpong -o -P", 4096, ITERATIONS),
+        rc_pingpong_timestamps => pingpong("ibv_rc_pingpong -t", 4096, ITERATIONS),
+        uc_pingpong_events => pingpong("ibv_uc_pingpong -e", 4096, ITERATIONS),
+        ud_pingpong_events => ud_pingpong("ibv_ud_pingpong -e"),
+        srq_pingpong_events => pingpong("ibv_srq_pingpong -e", 4096, ITERATIONS),
 
-/// Each transport, and each direction of bulk data.
-macro_rules! transports {
-    () => {
-        tests! {
-            rc_pingpong_mebibyte => pingpong("ibv_rc_pingpong", 1 << 20, 20),
-            uc_pingpong => pingpong("ibv_uc_pingpong", 4096, ITERATIONS),
-            ud_pingpong => ud_pingpong("ibv_ud_pingpong"),
-            read_bw => perftest("ib_read_bw", 65536),
-        }
-    };
-}
-
-/// With `transports`, every program.
-macro_rules! programs {
-    () => {
-        tests! {
-            rc_pingpong_events => pingpong("ibv_rc_pingpong -e", 4096, 1000),
-            srq_pingpong => pingpong("ibv_srq_pingpong", 4096, ITERATIONS),
-            send_lat => perftest("ib_send_lat", 2),
-            send_bw => perftest("ib_send_bw", 65536),
-            write_lat => perftest("ib_write_lat", 2),
-            write_bw => perftest("ib_write_bw", 65536),
-            read_lat => perftest("ib_read_lat", 2),
-            atomic_lat => perftest("ib_atomic_lat", 8),
-            atomic_bw => perftest("ib_atomic_bw", 8),
-        }
-    };
-}
-
-/// Their other options.
-macro_rules! options {
-    () => {
-        tests! {
-            rc_pingpong => pingpong("ibv_rc_pingpong", 4096, 1000),
-            rc_pingpong_mebibyte_events => pingpong("ibv_rc_pingpong -e", 1 << 20, 20),
-            rc_pingpong_wr_interface => pingpong("ibv_rc_pingpong -N", 4096, ITERATIONS),
-            rc_pingpong_on_demand => pingpong("ibv_rc_pingpong -o", 4096, ITERATIONS),
-            rc_pingpong_implicit => pingpong("ibv_rc_pingpong -o -O", 4096, ITERATIONS),
-            rc_pingpong_prefetch => pingpong("ibv_rc_pingpong -o -P", 4096, ITERATIONS),
-            rc_pingpong_timestamps => pingpong("ibv_rc_pingpong -t", 4096, ITERATIONS),
-            uc_pingpong_events => pingpong("ibv_uc_pingpong -e", 4096, ITERATIONS),
-            ud_pingpong_events => ud_pingpong("ibv_ud_pingpong -e"),
-            srq_pingpong_events => pingpong("ibv_srq_pingpong -e", 4096, ITERATIONS),
-
-            send_lat_events => perftest("ib_send_lat -e", 2),
-            send_lat_uc => perftest("ib_send_lat -c UC", 2),
-            send_lat_ud => perftest("ib_send_lat -c UD", 2),
-            send_lat_srq => perftest("ib_send_lat --use-srq", 2),
-            send_bw_events => perftest("ib_send_bw -e", 65536),
-            send_bw_uc => uc_bandwidth("ib_send_bw"),
-            send_bw_ud => perftest("ib_send_bw -c UD -s 1024", 1024),
-            send_bw_srq => perftest("ib_send_bw --use-srq", 65536),
-            // perftest has no events for writes.
-            write_lat_uc => perftest("ib_write_lat -c UC", 2),
-            write_bw_uc => uc_bandwidth("ib_write_bw"),
-            read_lat_events => perftest("ib_read_lat -e", 2),
-            read_bw_events => perftest("ib_read_bw -e", 65536),
-            atomic_lat_events => perftest("ib_atomic_lat -e", 8),
-            atomic_bw_events => perftest("ib_atomic_bw -e", 8),
-            atomic_bw_swap => perftest("ib_atomic_bw -A CMP_AND_SWAP", 8),
-        }
-    };
-}
-
-/// Makes a module for each constructor of `Setting`, with these groups of tests.
-macro_rules! settings {
-    ($($setting:ident: $($group:ident),+;)+) => {$(
-        mod $setting {
-            use crate::programs::pingpong_perftest::{ITERATIONS, Setting};
-
-            fn setting() -> Option<Setting> {
-                Setting::$setting(&[])
-            }
-
-            $($group!();)+
-        }
-    )+};
-}
-
-settings! {
-    shared_memory: transports, programs, options;
-    wire: transports, programs, options;
-    veth_1500: transports, programs;
-    veth_9000: transports, programs;
-    veth_ipv6: transports;
-    veth_link_local: transports;
-    veth_without_offloads: transports;
+        send_lat_events => perftest("ib_send_lat -e", 2),
+        send_lat_uc => perftest("ib_send_lat -c UC", 2),
+        send_lat_ud => perftest("ib_send_lat -c UD", 2),
+        send_lat_srq => perftest("ib_send_lat --use-srq", 2),
+        send_bw_events => perftest("ib_send_bw -e", 65536),
+        send_bw_uc => uc_bandwidth("ib_send_bw"),
+        send_bw_ud => perftest("ib_send_bw -c UD -s 1024", 1024),
+        send_bw_srq => perftest("ib_send_bw --use-srq", 65536),
+        // perftest has no events for writes.
+        write_lat_uc => perftest("ib_write_lat -c UC", 2),
+        write_bw_uc => uc_bandwidth("ib_write_bw"),
+        read_lat_events => perftest("ib_read_lat -e", 2),
+        read_bw_events => perftest("ib_read_bw -e", 65536),
+        atomic_lat_events => perftest("ib_atomic_lat -e", 8),
+        atomic_bw_events => perftest("ib_atomic_bw -e", 8),
+        atomic_bw_swap => perftest("ib_atomic_bw -A CMP_AND_SWAP", 8),
+    }
 }

@@ -97,7 +97,7 @@ pub fn stock_client(command: Cmd, text: &str) -> Process {
 }
 
 fn local_and_remote(programs: &[&str]) -> impl Iterator<Item = Setting> {
-    [Setting::shared_memory(programs), Setting::veth_1500(programs)].into_iter().flatten()
+    [Setting::shared_memory, Setting::veth_1500].into_iter().map(|new| new(programs))
 }
 
 #[test]
@@ -147,7 +147,7 @@ fn what_ends_while_there_is_no_daemon_is_told_by_the_next() {
 
 #[test]
 fn a_handshake_outlasts_a_restart_at_each_step_and_a_stopped_listener_keeps_its_port() {
-    let Some(setting) = Setting::shared_memory(&[]) else { return };
+    let setting = Setting::shared_memory(&[]);
     let mut daemons = Daemons::start(&setting);
     let (mut server, mut client) = (Peer::listener(&setting), Peer::client(&setting));
     client.order("dial");
@@ -171,7 +171,7 @@ fn a_handshake_outlasts_a_restart_at_each_step_and_a_stopped_listener_keeps_its_
 
 #[test]
 fn nothing_waits_for_ever_for_a_daemon_that_stays_away() {
-    let Some(setting) = Setting::shared_memory(&[]) else { return };
+    let setting = Setting::shared_memory(&[]);
     let mut daemons = Daemons::start(&setting);
     let mut server = Peer::listener(&setting);
     let [mut connected, mut calling, mut late] = [(); 3].map(|()| Peer::client(&setting));
@@ -190,7 +190,7 @@ fn nothing_waits_for_ever_for_a_daemon_that_stays_away() {
 
 #[test]
 fn a_daemon_that_is_stopped_takes_the_device_of_every_id() {
-    let Some(setting) = Setting::shared_memory(&[]) else { return };
+    let setting = Setting::shared_memory(&[]);
     let (mut server, mut client) = (Peer::listener(&setting), Peer::client(&setting));
     client.connect(&mut server);
     setting.sandbox.uhca(["stop"]).succeed();
@@ -215,7 +215,7 @@ fn a_stock_server_hears_of_its_clients_end_after_daemons_have_come_back_unaided(
 
 #[test]
 fn ids_that_the_next_daemon_has_not_got_lose_their_device() {
-    let Some(setting) = Setting::shared_memory(&[]) else { return };
+    let setting = Setting::shared_memory(&[]);
     let mut daemons = Daemons::start(&setting);
     let mut server = Peer::listener(&setting);
     let journal = setting.sandbox.runtime_dir().join("cm.journal");

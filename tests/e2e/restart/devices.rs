@@ -21,7 +21,7 @@ fn expect_nothing_more(sandbox: &Sandbox, watch: &mut Watch) {
 
 #[test]
 fn a_consumer_gets_the_events_that_it_has_missed_and_no_other() {
-    let Some(sandbox) = Sandbox::isolated(&["ibv_asyncwatch"]) else { return };
+    let sandbox = Sandbox::isolated(&["ibv_asyncwatch"]);
     sandbox.veth("v0", "v1");
     let mut daemon = sandbox.start_daemon();
     uhca(&sandbox, "link add dev netdev v0");
@@ -50,7 +50,7 @@ fn a_consumer_gets_the_events_that_it_has_missed_and_no_other() {
 
 #[test]
 fn settings_guids_and_gid_indexes_are_taken_back_until_the_daemon_is_stopped() {
-    let Some(sandbox) = Sandbox::isolated(&[]) else { return };
+    let sandbox = Sandbox::isolated(&[]);
     sandbox.veth("v0", "v1");
     let mut daemon = sandbox.start_daemon();
     ["192.0.2.1/32", "192.0.2.2/32"].iter().for_each(|address| sandbox.add_address("v0", address));
@@ -74,7 +74,7 @@ fn settings_guids_and_gid_indexes_are_taken_back_until_the_daemon_is_stopped() {
 
 #[test]
 fn a_device_that_the_new_configuration_lacks_is_removed() {
-    let Some(sandbox) = Sandbox::new(&["ibv_asyncwatch"]) else { return };
+    let sandbox = Sandbox::new(&["ibv_asyncwatch"]);
     let start = |text: &str| {
         let file = sandbox.write("uhca.toml", text);
         sandbox.start_daemon_by(sandbox.command(["uhca-eventd", "--config"]).arg(file))
@@ -94,7 +94,7 @@ fn a_device_that_the_new_configuration_lacks_is_removed() {
 
 #[test]
 fn traffic_goes_on_and_keeps_its_qp_numbers() {
-    let Some(sandbox) = Sandbox::new(&[]) else { return };
+    let sandbox = Sandbox::new(&[]);
     let mut daemon = sandbox.start_daemon();
     let mut connection = Connection::on_loopback(&sandbox);
     let numbers = || {

@@ -31,7 +31,7 @@ fn wait_for_master(fabric: &Fabric) {
 
 #[test]
 fn all_that_the_manager_wrote_is_taken_back() {
-    let Some(fabric) = Fabric::new("two-spine", &["ibroute", "smpquery"]) else { return };
+    let fabric = Fabric::new("two-spine", &["ibroute", "smpquery"]);
     fabric.sandbox.write("partitions.conf", "Default=0x7fff, ipoib : ALL=full;\nb=0x10 : ALL;\n");
     fabric.cable("leaf02/4", "down");
     fabric
@@ -61,7 +61,7 @@ fn all_that_the_manager_wrote_is_taken_back() {
 
 #[test]
 fn traffic_and_the_manager_go_on_and_nobody_gets_an_event() {
-    let Some(fabric) = Fabric::new("two-spine", &["ibv_asyncwatch", "sminfo"]) else { return };
+    let fabric = Fabric::new("two-spine", &["ibv_asyncwatch", "sminfo"]);
     let mut manager = fabric.manage("");
     let mut watch = Watch::of(fabric.on("node0003", "ibv_asyncwatch"));
     let program = fabric.sandbox.program("transfer");
@@ -100,7 +100,7 @@ fn traffic_and_the_manager_go_on_and_nobody_gets_an_event() {
 
 #[test]
 fn a_late_consumer_is_brought_up_to_date_and_a_dead_manager_loses_its_port() {
-    let Some(fabric) = Fabric::new("one-switch", &["ibv_asyncwatch", "smpquery"]) else { return };
+    let fabric = Fabric::new("one-switch", &["ibv_asyncwatch", "smpquery"]);
     let manager = fabric.manage("");
     let mut watch = fabric.on("node0002", "ibv_asyncwatch").spawn();
     watch.wait_for("async event FD");
@@ -116,7 +116,7 @@ fn a_late_consumer_is_brought_up_to_date_and_a_dead_manager_loses_its_port() {
 
 #[test]
 fn the_manager_sets_up_a_fabric_whose_last_changes_are_lost() {
-    let Some(fabric) = Fabric::new("two-spine", &["sminfo"]) else { return };
+    let fabric = Fabric::new("two-spine", &["sminfo"]);
     let loaded = fs::read_to_string(file(&fabric)).unwrap();
     let mut manager = fabric.manage("");
     let before = fabric.link_ends();
@@ -131,9 +131,9 @@ fn the_manager_sets_up_a_fabric_whose_last_changes_are_lost() {
 
 #[test]
 fn a_sweep_with_more_changes_than_are_appended_is_saved_whole() {
-    let Some(sandbox) = Sandbox::new(&[]) else { return };
+    let sandbox = Sandbox::new(&[]);
     let topology = sandbox.uhca(["fabric", "generate", "--hcas", "128"]).succeed().stdout;
-    let Some(fabric) = Fabric::load(sandbox, &topology) else { return };
+    let fabric = Fabric::load(sandbox, &topology);
     let loaded = fs::read_to_string(file(&fabric)).unwrap();
     let _manager = fabric.manage("qos TRUE");
     // After a pause in the sweep, the last changes may follow the snapshot one by one.
@@ -148,7 +148,7 @@ fn a_sweep_with_more_changes_than_are_appended_is_saved_whole() {
 
 #[test]
 fn a_umad_file_keeps_its_agents_and_its_requests_time_out() {
-    let Some(fabric) = Fabric::new("one-switch", &[]) else { return };
+    let fabric = Fabric::new("one-switch", &[]);
     fabric.manage("").kill();
     let program = fabric.sandbox.program("umad");
     let mut user = fabric.on("node0002", "").args([&program, "restart"]).spawn();
@@ -166,7 +166,7 @@ fn a_umad_file_keeps_its_agents_and_its_requests_time_out() {
 
 #[test]
 fn the_file_goes_with_the_fabric_and_a_bad_one_is_set_aside() {
-    let Some(fabric) = Fabric::new("one-switch", &[]) else { return };
+    let fabric = Fabric::new("one-switch", &[]);
     for ending in ["fabric unload", "stop"] {
         assert!(file(&fabric).exists());
         uhca(&fabric, ending);

@@ -25,7 +25,7 @@ fn outwait_idleness(sandbox: &Sandbox) {
 
 #[test]
 fn the_daemon_stays_for_a_child_that_outlives_its_command() {
-    let Some(sandbox) = Sandbox::isolated(&["ibv_devices", "perl"]) else { return };
+    let sandbox = Sandbox::isolated(&["ibv_devices", "perl"]);
     // The second writes over its environment, as a server that sets its title does.
     for child in [
         "sh -c 'read x <fifo; ibv_devices'",
@@ -43,7 +43,7 @@ fn the_daemon_stays_for_a_child_that_outlives_its_command() {
 
 #[test]
 fn a_job_gives_up_only_its_own_hold_and_the_last_ends_the_daemon() {
-    let Some(sandbox) = Sandbox::new(&["ibv_devices", "ibv_asyncwatch", "bash"]) else { return };
+    let sandbox = Sandbox::new(&["ibv_devices", "ibv_asyncwatch", "bash"]);
     let (first, mut second) = (job(&sandbox), job(&sandbox));
     order(&mut second, r#"eval "$(uhca env)"; uhca link add more netdev lo"#);
     first.succeed().assert_contains("other jobs need it");
@@ -59,7 +59,7 @@ fn a_job_gives_up_only_its_own_hold_and_the_last_ends_the_daemon() {
 
 #[test]
 fn the_daemon_outlasts_the_last_hold_for_another_command_unless_that_is_forced() {
-    let Some(sandbox) = Sandbox::new(&["ibv_asyncwatch", "bash"]) else { return };
+    let sandbox = Sandbox::new(&["ibv_asyncwatch", "bash"]);
     let (mut first, watch) = (job(&sandbox), Watch::of(sandbox.run(["ibv_asyncwatch"])));
     order(&mut first, "uhca link add more netdev lo");
     first.succeed().assert_contains("other jobs need it");
@@ -75,7 +75,7 @@ fn the_daemon_outlasts_the_last_hold_for_another_command_unless_that_is_forced()
 
 #[test]
 fn a_job_leaves_a_daemon_that_was_started_by_hand() {
-    let Some(sandbox) = Sandbox::new(&["bash"]) else { return };
+    let sandbox = Sandbox::new(&["bash"]);
     let mut daemon = sandbox.start_daemon();
     job(&sandbox).succeed().assert_contains("started by hand");
     assert!(daemon.is_running());
@@ -83,7 +83,7 @@ fn a_job_leaves_a_daemon_that_was_started_by_hand() {
 
 #[test]
 fn listings_say_that_there_is_no_daemon() {
-    let Some(sandbox) = Sandbox::new(&[]) else { return };
+    let sandbox = Sandbox::new(&[]);
     for command in ["statistic", "resource"] {
         let output = sandbox.uhca([command, "--json"]).succeed();
         assert!(output.stdout.contains("[]") && output.stderr.contains("no daemon"), "{output}");

@@ -8,10 +8,10 @@ use nix::sys::socket::{self, AddressFamily, Backlog, SockFlag, SockType};
 use uhca_ipc::location;
 use uhca_tests::{Connection, Host, Sandbox, Signal, Watch, wait_until};
 
-fn with_watch() -> Option<(Sandbox, impl Fn(&Host) -> Watch)> {
-    let sandbox = Sandbox::isolated(&["ibv_asyncwatch"])?;
+fn with_watch() -> (Sandbox, impl Fn(&Host) -> Watch) {
+    let sandbox = Sandbox::isolated(&["ibv_asyncwatch"]);
     sandbox.veth("v0", "v1");
-    Some((sandbox, |host: &Host| Watch::start(host, "v0", "uhca0")))
+    (sandbox, |host: &Host| Watch::start(host, "v0", "uhca0"))
 }
 
 /// Asks nothing of `uhca`, which could start a daemon itself.
@@ -24,7 +24,7 @@ fn flap(host: &Host, watch: &mut Watch) {
 
 #[test]
 fn an_on_demand_daemon_comes_back_after_any_signal_and_reports_what_it_has_missed() {
-    let Some((sandbox, watch)) = with_watch() else { return };
+    let (sandbox, watch) = with_watch();
     let mut watch = watch(&sandbox);
     for signal in [Signal::SIGKILL, Signal::SIGTERM, Signal::SIGKILL] {
         let standby = sandbox.standby_pid().unwrap();
@@ -42,7 +42,7 @@ fn an_on_demand_daemon_comes_back_after_any_signal_and_reports_what_it_has_misse
 
 #[test]
 fn a_daemon_that_was_started_by_hand_comes_back_with_its_configuration_and_gives_way() {
-    let Some((sandbox, watch)) = with_watch() else { return };
+    let (sandbox, watch) = with_watch();
     sandbox.write("uhca.toml", "version = 1\n[[device]]\nname = 'uhca0'\nnetdevs = ['v0']\n");
     let command = sandbox.command(["uhca-eventd", "--config", "uhca.toml"]);
     let mut first = sandbox.start_daemon_by(command.clone());
@@ -70,7 +70,7 @@ fn a_daemon_that_was_started_by_hand_comes_back_with_its_configuration_and_gives
 
 #[test]
 fn a_daemon_that_nobody_misses_stays_dead() {
-    let Some(sandbox) = Sandbox::new(&[]) else { return };
+    let sandbox = Sandbox::new(&[]);
     let mut daemon = sandbox.command(["uhca-eventd"]).spawn();
     daemon.wait_for("listening");
     daemon.signal(Signal::SIGKILL);
@@ -80,7 +80,7 @@ fn a_daemon_that_nobody_misses_stays_dead() {
 
 #[test]
 fn a_daemon_that_keeps_dying_is_given_up_and_its_consumers_are_told() {
-    let Some((sandbox, watch)) = with_watch() else { return };
+    let (sandbox, watch) = with_watch();
     let mut daemon = sandbox.start_daemon_by(sandbox.command(["uhca-eventd"]));
     let watch = watch(&sandbox);
     for _ in 0..10 {
@@ -95,7 +95,7 @@ fn a_daemon_that_keeps_dying_is_given_up_and_its_consumers_are_told() {
 
 #[test]
 fn a_daemon_of_another_protocol_version_ends_the_devices() {
-    let Some((sandbox, watch)) = with_watch() else { return };
+    let (sandbox, watch) = with_watch();
     let command = sandbox.run_with(["--netdev", "v0"], ["ibv_asyncwatch"]).env("UHCA_LOG", "warn");
     let (watch, mut logging) = (watch(&sandbox), command.spawn());
     logging.wait_for("async event FD");
@@ -119,7 +119,7 @@ fn a_daemon_of_another_protocol_version_ends_the_devices() {
 
 #[test]
 fn a_request_to_a_new_peer_waits_for_the_next_daemon() {
-    let Some(sandbox) = Sandbox::new(&[]) else { return };
+    let sandbox = Sandbox::new(&[]);
     let mut connection = Connection::on_loopback(&sandbox);
     sandbox.signal_daemon_alone(Signal::SIGKILL);
     connection.exchange(3, 1000);

@@ -1,6 +1,8 @@
 //! RoCE's sockets.
 
-use uhca_tests::{Cmd, Connection, Host, Process, Setting, Signal, all_cores, skip, wait_until};
+use uhca_tests::{
+    Cmd, Connection, Host, Process, Setting, Signal, all_cores, require_root, wait_until,
+};
 
 use super::cm::{Daemons, stock_client};
 
@@ -39,7 +41,7 @@ fn exchange(ends: &mut [Process; 2]) {
 }
 
 fn settings(programs: &[&str]) -> impl Iterator<Item = Setting> {
-    [Setting::wire(programs), Setting::veth_1500(programs)].into_iter().flatten()
+    [Setting::wire(programs), Setting::veth_1500(programs)].into_iter()
 }
 
 #[test]
@@ -81,7 +83,7 @@ fn checked_transfers_go_on_under_load() {
 
 #[test]
 fn perftest_goes_on_and_ends_its_connections() {
-    let Some(setting) = Setting::veth_1500(&["ib_write_bw", "stdbuf"]) else { return };
+    let setting = Setting::veth_1500(&["ib_write_bw", "stdbuf"]);
     let (_cores, mut daemons) = (all_cores(), Daemons::start(&setting));
     let argv = ["stdbuf", "-oL", "ib_write_bw", "-R", "-F", "-D", "2", "-f", "0"];
     let mut server = setting.server(&argv).spawn();
@@ -127,7 +129,7 @@ fn members_of_a_group_go_on_hearing_and_new_ones_join() {
 
 #[test]
 fn the_service_managers_store_stands_in_for_processes_that_do_not_return() {
-    let Some(setting) = Setting::wire(&[]) else { return };
+    let setting = Setting::wire(&[]);
     let host: &Host = &setting.sandbox;
     let mut manager = host.command([host.program("fd_store")]).spawn();
     let mut start = || {
@@ -146,10 +148,8 @@ fn the_service_managers_store_stands_in_for_processes_that_do_not_return() {
 
 #[test]
 fn users_who_may_not_keep_the_sockets_get_new_ones() {
-    if !nix::unistd::geteuid().is_root() {
-        return skip("only root can be two users");
-    }
-    let Some(setting) = Setting::wire(&[]) else { return };
+    require_root("be two users");
+    let setting = Setting::wire(&[]);
     let host: &Host = &setting.sandbox;
     let start = || host.start_daemon_by(host.command(["uhca-eventd", "--system"]));
     let _first = start();

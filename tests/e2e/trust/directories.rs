@@ -18,7 +18,7 @@ fn assert_refused(command: Cmd, fault: &str) {
 
 #[test]
 fn the_command_and_the_provider_refuse_a_strangers_directory_and_socket() {
-    let Some(rig) = Rig::new() else { return };
+    let rig = Rig::new();
     let dir = rig.sandbox.runtime_dir();
     let provider = as_user(&rig.sandbox, ALICE, ["ibv_devices"]);
     let provider = provider.env("LD_PRELOAD", rig.sandbox.product("libuhca.so"));
@@ -41,7 +41,7 @@ fn the_command_and_the_provider_refuse_a_strangers_directory_and_socket() {
 
 #[test]
 fn the_systems_directory_is_trusted_even_where_its_owner_is_not_mapped() {
-    let Some(rig) = Rig::new() else { return };
+    let rig = Rig::new();
     let unshared = ["unshare", "--map-root-user", "uhca", "link", "show"];
     let unshared = as_user(&rig.sandbox, ALICE, unshared).env_remove(TRUST_VAR);
     assert_refused(unshared.clone(), "it belongs to user 65534");
@@ -56,7 +56,7 @@ fn the_systems_directory_is_trusted_even_where_its_owner_is_not_mapped() {
 
 #[test]
 fn a_daemon_does_not_start_in_a_strangers_directory() {
-    let Some(sandbox) = sandbox() else { return };
+    let sandbox = sandbox();
     let dir = sandbox.runtime_dir();
     fs::create_dir(&dir).unwrap();
     chown(&dir, Some(BOB), None).unwrap();
@@ -66,7 +66,7 @@ fn a_daemon_does_not_start_in_a_strangers_directory() {
 
 #[test]
 fn a_state_file_that_another_could_have_written_is_not_taken_over() {
-    let Some(mut rig) = Rig::new() else { return };
+    let mut rig = Rig::new();
     let dir = rig.sandbox.runtime_dir();
     let has_device = |rig: &Rig| rig.uhca(ALICE, "link show").succeed().stdout.contains("uhca0");
     rig.restart();

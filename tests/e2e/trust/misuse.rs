@@ -18,7 +18,7 @@ const B: EndpointId = EndpointId(0xb);
 
 #[test]
 fn garbage_and_unread_replies_end_their_own_connection_and_silence_holds_up_nobody() {
-    let Some(rig) = Rig::new() else { return };
+    let rig = Rig::new();
     let (_silent, garbler, flooder) = (rig.dial(BOB), rig.connect(BOB), rig.connect(BOB));
     garbler.channel.send(&[0xffu8; 32], &[]).unwrap();
     wait_until("the end of the connection", || has_ended(&garbler.channel));
@@ -41,7 +41,7 @@ fn garbage_and_unread_replies_end_their_own_connection_and_silence_holds_up_nobo
 
 #[test]
 fn scribbled_pages_and_a_flood_of_links_leave_other_connections_whole() {
-    let Some(rig) = Rig::new() else { return };
+    let rig = Rig::new();
     let mut pair = rig.transfer([ALICE, ALICE]);
     pair.exchange(1, 64);
     let bob = rig.attach(BOB, B);
@@ -97,7 +97,7 @@ fn scribbled_pages_and_a_flood_of_links_leave_other_connections_whole() {
 
 #[test]
 fn files_in_unread_replies_stay_on_the_share_when_their_connection_has_ended() {
-    let Some(rig) = Rig::new() else { return };
+    let rig = Rig::new();
     let hoard = |bob: Bare| {
         let page = Request::Restart(RestartRequest::Page { device: bob.device });
         assert!((0..100_000).any(|_| bob.channel.send(&page, &[]).is_err()));
@@ -112,7 +112,7 @@ fn files_in_unread_replies_stay_on_the_share_when_their_connection_has_ended() {
 
 #[test]
 fn links_to_a_stopped_process_wait_on_their_senders_share() {
-    let Some(rig) = Rig::new() else { return };
+    let rig = Rig::new();
     let (a, c) = (EndpointId(0xa), EndpointId(0xc));
     let (stopped, bob) = (rig.attach(ALICE, a), rig.attach(BOB, B));
     assert_eq!((0..2000).find_map(|_| bob.link(B, a).err()), Some(Errno::EMFILE));
@@ -123,7 +123,7 @@ fn links_to_a_stopped_process_wait_on_their_senders_share() {
 
 #[test]
 fn an_ordinary_user_gets_packets_but_no_socket_that_could_divert_those_of_others() {
-    let Some(rig) = Rig::new() else { return };
+    let rig = Rig::new();
     let bob = rig.attach(BOB, B);
     let what = Listen { device: bob.bare.device, port: 1, ipv6: false, group: None };
     let (reply, fds) = bob.bare.call(&Request::Listen { endpoint: B, what }, &[]).unwrap();
@@ -144,7 +144,7 @@ fn an_ordinary_user_gets_packets_but_no_socket_that_could_divert_those_of_others
 
 #[test]
 fn a_lingering_socket_or_a_locked_pipe_stalls_nobody() {
-    let Some(sandbox) = Sandbox::isolated(Bystanders::PROGRAMS) else { return };
+    let sandbox = Sandbox::isolated(Bystanders::PROGRAMS);
     let mut bystanders = Bystanders::new(&sandbox);
     let _stallers = ["linger", "splice"].map(|kind| bystanders.send_files(kind));
     bystanders.go_on();

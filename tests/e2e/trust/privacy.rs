@@ -19,7 +19,7 @@ const B: EndpointId = EndpointId(0xb);
 
 #[test]
 fn another_users_memory_opens_to_the_right_key_alone() {
-    let Some(rig) = Rig::new() else { return };
+    let rig = Rig::new();
     let mut pair = Connection::open(rig.run(ALICE, "remote_key"), rig.run(BOB, "remote_key"));
     let [alice, bob] = &mut pair.ends;
     let region = alice.wait_for("region ");
@@ -33,7 +33,7 @@ fn another_users_memory_opens_to_the_right_key_alone() {
 
 #[test]
 fn keys_and_first_qp_numbers_follow_no_pattern_and_are_listed_for_their_user() {
-    let Some(rig) = Rig::new() else { return };
+    let rig = Rig::new();
     let mut holders = [(); 6].map(|()| rig.run(ALICE, "holder").args(["0", "alices"]).spawn());
     let held = holders.each_mut().map(|it| it.next_line().parse::<serde_json::Value>().unwrap());
     let [keys, qps] = ["key", "a"].map(|name| held.each_ref().map(|it| it[name].as_u64().unwrap()));
@@ -55,7 +55,7 @@ fn keys_and_first_qp_numbers_follow_no_pattern_and_are_listed_for_their_user() {
 
 #[test]
 fn an_ordinary_user_changes_no_device_and_sees_no_management_datagram() {
-    let Some(rig) = Rig::new() else { return };
+    let rig = Rig::new();
     for words in [
         "link add mine netdev lo",
         "link delete uhca0",
@@ -95,7 +95,7 @@ fn an_ordinary_user_changes_no_device_and_sees_no_management_datagram() {
 
 #[test]
 fn an_endpoint_and_its_qp_numbers_stay_with_their_user_across_a_restart() {
-    let Some(mut rig) = Rig::new() else { return };
+    let mut rig = Rig::new();
     let (alice, bob) = (rig.attach(ALICE, A), rig.attach(BOB, B));
     let block = alice.allocate(A).unwrap();
     assert_eq!(bob.add(A), Err(Errno::EEXIST));
@@ -117,7 +117,7 @@ fn an_endpoint_and_its_qp_numbers_stay_with_their_user_across_a_restart() {
 
 #[test]
 fn a_port_of_the_connection_manager_stays_with_its_listener() {
-    let Some(rig) = Rig::new() else { return };
+    let rig = Rig::new();
     let create = |who: &Bare| {
         let (transport, devices) = (Transport::Rc, vec![who.device]);
         match who.ask(Request::Cm(CmRequest::Create { port_space: 0x106, transport, devices })) {
@@ -140,7 +140,7 @@ fn a_port_of_the_connection_manager_stays_with_its_listener() {
 
 #[test]
 fn a_lent_socket_takes_no_program_that_steers_the_others_packets() {
-    let Some(rig) = Rig::new() else { return };
+    let rig = Rig::new();
     let root = rig.attach(0, B);
     let what = Listen { device: root.bare.device, port: 1, ipv6: false, group: None };
     let (_, fds) = root.bare.call(&Request::Listen { endpoint: B, what }, &[]).unwrap();

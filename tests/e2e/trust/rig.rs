@@ -17,7 +17,7 @@ use uhca_hal::shm::Doorbell;
 use uhca_ipc::channel::Channel;
 use uhca_ipc::location;
 use uhca_ipc::shared::{Page, Rights};
-use uhca_tests::{Cmd, Connection, DEADLINE, Process, Sandbox, Signal, skip, wait_until};
+use uhca_tests::{Cmd, Connection, DEADLINE, Process, Sandbox, Signal, require_root, wait_until};
 
 pub const ALICE: u32 = 61_001;
 pub const BOB: u32 = 61_002;
@@ -29,11 +29,8 @@ pub struct Rig {
     pub sandbox: Sandbox,
 }
 
-pub fn sandbox() -> Option<Sandbox> {
-    if !nix::unistd::geteuid().is_root() {
-        skip("only root can be two users");
-        return None;
-    }
+pub fn sandbox() -> Sandbox {
+    require_root("be two users");
     Sandbox::isolated(&["prlimit", "ibv_devices", "rping"])
 }
 
@@ -54,11 +51,11 @@ fn start(sandbox: &Sandbox) -> Process {
 }
 
 impl Rig {
-    pub fn new() -> Option<Self> {
-        let sandbox = sandbox()?;
+    pub fn new() -> Self {
+        let sandbox = sandbox();
         let daemon = start(&sandbox);
         sandbox.uhca(["link", "add", "uhca0", "netdev", "lo"]).succeed();
-        Some(Self { daemon, sandbox })
+        Self { daemon, sandbox }
     }
 
     /// The daemon's files stay open until the last of its threads has ended.

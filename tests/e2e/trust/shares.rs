@@ -38,7 +38,7 @@ fn alice_works(rig: &Rig) {
 
 #[test]
 fn connections_and_contexts() {
-    let Some(rig) = Rig::new() else { return };
+    let rig = Rig::new();
     let mut held = Vec::new();
     let connections = until_refused(|_| rig.try_connect(BOB).map(|it| held.push(it)));
     assert_eq!(connections, (FILE_SHARE / 3, Errno::EMFILE));
@@ -65,7 +65,7 @@ fn connections_and_contexts() {
 
 #[test]
 fn endpoints_qp_numbers_and_groups() {
-    let Some(rig) = Rig::new() else { return };
+    let rig = Rig::new();
     let bob = rig.attach(BOB, B);
     assert_eq!(until_refused(|it| bob.add(EndpointId(2 + it as u64))), (1022, Errno::ENOSPC));
     assert_eq!(until_refused(|_| bob.allocate(B)), (1023, Errno::ENOSPC));
@@ -82,7 +82,7 @@ fn endpoints_qp_numbers_and_groups() {
 
 #[test]
 fn connection_ids_whose_memory_is_given_back() {
-    let Some(rig) = Rig::new() else { return };
+    let rig = Rig::new();
     let resident = || -> usize {
         let sizes = std::fs::read_to_string(format!("/proc/{}/statm", rig.daemon.pid())).unwrap();
         sizes.split(' ').nth(1).unwrap().parse().unwrap()

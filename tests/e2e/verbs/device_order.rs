@@ -21,7 +21,7 @@ fn listed(command: Cmd) -> String {
 
 #[test]
 fn netdev_options_set_the_order_and_else_near_devices_come_first() {
-    let Some(sandbox) = Sandbox::isolated(&["ibv_devices", "mount"]) else { return };
+    let sandbox = Sandbox::isolated(&["ibv_devices", "mount"]);
     sandbox.veth("v0", "v1");
     sandbox.veth("v2", "v3");
     for netdev in ["v0", "v1", "v2", "v3", "lo"] {

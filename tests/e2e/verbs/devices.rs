@@ -10,7 +10,7 @@ fn gids(info: &Output) -> Vec<&str> {
 
 #[test]
 fn ibv_devices_lists_uhca0_with_its_guid() {
-    let Some(sandbox) = Sandbox::new(&["ibv_devices", "ibv_devinfo"]) else { return };
+    let sandbox = Sandbox::new(&["ibv_devices", "ibv_devinfo"]);
     let list = sandbox.run(["ibv_devices"]).succeed();
     let guid =
         sandbox.run(["ibv_devinfo", "-d", "uhca0"]).succeed().field("node_guid").replace(':', "");
@@ -23,7 +23,7 @@ fn ibv_devices_lists_uhca0_with_its_guid() {
 
 #[test]
 fn uhca0_is_an_active_ethernet_port_on_loopback() {
-    let Some(sandbox) = Sandbox::new(&["ibv_devinfo"]) else { return };
+    let sandbox = Sandbox::new(&["ibv_devinfo"]);
     let info = sandbox.run(["ibv_devinfo", "-v", "-d", "uhca0"]).succeed();
     for (name, value) in [
         ("transport", "InfiniBand (0)"),
@@ -42,7 +42,7 @@ fn uhca0_is_an_active_ethernet_port_on_loopback() {
 
 #[test]
 fn gids_are_the_addresses_of_the_netdev_with_ipv4_first() {
-    let Some(sandbox) = Sandbox::isolated(&["ibv_devinfo"]) else { return };
+    let sandbox = Sandbox::isolated(&["ibv_devinfo"]);
     sandbox.veth("v0", "v1");
     for address in ["2001:db8::1/64", "192.0.2.1/24", "198.51.100.1/24"] {
         sandbox.add_address("v0", address);
@@ -56,7 +56,7 @@ fn gids_are_the_addresses_of_the_netdev_with_ipv4_first() {
 
 #[test]
 fn the_gid_and_pkey_queries_agree() {
-    let Some(sandbox) = Sandbox::new(&[]) else { return };
+    let sandbox = Sandbox::new(&[]);
     let found = sandbox.run([sandbox.program("tables")]).succeed();
     assert_eq!(found.field("pkey"), "0xffff");
     assert_eq!(found.field("gid 0"), "::ffff:127.0.0.1 on lo");
@@ -64,7 +64,7 @@ fn the_gid_and_pkey_queries_agree() {
 
 #[test]
 fn guids_differ_by_device_and_outlast_the_daemon() {
-    let Some(sandbox) = Sandbox::isolated(&["ibv_devinfo"]) else { return };
+    let sandbox = Sandbox::isolated(&["ibv_devinfo"]);
     sandbox.veth("v0", "v1");
     let guids = || {
         let guids = [("uhca0", "lo"), ("uhca1", "v0")].map(|(name, netdev)| {

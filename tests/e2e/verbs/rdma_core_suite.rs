@@ -39,7 +39,7 @@ fn run<'a>(setting: &Setting, names: impl Iterator<Item = &'a str>) -> serde_jso
 
 fn suite_passes(setting: &Setting) {
     if !Path::new(SUITE).join("run_tests.py").exists() {
-        return skip(&format!("no {SUITE} (`make deps` installs it, unless docs are excluded)"));
+        skip(&format!("no {SUITE} (`make deps` installs it, unless docs are excluded)"));
     }
     let soft_roce = table(SOFT_ROCE);
     let mut skips = table(EXPECTED_SKIPS);
@@ -75,12 +75,12 @@ fn nothing_that_soft_roce_passes_may_be_skipped() {
 
 #[test]
 fn the_suite_passes_over_shared_memory() {
-    let Some(setting) = Setting::shared_memory(&["python3", "gzip", "find"]) else { return };
+    let setting = Setting::shared_memory(&["python3", "gzip", "find"]);
     suite_passes(&setting);
 }
 
 #[test]
 fn the_suite_passes_over_the_wire() {
-    let Some(setting) = Setting::wire(&["python3", "gzip", "find"]) else { return };
+    let setting = Setting::wire(&["python3", "gzip", "find"]);
     suite_passes(&setting);
 }

@@ -11,13 +11,13 @@ fn system_calls(output: &Output) -> u64 {
     total.unwrap_or_else(|| panic!("no total in {output}"))
 }
 
-#[test]
+#[test(alone)]
 fn polling_makes_no_system_call_per_message() {
     const FEW: u64 = 100;
     const MORE: u64 = 5000;
-    let Some(sandbox) = Sandbox::new(&["ibv_rc_pingpong", "strace"]) else { return };
+    let sandbox = Sandbox::new(&["ibv_rc_pingpong", "strace"]);
     if std::thread::available_parallelism().is_ok_and(|cpus| cpus.get() < 2) {
-        return skip("both sides can poll at once only on two CPUs");
+        skip("both sides can poll at once only on two CPUs");
     }
     // Without -f, strace follows only the thread that posts and polls.
     let trace = |iterations: u64| {
@@ -40,7 +40,7 @@ fn polling_makes_no_system_call_per_message() {
 
 #[test]
 fn every_byte_arrives_at_sizes_around_the_mtu() {
-    let Some(sandbox) = Sandbox::new(&[]) else { return };
+    let sandbox = Sandbox::new(&[]);
     let mut connection = Connection::on_loopback(&sandbox);
     for size in [0, 1, 3, 1023, 1024, 1025, 2048, 4097, 65_537, 1 << 20, (4 << 20) - 1] {
         connection.exchange(3, size);
@@ -50,7 +50,7 @@ fn every_byte_arrives_at_sizes_around_the_mtu() {
 
 #[test]
 fn a_send_waits_for_a_late_receive() {
-    let Some(sandbox) = Sandbox::new(&[]) else { return };
+    let sandbox = Sandbox::new(&[]);
     let mut connection = Connection::on_loopback(&sandbox);
     let [from, to] = &mut connection.ends;
     from.send_line("send 1 3000");
@@ -63,7 +63,7 @@ fn a_send_waits_for_a_late_receive() {
 
 #[test]
 fn traffic_goes_on_while_the_daemon_is_stopped() {
-    let Some(sandbox) = Sandbox::new(&[]) else { return };
+    let sandbox = Sandbox::new(&[]);
     let mut connection = Connection::on_loopback(&sandbox);
     connection.exchange(1, 64);
     sandbox.signal_daemon(Signal::SIGSTOP);
@@ -75,7 +75,7 @@ fn traffic_goes_on_while_the_daemon_is_stopped() {
 
 #[test]
 fn a_send_on_a_held_port_exceeds_its_retries_and_a_new_qp_works_afterwards() {
-    let Some(sandbox) = Sandbox::new(&[]) else { return };
+    let sandbox = Sandbox::new(&[]);
     let mut connection = Connection::on_loopback(&sandbox);
     connection.exchange(1, 64);
     sandbox.uhca(["link", "set", "uhca0/1", "down"]).succeed();
@@ -87,7 +87,7 @@ fn a_send_on_a_held_port_exceeds_its_retries_and_a_new_qp_works_afterwards() {
 
 #[test]
 fn a_send_between_devices_exceeds_its_retries_when_one_loses_its_link() {
-    let Some(sandbox) = Sandbox::isolated(&["ibv_asyncwatch"]) else { return };
+    let sandbox = Sandbox::isolated(&["ibv_asyncwatch"]);
     let program = sandbox.program("transfer");
     let [a, b] = [0, 1].map(|n| {
         let netdev = format!("v{n}");
@@ -109,7 +109,7 @@ fn a_send_between_devices_exceeds_its_retries_when_one_loses_its_link() {
 
 #[test]
 fn moving_data_is_no_cancellation_point() {
-    let Some(sandbox) = Sandbox::isolated(&[]) else { return };
+    let sandbox = Sandbox::isolated(&[]);
     let (program, file) = (sandbox.program("cancel"), sandbox.dir().join("all.pcap"));
     for options in [&[][..], &["--capture", file.to_str().unwrap()], &["--wire"]] {
         sandbox.uhca(["run"]).args(options).args(["--", &program]).succeed();

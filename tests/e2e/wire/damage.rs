@@ -28,7 +28,7 @@ fn datagram(qkey: u32) -> Operation {
 }
 
 fn only_the_sound_packet_arrives(service: Service, [own, friend]: [&str; 2], stranger: &str) {
-    let Some(rig) = Rig::new(&[], [own, friend]) else { return };
+    let rig = Rig::new(&[], [own, friend]);
     add_address(&rig.b, NETDEV, stranger);
     let is_rc = service == Service::Rc;
     let mut receiver = peer(&rig.a, NETDEV, if is_rc { "rc" } else { "ud" }, own).spawn();

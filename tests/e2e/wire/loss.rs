@@ -21,7 +21,7 @@ fn dropped(host: &Host) -> u64 {
 /// With offloads a batch crosses the veth whole, and is dropped whole. Without, single packets are.
 fn transfers_survive(percent: u32, addresses: [&str; 2]) {
     for offload in ["1", "0"] {
-        let Some(rig) = Rig::new(&["nft"], addresses) else { return };
+        let rig = Rig::new(&["nft"], addresses);
         let mut connection = rig.connect_with(addresses, |end| end.env("UHCA_OFFLOAD", offload));
         rig.hosts().into_iter().for_each(|host| drop_arrivals(host, percent));
         // Enough datagrams that some are dropped, but for a chance below one in a million.
@@ -51,7 +51,7 @@ fn a_small_receive_buffer_does_not_collapse_the_sender() {
     const SIZE: u64 = 2 << 20;
     // The smaller buffer overflows as soon as the receiver falls a little behind.
     for (offload, bytes) in [("1", DEFAULT), ("0", DEFAULT), ("0", DEFAULT / 4)] {
-        let Some(rig) = Rig::new(&[], IPV4) else { return };
+        let rig = Rig::new(&[], IPV4);
         let mut connection = rig.connect_with(IPV4, |end| end.env("UHCA_OFFLOAD", offload));
         connection.ends.iter_mut().for_each(|end| order(end, &format!("buffer {bytes}")));
         order(&mut connection.ends[0], &format!("rdma {COUNT} {SIZE}"));
@@ -78,7 +78,7 @@ fn send_across_outage(rig: &Rig, connection: &mut Connection, restore: impl FnOn
 
 #[test]
 fn an_outage_within_the_retry_budget_costs_only_time() {
-    let Some(rig) = Rig::new(&[], IPV4) else { return };
+    let rig = Rig::new(&[], IPV4);
     let mut connection = rig.connect(IPV4);
     connection.exchange(1, 5000);
     rig.b.ip("link set v0 down");
@@ -88,7 +88,7 @@ fn an_outage_within_the_retry_budget_costs_only_time() {
 
 #[test]
 fn a_longer_outage_exceeds_the_retries_and_new_qps_work_afterwards() {
-    let Some(rig) = Rig::new(&[], IPV4) else { return };
+    let rig = Rig::new(&[], IPV4);
     let mut connection = rig.connect_with(IPV4, |end| end.arg("14"));
     connection.exchange(1, 5000);
     rig.b.ip("link set v0 down");
@@ -101,7 +101,7 @@ fn a_longer_outage_exceeds_the_retries_and_new_qps_work_afterwards() {
 
 #[test]
 fn a_netdev_that_is_deleted_and_made_again_is_followed() {
-    let Some(rig) = Rig::new(&[], IPV4) else { return };
+    let rig = Rig::new(&[], IPV4);
     let mut connection = rig.connect(IPV4);
     connection.exchange(1, 5000);
     rig.a.ip("link delete v0");

@@ -8,7 +8,7 @@ use super::rig::{Crowd, IPV4, IPV6, NETDEV, Rig, ask, order, peer};
 
 #[test]
 fn addresses_that_come_and_go_are_followed() {
-    let Some(rig) = Rig::new(&[], IPV4) else { return };
+    let rig = Rig::new(&[], IPV4);
     let mut first = rig.connect(IPV4);
     for (addresses, prefix) in
         [(["198.51.100.1", "198.51.100.2"], 24), (IPV6, 64), (["fe80::1", "fe80::2"], 64)]
@@ -53,7 +53,7 @@ fn stop(mut tshark: Process) {
 
 #[test]
 fn packets_have_their_class_without_ecn_and_the_routes_hop_limit_and_leave_by_their_netdev() {
-    let Some(rig) = Rig::new(&["tshark"], IPV4) else { return };
+    let rig = Rig::new(&["tshark"], IPV4);
     // Both links are in the same subnets, so the routing table would choose the first.
     let second = [["192.0.2.3", "192.0.2.4"], ["2001:db8::3", "2001:db8::4"]];
     rig.add_addresses(NETDEV, IPV6);
@@ -86,10 +86,8 @@ fn packets_have_their_class_without_ecn_and_the_routes_hop_limit_and_leave_by_th
 
 #[test]
 fn the_connection_managers_packets_have_their_class() {
-    let Some(rig) = Rig::new(&["tshark", "ucmatose"], IPV4) else { return };
-    // A REQ that comes before the server listens gets a REJ, which belongs to no connection.
-    let filter = "infiniband.mad.attributeid != 0x12";
-    let mut tshark = capture_where(&rig.a, filter, &[NETDEV], &["ip.src", "ip.dsfield"]);
+    let rig = Rig::new(&["tshark", "ucmatose"], IPV4);
+    let mut tshark = capture_where(&rig.a, "infiniband.mad", &[NETDEV], &["ip.src", "ip.dsfield"]);
     let on = |host: &Host| host.run_with(["--netdev", NETDEV], ["ucmatose", "-C", "1"]);
     cm_pair(on(&rig.a), on(&rig.b).args(["-s", IPV4[0], "-t", "106"]));
     for source in IPV4.into_iter().rev() {
@@ -102,7 +100,7 @@ fn the_connection_managers_packets_have_their_class() {
 #[test]
 fn the_source_port_varies_by_qp() {
     const QPS: usize = 8;
-    let Some(rig) = Rig::new(&["tshark"], IPV4) else { return };
+    let rig = Rig::new(&["tshark"], IPV4);
     let mut tshark =
         capture(&rig.a, &[NETDEV], &["ip.src", "infiniband.bth.destqp", "udp.srcport"]);
     let cores = all_cores();
@@ -129,7 +127,7 @@ fn multicast_reaches_the_members_on_both_hosts_once() {
     for (addresses, [group, other]) in
         [(IPV4, ["239.1.2.3", "239.1.2.4"]), (IPV6, ["ff05::1:2345", "ff05::1:2346"])]
     {
-        let Some(rig) = Rig::new(&[], addresses) else { return };
+        let rig = Rig::new(&[], addresses);
         let start = |side: usize| {
             let mut end = peer(rig.hosts()[side], NETDEV, "ud", addresses[side]).spawn();
             end.wait_for("connected");

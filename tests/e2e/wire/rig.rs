@@ -15,13 +15,12 @@ pub struct Rig {
 }
 
 impl Rig {
-    /// `None` is as for [`Sandbox::isolated`].
     #[track_caller]
-    pub fn new(programs: &[&str], addresses: [&str; 2]) -> Option<Self> {
-        let a = Sandbox::isolated(programs)?;
+    pub fn new(programs: &[&str], addresses: [&str; 2]) -> Self {
+        let a = Sandbox::isolated(programs);
         let rig = Self { b: a.add_host(), a };
         rig.link(NETDEV, addresses);
-        Some(rig)
+        rig
     }
 
     pub fn hosts(&self) -> [&Host; 2] {

@@ -15,7 +15,7 @@ fn reach(host: &Host, netdev: &str, addresses: [&str; 2]) -> [String; 2] {
 
 #[test]
 fn a_hop_limit_of_1_crosses_a_router() {
-    let Some(rig) = Rig::new(&["ibv_rc_pingpong", "ibv_uc_pingpong"], IPV4) else { return };
+    let rig = Rig::new(&["ibv_rc_pingpong", "ibv_uc_pingpong"], IPV4);
     let end = rig.a.add_host();
     rig.b.veth_to("w0", &end, NETDEV);
     add_address(&rig.b, "w0", FAR[1]);
@@ -31,14 +31,14 @@ fn a_hop_limit_of_1_crosses_a_router() {
 
 #[test]
 fn an_address_that_nobody_has_times_out() {
-    let Some(rig) = Rig::new(&[], IPV4) else { return };
+    let rig = Rig::new(&[], IPV4);
     assert_eq!(reach(&rig.a, NETDEV, IPV4), ["ok"; 2]);
     assert_eq!(reach(&rig.a, NETDEV, [IPV4[0], "192.0.2.77"]), ["ETIMEDOUT"; 2]);
 }
 
 #[test]
 fn an_ipv4_route_may_have_an_ipv6_next_hop() {
-    let Some(rig) = Rig::new(&["rping"], ["fe80::1", "fe80::2"]) else { return };
+    let rig = Rig::new(&["rping"], ["fe80::1", "fe80::2"]);
     for (host, own, peer, hop) in [(&*rig.a, 0, 1, "fe80::2"), (&rig.b, 1, 0, "fe80::1")] {
         host.add_address(NETDEV, &format!("{}/32", FAR[own]));
         host.ip(&format!("route add {} via inet6 {hop} dev {NETDEV}", FAR[peer]));
@@ -51,7 +51,7 @@ fn an_ipv4_route_may_have_an_ipv6_next_hop() {
 
 #[test]
 fn a_tun_device_has_no_neighbour_to_wait_for() {
-    let Some(rig) = Rig::new(&[], IPV4) else { return };
+    let rig = Rig::new(&[], IPV4);
     let mut tun = rig.a.admin([&rig.a.program("tap"), "t0", "tun"]).spawn();
     tun.wait_for("ready");
     rig.a.ip("link set t0 up");

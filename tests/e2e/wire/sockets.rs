@@ -14,7 +14,7 @@ fn udp_ports(host: &Host) -> BTreeSet<u16> {
 
 #[test]
 fn many_processes_share_a_device_and_need_no_daemon_for_their_packets() {
-    let Some(rig) = Rig::new(&[], IPV4) else { return };
+    let rig = Rig::new(&[], IPV4);
     let _cores = all_cores();
     let mut crowd = Crowd::connect(&rig, 256);
     rig.hosts().into_iter().for_each(|host| host.signal_daemon(Signal::SIGSTOP));
@@ -27,7 +27,7 @@ fn many_processes_share_a_device_and_need_no_daemon_for_their_packets() {
 
 #[test]
 fn a_taken_port_is_named_and_another_can_be_set() {
-    let Some(rig) = Rig::new(&["ss"], IPV4) else { return };
+    let rig = Rig::new(&["ss"], IPV4);
     let _holder = udp_socket(&rig.a, "0.0.0.0", 4791);
     let mut refused = peer(&rig.a, NETDEV, "rc", IPV4[0]).spawn();
     refused.wait_for("address");
@@ -47,7 +47,7 @@ fn a_taken_port_is_named_and_another_can_be_set() {
 
 #[test]
 fn programs_that_keep_to_loopback_open_no_udp_port() {
-    let Some(sandbox) = Sandbox::isolated(&["ss"]) else { return };
+    let sandbox = Sandbox::isolated(&["ss"]);
     let mut datagrams = peer(&sandbox, "lo", "ud", "127.0.0.1").spawn();
     datagrams.wait_for("connected");
     let mut connection = Connection::on_loopback(&sandbox);
@@ -57,7 +57,7 @@ fn programs_that_keep_to_loopback_open_no_udp_port() {
 
 #[test]
 fn on_loopback_the_port_closes_with_its_last_user() {
-    let Some(sandbox) = Sandbox::isolated(&["ss"]) else { return };
+    let sandbox = Sandbox::isolated(&["ss"]);
     let mut daemon = sandbox.start_daemon();
     let end = sandbox.run_with(["--wire"], [sandbox.program("transfer")]);
     let connection = Connection::open(end.clone(), end);
@@ -69,7 +69,7 @@ fn on_loopback_the_port_closes_with_its_last_user() {
 
 #[test]
 fn the_port_is_open_for_the_connection_manager_as_long_as_a_device_is_on_the_network() {
-    let Some(rig) = Rig::new(&["ss"], IPV4) else { return };
+    let rig = Rig::new(&["ss"], IPV4);
     let mut daemon = rig.a.start_daemon();
     rig.a.uhca(["link", "add", "uhca0", "netdev", NETDEV]).succeed();
     wait_until("the port to open", || udp_ports(&rig.a).contains(&4791));
@@ -89,7 +89,7 @@ fn ping(rig: &Rig) {
 
 #[test]
 fn a_device_that_is_added_again_works_while_a_stopped_program_holds_the_old_one() {
-    let Some(rig) = Rig::new(&["rping"], IPV4) else { return };
+    let rig = Rig::new(&["rping"], IPV4);
     let add = || rig.a.uhca(["link", "add", "uhca0", "netdev", NETDEV]).succeed();
     add();
     let mut old = peer(&rig.a, NETDEV, "ud", IPV4[0]).spawn();
@@ -104,7 +104,7 @@ fn a_device_that_is_added_again_works_while_a_stopped_program_holds_the_old_one(
 
 #[test]
 fn a_port_that_cannot_receive_says_so_until_it_can() {
-    let Some(rig) = Rig::new(&["rping"], IPV4) else { return };
+    let rig = Rig::new(&["rping"], IPV4);
     let (mut daemon, holder) = (rig.a.start_daemon(), udp_socket(&rig.a, "0.0.0.0", 4791));
     let complaint = "uhca0/1 cannot receive: UDP port 4791 is taken";
     rig.a.uhca(["link", "add", "uhca0", "netdev", NETDEV]).succeed().assert_contains(complaint);

@@ -5,15 +5,15 @@ use uhca_tests::{Process, all_cores};
 use super::rig::{IPV4, NETDEV, Rig, counter};
 
 /// Two hosts whose sockets get the common 208 KiB, which the daemons ask for.
-fn rig_with_usual_buffers() -> Option<(Rig, [Process; 2])> {
-    let rig = Rig::new(&[], IPV4)?;
+fn rig_with_usual_buffers() -> (Rig, [Process; 2]) {
+    let rig = Rig::new(&[], IPV4);
     let daemons = rig.hosts().map(|host| {
         let daemon = host.command(["uhca-eventd"]).env("RMEM_MAX", "212992");
         let daemon = host.start_daemon_by(daemon.env("LD_PRELOAD", host.program("small_buffers")));
         host.uhca(["link", "add", "uhca0", "netdev", NETDEV]).succeed();
         daemon
     });
-    Some((rig, daemons))
+    (rig, daemons)
 }
 
 /// Runs tests/programs/ranks.c with `each` ranks on each host.
@@ -51,7 +51,7 @@ fn assert_nothing_was_lost(rig: &Rig) {
 
 #[test]
 fn ten_thousand_qps_start_at_once_and_lose_nothing() {
-    let Some((rig, _daemons)) = rig_with_usual_buffers() else { return };
+    let (rig, _daemons) = rig_with_usual_buffers();
     for operation in ["read", "write", "send"] {
         run_ranks(&rig, 1, &format!("10000 65536 {operation}"), "1");
         run_ranks(&rig, 1, &format!("200 65536 {operation}"), "0");
@@ -61,7 +61,7 @@ fn ten_thousand_qps_start_at_once_and_lose_nothing() {
 
 #[test]
 fn a_long_uc_message_arrives() {
-    let Some((rig, _daemons)) = rig_with_usual_buffers() else { return };
+    let (rig, _daemons) = rig_with_usual_buffers();
     for offloads in ["1", "0"] {
         run_ranks(&rig, 1, "1 16777216 uc", offloads);
     }
@@ -70,6 +70,6 @@ fn a_long_uc_message_arrives() {
 
 #[test]
 fn polling_ranks_on_two_hosts_finish_an_all_to_all() {
-    let Some((rig, _daemons)) = rig_with_usual_buffers() else { return };
+    let (rig, _daemons) = rig_with_usual_buffers();
     run_ranks(&rig, 64, "1 16384 send", "1");
 }

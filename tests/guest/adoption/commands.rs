@@ -5,7 +5,7 @@ use crate::rig::RXE_PORT;
 
 #[test]
 fn holds_and_injected_events_reach_programs_but_not_the_device() {
-    let Some((rig, _daemon)) = Rig::adopted() else { return };
+    let (rig, _daemon) = Rig::adopted();
     let (mut events, mut kernel) = (rig.watch(), rig.watch_kernel());
     rig.tell("link set rxe0/1 down");
     events.expect(&[ERR]);
@@ -31,7 +31,7 @@ fn holds_and_injected_events_reach_programs_but_not_the_device() {
 
 #[test]
 fn show_lists_kernel_devices_beside_uhcas() {
-    let Some(rig) = Rig::on_veth() else { return };
+    let rig = Rig::on_veth();
     let line = |state: &str, kind: &str| {
         let listing = rig.tell("link show");
         let line = listing.lines().find(|line| line.starts_with("link rxe0/1 "));
@@ -65,7 +65,7 @@ fn show_lists_kernel_devices_beside_uhcas() {
 
 #[test]
 fn monitor_follows_arrival_and_removal() {
-    let Some((rig, _daemon)) = Rig::adopted() else { return };
+    let (rig, _daemon) = Rig::adopted();
     let mut monitor = rig.uhca(["monitor"]).spawn();
     let mut expect = |wanted: &str| {
         // The line on standard error has no fixed place among the others.

@@ -32,14 +32,14 @@ fn check_port_events(rig: &Rig, events: &mut Events) {
 
 #[test]
 fn events_of_objects_are_as_without_the_plugin() {
-    let Some((rig, _daemon)) = Rig::adopted() else { return };
+    let (rig, _daemon) = Rig::adopted();
     check_object_events(&rig, |argv| rig.command(argv));
     check_object_events(&rig, |argv| rig.run(argv));
 }
 
 #[test]
 fn async_fd_works_blocking_nonblocking_and_under_epoll() {
-    let Some((rig, _daemon)) = Rig::adopted() else { return };
+    let (rig, _daemon) = Rig::adopted();
     let program = rig.program("async_fd");
     let mut readers =
         ["blocking", "nonblocking", "epoll"].map(|mode| rig.run([&program, mode, "rxe0"]).spawn());
@@ -61,7 +61,7 @@ fn async_fd_works_blocking_nonblocking_and_under_epoll() {
 
 #[test]
 fn commands_by_write_are_served_too() {
-    let Some((rig, _daemon)) = Rig::adopted() else { return };
+    let (rig, _daemon) = Rig::adopted();
     let shim = rig.program("no_verbs_ioctl");
     let start = |argv: &[&str]| rig.run(argv).env("LD_PRELOAD", &shim);
     let mut events = Events(start(&WATCH).spawn());
@@ -86,7 +86,7 @@ impl Drop for SystemDaemon {
 
 #[test]
 fn an_installed_plugin_needs_no_environment() {
-    let Some(rig) = Rig::on_veth() else { return };
+    let rig = Rig::on_veth();
     let start = |argv: &[&str]| rig.installed(argv);
     let config = rig.write("uhca.toml", "version = 1\nadopt = [\"rxe0\"]\n");
     let as_root = |program| {

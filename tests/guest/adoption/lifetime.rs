@@ -27,7 +27,7 @@ fn expect_the_kernels_events(rig: &Rig, others: &mut [Events]) {
 
 #[test]
 fn the_plugin_does_nothing_without_a_daemon_or_without_adoption() {
-    let Some(rig) = Rig::on_veth() else { return };
+    let rig = Rig::on_veth();
     let preloaded = || rig.command(WATCH).env("LD_PRELOAD", rig.product("libuhca.so"));
     let mut idle = vec![Events::start(preloaded()), Events::start(rig.installed(&WATCH))];
     let _daemon = rig.start_daemon();
@@ -47,7 +47,7 @@ fn the_plugin_does_nothing_without_a_daemon_or_without_adoption() {
 
 /// Ends an adoption twice: with the consumer level with the kernel, and with its port held down.
 fn the_kernel_takes_over(end: impl Fn(&Rig)) {
-    let Some(rig) = Rig::on_veth() else { return };
+    let rig = Rig::on_veth();
     for held in [false, true] {
         rig.tell("link adopt rxe0");
         let mut query = rig.run([&rig.program("soft_roce_events"), "query"]).spawn();
@@ -83,7 +83,7 @@ fn the_kernel_takes_over_from_a_killed_daemon() {
 
 #[test]
 fn a_daemon_that_comes_back_takes_the_contexts_back() {
-    let Some(rig) = Rig::on_veth() else { return };
+    let rig = Rig::on_veth();
     rig.tell("link adopt rxe0");
     let mut events = rig.watch();
     let expect_to_be_fed = |events: &mut Events| {

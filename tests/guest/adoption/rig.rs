@@ -31,31 +31,31 @@ pub struct Rig {
 }
 
 impl Rig {
-    /// No link or device yet. `None` is as for [`Sandbox::new`].
+    /// No link or device yet.
     #[track_caller]
-    pub fn empty(modules: &[&str]) -> Option<Self> {
+    pub fn empty(modules: &[&str]) -> Self {
         let turn = all_cores();
         let programs = ["rdma", "ibv_asyncwatch", "ibv_devinfo", "ibv_rc_pingpong"];
-        let sandbox = crate::sandbox(&[&RXE_MODULES, modules].concat(), &programs)?;
+        let sandbox = crate::sandbox(&[&RXE_MODULES, modules].concat(), &programs);
         let host = sandbox.add_outer_host();
-        Some(Self { host, addresses: Cell::new(1), _sandbox: sandbox, _turn: turn })
+        Self { host, addresses: Cell::new(1), _sandbox: sandbox, _turn: turn }
     }
 
     /// rxe0 on a veth: active, and not adopted.
     #[track_caller]
-    pub fn on_veth() -> Option<Self> {
-        let rig = Self::empty(&[])?;
+    pub fn on_veth() -> Self {
+        let rig = Self::empty(&[]);
         rig.add_veth(NETDEV, "far0");
         rig.add_rxe();
-        Some(rig)
+        rig
     }
 
     /// As [`Self::on_veth`], adopted by a daemon that lasts as long as the process.
     #[track_caller]
-    pub fn adopted() -> Option<(Self, Process)> {
-        let rig = Self::on_veth()?;
+    pub fn adopted() -> (Self, Process) {
+        let rig = Self::on_veth();
         let daemon = rig.adopt();
-        Some((rig, daemon))
+        (rig, daemon)
     }
 
     #[track_caller]

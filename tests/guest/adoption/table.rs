@@ -71,7 +71,7 @@ impl Table {
 
 #[test]
 fn admin_state_and_carrier() {
-    let Some(mut table) = Rig::on_veth().map(Table::new) else { return };
+    let mut table = Table::new(Rig::on_veth());
     table.rig.ip("link set near0 down");
     // Without waiting for the event.
     table.assert_state("down");
@@ -96,7 +96,7 @@ fn admin_state_and_carrier() {
 
 #[test]
 fn flaps_and_bursts() {
-    let Some(mut table) = Rig::on_veth().map(Table::new) else { return };
+    let mut table = Table::new(Rig::on_veth());
     for (kind, end) in [("admin", NETDEV), ("carrier", "far0")] {
         let flap = format!("link set {end} down\nlink set {end} up\n");
         table.change(&flap.repeat(FLAPS), &[ERR, ACTIVE].repeat(FLAPS));
@@ -113,7 +113,7 @@ fn flaps_and_bursts() {
 
 #[test]
 fn a_bond() {
-    let Some(rig) = Rig::empty(&["bonding"]) else { return };
+    let rig = Rig::empty(&["bonding"]);
     rig.add_veth("a0", "a1");
     rig.add_veth("b0", "b1");
     rig.ip("link add near0 type bond mode active-backup miimon 20\n\
@@ -149,7 +149,7 @@ fn a_bond() {
 
 #[test]
 fn carrier_loss_on_a_tap() {
-    let Some(rig) = Rig::empty(&["tun"]) else { return };
+    let rig = Rig::empty(&["tun"]);
     // The ordinary user may attach to a tap that is made for it.
     rig.ip("tuntap add near0 mode tap user 65534");
     fs::set_permissions("/dev/net/tun", Permissions::from_mode(0o666)).expect("chmod");
@@ -184,7 +184,7 @@ fn carrier_loss_on_a_tap() {
 
 #[test]
 fn addresses_mtu_and_dormancy() {
-    let Some(mut table) = Rig::on_veth().map(Table::new) else { return };
+    let mut table = Table::new(Rig::on_veth());
     for verb in ["add", "delete"] {
         table.change(&format!("address {verb} 198.51.100.1/24 dev near0"), &[GID_CHANGE]);
         table.kernel.expect(&[GID_CHANGE]);
@@ -205,7 +205,7 @@ fn addresses_mtu_and_dormancy() {
 
 #[test]
 fn the_netdev_is_deleted_while_the_device_is_open() {
-    let Some(table) = Rig::on_veth().map(Table::new) else { return };
+    let table = Table::new(Rig::on_veth());
     let Table { rig, _daemon, query, kernel, mut adopted } = table;
     let mut deletion = Command::new("ip").args(["link", "delete", NETDEV]).spawn().expect("ip");
     assert_eq!(adopted.next_but_gids(), ERR);
