@@ -32,12 +32,6 @@ fn assert_gids(host: &Host, device: &str, wanted: &[&str]) {
     assert_eq!(gids.collect::<Vec<_>>(), wanted, "{info}");
 }
 
-#[track_caller]
-fn expect_no_more(host: &Host, device: &str, watch: Watch) {
-    host.uhca(["link", "delete", device]).succeed();
-    watch.expect_removal();
-}
-
 /// uhca0 on the VLAN v0.7, and uhca1 on its lower link v0, whose peer is v1.
 fn with_vlan() -> (Sandbox, Watch, Watch) {
     let sandbox = crate::sandbox(&["veth", "8021q"], &PROGRAMS);
@@ -85,8 +79,8 @@ fn a_vlan_follows_its_lower_link_and_its_own_admin_state() {
     assert_down(&sandbox, "DISABLED (3)");
     sandbox.ip("link set v0.7 up");
     vlan.expect(Watch::ACTIVE);
-    expect_no_more(&sandbox, "uhca0", vlan);
-    expect_no_more(&sandbox, "uhca1", lower);
+    vlan.expect_no_more(&sandbox, "uhca0");
+    lower.expect_no_more(&sandbox, "uhca1");
 }
 
 #[test]
@@ -98,8 +92,8 @@ fn a_vlan_has_its_own_gids() {
     lower.expect(Watch::GID_CHANGE);
     assert_gids(&sandbox, "uhca0", &["::ffff:198.51.100.1", "2001:db8:7::1"]);
     assert_gids(&sandbox, "uhca1", &["::ffff:192.0.2.1", "2001:db8::1"]);
-    expect_no_more(&sandbox, "uhca0", vlan);
-    expect_no_more(&sandbox, "uhca1", lower);
+    vlan.expect_no_more(&sandbox, "uhca0");
+    lower.expect_no_more(&sandbox, "uhca1");
 }
 
 /// uhca0 on the active-backup bond lag0. Its members are a0, which is active, and b0; their peers
@@ -139,7 +133,7 @@ fn a_bond_gives_no_port_event_on_failover() {
     // Netlink keeps its order, so by this event the daemon has seen all of the above.
     sandbox.add_address("lag0", "198.51.100.1/24");
     watch.expect(Watch::GID_CHANGE);
-    expect_no_more(&sandbox, "uhca0", watch);
+    watch.expect_no_more(&sandbox, "uhca0");
 }
 
 #[test]
@@ -154,7 +148,7 @@ fn a_bond_gives_one_event_when_its_last_member_goes_and_one_when_it_returns() {
     watch.expect(Watch::ACTIVE);
     sandbox.ip("link set a1 up");
     wait_for_link(&sandbox, "a0", "mii_status UP");
-    expect_no_more(&sandbox, "uhca0", watch);
+    watch.expect_no_more(&sandbox, "uhca0");
 }
 
 #[test]
@@ -165,7 +159,7 @@ fn a_bond_follows_its_admin_state() {
     assert_down(&sandbox, "DISABLED (3)");
     sandbox.ip("link set lag0 up");
     watch.expect(Watch::ACTIVE);
-    expect_no_more(&sandbox, "uhca0", watch);
+    watch.expect_no_more(&sandbox, "uhca0");
 }
 
 #[test]
@@ -184,5 +178,5 @@ fn a_tap_reports_every_loss_of_carrier() {
     tap.set_carrier(true);
     watch.expect(Watch::ERR);
     watch.expect(Watch::ACTIVE);
-    expect_no_more(&sandbox, "uhca0", watch);
+    watch.expect_no_more(&sandbox, "uhca0");
 }

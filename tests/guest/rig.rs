@@ -3,7 +3,6 @@
 //! Soft-RoCE works only in the initial network namespace on Linux 6.1, and holds RoCE's UDP port
 //! there. So it stays in the guest's own network, and uhca gets the sandbox's.
 
-use std::collections::BTreeMap;
 use std::fs;
 use std::net::{IpAddr, Ipv6Addr};
 use std::process::Command;
@@ -127,13 +126,6 @@ impl Rig {
             self.command(side, &argv).args([&self.gid_index(side, family), "-d", side.device()])
         };
         Pair::start(on(server), on(server.other()), server.address(Family::Ipv4))
-    }
-
-    /// The counters of uhca's port, by name.
-    #[track_caller]
-    pub fn uhca_counters(&self) -> BTreeMap<String, u64> {
-        let mut ports = self.sandbox.uhca(["statistic", "--json"]).succeed().json();
-        serde_json::from_value(ports[0]["counters"].take()).expect("counters")
     }
 
     /// One of the kernel's `hw_counters`.

@@ -21,7 +21,7 @@ fn rping(server: Side) {
         }
         server.assert_contains("server DISCONNECT EVENT");
     }
-    let uhca = rig.uhca_counters();
+    let uhca = rig.sandbox.counters();
     assert!(uhca["rx_packets"] > 0 && rig.soft_roce_counter("rcvd_pkts") > 0, "{uhca:?}");
     for name in ["dropped_bad_icrc", "dropped_malformed", "invalid_requests"] {
         assert_eq!(uhca[name], 0, "uhca's {name}");

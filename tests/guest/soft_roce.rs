@@ -53,7 +53,7 @@ fn checked_operations(rig: &Rig, server: Side, family: Family) {
 /// Soft-RoCE has no counter of bad ICRCs, so each side must have taken all that the other sent.
 #[track_caller]
 fn assert_nothing_lost(rig: &Rig) {
-    let uhca = rig.uhca_counters();
+    let uhca = rig.sandbox.counters();
     assert!(uhca["tx_packets"] > 0 && uhca["rx_packets"] > 0, "{uhca:?}");
     assert_eq!(rig.soft_roce_counter("rcvd_pkts"), uhca["tx_packets"], "{uhca:?}");
     assert_eq!(rig.soft_roce_counter("sent_pkts"), uhca["rx_packets"], "{uhca:?}");
@@ -77,7 +77,7 @@ fn assert_no_faults(rig: &Rig) {
     ] {
         assert_eq!(rig.soft_roce_counter(name), 0, "Soft-RoCE's {name}");
     }
-    let uhca = rig.uhca_counters();
+    let uhca = rig.sandbox.counters();
     for name in ["dropped_bad_icrc", "dropped_malformed", "invalid_requests", "out_of_sequence"] {
         assert_eq!(uhca[name], 0, "uhca's {name}");
     }

@@ -14,13 +14,18 @@ pub struct Connection {
 impl Connection {
     pub fn open(a: Cmd, b: Cmd) -> Self {
         let _cores = all_cores();
-        let mut ends = [a.spawn(), b.spawn()];
+        Self { ends: Self::join([a, b]), _cores }
+    }
+
+    /// Starts two ends and gives each the other's address, without waiting for [`all_cores`].
+    pub fn join(ends: [Cmd; 2]) -> [Process; 2] {
+        let mut ends = ends.map(Cmd::spawn);
         let [a, b] = ends.each_mut().map(|end| end.wait_for("address"));
         for (end, peer) in ends.iter_mut().zip([b, a]) {
             end.send_line(&peer);
             end.wait_for("connected");
         }
-        Self { ends, _cores }
+        ends
     }
 
     pub fn on_loopback(sandbox: &Sandbox) -> Self {

@@ -94,6 +94,13 @@ impl Host {
         self.with_environment(Cmd::new(self.namespace().enter(), Words::new(), words(argv)))
     }
 
+    /// Any command, as the user with that id. Only root can run it.
+    #[track_caller]
+    pub fn command_as(&self, user: u32, argv: impl IntoIterator<Item: AsRef<OsStr>>) -> Cmd {
+        let id = user.to_string();
+        self.admin(["setpriv", "--reuid", &id, "--regid", &id, "--clear-groups"]).args(argv)
+    }
+
     fn with_environment(&self, command: Cmd) -> Cmd {
         command
             .current_dir(&self.dir)

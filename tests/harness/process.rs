@@ -67,6 +67,19 @@ impl Process {
         }
     }
 
+    /// Sends a line, and returns the next one that it prints.
+    #[track_caller]
+    pub fn ask(&mut self, line: &str) -> String {
+        self.send_line(line);
+        self.next_line()
+    }
+
+    /// Sends a command to a program of tests/programs, which must answer `status success`.
+    #[track_caller]
+    pub fn perform(&mut self, line: &str) {
+        assert_eq!(self.ask(line), "status success", "{line}");
+    }
+
     /// Waits for the next line, of either stream.
     #[track_caller]
     pub fn next_line(&mut self) -> String {

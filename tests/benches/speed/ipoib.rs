@@ -1,10 +1,7 @@
 //! TCP over `uhca ipoib`, beside a veth that has the same MTU and no offloads.
 
-#[path = "../../e2e/ipoib/rig.rs"]
-#[expect(dead_code, reason = "the tests use the rest")]
-mod rig;
-
 use uhca_tests::Sandbox;
+use uhca_tests::ipoib::Rig;
 
 use crate::comparison::{Comparisons, Peer, Unit, row_name};
 use crate::probe::{KIB, Probe};
@@ -15,7 +12,7 @@ const SERVER: &str = "10.0.0.3";
 const NO_OFFLOADS: &str = "ethtool -K v0 tso off gso off gro off sg off tx off rx off";
 
 pub fn run(report: &mut Report) {
-    let rig = rig::Rig::new(&["iperf3", "ethtool"]);
+    let rig = Rig::new(&["iperf3", "ethtool"]);
     let [(server, far), (client, near)] = [3, 2].map(|number| rig.host(number));
     client.reach(SERVER);
     let mtu = &client.show("ib0")["mtu"];

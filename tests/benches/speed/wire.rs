@@ -36,10 +36,7 @@ impl Loss {
 
     fn has_dropped(self, host: &Host) -> bool {
         match self {
-            Self::Injected => {
-                let ports = host.uhca(["statistic", "--json"]).succeed().json();
-                ports[0]["counters"]["injected_losses"].as_u64().expect("a counter") > 0
-            }
+            Self::Injected => host.counter("injected_losses") > 0,
             Self::Nftables => {
                 !host.admin(["nft", "list ruleset"]).succeed().stdout.contains("packets 0 ")
             }

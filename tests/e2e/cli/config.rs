@@ -4,7 +4,7 @@
 
 use std::fs;
 
-use uhca_tests::{Host, Process, Sandbox, Signal, repository};
+use uhca_tests::{Host, Process, Sandbox, Signal, Watch, repository};
 
 const FILE: &str = "uhca.toml";
 
@@ -40,12 +40,6 @@ fn ports(host: &Host) -> Vec<String> {
     devices.as_array().unwrap().iter().map(line).collect()
 }
 
-fn watch(host: &Host, device: &str) -> Process {
-    let mut watch = host.run(["ibv_asyncwatch", "-d", device]).spawn();
-    watch.wait_for("async event FD");
-    watch
-}
-
 #[track_caller]
 fn assert_has(line: String, text: &str) {
     assert!(line.contains(text), "no {text:?} in {line:?}");
@@ -58,7 +52,8 @@ fn a_reload_touches_only_what_changed() {
     let first = config(&[("kept", "v0", 0), ("gone", "lo", 0), ("moved", "lo", 0)]);
     let mut daemon = start(&sandbox, &first);
     sandbox.uhca(["link", "add", "hand", "netdev", "lo"]).succeed();
-    let [mut kept, gone, moved] = ["kept", "gone", "moved"].map(|name| watch(&sandbox, name));
+    let [mut kept, gone, moved] =
+        ["kept", "gone", "moved"].map(|name| Watch::open(&sandbox, name).0);
 
     let second = config(&[("new", "lo", 0), ("moved", "v1", 0), ("kept", "v0", 0)]);
     assert_has(reload(&sandbox, &mut daemon, &second), "reloaded");
@@ -78,7 +73,7 @@ fn a_hold_down_changes_in_place() {
     let sandbox = Sandbox::isolated(&["ibv_asyncwatch"]);
     sandbox.veth("v0", "v1");
     let mut daemon = start(&sandbox, &config(&[("a", "v0", 0)]));
-    let mut watch = watch(&sandbox, "a");
+    let mut watch = Watch::open(&sandbox, "a").0;
     assert_has(reload(&sandbox, &mut daemon, &config(&[("a", "v0", 3_600_000)])), "reloaded");
     sandbox.ip("link set v1 down");
     assert_has(watch.next_line(), "IBV_EVENT_PORT_ERR");
@@ -95,7 +90,7 @@ fn a_bad_file_names_its_line_and_changes_nothing() {
     // Made anew by hand, it is no longer the file's.
     sandbox.uhca(["link", "delete", "hand"]).succeed();
     sandbox.uhca(["link", "add", "hand", "netdev", "lo"]).succeed();
-    let mut watch = watch(&sandbox, "a");
+    let mut watch = Watch::open(&sandbox, "a").0;
     for (second, cause) in [("hand", "is taken"), ("b", "already used"), ("c' 'd", "expected")] {
         let line = reload(&sandbox, &mut daemon, &config(&[("b", "lo", 0), (second, "lo", 0)]));
         for text in ["uhca.toml:7: ", cause, "nothing was changed"] {
@@ -118,7 +113,7 @@ fn a_port_waits_for_its_netdev() {
     let sandbox = Sandbox::isolated(&["ibv_asyncwatch"]);
     let _daemon = start(&sandbox, &config(&[("a", "v0", 0)]));
     assert_eq!(ports(&sandbox), ["a v0 DOWN"]);
-    let mut watch = watch(&sandbox, "a");
+    let mut watch = Watch::open(&sandbox, "a").0;
     sandbox.veth("v0", "v1");
     watch.wait_for("IBV_EVENT_PORT_ACTIVE");
     assert_eq!(ports(&sandbox), ["a v0 ACTIVE"]);

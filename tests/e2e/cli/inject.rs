@@ -1,7 +1,7 @@
 //! `uhca inject`, `uhca monitor` and the hold-down time, as stock ibv_asyncwatch sees them.
 
 use serde_json::{Value, json};
-use uhca_tests::{Host, Process, Sandbox, Signal};
+use uhca_tests::{Host, Process, Sandbox, Signal, Watch};
 
 const ERR: &str = "PORT_ERR (10), port 1";
 const ACTIVE: &str = "PORT_ACTIVE (9), port 1";
@@ -21,9 +21,7 @@ fn show(host: &Host) -> Value {
 }
 
 fn watch(host: &Host) -> Process {
-    let mut watch = host.run(["ibv_asyncwatch", "-d", "uhca0"]).spawn();
-    watch.wait_for("async event FD");
-    watch
+    Watch::open(host, "uhca0").0
 }
 
 #[track_caller]

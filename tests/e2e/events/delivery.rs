@@ -30,8 +30,7 @@ fn flap(end: &str) {
         sandbox.ip(&format!("link set {end} up"));
         watch.expect(ACTIVE);
     }
-    delete(&sandbox, "uhca0");
-    watch.expect_removal();
+    watch.expect_no_more(&sandbox, "uhca0");
 }
 
 #[test]
@@ -58,8 +57,7 @@ fn both_hosts_on_a_cable_hear_of_its_loss() {
         watches.iter_mut().for_each(|watch| watch.expect(event));
     }
     for (host, watch) in hosts.into_iter().zip(watches) {
-        delete(host, "uhca0");
-        watch.expect_removal();
+        watch.expect_no_more(host, "uhca0");
     }
 }
 
@@ -72,8 +70,7 @@ fn carrier_loss_on_a_tap_gives_one_event_each_way() {
     watch.expect(ERR);
     tap.set_carrier(true);
     watch.expect(ACTIVE);
-    delete(&sandbox, "uhca0");
-    watch.expect_removal();
+    watch.expect_no_more(&sandbox, "uhca0");
 }
 
 #[test]
@@ -88,8 +85,7 @@ fn a_port_that_is_down_for_two_reasons_returns_when_both_are_gone() {
     assert_eq!(info.field("state"), "PORT_DOWN (1)");
     sandbox.ip("link set v1 up");
     watch.expect(ACTIVE);
-    delete(&sandbox, "uhca0");
-    watch.expect_removal();
+    watch.expect_no_more(&sandbox, "uhca0");
 }
 
 #[test]
@@ -102,8 +98,7 @@ fn a_held_port_gives_the_same_events() {
         }
         watch.expect(event);
     }
-    delete(&sandbox, "uhca0");
-    watch.expect_removal();
+    watch.expect_no_more(&sandbox, "uhca0");
 }
 
 #[test]
@@ -121,8 +116,7 @@ fn every_process_on_the_device_gets_the_event_and_no_other_does() {
 
     delete(&sandbox, "uhca0");
     watches.into_iter().for_each(Watch::expect_removal);
-    delete(&sandbox, "uhca1");
-    bystander.expect_removal();
+    bystander.expect_no_more(&sandbox, "uhca1");
 }
 
 /// Three contexts of one process each get every event, and a query already agrees with it.

@@ -1,6 +1,6 @@
 //! The device uhca0, and stock ibv_asyncwatch on it.
 
-use uhca_tests::{Host, Output, Process, Sandbox};
+use uhca_tests::{Host, Output, Sandbox, Watch};
 
 pub const ERR: &str = "IBV_EVENT_PORT_ERR";
 pub const ACTIVE: &str = "IBV_EVENT_PORT_ACTIVE";
@@ -41,61 +41,7 @@ pub fn flaps(netdev: &str, count: usize) -> String {
     format!("link set {netdev} down\nlink set {netdev} up\n").repeat(count)
 }
 
-pub struct Events(pub Process);
-
-impl Events {
-    pub fn open(host: &Host) -> Self {
-        let mut process = host.run(["ibv_asyncwatch", "-d", "uhca0"]).spawn();
-        process.wait_for("async event FD");
-        Self(process)
-    }
-
-    pub fn of_new_device(host: &Host, netdevs: &[&str]) -> Self {
-        add_device(host, netdevs);
-        Self::open(host)
-    }
-
-    /// The next event's name and port.
-    #[track_caller]
-    pub fn read(&mut self) -> (String, u8) {
-        let line = self.0.next_line();
-        match line.split_whitespace().collect::<Vec<_>>()[..] {
-            ["event_type", name, _, "port", port] => (name.to_owned(), port.parse().unwrap()),
-            _ => panic!("not an event: {line}"),
-        }
-    }
-
-    #[track_caller]
-    pub fn expect(&mut self, name: &str, port: u8) {
-        assert_eq!(self.read(), (name.to_owned(), port));
-    }
-
-    #[track_caller]
-    pub fn expect_flaps(&mut self, count: usize) {
-        for _ in 0..count {
-            self.expect(ERR, 1);
-            self.expect(ACTIVE, 1);
-        }
-    }
-
-    /// Reads events of port 1 that alternate from PORT_ERR on, up to `end`, and counts them.
-    #[track_caller]
-    pub fn count_alternating_until(&mut self, end: &str) -> usize {
-        let mut count = 0;
-        loop {
-            let (name, port) = self.read();
-            if name == end {
-                return count;
-            }
-            assert_eq!((&*name, port), ([ERR, ACTIVE][count % 2], 1), "after {count} events");
-            count += 1;
-        }
-    }
-
-    /// Deletes the device, to show that no other event was left.
-    #[track_caller]
-    pub fn expect_no_more(mut self, host: &Host) {
-        delete_device(host);
-        self.expect(FATAL, 0);
-    }
+pub fn watch_new_device(host: &Host, netdevs: &[&str]) -> Watch {
+    add_device(host, netdevs);
+    Watch::open(host, "uhca0")
 }

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
-use uhca_tests::{Cmd, Host, Process, Sandbox, Signal, all_cores, wait_until};
+use uhca_tests::{Cmd, Connection, Host, Process, Sandbox, Signal, all_cores, wait_until};
 
 const WIRE: [&str; 2] = ["0", "1"];
 
@@ -21,11 +21,6 @@ fn faults(host: &Host) -> Value {
     host.uhca(["link", "show", "--json"]).succeed().json()[0]["ports"][0]["packet_faults"].take()
 }
 
-fn counted(host: &Host, name: &str) -> u64 {
-    let ports = host.uhca(["statistic", "--json"]).succeed().json();
-    ports[0]["counters"][name].as_u64().unwrap_or_else(|| panic!("no {name} in {ports}"))
-}
-
 fn run(host: &Host, wire: &str, argv: &[&str]) -> Cmd {
     host.run_with((wire == "1").then_some("--wire"), argv)
 }
@@ -33,13 +28,7 @@ fn run(host: &Host, wire: &str, argv: &[&str]) -> Cmd {
 /// Two connected processes of tests/programs/transfer.c.
 fn connect(host: &Host, wire: &str) -> [Process; 2] {
     let program = host.program("transfer");
-    let mut ends = [(); 2].map(|()| run(host, wire, &[&program]).spawn());
-    let addresses = ends.each_mut().map(|end| end.wait_for("address"));
-    for (end, peer) in ends.iter_mut().zip(addresses.iter().rev()) {
-        end.send_line(peer);
-        end.wait_for("connected");
-    }
-    ends
+    Connection::join([(); 2].map(|()| run(host, wire, &[&program])))
 }
 
 #[track_caller]
@@ -62,17 +51,17 @@ fn checked_transfers_survive_each_fault_and_all_together() {
             ("--loss 5% --duplicate 5% --reorder 5% --delay 200us --seed 3", &["retries"]),
         ] {
             inject(&sandbox, &format!("uhca0/1 {options}")).succeed();
-            let before: Vec<_> = signs.iter().map(|name| counted(&sandbox, name)).collect();
+            let before: Vec<_> = signs.iter().map(|name| sandbox.counter(name)).collect();
             transfer(&mut ends, 30, 100);
             transfer(&mut ends, 3, 100_001);
             for (name, before) in signs.iter().zip(before) {
-                assert!(counted(&sandbox, name) > before, "{name} with {options}, wire {wire}");
+                assert!(sandbox.counter(name) > before, "{name} with {options}, wire {wire}");
             }
         }
         inject(&sandbox, "uhca0/1 --clear").succeed();
-        let lost = counted(&sandbox, "injected_losses");
+        let lost = sandbox.counter("injected_losses");
         transfer(&mut ends, 1, 1 << 20);
-        assert_eq!(counted(&sandbox, "injected_losses"), lost);
+        assert_eq!(sandbox.counter("injected_losses"), lost);
     }
 }
 
@@ -82,11 +71,11 @@ fn one_seed_loses_the_same_datagrams_on_either_back_end() {
     let sandbox = with_device(&[]);
     let program = sandbox.program("survivors");
     let survivors = |wire, seed: u32| {
-        let before = counted(&sandbox, "injected_losses");
+        let before = sandbox.counter("injected_losses");
         inject(&sandbox, &format!("uhca0/1 --loss 30% --seed {seed}")).succeed();
         let mut process = run(&sandbox, wire, &[&program, &COUNT.to_string()]).spawn();
         process.wait_for("sent");
-        let lost = (counted(&sandbox, "injected_losses") - before) as usize;
+        let lost = (sandbox.counter("injected_losses") - before) as usize;
         inject(&sandbox, "uhca0/1 --clear").succeed();
         process.send_line("go");
         let line = process.wait_for("arrived");

@@ -55,10 +55,7 @@ fn a_program_may_exit_while_its_threads_move_data(setting: &Setting) {
 fn libibverbs_may_be_unloaded_with_objects_open(setting: &Setting) {
     let mut program = case(setting, "dlopen", "unload").spawn();
     program.wait_for("unloaded");
-    let refusals = || {
-        let ports = setting.sandbox.uhca(["statistic", "--json"]).succeed().json();
-        ports[0]["counters"]["rnr_naks_received"].as_u64().unwrap()
-    };
+    let refusals = || setting.sandbox.counter("rnr_naks_received");
     let before = refusals();
     wait_until("the library's thread to go on", || refusals() > before);
     program.send_line("exit");

@@ -1,9 +1,8 @@
 //! ARP, neighbour discovery and DHCP: their effect, and their form on the fabric.
 
 use serde_json::Value;
+use uhca_tests::ipoib::{Node, Rig};
 use uhca_tests::wait_until;
-
-use super::rig::{Node, Rig};
 
 /// The first IPv6 address with that start, once duplicate address detection has ended.
 #[track_caller]

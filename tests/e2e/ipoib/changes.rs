@@ -1,6 +1,6 @@
 //! An interface follows its port, the manager and its peers.
 
-use super::rig::{Node, Rig};
+use uhca_tests::ipoib::{Node, Rig};
 
 /// Keeps the host from asking for its neighbours again, which would hide a stale way in time.
 fn trust_neighbours(node: &Node) {

@@ -1,9 +1,8 @@
 //! rdma_cm over the fabric, with the addresses of the interfaces.
 
 use nix::errno::Errno;
+use uhca_tests::ipoib::{Node, Rig};
 use uhca_tests::{Output, Process, Signal, cm_pair};
-
-use super::rig::{Node, Rig};
 
 const PARTITIONS: &str = "Default=0x7fff, ipoib : ALL=full;\nblue=0x10, ipoib : ALL=full;\n";
 

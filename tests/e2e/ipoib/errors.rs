@@ -1,8 +1,7 @@
 //! Bad packets, unregistered memory and bad command lines.
 
+use uhca_tests::ipoib::{Interface, Node, Rig};
 use uhca_tests::{Cmd, Process, wait_until};
-
-use super::rig::{Interface, Node, Rig};
 
 /// An IPoIB header, and an ICMP echo reply from 10.0.0.2 to 10.0.0.3.
 const GOOD: &str = "080000004500001c00000000400166dd0a0000020a0000030000ffff00000000";
@@ -59,7 +58,7 @@ fn malformed_packets_are_dropped_and_counted() {
     send(&mut sender, "registered", &GOOD.replacen("0800", "88b5", 1));
     assert_eq!(delivered(&mut sender, &node), 1);
     assert_eq!(interface.dropped()["unknown_protocol"], 1);
-    assert_eq!(rig.counted("local_protection_errors"), 0);
+    assert_eq!(rig.fabric.sandbox.counter("local_protection_errors"), 0);
 }
 
 #[test]
@@ -68,9 +67,9 @@ fn a_header_outside_every_region_is_caught() {
     let (node, interface) = rig.host(3);
     let mut sender = sender(&rig, &interface);
     assert_eq!(send(&mut sender, "registered", GOOD), "success");
-    assert_eq!(rig.counted("local_protection_errors"), 0);
+    assert_eq!(rig.fabric.sandbox.counter("local_protection_errors"), 0);
     assert_eq!(send(&mut sender, "stray", GOOD), "local protection error");
-    assert_eq!(rig.counted("local_protection_errors"), 1);
+    assert_eq!(rig.fabric.sandbox.counter("local_protection_errors"), 1);
     assert_eq!(delivered(&mut sender, &node), 2);
     interface.stop();
 }

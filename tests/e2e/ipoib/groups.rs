@@ -1,8 +1,7 @@
 //! Multicast groups, and the partitions that have a broadcast group each.
 
+use uhca_tests::ipoib::Rig;
 use uhca_tests::wait_until;
-
-use super::rig::Rig;
 
 /// Blue has node0002 and node0003, and red node0002 and node0004.
 const PARTITIONS: &str = "\

@@ -8,5 +8,4 @@ mod changes;
 mod cm;
 mod errors;
 mod groups;
-mod rig;
 mod traffic;

@@ -1,8 +1,7 @@
 //! IP between stock programs.
 
+use uhca_tests::ipoib::Rig;
 use uhca_tests::{Signal, wait_until};
-
-use super::rig::Rig;
 
 #[test]
 fn ping_crosses_the_fabric_at_every_size() {
@@ -48,9 +47,9 @@ fn a_tcp_transfer_outlives_the_cable_under_it() {
     // The manager is held back until the transfer has run into the gap.
     rig.manager.process.signal(Signal::SIGSTOP);
     rig.fabric.cable(&format!("leaf01/{first}"), "down");
-    let lost = rig.counted("dropped_no_route");
+    let lost = rig.fabric.sandbox.counter("dropped_no_route");
     sender.send_line("go");
-    wait_until("a lost packet", || rig.counted("dropped_no_route") > lost);
+    wait_until("a lost packet", || rig.fabric.sandbox.counter("dropped_no_route") > lost);
     rig.manager.process.signal(Signal::SIGCONT);
 
     assert_eq!(receiver.next_line(), sum);

@@ -1,6 +1,6 @@
 //! libfabric, UCX and Open MPI, unmodified, on one host and between two.
 
-use uhca_tests::{Carrier, Cmd, Host, Output, Pair, Setting, all_cores, repository, require};
+use uhca_tests::{Carrier, Cmd, Output, Pair, Setting, all_cores, repository, require};
 
 /// Checks for the programs, and starts daemons, so that their counters outlast the programs.
 fn prepare(setting: &Setting, programs: &[&str]) {
@@ -10,16 +10,11 @@ fn prepare(setting: &Setting, programs: &[&str]) {
     }
 }
 
-fn counter(host: &Host, name: &str) -> u64 {
-    let ports = host.uhca(["statistic", "--json"]).succeed().json();
-    ports[0]["counters"][name].as_u64().unwrap_or_else(|| panic!("no {name} in {ports}"))
-}
-
 /// Middleware falls back to other transports unasked, so its success alone proves little.
 #[track_caller]
 fn assert_uhca_carried(setting: &Setting, bytes: u64) {
     for name in ["tx_bytes", "rx_bytes"] {
-        let counts: Vec<_> = setting.hosts().map(|host| counter(host, name)).collect();
+        let counts: Vec<_> = setting.hosts().map(|host| host.counter(name)).collect();
         assert!(counts.iter().sum::<u64>() >= bytes, "{name} is {counts:?}, under {bytes}");
     }
     setting.assert_carried((setting.carrier != Carrier::SharedMemory).into());

@@ -19,7 +19,7 @@ impl Peer {
 
     fn listener(setting: &Setting) -> Self {
         let mut server = Self::server(setting);
-        server.order("listen");
+        server.perform("listen");
         server
     }
 
@@ -32,26 +32,20 @@ impl Peer {
     }
 
     #[track_caller]
-    fn ask(&mut self, line: &str) -> String {
-        self.0.send_line(line);
-        self.0.next_line()
-    }
-
-    #[track_caller]
-    fn order(&mut self, lines: &str) {
-        lines.split(' ').for_each(|line| assert_eq!(self.ask(line), "0", "{line}"));
+    fn perform(&mut self, lines: &str) {
+        lines.split(' ').for_each(|line| assert_eq!(self.0.ask(line), "0", "{line}"));
     }
 
     #[track_caller]
     fn expect(&mut self, event: &str) {
-        assert_eq!(self.ask("event"), event);
+        assert_eq!(self.0.ask("event"), event);
     }
 
     #[track_caller]
     fn connect(&mut self, server: &mut Self) {
-        self.order("dial connect");
+        self.perform("dial connect");
         server.expect("CONNECT_REQUEST 0");
-        server.order("accept");
+        server.perform("accept");
         [self, server].into_iter().for_each(|side| side.expect("ESTABLISHED 0"));
     }
 
@@ -111,11 +105,11 @@ fn listeners_and_connections_go_on_and_either_side_can_end_them() {
             daemons.restart(signal, || ());
             let mut sides = [&mut server, &mut client];
             sides.rotate_left(first);
-            sides[0].order("quiet disconnect");
+            sides[0].perform("quiet disconnect");
             sides[1].expect("DISCONNECTED 0");
-            sides[1].order("disconnect");
+            sides[1].perform("disconnect");
             sides[0].expect("DISCONNECTED 0");
-            sides.into_iter().for_each(|side| side.order("quiet destroy"));
+            sides.into_iter().for_each(|side| side.perform("quiet destroy"));
         }
         client.connect(&mut server);
         daemons.restart(Signal::SIGKILL, || ());
@@ -131,9 +125,9 @@ fn what_ends_while_there_is_no_daemon_is_told_by_the_next() {
         let (mut server, mut client) = (Peer::listener(&setting), Peer::client(&setting));
         for ending in ["disconnect", "destroy"] {
             client.connect(&mut server);
-            daemons.restart(Signal::SIGKILL, || client.order(ending));
+            daemons.restart(Signal::SIGKILL, || client.perform(ending));
             server.expect("DISCONNECTED 0");
-            server.order("destroy");
+            server.perform("destroy");
             if ending == "disconnect" {
                 client.expect("DISCONNECTED 0");
             }
@@ -141,7 +135,7 @@ fn what_ends_while_there_is_no_daemon_is_told_by_the_next() {
         client.connect(&mut server);
         daemons.restart(Signal::SIGKILL, || client.kill());
         server.expect("DISCONNECTED 0");
-        server.order("quiet");
+        server.perform("quiet");
     }
 }
 
@@ -150,23 +144,23 @@ fn a_handshake_outlasts_a_restart_at_each_step_and_a_stopped_listener_keeps_its_
     let setting = Setting::shared_memory(&[]);
     let mut daemons = Daemons::start(&setting);
     let (mut server, mut client) = (Peer::listener(&setting), Peer::client(&setting));
-    client.order("dial");
+    client.perform("dial");
     server.0.signal(Signal::SIGSTOP);
     daemons.restart(Signal::SIGKILL, || ());
-    assert_eq!(Peer::server(&setting).ask("listen"), (Errno::EADDRNOTAVAIL as i32).to_string());
-    client.order("connect");
+    assert_eq!(Peer::server(&setting).0.ask("listen"), (Errno::EADDRNOTAVAIL as i32).to_string());
+    client.perform("connect");
     daemons.restart(Signal::SIGKILL, || ());
     server.0.signal(Signal::SIGCONT);
     server.expect("CONNECT_REQUEST 0");
     daemons.restart(Signal::SIGTERM, || ());
-    server.order("accept");
+    server.perform("accept");
     daemons.restart(Signal::SIGKILL, || ());
     for side in [&mut client, &mut server] {
         side.expect("ESTABLISHED 0");
-        side.order("quiet");
+        side.perform("quiet");
     }
-    daemons.restart(Signal::SIGKILL, || server.order("unlisten"));
-    server.order("listen quiet");
+    daemons.restart(Signal::SIGKILL, || server.perform("unlisten"));
+    server.perform("listen quiet");
 }
 
 #[test]
@@ -176,13 +170,13 @@ fn nothing_waits_for_ever_for_a_daemon_that_stays_away() {
     let mut server = Peer::listener(&setting);
     let [mut connected, mut calling, mut late] = [(); 3].map(|()| Peer::client(&setting));
     connected.connect(&mut server);
-    calling.order("dial connect");
-    late.order("dial");
+    calling.perform("dial connect");
+    late.perform("dial");
     daemons.restart(Signal::SIGKILL, || {
-        assert_eq!(late.ask("connect"), (Errno::EIO as i32).to_string());
+        assert_eq!(late.0.ask("connect"), (Errno::EIO as i32).to_string());
         for peer in [&mut calling, &mut connected, &mut late] {
             peer.expect("DEVICE_REMOVAL 0");
-            peer.order("quiet destroy");
+            peer.perform("quiet destroy");
         }
         server.expect("DEVICE_REMOVAL 0");
     });
@@ -196,7 +190,7 @@ fn a_daemon_that_is_stopped_takes_the_device_of_every_id() {
     setting.sandbox.uhca(["stop"]).succeed();
     client.expect("DEVICE_REMOVAL 0");
     (0..2).for_each(|_| server.expect("DEVICE_REMOVAL 0"));
-    [client, server].iter_mut().for_each(|peer| peer.order("quiet destroy"));
+    [client, server].iter_mut().for_each(|peer| peer.perform("quiet destroy"));
 }
 
 #[test]
@@ -221,7 +215,7 @@ fn ids_that_the_next_daemon_has_not_got_lose_their_device() {
     let journal = setting.sandbox.runtime_dir().join("cm.journal");
     daemons.restart(Signal::SIGKILL, || std::fs::remove_file(journal).unwrap());
     server.expect("DEVICE_REMOVAL 0");
-    server.order("quiet unlisten listen");
+    server.perform("quiet unlisten listen");
     Peer::client(&setting).connect(&mut server);
 }
 

@@ -15,29 +15,13 @@ fn peers(setting: &Setting, service: &str) -> [Cmd; 2] {
     [setting.server(&[&program, service, own]), setting.client(&[&program, service, other])]
 }
 
-#[track_caller]
-fn order(peer: &mut Process, line: &str) {
-    peer.send_line(line);
-    assert_eq!(peer.next_line(), "status success", "{line}");
-}
-
 fn connect(setting: &Setting) -> [Process; 2] {
-    join(peers(setting, "rc"))
-}
-
-fn join(ends: [Cmd; 2]) -> [Process; 2] {
-    let mut ends = ends.map(Cmd::spawn);
-    let [a, b] = ends.each_mut().map(|end| end.wait_for("address"));
-    for (end, peer) in ends.iter_mut().zip([b, a]) {
-        end.send_line(&peer);
-        end.wait_for("connected");
-    }
-    ends
+    Connection::join(peers(setting, "rc"))
 }
 
 #[track_caller]
 fn exchange(ends: &mut [Process; 2]) {
-    ends.iter_mut().for_each(|end| order(end, "rdma 3 20000"));
+    ends.iter_mut().for_each(|end| end.perform("rdma 3 20000"));
 }
 
 fn settings(programs: &[&str]) -> impl Iterator<Item = Setting> {
@@ -108,13 +92,13 @@ fn members_of_a_group_go_on_hearing_and_new_ones_join() {
         };
         let join = || {
             let mut member = start(member.clone());
-            order(&mut member, &format!("join {GROUP}"));
+            member.perform(&format!("join {GROUP}"));
             member
         };
         let (mut members, mut sender) = (vec![join(), join()], start(sender));
         let mut tell = |members: &mut Vec<Process>, text: &str| {
-            members.iter_mut().for_each(|member| order(member, "post"));
-            order(&mut sender, &format!("tell {GROUP} {text}"));
+            members.iter_mut().for_each(|member| member.perform("post"));
+            sender.perform(&format!("tell {GROUP} {text}"));
             for member in members {
                 member.send_line("take");
                 assert_eq!(member.next_line(), format!("got {text}"));
@@ -155,22 +139,13 @@ fn users_who_may_not_keep_the_sockets_get_new_ones() {
     let _first = start();
     host.uhca(["link", "add", "uhca0", "netdev", "lo"]).succeed();
     let program = host.program("wire_peer");
-    let peer = |user| {
-        host.admin(["setpriv", "--reuid", user, "--regid", user, "--clear-groups"]).args([
-            "uhca",
-            "run",
-            "--wire",
-            "--",
-            &program,
-            "rc",
-            "127.0.0.1",
-        ])
-    };
-    let mut old = join(["61001", "61002"].map(peer));
+    let peer =
+        |user| host.command_as(user, ["uhca", "run", "--wire", "--", &program, "rc", "127.0.0.1"]);
+    let mut old = Connection::join([61_001, 61_002].map(peer));
     exchange(&mut old);
     host.signal_daemon(Signal::SIGKILL);
     let _second = start();
     exchange(&mut old);
-    exchange(&mut join(["61001", "61002"].map(peer)));
+    exchange(&mut Connection::join([61_001, 61_002].map(peer)));
     exchange(&mut old);
 }

@@ -7,7 +7,7 @@ use uhca_ipc::location::{DAEMON_DIR_VAR, RUNTIME_DIR_VAR, STATE};
 use uhca_ipc::owner::TRUST_VAR;
 use uhca_tests::Cmd;
 
-use super::rig::{ALICE, BOB, Rig, as_user, sandbox};
+use super::rig::{ALICE, BOB, Rig, sandbox};
 
 #[track_caller]
 fn assert_refused(command: Cmd, fault: &str) {
@@ -20,7 +20,7 @@ fn assert_refused(command: Cmd, fault: &str) {
 fn the_command_and_the_provider_refuse_a_strangers_directory_and_socket() {
     let rig = Rig::new();
     let dir = rig.sandbox.runtime_dir();
-    let provider = as_user(&rig.sandbox, ALICE, ["ibv_devices"]);
+    let provider = rig.sandbox.command_as(ALICE, ["ibv_devices"]);
     let provider = provider.env("LD_PRELOAD", rig.sandbox.product("libuhca.so"));
     let clients = [
         rig.uhca(ALICE, "link show"),
@@ -43,7 +43,7 @@ fn the_command_and_the_provider_refuse_a_strangers_directory_and_socket() {
 fn the_systems_directory_is_trusted_even_where_its_owner_is_not_mapped() {
     let rig = Rig::new();
     let unshared = ["unshare", "--map-root-user", "uhca", "link", "show"];
-    let unshared = as_user(&rig.sandbox, ALICE, unshared).env_remove(TRUST_VAR);
+    let unshared = rig.sandbox.command_as(ALICE, unshared).env_remove(TRUST_VAR);
     assert_refused(unshared.clone(), "it belongs to user 65534");
     let mounts = format!(
         "mount -t tmpfs none /run; mkdir /run/uhca; mount --bind '{}' /run/uhca",

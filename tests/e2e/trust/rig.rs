@@ -1,6 +1,5 @@
 //! A system daemon in a sandbox, and its users' programs and bare connections.
 
-use std::ffi::OsStr;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 use nix::errno::Errno;
@@ -34,11 +33,6 @@ pub fn sandbox() -> Sandbox {
     Sandbox::isolated(&["prlimit", "ibv_devices", "rping"])
 }
 
-pub fn as_user(sandbox: &Sandbox, user: u32, argv: impl IntoIterator<Item: AsRef<OsStr>>) -> Cmd {
-    let id = user.to_string();
-    sandbox.admin(["setpriv", "--reuid", &id, "--regid", &id, "--clear-groups"]).args(argv)
-}
-
 fn start(sandbox: &Sandbox) -> Process {
     let limit = format!("--nofile={FILES}");
     sandbox.start_daemon_by(sandbox.command([
@@ -70,7 +64,7 @@ impl Rig {
     }
 
     pub fn uhca(&self, user: u32, words: &str) -> Cmd {
-        as_user(&self.sandbox, user, ["uhca"]).args(words.split(' '))
+        self.sandbox.command_as(user, ["uhca"]).args(words.split(' '))
     }
 
     /// A program from tests/programs.

@@ -7,7 +7,7 @@ use uhca_tests::wait_until;
 use uhca_wire::roce::{Envelope, UDP_PORT};
 use uhca_wire::{Deth, Extra, Header, Operation, Path, Position, Psn, Qpn, Service};
 
-use super::rig::{IPV4, IPV6, NETDEV, Rig, add_address, ask, counters, order, peer, udp_socket};
+use super::rig::{IPV4, IPV6, NETDEV, Rig, add_address, peer, udp_socket};
 
 const SOURCE_PORT: u16 = 50_000;
 /// That of tests/programs/operations.h.
@@ -38,7 +38,7 @@ fn only_the_sound_packet_arrives(service: Service, [own, friend]: [&str; 2], str
         receiver.send_line(&format!("address {friend} 17 0 0"));
     }
     receiver.wait_for("connected");
-    order(&mut receiver, "post");
+    receiver.perform("post");
 
     let mut sockets = BTreeMap::from(
         [friend, stranger].map(|from| (from, udp_socket(&rig.b, from, SOURCE_PORT))),
@@ -83,23 +83,23 @@ fn only_the_sound_packet_arrives(service: Service, [own, friend]: [&str; 2], str
         false => ("bad_qkey", friend, spoilt(Header { operation: datagram(QKEY + 1), ..sound })),
     });
 
-    let mut expected = counters(&rig.a);
+    let mut expected = rig.a.counters();
     for (reason, from, bytes) in cases {
         send(from, &bytes);
-        wait_until("a count", || counters(&rig.a) != expected);
+        wait_until("a count", || rig.a.counters() != expected);
         *expected.entry(format!("dropped_{reason}")).or_default() += 1;
-        assert_eq!(counters(&rig.a), expected, "{bytes:02x?}");
+        assert_eq!(rig.a.counters(), expected, "{bytes:02x?}");
     }
     // A congestion notification: its opcode, the BTH's other fields, 16 reserved bytes and the ICRC.
     let mut cnp = [&[0x81], &whole[1..12], &[0; 20]].concat();
     with_envelope(friend, own, |envelope| envelope.seal(&mut cnp));
     send(friend, &cnp);
     expected.insert("rp_cnp_ignored".into(), 1);
-    wait_until("the CNP's count", || counters(&rig.a) == expected);
+    wait_until("the CNP's count", || rig.a.counters() == expected);
 
     // The one receive, and the PSN, are still to be had.
     send(friend, &packet(friend, own, &sound, "sound packet"));
-    assert_eq!(ask(&mut receiver, "take"), "got sound packet");
+    assert_eq!(receiver.ask("take"), "got sound packet");
     assert_eq!(receiver.succeed().stderr, "");
 }
 

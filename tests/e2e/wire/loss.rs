@@ -2,7 +2,7 @@
 
 use uhca_tests::{Connection, Host, wait_until};
 
-use super::rig::{IPV4, IPV6, NETDEV, Rig, counter, order};
+use super::rig::{IPV4, IPV6, NETDEV, Rig};
 
 fn drop_arrivals(host: &Host, percent: u32) {
     let rules = format!(
@@ -27,8 +27,8 @@ fn transfers_survive(percent: u32, addresses: [&str; 2]) {
         // Enough datagrams that some are dropped, but for a chance below one in a million.
         connection.exchange(400 / percent, 61);
         connection.exchange(4, 100_001);
-        order(&mut connection.ends[0], "rdma 4 100001");
-        order(&mut connection.ends[1], "rdma 20 3501");
+        connection.ends[0].perform("rdma 4 100001");
+        connection.ends[1].perform("rdma 20 3501");
         assert!(dropped(&rig.a) + dropped(&rig.b) > 0);
         connection.close();
     }
@@ -53,11 +53,11 @@ fn a_small_receive_buffer_does_not_collapse_the_sender() {
     for (offload, bytes) in [("1", DEFAULT), ("0", DEFAULT), ("0", DEFAULT / 4)] {
         let rig = Rig::new(&[], IPV4);
         let mut connection = rig.connect_with(IPV4, |end| end.env("UHCA_OFFLOAD", offload));
-        connection.ends.iter_mut().for_each(|end| order(end, &format!("buffer {bytes}")));
-        order(&mut connection.ends[0], &format!("rdma {COUNT} {SIZE}"));
+        connection.ends.iter_mut().for_each(|end| end.perform(&format!("buffer {bytes}")));
+        connection.ends[0].perform(&format!("rdma {COUNT} {SIZE}"));
         let needed = COUNT * SIZE / 1024;
         // Each side sends the data once, and besides it acknowledgements or read requests.
-        for sent in rig.hosts().map(|host| counter(host, "tx_packets")) {
+        for sent in rig.hosts().map(|host| host.counter("tx_packets")) {
             eprintln!("offload {offload}, {bytes} bytes: {sent} packets for {needed}");
             assert!((needed..2 * needed).contains(&sent));
         }
@@ -67,10 +67,10 @@ fn a_small_receive_buffer_does_not_collapse_the_sender() {
 
 /// Host `a` sends while the link is out, and `restore` runs once it has used up a retry.
 fn send_across_outage(rig: &Rig, connection: &mut Connection, restore: impl FnOnce()) {
-    let timeouts = counter(&rig.a, "ack_timeouts");
+    let timeouts = rig.a.counter("ack_timeouts");
     connection.ends[1].send_line("recv 2 50000");
     connection.ends[0].send_line("send 2 50000");
-    wait_until("a timeout", || counter(&rig.a, "ack_timeouts") > timeouts);
+    wait_until("a timeout", || rig.a.counter("ack_timeouts") > timeouts);
     restore();
     assert_eq!(connection.ends.each_mut().map(|end| end.next_line()), ["status success"; 2]);
     connection.exchange(2, 5000);
@@ -93,7 +93,7 @@ fn a_longer_outage_exceeds_the_retries_and_new_qps_work_afterwards() {
     connection.exchange(1, 5000);
     rig.b.ip("link set v0 down");
     connection.expect_sends_to_fail();
-    assert_eq!(rig.hosts().map(|host| counter(host, "retry_exceeded")), [1, 1]);
+    assert_eq!(rig.hosts().map(|host| host.counter("retry_exceeded")), [1, 1]);
     rig.b.ip("link set v0 up");
     rig.connect(IPV4).exchange(2, 5000);
     connection.close();

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use uhca_tests::{Connection, Host, Process, all_cores, cm_pair};
 
-use super::rig::{Crowd, IPV4, IPV6, NETDEV, Rig, ask, order, peer};
+use super::rig::{Crowd, IPV4, IPV6, NETDEV, Rig, peer};
 
 #[test]
 fn addresses_that_come_and_go_are_followed() {
@@ -136,21 +136,21 @@ fn multicast_reaches_the_members_on_both_hosts_once() {
         let mut sender = start(0);
         let mut members = [0, 1, 1].map(start);
         for member in &mut members {
-            order(member, &format!("join {group}"));
-            order(member, &format!("join {other}"));
+            member.perform(&format!("join {group}"));
+            member.perform(&format!("join {other}"));
         }
         let mut round = |members: &mut [Process], to: &str, text: &str| {
-            members.iter_mut().for_each(|member| order(member, "post"));
-            order(&mut sender, &format!("tell {to} {text}"));
+            members.iter_mut().for_each(|member| member.perform("post"));
+            sender.perform(&format!("tell {to} {text}"));
             for member in members {
-                assert_eq!(ask(member, "take"), format!("got {text}"), "{to}");
+                assert_eq!(member.ask("take"), format!("got {text}"), "{to}");
             }
         };
         // A spare receive would take a second copy, which the next round would then show.
-        members.iter_mut().for_each(|member| order(member, "post"));
+        members.iter_mut().for_each(|member| member.perform("post"));
         round(&mut members, group, "one");
         round(&mut members, group, "two");
-        order(&mut members[2], &format!("leave {group}"));
+        members[2].perform(&format!("leave {group}"));
         round(&mut members[..2], group, "three");
         round(&mut members, other, "four");
     }

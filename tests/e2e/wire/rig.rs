@@ -1,7 +1,5 @@
 //! Two hosts and the link between them.
 
-use std::collections::BTreeMap;
-
 use uhca_tests::{Cmd, Connection, Host, Process, Sandbox};
 
 /// Both hosts' name for their end of the link.
@@ -64,33 +62,6 @@ pub fn udp_socket(host: &Host, address: &str, port: u16) -> Process {
         host.command([&host.program("udp_socket"), address, &port.to_string()]).spawn();
     socket.wait_for("bound");
     socket
-}
-
-#[track_caller]
-pub fn ask(peer: &mut Process, line: &str) -> String {
-    peer.send_line(line);
-    peer.next_line()
-}
-
-#[track_caller]
-pub fn order(peer: &mut Process, line: &str) {
-    assert_eq!(ask(peer, line), "status success", "{line}");
-}
-
-/// The counters that are not zero, summed over the host's ports.
-pub fn counters(host: &Host) -> BTreeMap<String, u64> {
-    let mut sums = BTreeMap::new();
-    for port in host.uhca(["statistic", "--json"]).succeed().json().as_array().expect("ports") {
-        for (name, value) in port["counters"].as_object().expect("counters") {
-            *sums.entry(name.clone()).or_default() += value.as_u64().expect("a count");
-        }
-    }
-    sums.retain(|_, sum| *sum > 0);
-    sums
-}
-
-pub fn counter(host: &Host, name: &str) -> u64 {
-    counters(host).get(name).copied().unwrap_or(0)
 }
 
 /// The two sides of tests/programs/wire_crowd.c: the crowd on host `a`, and the hub on `b`.

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use uhca_tests::{Connection, Host, Sandbox, Signal, all_cores, cm_pair, wait_until};
 
-use super::rig::{Crowd, IPV4, NETDEV, Rig, counter, peer, udp_socket};
+use super::rig::{Crowd, IPV4, NETDEV, Rig, peer, udp_socket};
 
 fn udp_ports(host: &Host) -> BTreeSet<u16> {
     let table = host.command(["ss", "-Huan"]).succeed().stdout;
@@ -21,7 +21,7 @@ fn many_processes_share_a_device_and_need_no_daemon_for_their_packets() {
     crowd.exchange();
     rig.hosts().into_iter().for_each(|host| host.signal_daemon(Signal::SIGCONT));
     // A batch that held packets for several processes would have gone to the first of them.
-    assert_eq!(counter(&rig.a, "dropped_unknown_qp"), 0);
+    assert_eq!(rig.a.counter("dropped_unknown_qp"), 0);
     crowd.close();
 }
 

@@ -2,7 +2,7 @@
 
 use uhca_tests::{Process, all_cores};
 
-use super::rig::{IPV4, NETDEV, Rig, counter};
+use super::rig::{IPV4, NETDEV, Rig};
 
 /// Two hosts whose sockets get the common 208 KiB, which the daemons ask for.
 fn rig_with_usual_buffers() -> (Rig, [Process; 2]) {
@@ -43,7 +43,7 @@ fn overflows(rig: &Rig) -> u64 {
 /// A side that the machine keeps from running for a whole timeout is retried, as on hardware.
 #[track_caller]
 fn assert_nothing_was_lost(rig: &Rig) {
-    let sum = |name| rig.hosts().map(|host| counter(host, name)).iter().sum::<u64>();
+    let sum = |name| rig.hosts().map(|host| host.counter(name)).iter().sum::<u64>();
     if sum("ack_timeouts") == 0 {
         assert_eq!((sum("retries"), overflows(rig)), (0, 0));
     }

@@ -5,7 +5,7 @@ use std::fs;
 use std::ops::Deref;
 use std::process::Command;
 
-use uhca_tests::{Cmd, Cores, Host, Pair, Process, Sandbox, all_cores, wait_until};
+use uhca_tests::{Cmd, Cores, Host, Pair, Process, Sandbox, Watch, all_cores, wait_until};
 
 use crate::rig::{RXE_MODULES, RXE_PORT, succeed};
 
@@ -207,11 +207,8 @@ impl Events {
     /// The next event's name, without `IBV_EVENT_`.
     #[track_caller]
     pub fn next(&mut self) -> String {
-        let line = self.0.next_line();
-        let event = match line.split_whitespace().collect::<Vec<_>>()[..] {
-            ["event_type", name, _, "port", port] if port == "1" || name.ends_with(FATAL) => name,
-            _ => panic!("not an event of port 1: {line}"),
-        };
+        let (event, port) = Watch::parse(&self.0.next_line());
+        assert!(port == 1 || event.ends_with(FATAL), "{event} on port {port}");
         event.trim_start_matches("IBV_EVENT_").to_owned()
     }
 

@@ -1,7 +1,8 @@
-//! A managed fabric, and nodes with no more privilege than a user namespace gives.
+//! For IPoIB: a managed fabric, and nodes with no more privilege than a user namespace gives.
 
 use serde_json::Value;
-use uhca_tests::{Cmd, Fabric, Manager, Output, Process, Signal, require, skip, wait_until};
+
+use crate::{Cmd, Fabric, Manager, Output, Process, Signal, require, skip, wait_until};
 
 /// Two-spine under stock opensm, which runs on node0001.
 pub struct Rig {
@@ -57,20 +58,12 @@ impl Rig {
         self.manager.sweep();
     }
 
-    /// The sum of one counter of `uhca statistic` over the HCAs in use.
-    #[track_caller]
-    pub fn counted(&self, counter: &str) -> u64 {
-        let ports = self.fabric.sandbox.uhca(["statistic", "--json"]).succeed().json();
-        let count = |port: &Value| port["counters"][counter].as_u64().expect("a counter");
-        ports.as_array().expect("ports").iter().map(count).sum()
-    }
-
     /// Ends the interfaces. They must have carried packets, and broken no rule of memory.
     #[track_caller]
     pub fn finish(&self, interfaces: impl IntoIterator<Item = Interface>) {
-        assert!(self.counted("rx_packets") > 0);
+        assert!(self.fabric.sandbox.counter("rx_packets") > 0);
         for counter in ["local_protection_errors", "local_length_errors", "remote_access_errors"] {
-            assert_eq!(self.counted(counter), 0, "{counter}");
+            assert_eq!(self.fabric.sandbox.counter(counter), 0, "{counter}");
         }
         interfaces.into_iter().for_each(Interface::stop);
     }
