@@ -87,12 +87,21 @@ static void connect_afresh(unsigned access)
 	trade(partner, &theirs, sizeof(theirs));
 	board->completed = board->closed = 0;
 	e = connect_partner(partner, e);
-	/* In turns, the two share one link. At once, each may make its own. */
+	/* In turns, the two share one link. At once, the test sees to it that each makes its own. */
+	const bool at_once = getenv("AT_ONCE");
+
+	if (at_once && partner.pid) {
+		SAY("connected: %d %d", getpid(), partner.pid);
+		CHECK(next_line());
+	}
+	meet(partner);
 	for (int i = 0; i < 6; i++) {
-		if (i % 2 == !partner.pid || getenv("AT_ONCE"))
+		if (i % 2 == !partner.pid || at_once)
 			CHECK_EQ(perform(&e, WRITE, entry(mr, 0, 8), theirs), IBV_WC_SUCCESS);
 		meet(partner);
 	}
+	if (at_once && partner.pid)
+		pause_at("written");
 	if (is_restricted("filtered late"))
 		deny_process_vm();
 }

@@ -1,6 +1,8 @@
 //! Direct access to a peer's memory. Each test is a case of a C program that runs as two processes.
 
-use uhca_tests::{Cmd, Sandbox, Setting, all_cores, skip};
+use std::fs;
+
+use uhca_tests::{Cmd, Output, Sandbox, Setting, Signal, all_cores, skip, wait_until};
 
 /// Ways for one of the two to do without: `UHCA_DIRECT=0`, or a seccomp filter.
 const RESTRICTIONS: [&str; 4] = ["parent off", "child off", "parent filtered", "child filtered"];
@@ -61,21 +63,39 @@ fn only_with_access_does_a_write_complete_while_its_target_is_stopped() {
         let output = case(&sandbox, "target_stopped").env("RESTRICTION", restriction).succeed();
         assert_eq!(output.field("completed"), "0", "{restriction}");
     }
-    assert_granted(case(&sandbox, "target_stopped"));
+    assert_granted(&case(&sandbox, "target_stopped").succeed());
 }
 
 #[test]
 fn peers_that_begin_at_once_get_access_too() {
     let sandbox = Sandbox::new(&[]);
     let _cores = all_cores();
-    for _ in 0..10 {
-        assert_granted(case(&sandbox, "target_stopped").env("AT_ONCE", "1"));
-    }
+    let mut program = case(&sandbox, "target_stopped").env("AT_ONCE", "1").spawn();
+    let line = program.wait_for("connected: ");
+    let peers: Vec<_> = line.split(' ').skip(1).collect();
+    assert_eq!(peers.len(), 2, "{line}");
+    assert!(peers.iter().all(|pid| mapped_links(pid) == 0), "a link precedes the first write");
+
+    // The daemon passes links on, so while it is stopped neither peer can learn of the other's.
+    sandbox.signal_daemon(Signal::SIGSTOP);
+    program.send_line("write");
+    wait_until("each peer to make a link", || peers.iter().all(|pid| mapped_links(pid) == 1));
+    sandbox.signal_daemon(Signal::SIGCONT);
+    program.wait_for("written");
+    wait_until("each peer to have both links", || peers.iter().all(|pid| mapped_links(pid) == 2));
+    program.send_line("go on");
+    assert_granted(&program.succeed());
 }
 
+/// The number of shared-memory links that a process has mapped.
+fn mapped_links(pid: &str) -> usize {
+    let maps = fs::read_to_string(format!("/proc/{pid}/maps")).expect("a running peer");
+    maps.matches("memfd:uhca-link").count()
+}
+
+/// Checks the output of the case `target_stopped`.
 #[track_caller]
-fn assert_granted(target_stopped: Cmd) {
-    let output = target_stopped.succeed();
+fn assert_granted(output: &Output) {
     if output.field("permitted") == "0" {
         skip("the kernel denies access to another process's memory");
     }

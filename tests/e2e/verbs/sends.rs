@@ -1,6 +1,6 @@
 //! RC sends between two processes, each under a `uhca run` of its own.
 
-use uhca_tests::{Connection, Output, Pair, Sandbox, Signal, skip};
+use uhca_tests::{Connection, Output, Pair, Sandbox, Signal, skip, wait_until};
 
 const PINGPONG: [&str; 6] = ["ibv_rc_pingpong", "-d", "uhca0", "-g", "0", "-c"];
 
@@ -53,9 +53,10 @@ fn a_send_waits_for_a_late_receive() {
     let sandbox = Sandbox::new(&[]);
     let mut connection = Connection::on_loopback(&sandbox);
     let [from, to] = &mut connection.ends;
+    assert_eq!(sandbox.counter("rnr_naks_received"), 0);
     from.send_line("send 1 3000");
-    // Set-up and a round trip of another connection pass while no receive is posted.
-    Connection::on_loopback(&sandbox).exchange(1, 64);
+    // A second NAK shows that the sender has waited and tried again.
+    wait_until("two RNR NAKs", || sandbox.counter("rnr_naks_received") >= 2);
     to.send_line("recv 1 3000");
     assert_eq!([to.next_line(), from.next_line()], ["status success"; 2]);
     connection.close();
