@@ -1,12 +1,13 @@
 # PROFILE=dev builds sooner and runs slower.
 PROFILE ?= release
 CARGO ?= cargo
-# The packages build only the crates that they ship.
+# The packages and the demo build only the command, the daemon and the library.
 CRATES ?= --workspace
+# The packages set this to `true`: their build dependencies are the package manager's business.
+INSTALL_DEPENDENCIES ?= packaging/install-dependencies
 
 TARGET_DIR = $(or $(CARGO_TARGET_DIR),target)
 BIN = $(TARGET_DIR)/$(if $(filter dev,$(PROFILE)),debug,$(PROFILE))
-INSTALL_DEPENDENCIES = packaging/install-dependencies
 CARGO_BUILD = $(CARGO) build --locked $(CRATES) --profile $(PROFILE)
 GUEST_TEST = $(CARGO) test --locked --workspace --profile $(PROFILE) --test guest \
 	--config 'target."cfg(unix)".runner="tests/guest/runner"'
@@ -22,11 +23,13 @@ RUFF = "$(RUFF_VENV)/bin/ruff"
 .NOTPARALLEL:
 
 all:
+	@$(INSTALL_DEPENDENCIES) build
 	$(CARGO_BUILD)
 
 deps:
 	@$(INSTALL_DEPENDENCIES) build demo test guest fuzz bench lint packages test-packages
 
+demo: CRATES = -p uhca -p uhca-plugin
 demo:
 	@$(INSTALL_DEPENDENCIES) build demo
 	$(CARGO_BUILD)
@@ -34,11 +37,12 @@ demo:
 
 # `cargo test` alone does not build the library and the binaries that the end-to-end tests run.
 # Many of those mostly wait, so a few more run at once than there are CPUs.
+# TESTS=events:: runs only the tests with that in their name.
 test: export RUST_TEST_THREADS ?= $(shell echo $$(($$(nproc) + 2)))
 test:
 	@$(INSTALL_DEPENDENCIES) build demo test
 	$(CARGO_BUILD)
-	$(CARGO) test --locked --workspace --profile $(PROFILE) --no-fail-fast
+	$(CARGO) test --locked --workspace --profile $(PROFILE) --no-fail-fast -- $(TESTS)
 
 # Built here and run in a guest: all on the kernel of the host's Debian release, and those of adoption
 # again on the newest. TESTS=bond runs only the tests with that in their name, on both kernels.
@@ -59,6 +63,7 @@ bench:
 # root seldom has the toolchain, and would leave its own files in the checkout.
 install: $(if $(SUDO_USER),,all)
 install uninstall:
+	@$(INSTALL_DEPENDENCIES) build
 	BIN="$(BIN)" packaging/install $@
 
 check-config:
