@@ -56,7 +56,7 @@ pub use process::{Output, Process};
 pub use require::{catch_skip, require, require_root, skip};
 pub use runner::run_tests;
 pub use sandbox::Sandbox;
-pub use setting::{Carrier, Setting};
+pub use setting::{DataPath, Setting};
 pub use stall::Bystanders;
 pub use uhca_test_macros::test;
 pub use wait::{DEADLINE, wait_until};

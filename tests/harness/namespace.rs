@@ -39,13 +39,13 @@ pub(crate) struct Namespace {
 
 impl Namespace {
     /// Why this machine allows no private network, if so.
-    pub fn refusal() -> Option<&'static str> {
-        static REFUSAL: OnceLock<Option<String>> = OnceLock::new();
+    pub fn unavailable() -> Option<&'static str> {
+        static REASON: OnceLock<Option<String>> = OnceLock::new();
         let probe = || {
             let output = unshare(None).args(["ip", "link", "set", "lo", "up"]).output();
             (!output.status.success()).then(|| output.stderr.trim().to_owned())
         };
-        REFUSAL.get_or_init(probe).as_deref()
+        REASON.get_or_init(probe).as_deref()
     }
 
     /// One that shares its user namespace with `sibling`, so that links can join the two.

@@ -22,8 +22,8 @@ impl Host {
     pub fn veth_to(&self, name: &str, other: &Host, peer: &str) {
         let target = other.namespace().holder.pid();
         self.ip(&format!("link add {name} type veth peer name {peer} netns {target}"));
-        self.raise(name);
-        other.raise(peer);
+        self.set_up(name);
+        other.set_up(peer);
     }
 
     /// Makes a tap, up and with carrier. Unlike a veth's, its carrier loss is announced late.
@@ -31,7 +31,7 @@ impl Host {
     pub fn tap(&self, name: &str) -> Tap {
         let mut holder = self.admin([&self.program("tap"), name]).spawn();
         holder.wait_for("ready");
-        self.raise(name);
+        self.set_up(name);
         Tap(holder)
     }
 
@@ -43,7 +43,7 @@ impl Host {
     }
 
     /// An automatic link-local address would change the GID table at a moment of its own choosing.
-    fn raise(&self, netdev: &str) {
+    fn set_up(&self, netdev: &str) {
         // This fails only on a kernel without IPv6, which makes no such address.
         self.admin(["ip", "link", "set", netdev, "addrgenmode", "none"]).output();
         self.ip(&format!("link set {netdev} up"));

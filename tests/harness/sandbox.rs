@@ -35,7 +35,7 @@ impl Sandbox {
     pub fn new(programs: &[&str]) -> Self {
         require(programs);
         require(&["setpriv", "nsenter", "cc"]);
-        let private = is_root() && Namespace::refusal().is_none();
+        let private = is_root() && Namespace::unavailable().is_none();
         Self::create(private.then(|| Namespace::new(None)))
     }
 
@@ -44,8 +44,8 @@ impl Sandbox {
     pub fn isolated(programs: &[&str]) -> Self {
         require(programs);
         require(&["setpriv", "nsenter", "cc", "unshare", "ip"]);
-        if let Some(refusal) = Namespace::refusal() {
-            skip(&format!("no private network namespace: {refusal}"));
+        if let Some(reason) = Namespace::unavailable() {
+            skip(&format!("no private network namespace: {reason}"));
         }
         Self::create(Some(Namespace::new(None)))
     }

@@ -7,7 +7,7 @@ use crate::sandbox::Sandbox;
 
 /// What carries the packets of a [`Setting`].
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Carrier {
+pub enum DataPath {
     SharedMemory,
     Ipv4,
     Ipv6,
@@ -26,7 +26,7 @@ pub struct Setting {
     /// The device and the index of its GID, on both sides.
     pub device: &'static str,
     pub gid_index: &'static str,
-    pub carrier: Carrier,
+    pub data_path: DataPath,
     /// The port's active MTU, in bytes.
     pub mtu: u64,
     /// Whether the kernel may cut up and join datagrams.
@@ -59,7 +59,7 @@ impl Setting {
     #[track_caller]
     pub fn wire(programs: &[&str]) -> Self {
         let local = Self::isolated_shared_memory(programs);
-        Self { run_options: &["--wire"], carrier: Carrier::Ipv4, ..local }
+        Self { run_options: &["--wire"], data_path: DataPath::Ipv4, ..local }
     }
 
     /// Two hosts, each with a device on its end of a veth, which is `v0` on both.
@@ -74,7 +74,7 @@ impl Setting {
             client_host: Some(client),
             run_options: &["--netdev", "v0"],
             server_address: "192.0.2.1",
-            carrier: Carrier::Ipv4,
+            data_path: DataPath::Ipv4,
             mtu: 1024,
             ..local
         }
@@ -116,7 +116,7 @@ impl Setting {
             server_address: "127.0.0.1",
             device: "uhca0",
             gid_index: "0",
-            carrier: Carrier::SharedMemory,
+            data_path: DataPath::SharedMemory,
             mtu: 4096,
             offloads: true,
         }
@@ -128,7 +128,7 @@ impl Setting {
         for (number, host) in (1..).zip(self.hosts()) {
             host.add_address("v0", &format!("{prefix}{number}/64"));
         }
-        Self { gid_index: "1", carrier: Carrier::Ipv6, ..self }
+        Self { gid_index: "1", data_path: DataPath::Ipv6, ..self }
     }
 
     /// The server's host, then the client's if that is another.
@@ -157,17 +157,17 @@ impl Setting {
         Pair::start(self.server(argv), self.client(argv), self.server_address)
     }
 
-    /// Checks with the kernel that the server's host has read at least `datagrams` by the carrier,
+    /// Checks with the kernel that the server's host has read at least `datagrams` by the data path,
     /// and none by another. A network that is not private has others' datagrams too, and passes.
     #[track_caller]
     pub fn assert_carried(&self, datagrams: u64) {
-        for (carrier, count) in self.datagrams_read().into_iter().flatten() {
-            let expected = if carrier == self.carrier { datagrams..=u64::MAX } else { 0..=0 };
-            assert!(expected.contains(&count), "{count} by {carrier:?}, outside {expected:?}");
+        for (data_path, count) in self.datagrams_read().into_iter().flatten() {
+            let expected = if data_path == self.data_path { datagrams..=u64::MAX } else { 0..=0 };
+            assert!(expected.contains(&count), "{count} by {data_path:?}, outside {expected:?}");
         }
     }
 
-    fn datagrams_read(&self) -> Option<[(Carrier, u64); 2]> {
+    fn datagrams_read(&self) -> Option<[(DataPath, u64); 2]> {
         let pid = self.sandbox.namespace.as_ref()?.holder.pid();
         // The last such line, since IPv4's table has a heading. A kernel may lack IPv6's.
         let count = |file: &str, label: &str| {
@@ -176,8 +176,8 @@ impl Setting {
             row.split_whitespace().next()?.parse().ok()
         };
         Some([
-            (Carrier::Ipv4, count("snmp", "Udp:").expect("the kernel's UDP counters")),
-            (Carrier::Ipv6, count("snmp6", "Udp6InDatagrams").unwrap_or(0)),
+            (DataPath::Ipv4, count("snmp", "Udp:").expect("the kernel's UDP counters")),
+            (DataPath::Ipv6, count("snmp6", "Udp6InDatagrams").unwrap_or(0)),
         ])
     }
 }

@@ -72,11 +72,11 @@ int main(int argc, char **argv)
 			struct epoll_event ready;
 
 			if (use_epoll) {
-				CHECK_EQ(epoll_wait(epoll, &ready, 1, PATIENCE_MS), 1);
+				CHECK_EQ(epoll_wait(epoll, &ready, 1, MAX_WAIT_MS), 1);
 				CHECK(ready.events & EPOLLIN);
 				context = ready.data.ptr;
 			} else if (!blocking) {
-				CHECK_EQ(poll(&fd, 1, PATIENCE_MS), 1);
+				CHECK_EQ(poll(&fd, 1, MAX_WAIT_MS), 1);
 			}
 			report(context);
 			/* A removed device's descriptor also reports that it has hung up. */

@@ -12,7 +12,7 @@ static struct rdma_cm_id *show_event(struct rdma_event_channel *channel, const c
 {
 	struct rdma_cm_event *event;
 
-	CHECK(has_event(channel, PATIENCE_MS));
+	CHECK(has_event(channel, MAX_WAIT_MS));
 	CHECK_OK(rdma_get_cm_event(channel, &event));
 	const struct rdma_conn_param *p = &event->param.conn;
 	struct rdma_cm_id *id = event->id;

@@ -16,7 +16,7 @@ enum { KIB = 1024, MIB = KIB * KIB, AREA = 3 * MIB, DATA = 0x11, POISON = 0xee }
 #define SEND IBV_WR_SEND
 
 #define AWAIT(condition) \
-	for (long long end_ = now_ms() + PATIENCE_MS; !(condition); sched_yield()) CHECK(now_ms() < end_)
+	for (long long end_ = now_ms() + MAX_WAIT_MS; !(condition); sched_yield()) CHECK(now_ms() < end_)
 
 static struct partner partner;
 static struct endpoint e;
@@ -259,7 +259,7 @@ static void hammer(struct load load, bool expects_answer)
 
 		post(&e, &wr);
 		while (!ibv_poll_cq(e.cq, 1, &wc)) {
-			CHECK(now_ms() - begun < PATIENCE_MS);
+			CHECK(now_ms() - begun < MAX_WAIT_MS);
 			if (!expects_answer && board->closed && now_ms() - begun > 10)
 				fail_qp();
 			sched_yield();

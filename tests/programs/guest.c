@@ -59,7 +59,7 @@ static void in_child(void (*run)(void))
 	int status;
 
 	if (!pid)
-		alarm(PATIENCE_MS / 1000), run(), exit(0);
+		alarm(MAX_WAIT_MS / 1000), run(), exit(0);
 	CHECK_EQ(waitpid(pid, &status, 0), pid);
 	CHECK_EQ(status, 0);
 }

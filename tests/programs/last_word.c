@@ -20,7 +20,7 @@ static struct partner partner;
 /* Spins, as a program that cares for latency does. */
 static void spin_for(struct endpoint *e, int completions)
 {
-	long long end = now_ms() + PATIENCE_MS;
+	long long end = now_ms() + MAX_WAIT_MS;
 	struct ibv_wc wc;
 
 	while (completions) {

@@ -133,7 +133,7 @@ static void *listen_epoll(void *unused)
 
 static void open_contexts(void)
 {
-	long long end = now_ms() + PATIENCE_MS;
+	long long end = now_ms() + MAX_WAIT_MS;
 	struct rlimit files;
 
 	CHECK_OK(getrlimit(RLIMIT_NOFILE, &files));
@@ -187,7 +187,7 @@ static struct delay time_change(const char *name, bool down)
 	snprintf(request.ifr_name, sizeof(request.ifr_name), "%s", name);
 	request.ifr_flags = IFF_BROADCAST | IFF_MULTICAST | (down ? 0 : IFF_UP);
 	clock_gettime(CLOCK_REALTIME, &end);
-	end.tv_sec += PATIENCE_MS / 1000;
+	end.tv_sec += MAX_WAIT_MS / 1000;
 
 	long long start = now_ns();
 

@@ -121,7 +121,7 @@ static void round_of(struct endpoint base, int signal, int waits_for_error)
 	}
 	for (size_t i = 0; i < COUNT(loads); i++)
 		CHECK_EQ(write(talks[i].partner.socket, "", 1), 1);
-	for (long long last = now_ms() + PATIENCE_MS; left; sched_yield()) {
+	for (long long last = now_ms() + MAX_WAIT_MS; left; sched_yield()) {
 		CHECK(now_ms() < last);
 		for (size_t i = 0; i < COUNT(loads); i++) {
 			struct talk *t = &talks[i];
@@ -161,7 +161,7 @@ static void signalled(void)
 	srand(atoi(getenv("SEED")));
 	for (int round = 0; round < ROUNDS; round++) {
 		round_of(base, round & 1 ? SIGSTOP : SIGKILL, round & 2);
-		for (long long last = now_ms() + PATIENCE_MS; mapped_links() || open_files() > files; usleep(1000))
+		for (long long last = now_ms() + MAX_WAIT_MS; mapped_links() || open_files() > files; usleep(1000))
 			CHECK(now_ms() < last);
 		/* The first round makes what the process keeps for good. */
 		if (!round)

@@ -7,7 +7,7 @@ static struct ibv_async_event take_event(enum ibv_event_type type, void *element
 {
 	struct ibv_async_event event;
 
-	CHECK(readable(context->async_fd, PATIENCE_MS));
+	CHECK(readable(context->async_fd, MAX_WAIT_MS));
 	CHECK_OK(ibv_get_async_event(context, &event));
 	CHECK_EQ(event.event_type, type);
 	CHECK(event.element.qp == element);
@@ -144,7 +144,7 @@ static void overrun_cq(void)
 		post_recv(&b, id, 0, LENGTH);
 		post_send(&a, id, 0, LENGTH);
 	}
-	CHECK(readable(context->async_fd, PATIENCE_MS));
+	CHECK(readable(context->async_fd, MAX_WAIT_MS));
 }
 
 static void overrun(void)
@@ -170,7 +170,7 @@ static void take_cq_event(struct ibv_comp_channel *channel)
 	struct ibv_cq *cq;
 	void *cookie;
 
-	CHECK(readable(channel->fd, PATIENCE_MS));
+	CHECK(readable(channel->fd, MAX_WAIT_MS));
 	CHECK_OK(ibv_get_cq_event(channel, &cq, &cookie));
 	CHECK(cq == b.cq && cookie == &b);
 }
@@ -230,7 +230,7 @@ static void unread_completion(void)
 		CHECK_OK(ibv_req_notify_cq(b.cq, 0));
 		exchange(id);
 	}
-	CHECK(readable(channel->fd, PATIENCE_MS));
+	CHECK(readable(channel->fd, MAX_WAIT_MS));
 	destroy_endpoint(&b);
 	CHECK(!readable(channel->fd, 0));
 	CHECK_OK(ibv_destroy_comp_channel(channel));

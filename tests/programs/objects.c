@@ -21,7 +21,7 @@ static void busy(void)
 	CHECK_OK(post_shared(srq, 1));
 	CHECK_OK(ibv_req_notify_cq(b.cq, 0));
 	deliver(1);
-	CHECK(readable(channel->fd, PATIENCE_MS));
+	CHECK(readable(channel->fd, MAX_WAIT_MS));
 	CHECK_COMPLETION(b.cq, 1, IBV_WC_SUCCESS);
 
 	CHECK_OK(ibv_destroy_qp(b.qp));

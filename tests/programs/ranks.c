@@ -29,7 +29,7 @@ static const char *how;
 static void barrier(int number)
 {
 	board->arrived++;
-	for (long long end = now_ms() + 2 * PATIENCE_MS; board->arrived < number * all; usleep(10000))
+	for (long long end = now_ms() + 2 * MAX_WAIT_MS; board->arrived < number * all; usleep(10000))
 		CHECK(now_ms() < end);
 }
 
@@ -103,7 +103,7 @@ static void be_rank(int rank)
 		e.qp = ends[i];
 		post(&e, &wr);
 	}
-	long long end = now_ms() + 2 * PATIENCE_MS;
+	long long end = now_ms() + 2 * MAX_WAIT_MS;
 	for (int left = is_send ? 2 * count : count; left; ) {
 		CHECK(now_ms() < end);
 		if (ibv_poll_cq(e.cq, 1, &wc)) {

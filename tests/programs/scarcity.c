@@ -105,7 +105,7 @@ static bool transfer(struct endpoint *e)
 	if (!connect_side(e) || !connect_side(to) || ibv_post_recv(to->qp, &receive, &bad_receive) ||
 	    ibv_post_send(e->qp, &send, &bad_send))
 		return false;
-	for (long long last = now_ms() + PATIENCE_MS; !ibv_poll_cq(e->cq, 1, &wc); usleep(500))
+	for (long long last = now_ms() + MAX_WAIT_MS; !ibv_poll_cq(e->cq, 1, &wc); usleep(500))
 		CHECK(now_ms() < last);
 	if (wc.status)
 		return false;

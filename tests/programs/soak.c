@@ -123,7 +123,7 @@ static bool turn(bool wants_line)
 	for (long long end_ = 0, last_ = -1; !(condition); turn(false)) {                   \
 		if ((long long)l->completed > last_ && l->completed <= before) {            \
 			last_ = l->completed;                                               \
-			end_ = now_ms() + PATIENCE_MS;                                      \
+			end_ = now_ms() + MAX_WAIT_MS;                                      \
 		}                                                                           \
 		if (now_ms() > end_)                                                        \
 			FAIL("stall in \"%s\": %llu of %llu requests completed, %d events", \

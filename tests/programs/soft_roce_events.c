@@ -45,7 +45,7 @@ static struct ibv_srq *srq_with_event(void)
 static struct endpoint qp_with_event(void)
 {
 	struct ibv_qp_attr attr = { .qp_state = IBV_QPS_SQD, .en_sqd_async_notify = 1 };
-	long long end = now_ms() + PATIENCE_MS;
+	long long end = now_ms() + MAX_WAIT_MS;
 	struct endpoint e = new_endpoint();
 	struct ibv_qp_init_attr init;
 
@@ -76,7 +76,7 @@ static struct ibv_async_event take(enum ibv_event_type type)
 {
 	struct ibv_async_event event;
 
-	CHECK(readable(context->async_fd, PATIENCE_MS));
+	CHECK(readable(context->async_fd, MAX_WAIT_MS));
 	CHECK_OK(ibv_get_async_event(context, &event));
 	CHECK_EQ(event.event_type, type);
 	ibv_ack_async_event(&event);
@@ -113,7 +113,7 @@ static void order(void)
 
 static void destroy_unread(struct endpoint e)
 {
-	CHECK(readable(context->async_fd, PATIENCE_MS));
+	CHECK(readable(context->async_fd, MAX_WAIT_MS));
 	destroy_endpoint(&e);
 	CHECK(!readable(context->async_fd, 0));
 }

@@ -82,7 +82,7 @@ static void *write_slots(void *argument)
 	enum { SLOT = 64, WINDOW = QUEUE_DEPTH / THREADS };
 	struct worker *w = argument;
 	struct ibv_qp_ex *qp = ibv_qp_to_qp_ex(w->e.qp);
-	long long end = now_ms() + PATIENCE_MS;
+	long long end = now_ms() + MAX_WAIT_MS;
 
 	for (int posted = 0; w->completed < ROUNDS; reap(w->e.cq)) {
 		CHECK(now_ms() < end);

@@ -11,7 +11,7 @@
 enum {
 	QUEUE_DEPTH = 64,
 	/* As the harness's deadline, but sooner, so that the program reports the place. */
-	PATIENCE_MS = 30000,
+	MAX_WAIT_MS = 30000,
 	ALL_ACCESS = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE,
 };
 
@@ -200,7 +200,7 @@ static inline long long now_ms(void)
 /* Polls for the next completion, whatever its status. */
 static inline struct ibv_wc next_completion(struct ibv_cq *cq)
 {
-	long long end = now_ms() + PATIENCE_MS;
+	long long end = now_ms() + MAX_WAIT_MS;
 	struct ibv_wc wc;
 	int count;
 

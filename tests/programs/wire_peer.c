@@ -30,7 +30,7 @@ static union ibv_gid parse_gid(const char *text)
 /* The address may be so new that the table does not have it yet. */
 static int await_index(union ibv_gid wanted)
 {
-	for (long long end = now_ms() + PATIENCE_MS; now_ms() < end; usleep(1000)) {
+	for (long long end = now_ms() + MAX_WAIT_MS; now_ms() < end; usleep(1000)) {
 		union ibv_gid gid;
 
 		for (int i = 0; i < 8; i++)

@@ -15,7 +15,7 @@ const PROGRAMS: [&str; 6] =
     ["opensm", "ibnetdiscover", "ibsim-run", "stdbuf", "ib_send_lat", "taskset"];
 /// The HCAs of each fabric, and its usual rounds.
 const SIZES: [(usize, usize); 2] = [(648, 5), (5184, 3)];
-const PATIENCE: Duration = Duration::from_secs(600);
+const MAX_WAIT: Duration = Duration::from_secs(600);
 
 /// What a round measures: its name, its unit, and the ratios to ibsim that it must and should reach.
 const FIGURES: [(&str, &str, Option<f64>, Option<f64>); 4] = [
@@ -85,7 +85,7 @@ impl Subnet<'_> {
     fn on_ibsim(&self) -> Round {
         let start = Instant::now();
         let line = "stdbuf -oL ibsim -s -n -N 6200 -S 1000 -P 50000".split(' ');
-        let mut ibsim = self.host.command(line).arg(self.file).deadline(PATIENCE).spawn();
+        let mut ibsim = self.host.command(line).arg(self.file).deadline(MAX_WAIT).spawn();
         ibsim.wait_for("Network simulator ready");
         self.measure(start, &ibsim, self.host.command(["ibsim-run"]).env("SIM_HOST", self.node))
     }
@@ -93,7 +93,7 @@ impl Subnet<'_> {
     /// `server` has loaded the fabric since `start`, and `wrapper` runs a program on it.
     fn measure(&self, mut start: Instant, server: &Process, wrapper: Cmd) -> Round {
         let mut lap = || std::mem::replace(&mut start, Instant::now()).elapsed().as_secs_f64();
-        let program = |name| wrapper.clone().arg(name).deadline(PATIENCE);
+        let program = |name| wrapper.clone().arg(name).deadline(MAX_WAIT);
         let load = lap();
         let mut manager = Manager::start(self.host, program("opensm"), "");
         manager.wait_for_sweep();

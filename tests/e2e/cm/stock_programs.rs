@@ -1,6 +1,6 @@
 //! The example programs of librdmacm, and perftest with -R. Each side has a `uhca run` of its own.
 
-use uhca_tests::{Carrier, Output, Process, Setting, cm_pair, require};
+use uhca_tests::{DataPath, Output, Process, Setting, cm_pair, require};
 
 const COUNT: u64 = 100;
 
@@ -27,7 +27,7 @@ fn run(setting: &Setting, common: &str, server: &str, client: &str) -> [Output; 
 
 /// The server's address in the family of the GIDs.
 fn address(setting: &Setting) -> &'static str {
-    if setting.carrier == Carrier::Ipv6 { "2001:db8::1" } else { setting.server_address }
+    if setting.data_path == DataPath::Ipv6 { "2001:db8::1" } else { setting.server_address }
 }
 
 /// Each round is a send, a read and a write, and -V makes the client compare what comes back.
@@ -45,7 +45,7 @@ fn rping(setting: &Setting, options: &str) {
 }
 
 fn rping_wildcard(setting: &Setting) {
-    let wildcard = if setting.carrier == Carrier::Ipv6 { "::" } else { "0.0.0.0" };
+    let wildcard = if setting.data_path == DataPath::Ipv6 { "::" } else { "0.0.0.0" };
     rping_at(setting, "", wildcard, address(setting));
 }
 

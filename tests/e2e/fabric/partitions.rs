@@ -2,7 +2,7 @@
 
 use uhca_tests::Fabric;
 
-use super::traffic::{DEFAULT_PARTITION, HASTY, PATIENT, connect};
+use super::traffic::{DEFAULT_PARTITION, LONG_ACK_TIMEOUT, SHORT_ACK_TIMEOUT, connect};
 use super::values::counter;
 
 const BLUE: u16 = 0x10;
@@ -23,11 +23,11 @@ fn only_members_talk_and_limited_ones_only_to_full_ones() {
     fabric.query(&format!("smpquery pkeys {third}")).assert_contains("0: 0x7fff 0x0010 0x0000");
     fabric.query(&format!("smpquery pkeys {fourth}")).assert_contains("0: 0x7fff 0x8020 0x0000");
     let allow = |ends| {
-        let mut connection = connect(&fabric, ends, PATIENT);
+        let mut connection = connect(&fabric, ends, LONG_ACK_TIMEOUT);
         connection.exchange(2, 100_000);
         connection.close();
     };
-    let forbid = |ends| connect(&fabric, ends, HASTY).expect_sends_to_fail();
+    let forbid = |ends| connect(&fabric, ends, SHORT_ACK_TIMEOUT).expect_sends_to_fail();
 
     allow([("node0002", RED), ("node0004", RED)]);
     allow([("node0001", BLUE), ("node0003", BLUE)]);

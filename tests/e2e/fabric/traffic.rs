@@ -6,8 +6,8 @@ use super::values::{counter, exit_port, number};
 
 pub const DEFAULT_PARTITION: u16 = 0x7fff;
 /// Codes of the ACK timeout, which a send survives seven times: 17 ms, and 4 s.
-pub const HASTY: u8 = 12;
-pub const PATIENT: u8 = 20;
+pub const SHORT_ACK_TIMEOUT: u8 = 12;
+pub const LONG_ACK_TIMEOUT: u8 = 20;
 
 /// Connects tests/programs/transfer.c on two nodes, each in a partition.
 pub fn connect(fabric: &Fabric, ends: [(&str, u16); 2], timeout: u8) -> Connection {
@@ -84,12 +84,12 @@ fn traffic_goes_where_the_forwarding_tables_lead() {
         let arguments = format!("route {leaf} {target} {port}");
         fabric.on(Fabric::FIRST, "").arg(&manage).args(arguments.split(' ')).succeed();
     };
-    let mut lasting = across(&fabric, PATIENT);
+    let mut lasting = across(&fabric, LONG_ACK_TIMEOUT);
     // Long enough to be lent, were the way open.
     lasting.exchange(2, 100_000);
     // No route, another HCA, a port without a cable, and back up in a circle.
     for port in [255, 1, 5, 3] {
-        let mut connection = across(&fabric, HASTY);
+        let mut connection = across(&fabric, SHORT_ACK_TIMEOUT);
         route(port);
         connection.ends[1].send_line("recv 1 100000");
         connection.ends[0].send_line("send 1 100000");
@@ -127,7 +127,7 @@ fn perfquery_counts_the_traffic_along_its_way() {
     };
 
     // A write waits for no receive, so with a long timeout nothing is sent twice.
-    let line = format!("ib_write_bw -F -m 1024 -u {PATIENT} -n {MESSAGES} -s {SIZE}");
+    let line = format!("ib_write_bw -F -m 1024 -u {LONG_ACK_TIMEOUT} -n {MESSAGES} -s {SIZE}");
     Pair::start(fabric.on("node0004", &line), fabric.on("node0002", &line), "127.0.0.1").succeed();
     for (lid, port) in [(source, 1), (near, uplink), (spine, 2), (far, 2)] {
         expect_transfer(lid, port, "Xmit");
@@ -141,7 +141,7 @@ fn perfquery_counts_the_traffic_along_its_way() {
     }
 
     // Nor do the counts wait for the programs to end.
-    let mut connection = across(&fabric, PATIENT);
+    let mut connection = across(&fabric, LONG_ACK_TIMEOUT);
     connection.exchange(MESSAGES, SIZE);
     assert!(counted(target, 1, "Rcv").0 >= BYTES);
     connection.close();

@@ -38,14 +38,14 @@ fn one_process_at_a_time_has_issm_until_it_dies() {
     assert!(!is_sm());
     let mut first = start("issm");
     assert_eq!(first.next_line(), "holding");
-    let mut patient = start("issm wait");
+    let mut waiter = start("issm wait");
     assert_eq!(start("issm").next_line(), "busy");
     assert!(is_sm());
 
     first.signal(Signal::SIGKILL);
-    assert_eq!(patient.next_line(), "holding");
+    assert_eq!(waiter.next_line(), "holding");
     assert!(is_sm());
-    patient.send_line("");
-    patient.succeed();
+    waiter.send_line("");
+    waiter.succeed();
     assert!(!is_sm());
 }

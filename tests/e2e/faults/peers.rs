@@ -23,13 +23,13 @@ cases! {
 }
 
 /// A client of the daemon that sees who owns QP numbers, and can take some.
-struct Onlooker {
+struct DirectoryClient {
     client: Client,
     directory: Page,
     _notices: Channel,
 }
 
-impl Onlooker {
+impl DirectoryClient {
     fn new(sandbox: &Sandbox) -> Self {
         let dir = sandbox.runtime_dir();
         let user = fs::metadata(&dir).unwrap().uid();
@@ -67,12 +67,12 @@ fn a_lost_peer_gives_an_error_and_leaves_nothing_behind(setting: &Setting) {
     let sandbox = &setting.sandbox;
     let daemon = sandbox.start_daemon();
     sandbox.uhca("link add uhca0 netdev lo".split(' ')).succeed();
-    let onlooker = Onlooker::new(sandbox);
+    let directory = DirectoryClient::new(sandbox);
     let held = || {
         let entries = |path| fs::read_dir(path).unwrap().count();
         let maps = fs::read_to_string(format!("/proc/{}/maps", daemon.pid())).unwrap();
         let fds = entries(format!("/proc/{}/fd", daemon.pid()).into());
-        [fds, maps.matches("memfd:").count(), entries(sandbox.runtime_dir()), onlooker.owned()]
+        [fds, maps.matches("memfd:").count(), entries(sandbox.runtime_dir()), directory.owned()]
     };
     let before = held();
     let seed = std::env::var("SEED").unwrap_or("1".into());
@@ -101,13 +101,13 @@ fn the_heir_of_a_qp_number_gets_nothing_of_the_old_connection() {
     let setting = Setting::shared_memory(&[]);
     let mut survivor = case(&setting, "lost_peers", "number_reused").spawn();
     survivor.wait_for("killed");
-    let onlooker = Onlooker::new(&setting.sandbox);
-    let settle = || wait_until("only the survivor's numbers", || onlooker.owned() == 1);
+    let directory = DirectoryClient::new(&setting.sandbox);
+    let settle = || wait_until("only the survivor's numbers", || directory.owned() == 1);
     settle();
     // A block is given out again after all the others.
     let others: Vec<_> = (2..Block::ASSIGNABLE.len() as u64).collect();
     for some in others.chunks(64) {
-        Onlooker::new(&setting.sandbox).take(EndpointId(some[0]), some.len());
+        DirectoryClient::new(&setting.sandbox).take(EndpointId(some[0]), some.len());
     }
     settle();
     survivor.send_line("go on");

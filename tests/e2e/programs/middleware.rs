@@ -1,6 +1,6 @@
 //! libfabric, UCX and Open MPI, unmodified, on one host and between two.
 
-use uhca_tests::{Carrier, Cmd, Output, Pair, Setting, all_cores, repository, require};
+use uhca_tests::{Cmd, DataPath, Output, Pair, Setting, all_cores, repository, require};
 
 /// Checks for the programs, and starts daemons, so that their counters outlast the programs.
 fn prepare(setting: &Setting, programs: &[&str]) {
@@ -17,7 +17,7 @@ fn assert_uhca_carried(setting: &Setting, bytes: u64) {
         let counts: Vec<_> = setting.hosts().map(|host| host.counter(name)).collect();
         assert!(counts.iter().sum::<u64>() >= bytes, "{name} is {counts:?}, under {bytes}");
     }
-    setting.assert_carried((setting.carrier != Carrier::SharedMemory).into());
+    setting.assert_carried((setting.data_path != DataPath::SharedMemory).into());
 }
 
 fn fi_pingpong(setting: &Setting, endpoint: &str, provider: &str) {

@@ -1,6 +1,6 @@
 //! The ping-pong programs of rdma-core, and perftest. Each side has a `uhca run` of its own.
 
-use uhca_tests::{Carrier, Setting, require};
+use uhca_tests::{DataPath, Setting, require};
 
 const ITERATIONS: u64 = 100;
 
@@ -54,7 +54,7 @@ fn perftest(setting: &Setting, command: &str, size: u64) {
 
 /// Nothing holds a UC sender back, so on the wire all that it sends must fit in a socket's buffer.
 fn uc_bandwidth(setting: &Setting, program: &str) {
-    let size = if setting.carrier == Carrier::SharedMemory { 65536 } else { 1024 };
+    let size = if setting.data_path == DataPath::SharedMemory { 65536 } else { 1024 };
     perftest(setting, &format!("{program} -c UC -s {size}"), size);
 }
 

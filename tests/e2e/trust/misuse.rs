@@ -12,7 +12,7 @@ use uhca_control::message::{ContextId, Listen, Reply, Request};
 use uhca_control::restart::RestartRequest;
 use uhca_tests::{Bystanders, Cmd, Connection, Sandbox, wait_until};
 
-use super::rig::{ALICE, BOB, Bare, Rig, has_ended};
+use super::rig::{ALICE, BOB, RawClient, Rig, has_ended};
 
 const B: EndpointId = EndpointId(0xb);
 
@@ -69,7 +69,7 @@ fn scribbled_pages_and_a_flood_of_links_leave_other_connections_whole() {
     }
     bob.counters.iter().for_each(|word| word.store(noise(), Relaxed));
     let row = CounterPage(&bob.counters).row(0);
-    row.label(bob.bare.device, 1);
+    row.label(bob.client.device, 1);
     row.add(Counter::ALL[0], (u64::MAX - 1).wrapping_sub(row.get(Counter::ALL[0])));
     let name = Counter::ALL[0].name();
     let counted = |words: &str| {
@@ -98,7 +98,7 @@ fn scribbled_pages_and_a_flood_of_links_leave_other_connections_whole() {
 #[test]
 fn files_in_unread_replies_stay_on_the_share_when_their_connection_has_ended() {
     let rig = Rig::new();
-    let hoard = |bob: Bare| {
+    let hoard = |bob: RawClient| {
         let page = Request::Restart(RestartRequest::Page { device: bob.device });
         assert!((0..100_000).any(|_| bob.channel.send(&page, &[]).is_err()));
         bob
@@ -125,12 +125,12 @@ fn links_to_a_stopped_process_wait_on_their_senders_share() {
 fn an_ordinary_user_gets_packets_but_no_socket_that_could_divert_those_of_others() {
     let rig = Rig::new();
     let bob = rig.attach(BOB, B);
-    let what = Listen { device: bob.bare.device, port: 1, ipv6: false, group: None };
-    let (reply, fds) = bob.bare.call(&Request::Listen { endpoint: B, what }, &[]).unwrap();
+    let what = Listen { device: bob.client.device, port: 1, ipv6: false, group: None };
+    let (reply, fds) = bob.client.call(&Request::Listen { endpoint: B, what }, &[]).unwrap();
     let family = uhca_ipc::descriptor::socket_family(fds[0].as_fd());
     assert_eq!((reply, family), (Reply::Relayed, Some(nix::sys::socket::AddressFamily::Unix)));
     assert_eq!(
-        bob.bare.ask(Request::Restart(RestartRequest::KeepSockets(what))),
+        bob.client.ask(Request::Restart(RestartRequest::KeepSockets(what))),
         Err(Errno::EPERM)
     );
 

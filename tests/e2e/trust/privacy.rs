@@ -12,7 +12,7 @@ use uhca_control::restart::RestartRequest;
 use uhca_ipc::channel::Channel;
 use uhca_tests::{Connection, wait_until};
 
-use super::rig::{ALICE, Attached, BOB, Bare, Rig};
+use super::rig::{ALICE, Attached, BOB, RawClient, Rig};
 
 const A: EndpointId = EndpointId(0xa);
 const B: EndpointId = EndpointId(0xb);
@@ -104,7 +104,7 @@ fn an_endpoint_and_its_qp_numbers_stay_with_their_user_across_a_restart() {
 
     rig.restart();
     let reclaim = |who: &Attached, endpoint| {
-        who.bare.ask(Request::Restart(RestartRequest::ReclaimBlock { endpoint, block }))
+        who.client.ask(Request::Restart(RestartRequest::ReclaimBlock { endpoint, block }))
     };
     let bob = rig.attach(BOB, B);
     assert_eq!(bob.add(A), Err(Errno::EEXIST));
@@ -118,14 +118,15 @@ fn an_endpoint_and_its_qp_numbers_stay_with_their_user_across_a_restart() {
 #[test]
 fn a_port_of_the_connection_manager_stays_with_its_listener() {
     let rig = Rig::new();
-    let create = |who: &Bare| {
+    let create = |who: &RawClient| {
         let (transport, devices) = (Transport::Rc, vec![who.device]);
         match who.ask(Request::Cm(CmRequest::Create { port_space: 0x106, transport, devices })) {
             Ok(Reply::Cm(CmReply::Created(handle))) => handle,
             other => panic!("{other:?}"),
         }
     };
-    let on = |who: &Bare, handle, action| who.ask(Request::Cm(CmRequest::On(handle, action))).err();
+    let on =
+        |who: &RawClient, handle, action| who.ask(Request::Cm(CmRequest::On(handle, action))).err();
     let bind = || Action::Bind(Address { port: 7471, ..Address::ANY });
     let (alice, bob) = (rig.connect_for_ids(ALICE), rig.connect_for_ids(BOB));
     let (hers, his) = (create(&alice), create(&bob));
@@ -142,8 +143,8 @@ fn a_port_of_the_connection_manager_stays_with_its_listener() {
 fn a_lent_socket_takes_no_program_that_steers_the_others_packets() {
     let rig = Rig::new();
     let root = rig.attach(0, B);
-    let what = Listen { device: root.bare.device, port: 1, ipv6: false, group: None };
-    let (_, fds) = root.bare.call(&Request::Listen { endpoint: B, what }, &[]).unwrap();
+    let what = Listen { device: root.client.device, port: 1, ipv6: false, group: None };
+    let (_, fds) = root.client.call(&Request::Listen { endpoint: B, what }, &[]).unwrap();
     let (option, ret) = (nix::libc::SO_ATTACH_REUSEPORT_CBPF, nix::libc::BPF_RET);
     assert_eq!(uhca_ipc::udp::attach(&fds[0], option, &[(ret, 0, 0, 1)]), Err(Errno::EPERM));
 }

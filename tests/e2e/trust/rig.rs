@@ -1,4 +1,4 @@
-//! A system daemon in a sandbox, and its users' programs and bare connections.
+//! A system daemon in a sandbox, and its users' programs and raw connections.
 
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
@@ -80,8 +80,8 @@ impl Rig {
     pub fn dial(&self, user: u32) -> Channel {
         let flags = SockFlag::SOCK_CLOEXEC;
         let fd = socket::socket(AddressFamily::Unix, SockType::SeqPacket, flags, None).unwrap();
-        let patience = TimeVal::seconds(DEADLINE.as_secs() as i64);
-        socket::setsockopt(&fd, sockopt::ReceiveTimeout, &patience).unwrap();
+        let max_wait = TimeVal::seconds(DEADLINE.as_secs() as i64);
+        socket::setsockopt(&fd, sockopt::ReceiveTimeout, &max_wait).unwrap();
         let dir = self.sandbox.runtime_dir();
         let connect = || {
             // SAFETY: it takes only integers. Unlike libc's wrapper it changes this thread alone.
@@ -93,50 +93,50 @@ impl Rig {
     }
 
     /// A connection, unless the daemon turns it away.
-    pub fn try_connect(&self, user: u32) -> Result<Bare, Errno> {
+    pub fn try_connect(&self, user: u32) -> Result<RawClient, Errno> {
         let channel = self.dial(user);
         assert_eq!(channel.receive::<u64>().unwrap().0, version::STAMP);
         // A daemon that refuses may have hung up already, with its reason left to read.
         let _ = channel.send(&version::STAMP, &[]);
         let _ = channel.send(&Request::ListDevices, &[]);
         match channel.receive().or_else(|_| channel.receive()).unwrap().0 {
-            Reply::Devices(devices) => Ok(Bare { channel, device: devices[0].id }),
+            Reply::Devices(devices) => Ok(RawClient { channel, device: devices[0].id }),
             Reply::Refused { errno, .. } => Err(Errno::from_raw(errno)),
             other => panic!("{other:?}"),
         }
     }
 
-    pub fn connect(&self, user: u32) -> Bare {
+    pub fn connect(&self, user: u32) -> RawClient {
         self.try_connect(user).unwrap()
     }
 
     /// A connection that can have ids of the connection manager.
-    pub fn connect_for_ids(&self, user: u32) -> Bare {
-        let (bare, name) = (self.connect(user), user.into());
-        bare.ask(Request::Restart(RestartRequest::OwnIds { name, again: false })).unwrap();
-        bare
+    pub fn connect_for_ids(&self, user: u32) -> RawClient {
+        let (client, name) = (self.connect(user), user.into());
+        client.ask(Request::Restart(RestartRequest::OwnIds { name, again: false })).unwrap();
+        client
     }
 
     pub fn attach(&self, user: u32, endpoint: EndpointId) -> Attached {
-        let (bare, (notices, far)) = (self.connect(user), Channel::pair().unwrap());
+        let (client, (notices, far)) = (self.connect(user), Channel::pair().unwrap());
         let (_, doorbell) = Doorbell::create().unwrap();
         let sent = [far.as_fd(), doorbell.as_fd(), doorbell.as_fd()];
-        let (_, fds) = bare.call(&Request::Attach, &sent).unwrap();
+        let (_, fds) = client.call(&Request::Attach, &sent).unwrap();
         let directory = Page::open(fds[0].as_fd(), Directory::WORDS, Rights::Read).unwrap();
         let (counters, page) = Page::create("counters", CounterPage::WORDS, Rights::Read).unwrap();
-        let attached = Attached { bare, notices, directory, counters, page };
+        let attached = Attached { client, notices, directory, counters, page };
         attached.add(endpoint).unwrap();
         attached
     }
 }
 
 /// A connection that speaks the control protocol without the provider.
-pub struct Bare {
+pub struct RawClient {
     pub channel: Channel,
     pub device: DeviceId,
 }
 
-impl Bare {
+impl RawClient {
     pub fn call(
         &self,
         request: &Request,
@@ -160,7 +160,7 @@ impl Bare {
 
 /// A connection with an endpoint.
 pub struct Attached {
-    pub bare: Bare,
+    pub client: RawClient,
     pub notices: Channel,
     pub counters: Page,
     directory: Page,
@@ -169,11 +169,11 @@ pub struct Attached {
 
 impl Attached {
     pub fn add(&self, endpoint: EndpointId) -> Result<(), Errno> {
-        self.bare.call(&Request::AddEndpoint { endpoint }, &[self.page.as_fd()]).map(drop)
+        self.client.call(&Request::AddEndpoint { endpoint }, &[self.page.as_fd()]).map(drop)
     }
 
     pub fn allocate(&self, endpoint: EndpointId) -> Result<Block, Errno> {
-        match self.bare.ask(Request::AllocateBlock { endpoint })? {
+        match self.client.ask(Request::AllocateBlock { endpoint })? {
             Reply::Block(block) => Ok(block),
             other => panic!("{other:?}"),
         }
@@ -188,7 +188,7 @@ impl Attached {
     pub fn link(&self, from: EndpointId, to: EndpointId) -> Result<(Page, Doorbell), Errno> {
         let words = uhca_control::link::WORDS;
         let (page, memory) = Page::create("link", words, Rights::ReadWrite).unwrap();
-        let (_, fds) = self.bare.call(&Request::Link { from, to }, &[memory.as_fd()])?;
+        let (_, fds) = self.client.call(&Request::Link { from, to }, &[memory.as_fd()])?;
         assert_eq!(nix::unistd::ftruncate(&memory, 0), Err(Errno::EPERM));
         Ok((page, Doorbell::open(fds[0].as_fd()).unwrap()))
     }

@@ -8,7 +8,7 @@ use uhca_control::directory::EndpointId;
 use uhca_control::message::{ContextId, Reply, Request};
 use uhca_tests::wait_until;
 
-use super::rig::{ALICE, BOB, Bare, FILES, Rig};
+use super::rig::{ALICE, BOB, FILES, RawClient, Rig};
 
 const FILE_SHARE: usize = FILES / 4 * 3 / 2;
 const A: EndpointId = EndpointId(1 << 32);
@@ -20,7 +20,7 @@ fn until_refused<T>(mut take: impl FnMut(usize) -> Result<T, Errno>) -> (usize, 
 }
 
 /// The same for requests, which are sent well ahead of their replies.
-fn flood(who: &Bare, request: impl Fn(usize) -> Request) -> (usize, Errno) {
+fn flood(who: &RawClient, request: impl Fn(usize) -> Request) -> (usize, Errno) {
     const AHEAD: usize = 64;
     until_refused(|count| {
         if count % AHEAD == 0 {
@@ -74,9 +74,9 @@ fn endpoints_qp_numbers_and_groups() {
         group: (number as u128).to_be_bytes(),
         member: true,
     };
-    let groups = flood(&bob.bare, |it| join(EndpointId(1 + it as u64 / 1024), it));
+    let groups = flood(&bob.client, |it| join(EndpointId(1 + it as u64 / 1024), it));
     assert_eq!(groups, (65_536, Errno::ENOMEM));
-    rig.attach(ALICE, A).bare.ask(join(A, 0)).unwrap();
+    rig.attach(ALICE, A).client.ask(join(A, 0)).unwrap();
     alice_works(&rig);
 }
 

@@ -1,6 +1,6 @@
 //! Operations, datagrams, memory protection and threads. Each test is a case of a C program.
 
-use uhca_tests::{Carrier, Output, Setting, all_cores};
+use uhca_tests::{DataPath, Output, Setting, all_cores};
 
 fn run(setting: &Setting, program: &str, case: &str) -> Output {
     let command = setting.server(&[&setting.sandbox.program(program), case]);
@@ -41,13 +41,13 @@ fn an_unregistered_header_is_named_in_the_log() {
 
 #[test]
 fn datagrams_take_the_wire_in_the_family_of_their_addresses() {
-    for (case, carrier) in [
-        ("reply_ipv4", Carrier::Ipv4),
-        ("reply_ipv6", Carrier::Ipv6),
-        ("multicast_ipv4", Carrier::Ipv4),
+    for (case, data_path) in [
+        ("reply_ipv4", DataPath::Ipv4),
+        ("reply_ipv6", DataPath::Ipv6),
+        ("multicast_ipv4", DataPath::Ipv4),
     ] {
         let setting = Setting::wire(&[]);
         run(&setting, "datagrams", case);
-        Setting { carrier, ..setting }.assert_carried(2);
+        Setting { data_path, ..setting }.assert_carried(2);
     }
 }
