@@ -6,6 +6,7 @@
 use std::io::{self, IoSlice};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::sync::Arc;
+use std::thread::{self, JoinHandle};
 
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
@@ -18,14 +19,15 @@ use zerocopy::{FromZeros, IntoBytes};
 use super::sockets::RECEIVE_BUFFER;
 use crate::shares::Claim;
 
-/// It ends when this is dropped, or when the client closes its socket.
+/// The thread ends when this is dropped, or when the client closes its socket.
 pub struct Relay {
     socket: Arc<OwnedFd>,
+    thread: Option<JoinHandle<nix::Result<()>>>,
     _claims: [Claim; 2],
 }
 
 impl Relay {
-    /// Gives the client's socket too.
+    /// Returns the relay and the socket from which the client reads.
     pub fn start(udp: OwnedFd, ipv6: bool, _claims: [Claim; 2]) -> io::Result<(Self, OwnedFd)> {
         udp::ask_for_headers(&udp, ipv6, true)?;
         let flags = SockFlag::SOCK_CLOEXEC;
@@ -36,14 +38,20 @@ impl Relay {
         udp::set(&far, libc::SOL_SOCKET, libc::SO_RCVBUF, RECEIVE_BUFFER)?;
         let socket = Arc::new(near);
         let own = socket.clone();
-        std::thread::Builder::new().name("relay".into()).spawn(move || pass_on(&udp, &own))?;
-        Ok((Self { socket, _claims }, far))
+        let thread =
+            thread::Builder::new().name("relay".into()).spawn(move || pass_on(&udp, &own))?;
+        Ok((Self { socket, thread: Some(thread), _claims }, far))
     }
 }
 
 impl Drop for Relay {
     fn drop(&mut self) {
         let _ = shutdown(self.socket.as_raw_fd(), Shutdown::Both);
+        // A thread that lived on would keep the UDP port open, and take the next user's packets.
+        // The shutdown has ended its `poll` and its `sendmsg`, so no client can prolong this wait.
+        if let Some(thread) = self.thread.take() {
+            let _ = thread.join();
+        }
     }
 }
 
