@@ -149,7 +149,7 @@ impl<'a> Reader<'a> {
         }
         let file = self.draft.files.len();
         self.draft.files.push(name);
-        for (line, text) in (1..).zip(text::lines(&text::decode(bytes))) {
+        for (line, text) in (1..).zip(text::lines(&text::decode(&bytes))) {
             let place = Place { file, line };
             let included = self.take(text, place, depth);
             if let Some(source) = included.map_err(|cause| self.draft.remark(place, cause))? {

@@ -1,17 +1,14 @@
 //! From the bytes that editors and terminals save to lines.
 
-/// UTF-16 is told by its byte order mark. What is not UTF-8 is taken for Latin-1.
-pub fn decode(bytes: Vec<u8>) -> String {
-    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        let units: Vec<_> = rest.chunks_exact(2).map(|pair| unit([pair[0], pair[1]])).collect();
-        String::from_utf16_lossy(&units)
-    };
-    match bytes.as_slice() {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        _ => String::from_utf8(bytes)
-            .unwrap_or_else(|error| error.as_bytes().iter().copied().map(char::from).collect()),
-    }
+use std::borrow::Cow;
+
+use encoding_rs::{UTF_8, WINDOWS_1252};
+
+/// A byte order mark decides the encoding. A file without one is UTF-8 if it can be, and else
+/// Windows-1252, which has all printable characters of Latin-1.
+pub fn decode(bytes: &[u8]) -> Cow<'_, str> {
+    let unmarked = if str::from_utf8(bytes).is_ok() { UTF_8 } else { WINDOWS_1252 };
+    unmarked.decode(bytes).0
 }
 
 /// Lines end in LF, CRLF or CR. Files that were joined have a byte order mark in the middle.

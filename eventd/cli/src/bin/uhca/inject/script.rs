@@ -26,7 +26,11 @@ pub fn read(path: &Path) -> Result<Steps> {
 }
 
 fn parse(bytes: &[u8]) -> Result<Steps> {
-    let text = decode(bytes)?.replace("\r\n", "\n");
+    // A byte order mark overrides UTF-8. Only comments can hold more than ASCII, so bytes of an
+    // unknown encoding do no harm there, and make an error elsewhere.
+    let (text, ..) = encoding_rs::UTF_8.decode(bytes);
+    ensure!(!text.contains('\0'), "it holds NUL bytes; save it as UTF-8 text");
+    let text = text.replace("\r\n", "\n");
     let mut lines = (1..).zip(text.split(['\n', '\r'])).filter_map(|(number, line)| {
         let code = line.trim_start_matches('\u{feff}').split('#').next()?;
         let words: Vec<_> = code.split_whitespace().collect();
@@ -47,22 +51,6 @@ fn parse(bytes: &[u8]) -> Result<Steps> {
             Ok((number, step.with_context(|| format!("line {number}"))?))
         })
         .collect()
-}
-
-/// Only comments can hold more than ASCII, so bytes of an unknown encoding do no harm there, and
-/// make an error elsewhere.
-fn decode(bytes: &[u8]) -> Result<String> {
-    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        let units = rest.chunks(2).map(|it| it.try_into().map_or(0xfffd, unit));
-        String::from_utf16_lossy(&units.collect::<Vec<_>>())
-    };
-    let text = match bytes {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        _ => String::from_utf8_lossy(bytes).into_owned(),
-    };
-    ensure!(!text.contains('\0'), "it holds NUL bytes; save it as UTF-8 text");
-    Ok(text)
 }
 
 fn step(line: &[&str]) -> Result<Step> {
