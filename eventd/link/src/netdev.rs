@@ -65,7 +65,7 @@ pub(crate) enum Update {
 }
 
 /// The interfaces of a network namespace.
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 pub struct Netdevs(BTreeMap<u32, Netdev>);
 
 impl Netdevs {
@@ -99,6 +99,14 @@ impl Netdevs {
         }
         found.reverse();
         found
+    }
+
+    /// Keeps a copy in step with the changes that the original reports.
+    pub fn record(&mut self, change: Change) {
+        match change {
+            Change::Present(netdev) => self.0.insert(netdev.ifindex, netdev.clone()),
+            Change::Gone(ifindex) => self.0.remove(&ifindex),
+        };
     }
 
     pub(crate) fn apply(&mut self, update: Update) -> Option<Change<'_>> {

@@ -10,7 +10,13 @@ use uhca_ipc::location::{FABRIC, STATE};
 use crate::daemon::Site;
 use crate::{requests, steps};
 
-const FILES: [&str; 3] = [STATE, FABRIC, "cm.journal"];
+const FILES: [&str; 7] =
+    [STATE, FABRIC, "cm.journal", "devices.jsonl", "blocks.jsonl", "sockets.jsonl", "holds.jsonl"];
+
+/// A `state.json` that the daemon has to migrate.
+const VERSION_1: &[u8] = br#"{"version":1,"incarnations":[1],"stays":true,"next_device":2,
+    "devices":[{"id":1,"name":"a","guid":5,"made_by":"hand","ports":[{"netdev":"lo"}]}],
+    "blocks":[{"block":4,"endpoint":11,"user":0}]}"#;
 
 /// The first byte picks the file, and the session that follows.
 pub fn run(input: &[u8]) {
@@ -26,8 +32,8 @@ pub fn run(input: &[u8]) {
             .open(site.dir.path().join(name));
         file.and_then(|mut file| file.write_all(contents)).unwrap();
     };
-    // The journal is read only by a daemon that takes over.
-    write(STATE, br#"{"version":1,"incarnations":[1]}"#);
+    // Most logs are read only by a daemon that takes over.
+    write(STATE, br#"{"version":2,"incarnations":[1]}"#);
     write(FILES[usize::from(kind) % FILES.len()], contents);
     let [on_lo, on_hca] = requests::sessions();
     requests::play(&mut site, &steps::encode(if kind < 128 { on_lo } else { on_hca }));
@@ -35,8 +41,8 @@ pub fn run(input: &[u8]) {
 
 /// What each session leaves.
 pub fn seeds() -> Vec<Vec<u8>> {
-    let mut seeds = vec![vec![0], vec![1]];
-    for (first_kind, session) in [0, 129].into_iter().zip(requests::sessions()) {
+    let mut seeds = vec![vec![0], vec![1], [b"\0", VERSION_1].concat()];
+    for (first_kind, session) in [0, 133].into_iter().zip(requests::sessions()) {
         let Some(mut site) = Site::new() else { break };
         requests::play(&mut site, &steps::encode(session));
         let read = |(kind, name)| {

@@ -8,8 +8,8 @@ use serde::de::{DeserializeOwned, IgnoredAny};
 use toml::{Spanned, Value};
 use uhca_link::watchdog::DEFAULT_INTERVAL;
 
+use crate::devices::identity;
 use crate::devices::{MAX_DEVICES, MAX_PORTS};
-use crate::identity;
 
 const VERSION: i64 = 1;
 const MAX_POLL_INTERVAL_MS: u64 = 60_000;
@@ -28,10 +28,10 @@ pub struct Config {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct DeviceConfig {
     pub name: String,
-    /// Where the name stands.
+    /// The name stands on this line.
     pub line: usize,
     pub netdevs: Vec<String>,
-    /// One for each netdev.
+    /// Each netdev has one hold-down time.
     pub hold_downs: Vec<Duration>,
 }
 
@@ -43,14 +43,14 @@ impl DeviceConfig {
 }
 
 #[derive(Debug)]
-pub struct Mistake {
+pub struct ConfigError {
     pub line: usize,
     pub reason: String,
 }
 
-type Result<T> = std::result::Result<T, Mistake>;
+type Result<T> = std::result::Result<T, ConfigError>;
 
-/// Read first and alone, so that a later version's keys are not reported as unknown ones.
+/// The version is read first and alone, so that a later version's keys are not reported as unknown ones.
 #[derive(Deserialize)]
 struct Header {
     version: Option<Spanned<Value>>,
@@ -79,7 +79,7 @@ struct DeviceTable {
 }
 
 pub fn parse(bytes: &[u8]) -> Result<Config> {
-    let text = str::from_utf8(bytes).map_err(|error| Mistake {
+    let text = str::from_utf8(bytes).map_err(|error| ConfigError {
         line: line_at(bytes, error.valid_up_to()),
         reason: "this is not UTF-8 text; save the file as UTF-8".to_owned(),
     })?;
@@ -90,7 +90,7 @@ fn line_at(bytes: &[u8], offset: usize) -> usize {
     1 + bytes.iter().take(offset).filter(|&&byte| byte == b'\n').count()
 }
 
-/// The kernel's rule. A port would wait for ever for a name that breaks it.
+/// Applies the kernel's rule. A port would wait for ever for a name that breaks it.
 fn is_netdev_name(name: &str) -> bool {
     (1..libc::IFNAMSIZ).contains(&name.len())
         && !matches!(name, "." | "..")
@@ -262,8 +262,8 @@ impl Text<'_> {
         })
     }
 
-    fn mistake(&self, span: Range<usize>, reason: String) -> Mistake {
-        Mistake { line: line_at(self.0.as_bytes(), span.start), reason }
+    fn mistake(&self, span: Range<usize>, reason: String) -> ConfigError {
+        ConfigError { line: line_at(self.0.as_bytes(), span.start), reason }
     }
 }
 

@@ -1,115 +1,111 @@
-//! The devices as the state file has them.
+//! The rows of `devices.jsonl`. What a connection holds ends with it, and so is left out.
 
+use std::net::Ipv6Addr;
 use std::time::Duration;
 
-use uhca_control::device::{DeviceId, DeviceInfo, LinkLayer};
+use serde::{Deserialize, Serialize};
 use uhca_control::faults::PacketFaults;
 use uhca_link::port::Port;
 
-use super::Devices;
-use crate::device::Device;
+use super::device::{Device, Kind, Origin};
+use crate::peer::Scope;
 use crate::refusal::Result;
-use crate::state::format::{self, Maker, State};
+use crate::state::Row;
 
-impl Devices {
-    pub fn saved(&self, is_configured: impl Fn(DeviceId) -> bool) -> State {
-        let maker = |configured| if configured { Maker::Configuration } else { Maker::Hand };
-        let devices = self.on_netdevs().map(|device| format::Device {
-            id: device.info.id.0,
-            name: device.info.name.clone(),
-            guid: device.info.guid,
-            made_by: if device.automatic {
-                Maker::Run
-            } else {
-                maker(is_configured(device.info.id))
-            },
-            ports: saved_ports(device),
-        });
-        let adopted = self.adopted().map(|(device, kernel)| format::Adopted {
-            name: device.info.name.clone(),
-            made_by: maker(kernel.in_file.is_some()),
-            ports: saved_ports(device),
-        });
-        State {
-            next_device: self.next_id,
-            devices: devices.collect(),
-            adopted: adopted.collect(),
-            ..State::default()
+#[derive(PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Entry {
+    NextId(u32),
+    Ethernet(SavedDevice),
+    Adopted(SavedAdoption),
+}
+
+#[derive(PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Key {
+    NextId,
+    Ethernet(u32),
+    Adopted(u32),
+}
+
+#[derive(PartialEq, Serialize, Deserialize)]
+pub struct SavedDevice {
+    pub id: u32,
+    pub name: String,
+    pub guid: u64,
+    pub made_by: Origin,
+    pub ports: Vec<SavedPort>,
+}
+
+#[derive(PartialEq, Serialize, Deserialize)]
+pub struct SavedAdoption {
+    /// The id only tells rows apart. The next daemon gives the device a new one.
+    id: u32,
+    pub name: String,
+    pub made_by: Origin,
+    pub ports: Vec<SavedPort>,
+}
+
+#[derive(Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct SavedPort {
+    pub netdev: String,
+    pub held: bool,
+    pub hold_down_ms: u64,
+    pub faults: Option<SavedFaults>,
+    /// Each GID has its index, by which QPs know it.
+    pub gids: Vec<(u16, Ipv6Addr)>,
+}
+
+/// The chances are in parts of a million.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct SavedFaults {
+    pub loss: u32,
+    pub duplicate: u32,
+    pub reorder: u32,
+    pub delay_us: u32,
+    pub seed: u64,
+}
+
+impl Row for Entry {
+    type Key = Key;
+
+    fn key(&self) -> Key {
+        match self {
+            Self::NextId(_) => Key::NextId,
+            Self::Ethernet(device) => Key::Ethernet(device.id),
+            Self::Adopted(device) => Key::Adopted(device.id),
         }
-    }
-
-    /// Makes the devices of the last daemon again, with their numbers and GUIDs.
-    pub fn restore(&mut self, state: &State) {
-        self.next_id = self.next_id.max(state.next_device);
-        let own = state.devices.iter().map(|device| (&device.name, self.restore_own(device)));
-        let mut outcomes: Vec<_> = own.collect();
-        outcomes.extend(state.adopted.iter().map(|it| (&it.name, self.restore_adopted(it))));
-        for (name, outcome) in outcomes {
-            if let Err(refusal) = outcome {
-                tracing::warn!("cannot take back {name:?}: {}", refusal.into_reason());
-            }
-        }
-    }
-
-    fn restore_own(&mut self, saved: &format::Device) -> Result<()> {
-        let netdevs: Vec<_> = saved.ports.iter().map(|port| port.netdev.clone()).collect();
-        self.check_new(&saved.name, &netdevs)?;
-        let port = |saved: &format::Port| {
-            let mut port = Port::new(&self.netdev_or_stand_in(&saved.netdev));
-            port.keep_gid_indexes(saved.gids.iter().map(|(index, gid)| (*index, gid.octets())));
-            port
-        };
-        let info = DeviceInfo {
-            id: DeviceId(saved.id),
-            name: saved.name.clone(),
-            guid: saved.guid,
-            system_guid: saved.guid,
-            ports: netdevs.len() as u8,
-            link_layer: LinkLayer::Ethernet,
-        };
-        let ports = saved.ports.iter().map(port).collect();
-        let id = self.install(Device::new(info, ports, saved.made_by == Maker::Run))?;
-        self.restore_settings(id, &saved.ports)
-    }
-
-    fn restore_adopted(&mut self, saved: &format::Adopted) -> Result<()> {
-        self.check_adoptable(&saved.name)?;
-        self.await_device(&saved.name, saved.made_by == Maker::Configuration)?;
-        self.scan_now();
-        self.restore_settings(self.find(&saved.name)?, &saved.ports)
-    }
-
-    fn restore_settings(&mut self, id: DeviceId, ports: &[format::Port]) -> Result<()> {
-        self.change(id, |device| {
-            for (number, port) in (1..).zip(ports) {
-                if port.held {
-                    device.hold(number, None, true)?;
-                }
-                if port.hold_down_ms != 0 {
-                    device.set_hold_down(number, Duration::from_millis(port.hold_down_ms))?;
-                }
-                if let Some(format::Faults { loss, duplicate, reorder, delay_us, seed }) =
-                    port.faults
-                {
-                    let faults =
-                        PacketFaults { loss, duplicate, reorder, delay_micros: delay_us, seed };
-                    device.set_faults(number, None, faults)?;
-                }
-            }
-            // Nobody was there to be told.
-            device.told.clear();
-            Ok(())
-        })
     }
 }
 
-/// What a connection holds ends with it, and so is left out.
-fn saved_ports(device: &Device) -> Vec<format::Port> {
-    let saved = |(number, port): (u8, &Port)| format::Port {
+impl Entry {
+    /// An HCA has no entry, since the fabric makes it again.
+    pub fn of(device: &Device) -> Option<Self> {
+        let id = device.info.id.0;
+        let name = device.info.name.clone();
+        let ports = saved_ports(device);
+        match &device.kind {
+            Kind::Ethernet { origin, .. } => {
+                let guid = device.info.guid;
+                Some(Self::Ethernet(SavedDevice { id, name, guid, made_by: *origin, ports }))
+            }
+            Kind::Adopted(adoption) => {
+                let made_by =
+                    if adoption.in_file.is_some() { Origin::Configuration } else { Origin::Hand };
+                Some(Self::Adopted(SavedAdoption { id, name, made_by, ports }))
+            }
+            Kind::Hca(_) => None,
+        }
+    }
+}
+
+fn saved_ports(device: &Device) -> Vec<SavedPort> {
+    let saved = |(number, port): (u8, &Port)| SavedPort {
         netdev: port.netdev_name().to_owned(),
-        held: device.ports_held_by(None).any(|held| held == number),
+        held: device.is_held_permanently(number),
         hold_down_ms: port.hold_down().as_millis() as u64,
-        faults: device.lasting_faults(number).map(|it| format::Faults {
+        faults: device.permanent_faults(number).map(|it| SavedFaults {
             loss: it.loss,
             duplicate: it.duplicate,
             reorder: it.reorder,
@@ -119,4 +115,28 @@ fn saved_ports(device: &Device) -> Vec<format::Port> {
         gids: port.gids().map(|(index, gid)| (index, gid.into())).collect(),
     };
     (1..).zip(device.ports()).map(saved).collect()
+}
+
+pub fn apply_settings(device: &mut Device, ports: &[SavedPort]) -> Result<()> {
+    for (number, port) in (1..).zip(ports) {
+        if port.held {
+            device.hold(number, Scope::Permanent, true)?;
+        }
+        if port.hold_down_ms != 0 {
+            device.set_hold_down(number, Duration::from_millis(port.hold_down_ms))?;
+        }
+        if let Some(SavedFaults { loss, duplicate, reorder, delay_us, seed }) = port.faults {
+            let faults = PacketFaults { loss, duplicate, reorder, delay_micros: delay_us, seed };
+            device.set_faults(number, Scope::Permanent, faults)?;
+        }
+    }
+    // No context was open, so there is nothing to report.
+    device.reports.clear();
+    Ok(())
+}
+
+pub fn warn_of_loss(name: &str, restored: Result<()>) {
+    if let Err(refusal) = restored {
+        tracing::warn!("cannot take back {name:?}: {}", refusal.into_reason());
+    }
 }

@@ -8,48 +8,50 @@ use uhca_control::device::{DeviceId, PortState};
 use uhca_link::rdma::{KernelDevice, Rdma};
 use uhca_link::source::Asker;
 
-use super::Devices;
+use super::device::Device;
 
 /// No uevent tells that a port has another netdev, and some namespaces get none at all.
 const INTERVAL: Duration = Duration::from_secs(1);
-/// While a context is open. A driver tells only its own contexts when its mind changes.
+/// This holds while a context is open. A driver tells only its own contexts when its mind changes.
 const INTERVAL_IN_USE: Duration = Duration::from_millis(100);
 
 /// A port whose link was up when the question was put.
 #[derive(Clone, Copy)]
-pub(super) struct Subject {
-    device: DeviceId,
+pub struct PortProbe {
+    pub device: DeviceId,
     /// The kernel's number for the device.
     index: u32,
-    port: u8,
-    epoch: u64,
+    pub port: u8,
+    pub epoch: u64,
     /// Whether a "down" from the driver would be news.
     is_thought_up: bool,
+    /// Whether the port stays down until the driver answers.
+    is_awaited: bool,
 }
 
-impl Subject {
-    fn is_active_in(&self, list: &[KernelDevice]) -> Option<bool> {
+impl PortProbe {
+    pub fn is_active_in(&self, list: &[KernelDevice]) -> Option<bool> {
         let ports = &list.iter().find(|device| device.index == self.index)?.ports;
         Some(ports.iter().find(|port| port.number == self.port)?.state == PortState::ACTIVE)
     }
 }
 
-pub struct Question {
+pub struct ScanRequest {
     names: Vec<String>,
     indexes: Vec<u32>,
     links: Vec<u32>,
-    subjects: Vec<Subject>,
+    probes: Vec<PortProbe>,
 }
 
-pub struct Scan {
-    subjects: Vec<Subject>,
-    list: io::Result<Vec<KernelDevice>>,
+pub struct ScanResult {
+    pub(super) probes: Vec<PortProbe>,
+    pub(super) list: io::Result<Vec<KernelDevice>>,
 }
 
-impl Question {
-    /// It waits for the drivers, and for the RTNL lock.
-    pub fn ask(self, asker: &Asker) -> Scan {
-        Scan { list: self.list(asker), subjects: self.subjects }
+impl ScanRequest {
+    /// This waits for the drivers, and for the RTNL lock.
+    pub fn run(self, asker: &Asker) -> ScanResult {
+        ScanResult { list: self.list(asker), probes: self.probes }
     }
 
     fn list(&self, asker: &Asker) -> io::Result<Vec<KernelDevice>> {
@@ -57,8 +59,7 @@ impl Question {
         let wanted =
             |it: &KernelDevice| self.names.contains(&it.name) || self.indexes.contains(&it.index);
         let list = rdma.devices_where(wanted)?;
-        if !self.subjects.iter().any(|it| it.is_thought_up && it.is_active_in(&list) == Some(false))
-        {
+        if !self.probes.iter().any(|it| it.is_thought_up && it.is_active_in(&list) == Some(false)) {
             return Ok(list);
         }
         // The driver may not have heard yet that the link is up, or may have heard before the daemon
@@ -70,101 +71,65 @@ impl Question {
     }
 }
 
-impl Devices {
-    /// Has the next survey scan the adopted devices, if there are any.
-    pub fn rescan(&mut self) {
-        self.scanner.is_due |= self.adopted().count() > 0;
+/// Knows when the kernel is next asked, and what it last said.
+pub struct Scanner {
+    pub is_due: bool,
+    scanned_at: Instant,
+    /// The next scan also looks for these names, since they are to be adopted.
+    pub candidates: Vec<String>,
+    /// The last scan has asked about these ports.
+    answered: Vec<PortProbe>,
+    pub list: Result<Vec<KernelDevice>, String>,
+}
+
+impl Scanner {
+    pub fn new(now: Instant) -> Self {
+        Self {
+            is_due: false,
+            scanned_at: now,
+            candidates: Vec::new(),
+            answered: Vec::new(),
+            list: Ok(Vec::new()),
+        }
     }
 
-    /// Has the next survey look for a device that is to be adopted.
-    pub fn consider(&mut self, name: &str) {
-        self.scanner.candidates.push(name.to_owned());
-        self.scanner.is_due = true;
-    }
-
-    pub(super) fn next_scan(&self) -> Option<Instant> {
-        let in_use = self.adopted().map(|(device, _)| device.audience.len() > 0).max()?;
-        let interval = if in_use { INTERVAL_IN_USE } else { INTERVAL };
-        (!self.scanner.is_due).then_some(self.scanner.scanned_at + interval)
-    }
-
-    fn subjects(&self) -> impl Iterator<Item = (Subject, bool)> {
-        self.adopted().flat_map(|(device, kernel)| {
-            (1..).zip(device.ports()).filter_map(|(number, port)| {
-                let (index, epoch) = kernel.index.zip(port.link_epoch())?;
-                let (device, is_thought_up) = (device.info.id, !port.agrees_with(false));
-                Some((
-                    Subject { device, index, port: number, epoch, is_thought_up },
-                    port.awaits_verdict(),
-                ))
-            })
-        })
+    pub fn next_scan(&self, is_in_use: bool) -> Option<Instant> {
+        let interval = if is_in_use { INTERVAL_IN_USE } else { INTERVAL };
+        (!self.is_due).then_some(self.scanned_at + interval)
     }
 
     /// Whether a link has come up whose driver has not answered since.
-    fn awaits_verdict(&self) -> bool {
-        let is_answered = |new: &Subject| {
-            let key = |it: &Subject| (it.device, it.port, it.epoch);
-            self.scanner.answered.iter().any(|old| key(old) == key(new))
-        };
-        self.subjects().any(|(subject, waits)| waits && !is_answered(&subject))
+    pub fn awaits_driver(&self, device: &Device) -> bool {
+        let key = |it: &PortProbe| (it.device, it.port, it.epoch);
+        let is_answered = |new: &PortProbe| self.answered.iter().any(|old| key(old) == key(new));
+        probes(device).any(|probe| probe.is_awaited && !is_answered(&probe))
     }
 
-    pub fn is_scan_due(&self) -> bool {
-        self.scanner.is_due || self.awaits_verdict()
+    pub fn begin(&mut self, adopted: &[&Device], links: Vec<u32>, now: Instant) -> ScanRequest {
+        self.is_due = false;
+        self.scanned_at = now;
+        let mut names = std::mem::take(&mut self.candidates);
+        names.extend(adopted.iter().map(|device| device.info.name.clone()));
+        let indexes = adopted.iter().filter_map(|device| device.adoption()?.index).collect();
+        let probes = adopted.iter().flat_map(|device| probes(device)).collect();
+        ScanRequest { names, indexes, links, probes }
     }
 
-    /// Whether all that the kernel has announced has taken its full effect.
-    pub fn is_settled(&self) -> bool {
-        !self.is_stale() && !self.awaits_verdict()
+    pub fn end(&mut self, result: ScanResult) {
+        self.answered = result.probes;
+        self.list = result.list.map_err(|error| error.to_string());
     }
+}
 
-    pub fn begin_scan(&mut self, now: Instant) -> Option<Question> {
-        self.is_scan_due().then(|| self.question(now))
-    }
-
-    fn question(&mut self, now: Instant) -> Question {
-        (self.scanner.is_due, self.scanner.scanned_at) = (false, now);
-        let mut names = std::mem::take(&mut self.scanner.candidates);
-        names.extend(self.adopted().map(|(device, _)| device.info.name.clone()));
-        Question {
-            names,
-            indexes: self.adopted().filter_map(|(_, kernel)| kernel.index).collect(),
-            links: self.links_of(&self.adopted_ids()),
-            subjects: self.subjects().map(|(subject, _)| subject).collect(),
-        }
-    }
-
-    /// A whole scan on the caller's thread, for the time before the loop runs.
-    pub(super) fn scan_now(&mut self) {
-        let scan = self.question(Instant::now()).ask(&self.asker());
-        // The netdevs in the list must be known. An error comes up again.
-        let _ = self.follow_links();
-        self.end_scan(scan);
-    }
-
-    /// Call [`Self::follow_links`] first.
-    pub fn end_scan(&mut self, Scan { subjects, list }: Scan) {
-        match &list {
-            Ok(list) => {
-                self.follow_list(list);
-                subjects.iter().for_each(|subject| self.take_verdict(subject, list));
-            }
-            Err(error) => tracing::warn!("cannot list the kernel's devices: {error}"),
-        }
-        self.scanner.answered = subjects;
-        self.scanner.list = list.map_err(|error| error.to_string());
-    }
-
-    fn take_verdict(&mut self, subject: &Subject, list: &[KernelDevice]) {
-        let Some(device) = self.all.get_mut(&subject.device) else { return };
-        let port = &device.ports()[usize::from(subject.port - 1)];
-        if let Some(active) = subject.is_active_in(list)
-            && port.link_epoch() == Some(subject.epoch)
-            && !port.agrees_with(active)
-        {
-            device.set_verdict(subject.port, active);
-            self.after_change(subject.device);
-        }
-    }
+fn probes(device: &Device) -> impl Iterator<Item = PortProbe> {
+    (1..=device.info.ports).zip(device.ports()).filter_map(|(number, port)| {
+        Some(PortProbe {
+            device: device.info.id,
+            index: device.adoption()?.index?,
+            port: number,
+            epoch: port.link_epoch()?,
+            is_thought_up: !port.agrees_with(false),
+            is_awaited: port.awaits_verdict(),
+        })
+    })
 }

@@ -1,13 +1,8 @@
-//! Shows the ports of the HCAs in use to their consumers.
+//! The state of an HCA's port, as its consumers see it.
 
-use uhca_control::device::{DeviceId, PortState, SubnetState};
-use uhca_control::event::EventKind;
-use uhca_control::fabric::PortId;
-use uhca_link::port::Event;
+use uhca_control::device::{PortState, SubnetState};
 use uhca_subnet::port::Port;
 use uhca_wire::mad::attributes::port_info::*;
-
-use crate::server::Daemon;
 
 pub fn state_of(port: &Port) -> PortState {
     let mut subnet = SubnetState {
@@ -42,34 +37,4 @@ pub fn state_of(port: &Port) -> PortState {
         *slot = (u128::from(port.get(GID_PREFIX)) << 64 | u128::from(guid)).to_be_bytes();
     }
     state
-}
-
-impl Daemon {
-    /// What the port reaches comes first: whoever sees it Active can send at once.
-    pub(super) fn show_port(&mut self, port: PortId) {
-        let Some(subnet) = &self.fabric else { return };
-        let Some(device) = subnet.device_of(port.node) else { return };
-        let state = state_of(subnet.fabric.port(port));
-        self.update_reach();
-        self.devices.set_hca_port(device, port.number, state);
-        // Ends the grants that were made under the port's earlier LID or P_Keys.
-        self.endpoints.directory().advance_generation();
-    }
-
-    /// Shows also what changes without notice, such as the counts of violations.
-    pub(crate) fn refresh_hca(&mut self, device: DeviceId) {
-        self.account_flows();
-        let Some(hca) = self.devices.get(device).and_then(|it| it.hca.as_ref()) else { return };
-        let (node, ports) = (hca.node, hca.spec.ports);
-        (1..=ports).for_each(|number| self.show_port(PortId { node, number }));
-    }
-
-    pub(super) fn announce(&mut self, port: PortId, kind: EventKind) {
-        let Some(subnet) = &self.fabric else { return };
-        let Some(device) = subnet.device_of(port.node) else { return };
-        let event = Event { kind, cause: subnet.cause };
-        self.update_reach();
-        self.devices.tell_of_hca_port(device, port.number, event);
-        self.has_chores = true;
-    }
 }

@@ -6,20 +6,23 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 /// A file that cannot be read is set aside, so that it neither stops the daemon nor is lost.
 pub fn load<T>(dir: &Path, name: &str, parse: impl FnOnce(&[u8]) -> Result<T>) -> Option<T> {
-    let (path, aside) = (dir.join(name), dir.join(format!("{name}.unread")));
+    let path = dir.join(name);
     let read = match fs::symlink_metadata(&path) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return None,
         _ => check_origin(dir, &path).and_then(|()| parse(&fs::read(&path)?)),
     };
-    let set_aside = |error: &anyhow::Error| {
-        tracing::warn!("cannot take over from {path:?}: {error:#}; it is kept as {aside:?}");
-        let _ = fs::rename(&path, &aside);
-    };
-    read.inspect_err(set_aside).ok()
+    read.inspect_err(|error| set_aside(dir, name, error)).ok()
+}
+
+pub fn set_aside(dir: &Path, name: &str, error: &anyhow::Error) {
+    let path = dir.join(name);
+    let aside = dir.join(format!("{name}.unread"));
+    tracing::warn!("cannot take over from {path:?}: {error:#}; it is kept as {aside:?}");
+    let _ = fs::rename(path, aside);
 }
 
 /// The files name the networks to listen on, and who gets which QP numbers.
@@ -41,14 +44,22 @@ pub fn check_version(json: &[u8], known: u32) -> Result<()> {
     Ok(())
 }
 
-/// It has to outlast the daemon, not the machine, so nothing is synced.
-pub fn replace(dir: &Path, name: &str, bytes: &[u8]) -> io::Result<()> {
+pub fn json_line(value: &impl Serialize) -> Vec<u8> {
+    let mut line = serde_json::to_vec(value).expect("every map of a format has strings as keys");
+    line.push(b'\n');
+    line
+}
+
+/// Returns the new file, open at its end. It has to outlast the daemon and not the machine, so
+/// nothing is synced.
+pub fn replace(dir: &Path, name: &str, bytes: &[u8]) -> io::Result<File> {
     let new = dir.join(format!("{name}.new"));
     let mut options = File::options();
     options.write(true).create(true).truncate(true).mode(0o600).custom_flags(libc::O_NOFOLLOW);
     let written = options.open(&new).and_then(|mut file| {
         file.write_all(bytes)?;
-        fs::rename(&new, dir.join(name))
+        fs::rename(&new, dir.join(name))?;
+        Ok(file)
     });
     written.inspect_err(|_| _ = fs::remove_file(&new))
 }

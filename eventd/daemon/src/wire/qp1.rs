@@ -1,4 +1,4 @@
-//! The packets that are no process's: management datagrams for QP1, strays, and the ACKs of
+//! The packets that are no process's: management datagrams for QP1, packets for no QP, and the ACKs of
 //! processes that have ended.
 
 use std::io::{IoSlice, IoSliceMut};
@@ -9,20 +9,19 @@ use nix::sys::socket::{
     ControlMessage, ControlMessageOwned, MsgFlags, SockaddrStorage, recvmsg, sendmsg,
 };
 use nix::time::{ClockId, clock_gettime};
-use uhca_control::counters::Counter;
+use uhca_control::counters::{Counter, CounterPage};
 use uhca_control::device::DEFAULT_PKEY;
 use uhca_wire::cm::{Mad, QP1, QP1_QKEY};
 use uhca_wire::roce::{Damage, Envelope, MAX_OVERHEAD, Verifier};
 use uhca_wire::{Aeth, Deth, Gid, Header, Mtu, Operation, Path, Psn, Qpn, Service, Syndrome};
 
-use super::Place;
-use crate::connection::ConnectionId;
-use crate::server::Daemon;
+use super::group::GroupKey;
+use super::service::{Output, Wire};
 
 /// Packets that are read before others get a turn.
 const TURN: usize = 64;
 
-/// The next datagram's length, path and source port.
+/// Returns the next datagram's length, path and source port.
 fn receive(socket: RawFd, buffer: &mut [u8]) -> Option<(usize, Path, u16)> {
     let (mut iov, mut control) = ([IoSliceMut::new(buffer)], nix::cmsg_space!(libc::in6_pktinfo));
     let got =
@@ -46,8 +45,8 @@ fn receive(socket: RawFd, buffer: &mut [u8]) -> Option<(usize, Path, u16)> {
     ))
 }
 
-/// The management datagram in a packet, or the counter for dropping it.
-fn unwrap(verifier: &mut Verifier, envelope: &Envelope, packet: &[u8]) -> Result<Mad, Counter> {
+/// Returns the management datagram in a packet, or the counter for dropping it.
+fn parse_mad(verifier: &mut Verifier, envelope: &Envelope, packet: &[u8]) -> Result<Mad, Counter> {
     let (header, payload) = verifier.open(envelope, packet).map_err(|damage| match damage {
         Damage::Cnp => Counter::CnpsIgnored,
         Damage::Icrc => Counter::DroppedBadIcrc,
@@ -63,64 +62,70 @@ fn unwrap(verifier: &mut Verifier, envelope: &Envelope, packet: &[u8]) -> Result
     }
 }
 
-impl Daemon {
-    pub(crate) fn take_strays(&mut self, place: Place) {
-        let Some((sockets, (device, port))) = self.wire.places.get(&place) else { return };
+impl Wire {
+    /// Reads the packets that the kernel has steered to no endpoint.
+    pub fn receive(&mut self, key: GroupKey) {
+        let Some(sockets) = self.groups.get(&key) else { return };
+        let (device, port) = sockets.port;
         let mut buffer = [0; Mtu::MAX.bytes() + MAX_OVERHEAD];
-        let destination_port = self.endpoints.directory().udp_port();
-        self.wire.verifier.now =
+        let destination_port = self.udp_port;
+        self.verifier.now =
             clock_gettime(ClockId::CLOCK_MONOTONIC).map(Into::into).unwrap_or_default();
         for _ in 0..TURN {
-            let Some((len, path, source_port)) = receive(sockets.strays.as_raw_fd(), &mut buffer)
+            let Some((len, path, source_port)) =
+                receive(sockets.qp1_socket.as_raw_fd(), &mut buffer)
             else {
                 return;
             };
-            match unwrap(
-                &mut self.wire.verifier,
+            match parse_mad(
+                &mut self.verifier,
                 &Envelope { path: &path, source_port, destination_port, identification: 0 },
                 &buffer[..len],
             ) {
-                Ok(mad) => self.cm.receive(&path, mad),
-                Err(counter) => self.endpoints.count(*device, *port, counter),
+                Ok(mad) => self.outputs.push(Output::Mad(path, Box::new(mad))),
+                Err(counter) => self.outputs.push(Output::Dropped { device, port, counter }),
             }
         }
-        let _ = sockets.strays.rearm();
+        let _ = sockets.qp1_socket.rearm();
     }
 
     /// What cannot be sent is lost, and the protocol tries again.
-    pub(crate) fn send_mad(&mut self, ifindex: u32, path: &Path, mad: &Mad) {
-        self.wire.psn = self.wire.psn + 1;
-        self.send_packet(ifindex, path, &header(self.wire.psn), &mad.emit());
+    pub fn send_mad(&mut self, ifindex: u32, path: &Path, mad: &Mad) {
+        self.psn = self.psn + 1;
+        self.send_packet(ifindex, path, &header(self.psn), &mad.emit());
     }
 
-    /// Sends the ACKs that the process of a connection which has ended did not get to send.
-    pub(crate) fn send_bequests(&self, owner: ConnectionId) {
-        for page in self.endpoints.of(owner).filter_map(|id| self.endpoints.counters(id)) {
-            let list = page.bequests();
-            for bequest in (0..list.count()).map(|index| list.get(index)) {
-                let path =
-                    Path { sgid: Gid(bequest.sgid), dgid: Gid(bequest.dgid), ..Path::default() };
-                let ack = Header {
-                    service: Service::Rc,
-                    operation: Operation::Acknowledge(Aeth { syndrome: Syndrome::ACK, msn: 0 }),
-                    destination: Qpn::new(bequest.destination),
-                    ..header(Psn::new(bequest.psn))
-                };
-                self.send_packet(bequest.ifindex, &path, &ack, &[]);
-            }
+    /// Sends the ACKs that an endpoint which has ended did not get to send.
+    pub fn send_pending_acks(&self, page: CounterPage) {
+        let list = page.bequests();
+        for bequest in (0..list.count()).map(|index| list.get(index)) {
+            let path = Path { sgid: Gid(bequest.sgid), dgid: Gid(bequest.dgid), ..Path::default() };
+            let ack = Header {
+                service: Service::Rc,
+                operation: Operation::Acknowledge(Aeth { syndrome: Syndrome::ACK, msn: 0 }),
+                destination: Qpn::new(bequest.destination),
+                ..header(Psn::new(bequest.psn))
+            };
+            self.send_packet(bequest.ifindex, &path, &ack, &[]);
         }
     }
 
     fn send_packet(&self, ifindex: u32, path: &Path, header: &Header, payload: &[u8]) {
-        let place = Place { ifindex, ipv6: path.dgid.ip().is_ipv6() };
-        let Some((sockets, _)) = self.wire.places.get(&place) else { return };
-        let port = self.endpoints.directory().udp_port();
+        let key = GroupKey { ifindex, ipv6: path.dgid.ip().is_ipv6() };
+        let Some(sockets) = self.groups.get(&key) else { return };
+        let port = self.udp_port;
         let packet =
             Envelope { path, source_port: port, destination_port: port, identification: 0 }
                 .packet(header, payload);
         let send = |control: [ControlMessage; 2], to: SocketAddr| {
             let (iov, to) = ([IoSlice::new(&packet)], SockaddrStorage::from(to));
-            sendmsg(sockets.strays.as_raw_fd(), &iov, &control, MsgFlags::MSG_DONTWAIT, Some(&to))
+            sendmsg(
+                sockets.qp1_socket.as_raw_fd(),
+                &iov,
+                &control,
+                MsgFlags::MSG_DONTWAIT,
+                Some(&to),
+            )
         };
         let (v4, v6);
         let (tos, class) = (path.class_on_ip(), path.class_on_ip().into());

@@ -16,8 +16,8 @@ use nix::sys::socket::{
 use uhca_ipc::udp::{self, Envelope, MAX_DATAGRAM};
 use zerocopy::{FromZeros, IntoBytes};
 
-use super::sockets::RECEIVE_BUFFER;
-use crate::shares::Claim;
+use super::group::RECEIVE_BUFFER;
+use crate::quota::Claim;
 
 /// The thread ends when this is dropped, or when the client closes its socket.
 pub struct Relay {
@@ -34,7 +34,7 @@ impl Relay {
         let (near, far) = socketpair(AddressFamily::Unix, SockType::SeqPacket, None, flags)?;
         // The client can then put nothing into it whose close would wait.
         shutdown(near.as_raw_fd(), Shutdown::Read)?;
-        // It sizes its window by this, which is the UDP socket's.
+        // The client sizes its window by this, which is the UDP socket's.
         udp::set(&far, libc::SOL_SOCKET, libc::SO_RCVBUF, RECEIVE_BUFFER)?;
         let socket = Arc::new(near);
         let own = socket.clone();

@@ -1,0 +1,10 @@
+//! The connections of clients, and all that is sent to them.
+
+mod connection;
+mod in_flight;
+mod inventory;
+mod table;
+
+pub use connection::Answer;
+pub use inventory::{ask_for_inventory, processes};
+pub use table::Clients;

@@ -1,0 +1,12 @@
+//! The connection managers of the Ethernet devices and of each HCA, and the owners of their ids.
+
+mod clients;
+mod format;
+mod host;
+mod hosts;
+mod service;
+#[cfg(test)]
+mod tests;
+
+pub use host::InterfaceId;
+pub use service::{Cm, Output, port_views};

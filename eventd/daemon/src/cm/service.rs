@@ -1,0 +1,412 @@
+//! Passes each call to the manager that it is for, and collects what the managers yield.
+
+use std::collections::{BTreeMap, HashMap};
+use std::hash::{BuildHasher, RandomState};
+use std::net::{IpAddr, UdpSocket};
+use std::time::Instant;
+
+use anyhow::Context;
+use nix::errno::Errno;
+use uhca_cm::{Lookup, Manager, Owner, PortView};
+use uhca_control::cm::{Action, CmReply, CmRequest, Handle, InterfaceSpec};
+use uhca_control::device::{DeviceId, DeviceInfo, PortState};
+use uhca_control::fabric::NodeId;
+use uhca_control::message::Notice;
+use uhca_link::netdev::Netdev;
+use uhca_link::port::Port;
+use uhca_subnet::fabric::Fabric;
+use uhca_wire::cm::Mad;
+use uhca_wire::{Gid, Path};
+
+use super::clients::IdOwners;
+use super::format::{self, Entry};
+use super::host::{Host, InterfaceId};
+use super::hosts::Hosts;
+use crate::caller::Caller;
+use crate::devices::MAX_DEVICES;
+use crate::os::process;
+use crate::outputs::Outputs;
+use crate::peer::ConnectionId;
+use crate::quota::Resource;
+use crate::refusal::{Refusal, Result};
+use crate::state::{Changes, LogFile, Persistent};
+
+#[derive(Debug, PartialEq)]
+pub enum Output {
+    /// An id is about to need QP1, so a UDP port that was taken is worth another try.
+    OpenQp1,
+    Send {
+        ifindex: u32,
+        path: Path,
+        mad: Mad,
+    },
+    /// The answer goes to [`Cm::end_lookup`]. The reply to `caller` waits for the first attempt.
+    Lookup {
+        caller: Option<ConnectionId>,
+        handle: Handle,
+        lookup: Lookup,
+    },
+    /// The connection's process had ids that this daemon has not got.
+    IdsLost(ConnectionId),
+}
+
+pub struct Cm {
+    ethernet: Manager,
+    hosts: Hosts,
+    /// These are the managers of the last daemon's HCAs that nobody has used since.
+    dormant: BTreeMap<DeviceId, Manager>,
+    /// A connection stays with its HCA's host even if the fabric goes, so that it can end its ids.
+    homes: HashMap<ConnectionId, DeviceId>,
+    owners: IdOwners,
+    /// The managers count their time from here.
+    epoch: Instant,
+    outputs: Outputs<Output>,
+}
+
+fn seed() -> u64 {
+    RandomState::new().hash_one(0)
+}
+
+fn is_this_hosts(ip: IpAddr) -> bool {
+    UdpSocket::bind((ip, 0)).err().and_then(|error| error.raw_os_error())
+        != Some(libc::EADDRNOTAVAIL)
+}
+
+/// Describes an Ethernet device's ports for [`Cm::set_devices`].
+pub fn port_views(info: &DeviceInfo, ports: &[Port]) -> impl Iterator<Item = PortView> {
+    (1..).zip(ports).map(|(number, port)| PortView {
+        device: info.id,
+        guid: info.guid,
+        number,
+        ifindex: port.state().ifindex,
+        active: port.state().state == PortState::ACTIVE,
+        mtu: port.state().active_mtu,
+        gids: port.gids().map(|(index, gid)| (index as u8, Gid(gid))).collect(),
+        hardware: port.hardware(),
+        membership: None,
+    })
+}
+
+impl Cm {
+    pub fn new(now: Instant) -> Self {
+        Self {
+            ethernet: Manager::new(seed()),
+            hosts: Hosts::new(now),
+            dormant: BTreeMap::new(),
+            homes: HashMap::new(),
+            owners: IdOwners::default(),
+            epoch: now,
+            outputs: Outputs::default(),
+        }
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.ethernet.is_idle()
+    }
+
+    /// Whether a process of the last daemon may still come back for its ids.
+    pub fn awaits_clients(&self) -> bool {
+        self.owners.any_is_awaited()
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        let ethernet = self.ethernet.deadline().map(|time| self.epoch + time);
+        [ethernet, self.hosts.deadline(), self.owners.next_check].into_iter().flatten().min()
+    }
+
+    /// Takes the Ethernet ports as they are now. `exists` says which HCAs are still devices.
+    pub fn set_devices(
+        &mut self,
+        ports: Vec<PortView>,
+        exists: impl Fn(DeviceId) -> bool,
+        fabric: Option<&Fabric>,
+        now: Instant,
+    ) {
+        self.ethernet.set_ports(ports, now - self.epoch);
+        self.hosts.all.retain(|&device, host| {
+            host.is_present = exists(device);
+            host.refresh(fabric, now - self.epoch);
+            host.is_present
+                || self.homes.values().any(|home| *home == device)
+                || self.owners.any_is_on(device)
+        });
+    }
+
+    /// Puts a connection's ids on the host of an HCA, unless it has a host already.
+    pub fn set_home(&mut self, connection: ConnectionId, node: NodeId, info: &DeviceInfo) {
+        self.homes.entry(connection).or_insert_with(|| {
+            self.hosts.all.entry(info.id).or_insert_with(|| {
+                let manager = self.dormant.remove(&info.id).unwrap_or_else(|| Manager::new(seed()));
+                Host::new(manager, node, info.clone())
+            });
+            info.id
+        });
+    }
+
+    fn host_of(&mut self, connection: ConnectionId) -> Option<&mut Host> {
+        self.hosts.all.get_mut(self.homes.get(&connection)?)
+    }
+
+    fn managers(&mut self) -> impl Iterator<Item = (Option<DeviceId>, &mut Manager)> {
+        let hosts = self.hosts.all.iter_mut().map(|(device, host)| (device, &mut host.manager));
+        let on_fabric = hosts.chain(&mut self.dormant).map(|(device, it)| (Some(*device), it));
+        [(None, &mut self.ethernet)].into_iter().chain(on_fabric)
+    }
+
+    fn manager_at(&mut self, home: Option<DeviceId>) -> Option<&mut Manager> {
+        self.managers().find(|(at, _)| *at == home).map(|(_, manager)| manager)
+    }
+
+    /// Names the owner of the caller's ids. A process that has ids already comes `again`.
+    pub fn register(
+        &mut self,
+        caller: &Caller,
+        owner: Owner,
+        again: bool,
+        fabric: Option<&Fabric>,
+        now: Instant,
+    ) -> Result<()> {
+        let home = self.homes.get(&caller.id).copied();
+        let is_known = self.owners.recognises(caller, owner, home)?;
+        if !is_known {
+            self.release(owner, now);
+            if again {
+                self.outputs.push(Output::IdsLost(caller.id));
+            }
+        }
+        self.owners.connect(caller, owner, home);
+        let time = now - self.epoch;
+        if let Some(host) = self.host_of(caller.id) {
+            host.refresh(fabric, time);
+        }
+        if is_known && let Some(manager) = self.manager_at(home) {
+            manager.remove_stranded(owner);
+            for handle in manager.handles_of(owner).collect::<Vec<_>>() {
+                self.owners.set_claim(owner, handle, caller.account.claim(Resource::CmIds, 1).ok());
+            }
+        }
+        Ok(())
+    }
+
+    pub fn call(
+        &mut self,
+        caller: &Caller,
+        request: CmRequest,
+        fabric: Option<&Fabric>,
+        now: Instant,
+    ) -> Result<CmReply> {
+        let claim = match &request {
+            // An HCA may come on top of the devices on netdevs.
+            CmRequest::Create { devices, .. } if devices.len() > MAX_DEVICES + 1 => {
+                return Err(Refusal::new(
+                    Errno::EINVAL,
+                    "the id names more devices than there are",
+                ));
+            }
+            CmRequest::Create { .. } => Some(caller.account.claim(Resource::CmIds, 1)?),
+            CmRequest::On(..) => None,
+        };
+        let owner = match self.owners.of(caller.id) {
+            Some(owner) => owner,
+            None => {
+                // A connection that has given no name cannot get its ids again.
+                let owner = Owner(seed());
+                self.register(caller, owner, false, fabric, now)?;
+                owner
+            }
+        };
+        if let CmRequest::On(handle, Action::Destroy) = request {
+            self.owners.set_claim(owner, handle, None);
+        }
+        let time = now - self.epoch;
+        let reply = match self.host_of(caller.id) {
+            Some(host) => host.call(owner, request, fabric, time)?,
+            None => self.call_ethernet(caller.id, owner, request, now)?,
+        };
+        if let CmReply::Created(handle) = reply {
+            self.owners.set_claim(owner, handle, claim);
+        }
+        Ok(reply)
+    }
+
+    fn call_ethernet(
+        &mut self,
+        connection: ConnectionId,
+        owner: Owner,
+        request: CmRequest,
+        now: Instant,
+    ) -> Result<CmReply> {
+        let bound = match &request {
+            CmRequest::On(_, Action::Bind(address)) => Some(address.ip),
+            CmRequest::On(_, Action::ResolveAddress { source, .. }) => source.map(|it| it.ip),
+            _ => None,
+        };
+        if let CmRequest::On(_, Action::Listen { .. } | Action::ResolveAddress { .. }) = request {
+            self.outputs.push(Output::OpenQp1);
+        }
+        let reply = self.ethernet.call(owner, request, now - self.epoch);
+        if let Some((handle, lookup)) = self.ethernet.take_lookup() {
+            self.outputs.push(Output::Lookup { caller: Some(connection), handle, lookup });
+        }
+        reply.map_err(|uhca_cm::Error(errno, reason)| match Errno::from_raw(errno) {
+            Errno::ENODEV if bound.is_some_and(|ip| !is_this_hosts(ip)) => {
+                Refusal::new(Errno::EADDRNOTAVAIL, "that is no address of this host")
+            }
+            errno => Refusal::new(errno, reason),
+        })
+    }
+
+    /// Takes a datagram that has come to QP1 of an Ethernet port.
+    pub fn receive(&mut self, path: &Path, mad: Mad, now: Instant) {
+        self.ethernet.receive(path, mad, now - self.epoch);
+    }
+
+    pub fn is_resolving(&self, handle: Handle) -> bool {
+        self.ethernet.is_resolving(handle)
+    }
+
+    pub fn end_lookup(&mut self, handle: Handle, outcome: std::result::Result<(IpAddr, u32), i32>) {
+        self.ethernet.looked_up(handle, outcome);
+    }
+
+    pub fn cancel_lookup(&mut self, handle: Handle) {
+        if self.is_resolving(handle) {
+            self.ethernet.give_up_lookup(handle);
+        }
+    }
+
+    /// Gives the connection's HCA an IP interface, which has no address until [`Self::set_netdev`].
+    pub fn add_interface(
+        &mut self,
+        owner: ConnectionId,
+        spec: InterfaceSpec,
+    ) -> Result<InterfaceId> {
+        let host = self.host_of(owner).filter(|host| host.is_present);
+        let host =
+            host.ok_or_else(|| Refusal::new(Errno::ENODEV, "the connection is on no HCA"))?;
+        host.add_interface(owner, spec)
+    }
+
+    pub fn set_netdev(
+        &mut self,
+        id: InterfaceId,
+        netdev: Netdev,
+        fabric: Option<&Fabric>,
+        now: Instant,
+    ) {
+        if let Some(host) = self.hosts.all.get_mut(&id.device) {
+            host.set_netdev(id.partition, netdev);
+            host.refresh(fabric, now - self.epoch);
+        }
+    }
+
+    /// Ends the ids and interfaces of a connection that has closed.
+    pub fn release_connection(&mut self, id: ConnectionId, fabric: Option<&Fabric>, now: Instant) {
+        if let Some(owner) = self.owners.of(id) {
+            self.release(owner, now);
+        }
+        if let Some(host) = self.homes.remove(&id).and_then(|home| self.hosts.all.get_mut(&home)) {
+            host.remove_interfaces_of(id);
+            host.refresh(fabric, now - self.epoch);
+        }
+    }
+
+    fn release(&mut self, owner: Owner, now: Instant) {
+        let time = now - self.epoch;
+        if let Some(client) = self.owners.remove(owner)
+            && let Some(manager) = self.manager_at(client.home)
+        {
+            manager.release(owner, time);
+        }
+    }
+
+    /// Runs the timers and the managers. Their events wait for [`Self::send_events`].
+    pub fn output(&mut self, fabric: Option<&mut Fabric>, now: Instant) -> Option<Output> {
+        if let Some(output) = self.outputs.pop() {
+            return Some(output);
+        }
+        for owner in self.owners.find_lost(now) {
+            self.release(owner, now);
+        }
+        let time = now - self.epoch;
+        self.ethernet.expire(time);
+        while let Some(output) = self.ethernet.output() {
+            match output {
+                uhca_cm::Output::Event(owner, event) => {
+                    self.owners.queue_event(&mut self.ethernet, owner, event, time);
+                }
+                uhca_cm::Output::Send(ifindex, path, mad) => {
+                    return Some(Output::Send { ifindex, path, mad });
+                }
+                uhca_cm::Output::Lookup(handle, lookup) => {
+                    return Some(Output::Lookup { caller: None, handle, lookup });
+                }
+                // No Ethernet port is in a subnet.
+                uhca_cm::Output::Forward(..) => {}
+            }
+        }
+        self.hosts.run(&mut self.owners, fabric, now);
+        None
+    }
+
+    /// Hands the events to `send`, which says how many notices wait, or `None` if it has failed.
+    /// The changes must have been saved, so that the next daemon knows of each event.
+    pub fn send_events(&mut self, send: impl FnMut(ConnectionId, Notice) -> Option<usize>) {
+        self.owners.send_events(send);
+    }
+
+    /// Gives the memory of ids that have ended back to the system.
+    pub fn shrink(&mut self) {
+        let mut has_shrunk = false;
+        for (_, manager) in self.managers() {
+            has_shrunk |= manager.shrink();
+        }
+        if has_shrunk {
+            self.owners.shrink();
+            process::return_free_memory();
+        }
+    }
+}
+
+impl Persistent for Cm {
+    fn log_file(&self) -> LogFile {
+        LogFile { must_be_current: true, ..LogFile::new("cm.journal") }
+    }
+
+    fn restore(&mut self, log: &[u8], now: Instant) -> anyhow::Result<()> {
+        let mut records = BTreeMap::<_, Vec<_>>::new();
+        for entry in format::parse(log).context("it is of another version")? {
+            match entry {
+                Entry::Client(owner, saved) => self.owners.restore_client(owner, saved, now),
+                Entry::Event(owner, serial, event) => {
+                    self.owners.restore_event(owner, serial, event)
+                }
+                Entry::Record(home, record) => records.entry(home).or_default().push(record),
+            }
+        }
+        for (home, records) in records {
+            let manager = Manager::restore(seed(), records, now - self.epoch);
+            match home {
+                Some(device) => drop(self.dormant.insert(device, manager)),
+                None => self.ethernet = manager,
+            }
+        }
+        Ok(())
+    }
+
+    fn take_changes(&mut self) -> Changes {
+        let mut entries = std::mem::take(&mut self.owners.unsaved);
+        for (home, manager) in self.managers() {
+            entries.extend(manager.take_changes().into_iter().map(|it| Entry::Record(home, it)));
+        }
+        if entries.is_empty() { Changes::None } else { Changes::Append(format::batch(&entries)) }
+    }
+
+    fn snapshot(&mut self) -> Option<Vec<u8>> {
+        let mut entries = self.owners.snapshot();
+        for (home, manager) in self.managers() {
+            entries.extend(manager.records().into_iter().map(|it| Entry::Record(home, it)));
+        }
+        Some(format::snapshot(&entries))
+    }
+}

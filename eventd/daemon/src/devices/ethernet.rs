@@ -1,0 +1,153 @@
+//! uhca's own devices on netdevs.
+
+use std::collections::BTreeSet;
+
+use nix::errno::Errno;
+use uhca_control::device::DeviceId;
+use uhca_link::netdev::Netdev;
+use uhca_link::port::Port;
+
+use super::device::{Device, Kind, Origin, ethernet_info};
+use super::identity;
+use super::service::{Devices, MAX_DEVICES, MAX_PORTS};
+use crate::caller::Caller;
+use crate::refusal::{Refusal, Result};
+
+/// The netdev of the device that is made when there is none.
+const DEFAULT_NETDEV: &str = "lo";
+
+impl Devices {
+    /// Makes sure that each netdev has a device, and returns their names. With no netdev named, a
+    /// caller that is on no HCA gets some device.
+    pub fn prepare(
+        &mut self,
+        caller: &Caller,
+        netdevs: &[String],
+        hca: Option<DeviceId>,
+    ) -> Result<Vec<String>> {
+        // All are checked first, so that a mistyped name leaves nothing behind.
+        for netdev in netdevs.iter().filter(|netdev| self.on_netdev(netdev).is_none()) {
+            self.netdev(netdev)?;
+            caller.require_admin(&format!("add a device on {netdev:?}"))?;
+        }
+        if netdevs.is_empty() && hca.is_none() && self.ethernet().next().is_none() {
+            self.add(None, &[DEFAULT_NETDEV.to_owned()])?;
+        }
+        let mut names = Vec::new();
+        for netdev in netdevs {
+            let id = match self.on_netdev(netdev) {
+                Some(device) => device.info.id,
+                None => self.add(None, std::slice::from_ref(netdev))?,
+            };
+            let name = &self.all[&id].info.name;
+            if !names.contains(name) {
+                names.push(name.clone());
+            }
+        }
+        if let Some(hca) = hca.and_then(|id| self.get(id)) {
+            let linked = self.sysfs.link_beside(&hca.info, &names);
+            linked.map_err(Refusal::failed("write to its runtime directory"))?;
+        }
+        Ok(names)
+    }
+
+    /// Makes a device. Without a name it is one for `uhca run`, and gets the first free `uhcaN`.
+    pub fn add(&mut self, name: Option<&str>, netdevs: &[String]) -> Result<DeviceId> {
+        let origin = if name.is_some() { Origin::Hand } else { Origin::Run };
+        let name = name.map_or_else(|| self.free_name(), str::to_owned);
+        self.check_new(&name, netdevs)?;
+        for netdev in netdevs {
+            self.netdev(netdev)?;
+        }
+        self.insert(name, netdevs, origin)
+    }
+
+    /// Makes a device whose netdevs need not exist yet. A port is down until its netdev does.
+    pub fn add_configured(&mut self, name: &str, netdevs: &[String]) -> Result<DeviceId> {
+        self.check_new(name, netdevs)?;
+        self.insert(name.to_owned(), netdevs, Origin::Configuration)
+    }
+
+    /// Notes which of the last daemon's devices this daemon's configuration file stands for.
+    pub fn set_configured(&mut self, is_configured: impl Fn(DeviceId) -> bool) {
+        self.change_each(|device| {
+            let new =
+                if is_configured(device.info.id) { Origin::Configuration } else { Origin::Hand };
+            match &mut device.kind {
+                Kind::Ethernet { origin, .. } if *origin != Origin::Run => {
+                    std::mem::replace(origin, new) != new
+                }
+                _ => false,
+            }
+        });
+    }
+
+    /// Deletes a device at the user's request, which only one on netdevs allows.
+    pub fn delete_by_name(&mut self, name: &str) -> Result<()> {
+        let device = self.require(self.find(name)?)?;
+        device.check_own("uhca cannot delete it; `uhca link release` ends its adoption")?;
+        device.check_not_hca(|_| {
+            "it ends with its last program, or with `uhca fabric unload`".into()
+        })?;
+        self.delete(device.info.id);
+        Ok(())
+    }
+
+    /// Whether a port of one of uhca's own devices has that GID.
+    pub fn has_gid(&self, gid: [u8; 16]) -> bool {
+        self.ethernet().flat_map(Device::ports).any(|port| port.gids().any(|(_, own)| own == gid))
+    }
+
+    /// Returns the first device with a port on that netdev.
+    fn on_netdev(&self, netdev: &str) -> Option<&Device> {
+        self.ethernet().find(|device| device.ports().iter().any(|it| it.netdev_name() == netdev))
+    }
+
+    fn netdev(&self, name: &str) -> Result<&Netdev> {
+        self.netdevs.by_name(name).ok_or_else(|| {
+            let reason = format!(
+                "there is no netdev {name:?} in the daemon's network namespace; \
+                 `ip link` lists them"
+            );
+            Refusal::new(Errno::ENODEV, reason)
+        })
+    }
+
+    /// Returns the netdev of that name, or what a port has in its place until there is one.
+    pub(super) fn netdev_or_stand_in(&self, name: &str) -> Netdev {
+        self.netdev(name)
+            .cloned()
+            .unwrap_or_else(|_| Netdev { name: name.into(), ..Netdev::default() })
+    }
+
+    fn insert(&mut self, name: String, netdevs: &[String], origin: Origin) -> Result<DeviceId> {
+        let netdevs: Vec<_> = netdevs.iter().map(|name| self.netdev_or_stand_in(name)).collect();
+        let guid = identity::guid(&name, &netdevs[0].mac, |guid| {
+            self.own().any(|device| device.info.guid == guid)
+        });
+        let id = self.new_id();
+        let info = ethernet_info(id, name, guid, netdevs.len() as u8);
+        let ports = netdevs.iter().map(Port::new).collect();
+        self.install(Device::new(info, Kind::Ethernet { origin, ports })?)
+    }
+
+    fn free_name(&self) -> String {
+        (0..).map(|n| format!("uhca{n}")).find(|name| !self.is_taken(name)).unwrap_or_default()
+    }
+
+    pub(super) fn check_new(&self, name: &str, netdevs: &[String]) -> Result<()> {
+        identity::check_name(name)?;
+        let (errno, reason) = if self.is_taken(name) {
+            (Errno::EEXIST, format!("the name {name:?} is taken; choose another"))
+        } else if self.ethernet().count() >= MAX_DEVICES {
+            (Errno::ENOSPC, format!("there are {MAX_DEVICES} devices already; delete one"))
+        } else if !(1..=MAX_PORTS).contains(&netdevs.len()) {
+            (Errno::EINVAL, format!("a device has 1 to {MAX_PORTS} ports, one for each netdev"))
+        } else if netdevs.iter().collect::<BTreeSet<_>>().len() < netdevs.len() {
+            (Errno::EINVAL, "a netdev is named twice; each port needs its own".to_owned())
+        } else {
+            return Ok(());
+        };
+        Err(Refusal::new(errno, reason))
+    }
+}

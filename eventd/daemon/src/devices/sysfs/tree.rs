@@ -1,0 +1,296 @@
+//! Writes the directories of devices.
+//!
+//! Everything is made aside and renamed into place, so a reader never sees half of anything. A
+//! device's own directory is not touched afterwards: libibverbs takes a new mtime for a new device.
+
+use std::collections::{HashMap, VecDeque};
+use std::io::Write;
+use std::os::unix::fs::{OpenOptionsExt, symlink};
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+use uhca_control::device::{DeviceId, DeviceInfo, LinkLayer};
+use uhca_control::version::VERSION;
+use uhca_ipc::location::{self, MAD_DIR};
+use uhca_subnet::pma::Counters;
+
+use super::files::{NETDEVS, changing_files, counter_files, fixed_files};
+use super::format::Files;
+use super::hca;
+use crate::counters::Totals;
+use crate::devices::device::Device;
+
+/// Marks the tree as the daemon's own, and so as safe to remove.
+const MARKER: &str = "uhca-version";
+const DEVICE_CLASS: &str = location::RDMA_DIRS[0].1;
+const VERBS_CLASS: &str = location::RDMA_DIRS[1].1;
+const NODES: &str = location::RDMA_DIRS[2].1;
+
+/// IB_USER_MAD_ABI_VERSION.
+const MAD_ABI_VERSION: &str = "5";
+
+/// Holds the counters of each user who is no administrator, for the last so many that were read.
+const USERS: &str = "users";
+const MAX_USERS_COUNTERS: usize = 256;
+
+/// What a device's files hold, of those that do not stay the same.
+#[derive(Default)]
+struct Written {
+    changing: Files,
+    counters: Files,
+}
+
+pub struct Sysfs {
+    runtime_dir: PathBuf,
+    root: PathBuf,
+    written: HashMap<DeviceId, Written>,
+    /// Each directory with what it holds, the latest last.
+    users_counters: VecDeque<(String, Files)>,
+}
+
+impl Sysfs {
+    pub fn create(runtime_dir: &Path) -> io::Result<Self> {
+        let root = location::sysfs_root(runtime_dir);
+        remove_tree(runtime_dir)?;
+        fs::create_dir(&root)?;
+        fs::write(root.join(MARKER), format!("{VERSION}\n"))?;
+        make_tree(&root)?;
+        Ok(Self {
+            runtime_dir: runtime_dir.to_owned(),
+            root,
+            written: HashMap::new(),
+            users_counters: VecDeque::new(),
+        })
+    }
+
+    pub fn add(&mut self, device: &Device) -> io::Result<()> {
+        let info = &device.info;
+        let changing = changing_files(device);
+        let verbs = [("ibdev", info.name.as_str()), ("dev", "0:0"), ("abi_version", "1")];
+        let verbs = verbs.map(|(path, line)| (path.to_owned(), line.to_owned())).into();
+        let [device_dir, verbs_dir] = self.dirs(info);
+        let mut files = fixed_files(device);
+        let counters = counter_files(info, &Totals::default());
+        files.extend(counters.clone());
+        files.extend(changing.clone());
+        match info.link_layer {
+            // A kernel device that has gone may have left links of this name.
+            LinkLayer::Ethernet => self.link_kernel_entries()?,
+            LinkLayer::InfiniBand => self.make_hca_tree(info)?,
+        }
+        let nodes = self.tree(info).join(NODES);
+        // libibverbs finds a device by its verbs directory, so that comes last.
+        self.install(&device_dir, &files)?;
+        add_node(&nodes, &info.name).and_then(|()| self.install(&verbs_dir, &verbs)).inspect_err(
+            |_| {
+                let _ = fs::remove_file(nodes.join(&info.name));
+                let _ = fs::remove_dir_all(device_dir);
+            },
+        )?;
+        self.written.insert(info.id, Written { changing, counters });
+        Ok(())
+    }
+
+    pub fn update(&mut self, device: &Device) -> io::Result<()> {
+        let [dir, _] = self.dirs(&device.info);
+        let written = self.written.entry(device.info.id).or_default();
+        rewrite(&self.root, &dir, &mut written.changing, changing_files(device))
+    }
+
+    /// Counters move all the time, so they are written only when someone is about to read them.
+    /// `agent` has those of an HCA's ports, which take the place of the standard ones.
+    pub fn update_counters(
+        &mut self,
+        info: &DeviceInfo,
+        totals: &Totals,
+        agent: &[Counters],
+    ) -> io::Result<()> {
+        let [dir, _] = self.dirs(info);
+        let written = self.written.entry(info.id).or_default();
+        let mut files = counter_files(info, totals);
+        files.extend(hca::counter_files(agent));
+        rewrite(&self.root, &dir, &mut written.counters, files)
+    }
+
+    /// As [`Self::update_counters`], in a directory of that user's. Gives its path below the root.
+    pub fn update_users_counters(
+        &mut self,
+        info: &DeviceInfo,
+        user: u32,
+        totals: &Totals,
+    ) -> io::Result<String> {
+        let dir = format!("{USERS}/{user}-{}", info.id.0);
+        let known = self.users_counters.iter().position(|(other, _)| *other == dir);
+        let mut written = known.and_then(|it| self.users_counters.remove(it)).unwrap_or_default().1;
+        if self.users_counters.len() >= MAX_USERS_COUNTERS
+            && let Some((oldest, _)) = self.users_counters.pop_front()
+        {
+            unless_missing(fs::remove_dir_all(self.root.join(oldest)))?;
+        }
+        let outcome =
+            rewrite(&self.root, &self.root.join(&dir), &mut written, counter_files(info, totals));
+        self.users_counters.push_back((dir.clone(), written));
+        outcome.map(|()| dir)
+    }
+
+    /// Gives each directory a link to every entry that only the kernel's has, and to no other.
+    pub fn link_kernel_entries(&self) -> io::Result<()> {
+        for (kernel, ours) in location::RDMA_DIRS {
+            let (kernel, ours) = (location::kernel_path(kernel), self.root.join(ours));
+            for entry in fs::read_dir(&ours)? {
+                let path = entry?.path();
+                if path.is_symlink() && !path.exists() {
+                    fs::remove_file(path)?;
+                }
+            }
+            for entry in fs::read_dir(kernel).into_iter().flatten().flatten() {
+                let link = ours.join(entry.file_name());
+                if link.symlink_metadata().is_err() {
+                    symlink(entry.path(), link)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    pub fn remove(&mut self, info: &DeviceInfo) -> io::Result<()> {
+        self.written.remove(&info.id);
+        let aside = self.root.join("old-dir");
+        let discard =
+            |dir: &PathBuf| fs::rename(dir, &aside).and_then(|()| fs::remove_dir_all(&aside));
+        if info.link_layer == LinkLayer::InfiniBand {
+            return discard(&self.tree(info));
+        }
+        self.unlink_beside_hcas(&info.name)?;
+        self.dirs(info).iter().rev().try_for_each(discard)?;
+        fs::remove_file(self.root.join(NODES).join(&info.name))
+    }
+
+    fn dirs(&self, info: &DeviceInfo) -> [PathBuf; 2] {
+        [DEVICE_CLASS, VERBS_CLASS].map(|class| self.tree(info).join(class).join(&info.name))
+    }
+
+    fn tree(&self, info: &DeviceInfo) -> PathBuf {
+        location::sysfs_tree(&self.runtime_dir, info)
+    }
+
+    fn install(&self, dir: &Path, files: &Files) -> io::Result<()> {
+        let aside = self.root.join("new-dir");
+        unless_missing(fs::remove_dir_all(&aside))?;
+        // Most of the hundreds of files are alike, and a link costs far less than a file.
+        let mut originals = HashMap::new();
+        for (path, line) in files {
+            let path = aside.join(path);
+            if originals.get(line).is_none_or(|original| fs::hard_link(original, &path).is_err()) {
+                write(&path, line)?;
+                originals.insert(line, path);
+            }
+        }
+        fs::rename(aside, dir)
+    }
+
+    /// Makes all of an HCA's tree but the entries that every device has.
+    fn make_hca_tree(&self, info: &DeviceInfo) -> io::Result<()> {
+        let tree = self.tree(info);
+        unless_missing(fs::remove_dir_all(&tree))?;
+        make_tree(&tree)?;
+        let class = tree.join(MAD_DIR.1);
+        write(&class.join("abi_version"), MAD_ABI_VERSION)?;
+        for (port, kind) in (1..=info.ports).flat_map(|port| [(port, "umad"), (port, "issm")]) {
+            let name = format!("{kind}{}", port - 1);
+            write(&class.join(&name).join("ibdev"), &info.name)?;
+            write(&class.join(&name).join("port"), &port.to_string())?;
+            add_node(&tree.join(NODES), &name)?;
+        }
+        Ok(())
+    }
+
+    /// Links devices of the main tree into that of an HCA.
+    pub fn link_beside(&self, hca: &DeviceInfo, names: &[String]) -> io::Result<()> {
+        for (_, dir) in location::RDMA_DIRS {
+            for name in names {
+                let link = self.tree(hca).join(dir).join(name);
+                if !link.is_symlink() {
+                    symlink(self.root.join(dir).join(name), link)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Undoes [`Self::link_beside`] for a device that has gone.
+    fn unlink_beside_hcas(&self, name: &str) -> io::Result<()> {
+        for tree in fs::read_dir(self.root.join(location::HCA_TREES)).into_iter().flatten() {
+            let tree = tree?.path();
+            for (_, dir) in location::RDMA_DIRS {
+                unless_missing(fs::remove_file(tree.join(dir).join(name)))?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Makes what a tree has even without a device.
+fn make_tree(root: &Path) -> io::Result<()> {
+    location::RDMA_DIRS.iter().try_for_each(|(_, dir)| fs::create_dir_all(root.join(dir)))?;
+    write(&root.join(VERBS_CLASS).join("abi_version"), "6")?;
+    add_node(&root.join(NODES), "rdma_cm")
+}
+
+fn add_node(dir: &Path, name: &str) -> io::Result<()> {
+    let node = dir.join(name);
+    unless_missing(fs::remove_file(&node))?;
+    // A command written to /dev/full fails, where /dev/null would let it seem to succeed.
+    symlink(if Path::new("/dev/full").exists() { "/dev/full" } else { "/dev/null" }, node)
+}
+
+/// Rewrites the files in `dir` that differ.
+fn rewrite(root: &Path, dir: &Path, written: &mut Files, files: Files) -> io::Result<()> {
+    let aside = root.join("new-file");
+    for (path, line) in files.iter().filter(|(path, line)| written.get(*path) != Some(line)) {
+        let path = dir.join(path);
+        unless_missing(fs::remove_file(&aside))?;
+        write(&aside, line)?;
+        create_parent(&path)?;
+        fs::rename(&aside, path)?;
+    }
+    for name in written.keys().filter(|path| !files.contains_key(*path)) {
+        let path = dir.join(name);
+        unless_missing(fs::remove_file(&path))?;
+        // A netdev's directory goes with the last of its files.
+        if let Some(netdev) = path.parent().filter(|_| name.starts_with(NETDEVS)) {
+            let _ = fs::remove_dir(netdev);
+        }
+    }
+    *written = files;
+    Ok(())
+}
+
+/// Removes the tree of a daemon that has ended, but never a directory that is something else.
+pub fn remove_tree(runtime_dir: &Path) -> io::Result<()> {
+    let root = location::sysfs_root(runtime_dir);
+    if root.join(MARKER).exists() {
+        // The marker outlasts the bulk, in case this is cut short.
+        for bulk in ["class", location::HCA_TREES] {
+            unless_missing(fs::remove_dir_all(root.join(bulk)))?;
+        }
+        return fs::remove_dir_all(root);
+    }
+    unless_missing(fs::remove_dir(root))
+        .map_err(|_| io::Error::other("it holds a \"sys\" that is not uhca's"))
+}
+
+fn unless_missing(result: io::Result<()>) -> io::Result<()> {
+    result
+        .or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
+}
+
+fn create_parent(path: &Path) -> io::Result<()> {
+    path.parent().map_or(Ok(()), fs::create_dir_all)
+}
+
+fn write(path: &Path, line: &str) -> io::Result<()> {
+    create_parent(path)?;
+    let mut file = fs::File::options().write(true).create_new(true).mode(0o444).open(path)?;
+    file.write_all(format!("{line}\n").as_bytes())
+}

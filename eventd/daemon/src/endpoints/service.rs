@@ -1,0 +1,309 @@
+//! The endpoints, their blocks of QP numbers, and the directory page that publishes the owners.
+
+use std::collections::HashMap;
+use std::io;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::rc::Rc;
+use std::time::Instant;
+
+use nix::errno::Errno;
+use serde::{Deserialize, Serialize};
+use uhca_control::counters::{Counter, CounterPage};
+use uhca_control::device::DeviceId;
+use uhca_control::directory::{Block, Directory, EndpointId};
+use uhca_ipc::shared::{Page, Rights};
+
+use super::blocks::FreeBlocks;
+use super::groups::Groups;
+use super::retired::Retired;
+use crate::caller::Caller;
+use crate::counters::Totals;
+use crate::os::clock::epoch_nanos;
+use crate::outputs::Outputs;
+use crate::peer::{ConnectionId, User};
+use crate::quota::{Account, Claim, Resource};
+use crate::refusal::{Refusal, Result};
+use crate::state::{Changes, LogFile, Persistent, RECONNECT_GRACE, Row, Table};
+
+/// An endpoint is of no use without a block, so there need be no more endpoints than blocks.
+const MAX_ENDPOINTS: usize = Block::COUNT;
+
+struct Endpoint {
+    owner: ConnectionId,
+    user: User,
+    /// This is the user, unless that is an administrator, whose counts everybody sees.
+    counts_for: Option<u32>,
+    account: Account,
+    /// There is one claim for the endpoint, and one for each block.
+    claims: Vec<Claim>,
+    blocks: Vec<Block>,
+    counters: Rc<Page>,
+}
+
+pub struct Endpoints {
+    all: HashMap<EndpointId, Endpoint>,
+    free: FreeBlocks,
+    /// The free blocks that a client of the last daemon may still come back for.
+    inherited: HashMap<Block, SavedBlock>,
+    grace_ends: Option<Instant>,
+    retired: Retired,
+    /// What the endpoints that have ended had counted, by [`Endpoint::counts_for`].
+    ended: HashMap<Option<u32>, Totals>,
+    groups: Groups,
+    directory: Page,
+    directory_fd: OwnedFd,
+    saved: Table<SavedBlock>,
+    outputs: Outputs<Output>,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Output {
+    /// An endpoint has got a block, or endpoints or blocks have gone.
+    OwnersChanged,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+struct SavedBlock {
+    block: u16,
+    endpoint: u64,
+    user: u32,
+}
+
+impl Row for SavedBlock {
+    type Key = u16;
+
+    fn key(&self) -> u16 {
+        self.block
+    }
+}
+
+impl Endpoints {
+    pub fn new() -> io::Result<Self> {
+        let (directory, directory_fd) =
+            Page::create("uhca-directory", Directory::WORDS, Rights::Read)?;
+        Directory(&directory).start_generations(epoch_nanos());
+        Ok(Self {
+            all: HashMap::new(),
+            free: FreeBlocks::new(),
+            inherited: HashMap::new(),
+            grace_ends: None,
+            retired: Retired::default(),
+            ended: HashMap::new(),
+            groups: Groups::default(),
+            directory,
+            directory_fd,
+            saved: Table::default(),
+            outputs: Outputs::default(),
+        })
+    }
+
+    pub fn output(&mut self) -> Option<Output> {
+        self.outputs.pop()
+    }
+
+    pub fn directory(&self) -> Directory<'_> {
+        Directory(&self.directory)
+    }
+
+    pub fn share_directory(&self) -> Result<OwnedFd> {
+        self.directory_fd.try_clone().map_err(Refusal::failed("share a page"))
+    }
+
+    pub fn add(&mut self, caller: &Caller, id: EndpointId, counters: BorrowedFd) -> Result<()> {
+        let &Caller { id: owner, user, is_trusted, .. } = caller;
+        let account = caller.account.clone();
+        if id.0 == 0 || self.all.contains_key(&id) || self.retired.was_anothers(id, user.id()) {
+            return Err(Refusal::new(Errno::EEXIST, "that endpoint number is taken"));
+        }
+        if self.all.len() >= MAX_ENDPOINTS {
+            let reason = format!("all {MAX_ENDPOINTS} endpoints are in use; end some programs");
+            return Err(Refusal::new(Errno::ENOSPC, reason));
+        }
+        let claims = vec![account.claim(Resource::Endpoints, 1)?];
+        let counters = Page::open(counters, CounterPage::WORDS, Rights::Read)
+            .map(Rc::new)
+            .map_err(Refusal::failed("map the counter page"))?;
+        let counts_for = (!is_trusted).then_some(user.id());
+        self.all.insert(
+            id,
+            Endpoint { owner, user, counts_for, account, claims, blocks: Vec::new(), counters },
+        );
+        Ok(())
+    }
+
+    pub fn owner(&self, id: EndpointId) -> Option<ConnectionId> {
+        self.all.get(&id).map(|endpoint| endpoint.owner)
+    }
+
+    /// Returns the connection's endpoints, each with its counter page.
+    pub fn pages_of(&self, owner: ConnectionId) -> impl Iterator<Item = (EndpointId, &Rc<Page>)> {
+        let own = self.all.iter().filter(move |(_, endpoint)| endpoint.owner == owner);
+        own.map(|(id, endpoint)| (*id, &endpoint.counters))
+    }
+
+    /// Returns the members of a multicast group, each with its owner.
+    pub fn members(&self, group: &[u8; 16]) -> Vec<(EndpointId, ConnectionId)> {
+        self.groups.members(group).into_iter().map(|id| (id, self.all[&id].owner)).collect()
+    }
+
+    /// Returns the endpoint's blocks, with those that it had from the last daemon, while they are kept for it.
+    pub fn blocks(&self, id: EndpointId) -> impl Iterator<Item = Block> {
+        let own = self.all.get(&id).into_iter().flat_map(|endpoint| &endpoint.blocks);
+        let kept = self.inherited.keys().filter(move |it| self.directory().owner(**it) == Some(id));
+        own.chain(kept).copied()
+    }
+
+    /// Counts a packet that reached no endpoint.
+    pub fn count(&mut self, device: DeviceId, port: u8, counter: Counter) {
+        self.ended.entry(None).or_default().count(device, port, counter);
+    }
+
+    pub fn check_owner(&self, asker: ConnectionId, id: EndpointId) -> Result<()> {
+        if self.owner(id) == Some(asker) { Ok(()) } else { Err(not_yours()) }
+    }
+
+    pub fn allocate_block(&mut self, asker: ConnectionId, id: EndpointId) -> Result<Block> {
+        self.check_owner(asker, id)?;
+        let claim = self.all[&id].account.claim(Resource::Blocks, 1)?;
+        // A free block that has an owner in the directory is kept for a client of the last daemon.
+        let directory = Directory(&self.directory);
+        let block = self.free.take(|it| directory.owner(it).is_none()).ok_or_else(|| {
+            Refusal::new(Errno::ENOSPC, "all QP numbers are in use; end some programs")
+        })?;
+        self.assign(block, id, claim);
+        Ok(block)
+    }
+
+    pub fn reclaim_block(
+        &mut self,
+        asker: ConnectionId,
+        id: EndpointId,
+        block: Block,
+    ) -> Result<()> {
+        self.check_owner(asker, id)?;
+        let claim = self.all[&id].account.claim(Resource::Blocks, 1)?;
+        let user = self.all[&id].user.id();
+        let was_its = |it: &SavedBlock| it.endpoint == id.0 && it.user == user;
+        if !self.inherited.get(&block).is_some_and(was_its) || !self.free.take_this(block) {
+            return Err(Refusal::new(
+                Errno::EPERM,
+                "those QP numbers were not kept for this process",
+            ));
+        }
+        self.assign(block, id, claim);
+        Ok(())
+    }
+
+    pub fn set_membership(
+        &mut self,
+        asker: ConnectionId,
+        id: EndpointId,
+        group: [u8; 16],
+        member: bool,
+    ) -> Result<()> {
+        self.check_owner(asker, id)?;
+        if self.groups.set(id, group, member, &self.all[&id].account)? {
+            self.directory().advance_generation();
+        }
+        Ok(())
+    }
+
+    fn assign(&mut self, block: Block, id: EndpointId, claim: Claim) {
+        let endpoint = self.all.get_mut(&id).expect("its owner has been checked");
+        endpoint.blocks.push(block);
+        endpoint.claims.push(claim);
+        self.saved.put(SavedBlock { block: block.0, endpoint: id.0, user: endpoint.user.id() });
+        self.inherited.remove(&block);
+        Directory(&self.directory).set_owner(block, Some(id));
+        self.outputs.push_once(Output::OwnersChanged);
+    }
+
+    /// While clients of the last daemon are awaited, returns when that ends.
+    pub fn deadline(&self) -> Option<Instant> {
+        self.grace_ends
+    }
+
+    /// Stops showing the blocks of clients that have not come back. They may still reclaim them.
+    pub fn expire(&mut self, now: Instant) {
+        if self.grace_ends.take_if(|time| *time <= now).is_none() {
+            return;
+        }
+        for &block in self.inherited.keys() {
+            Directory(&self.directory).set_owner(block, None);
+            self.saved.delete(&block.0);
+        }
+        self.outputs.push_once(Output::OwnersChanged);
+    }
+
+    /// What has been counted on a device since it was made, by those who are `wanted`: `None` for the
+    /// daemon and its administrators, and else a user.
+    pub fn totals(&self, device: DeviceId, wanted: impl Fn(Option<u32>) -> bool) -> Totals {
+        let mut totals = Totals::default();
+        self.ended.iter().filter(|(user, _)| wanted(**user)).for_each(|(_, it)| totals.merge(it));
+        for endpoint in self.all.values().filter(|it| wanted(it.counts_for)) {
+            totals.add(CounterPage(&endpoint.counters), |it| it == device);
+        }
+        totals
+    }
+
+    /// Drops the counts of devices that have been deleted.
+    pub fn forget_deleted(&mut self, exists: impl Fn(DeviceId) -> bool) {
+        for totals in self.ended.values_mut() {
+            totals.retain(&exists);
+        }
+    }
+
+    /// Frees all that a connection had.
+    pub fn release(&mut self, owner: ConnectionId) {
+        for (id, endpoint) in self.all.extract_if(|_, endpoint| endpoint.owner == owner) {
+            self.retired.add(id, endpoint.user.id());
+            self.ended
+                .entry(endpoint.counts_for)
+                .or_default()
+                .add(CounterPage(&endpoint.counters), |_| true);
+            let ports = CounterPage(&endpoint.counters).rows();
+            tracing::debug!("endpoint {:x} is gone; it used {} ports", id.0, ports.count());
+            if self.groups.forget(id) {
+                Directory(&self.directory).advance_generation();
+            }
+            for block in endpoint.blocks {
+                Directory(&self.directory).set_owner(block, None);
+                self.free.give_back(block);
+                self.saved.delete(&block.0);
+            }
+            self.outputs.push_once(Output::OwnersChanged);
+        }
+    }
+}
+
+impl Persistent for Endpoints {
+    fn log_file(&self) -> LogFile {
+        LogFile::new("blocks.jsonl")
+    }
+
+    fn restore(&mut self, log: &[u8], now: Instant) -> anyhow::Result<()> {
+        for saved in Table::<SavedBlock>::parse(log)? {
+            if Block::ASSIGNABLE.contains(&saved.block) {
+                self.retired.add(EndpointId(saved.endpoint), saved.user);
+                self.directory().set_owner(Block(saved.block), Some(EndpointId(saved.endpoint)));
+                self.inherited.insert(Block(saved.block), saved);
+                self.saved.put(saved);
+                self.grace_ends = Some(now + RECONNECT_GRACE);
+            }
+        }
+        self.free.defer(|block| self.inherited.contains_key(block));
+        Ok(())
+    }
+
+    fn take_changes(&mut self) -> Changes {
+        self.saved.take_changes()
+    }
+
+    fn snapshot(&mut self) -> Option<Vec<u8>> {
+        Some(self.saved.snapshot())
+    }
+}
+
+fn not_yours() -> Refusal {
+    Refusal::new(Errno::EPERM, "that endpoint was not added on this connection")
+}

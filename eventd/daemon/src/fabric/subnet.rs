@@ -1,0 +1,315 @@
+//! A loaded fabric, and all that ends with it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::rc::Rc;
+use std::time::Instant;
+
+use nix::errno::Errno;
+use uhca_control::admin::Cause;
+use uhca_control::device::DeviceId;
+use uhca_control::directory::EndpointId;
+use uhca_control::fabric::{NodeId, NodeKind, NodeLabel, PortId};
+use uhca_control::message::{GroupSender, Member};
+use uhca_control::umad::{FileId, MAX_LEN};
+use uhca_ipc::shared::Page;
+use uhca_link::port::Event;
+use uhca_subnet::fabric::{self, Fabric};
+use uhca_subnet::pma::Counters;
+use uhca_subnet::umad::{Issm, MadLayer};
+
+use super::changes::ChangeLog;
+use super::flows::Flows;
+use super::format::Change;
+use super::hcas::Hcas;
+use super::output::Output;
+use super::reach::Reach;
+use super::{names, ports};
+use crate::caller::Caller;
+use crate::devices::{Devices, Hca};
+use crate::os::clock::epoch_nanos;
+use crate::outputs::Outputs;
+use crate::peer::{ConnectionId, Scope};
+use crate::refusal::{Refusal, Result};
+
+/// One umad file may have so many bytes unread, and as many under way.
+const FILE_BUDGET: usize = 2 * MAX_LEN;
+
+pub struct Subnet {
+    pub fabric: Fabric,
+    pub hcas: Hcas,
+    pub layer: MadLayer,
+    pub(super) issm: Issm,
+    pub(super) files: BTreeMap<FileId, PortId>,
+    pub(super) last_file: FileId,
+    /// These ports had a manager under the last daemon, which may return until `managers_due`.
+    pub(super) awaited_managers: BTreeSet<PortId>,
+    pub(super) managers_due: Option<Instant>,
+    /// An HCA keeps its id, so that a process finds it however late it returns after a restart.
+    pub(super) device_ids: BTreeMap<NodeId, DeviceId>,
+    /// These cables are out, each named by its lesser end.
+    pub(super) pulls: BTreeSet<(PortId, Scope)>,
+    pub(super) reach: Reach,
+    flows: Flows,
+    pub(super) changes: ChangeLog,
+    pub(super) outputs: Outputs<Output>,
+}
+
+impl Subnet {
+    pub(super) fn new(mut fabric: Fabric) -> Self {
+        fabric.keeps_writes = true;
+        Self {
+            fabric,
+            hcas: Hcas::default(),
+            layer: MadLayer::new(FILE_BUDGET),
+            issm: Issm::default(),
+            files: BTreeMap::new(),
+            // A file of an earlier fabric or daemon must not be taken for a new one.
+            last_file: FileId(epoch_nanos()),
+            awaited_managers: BTreeSet::new(),
+            managers_due: None,
+            device_ids: BTreeMap::new(),
+            pulls: BTreeSet::new(),
+            reach: Reach::default(),
+            flows: Flows::default(),
+            changes: ChangeLog::default(),
+            outputs: Outputs::default(),
+        }
+    }
+
+    /// Delivers all datagrams that are under way, and queues what follows from them.
+    pub fn run(&mut self, now: Instant) {
+        self.run_for(Cause::Manager, now);
+    }
+
+    fn run_for(&mut self, cause: Cause, now: Instant) {
+        while let Some(output) = self.fabric.next_output() {
+            match output {
+                fabric::Output::Deliver(port, packet) => {
+                    self.layer.deliver(&mut self.fabric, port, &packet, now);
+                }
+                fabric::Output::Changed(port) => self.publish_port(port),
+                fabric::Output::Event(PortId { node, number: port }, kind) => {
+                    if let Some(device) = self.hcas.device_of(node) {
+                        self.outputs.push(Output::PortEvent {
+                            device,
+                            port,
+                            event: Event { kind, cause },
+                        });
+                    }
+                }
+                fabric::Output::Trace(trace) => {
+                    let nodes = [trace.from, trace.end].map(|port| {
+                        let spec = &self.fabric.node(port.node).spec;
+                        NodeLabel { guid: spec.guid, description: spec.description.clone() }
+                    });
+                    self.outputs.push(Output::Trace(trace, Box::new(nodes)));
+                }
+            }
+        }
+        self.changes.push_writes(self.fabric.take_writes(), now);
+    }
+
+    fn publish_port(&mut self, port: PortId) {
+        if let Some(device) = self.hcas.device_of(port.node) {
+            let state = Box::new(ports::state_of(self.fabric.port(port)));
+            self.outputs.push(Output::PortState { device, port: port.number, state });
+        }
+    }
+
+    /// What a port reaches comes before its state and events: whoever sees it Active can send.
+    pub(super) fn output(&mut self, devices: &Devices, now: Instant) -> Option<Output> {
+        let next = self.outputs.peek();
+        let is_urgent = matches!(next, Some(Output::PortState { .. } | Output::PortEvent { .. }));
+        if self.reach.update(&self.fabric, &self.hcas, devices, is_urgent, now) {
+            return Some(Output::ReachChanged);
+        }
+        self.outputs.pop()
+    }
+
+    fn find(&self, name: &str) -> Result<NodeId> {
+        names::find(self.fabric.nodes().iter().map(|node| &node.spec), name)
+    }
+
+    fn find_hca(&self, name: &str) -> Result<NodeId> {
+        let node = self.find(name)?;
+        let kind = match self.fabric.node(node).spec.kind {
+            NodeKind::Hca => return Ok(node),
+            NodeKind::Switch => "switch",
+            NodeKind::Router => "router",
+        };
+        let reason = format!(
+            "{name:?} is a {kind}, and programs run on HCAs; `uhca fabric show` lists them"
+        );
+        Err(Refusal::new(Errno::EINVAL, reason))
+    }
+
+    pub fn find_hca_port(&self, node: &str, number: u8) -> Result<PortId> {
+        let port = self.fabric.check_port(PortId { node: self.find_hca(node)?, number });
+        port.map_err(|_| Refusal::new(Errno::ENOENT, format!("{node:?} has no port {number}")))
+    }
+
+    /// Puts a connection on an HCA, which becomes a device if it is none yet.
+    pub fn use_node(
+        &mut self,
+        user: ConnectionId,
+        name: &str,
+        devices: &mut Devices,
+        now: Instant,
+    ) -> Result<DeviceId> {
+        let node = self.find_hca(name)?;
+        if self.hcas.by_connection.get(&user).is_some_and(|former| *former != node) {
+            return Err(Refusal::new(Errno::EBUSY, "the connection is on another HCA already"));
+        }
+        let device = match self.hcas.device_of(node) {
+            Some(device) => device,
+            None => self.make_device(node, devices, now)?,
+        };
+        self.hcas.add_user(node, device, user);
+        Ok(device)
+    }
+
+    fn make_device(&mut self, id: NodeId, devices: &mut Devices, now: Instant) -> Result<DeviceId> {
+        let earlier = self.fabric.nodes()[..id.0 as usize].iter();
+        let index = earlier.filter(|node| node.spec.kind == NodeKind::Hca).count();
+        let node = self.fabric.node(id);
+        let ports = node.port_numbers().map(|number| ports::state_of(node.port(number))).collect();
+        let hca = Hca { node: id, spec: node.spec.clone(), ports };
+        let former = self.device_ids.get(&id).copied();
+        let device = devices.add_hca(former, format!("uhca_ib{index}"), hca)?;
+        if self.device_ids.insert(id, device) != Some(device) {
+            self.changes.push(Change::Device { node: id.0, id: device.0 }, now);
+        }
+        Ok(device)
+    }
+
+    /// Returns the highest id that an HCA has or had. No other device may get such an id.
+    pub fn last_device_id(&self) -> Option<DeviceId> {
+        self.device_ids.values().copied().max()
+    }
+
+    fn ports_of(&self, device: DeviceId) -> Vec<PortId> {
+        let Some(node) = self.hcas.node_of(device) else { return Vec::new() };
+        self.fabric.node(node).port_numbers().map(|number| PortId { node, number }).collect()
+    }
+
+    /// Publishes also what changes without notice, such as the counts of violations.
+    pub fn refresh_hca(&mut self, device: DeviceId) {
+        self.account_flows();
+        for port in self.ports_of(device) {
+            self.publish_port(port);
+        }
+    }
+
+    /// Returns what the performance agent reports of each port of a device, if that is an HCA.
+    pub fn agent_counters(&mut self, device: DeviceId) -> Vec<Counters> {
+        self.account_flows();
+        self.ports_of(device).into_iter().map(|it| self.fabric.port(it).counters.clone()).collect()
+    }
+
+    /// Has the reach tables cover a device whose first context has opened, or is about to reopen.
+    pub fn extend_reach_to(&mut self, device: DeviceId, is_reopening: bool, now: Instant) {
+        if let Some(node) = self.hcas.node_of(device) {
+            self.reach.add(node, is_reopening, now);
+        }
+    }
+
+    /// Counts the traffic of the caller's endpoints from now on, if it is on an HCA.
+    pub fn follow_flows<'a>(
+        &mut self,
+        caller: &Caller,
+        pages: impl Iterator<Item = (EndpointId, &'a Rc<Page>)>,
+    ) {
+        // The fabric's counters are everybody's, and a process can write any number.
+        if caller.is_trusted && self.hcas.by_connection.contains_key(&caller.id) {
+            for (endpoint, page) in pages {
+                self.flows.add(caller.id, endpoint, page);
+            }
+        }
+    }
+
+    /// Enters the traffic so far. That must precede a reading of counters and a change of routes.
+    pub fn account_flows(&mut self) {
+        self.flows.account(&mut self.fabric, &self.hcas);
+    }
+
+    /// Returns the copies that a group's `members` get of a packet from `sender`.
+    pub fn multicast_copies(
+        &self,
+        sender: GroupSender,
+        members: &[(EndpointId, ConnectionId)],
+    ) -> Vec<Member> {
+        let from = self.ports_of(sender.device).into_iter().find(|it| it.number == sender.port);
+        let Some(from) = from else { return Vec::new() };
+        let mut ports = self.fabric.receivers(from, sender.mlid, sender.pkey);
+        ports.retain(|&port| port != from);
+        ports.push(from);
+        let mut copies = Vec::new();
+        for &(endpoint, owner) in members {
+            let node = self.hcas.by_connection.get(&owner);
+            let own = ports.iter().filter(|port| Some(&port.node) == node);
+            copies.extend(own.map(|&port| Member { endpoint, lid: self.fabric.port(port).lid() }));
+        }
+        copies
+    }
+
+    pub fn find_port(&self, node: &str, number: u8) -> Result<PortId> {
+        let port = PortId { node: self.find(node)?, number };
+        let ports = self.fabric.node(port.node).spec.ports;
+        if !(1..=ports).contains(&number) {
+            let reason = format!("{node:?} has no port {number}; its last is {ports}");
+            return Err(Refusal::new(Errno::EINVAL, reason));
+        }
+        Ok(port)
+    }
+
+    /// Pulls a cable, or ends that. A cable is in if nobody has pulled it.
+    pub fn pull_cable(
+        &mut self,
+        caller: &Caller,
+        port: PortId,
+        scope: Scope,
+        pulled: bool,
+        now: Instant,
+    ) -> Result<()> {
+        caller.require_admin("pull or replace a cable")?;
+        let peer = self.fabric.peer(port).ok_or_else(|| {
+            let node = &self.fabric.node(port.node).spec.description;
+            let reason = format!(
+                "port {} of {node:?} has no cable; `uhca fabric show` lists them",
+                port.number
+            );
+            Refusal::new(Errno::ENOENT, reason)
+        })?;
+        self.set_pull(port.min(peer), scope, pulled, now);
+        Ok(())
+    }
+
+    fn set_pull(&mut self, end: PortId, scope: Scope, pulled: bool, now: Instant) {
+        if pulled {
+            self.pulls.insert((end, scope));
+        } else {
+            self.pulls.remove(&(end, scope));
+        }
+        self.account_flows();
+        let is_in = self.pulls.iter().all(|(other, _)| *other != end);
+        let is_pulled_for_good = self.pulls.contains(&(end, Scope::Permanent));
+        self.changes.push(Change::Cable { end: end.into(), is_in, is_pulled_for_good }, now);
+        self.fabric.set_cable(end, is_in, now);
+        self.run_for(Cause::Cable, now);
+        self.reach.due = Some(now);
+    }
+
+    /// Ends what a connection had. Its HCA stays in use while its process has a lease.
+    pub fn release_connection(&mut self, id: ConnectionId, has_lease: bool, now: Instant) {
+        self.account_flows();
+        self.flows.remove(id);
+        let own = self.pulls.iter().filter(|(_, scope)| *scope == Scope::Connection(id));
+        for (end, scope) in own.copied().collect::<Vec<_>>() {
+            self.set_pull(end, scope, false, now);
+        }
+        self.hcas.by_connection.remove(&id);
+        if !has_lease {
+            self.hcas.remove_user(id, now);
+        }
+    }
+}

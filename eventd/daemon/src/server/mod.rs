@@ -1,0 +1,8 @@
+//! The event loop, which alone knows all services.
+
+mod daemon;
+mod event_loop;
+mod prerequisites;
+mod requests;
+
+pub use daemon::{Daemon, Settings};

@@ -1,0 +1,498 @@
+//! Passes each request of the control protocol to the services that it concerns.
+
+use std::collections::BTreeSet;
+use std::os::fd::{AsFd, OwnedFd};
+use std::time::{Duration, Instant};
+
+use nix::errno::Errno;
+use nix::sys::socket::AddressFamily::Unix;
+use uhca_control::admin::{AdminReply, AdminRequest, Counted, Lease};
+use uhca_control::device::DeviceId;
+use uhca_control::message::{ContextId, GroupSender, Member, Notice, Reply, Request};
+use uhca_control::restart::{RestartRequest, Told};
+use uhca_ipc::parcel;
+use uhca_link::route::Lookup;
+use uhca_wire::{DEFAULT_HOP_LIMIT, Gid};
+
+use super::daemon::{Daemon, Stop};
+use crate::caller::Caller;
+use crate::clients::{self, Answer};
+use crate::devices::{Device, EventSocket};
+use crate::kernel::ForeignInterfaces;
+use crate::lifetime::Mode;
+use crate::os::client_fd::{ClientFd, exactly};
+use crate::os::watch::Wake;
+use crate::peer::{ConnectionId, Scope};
+use crate::refusal::{Refusal, Result};
+
+/// So many process ids fit one message.
+const MAX_PIDS: usize = 8192;
+
+impl Daemon {
+    pub(super) fn caller(&mut self, id: ConnectionId) -> Caller {
+        let admin_group = self.config.as_ref().and_then(|file| file.admin_group.clone());
+        self.clients.serving(id).caller(admin_group)
+    }
+
+    pub(super) fn answer(
+        &mut self,
+        id: ConnectionId,
+        request: Request,
+        fds: Vec<ClientFd>,
+    ) -> Result<Answer> {
+        let caller = &self.caller(id);
+        let mut file = None;
+        let mut reply = Reply::Done;
+        match request {
+            Request::ListDevices => {
+                reply = Reply::Devices(self.devices.own().map(|it| it.info.clone()).collect());
+            }
+            Request::OpenContext { context, device } => {
+                let [socket] = exactly(fds)?;
+                self.devices.require_own(device)?;
+                file = Some(self.open_context(id, context, device, socket, &[])?);
+            }
+            Request::OpenAdopted { name, told } => {
+                let [socket] = exactly(fds)?;
+                return self.open_adopted(id, &name, &told, socket);
+            }
+            Request::CloseContext { context } => {
+                let device = self.clients.serving(id).remove_context(context)?;
+                self.devices.close_context(device, (id, context));
+            }
+            Request::Refresh => {
+                let open = self.clients.serving(id).contexts().map(|(_, device)| device);
+                for device in open.collect::<BTreeSet<_>>() {
+                    self.refresh(device);
+                }
+            }
+            Request::Attach => {
+                file = Some(self.endpoints.share_directory()?);
+                self.clients.serving(id).attach(fds, &self.watcher)?;
+            }
+            Request::AddEndpoint { endpoint } => {
+                let [counters] = exactly(fds)?;
+                if self.clients.serving(id).doorbells.is_none() {
+                    return Err(Refusal::new(Errno::EPROTO, "the connection is not attached"));
+                }
+                self.endpoints.add(caller, endpoint, counters.as_fd())?;
+                if let Some(subnet) = self.fabric.subnet() {
+                    subnet.follow_flows(caller, self.endpoints.pages_of(id));
+                }
+            }
+            Request::AllocateBlock { endpoint } => {
+                reply = Reply::Block(self.endpoints.allocate_block(id, endpoint)?);
+            }
+            Request::Link { from, to } => {
+                let [page] = exactly(fds)?;
+                self.endpoints.check_owner(id, from)?;
+                return self.clients.link(
+                    (id, from),
+                    (self.endpoints.owner(to), to),
+                    &page.sealed_memory()?,
+                );
+            }
+            Request::SetMembership { endpoint, group, member } => {
+                self.endpoints.set_membership(id, endpoint, group, member)?;
+            }
+            Request::ListMembers { group, sender } => {
+                reply = Reply::Members(self.members(&group, sender))
+            }
+            Request::AskForInventory { connection } => {
+                let [socket] = exactly(fds)?;
+                let of = ConnectionId(connection);
+                clients::ask_for_inventory(&mut self.clients, caller, of, socket.socket(Unix)?)?;
+            }
+            Request::Locate { gid } => reply = Reply::Local(self.devices.has_gid(gid)),
+            Request::FindNeighbour { dgid, .. } if self.devices.has_gid(dgid) => {
+                reply = Reply::Neighbour(Some(DEFAULT_HOP_LIMIT));
+            }
+            Request::FindNeighbour { ifindex, sgid, dgid, solicit: solicits } => {
+                let source = Some(Gid(sgid).ip());
+                let destination = Gid(dgid).ip();
+                self.routes.find_neighbour(id, Lookup { destination, source, ifindex, solicits });
+            }
+            Request::Listen { endpoint, what } => {
+                self.endpoints.check_owner(id, endpoint)?;
+                self.devices.require_own(what.device)?;
+                let (reply, socket) = self.wire.listen(caller, endpoint, what, &self.endpoints)?;
+                return Ok((reply, Some(socket)));
+            }
+            Request::ForceWire => self.wire.set_forced(id, true),
+            Request::LoadFabric => {
+                let [topology] = exactly(fds)?;
+                let topology = topology.sealed_memory()?;
+                caller.require_admin("load a fabric")?;
+                let topology =
+                    parcel::unpack(topology).map_err(Refusal::failed("read the topology"))?;
+                self.fabric.load(topology, Instant::now())?;
+                self.lifetime.is_released = false;
+            }
+            Request::DescribeFabric => {
+                let report = self.fabric.require()?.fabric.report();
+                file = Some(parcel::pack(&report).map_err(Refusal::failed("share a report"))?);
+            }
+            Request::UseNode { node } => {
+                let subnet = self.fabric.require()?;
+                let device = subnet.use_node(id, &node, &mut self.devices, Instant::now())?;
+                subnet.follow_flows(caller, self.endpoints.pages_of(id));
+                reply = Reply::Node(self.devices.require_own(device)?.info.clone());
+            }
+            Request::Umad(request) => {
+                let (reply, file) = self.umad.call(caller, request, fds, &mut self.fabric)?;
+                return Ok((Reply::Umad(reply), file));
+            }
+            Request::AddInterface(spec) => {
+                let sockets = exactly(fds)?;
+                // Its addresses draw the connections of every user on the HCA.
+                caller.require_admin("give an HCA an IP interface")?;
+                let ifindex = spec.ifindex.unwrap_or(0);
+                let interface = ForeignInterfaces::open(id, sockets, ifindex, &self.watcher)?;
+                self.set_cm_home(id);
+                self.interfaces.insert(self.cm.add_interface(id, spec)?, interface);
+            }
+            Request::Cm(request) => {
+                self.set_cm_home(id);
+                reply = Reply::Cm(self.cm.call(
+                    caller,
+                    request,
+                    self.fabric.model(),
+                    Instant::now(),
+                )?);
+            }
+            Request::Restart(request) => return self.answer_restart(caller, request, fds),
+            Request::Admin(request) => reply = Reply::Admin(self.answer_admin(caller, request)?),
+        }
+        Ok((reply, file))
+    }
+
+    /// Returns who gets a copy of a packet to the group: from a port of the fabric, or on Ethernet.
+    fn members(&mut self, group: &[u8; 16], sender: Option<GroupSender>) -> Vec<Member> {
+        let members = self.endpoints.members(group);
+        match (sender, self.fabric.subnet()) {
+            (None, _) => members.iter().map(|&(endpoint, _)| Member { endpoint, lid: 0 }).collect(),
+            (Some(sender), Some(subnet)) => subnet.multicast_copies(sender, &members),
+            (Some(_), None) => Vec::new(),
+        }
+    }
+
+    fn set_cm_home(&mut self, id: ConnectionId) {
+        if let Some((node, device)) = self.fabric.hca_of(id)
+            && let Some(device) = self.devices.get(device)
+        {
+            self.cm.set_home(id, node, &device.info);
+        }
+    }
+
+    /// Brings a device up to date with every link change that has been announced or asked for.
+    fn refresh(&mut self, device: DeviceId) {
+        self.follow_links();
+        if let Some(subnet) = self.fabric.subnet() {
+            subnet.refresh_hca(device);
+            self.dispatch_fabric();
+        }
+    }
+
+    fn open_adopted(
+        &mut self,
+        id: ConnectionId,
+        name: &str,
+        told: &[Told],
+        socket: ClientFd,
+    ) -> Result<Answer> {
+        let (device, followed) = self.devices.find_openable(name)?;
+        let ports = device.info.ports;
+        if self.clients.serving(id).has_contexts() {
+            let reason = "a context on an adopted device needs a connection of its own";
+            return Err(Refusal::new(Errno::EPROTO, reason));
+        }
+        let page = self.open_context(id, ContextId(0), device.info.id, socket, told)?;
+        self.clients.serving(id).adopted = true;
+        Ok((Reply::Adopted { ports, followed }, Some(page)))
+    }
+
+    /// Returns the device's page.
+    fn open_context(
+        &mut self,
+        id: ConnectionId,
+        context: ContextId,
+        device: DeviceId,
+        socket: ClientFd,
+        told: &[Told],
+    ) -> Result<OwnedFd> {
+        let claim = self.clients.serving(id).reserve_context(context)?;
+        let wake = Wake::RoomForEvents(device, id, context);
+        let socket = EventSocket::new(socket.socket(Unix)?, &self.watcher, wake);
+        // The context must hear of nothing that happened before it opened.
+        self.refresh(device);
+        let opened = self.devices.require(device)?;
+        let page = opened.share_page()?;
+        if opened.contexts() == 0
+            && let Some(subnet) = self.fabric.subnet()
+        {
+            subnet.extend_reach_to(device, false, Instant::now());
+        }
+        self.devices.open_context(device, (id, context), Box::new(socket), told);
+        self.clients.serving(id).add_context(context, device, claim);
+        Ok(page)
+    }
+
+    fn answer_restart(
+        &mut self,
+        caller: &Caller,
+        request: RestartRequest,
+        fds: Vec<ClientFd>,
+    ) -> Result<Answer> {
+        let mut file = None;
+        match request {
+            RestartRequest::Greet { last } => {
+                return Ok((Reply::Incarnation(self.store.greet(last)?), None));
+            }
+            RestartRequest::Page { device } => {
+                let found = self.devices.require_own(device)?;
+                // The process sends by this page at once.
+                if found.contexts() == 0
+                    && let Some(subnet) = self.fabric.subnet()
+                {
+                    subnet.extend_reach_to(device, true, Instant::now());
+                }
+                file = Some(found.share_page()?);
+            }
+            RestartRequest::ReopenContext { context, device, told } => {
+                let [socket] = exactly(fds)?;
+                self.devices.require_own(device)?;
+                self.open_context(caller.id, context, device, socket, &told)?;
+            }
+            RestartRequest::ReclaimBlock { endpoint, block } => {
+                self.endpoints.reclaim_block(caller.id, endpoint, block)?;
+            }
+            RestartRequest::KeepSockets(what) => file = Some(self.wire.share_vault(caller, what)?),
+            RestartRequest::ReturnSockets => {
+                let [vault] = exactly(fds)?;
+                self.wire.return_vault(caller, vault, &self.endpoints)?;
+            }
+            RestartRequest::OwnIds { name, again } => {
+                self.set_cm_home(caller.id);
+                self.cm.register(
+                    caller,
+                    uhca_cm::Owner(name),
+                    again,
+                    self.fabric.model(),
+                    Instant::now(),
+                )?;
+            }
+            RestartRequest::Finish => {
+                if let Some(notices) = &mut self.clients.serving(caller.id).notices {
+                    notices.send(Notice::Restarted)?;
+                }
+            }
+        }
+        Ok((Reply::Done, file))
+    }
+
+    fn answer_admin(&mut self, caller: &Caller, request: AdminRequest) -> Result<AdminReply> {
+        // A netdev that the caller has just made must be known.
+        self.follow_links();
+        match request {
+            AdminRequest::Prepare { netdevs, lease } => {
+                return self.prepare(caller, &netdevs, lease);
+            }
+            AdminRequest::DescribeDevice { name } => {
+                let device = self.devices.find(&name)?;
+                self.refresh(device);
+                let device = self.devices.require(device)?;
+                let mut report = device.report();
+                if device.adoption().is_none() {
+                    for port in &mut report.ports {
+                        port.cannot_receive = self.wire.obstacle(port.ifindex);
+                    }
+                }
+                return Ok(AdminReply::Device(report));
+            }
+            AdminRequest::ReadCounters { device, of } => {
+                let ports = 1..=self.devices.require_own(device)?.info.ports;
+                let totals = self.endpoints.totals(device, |user| match of {
+                    Counted::Trusted => user.is_none_or(|user| user == caller.user.id()),
+                    Counted::User(wanted) => user == Some(wanted),
+                    Counted::Everybody => true,
+                });
+                return Ok(AdminReply::Counters(ports.map(|it| totals.of(device, it)).collect()));
+            }
+            AdminRequest::RefreshFiles { name: None } => self.devices.list_kernel_devices(),
+            AdminRequest::RefreshFiles { name: Some(name) } => {
+                return self.refresh_files(caller, &name);
+            }
+            AdminRequest::ListProcesses { from } => {
+                let present = self.devices.own().map(|device| device.info.id).collect();
+                return Ok(AdminReply::Processes(clients::processes(
+                    &self.clients,
+                    caller.user,
+                    from,
+                    &present,
+                )));
+            }
+            AdminRequest::CheckUdpPort { name } => {
+                let device = self.devices.require_own(self.devices.find(&name)?)?;
+                self.wire.check_udp_port(device.info.id)?;
+            }
+            AdminRequest::GiveUpHold { hold } => return Ok(self.give_up_hold(caller.id, hold)),
+            AdminRequest::StopUnlessJoined { connections }
+                if connections != self.clients.accepted() =>
+            {
+                return Err(Refusal::new(Errno::EAGAIN, "another client has come"));
+            }
+            AdminRequest::GiveWay { after_crash } => {
+                caller.require_admin("stop it")?;
+                if !(self.is_restart || after_crash && self.lifetime.mode == Mode::OnDemand) {
+                    return Err(Refusal::new(Errno::EBUSY, "this daemon was started on purpose"));
+                }
+                self.stopping = Some(Stop::Displaced);
+            }
+            AdminRequest::Stop | AdminRequest::StopUnlessJoined { .. } => {
+                caller.require_admin("stop it")?;
+                self.stopping = Some(Stop::Final);
+            }
+            AdminRequest::AddDevice { name, netdevs } => {
+                caller.require_admin("add a device")?;
+                self.devices.add(Some(&name), &netdevs)?;
+                self.lifetime.is_released = false;
+            }
+            AdminRequest::DeleteDevice { name } => {
+                caller.require_admin("delete a device")?;
+                self.devices.delete_by_name(&name)?;
+            }
+            AdminRequest::HoldPort { name, port, held } => {
+                self.change(caller, &name, |device| device.hold(port, Scope::Permanent, held))?;
+            }
+            AdminRequest::HoldWhileConnected { name, port, held } => {
+                let scope = Scope::Connection(caller.id);
+                match self.devices.require(self.devices.find(&name)?)?.fabric_port(port) {
+                    Some(port) => self.fabric.require()?.pull_cable(
+                        caller,
+                        port,
+                        scope,
+                        held,
+                        Instant::now(),
+                    )?,
+                    None => self.change(caller, &name, |device| device.hold(port, scope, held))?,
+                }
+            }
+            AdminRequest::SetHoldDown { name, port, millis } => {
+                let time = Duration::from_millis(millis.into());
+                self.change(caller, &name, |device| device.set_hold_down(port, time))?;
+            }
+            AdminRequest::Inject { name, port, kind } => {
+                self.change(caller, &name, |device| device.inject(port, kind))?;
+            }
+            AdminRequest::SetPacketFaults { name, port, faults, while_connected } => {
+                let scope =
+                    if while_connected { Scope::Connection(caller.id) } else { Scope::Permanent };
+                self.change(caller, &name, |device| device.set_faults(port, scope, faults))?;
+            }
+            AdminRequest::Adopt { name } => {
+                caller.require_admin("adopt a device")?;
+                self.devices.adopt(&name, !self.queries.is_stuck())?;
+                self.lifetime.is_released = false;
+            }
+            AdminRequest::Release { name } => {
+                caller.require_admin("release a device")?;
+                self.devices.release(self.devices.find_adopted(&name)?.0.info.id);
+            }
+            AdminRequest::ListAdopted => {
+                let names = self.devices.adopted().map(|(device, _)| device.info.name.clone());
+                return Ok(AdminReply::Names(names.collect()));
+            }
+            AdminRequest::DescribeDaemon => {
+                let udp_port = self.endpoints.directory().udp_port();
+                return Ok(AdminReply::Daemon {
+                    release: env!("CARGO_PKG_VERSION").into(),
+                    udp_port,
+                });
+            }
+            AdminRequest::UnloadFabric => {
+                caller.require_admin("unload the fabric")?;
+                self.fabric.unload()?;
+            }
+            AdminRequest::SetCable { node, port, up } => {
+                let subnet = self.fabric.require()?;
+                let port = subnet.find_port(&node, port)?;
+                subnet.pull_cable(caller, port, Scope::Permanent, !up, Instant::now())?;
+            }
+            AdminRequest::MonitorMads => {
+                // Datagrams hold M_Keys and SM_Keys.
+                caller.require_admin("watch management datagrams")?;
+                self.clients.add_mad_monitor(caller.id);
+                self.fabric.set_traced(true);
+            }
+            AdminRequest::Monitor => self.clients.serving(caller.id).missed_reports = Some(0),
+        }
+        Ok(AdminReply::Done)
+    }
+
+    /// Changes a device, after every link change that came before.
+    fn change(
+        &mut self,
+        caller: &Caller,
+        name: &str,
+        action: impl FnOnce(&mut Device) -> Result<()>,
+    ) -> Result<()> {
+        caller.require_admin("change a port or inject events")?;
+        let device = self.devices.find(name)?;
+        self.refresh(device);
+        self.devices.change(device, action)
+    }
+
+    /// Writes a device's counters. A user who is not trusted gets a directory with its own in them.
+    fn refresh_files(&mut self, caller: &Caller, name: &str) -> Result<AdminReply> {
+        let found = self.devices.own().find(|it| it.info.name == name).map(|it| it.info.id);
+        let Some(device) = found else { return Ok(AdminReply::Done) };
+        self.refresh(device);
+        let agent = self.fabric.subnet().map(|it| it.agent_counters(device)).unwrap_or_default();
+        let totals = self.endpoints.totals(device, |user| user.is_none());
+        self.devices.write_counters(device, &totals, &agent);
+        if caller.is_trusted {
+            return Ok(AdminReply::Done);
+        }
+        let own = caller.user.id();
+        let totals = self.endpoints.totals(device, |user| user.is_none_or(|user| user == own));
+        Ok(AdminReply::Names(vec![self.devices.write_users_counters(device, own, &totals)?]))
+    }
+
+    fn prepare(&mut self, caller: &Caller, netdevs: &[String], lease: Lease) -> Result<AdminReply> {
+        let hca = self.fabric.hca_of(caller.id).map(|(_, device)| device);
+        let devices = self.devices.prepare(caller, netdevs, hca)?;
+        let keep_connection = match lease {
+            Lease::Hold(hold) => {
+                self.lifetime.hold(hold);
+                if let Some(subnet) = self.fabric.subnet() {
+                    subnet.hcas.keep(caller.id);
+                }
+                false
+            }
+            Lease::Process => {
+                let socket = &*self.clients.serving(caller.id).channel;
+                let leased = self.lifetime.lease(caller, socket, &self.watcher);
+                leased.is_none() && (self.lifetime.mode == Mode::OnDemand || hca.is_some())
+            }
+        };
+        Ok(AdminReply::Prepared { devices, keep_connection })
+    }
+
+    fn give_up_hold(&mut self, id: ConnectionId, hold: u64) -> AdminReply {
+        self.lifetime.give_up(hold);
+        let is_on_demand = self.lifetime.mode == Mode::OnDemand;
+        let mut pids = BTreeSet::new();
+        if is_on_demand {
+            pids.extend(
+                self.clients.iter().filter(|(other, _)| *other != id).map(|(_, it)| it.pid),
+            );
+            pids.extend(self.lifetime.leased_pids());
+        }
+        AdminReply::Users {
+            is_on_demand,
+            holds: self.lifetime.hold_count() as u32,
+            pids: pids.into_iter().take(MAX_PIDS).collect(),
+            connections: self.clients.accepted(),
+        }
+    }
+}

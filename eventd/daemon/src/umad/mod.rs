@@ -1,0 +1,6 @@
+//! The sockets that stand for programs' umad and issm files.
+
+mod files;
+mod socket;
+
+pub use files::UmadSockets;
