@@ -59,6 +59,7 @@ struct Idle {
     /// This is `None` while a search is under way.
     next_search: Option<Instant>,
     empty_searches: u8,
+    has_dependant: bool,
 }
 
 pub struct Lifetime {
@@ -138,6 +139,11 @@ impl Lifetime {
         self.is_held() || self.idle.as_ref().is_some_and(|idle| idle.empty_searches == 0)
     }
 
+    /// Whether a lease, a hold or a process that the last search has found needs the daemon.
+    pub fn is_needed(&self) -> bool {
+        self.is_held() || self.idle.as_ref().is_some_and(|idle| idle.has_dependant)
+    }
+
     fn is_held(&self) -> bool {
         !self.leases.is_empty() || self.hold_count() > 0
     }
@@ -154,13 +160,13 @@ impl Lifetime {
             return false;
         }
         let next_search = Some(now + SEARCH_INTERVAL);
-        let idle = self.idle.get_or_insert(Idle { next_search, empty_searches: 0 });
+        let idle =
+            self.idle.get_or_insert(Idle { next_search, empty_searches: 0, has_dependant: false });
         if let Some(found) = found.filter(|_| idle.next_search.is_none()) {
             self.dependant = found;
-            *idle = Idle {
-                next_search,
-                empty_searches: if found.is_some() { 0 } else { idle.empty_searches + 1 },
-            };
+            idle.next_search = next_search;
+            idle.has_dependant = found.is_some();
+            idle.empty_searches = if found.is_some() { 0 } else { idle.empty_searches + 1 };
         }
         if idle.next_search.take_if(|time| *time <= now).is_some() {
             let (dir, likely) = (dir.to_owned(), self.dependant);
@@ -188,5 +194,23 @@ impl Persistent for Lifetime {
 
     fn snapshot(&mut self) -> Option<Vec<u8>> {
         Some(self.holds.snapshot())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_hold_needs_the_daemon_and_its_successor_until_it_is_given_up() {
+        let start = || Lifetime::new(Mode::OnDemand, &Watcher::unpolled()).unwrap();
+        let mut first = start();
+        assert!(!first.is_needed());
+        first.hold(7);
+        let mut next = start();
+        next.restore(&first.snapshot().unwrap(), Instant::now()).unwrap();
+        assert!(first.is_needed() && next.is_needed());
+        next.give_up(7);
+        assert!(!next.is_needed());
     }
 }

@@ -390,9 +390,10 @@ impl Daemon {
         systemd::stopping();
         // Nobody is in charge of an on-demand daemon, so a signal must not leave its users without one.
         let is_unattended = is_signalled && self.lifetime.mode == Mode::OnDemand;
+        let is_needed = is_unattended && self.lifetime.is_needed();
         let keeps_state = match self.stopping {
             Some(Stop::Displaced) => true,
-            Some(Stop::Signal) => self.has_state_to_keep(),
+            Some(Stop::Signal) => is_needed || self.has_state_to_keep(),
             Some(Stop::Final) | None => false,
         };
         if keeps_state {
@@ -405,7 +406,7 @@ impl Daemon {
                 self.store.remove();
             }
         }
-        let comes_back = is_unattended && !self.clients.is_empty();
+        let comes_back = is_needed || is_unattended && !self.clients.is_empty();
         if !comes_back {
             self.dismiss_standby();
         }
