@@ -35,8 +35,8 @@ impl Bindings {
         {
             let Some(theirs) = other.source else { continue };
             let apart = address.ip.is_ipv4() != theirs.ip.is_ipv4()
-                && id.keeps_to_family(address)
-                && other.keeps_to_family(theirs);
+                && id.is_afonly(address)
+                && other.is_afonly(theirs);
             if apart || sharing && other.reuses_address {
                 continue;
             }

@@ -1,4 +1,4 @@
-//! What programs ask of their ids.
+//! What programs send_with_retries of their ids.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::Duration;
@@ -10,13 +10,13 @@ use uhca_control::cm::{
 use uhca_wire::cm::{IpHeader, Message, Req, SidrReq};
 use uhca_wire::{Gid, Mtu, Psn, Qpn};
 
-use crate::exchange::{Exchange, MAX_RETRIES, RESPONSE_TIMEOUT, State};
-use crate::id::{Id, Owner, Stage};
+use crate::ib_cm::{IbCmId, MAX_RETRIES, RESPONSE_TIMEOUT, State};
+use crate::id::{Id, IdState, Owner};
 use crate::network::Lookup;
 use crate::{Error, Manager, Output, require};
 
 const MAX_BACKLOG: u32 = 1024;
-/// For one host.
+/// One host has at most so many ids.
 pub(crate) const MAX_IDS: usize = 1 << 19;
 const NO_DEVICE: Error = Error(libc::ENODEV, "no device of this program has that address");
 
@@ -46,33 +46,31 @@ impl Manager {
                 ));
             }
         };
-        let stage = self
+        let state = self
             .ids
             .get(&handle)
             .filter(|id| id.owner == owner)
             .ok_or(Error(libc::ENOENT, "no such id"))?
-            .stage;
-        let mut exchange = |action: &mut dyn FnMut(&mut Exchange) -> Result<(), Error>| {
-            let Stage::Connecting(local_id) = stage else {
+            .state;
+        let mut cm_id = |action: &mut dyn FnMut(&mut IbCmId) -> Result<(), Error>| {
+            let IdState::Connecting(local_id) = state else {
                 return require(false, "the id has no connection");
             };
-            self.with_exchange(local_id, action).unwrap_or(Ok(()))
+            self.with_cm_id(local_id, action).unwrap_or(Ok(()))
         };
         match action {
             Action::Destroy => self.destroy(handle),
             Action::Describe => return Ok(CmReply::Described(self.describe(handle))),
-            _ if stage == Stage::Removed => {
+            _ if state == IdState::Removed => {
                 return Err(Error(libc::ENODEV, "the device has been deleted"));
             }
-            Action::Accept(mut terms) => {
-                exchange(&mut |exchange| exchange.accept(terms.take(), now))?
-            }
+            Action::Accept(mut terms) => cm_id(&mut |cm_id| cm_id.accept(terms.take(), now))?,
             Action::Reject { reason, private } => {
-                exchange(&mut |exchange| exchange.reject(reason, private.clone(), now))?
+                cm_id(&mut |cm_id| cm_id.reject(reason, private.clone(), now))?
             }
-            Action::Establish => exchange(&mut Exchange::establish)?,
-            Action::Disconnect => exchange(&mut |exchange| {
-                exchange.disconnect(now);
+            Action::Establish => cm_id(&mut IbCmId::establish)?,
+            Action::Disconnect => cm_id(&mut |cm_id| {
+                cm_id.disconnect(now);
                 Ok(())
             })?,
             Action::Bind(address) => self.bind(handle, address)?,
@@ -96,23 +94,23 @@ impl Manager {
     fn describe(&mut self, handle: Handle) -> Description {
         self.mark_read(handle);
         let id = &self.ids[&handle];
-        let exchange = if let Stage::Connecting(local_id) = id.stage {
-            self.exchanges.get(&local_id)
+        let cm_id = if let IdState::Connecting(local_id) = id.state {
+            self.cm_ids.get(&local_id)
         } else {
             None
         };
-        let has_heard = |exchange: &&Exchange| {
+        let has_heard = |cm_id: &&IbCmId| {
             id.transport != Transport::Ud
-                && !matches!(exchange.state, State::ReqSent | State::TimeWait | State::Closed)
+                && !matches!(cm_id.state, State::ReqSent | State::TimeWait | State::Closed)
         };
         Description {
             transport: id.transport,
             source: id.source,
             destination: id.destination,
-            route: id.tuned_route(),
-            is_over: id.transport != Transport::Ud && exchange.is_some_and(Exchange::is_over),
-            has_path: matches!(id.stage, Stage::RouteResolved | Stage::Connecting(_)),
-            agreement: exchange.filter(has_heard).map(|exchange| exchange.agreement),
+            route: id.route_with_options(),
+            is_over: id.transport != Transport::Ud && cm_id.is_some_and(IbCmId::is_over),
+            has_path: matches!(id.state, IdState::RouteResolved | IdState::Connecting(_)),
+            agreement: cm_id.filter(has_heard).map(|cm_id| cm_id.agreement),
         }
     }
 
@@ -121,14 +119,17 @@ impl Manager {
         match setting {
             Setting::TrafficClass(class) => id.traffic_class = class,
             Setting::ReuseAddress(reuse) => {
-                let is_early = id.stage == Stage::Idle
-                    || reuse && !matches!(id.stage, Stage::Listening { .. });
+                let is_early = id.state == IdState::Idle
+                    || reuse && !matches!(id.state, IdState::Listening { .. });
                 require(is_early, "too late to set REUSEADDR")?;
                 id.reuses_address = reuse;
             }
             Setting::OneFamily(one) => {
-                require(matches!(id.stage, Stage::Idle | Stage::Bound), "too late to set AFONLY")?;
-                id.set_one_family(one);
+                require(
+                    matches!(id.state, IdState::Idle | IdState::Bound),
+                    "too late to set AFONLY",
+                )?;
+                id.set_afonly(one);
             }
             Setting::AckTimeout(code) => {
                 require(
@@ -143,7 +144,7 @@ impl Manager {
 
     fn bind(&mut self, handle: Handle, mut address: Address) -> Result<(), Error> {
         let id = &self.ids[&handle];
-        require(id.stage == Stage::Idle, "the id is bound already")?;
+        require(id.state == IdState::Idle, "the id is bound already")?;
         if let IpAddr::V6(ip) = address.ip {
             let is_scoped = !ip.is_unicast_link_local() || address.scope != 0;
             require(is_scoped, "a link-local address needs a scope")?;
@@ -161,21 +162,21 @@ impl Manager {
         self.bindings.check(&self.ids, handle, address, id.reuses_address)?;
         self.bindings.add(id.port_space, address.port, handle);
         let id = self.id(handle);
-        (id.stage, id.source, id.route) = (Stage::Bound, Some(address), route);
+        (id.state, id.source, id.route) = (IdState::Bound, Some(address), route);
         Ok(())
     }
 
     fn listen(&mut self, handle: Handle, backlog: u32) -> Result<(), Error> {
-        if self.id(handle).stage == Stage::Idle {
+        if self.id(handle).state == IdState::Idle {
             self.bind(handle, Address::ANY)?;
         }
         let id = &self.ids[&handle];
-        require(id.stage == Stage::Bound, "the id is in use")?;
+        require(id.state == IdState::Bound, "the id is in use")?;
         self.bindings.check(&self.ids, handle, id.source.unwrap_or(Address::ANY), false)?;
         let backlog = if (1..MAX_BACKLOG).contains(&backlog) { backlog } else { MAX_BACKLOG };
         let id = self.id(handle);
-        (id.stage, id.reuses_address) = (Stage::Listening { backlog, unread: 0 }, false);
-        self.dispatch_held();
+        (id.state, id.reuses_address) = (IdState::Listening { backlog, unread: 0 }, false);
+        self.dispatch_pending();
         Ok(())
     }
 
@@ -186,11 +187,11 @@ impl Manager {
         mut destination: Address,
         timeout_millis: u32,
     ) -> Result<(), Error> {
-        if self.id(handle).stage == Stage::Idle {
+        if self.id(handle).state == IdState::Idle {
             self.bind(handle, source.unwrap_or(wildcard_like(destination.ip)))?;
         }
         let id = self.id(handle);
-        require(id.stage == Stage::Bound, "the id is in use")?;
+        require(id.state == IdState::Bound, "the id is in use")?;
         let source = id.source.unwrap_or(Address::ANY);
         require(
             source.ip.is_ipv4() == destination.ip.is_ipv4(),
@@ -203,7 +204,7 @@ impl Manager {
                 Ipv6Addr::LOCALHOST.into()
             };
         }
-        (id.stage, id.destination) = (Stage::Resolving, Some(destination));
+        (id.state, id.destination) = (IdState::Resolving, Some(destination));
         let id = &self.ids[&handle];
         let own_source = (!source.ip.is_unspecified()).then_some(source.ip);
         let is_local = self.network.0.iter().any(|port| port.has(destination.ip.into()));
@@ -239,7 +240,7 @@ impl Manager {
         Ok(())
     }
 
-    /// The [`Output::Lookup`] that the last call has caused, for one who can tell at once whether
+    /// The [`Output::Lookup`] that the last call has caused, for one who can emit_event at once whether
     /// there is a route.
     pub fn take_lookup(&mut self) -> Option<(Handle, Lookup)> {
         let Some(&Output::Lookup(handle, lookup)) = self.outputs.back() else { return None };
@@ -248,13 +249,13 @@ impl Manager {
     }
 
     /// Ends a lookup with no event.
-    pub fn give_up_lookup(&mut self, handle: Handle) {
-        self.id(handle).stage = Stage::Bound;
+    pub fn cancel_lookup(&mut self, handle: Handle) {
+        self.id(handle).state = IdState::Bound;
     }
 
     /// Takes the source address and netdev that lead to the destination, or an error number.
-    pub fn looked_up(&mut self, handle: Handle, outcome: Result<(IpAddr, u32), i32>) {
-        let Some(id) = self.ids.get(&handle).filter(|id| id.stage == Stage::Resolving) else {
+    pub fn on_address_resolved(&mut self, handle: Handle, outcome: Result<(IpAddr, u32), i32>) {
+        let Some(id) = self.ids.get(&handle).filter(|id| id.state == IdState::Resolving) else {
             return;
         };
         let route = |(ip, scope)| {
@@ -264,15 +265,15 @@ impl Manager {
         self.resolved_by(handle, outcome.and_then(|found| route(found).ok_or(libc::ENODEV)));
     }
 
-    /// On InfiniBand: takes the whole route and the source address, or an error number.
-    pub fn found(&mut self, handle: Handle, outcome: Result<(Route, IpAddr), i32>) {
+    /// Takes the whole InfiniBand route and the source address, or an error number.
+    pub fn on_path_resolved(&mut self, handle: Handle, outcome: Result<(Route, IpAddr), i32>) {
         if self.is_resolving(handle) {
             self.resolved(handle, outcome);
         }
     }
 
     pub fn is_resolving(&self, handle: Handle) -> bool {
-        self.ids.get(&handle).is_some_and(|id| id.stage == Stage::Resolving)
+        self.ids.get(&handle).is_some_and(|id| id.state == IdState::Resolving)
     }
 
     fn resolved_by(&mut self, handle: Handle, route: Result<Route, i32>) {
@@ -286,20 +287,20 @@ impl Manager {
             Ok((route, ip)) => {
                 let scope = id.destination.map_or(0, |destination| destination.scope);
                 id.source = id.source.map(|source| Address { ip, scope, ..source });
-                (id.stage, id.route) = (Stage::AddressResolved, Some(route));
+                (id.state, id.route) = (IdState::AddressResolved, Some(route));
                 CmEvent::new(handle, Kind::AddressResolved, 0)
             }
             Err(errno) => {
-                id.stage = Stage::Bound;
+                id.state = IdState::Bound;
                 CmEvent::new(handle, Kind::AddressError, -errno)
             }
         };
-        self.tell(event);
+        self.emit_event(event);
     }
 
     fn resolve_route(&mut self, handle: Handle) -> Result<(), Error> {
         let id = &self.ids[&handle];
-        let route = id.route.filter(|_| id.stage == Stage::AddressResolved);
+        let route = id.route.filter(|_| id.state == IdState::AddressResolved);
         let route = route.ok_or(Error(libc::EINVAL, "the address has not been resolved"))?;
         let port = self.network.port(&route).filter(|_| route.subnet.is_none());
         let mtu = port.map_or(route.mtu, |port| port.mtu);
@@ -309,16 +310,16 @@ impl Manager {
         // The hash is that of Linux's `cma_get_roce_udp_flow_label`.
         let flow_label = if route.subnet.is_none() { (own * 31 + peer) & 0xf_ffff } else { 0 };
         let route = Route { mtu, flow_label, traffic_class: id.traffic_class, ..route };
-        (id.stage, id.route) = (Stage::RouteResolved, Some(route));
-        self.tell(CmEvent::new(handle, Kind::RouteResolved, 0));
+        (id.state, id.route) = (IdState::RouteResolved, Some(route));
+        self.emit_event(CmEvent::new(handle, Kind::RouteResolved, 0));
         Ok(())
     }
 
     fn connect(&mut self, handle: Handle, terms: Terms) -> Result<(), Error> {
         let (local_id, starting_psn) = (self.new_local_id(), Psn::new(self.random.u32(..)));
         let id = self.id(handle);
-        let (Stage::RouteResolved, Some(route), Some(source), Some(destination)) =
-            (id.stage, id.tuned_route(), id.source, id.destination)
+        let (IdState::RouteResolved, Some(route), Some(source), Some(destination)) =
+            (id.state, id.route_with_options(), id.source, id.destination)
         else {
             return require(false, "the route has not been resolved");
         };
@@ -369,8 +370,8 @@ impl Manager {
                 private,
             })
         };
-        id.stage = Stage::Connecting(local_id);
-        self.add_exchange(Exchange::active(handle, route, local_id, request, self.now));
+        id.state = IdState::Connecting(local_id);
+        self.add_cm_id(IbCmId::active(handle, route, local_id, request, self.now));
         Ok(())
     }
 }

@@ -11,7 +11,7 @@ use uhca_control::device::DeviceId;
 pub struct Owner(pub u64);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
-pub(crate) enum Stage {
+pub(crate) enum IdState {
     Idle,
     Bound,
     Resolving,
@@ -22,7 +22,7 @@ pub(crate) enum Stage {
         backlog: u32,
         unread: u32,
     },
-    /// It has, or had, the exchange with this communication id.
+    /// The id has, or had, the IB CM id with this communication id.
     Connecting(u32),
     Removed,
 }
@@ -33,15 +33,15 @@ pub(crate) struct Id {
     pub port_space: u16,
     pub transport: Transport,
     pub devices: Vec<DeviceId>,
-    pub stage: Stage,
+    pub state: IdState,
     pub source: Option<Address>,
     pub destination: Option<Address>,
     pub route: Option<Route>,
-    /// The listener in whose backlog it waits.
+    /// The listener in whose backlog the id waits.
     pub unread_by: Option<Handle>,
     pub is_for_request: bool,
     pub reuses_address: bool,
-    one_family: Option<bool>,
+    afonly: Option<bool>,
     pub traffic_class: u8,
     pub ack_timeout: Option<u8>,
 }
@@ -58,30 +58,30 @@ impl Id {
             port_space,
             transport,
             devices,
-            stage: Stage::Idle,
+            state: IdState::Idle,
             source: None,
             destination: None,
             route: None,
             unread_by: None,
             is_for_request: false,
             reuses_address: false,
-            one_family: None,
+            afonly: None,
             traffic_class: 0,
             ack_timeout: None,
         }
     }
 
     /// Whether a wildcard at `address` leaves the other family out. IPv6's takes both by default.
-    pub fn keeps_to_family(&self, address: Address) -> bool {
-        self.one_family.unwrap_or(address.ip.is_ipv4())
+    pub fn is_afonly(&self, address: Address) -> bool {
+        self.afonly.unwrap_or(address.ip.is_ipv4())
     }
 
-    pub fn set_one_family(&mut self, one: bool) {
-        self.one_family = Some(one);
+    pub fn set_afonly(&mut self, one: bool) {
+        self.afonly = Some(one);
     }
 
     /// The route, with this id's options.
-    pub fn tuned_route(&self) -> Option<Route> {
+    pub fn route_with_options(&self) -> Option<Route> {
         self.route.map(|route| Route {
             ack_timeout: self.ack_timeout.unwrap_or(route.ack_timeout),
             ..route

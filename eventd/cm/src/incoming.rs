@@ -1,4 +1,4 @@
-//! Finding the exchange or the listener that a datagram is for.
+//! Finding the IB CM id or the listener that a datagram is for.
 
 use std::time::Duration;
 
@@ -9,16 +9,16 @@ use uhca_wire::{Gid, Path, Psn, Qpn};
 use crate::Manager;
 use crate::bindings::is_wildcard;
 use crate::calls::MAX_IDS;
-use crate::exchange::{Exchange, State};
-use crate::id::{Id, Stage};
+use crate::ib_cm::{IbCmId, State};
+use crate::id::{Id, IdState};
 
 /// How long a request waits for a server that is between two listeners. perftest tells its client
 /// to connect again before it listens again, and counts on an adapter being slow to make a QP.
-const GRACE: Duration = Duration::from_millis(250);
-const MAX_HELD: usize = 1024;
+const LISTENER_GRACE: Duration = Duration::from_millis(250);
+const MAX_PENDING: usize = 1024;
 
 /// A request that nobody listens for yet, and when it is to be rejected.
-pub(crate) type Held = (Duration, Route, Mad);
+pub(crate) type PendingRequest = (Duration, Route, Mad);
 
 fn rejection((remote_id, local_id): (u32, u32), about: u8, reason: u16) -> Message {
     let (information_len, information, private) = Default::default();
@@ -38,24 +38,26 @@ impl Manager {
     /// Takes a datagram whose sender is at the end of the route `back`.
     pub fn receive_by(&mut self, back: Route, mad: Mad, now: Duration) {
         self.now = now;
-        self.dispatch((now + GRACE, back, mad));
+        self.dispatch((now + LISTENER_GRACE, back, mad));
     }
 
-    /// Call it when there is a new listener, or the time of a held request is up.
-    pub(crate) fn dispatch_held(&mut self) {
-        std::mem::take(&mut self.held).into_iter().for_each(|held| self.dispatch(held));
+    /// Tries the pending requests again, since there is a new listener or the time of one is up.
+    pub(crate) fn dispatch_pending(&mut self) {
+        for request in std::mem::take(&mut self.pending) {
+            self.dispatch(request);
+        }
     }
 
     /// Whether a connection that was made to this service is still in use.
     fn is_serving(&self, service_id: u64) -> bool {
-        let accepted = self.by_peer.values().filter_map(|id| self.exchanges.get(id)?.handle);
+        let accepted = self.by_peer.values().filter_map(|id| self.cm_ids.get(id)?.handle);
         accepted.filter_map(|handle| self.ids.get(&handle)).any(|id| {
             let service = |own: Address| u64::from(id.port_space) << 16 | u64::from(own.port);
             id.source.map(service) == Some(service_id)
         })
     }
 
-    fn dispatch(&mut self, (until, back, mad): Held) {
+    fn dispatch(&mut self, (until, back, mad): PendingRequest) {
         let now = self.now;
         // The sender's communication id, if the message has one, and this side's, or 0.
         let (theirs, ours) = match &mad.message {
@@ -73,40 +75,38 @@ impl Manager {
         } else {
             Some(ours)
         };
-        // A closed exchange is kept only for its id; to the peer it is gone.
-        let is_meant = |exchange: &&Exchange| {
-            exchange.state != State::Closed
-                && exchange.route.dgid == back.dgid
-                && (exchange.remote_id == theirs || exchange.remote_id == 0)
+        // A closed IB CM id is kept only for its id; to the peer it is gone.
+        let is_meant = |cm_id: &&IbCmId| {
+            cm_id.state != State::Closed
+                && cm_id.route.dgid == back.dgid
+                && (cm_id.remote_id == theirs || cm_id.remote_id == 0)
         };
-        let meant = local_id.and_then(|id| self.exchanges.get(&id)).filter(is_meant);
+        let meant = local_id.and_then(|id| self.cm_ids.get(&id)).filter(is_meant);
         // A peer that offers a QP which is still in a connection has forgotten that one.
-        let offered = match (&mad.message, meant.map(|exchange| exchange.state)) {
+        let offered = match (&mad.message, meant.map(|cm_id| cm_id.state)) {
             (Message::Req(req), None) => Some((cm::ABOUT_REQ, req.guid, req.qpn)),
             (Message::Rep(rep), Some(State::ReqSent)) => Some((cm::ABOUT_REP, rep.guid, rep.qpn)),
             _ => None,
         };
         if let Some((about, guid, qpn)) = offered
             && let Some(&stale) = self.by_remote_qp.get(&(guid, qpn.get()))
-            && self.exchanges[&stale].route.dgid == back.dgid
+            && self.cm_ids[&stale].route.dgid == back.dgid
         {
             let message = rejection((theirs, ours), about, cm::REJECT_STALE);
             self.send(&back, Mad { transaction: mad.transaction, message });
-            self.with_exchange(stale, |exchange| exchange.disconnect(now));
+            self.with_cm_id(stale, |cm_id| cm_id.disconnect(now));
             return;
         }
-        match meant.map(|exchange| exchange.local_id) {
-            Some(local_id) => {
-                _ = self.with_exchange(local_id, |exchange| exchange.receive(mad, now))
-            }
+        match meant.map(|cm_id| cm_id.local_id) {
+            Some(local_id) => _ = self.with_cm_id(local_id, |cm_id| cm_id.receive(mad, now)),
             None => {
-                let Some(message) = self.answer_stranger(&back, (theirs, ours), &mad) else {
+                let Some(message) = self.answer_unmatched(&back, (theirs, ours), &mad) else {
                     return;
                 };
-                let may_wait = now < until && self.held.len() < MAX_HELD;
+                let may_wait = now < until && self.pending.len() < MAX_PENDING;
                 match &mad.message {
                     Message::Req(req) if may_wait && self.is_serving(req.service_id) => {
-                        self.held.push((until, back, mad))
+                        self.pending.push((until, back, mad))
                     }
                     _ => self.send(&back, Mad { transaction: mad.transaction, message }),
                 }
@@ -114,8 +114,8 @@ impl Manager {
         }
     }
 
-    /// Deals with a message for which there is no exchange, and returns the answer if one is due.
-    fn answer_stranger(
+    /// Deals with a message for which there is no IB CM id, and returns the answer if one is due.
+    fn answer_unmatched(
         &mut self,
         back: &Route,
         (theirs, ours): (u32, u32),
@@ -188,9 +188,9 @@ impl Manager {
         self.bindings.on(port_space, address.port).iter().find_map(|handle| {
             let id = &self.ids[handle];
             let own = id.source.filter(|_| {
-                matches!(id.stage, Stage::Listening { .. }) && id.transport == transport
+                matches!(id.state, IdState::Listening { .. }) && id.transport == transport
             })?;
-            let has_family = own.ip.is_ipv4() == address.ip.is_ipv4() || !id.keeps_to_family(own);
+            let has_family = own.ip.is_ipv4() == address.ip.is_ipv4() || !id.is_afonly(own);
             let mut ports = self
                 .network
                 .of(&id.devices)
@@ -226,9 +226,11 @@ impl Manager {
             self.network.port(&route).filter(|_| is_link_local).map_or(0, |port| port.ifindex);
         let has_room = self.ids.len() < MAX_IDS;
         let parent = self.ids.get_mut(&listener)?;
-        match &mut parent.stage {
-            Stage::Listening { backlog, unread } if *unread < *backlog && has_room => *unread += 1,
-            // The peer will ask again.
+        match &mut parent.state {
+            IdState::Listening { backlog, unread } if *unread < *backlog && has_room => {
+                *unread += 1
+            }
+            // The peer will send_with_retries again.
             _ => return Some(()),
         }
         let peer = Address { ip: header.source.ip(), port: header.source.port(), scope };
@@ -236,15 +238,14 @@ impl Manager {
         let local_id = self.new_local_id();
         (id.source, id.destination, id.route) =
             (Some(Address { scope, ..own }), Some(peer), Some(route));
-        (id.stage, id.unread_by) = (Stage::Connecting(local_id), Some(listener));
+        (id.state, id.unread_by) = (IdState::Connecting(local_id), Some(listener));
         id.is_for_request = true;
         let handle = self.add_id(id);
-        let exchange =
-            Exchange::passive(handle, route, (local_id, Psn::new(self.random.u32(..))), mad);
-        let terms = exchange.terms(private, flags);
-        self.by_peer.insert((Gid(route.dgid), exchange.remote_id), local_id);
-        self.add_exchange(exchange);
-        self.tell(CmEvent {
+        let cm_id = IbCmId::passive(handle, route, (local_id, Psn::new(self.random.u32(..))), mad);
+        let terms = cm_id.terms(private, flags);
+        self.by_peer.insert((Gid(route.dgid), cm_id.remote_id), local_id);
+        self.add_cm_id(cm_id);
+        self.emit_event(CmEvent {
             terms,
             new_handle: Some(handle),
             ..CmEvent::new(listener, Kind::ConnectRequest, 0)

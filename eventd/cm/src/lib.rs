@@ -10,7 +10,7 @@
 
 mod bindings;
 mod calls;
-mod exchange;
+mod ib_cm;
 mod id;
 mod incoming;
 mod manager;

@@ -1,4 +1,4 @@
-//! All ids and exchanges of one host.
+//! All ids and IB CM ids of one host.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::time::Duration;
@@ -8,9 +8,9 @@ use uhca_wire::cm::Mad;
 use uhca_wire::{Gid, Path};
 
 use crate::bindings::Bindings;
-use crate::exchange::{Effect, Exchange, State};
-use crate::id::{Id, Owner, Stage};
-use crate::incoming::Held;
+use crate::ib_cm::{Effect, IbCmId, State};
+use crate::id::{Id, IdState, Owner};
+use crate::incoming::PendingRequest;
 use crate::network::{Lookup, Network, PortView};
 use crate::records::Changes;
 
@@ -21,7 +21,7 @@ pub enum Output {
     Send(u32, Path, Mad),
     /// A datagram for QP1 of a port of the subnet, which may be this host's own.
     Forward(Route, Mad),
-    /// Answer with [`Manager::looked_up`], or on InfiniBand with [`Manager::found`].
+    /// Answer with [`Manager::on_address_resolved`], or on InfiniBand with [`Manager::on_path_resolved`].
     Lookup(Handle, Lookup),
 }
 
@@ -30,14 +30,14 @@ pub struct Manager {
     pub(crate) network: Network,
     pub(crate) ids: HashMap<Handle, Id>,
     pub(crate) bindings: Bindings,
-    /// By local communication id.
-    pub(crate) exchanges: HashMap<u32, Exchange>,
-    /// The exchanges that peers started, by the peer's GID and communication id.
+    /// The key is the local communication id.
+    pub(crate) cm_ids: HashMap<u32, IbCmId>,
+    /// The IB CM ids that peers started, by the peer's GID and communication id.
     pub(crate) by_peer: HashMap<(Gid, u32), u32>,
-    /// The exchanges that have a QP of a peer, by [`Exchange::remote_qp`].
+    /// The IB CM ids that have a QP of a peer, by [`IbCmId::remote_qp`].
     pub(crate) by_remote_qp: BTreeMap<(u64, u32), u32>,
-    /// Oldest first.
-    pub(crate) held: Vec<Held>,
+    /// These requests wait for a listener, the oldest first.
+    pub(crate) pending: Vec<PendingRequest>,
     pub(crate) random: fastrand::Rng,
     pub(crate) now: Duration,
     pub(crate) outputs: VecDeque<Output>,
@@ -54,7 +54,7 @@ const FIRST_HANDLE: u32 = 1 << 16;
 impl Manager {
     /// The seed decides communication ids, PSNs and ephemeral ports.
     pub fn new(seed: u64) -> Self {
-        let (network, ids, bindings, exchanges, by_peer, now, outputs, local, timers) =
+        let (network, ids, bindings, cm_ids, by_peer, now, outputs, local, timers) =
             Default::default();
         let mut random = fastrand::Rng::with_seed(seed);
         // A process may still hold the handles of an earlier manager.
@@ -63,10 +63,10 @@ impl Manager {
             network,
             ids,
             bindings,
-            exchanges,
+            cm_ids,
             by_peer,
             by_remote_qp: BTreeMap::new(),
-            held: Vec::new(),
+            pending: Vec::new(),
             random,
             now,
             outputs,
@@ -77,19 +77,19 @@ impl Manager {
         }
     }
 
-    /// Whether nothing is left that a peer may still ask about.
+    /// Whether nothing is left that a peer may still send_with_retries about.
     pub fn is_idle(&self) -> bool {
-        self.ids.is_empty() && self.exchanges.is_empty() && self.held.is_empty()
+        self.ids.is_empty() && self.cm_ids.is_empty() && self.pending.is_empty()
     }
 
     /// Frees the tables' room once they are far below their peak, and tells whether it did.
     pub fn shrink(&mut self) -> bool {
         let is_slack = |len: usize, room: usize| room > 64 && len < room / 8;
         let is_due = is_slack(self.ids.len(), self.ids.capacity())
-            || is_slack(self.exchanges.len(), self.exchanges.capacity());
+            || is_slack(self.cm_ids.len(), self.cm_ids.capacity());
         if is_due {
             self.ids.shrink_to_fit();
-            self.exchanges.shrink_to_fit();
+            self.cm_ids.shrink_to_fit();
             self.by_peer.shrink_to_fit();
             self.outputs.shrink_to_fit();
             self.local.shrink_to_fit();
@@ -105,17 +105,17 @@ impl Manager {
     }
 
     pub fn deadline(&self) -> Option<Duration> {
-        let held = self.held.first().map(|(time, ..)| *time);
-        self.timers.first().map(|(time, _)| *time).into_iter().chain(held).min()
+        let pending = self.pending.first().map(|(time, ..)| *time);
+        self.timers.first().map(|(time, _)| *time).into_iter().chain(pending).min()
     }
 
     pub fn expire(&mut self, now: Duration) {
         self.now = now;
-        if self.held.first().is_some_and(|(time, ..)| *time <= now) {
-            self.dispatch_held();
+        if self.pending.first().is_some_and(|(time, ..)| *time <= now) {
+            self.dispatch_pending();
         }
         while let Some(&(_, id)) = self.timers.first().filter(|(time, _)| *time <= now) {
-            self.with_exchange(id, |exchange| exchange.expire(now));
+            self.with_cm_id(id, |cm_id| cm_id.expire(now));
         }
     }
 
@@ -123,7 +123,7 @@ impl Manager {
     pub fn set_ports(&mut self, ports: Vec<PortView>, now: Duration) {
         self.now = now;
         let old = std::mem::replace(&mut self.network, Network(ports));
-        let bound = self.ids.iter().filter(|(_, id)| id.stage != Stage::Removed);
+        let bound = self.ids.iter().filter(|(_, id)| id.state != IdState::Removed);
         let mut bound: Vec<_> =
             bound.filter_map(|(handle, id)| Some((*handle, id.route?))).collect();
         bound.sort_unstable_by_key(|(handle, _)| *handle);
@@ -136,26 +136,28 @@ impl Manager {
                     // The peer is told through the port that is going, while it is still there.
                     let new = std::mem::replace(&mut self.network.0, vec![before.clone()]);
                     self.network.0.extend(new.iter().cloned());
-                    self.detach(handle, Stage::Removed);
+                    self.detach(handle, IdState::Removed);
                     self.network.0 = new;
-                    self.tell(CmEvent::new(handle, Kind::DeviceRemoval, 0));
+                    self.emit_event(CmEvent::new(handle, Kind::DeviceRemoval, 0));
                 }
                 Some(after)
                     if after.hardware != before.hardware
                         || before.has(address) && !after.has(address) =>
                 {
-                    self.tell(CmEvent::new(handle, Kind::AddressChange, 0));
+                    self.emit_event(CmEvent::new(handle, Kind::AddressChange, 0));
                 }
                 Some(_) => {}
             }
         }
     }
 
-    /// A process has gone.
+    /// Destroys the ids of a process that has gone.
     pub fn release(&mut self, owner: Owner, now: Duration) {
         self.now = now;
         let owned: Vec<_> = self.handles_of(owner).collect();
-        owned.into_iter().for_each(|handle| self.destroy(handle));
+        for handle in owned {
+            self.destroy(handle);
+        }
     }
 
     pub(crate) fn add_id(&mut self, id: Id) -> Handle {
@@ -171,86 +173,90 @@ impl Manager {
     }
 
     pub(crate) fn destroy(&mut self, handle: Handle) {
-        self.detach(handle, Stage::Idle);
+        self.detach(handle, IdState::Idle);
         self.ids.remove(&handle);
     }
 
-    /// Takes an id out of its backlog, its port and its exchange.
-    pub(crate) fn detach(&mut self, handle: Handle, stage: Stage) {
+    /// Takes an id out of its backlog, its port and its IB CM id.
+    pub(crate) fn detach(&mut self, handle: Handle, state: IdState) {
         self.changes.ids.insert(handle);
         self.mark_read(handle);
         let Some(id) = self.ids.get_mut(&handle) else { return };
         self.bindings.remove(id.port_space, id.source.map_or(0, |source| source.port), handle);
-        if let Stage::Connecting(local_id) = std::mem::replace(&mut id.stage, stage) {
+        if let IdState::Connecting(local_id) = std::mem::replace(&mut id.state, state) {
             let now = self.now;
-            self.with_exchange(local_id, |exchange| exchange.abandon(now));
+            self.with_cm_id(local_id, |cm_id| cm_id.abandon(now));
         }
     }
 
     pub(crate) fn mark_read(&mut self, handle: Handle) {
         let listener = self.ids.get_mut(&handle).and_then(|id| id.unread_by.take());
-        if let Some(Id { stage: Stage::Listening { unread, .. }, .. }) =
+        if let Some(Id { state: IdState::Listening { unread, .. }, .. }) =
             listener.and_then(|it| self.ids.get_mut(&it))
         {
             *unread -= 1;
         }
     }
 
-    pub(crate) fn tell(&mut self, event: CmEvent) {
+    pub(crate) fn emit_event(&mut self, event: CmEvent) {
         self.outputs.extend(self.ids.get(&event.handle).map(|id| Output::Event(id.owner, event)));
     }
 
     pub(crate) fn new_local_id(&mut self) -> u32 {
         loop {
             let id = self.random.u32(1..);
-            if !self.exchanges.contains_key(&id) {
+            if !self.cm_ids.contains_key(&id) {
                 return id;
             }
         }
     }
 
-    pub(crate) fn add_exchange(&mut self, exchange: Exchange) {
-        let local_id = exchange.local_id;
-        self.exchanges.insert(local_id, exchange);
-        self.with_exchange(local_id, |_| ());
+    pub(crate) fn add_cm_id(&mut self, cm_id: IbCmId) {
+        let local_id = cm_id.local_id;
+        self.cm_ids.insert(local_id, cm_id);
+        self.with_cm_id(local_id, |_| ());
     }
 
-    /// Runs `action`, and carries out what the exchange asks for.
-    pub(crate) fn with_exchange<T>(
+    /// Runs `action`, and carries out what the IB CM id asks for.
+    pub(crate) fn with_cm_id<T>(
         &mut self,
         local_id: u32,
-        action: impl FnOnce(&mut Exchange) -> T,
+        action: impl FnOnce(&mut IbCmId) -> T,
     ) -> Option<T> {
-        let exchange = self.exchanges.get_mut(&local_id)?;
-        self.changes.exchanges.insert(local_id);
-        if let Some(time) = exchange.deadline {
+        let cm_id = self.cm_ids.get_mut(&local_id)?;
+        self.changes.cm_ids.insert(local_id);
+        if let Some(time) = cm_id.deadline {
             self.timers.remove(&(time, local_id));
         }
-        if let Some(qp) = exchange.remote_qp() {
+        if let Some(qp) = cm_id.remote_qp() {
             self.by_remote_qp.remove(&qp);
         }
-        let result = action(exchange);
-        self.by_remote_qp.extend(exchange.remote_qp().map(|qp| (qp, local_id)));
-        self.timers.extend(exchange.deadline.map(|time| (time, local_id)));
+        let result = action(cm_id);
+        self.by_remote_qp.extend(cm_id.remote_qp().map(|qp| (qp, local_id)));
+        self.timers.extend(cm_id.deadline.map(|time| (time, local_id)));
         let (effects, handle, route) =
-            (std::mem::take(&mut exchange.effects), exchange.handle, exchange.route);
-        if exchange.state == State::Closed {
-            let key = (Gid(route.dgid), exchange.remote_id);
+            (std::mem::take(&mut cm_id.effects), cm_id.handle, cm_id.route);
+        if cm_id.state == State::Closed {
+            let key = (Gid(route.dgid), cm_id.remote_id);
             if self.by_peer.get(&key) == Some(&local_id) {
                 self.by_peer.remove(&key);
             }
             if handle.is_none() {
-                self.exchanges.remove(&local_id);
+                self.cm_ids.remove(&local_id);
             }
         }
         for effect in effects {
             match (effect, handle) {
                 (Effect::Send(mad), _) => self.send(&route, mad),
-                (Effect::Tell(kind, status, terms, qkey), Some(handle)) => {
+                (Effect::Event(kind, status, terms, qkey), Some(handle)) => {
                     let service = qkey.map(|qkey| (route, qkey));
-                    self.tell(CmEvent { terms, service, ..CmEvent::new(handle, kind, status) });
+                    self.emit_event(CmEvent {
+                        terms,
+                        service,
+                        ..CmEvent::new(handle, kind, status)
+                    });
                 }
-                (Effect::Tell(..), None) => {}
+                (Effect::Event(..), None) => {}
             }
         }
         Some(result)

@@ -6,7 +6,7 @@ use uhca_control::cm::{Address, Route, SubnetPath};
 use uhca_control::device::{DeviceId, FULL_MEMBER};
 use uhca_wire::Gid;
 
-/// 537 ms, as Linux has it for RoCE.
+/// This code stands for 537 ms, as Linux has it for RoCE.
 const ACK_TIMEOUT: u8 = 17;
 
 /// An InfiniBand port in one partition.
@@ -16,9 +16,9 @@ pub struct Membership {
     pub lid: u16,
     pub pkey: u16,
     pub pkey_index: u16,
-    /// As in `enum ibv_rate`.
+    /// The rate is an `enum ibv_rate`.
     pub rate: u8,
-    /// A power of two times 4.096 µs.
+    /// The lifetime is two to this power, times 4.096 µs.
     pub packet_life: u8,
 }
 
@@ -30,11 +30,11 @@ pub struct PortView {
     pub number: u8,
     pub ifindex: u32,
     pub active: bool,
-    /// As in `enum ibv_mtu`.
+    /// The MTU is an `enum ibv_mtu`.
     pub mtu: u8,
-    /// Each with its index. On InfiniBand they only stand for the addresses of the IP interface.
+    /// Each GID has its index. On InfiniBand they only stand for the addresses of the IP interface.
     pub gids: Vec<(u8, Gid)>,
-    /// Differs after the hardware address has changed, or a bond has failed over.
+    /// This differs after the hardware address has changed, or a bond has failed over.
     pub hardware: (Vec<u8>, u32),
     pub membership: Option<Membership>,
 }
@@ -55,7 +55,7 @@ impl PortView {
         self.subnet_route().or(Some(self.route(sgid_index, sgid)))
     }
 
-    /// From an InfiniBand port to another, over links of this MTU and rate.
+    /// Returns the route from an InfiniBand port to another, over links of this MTU and rate.
     pub fn route_to(&self, dgid: Gid, dlid: u16, mtu: u8, rate: u8) -> Option<Route> {
         let own = self.membership?;
         let Membership { lid: slid, pkey, pkey_index, .. } = own;
@@ -63,14 +63,14 @@ impl PortView {
             dgid: dgid.0,
             mtu,
             hop_limit: 0,
-            // There and back.
+            // An ACK takes twice the lifetime of a packet.
             ack_timeout: (own.packet_life + 1).min(31),
             subnet: Some(SubnetPath { slid, dlid, pkey, pkey_index, rate }),
             ..self.route(0, own.gid)
         })
     }
 
-    /// From an InfiniBand port, with no peer yet.
+    /// Returns a route from an InfiniBand port, with no peer yet.
     fn subnet_route(&self) -> Option<Route> {
         self.route_to(Gid::default(), 0, self.mtu, self.membership?.rate)
     }
@@ -127,7 +127,7 @@ impl Network {
             .find_map(|port| port.route_from(|gid| gid == address.ip.into()))
     }
 
-    /// The way to this host itself. With no device on lo, any active port talks to itself.
+    /// Returns the route to this host itself. With no device on lo, any active port talks to itself.
     pub fn loopback(&self, devices: &[DeviceId], address: Address) -> Option<Route> {
         let any = |wanted: &dyn Fn(Gid) -> bool| {
             self.of(devices).filter(|port| port.active).find_map(|port| port.route_from(wanted))

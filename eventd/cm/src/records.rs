@@ -8,28 +8,28 @@ use uhca_control::cm::{CmEvent, CmEventKind as Kind, Handle, Route};
 use uhca_wire::Gid;
 
 use crate::Manager;
-use crate::exchange::{Exchange, State};
-use crate::id::{Id, Owner, Stage};
+use crate::ib_cm::{IbCmId, State};
+use crate::id::{Id, IdState, Owner};
 
 /// Rises whenever the encoding of a [`Record`] changes.
 pub const RECORD_VERSION: u32 = 1;
 
-/// The latest state of one id or exchange, or its end.
+/// The latest state of one id or IB CM id, or its end.
 #[derive(Debug, Clone, BorshSerialize, BorshDeserialize)]
 pub struct Record(Entry);
 
 #[derive(Debug, Clone, BorshSerialize, BorshDeserialize)]
 enum Entry {
     Id(Handle, Option<Id>),
-    /// With whether the peer started it.
-    Exchange(u32, Option<(Box<Exchange>, bool)>),
+    /// The flag says whether the peer has started it.
+    IbCmId(u32, Option<(Box<IbCmId>, bool)>),
 }
 
 /// What has changed since the last records were taken.
 #[derive(Default)]
 pub(crate) struct Changes {
     pub ids: BTreeSet<Handle>,
-    pub exchanges: BTreeSet<u32>,
+    pub cm_ids: BTreeSet<u32>,
 }
 
 impl Manager {
@@ -41,57 +41,56 @@ impl Manager {
 
     /// The records that stand for all earlier ones.
     pub fn records(&self) -> Vec<Record> {
-        let (ids, exchanges) = (self.ids.keys().copied(), self.exchanges.keys().copied());
-        self.records_of(Changes { ids: ids.collect(), exchanges: exchanges.collect() })
+        let (ids, cm_ids) = (self.ids.keys().copied(), self.cm_ids.keys().copied());
+        self.records_of(Changes { ids: ids.collect(), cm_ids: cm_ids.collect() })
     }
 
-    fn records_of(&self, Changes { ids, exchanges }: Changes) -> Vec<Record> {
+    fn records_of(&self, Changes { ids, cm_ids }: Changes) -> Vec<Record> {
         let ids = ids.into_iter().map(|handle| Entry::Id(handle, self.ids.get(&handle).cloned()));
-        let exchange = |it: &Exchange| {
+        let cm_id = |it: &IbCmId| {
             (
                 Box::new(it.clone()),
                 self.by_peer.get(&(Gid(it.route.dgid), it.remote_id)) == Some(&it.local_id),
             )
         };
-        let exchanges = exchanges
-            .into_iter()
-            .map(|id| Entry::Exchange(id, self.exchanges.get(&id).map(exchange)));
-        ids.chain(exchanges).map(Record).collect()
+        let cm_ids =
+            cm_ids.into_iter().map(|id| Entry::IbCmId(id, self.cm_ids.get(&id).map(cm_id)));
+        ids.chain(cm_ids).map(Record).collect()
     }
 
     /// Carries on from another manager's records, oldest first. What was unanswered is sent again,
     /// and an address that was being resolved fails.
     pub fn restore(seed: u64, records: impl IntoIterator<Item = Record>, now: Duration) -> Self {
-        let (mut ids, mut exchanges) =
+        let (mut ids, mut cm_ids) =
             (std::collections::BTreeMap::new(), std::collections::BTreeMap::new());
         for Record(entry) in records {
             match entry {
                 Entry::Id(handle, id) => drop(ids.insert(handle, id)),
-                Entry::Exchange(id, exchange) => drop(exchanges.insert(id, exchange)),
+                Entry::IbCmId(id, cm_id) => drop(cm_ids.insert(id, cm_id)),
             }
         }
         let mut manager = Self::new(seed);
         manager.now = now;
         for (handle, mut id) in ids.into_iter().filter_map(|(handle, id)| Some((handle, id?))) {
             // The id of a request has its listener's port, without being bound to it.
-            let is_bound = !id.is_for_request && id.stage != Stage::Removed;
+            let is_bound = !id.is_for_request && id.state != IdState::Removed;
             if let Some(source) = id.source.filter(|_| is_bound) {
                 manager.bindings.add(id.port_space, source.port, handle);
             }
             id.unread_by = None;
-            if let Stage::Listening { unread, .. } = &mut id.stage {
+            if let IdState::Listening { unread, .. } = &mut id.state {
                 *unread = 0;
             }
             manager.ids.insert(handle, id);
-            manager.found(handle, Err(libc::ETIMEDOUT));
+            manager.on_path_resolved(handle, Err(libc::ETIMEDOUT));
         }
-        for (mut exchange, is_passive) in exchanges.into_values().flatten() {
-            if is_passive && exchange.state != State::Closed {
-                let key = (Gid(exchange.route.dgid), exchange.remote_id);
-                manager.by_peer.insert(key, exchange.local_id);
+        for (mut cm_id, is_passive) in cm_ids.into_values().flatten() {
+            if is_passive && cm_id.state != State::Closed {
+                let key = (Gid(cm_id.route.dgid), cm_id.remote_id);
+                manager.by_peer.insert(key, cm_id.local_id);
             }
-            exchange.resume(now);
-            manager.add_exchange(*exchange);
+            cm_id.resume(now);
+            manager.add_cm_id(*cm_id);
         }
         manager
     }
@@ -105,13 +104,14 @@ impl Manager {
     }
 
     /// Tells those of an owner's restored ids whose device is no longer there.
-    pub fn remove_stranded(&mut self, owner: Owner) {
+    pub fn remove_ids_without_device(&mut self, owner: Owner) {
         let is_gone = |route: Route| self.network.of(&[route.device]).next().is_none();
-        let own = self.ids.iter().filter(|(_, id)| id.owner == owner && id.stage != Stage::Removed);
+        let own =
+            self.ids.iter().filter(|(_, id)| id.owner == owner && id.state != IdState::Removed);
         let stranded = own.filter(|(_, id)| id.route.is_some_and(is_gone)).map(|(it, _)| *it);
         for handle in stranded.collect::<BTreeSet<_>>() {
-            self.detach(handle, Stage::Removed);
-            self.tell(CmEvent::new(handle, Kind::DeviceRemoval, 0));
+            self.detach(handle, IdState::Removed);
+            self.emit_event(CmEvent::new(handle, Kind::DeviceRemoval, 0));
         }
     }
 }

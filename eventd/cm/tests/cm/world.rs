@@ -126,7 +126,7 @@ impl World {
                     let family = usize::from(lookup.destination.is_ipv6());
                     let found = (lookup.destination == ips(1 - host)[family])
                         .then_some((ips(host)[family], IFINDEX));
-                    self.managers[host].looked_up(handle, found.ok_or(libc::ETIMEDOUT));
+                    self.managers[host].on_address_resolved(handle, found.ok_or(libc::ETIMEDOUT));
                 }
                 Output::Forward(..) => panic!("there is no subnet"),
                 Output::Send(ifindex, path, mad) => {

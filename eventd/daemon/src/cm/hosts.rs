@@ -105,7 +105,7 @@ impl Hosts {
             host.searches
                 .push(Search { next_check: search.end.min(now + CHECK_INTERVAL), ..search });
         } else {
-            host.manager.found(search.handle, outcome);
+            host.manager.on_path_resolved(search.handle, outcome);
         }
         changed
     }

@@ -180,7 +180,7 @@ impl Cm {
             host.refresh(fabric, time);
         }
         if is_known && let Some(manager) = self.manager_at(home) {
-            manager.remove_stranded(owner);
+            manager.remove_ids_without_device(owner);
             for handle in manager.handles_of(owner).collect::<Vec<_>>() {
                 self.owners.set_claim(owner, handle, caller.account.claim(Resource::CmIds, 1).ok());
             }
@@ -266,12 +266,12 @@ impl Cm {
     }
 
     pub fn end_lookup(&mut self, handle: Handle, outcome: std::result::Result<(IpAddr, u32), i32>) {
-        self.ethernet.looked_up(handle, outcome);
+        self.ethernet.on_address_resolved(handle, outcome);
     }
 
     pub fn cancel_lookup(&mut self, handle: Handle) {
         if self.is_resolving(handle) {
-            self.ethernet.give_up_lookup(handle);
+            self.ethernet.cancel_lookup(handle);
         }
     }
 

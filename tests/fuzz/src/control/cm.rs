@@ -120,8 +120,8 @@ impl Hosts {
             match output {
                 Output::Event(_, event) => handles.extend(event.new_handle),
                 Output::Lookup(handle, _) => match self.routes[host] {
-                    Some(route) => manager.found(handle, Ok((route, ip(host)))),
-                    None => manager.looked_up(handle, Ok((ip(host), IFINDEX))),
+                    Some(route) => manager.on_path_resolved(handle, Ok((route, ip(host)))),
+                    None => manager.on_address_resolved(handle, Ok((ip(host), IFINDEX))),
                 },
                 Output::Send(_, _, mad) | Output::Forward(_, mad) => {
                     self.flying[1 - host].push_back(mad.emit())

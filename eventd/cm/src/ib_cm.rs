@@ -1,4 +1,5 @@
-//! The protocol between two managers about one connection, or one question for a datagram service.
+//! One side of the CM protocol for one connection, or for one SIDR request. Linux has this as an
+//! `ib_cm_id`, below the `rdma_cm_id`.
 
 mod receive;
 
@@ -11,14 +12,14 @@ use uhca_wire::{Psn, Qpn};
 
 use crate::{Error, require};
 
-/// 1.07 s. Linux waits four times as long; a peer that needs more says so with an MRA.
+/// This code stands for 1.07 s. Linux waits four times as long; a peer that needs more says so with an MRA.
 pub const RESPONSE_TIMEOUT: u8 = 18;
 pub const MAX_RETRIES: u8 = 15;
-/// 69 s: how long a peer is asked to wait while the program thinks.
+/// An MRA asks the peer to wait for 69 s while the program thinks.
 const SERVICE_TIMEOUT: u8 = 24;
-/// The longest wait that a peer's message can ask for: 275 s.
+/// The longest wait that a peer's message can send_with_retries for: 275 s.
 const LONGEST_TIMEOUT: u8 = 26;
-/// Longer than the peer's wait, so that its first retry is still known for a duplicate.
+/// This is longer than the peer's wait, so that its first retry is still known for a duplicate.
 const TIME_WAIT: Duration = Duration::from_millis(1500);
 const ACK_DELAY: u8 = 12;
 
@@ -37,7 +38,7 @@ pub enum State {
     DreqReceived,
     SidrSent,
     SidrReceived,
-    /// Over, but a duplicate still gets the last answer.
+    /// The connection is over, but a duplicate still gets the last answer.
     TimeWait,
     Closed,
 }
@@ -45,14 +46,14 @@ pub enum State {
 #[derive(Debug, Clone)]
 pub enum Effect {
     Send(Mad),
-    /// With the Q_Key, if a datagram service has answered.
-    Tell(Kind, i32, Terms, Option<u32>),
+    /// The event has a Q_Key if a datagram service has answered.
+    Event(Kind, i32, Terms, Option<u32>),
 }
 
 #[derive(Debug, Clone, BorshSerialize, BorshDeserialize)]
-pub struct Exchange {
+pub struct IbCmId {
     pub state: State,
-    /// It outlives its id, to finish what the protocol asks.
+    /// An IB CM id outlives its `rdma_cm_id`, to finish what the protocol asks.
     pub handle: Option<Handle>,
     pub route: Route,
     pub local_id: u32,
@@ -69,15 +70,16 @@ pub struct Exchange {
     /// What is sent again on a timeout or a duplicate.
     last: Option<[u8; cm::MAD_LEN]>,
     timeout: u8,
-    retries: (u8, u8),
+    retries: u8,
+    max_retries: u8,
     /// The end of the time that the peer's MRA has asked for. Until then a repeat uses up no try.
     /// Repeats go on, since only they bring back an RTU or a REJ that is lost after the MRA.
     #[borsh(skip)]
-    excused_until: Option<Duration>,
-    told_disconnected: bool,
+    mra_until: Option<Duration>,
+    has_emitted_disconnected: bool,
 }
 
-impl Exchange {
+impl IbCmId {
     fn new(
         state: State,
         handle: Handle,
@@ -100,9 +102,10 @@ impl Exchange {
             transaction: local_id.into(),
             last: None,
             timeout: RESPONSE_TIMEOUT,
-            retries: (0, MAX_RETRIES),
-            excused_until: None,
-            told_disconnected: false,
+            retries: 0,
+            max_retries: MAX_RETRIES,
+            mra_until: None,
+            has_emitted_disconnected: false,
         }
     }
 
@@ -114,15 +117,14 @@ impl Exchange {
         request: Message,
         now: Duration,
     ) -> Self {
-        let mut exchange =
-            Self::new(State::SidrSent, handle, route, local_id, Agreement::default());
+        let mut cm_id = Self::new(State::SidrSent, handle, route, local_id, Agreement::default());
         if let Message::Req(req) = &request {
-            (exchange.state, exchange.local_qpn) = (State::ReqSent, req.qpn.get());
-            (exchange.agreement.rq_psn, exchange.agreement.retry_count) =
+            (cm_id.state, cm_id.local_qpn) = (State::ReqSent, req.qpn.get());
+            (cm_id.agreement.rq_psn, cm_id.agreement.retry_count) =
                 (req.starting_psn.get(), req.retry_count);
         }
-        exchange.ask(exchange.state, request, now);
-        exchange
+        cm_id.send_with_retries(cm_id.state, request, now);
+        cm_id
     }
 
     /// Starts with having received `request`. `rq_psn` is a random number.
@@ -132,16 +134,15 @@ impl Exchange {
         (local_id, rq_psn): (u32, Psn),
         request: &Mad,
     ) -> Self {
-        let mut exchange =
+        let mut cm_id =
             Self::new(State::SidrReceived, handle, route, local_id, Agreement::default());
-        exchange.transaction = request.transaction;
+        cm_id.transaction = request.transaction;
         match &request.message {
             Message::Req(req) => {
-                (exchange.state, exchange.remote_id) = (State::ReqReceived, req.local_id);
-                exchange.remote_guid = req.guid;
-                (exchange.timeout, exchange.retries.1) =
-                    (req.local_response_timeout, req.max_retries);
-                exchange.agreement = Agreement {
+                (cm_id.state, cm_id.remote_id) = (State::ReqReceived, req.local_id);
+                cm_id.remote_guid = req.guid;
+                (cm_id.timeout, cm_id.max_retries) = (req.local_response_timeout, req.max_retries);
+                cm_id.agreement = Agreement {
                     remote_qpn: req.qpn.get(),
                     rq_psn: rq_psn.get(),
                     sq_psn: req.starting_psn.get(),
@@ -152,11 +153,11 @@ impl Exchange {
                 };
             }
             Message::SidrReq(req) => {
-                (exchange.remote_id, exchange.service_id) = (req.request_id, req.service_id)
+                (cm_id.remote_id, cm_id.service_id) = (req.request_id, req.service_id)
             }
             _ => {}
         }
-        exchange
+        cm_id
     }
 
     /// The GUID and QPN of the peer, for as long as they are in this connection.
@@ -206,29 +207,28 @@ impl Exchange {
     }
 
     /// Sends a message that is repeated until it is answered.
-    fn ask(&mut self, state: State, message: Message, now: Duration) {
-        (self.last, self.excused_until) = (Some(self.send(message)), None);
-        (self.state, self.retries.0, self.deadline) =
-            (state, 0, Some(now + duration(self.timeout)));
+    fn send_with_retries(&mut self, state: State, message: Message, now: Duration) {
+        (self.last, self.mra_until) = (Some(self.send(message)), None);
+        (self.state, self.retries, self.deadline) = (state, 0, Some(now + duration(self.timeout)));
     }
 
     fn enter(&mut self, state: State) {
         (self.state, self.deadline) = (state, None);
     }
 
-    /// Ends the exchange, with a last message or without.
+    /// Ends the IB CM id, with a last message or without.
     fn finish(&mut self, message: Option<Message>, now: Duration) {
         self.last = message.map(|message| self.send(message));
         (self.state, self.deadline) = (State::TimeWait, Some(now + TIME_WAIT));
     }
 
-    fn tell(&mut self, kind: Kind, status: i32) {
-        self.effects.push(Effect::Tell(kind, status, Terms::default(), None));
+    fn emit_event(&mut self, kind: Kind, status: i32) {
+        self.effects.push(Effect::Event(kind, status, Terms::default(), None));
     }
 
-    fn tell_disconnected(&mut self, status: i32) {
-        if !std::mem::replace(&mut self.told_disconnected, true) {
-            self.tell(Kind::Disconnected, status);
+    fn emit_disconnected(&mut self, status: i32) {
+        if !std::mem::replace(&mut self.has_emitted_disconnected, true) {
+            self.emit_event(Kind::Disconnected, status);
         }
     }
 
@@ -280,7 +280,7 @@ impl Exchange {
                     guid: self.route.guid,
                     private,
                 };
-                self.ask(State::RepSent, Message::Rep(rep), now);
+                self.send_with_retries(State::RepSent, Message::Rep(rep), now);
             }
             (State::RepReceived, None) => {
                 self.last = Some(self.send(Message::Rtu(self.plain())));
@@ -340,7 +340,7 @@ impl Exchange {
                 let Plain { local_id, remote_id, private } = self.plain();
                 let remote_qpn = Qpn::new(self.agreement.remote_qpn);
                 self.transaction = 1 << 32 | u64::from(local_id);
-                self.ask(
+                self.send_with_retries(
                     State::DreqSent,
                     Message::Dreq(Dreq { local_id, remote_id, remote_qpn, private }),
                     now,
@@ -357,7 +357,7 @@ impl Exchange {
         }
         require(self.state == State::RepSent, "no RTU is awaited")?;
         self.enter(State::Established);
-        self.tell(Kind::Established, 0);
+        self.emit_event(Kind::Established, 0);
         Ok(())
     }
 
@@ -373,7 +373,7 @@ impl Exchange {
         }
     }
 
-    /// Sets the timer of one that has been restored. Its last message may never have left.
+    /// Sets the timer of an id that has been restored. Its last message may never have left.
     pub fn resume(&mut self, now: Duration) {
         self.deadline = match self.state {
             State::ReqSent | State::RepSent | State::DreqSent | State::SidrSent => Some(now),
@@ -383,25 +383,24 @@ impl Exchange {
     }
 
     pub fn expire(&mut self, now: Duration) {
-        self.excused_until.take_if(|end| *end <= now);
+        self.mra_until.take_if(|end| *end <= now);
         if self.state == State::TimeWait {
-            if self.told_disconnected {
-                self.tell(Kind::TimewaitExit, 0);
+            if self.has_emitted_disconnected {
+                self.emit_event(Kind::TimewaitExit, 0);
             }
             self.enter(State::Closed);
-        } else if self.excused_until.is_some() {
+        } else if self.mra_until.is_some() {
             // The peer chooses the timeout, and a tiny one must not draw a flood.
             self.deadline = Some(now + duration(self.timeout.max(RESPONSE_TIMEOUT)));
             self.send_again();
-        } else if self.retries.0 < self.retries.1 {
-            (self.retries.0, self.deadline) =
-                (self.retries.0 + 1, Some(now + duration(self.timeout)));
+        } else if self.retries < self.max_retries {
+            (self.retries, self.deadline) = (self.retries + 1, Some(now + duration(self.timeout)));
             self.send_again();
         } else if self.state == State::DreqSent {
-            self.tell_disconnected(-libc::ETIMEDOUT);
+            self.emit_disconnected(-libc::ETIMEDOUT);
             self.finish(None, now);
         } else {
-            self.tell(Kind::Unreachable, -libc::ETIMEDOUT);
+            self.emit_event(Kind::Unreachable, -libc::ETIMEDOUT);
             self.enter(State::Closed);
         }
     }

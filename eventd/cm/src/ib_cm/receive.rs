@@ -5,10 +5,10 @@ use std::time::Duration;
 use uhca_control::cm::{Agreement, CmEventKind as Kind, Terms};
 use uhca_wire::cm::{self, Mad, Message, Mra};
 
-use super::{Effect, Exchange, State, duration};
+use super::{Effect, IbCmId, State, duration};
 
-impl Exchange {
-    /// Takes a message that names this exchange. One that does not suit the state is ignored.
+impl IbCmId {
+    /// Takes a message that names this IB CM id. One that does not suit the state is ignored.
     pub fn receive(&mut self, Mad { transaction, message }: Mad, now: Duration) {
         use State::*;
         match (self.state, message) {
@@ -19,7 +19,7 @@ impl Exchange {
             (ReqSent, Message::Mra(Mra { about: cm::ABOUT_REQ, service_timeout, .. }))
             | (RepSent, Message::Mra(Mra { about: cm::ABOUT_REP, service_timeout, .. })) => {
                 let asked = duration(self.timeout) + duration(service_timeout);
-                self.excused_until.get_or_insert(now + asked);
+                self.mra_until.get_or_insert(now + asked);
             }
             (ReqSent, Message::Rep(rep)) => {
                 (self.remote_id, self.remote_guid) = (rep.local_id, rep.guid);
@@ -35,13 +35,13 @@ impl Exchange {
                 let terms = self.terms(&rep.private, (rep.flow_control, rep.srq));
                 // A REP has no such field.
                 let terms = Terms { retry_count: 0, ..terms };
-                self.effects.push(Effect::Tell(Kind::ConnectResponse, 0, terms, None));
+                self.effects.push(Effect::Event(Kind::ConnectResponse, 0, terms, None));
             }
             (RepSent, Message::Rtu(_)) => _ = self.establish(),
             (ReqSent | ReqReceived | RepSent | RepReceived | Established, Message::Rej(rej)) => {
                 self.finish(None, now);
                 let terms = Terms { private: rej.private, ..Terms::default() };
-                self.effects.push(Effect::Tell(Kind::Rejected, rej.reason.into(), terms, None));
+                self.effects.push(Effect::Event(Kind::Rejected, rej.reason.into(), terms, None));
             }
             (RepSent | Established | DreqSent, Message::Dreq(dreq))
                 if dreq.remote_qpn.get() == self.local_qpn =>
@@ -49,7 +49,7 @@ impl Exchange {
                 let crossed = self.state == DreqSent;
                 self.transaction = transaction;
                 self.enter(DreqReceived);
-                self.tell_disconnected(0);
+                self.emit_disconnected(0);
                 // The DREP waits for the program, unless that has asked for the end itself.
                 if crossed {
                     self.disconnect(now);
@@ -60,7 +60,7 @@ impl Exchange {
                 self.send(Message::Drep(self.plain()));
             }
             (DreqSent, Message::Drep(_) | Message::Rej(_)) => {
-                self.tell_disconnected(0);
+                self.emit_disconnected(0);
                 self.finish(None, now);
             }
             (SidrSent, Message::SidrRep(rep)) => {
@@ -71,7 +71,7 @@ impl Exchange {
                 } else {
                     (Kind::Unreachable, None)
                 };
-                self.effects.push(Effect::Tell(kind, rep.status.into(), terms, qkey));
+                self.effects.push(Effect::Event(kind, rep.status.into(), terms, qkey));
             }
             _ => {}
         }
