@@ -1,4 +1,4 @@
-//! What programs send_with_retries of their ids.
+//! What programs ask of their ids.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::Duration;
@@ -162,7 +162,9 @@ impl Manager {
         self.bindings.check(&self.ids, handle, address, id.reuses_address)?;
         self.bindings.add(id.port_space, address.port, handle);
         let id = self.id(handle);
-        (id.state, id.source, id.route) = (IdState::Bound, Some(address), route);
+        id.state = IdState::Bound;
+        id.source = Some(address);
+        id.route = route;
         Ok(())
     }
 
@@ -175,7 +177,8 @@ impl Manager {
         self.bindings.check(&self.ids, handle, id.source.unwrap_or(Address::ANY), false)?;
         let backlog = if (1..MAX_BACKLOG).contains(&backlog) { backlog } else { MAX_BACKLOG };
         let id = self.id(handle);
-        (id.state, id.reuses_address) = (IdState::Listening { backlog, unread: 0 }, false);
+        id.state = IdState::Listening { backlog, unread: 0 };
+        id.reuses_address = false;
         self.dispatch_pending();
         Ok(())
     }
@@ -204,7 +207,8 @@ impl Manager {
                 Ipv6Addr::LOCALHOST.into()
             };
         }
-        (id.state, id.destination) = (IdState::Resolving, Some(destination));
+        id.state = IdState::Resolving;
+        id.destination = Some(destination);
         let id = &self.ids[&handle];
         let own_source = (!source.ip.is_unspecified()).then_some(source.ip);
         let is_local = self.network.0.iter().any(|port| port.has(destination.ip.into()));
@@ -240,7 +244,7 @@ impl Manager {
         Ok(())
     }
 
-    /// The [`Output::Lookup`] that the last call has caused, for one who can emit_event at once whether
+    /// The [`Output::Lookup`] that the last call has caused, for one who can tell at once whether
     /// there is a route.
     pub fn take_lookup(&mut self) -> Option<(Handle, Lookup)> {
         let Some(&Output::Lookup(handle, lookup)) = self.outputs.back() else { return None };
@@ -287,7 +291,8 @@ impl Manager {
             Ok((route, ip)) => {
                 let scope = id.destination.map_or(0, |destination| destination.scope);
                 id.source = id.source.map(|source| Address { ip, scope, ..source });
-                (id.state, id.route) = (IdState::AddressResolved, Some(route));
+                id.state = IdState::AddressResolved;
+                id.route = Some(route);
                 CmEvent::new(handle, Kind::AddressResolved, 0)
             }
             Err(errno) => {
@@ -310,13 +315,15 @@ impl Manager {
         // The hash is that of Linux's `cma_get_roce_udp_flow_label`.
         let flow_label = if route.subnet.is_none() { (own * 31 + peer) & 0xf_ffff } else { 0 };
         let route = Route { mtu, flow_label, traffic_class: id.traffic_class, ..route };
-        (id.state, id.route) = (IdState::RouteResolved, Some(route));
+        id.state = IdState::RouteResolved;
+        id.route = Some(route);
         self.emit_event(CmEvent::new(handle, Kind::RouteResolved, 0));
         Ok(())
     }
 
     fn connect(&mut self, handle: Handle, terms: Terms) -> Result<(), Error> {
-        let (local_id, starting_psn) = (self.new_local_id(), Psn::new(self.random.u32(..)));
+        let local_id = self.new_local_id();
+        let starting_psn = Psn::new(self.random.u32(..));
         let id = self.id(handle);
         let (IdState::RouteResolved, Some(route), Some(source), Some(destination)) =
             (id.state, id.route_with_options(), id.source, id.destination)

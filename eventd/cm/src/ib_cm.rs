@@ -17,7 +17,7 @@ pub const RESPONSE_TIMEOUT: u8 = 18;
 pub const MAX_RETRIES: u8 = 15;
 /// An MRA asks the peer to wait for 69 s while the program thinks.
 const SERVICE_TIMEOUT: u8 = 24;
-/// The longest wait that a peer's message can send_with_retries for: 275 s.
+/// The longest wait that a peer's message can ask for: 275 s.
 const LONGEST_TIMEOUT: u8 = 26;
 /// This is longer than the peer's wait, so that its first retry is still known for a duplicate.
 const TIME_WAIT: Duration = Duration::from_millis(1500);
@@ -119,9 +119,10 @@ impl IbCmId {
     ) -> Self {
         let mut cm_id = Self::new(State::SidrSent, handle, route, local_id, Agreement::default());
         if let Message::Req(req) = &request {
-            (cm_id.state, cm_id.local_qpn) = (State::ReqSent, req.qpn.get());
-            (cm_id.agreement.rq_psn, cm_id.agreement.retry_count) =
-                (req.starting_psn.get(), req.retry_count);
+            cm_id.state = State::ReqSent;
+            cm_id.local_qpn = req.qpn.get();
+            cm_id.agreement.rq_psn = req.starting_psn.get();
+            cm_id.agreement.retry_count = req.retry_count;
         }
         cm_id.send_with_retries(cm_id.state, request, now);
         cm_id
@@ -139,9 +140,11 @@ impl IbCmId {
         cm_id.transaction = request.transaction;
         match &request.message {
             Message::Req(req) => {
-                (cm_id.state, cm_id.remote_id) = (State::ReqReceived, req.local_id);
+                cm_id.state = State::ReqReceived;
+                cm_id.remote_id = req.local_id;
                 cm_id.remote_guid = req.guid;
-                (cm_id.timeout, cm_id.max_retries) = (req.local_response_timeout, req.max_retries);
+                cm_id.timeout = req.local_response_timeout;
+                cm_id.max_retries = req.max_retries;
                 cm_id.agreement = Agreement {
                     remote_qpn: req.qpn.get(),
                     rq_psn: rq_psn.get(),
@@ -153,7 +156,8 @@ impl IbCmId {
                 };
             }
             Message::SidrReq(req) => {
-                (cm_id.remote_id, cm_id.service_id) = (req.request_id, req.service_id)
+                cm_id.remote_id = req.request_id;
+                cm_id.service_id = req.service_id;
             }
             _ => {}
         }
@@ -208,18 +212,23 @@ impl IbCmId {
 
     /// Sends a message that is repeated until it is answered.
     fn send_with_retries(&mut self, state: State, message: Message, now: Duration) {
-        (self.last, self.mra_until) = (Some(self.send(message)), None);
-        (self.state, self.retries, self.deadline) = (state, 0, Some(now + duration(self.timeout)));
+        self.last = Some(self.send(message));
+        self.mra_until = None;
+        self.state = state;
+        self.retries = 0;
+        self.deadline = Some(now + duration(self.timeout));
     }
 
     fn enter(&mut self, state: State) {
-        (self.state, self.deadline) = (state, None);
+        self.state = state;
+        self.deadline = None;
     }
 
     /// Ends the IB CM id, with a last message or without.
     fn finish(&mut self, message: Option<Message>, now: Duration) {
         self.last = message.map(|message| self.send(message));
-        (self.state, self.deadline) = (State::TimeWait, Some(now + TIME_WAIT));
+        self.state = State::TimeWait;
+        self.deadline = Some(now + TIME_WAIT);
     }
 
     fn emit_event(&mut self, kind: Kind, status: i32) {
@@ -249,7 +258,9 @@ impl IbCmId {
 
     fn sidr_rep(&self, status: u8, qpn: u32, private: Vec<u8>) -> Message {
         let qkey = if status == 0 { uhca_control::cm::UDP_QKEY } else { 0 };
-        let (request_id, service_id, qpn) = (self.remote_id, self.service_id, Qpn::new(qpn));
+        let request_id = self.remote_id;
+        let service_id = self.service_id;
+        let qpn = Qpn::new(qpn);
         Message::SidrRep(SidrRep { request_id, status, qpn, service_id, qkey, private })
     }
 
@@ -263,8 +274,8 @@ impl IbCmId {
                 let Terms {
                     private, responder_resources, initiator_depth, flow_control, srq, ..
                 } = terms;
-                (self.agreement.responder_resources, self.agreement.initiator_depth) =
-                    (responder_resources, initiator_depth);
+                self.agreement.responder_resources = responder_resources;
+                self.agreement.initiator_depth = initiator_depth;
                 self.local_qpn = Qpn::new(terms.qpn).get();
                 let rep = Rep {
                     local_id: self.local_id,
@@ -317,7 +328,8 @@ impl IbCmId {
         // Before the REP, the peer can find the connection only by this side's GUID.
         let (information_len, information) =
             if reason == cm::REJECT_TIMEOUT { (8, self.route.guid) } else { (0, 0) };
-        let (local_id, remote_id) = (self.local_id, self.remote_id);
+        let local_id = self.local_id;
+        let remote_id = self.remote_id;
         self.finish(
             Some(Message::Rej(Rej {
                 local_id,
@@ -394,7 +406,8 @@ impl IbCmId {
             self.deadline = Some(now + duration(self.timeout.max(RESPONSE_TIMEOUT)));
             self.send_again();
         } else if self.retries < self.max_retries {
-            (self.retries, self.deadline) = (self.retries + 1, Some(now + duration(self.timeout)));
+            self.retries += 1;
+            self.deadline = Some(now + duration(self.timeout));
             self.send_again();
         } else if self.state == State::DreqSent {
             self.emit_disconnected(-libc::ETIMEDOUT);

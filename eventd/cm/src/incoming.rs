@@ -21,8 +21,15 @@ const MAX_PENDING: usize = 1024;
 pub(crate) type PendingRequest = (Duration, Route, Mad);
 
 fn rejection((remote_id, local_id): (u32, u32), about: u8, reason: u16) -> Message {
-    let (information_len, information, private) = Default::default();
-    Message::Rej(Rej { local_id, remote_id, about, information_len, reason, information, private })
+    Message::Rej(Rej {
+        local_id,
+        remote_id,
+        about,
+        information_len: 0,
+        reason,
+        information: 0,
+        private: Vec::new(),
+    })
 }
 
 impl Manager {
@@ -75,7 +82,7 @@ impl Manager {
         } else {
             Some(ours)
         };
-        // A closed IB CM id is kept only for its id; to the peer it is gone.
+        // A closed IB CM id is kept only for its `rdma_cm_id`; to the peer it is gone.
         let is_meant = |cm_id: &&IbCmId| {
             cm_id.state != State::Closed
                 && cm_id.route.dgid == back.dgid
@@ -135,7 +142,8 @@ impl Manager {
                 if (sgid.0, dgid.0) != (back.sgid, back.dgid) {
                     return None;
                 }
-                let (mtu, ack_timeout) = (req.mtu.code(), req.ack_timeout);
+                let mtu = req.mtu.code();
+                let ack_timeout = req.ack_timeout;
                 let route =
                     Route { mtu, flow_label, traffic_class, hop_limit, ack_timeout, ..*back };
                 let offered = self.offer(
@@ -155,8 +163,9 @@ impl Manager {
                     (false, false),
                     mad,
                 );
-                let (status, qpn, service_id) =
-                    (cm::SIDR_UNSUPPORTED, Qpn::default(), req.service_id);
+                let status = cm::SIDR_UNSUPPORTED;
+                let qpn = Qpn::default();
+                let service_id = req.service_id;
                 let rep = SidrRep {
                     request_id: theirs,
                     status,
@@ -230,15 +239,17 @@ impl Manager {
             IdState::Listening { backlog, unread } if *unread < *backlog && has_room => {
                 *unread += 1
             }
-            // The peer will send_with_retries again.
+            // The peer will ask again.
             _ => return Some(()),
         }
         let peer = Address { ip: header.source.ip(), port: header.source.port(), scope };
         let mut id = Id::new(parent.owner, port_space, transport, parent.devices.clone());
         let local_id = self.new_local_id();
-        (id.source, id.destination, id.route) =
-            (Some(Address { scope, ..own }), Some(peer), Some(route));
-        (id.state, id.unread_by) = (IdState::Connecting(local_id), Some(listener));
+        id.source = Some(Address { scope, ..own });
+        id.destination = Some(peer);
+        id.route = Some(route);
+        id.state = IdState::Connecting(local_id);
+        id.unread_by = Some(listener);
         id.is_for_request = true;
         let handle = self.add_id(id);
         let cm_id = IbCmId::passive(handle, route, (local_id, Psn::new(self.random.u32(..))), mad);

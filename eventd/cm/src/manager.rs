@@ -1,4 +1,4 @@
-//! All ids and IB CM ids of one host.
+//! All `rdma_cm_id`s and IB CM ids of one host.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::time::Duration;
@@ -54,30 +54,28 @@ const FIRST_HANDLE: u32 = 1 << 16;
 impl Manager {
     /// The seed decides communication ids, PSNs and ephemeral ports.
     pub fn new(seed: u64) -> Self {
-        let (network, ids, bindings, cm_ids, by_peer, now, outputs, local, timers) =
-            Default::default();
         let mut random = fastrand::Rng::with_seed(seed);
         // A process may still hold the handles of an earlier manager.
         let last_handle = random.u32(..1 << 30);
         Self {
-            network,
-            ids,
-            bindings,
-            cm_ids,
-            by_peer,
+            network: Default::default(),
+            ids: Default::default(),
+            bindings: Default::default(),
+            cm_ids: Default::default(),
+            by_peer: Default::default(),
             by_remote_qp: BTreeMap::new(),
             pending: Vec::new(),
             random,
-            now,
-            outputs,
-            local,
-            timers,
+            now: Default::default(),
+            outputs: Default::default(),
+            local: Default::default(),
+            timers: Default::default(),
             last_handle,
             changes: Changes::default(),
         }
     }
 
-    /// Whether nothing is left that a peer may still send_with_retries about.
+    /// Whether nothing is left that a peer may still ask about.
     pub fn is_idle(&self) -> bool {
         self.ids.is_empty() && self.cm_ids.is_empty() && self.pending.is_empty()
     }
@@ -234,8 +232,9 @@ impl Manager {
         let result = action(cm_id);
         self.by_remote_qp.extend(cm_id.remote_qp().map(|qp| (qp, local_id)));
         self.timers.extend(cm_id.deadline.map(|time| (time, local_id)));
-        let (effects, handle, route) =
-            (std::mem::take(&mut cm_id.effects), cm_id.handle, cm_id.route);
+        let effects = std::mem::take(&mut cm_id.effects);
+        let handle = cm_id.handle;
+        let route = cm_id.route;
         if cm_id.state == State::Closed {
             let key = (Gid(route.dgid), cm_id.remote_id);
             if self.by_peer.get(&key) == Some(&local_id) {

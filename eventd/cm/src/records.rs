@@ -41,7 +41,8 @@ impl Manager {
 
     /// The records that stand for all earlier ones.
     pub fn records(&self) -> Vec<Record> {
-        let (ids, cm_ids) = (self.ids.keys().copied(), self.cm_ids.keys().copied());
+        let ids = self.ids.keys().copied();
+        let cm_ids = self.cm_ids.keys().copied();
         self.records_of(Changes { ids: ids.collect(), cm_ids: cm_ids.collect() })
     }
 
@@ -61,8 +62,8 @@ impl Manager {
     /// Carries on from another manager's records, oldest first. What was unanswered is sent again,
     /// and an address that was being resolved fails.
     pub fn restore(seed: u64, records: impl IntoIterator<Item = Record>, now: Duration) -> Self {
-        let (mut ids, mut cm_ids) =
-            (std::collections::BTreeMap::new(), std::collections::BTreeMap::new());
+        let mut ids = std::collections::BTreeMap::new();
+        let mut cm_ids = std::collections::BTreeMap::new();
         for Record(entry) in records {
             match entry {
                 Entry::Id(handle, id) => drop(ids.insert(handle, id)),

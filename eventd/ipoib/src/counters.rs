@@ -2,9 +2,9 @@
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Dropped {
-    /// It is cut short, or a length or a checksum in it is wrong.
+    /// The packet is cut short, or a length or a checksum in it is wrong.
     Malformed,
-    /// It is not IPv4, IPv6 or ARP.
+    /// The packet is not IPv4, IPv6 or ARP.
     UnknownProtocol,
     TooLong,
     NoCarrier,
@@ -44,7 +44,7 @@ impl Counters {
         self.0[reason as usize]
     }
 
-    /// Each with the name that users see.
+    /// Returns each counter with the name that users see.
     pub fn named(&self) -> impl Iterator<Item = (&'static str, u64)> {
         NAMES.into_iter().zip(self.0)
     }

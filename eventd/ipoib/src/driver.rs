@@ -12,9 +12,9 @@ use uhca_verbs::{IBV_EVENT_DEVICE_FATAL, IBV_EVENT_PORT_ERR};
 use crate::address::{LinkAddress, Mac};
 use crate::counters::{Counters, Dropped};
 use crate::hca::GONE;
-use crate::hca::administrator::Administrator;
 use crate::hca::device::{Device, PortState};
 use crate::hca::queue::{Queue, Received};
+use crate::hca::sa_client::SaClient;
 use crate::host::groups;
 use crate::host::tap::Tap;
 use crate::interface::{Action, HEADER, HEADER_IN_FRAME, Interface, Link};
@@ -41,11 +41,11 @@ pub struct Driver {
     device: Device,
     port: PortState,
     queue: Queue,
-    administrator: Administrator,
+    sa_client: SaClient,
     tap: Tap,
     interface: Interface,
     link: Option<Link>,
-    /// That of the latest link.
+    /// The MTU of the latest link.
     mtu: usize,
     groups_read: Instant,
     /// Whether the host has sent a multicast since, as it does when it joins or leaves a group.
@@ -57,12 +57,13 @@ impl Driver {
     pub fn start(name: &str, port: u8, pkey: u16) -> Result<Self> {
         let now = Instant::now();
         let device = Device::open(port)?;
-        let (port, queue) = (device.port_state()?, Queue::new(&device)?);
+        let port = device.port_state()?;
+        let queue = Queue::new(&device)?;
         let interface =
             Interface::new(LinkAddress { qpn: queue.number(), gid: port.gid }, pkey, now);
         let mut driver = Self {
             pkey,
-            administrator: Administrator::open(&device)?,
+            sa_client: SaClient::open(&device)?,
             tap: Tap::create(name, interface.mac())?,
             device,
             port,
@@ -92,7 +93,8 @@ impl Driver {
     /// Carries packets until there is something to tell, or `caller` is readable.
     pub fn run(&mut self, caller: BorrowedFd) -> Result<Wake> {
         loop {
-            let (now, mut is_busy) = (Instant::now(), true);
+            let now = Instant::now();
+            let mut is_busy = true;
             self.keep_time(now);
             while is_busy && now.elapsed() < BUSY_SPELL {
                 is_busy = self.receive()? | self.transmit(now)?;
@@ -118,7 +120,8 @@ impl Driver {
 
     fn keep_time(&mut self, now: Instant) {
         if self.groups_due() <= now {
-            (self.groups_read, self.groups_are_suspect) = (now, false);
+            self.groups_read = now;
+            self.groups_are_suspect = false;
             self.interface.set_groups(groups::of_interface(self.tap.ifindex), now);
         }
         if self.interface.deadline() <= now {
@@ -135,7 +138,7 @@ impl Driver {
             readable(caller),
             readable(self.queue.event_fd()),
             readable(self.device.event_fd()),
-            readable(self.administrator.event_fd()),
+            readable(self.sa_client.event_fd()),
             PollFd::new(self.tap.file.as_fd(), tap),
         ];
         let millis = deadline.saturating_duration_since(Instant::now()).as_micros().div_ceil(1000);
@@ -160,7 +163,7 @@ impl Driver {
                 _ => self.follow_port()?,
             }
         }
-        while answer && let Some((tid, answer)) = self.administrator.next_answer()? {
+        while answer && let Some((tid, answer)) = self.sa_client.next_answer()? {
             self.interface.answered(tid, answer.as_ref(), Instant::now());
         }
         Ok(caller)
@@ -212,7 +215,7 @@ impl Driver {
             match action {
                 Action::Ask(request) => {
                     let index = self.port.pkey_index(DEFAULT_PARTITION).unwrap_or(0);
-                    self.administrator.ask(&request, self.port.manager, index)?;
+                    self.sa_client.ask(&request, self.port.manager, index)?;
                 }
                 Action::Attach(group, lid) => {
                     if !self.queue.attach(group, lid)? {

@@ -188,7 +188,7 @@ fn packets_that_wait_for_a_path_are_bounded_and_keep_their_order() {
     assert!(
         a.sent
             .iter()
-            .map(|(to, packet)| (to.way.lid, packet[24]))
+            .map(|(to, packet)| (to.av.lid, packet[24]))
             .eq((0..WAITING_FOR_ONE as u8).map(|n| (2, n)))
     );
     assert_eq!(a.interface.counters().get(Dropped::QueueFull), 36);

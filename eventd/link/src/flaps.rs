@@ -2,7 +2,7 @@
 
 use crate::netdev::Netdev;
 
-/// More than a consumer's backlog holds would tell it nothing further.
+/// More flaps than a consumer's backlog holds would tell it nothing further.
 const MOST: i64 = 4096;
 
 /// Carrier changes that the kernel has counted and the flags have not shown.
@@ -20,8 +20,8 @@ impl Flaps {
     /// How many whole flaps lie between two sights of one netdev, beyond what its flags show.
     pub fn between(&mut self, old: &Netdev, new: &Netdev) -> u32 {
         let since = |new: u32, old: u32| i64::from(new.wrapping_sub(old).cast_signed());
-        let (ups, downs) =
-            (since(new.carrier_ups, old.carrier_ups), since(new.carrier_downs, old.carrier_downs));
+        let ups = since(new.carrier_ups, old.carrier_ups);
+        let downs = since(new.carrier_downs, old.carrier_downs);
         // Carrier means nothing to a netdev that is down; counters that fall are another netdev's.
         if !old.admin_up || ups < 0 || downs < 0 {
             *self = Self::default();
@@ -30,7 +30,8 @@ impl Flaps {
         self.ups += ups - i64::from(new.lower_up && !old.lower_up);
         self.downs += downs - i64::from(old.lower_up && !new.lower_up);
         let whole = self.ups.min(self.downs).max(0);
-        (self.ups, self.downs) = (self.ups - whole, self.downs - whole);
+        self.ups -= whole;
+        self.downs -= whole;
         whole.min(MOST) as u32
     }
 }

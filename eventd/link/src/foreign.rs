@@ -20,7 +20,8 @@ const MAX_DATAGRAMS: usize = 1024;
 /// The sockets for a [`ForeignNetdev`] of the caller's namespace: one for news, one for questions.
 pub fn sockets() -> io::Result<[OwnedFd; 2]> {
     let open = |groups| -> io::Result<OwnedFd> {
-        let (family, protocol) = (AddressFamily::Netlink, SockProtocol::NetlinkRoute);
+        let family = AddressFamily::Netlink;
+        let protocol = SockProtocol::NetlinkRoute;
         let socket = socket(family, SockType::Raw, SockFlag::SOCK_CLOEXEC, protocol)?;
         bind(socket.as_raw_fd(), &NetlinkAddr::new(0, groups))?;
         Ok(socket)
@@ -28,7 +29,7 @@ pub fn sockets() -> io::Result<[OwnedFd; 2]> {
     Ok([open(GROUPS as u32)?, open(0)?])
 }
 
-/// It is readable when the netdev may have changed.
+/// Its file descriptor is readable when the netdev may have changed.
 pub struct ForeignNetdev {
     news: OwnedFd,
     questions: OwnedFd,
@@ -46,10 +47,12 @@ impl ForeignNetdev {
     }
 
     /// The netdev as it is now, with its addresses. A change that meets the reading leaves news.
-    /// It waits for the RTNL lock.
+    /// This waits for the RTNL lock.
     pub fn read(&self) -> io::Result<Netdev> {
-        [&self.news, &self.questions].into_iter().for_each(discard);
-        let (socket, mut buffer) = (self.questions.as_raw_fd(), vec![0; DATAGRAM]);
+        discard(&self.news);
+        discard(&self.questions);
+        let socket = self.questions.as_raw_fd();
+        let mut buffer = vec![0; DATAGRAM];
         let mut netdevs = Netdevs::default();
         for query in [Query::Link(self.ifindex), Query::AllAddresses] {
             send(socket, &query.encode(), MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_NOSIGNAL)?;

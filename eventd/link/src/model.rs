@@ -69,7 +69,8 @@ impl Consumer {
         let Some(kind) = self.pipe.0.borrow_mut().pop_front() else { return false };
         let due = if self.believes_active { EventKind::PortErr } else { EventKind::PortActive };
         assert_eq!(kind, due as u32, "events alternate");
-        (self.believes_active, self.read) = (!self.believes_active, self.read + 1);
+        self.believes_active = !self.believes_active;
+        self.read += 1;
         self.queue.flush();
         true
     }
@@ -103,7 +104,9 @@ impl World {
         };
         let mut netdevs = Netdevs::default();
         netdevs.apply(Update::Link(link.clone()));
-        let (port, socket, consumers) = (Port::new(&link), VecDeque::new(), Vec::new());
+        let port = Port::new(&link);
+        let socket = VecDeque::new();
+        let consumers = Vec::new();
         let [carrier, active, held, overrun, traceless] = [true, true, false, false, false];
         Self {
             link,
@@ -205,7 +208,8 @@ impl World {
             Step::Receive => _ = self.receive(),
             Step::Open => {
                 self.refresh();
-                let (pipe, believes_active) = (Pipe::default(), self.active);
+                let pipe = Pipe::default();
+                let believes_active = self.active;
                 let queue = EventQueue::new(pipe.clone());
                 self.consumers.push(Consumer {
                     queue,

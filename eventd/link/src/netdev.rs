@@ -31,7 +31,7 @@ pub struct Netdev {
 
 impl Netdev {
     /// What a port keeps of a netdev that has gone.
-    pub(crate) fn remains(&self) -> Self {
+    pub(crate) fn after_removal(&self) -> Self {
         Self { name: self.name.clone(), mtu: self.mtu, ..Self::default() }
     }
 }
@@ -46,16 +46,16 @@ pub struct Address {
 /// News of one interface.
 #[derive(Debug, Clone, Copy)]
 pub enum Change<'a> {
-    /// It is new, or may have changed.
+    /// The interface is new, or may have changed.
     Present(&'a Netdev),
-    /// The one with this index was deleted, or left the namespace.
+    /// The interface with this index was deleted, or left the namespace.
     Gone(u32),
 }
 
 /// What one rtnetlink message says.
 #[derive(Debug)]
 pub(crate) enum Update {
-    /// All but the addresses.
+    /// The message has all of a link but its addresses.
     Link(Netdev),
     /// The answer to a question about one link. Later announcements may have overtaken it.
     Answer(Netdev),
@@ -82,10 +82,11 @@ impl Netdevs {
         self.0.values().filter(move |netdev| netdev.master == master)
     }
 
-    /// These netdevs and all that their carrier depends on, lowest first, without those whose
+    /// Returns these netdevs and all that their carrier depends on, lowest first, without those whose
     /// carrier cannot change.
     pub fn with_all_below(&self, ifindexes: impl IntoIterator<Item = u32>) -> Vec<u32> {
-        let (mut found, mut pending) = (Vec::new(), VecDeque::from_iter(ifindexes));
+        let mut found = Vec::new();
+        let mut pending = VecDeque::from_iter(ifindexes);
         while let Some(ifindex) = pending.pop_front() {
             let Some(netdev) = self.0.get(&ifindex).filter(|it| it.admin_up && !it.is_loopback)
             else {
@@ -136,8 +137,10 @@ impl Netdevs {
                 {
                     return None;
                 }
-                (netdev.lower_up, netdev.watcher_lags) = (lower_up, watcher_lags);
-                (netdev.carrier_ups, netdev.carrier_downs) = (carrier_ups, carrier_downs);
+                netdev.lower_up = lower_up;
+                netdev.watcher_lags = watcher_lags;
+                netdev.carrier_ups = carrier_ups;
+                netdev.carrier_downs = carrier_downs;
                 netdev
             }
             Update::LinkGone(ifindex) => {

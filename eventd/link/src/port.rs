@@ -11,7 +11,7 @@ use uhca_control::event::EventKind;
 
 use crate::flaps::Flaps;
 use crate::netdev::{Change, Netdev};
-use hardware::Verdict;
+use hardware::DriverState;
 
 /// The most that surrounds a payload: IPv6, UDP, BTH, XRCETH, AtomicETH and ICRC. The kernel
 /// counts the same, so both arrive at one MTU for one link.
@@ -33,27 +33,27 @@ pub struct Port {
     hold_down: Duration,
     /// When the link came back and why, while the port waits out its hold-down time.
     returned: Option<(Instant, Cause)>,
-    /// Only a port of a kernel device has one.
-    verdict: Option<Verdict>,
+    /// Only a port of a kernel device has a driver.
+    driver_state: Option<DriverState>,
     state: PortState,
 }
 
 impl Port {
     pub fn new(netdev: &Netdev) -> Self {
-        Self::with_verdict(netdev, None)
+        Self::with_driver_state(netdev, None)
     }
 
-    fn with_verdict(netdev: &Netdev, verdict: Option<Verdict>) -> Self {
+    fn with_driver_state(netdev: &Netdev, driver_state: Option<DriverState>) -> Self {
         let mut port = Self {
             netdev: netdev.clone(),
             flaps: Flaps::default(),
             held: false,
             hold_down: Duration::ZERO,
             returned: None,
-            verdict,
+            driver_state,
             state: PortState::default(),
         };
-        port.settle(Cause::Admin);
+        port.update_state(Cause::Admin);
         port
     }
 
@@ -66,7 +66,7 @@ impl Port {
         &self.netdev.name
     }
 
-    /// Differs after the netdev's hardware address has changed, or a bond has failed over.
+    /// Returns a value that differs after the netdev's hardware address has changed, or a bond has failed over.
     pub fn hardware(&self) -> (Vec<u8>, u32) {
         (self.netdev.mac.clone(), self.netdev.failovers)
     }
@@ -109,15 +109,17 @@ impl Port {
     pub fn keep_gid_indexes(&mut self, earlier: impl Iterator<Item = (u16, [u8; 16])>) {
         self.state.gids.fill(NO_GID);
         for (index, gid) in earlier {
-            self.state.gids.get_mut(usize::from(index)).into_iter().for_each(|slot| *slot = gid);
+            if let Some(slot) = self.state.gids.get_mut(usize::from(index)) {
+                *slot = gid;
+            }
         }
-        self.settle_gids();
+        self.update_gids();
     }
 
     /// Takes in news of any netdev. Gives the events, or `None` if it concerns another port.
     pub fn observe(&mut self, change: Change, now: Instant) -> Option<Vec<Event>> {
         let old = &self.netdev;
-        let waits_by_name = old.ifindex == 0 && self.verdict.is_none();
+        let waits_by_name = old.ifindex == 0 && self.driver_state.is_none();
         let (netdev, cause) = match change {
             Change::Present(new) if new.ifindex == old.ifindex => {
                 let admin = new.admin_up != old.admin_up;
@@ -126,7 +128,9 @@ impl Port {
             Change::Present(new) if waits_by_name && new.name == old.name => {
                 (new.clone(), Cause::Removed)
             }
-            Change::Gone(ifindex) if ifindex == old.ifindex => (old.remains(), Cause::Removed),
+            Change::Gone(ifindex) if ifindex == old.ifindex => {
+                (old.after_removal(), Cause::Removed)
+            }
             _ => return None,
         };
         let hidden = if cause == Cause::Removed {
@@ -150,11 +154,13 @@ impl Port {
             events = self.before_link_change(cause);
             self.returned = (netdev.lower_up && !self.hold_down.is_zero()).then_some((now, cause));
         }
-        if netdev.watcher_lags != self.netdev.watcher_lags {
-            self.verdict.iter_mut().for_each(Verdict::next_epoch);
+        if netdev.watcher_lags != self.netdev.watcher_lags
+            && let Some(driver) = &mut self.driver_state
+        {
+            driver.next_epoch();
         }
         self.netdev = netdev;
-        events.extend(self.settle(cause));
+        events.extend(self.update_state(cause));
         events
     }
 
@@ -174,19 +180,19 @@ impl Port {
 
     pub fn expire(&mut self, now: Instant) -> Vec<Event> {
         let waited = self.returned.take_if(|(time, _)| *time + self.hold_down <= now);
-        waited.map(|(_, cause)| self.settle(cause)).unwrap_or_default()
+        waited.map(|(_, cause)| self.update_state(cause)).unwrap_or_default()
     }
 
     pub fn set_held(&mut self, held: bool) -> Vec<Event> {
         self.held = held;
-        self.settle(Cause::Held)
+        self.update_state(Cause::Held)
     }
 
     /// Derives the state afresh. Events come only from differences, so none is ever doubled.
-    fn settle(&mut self, cause: Cause) -> Vec<Event> {
+    fn update_state(&mut self, cause: Cause) -> Vec<Event> {
         let Netdev { ifindex, mtu, admin_up, lower_up, .. } = self.netdev;
-        let allowed =
-            self.returned.is_none() && self.verdict.as_ref().is_none_or(Verdict::allows_active);
+        let allowed = self.returned.is_none()
+            && self.driver_state.as_ref().is_none_or(DriverState::allows_active);
         let (state, phys_state) = match (self.held, lower_up && allowed, admin_up) {
             (false, true, _) => (PortState::ACTIVE, PortState::LINK_UP),
             (false, false, true) => (PortState::DOWN, PortState::POLLING),
@@ -198,7 +204,7 @@ impl Port {
             let kind = if active { EventKind::PortActive } else { EventKind::PortErr };
             events.push(Event { kind, cause });
         }
-        if self.verdict.is_none() && self.settle_gids() {
+        if self.driver_state.is_none() && self.update_gids() {
             let cause = if cause == Cause::Removed { cause } else { Cause::Address };
             events.push(Event { kind: EventKind::GidChange, cause });
         }
@@ -209,18 +215,21 @@ impl Port {
 
     /// QPs refer to GIDs by index, so an entry never moves. New ones take the lowest free slots,
     /// IPv4 first. Tells whether the table changed.
-    fn settle_gids(&mut self) -> bool {
+    fn update_gids(&mut self) -> bool {
         let mut ips: Vec<_> = self.netdev.addresses.iter().map(|address| address.ip).collect();
         ips.sort_by_key(IpAddr::is_ipv6);
         let wanted: Vec<_> = ips.into_iter().map(gid).collect();
-        let (table, mut changed) = (&mut self.state.gids, false);
+        let table = &mut self.state.gids;
+        let mut changed = false;
         for slot in table.iter_mut().filter(|slot| **slot != NO_GID && !wanted.contains(slot)) {
-            (*slot, changed) = (NO_GID, true);
+            *slot = NO_GID;
+            changed = true;
         }
         for gid in wanted {
             let Some(free) = table.iter().position(|slot| *slot == NO_GID) else { break };
             if !table.contains(&gid) {
-                (table[free], changed) = (gid, true);
+                table[free] = gid;
+                changed = true;
             }
         }
         changed

@@ -109,7 +109,8 @@ impl Rdma {
     /// Reads an answer to its end, so that nothing is left over for the next question.
     fn ask<T>(&self, request: &[u8], parse: fn(&Message) -> Option<T>) -> io::Result<Vec<T>> {
         self.0.send(request, 0)?;
-        let (mut buffer, mut found) = (Vec::with_capacity(DATAGRAM), Vec::new());
+        let mut buffer = Vec::with_capacity(DATAGRAM);
+        let mut found = Vec::new();
         loop {
             receive(&self.0, &mut buffer)?;
             for message in messages(&buffer) {

@@ -34,18 +34,18 @@ pub struct Lookup {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Way {
+pub struct NextHop {
     pub source: IpAddr,
     pub ifindex: u32,
     pub hop_limit: Option<u8>,
 }
 
 impl Lookup {
-    /// `None` as long as the first hop has not answered. It waits for the RTNL lock.
-    pub fn ask(self) -> io::Result<Option<Way>> {
-        let hop = Hop::toward(self.destination, self.source, self.ifindex)?;
+    /// Returns `None` as long as the first hop has not answered. This waits for the RTNL lock.
+    pub fn ask(self) -> io::Result<Option<NextHop>> {
+        let hop = RouteEntry::toward(self.destination, self.source, self.ifindex)?;
         if hop.is_resolved() {
-            return Ok(Some(Way {
+            return Ok(Some(NextHop {
                 source: hop.source,
                 ifindex: hop.ifindex,
                 hop_limit: hop.hop_limit(),
@@ -59,12 +59,16 @@ impl Lookup {
 
     /// What a socket tells without the RTNL lock: whether there is a route, and its source address.
     /// The packets themselves then find out whether anybody answers.
-    pub fn guess(self) -> io::Result<Option<Way>> {
+    pub fn guess(self) -> io::Result<Option<NextHop>> {
         let source = self.source.unwrap_or(udp::any(self.destination.is_ipv6()));
         let socket = UdpSocket::bind(scoped(source, 0, self.ifindex))?;
         let _ = udp::set(&socket, libc::SOL_SOCKET, libc::SO_BINDTOIFINDEX, self.ifindex as i32);
         socket.connect(scoped(self.destination, DISCARD_PORT, self.ifindex))?;
-        Ok(Some(Way { source: socket.local_addr()?.ip(), ifindex: self.ifindex, hop_limit: None }))
+        Ok(Some(NextHop {
+            source: socket.local_addr()?.ip(),
+            ifindex: self.ifindex,
+            hop_limit: None,
+        }))
     }
 }
 
@@ -76,7 +80,7 @@ fn scoped(ip: IpAddr, port: u16, ifindex: u32) -> SocketAddr {
 }
 
 /// The first step toward an address.
-struct Hop {
+struct RouteEntry {
     source: IpAddr,
     ifindex: u32,
     /// The gateway or the destination, if that has a link-layer address to be found.
@@ -93,7 +97,8 @@ fn ask<T>(
     question: RouteNetlinkMessage,
     read: impl FnOnce(&Message) -> Option<T>,
 ) -> io::Result<T> {
-    let (socket, mut buffer) = (Socket::new(NETLINK_ROUTE)?, Vec::with_capacity(4096));
+    let socket = Socket::new(NETLINK_ROUTE)?;
+    let mut buffer = Vec::with_capacity(4096);
     socket.send(&encode(NetlinkMessage::from(question), NLM_F_REQUEST), 0)?;
     receive(&socket, &mut buffer)?;
     let unreachable = || io::Error::from_raw_os_error(libc::ENETUNREACH);
@@ -112,12 +117,12 @@ fn has_neighbours(ifindex: u32) -> bool {
         .is_ok_and(|flags| flags & (libc::IFF_NOARP | libc::IFF_LOOPBACK) != 0)
 }
 
-impl Hop {
+impl RouteEntry {
     fn toward(destination: IpAddr, source: Option<IpAddr>, ifindex: u32) -> io::Result<Self> {
         let mut route = RouteMessage::default();
         let prefix = if destination.is_ipv4() { 32 } else { 128 };
-        (route.header.address_family, route.header.destination_prefix_length) =
-            (family(destination), prefix);
+        route.header.address_family = family(destination);
+        route.header.destination_prefix_length = prefix;
         route.header.source_prefix_length = source.map_or(0, |_| prefix);
         route.attributes.push(RouteAttribute::Destination(destination.into()));
         route.attributes.extend(source.map(|source| RouteAttribute::Source(source.into())));
@@ -131,7 +136,7 @@ impl Hop {
             let ifindex = u32::from_ne_bytes(netdev?.try_into().ok()?);
             let is_unicast =
                 *answer.payload().get(7)? == libc::RTN_UNICAST && !destination.is_multicast();
-            // Those before this one are all words.
+            // The metrics before the hop limit all have four bytes.
             let mut metrics = metrics.unwrap_or_default().as_chunks::<8>().0.iter();
             let metric = metrics.find(|metric| metric[2..4] == RTAX_HOPLIMIT.to_ne_bytes());
             Some(Self {
@@ -160,7 +165,8 @@ impl Hop {
     fn is_resolved(&self) -> bool {
         let Some(ip) = self.neighbour else { return true };
         let mut entry = NeighbourMessage::default();
-        (entry.header.family, entry.header.ifindex) = (family(ip), self.ifindex);
+        entry.header.family = family(ip);
+        entry.header.ifindex = self.ifindex;
         entry.attributes.push(NeighbourAttribute::Destination(match ip {
             IpAddr::V4(ip) => NeighbourAddress::Inet(ip),
             IpAddr::V6(ip) => NeighbourAddress::Inet6(ip),

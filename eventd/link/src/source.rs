@@ -13,7 +13,7 @@ use crate::rtnetlink::{Query, messages};
 
 pub(crate) const GROUPS: i32 =
     libc::RTMGRP_LINK | libc::RTMGRP_IPV4_IFADDR | libc::RTMGRP_IPV6_IFADDR;
-/// Room for a burst of some thousand changes, where the system's limit allows it.
+/// This has room for a burst of some thousand changes, where the system's limit allows it.
 const SOCKET_BUFFER: i32 = 4 << 20;
 pub(crate) const DATAGRAM: usize = 64 << 10;
 /// How often a dump is taken again because something changed meanwhile.
@@ -35,7 +35,7 @@ pub struct Source {
 }
 
 impl Source {
-    /// It waits for the RTNL lock, which no other method does.
+    /// This waits for the RTNL lock, which no other method does.
     pub fn open() -> io::Result<Self> {
         // Subscribed before the first dump, so that no change falls between the two.
         let mut socket = Socket::new(NETLINK_ROUTE)?;
@@ -89,19 +89,21 @@ impl Source {
     ) -> io::Result<()> {
         self.is_dumping = false;
         self.attempts += 1;
-        let (Dump { netdevs, is_whole }, last) = (dump?, self.attempts >= DUMP_ATTEMPTS);
+        let Dump { netdevs, is_whole } = dump?;
+        let last = self.attempts >= DUMP_ATTEMPTS;
         // A notification that waits now may be older than the dump, and would undo it briefly.
         if is_whole && (last || !self.has_notifications()) {
             self.netdevs.replace(netdevs, report);
-            (self.stale, self.attempts) = (false, 0);
+            self.stale = false;
+            self.attempts = 0;
         } else if last {
             return Err(io::Error::other("the interfaces change too fast to be listed"));
         }
         self.read_notifications(report)
     }
 
-    pub fn asker(&self) -> Asker {
-        Asker(self.socket.clone())
+    pub fn querier(&self) -> LinkQuerier {
+        LinkQuerier(self.socket.clone())
     }
 
     fn has_notifications(&self) -> bool {
@@ -131,9 +133,9 @@ impl Source {
 }
 
 /// Puts questions on a source's socket, from any thread. Each waits for the RTNL lock.
-pub struct Asker(Arc<Socket>);
+pub struct LinkQuerier(Arc<Socket>);
 
-impl Asker {
+impl LinkQuerier {
     /// Asks for the state of one link, which the next [`Source::drain`] reports. That includes a
     /// change of carrier, which the kernel may otherwise keep to itself for a second.
     pub fn ask(&self, ifindex: u32) -> io::Result<()> {
@@ -164,18 +166,20 @@ pub(crate) fn receive(socket: &Socket, buffer: &mut Vec<u8>) -> io::Result<()> {
     }
 }
 
-/// All interfaces.
+/// All interfaces, as the kernel has listed them.
 pub struct Dump {
     netdevs: Netdevs,
-    /// False if a change may have made the kernel skip one.
+    /// This is false if a change may have made the kernel skip one.
     is_whole: bool,
 }
 
 impl Dump {
-    /// It waits for the RTNL lock.
+    /// This waits for the RTNL lock.
     pub fn take() -> io::Result<Self> {
-        let (socket, mut buffer) = (Socket::new(NETLINK_ROUTE)?, Vec::with_capacity(DATAGRAM));
-        let (mut netdevs, mut is_whole) = (Netdevs::default(), true);
+        let socket = Socket::new(NETLINK_ROUTE)?;
+        let mut buffer = Vec::with_capacity(DATAGRAM);
+        let mut netdevs = Netdevs::default();
+        let mut is_whole = true;
         for query in [Query::AllLinks, Query::AllAddresses] {
             socket.send(&query.encode(), 0)?;
             'answer: loop {

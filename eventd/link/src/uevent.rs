@@ -29,7 +29,8 @@ impl Uevents {
 
     /// Reads all that waits, and says whether an RDMA device may have come, gone or been renamed.
     pub fn drain(&self) -> bool {
-        let (mut buffer, mut changed) = (Vec::with_capacity(DATAGRAM), false);
+        let mut buffer = Vec::with_capacity(DATAGRAM);
+        let mut changed = false;
         loop {
             match receive(&self.0, &mut buffer) {
                 Ok(()) => changed |= is_infiniband(&buffer),

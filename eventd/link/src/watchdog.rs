@@ -17,73 +17,74 @@ use nix::sys::eventfd::{EfdFlags, EventFd};
 
 use crate::netdev::Update;
 use crate::rtnetlink::{Query, messages};
-use crate::source::{Asker, receive};
+use crate::source::{LinkQuerier, receive};
 
-/// Finds a loss within 20 ms, for well under 1% of a core.
+/// This interval finds a loss within 20 ms, for well under 1% of a core.
 pub const DEFAULT_INTERVAL: Duration = Duration::from_millis(15);
 
 /// What to watch, and how often. With no links or no interval the thread sleeps for good.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub struct Round {
+pub struct PollSet {
     pub links: Vec<u32>,
     pub interval: Option<Duration>,
 }
 
-enum Order {
-    Watch(Round),
+enum Command {
+    Watch(PollSet),
     Barrier,
 }
 
 struct Barriers {
     passed: AtomicU64,
-    bell: EventFd,
+    eventfd: EventFd,
 }
 
 /// Its file descriptor is readable when a barrier has been passed. The thread ends with it.
 pub struct Watchdog {
-    orders: Sender<Order>,
-    round: Round,
+    commands: Sender<Command>,
+    polled: PollSet,
     barriers: Arc<Barriers>,
     barriers_set: u64,
 }
 
 impl Watchdog {
-    /// What it finds arrives at the source that `asker` belongs to.
-    pub fn start(asker: Asker) -> io::Result<Self> {
-        let (orders, inbox) = mpsc::channel();
-        let bell = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?;
-        let barriers = Arc::new(Barriers { passed: AtomicU64::new(0), bell });
-        let (socket, buffer) = (Socket::new(NETLINK_ROUTE)?, Vec::with_capacity(8192));
+    /// What it finds arrives at the source that `querier` belongs to.
+    pub fn start(querier: LinkQuerier) -> io::Result<Self> {
+        let (commands, inbox) = mpsc::channel();
+        let eventfd = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?;
+        let barriers = Arc::new(Barriers { passed: AtomicU64::new(0), eventfd });
+        let socket = Socket::new(NETLINK_ROUTE)?;
+        let buffer = Vec::with_capacity(8192);
         let thread =
-            Thread { socket, buffer, asker, barriers: barriers.clone(), seen: BTreeMap::new() };
+            Thread { socket, buffer, querier, barriers: barriers.clone(), seen: BTreeMap::new() };
         std::thread::Builder::new().name("watchdog".into()).spawn(move || thread.run(&inbox))?;
-        Ok(Self { orders, round: Round::default(), barriers, barriers_set: 0 })
+        Ok(Self { commands, polled: PollSet::default(), barriers, barriers_set: 0 })
     }
 
-    pub fn watch(&mut self, round: Round) {
-        if round != self.round {
-            self.round = round.clone();
-            let _ = self.orders.send(Order::Watch(round));
+    pub fn watch(&mut self, polled: PollSet) {
+        if polled != self.polled {
+            self.polled = polled.clone();
+            let _ = self.commands.send(Command::Watch(polled));
         }
     }
 
     /// Returns a number that [`Self::passed`] reaches once the operation that the kernel is now
     /// carrying out on any link has ended, and so has been announced in full.
     pub fn set_barrier(&mut self) -> u64 {
-        let _ = self.orders.send(Order::Barrier);
+        let _ = self.commands.send(Command::Barrier);
         self.barriers_set += 1;
         self.barriers_set
     }
 
     pub fn passed(&self) -> u64 {
-        let _ = self.barriers.bell.read();
+        let _ = self.barriers.eventfd.read();
         self.barriers.passed.load(Ordering::Acquire)
     }
 }
 
 impl AsFd for Watchdog {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.barriers.bell.as_fd()
+        self.barriers.eventfd.as_fd()
     }
 }
 
@@ -93,33 +94,36 @@ type Carrier = (bool, u32, u32);
 struct Thread {
     socket: Socket,
     buffer: Vec<u8>,
-    asker: Asker,
+    querier: LinkQuerier,
     barriers: Arc<Barriers>,
     seen: BTreeMap<u32, Option<Carrier>>,
 }
 
 impl Thread {
-    fn run(mut self, inbox: &Receiver<Order>) {
-        let (mut round, mut last) = (Round::default(), Instant::now());
+    fn run(mut self, inbox: &Receiver<Command>) {
+        let mut polled = PollSet::default();
+        let mut last = Instant::now();
         loop {
-            let order = match round.interval.filter(|_| !round.links.is_empty()) {
+            let command = match polled.interval.filter(|_| !polled.links.is_empty()) {
                 Some(interval) => inbox.recv_timeout(interval.saturating_sub(last.elapsed())),
                 None => inbox.recv().map_err(RecvTimeoutError::from),
             };
-            match order {
-                Ok(Order::Watch(new)) => {
-                    round = new;
+            match command {
+                Ok(Command::Watch(new)) => {
+                    polled = new;
                     self.seen.clear();
                 }
-                Ok(Order::Barrier) => {
+                Ok(Command::Barrier) => {
                     // Any question about a link waits for the RTNL lock.
-                    let _ = self.exchange(Query::Link(1));
+                    let _ = self.query(Query::Link(1));
                     self.barriers.passed.fetch_add(1, Ordering::Release);
-                    let _ = self.barriers.bell.write(1);
+                    let _ = self.barriers.eventfd.write(1);
                 }
                 Err(RecvTimeoutError::Timeout) => {
                     last = Instant::now();
-                    round.links.iter().for_each(|&ifindex| self.look_at(ifindex));
+                    for &ifindex in &polled.links {
+                        self.poll_link(ifindex);
+                    }
                 }
                 Err(RecvTimeoutError::Disconnected) => return,
             }
@@ -128,19 +132,20 @@ impl Thread {
 
     /// The event loop is woken only for a change. It then gets an answer of its own, because only
     /// on its socket can an answer be set against the announcements around it.
-    fn look_at(&mut self, ifindex: u32) {
-        let carrier = match self.exchange(Query::Link(ifindex)) {
+    fn poll_link(&mut self, ifindex: u32) {
+        let carrier = match self.query(Query::Link(ifindex)) {
             Ok(Some(Update::Link(link))) => {
                 Some((link.lower_up, link.carrier_ups, link.carrier_downs))
             }
             _ => None,
         };
-        if self.seen.insert(ifindex, carrier) != Some(carrier) && self.asker.ask(ifindex).is_err() {
+        if self.seen.insert(ifindex, carrier) != Some(carrier) && self.querier.ask(ifindex).is_err()
+        {
             self.seen.remove(&ifindex);
         }
     }
 
-    fn exchange(&mut self, query: Query) -> io::Result<Option<Update>> {
+    fn query(&mut self, query: Query) -> io::Result<Option<Update>> {
         self.socket.send(&query.encode(), 0)?;
         receive(&self.socket, &mut self.buffer)?;
         Ok(messages(&self.buffer).find_map(|message| message.update()))

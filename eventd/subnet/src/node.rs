@@ -35,7 +35,7 @@ pub enum Effect {
     Retrain(u8),
     /// Packets may now take other ways, or none.
     Rerouted,
-    /// To be sent from this port to its manager.
+    /// The trap is to be sent from this port to its manager.
     Trap(u8, Box<Mad>),
 }
 
@@ -44,13 +44,13 @@ pub(crate) struct Switch {
     pub info: SmpData,
     /// The output port by LID, up to the last block that was written.
     pub linear: Vec<u8>,
-    /// By block and by group of 16 ports.
+    /// The key is a block and a group of 16 ports.
     pub multicast: BTreeMap<(u16, u8), SmpData>,
 }
 
 #[derive(Debug, Clone)]
 pub struct Node {
-    /// As it was made; the LIDs in it are not kept up to date.
+    /// This is the node as it was made; the LIDs in it are not kept up to date.
     pub spec: NodeSpec,
     ports: Vec<Port>,
     pub(crate) switch: Option<Box<Switch>>,
@@ -58,7 +58,7 @@ pub struct Node {
 }
 
 impl Node {
-    /// With every link down.
+    /// Every link starts down.
     pub fn new(spec: NodeSpec) -> Self {
         let is_switch = spec.kind == NodeKind::Switch;
         let mut ports = vec![Port::new(); usize::from(spec.ports) + usize::from(is_switch)];
@@ -137,7 +137,8 @@ impl Node {
     /// The ports by which a switch forwards a multicast packet.
     pub fn multicast_ports(&self, lid: u16) -> impl Iterator<Item = u8> {
         let index = lid.wrapping_sub(FIRST_MULTICAST_LID);
-        let (block, at) = (index / 32, usize::from(index % 32) * 2);
+        let block = index / 32;
+        let at = usize::from(index % 32) * 2;
         self.port_numbers().filter(move |port| {
             let masks = self.switch.as_ref().and_then(|it| it.multicast.get(&(block, port / 16)));
             masks.is_some_and(|it| u16::from_be_bytes([it[at], it[at + 1]]) >> (port % 16) & 1 != 0)

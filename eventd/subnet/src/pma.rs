@@ -35,7 +35,7 @@ impl Counters {
         self.0[counter as usize] = self.0[counter as usize].saturating_add(amount);
     }
 
-    /// In the unit that the agent reports.
+    /// Returns a counter in the unit that the agent reports.
     pub fn get(&self, counter: Counter) -> u64 {
         let unit = if matches!(counter, Counter::XmitData | Counter::RcvData) { 4 } else { 1 };
         self.0[counter as usize] / unit

@@ -63,7 +63,7 @@ const WIDEST_FIRST: [Width; 5] = [Width::X12, Width::X8, Width::X4, Width::X2, W
 #[derive(Debug, Clone, Default)]
 pub(crate) struct Tables {
     pub alias_guids: [u64; GUIDS],
-    /// By input port.
+    /// There is one table for each input port.
     pub sl_to_vl: Vec<[u8; 8]>,
     /// Low priority, then high.
     pub arbitration: [[u8; 2 * ARBITRATION_ENTRIES]; 2],
@@ -104,7 +104,9 @@ impl Port {
             (VL_ARBITRATION_HIGH_CAP, ARBITRATION_ENTRIES as u8),
             (VL_ARBITRATION_LOW_CAP, ARBITRATION_ENTRIES as u8),
         ];
-        defaults.into_iter().for_each(|(field, value)| port.set(field, value));
+        for (field, value) in defaults {
+            port.set(field, value);
+        }
         port.support(Width::X4, Speed::Edr);
         port
     }

@@ -68,7 +68,7 @@ const MAX_OUTPUTS: usize = 100_000;
 pub fn survey(fabric: &mut Fabric, from: PortId, dlid: u16, pkey: u16, traffic: Traffic) {
     fabric.reach(from, dlid);
     fabric.receivers(from, dlid, pkey);
-    fabric.way(from, dlid, pkey);
+    fabric.unicast_path(from, dlid, pkey);
     fabric.rate(from);
     fabric.account(from, dlid, pkey, traffic);
 }

@@ -23,7 +23,7 @@ use uhca_ipc::client::{Client, Error};
 use uhca_ipc::location::{Location, Origin, SYSTEM_DIR};
 
 /// How long a daemon that has the directory may take to say whether it gives way, and to do so.
-const PATIENCE: Duration = Duration::from_secs(2);
+const HANDOVER_TIMEOUT: Duration = Duration::from_secs(2);
 
 fn main() -> ExitCode {
     let args = DaemonArgs::parse();
@@ -73,7 +73,8 @@ fn standby(args: &DaemonArgs) -> Result<()> {
 
 fn foreground(args: &DaemonArgs) -> Result<()> {
     start_log();
-    let (location, give_up_at) = (location(args)?, Instant::now() + PATIENCE);
+    let location = location(args)?;
+    let give_up_at = Instant::now() + HANDOVER_TIMEOUT;
     let request = Request::Admin(AdminRequest::GiveWay { after_crash: args.restarts > 0 });
     loop {
         let taken = match start(&location, args) {
@@ -81,14 +82,14 @@ fn foreground(args: &DaemonArgs) -> Result<()> {
             result => return result?.run(),
         };
         // A supervisor that starts a new daemon after a crash must not find the standby in its way.
-        let asked = Client::connect_within(&location.dir, PATIENCE)
+        let asked = Client::connect_within(&location.dir, HANDOVER_TIMEOUT)
             .and_then(|mut it| it.call(&request, &[]));
         if !matches!(asked, Ok(_) | Err(Error::NoDaemon | Error::Io(_)))
             || Instant::now() > give_up_at
         {
             return if args.restarts > 0 { Ok(()) } else { Err(taken) };
         }
-        std::thread::sleep(PATIENCE / 200);
+        std::thread::sleep(HANDOVER_TIMEOUT / 200);
     }
 }
 
@@ -122,7 +123,8 @@ fn start(location: &Location, args: &DaemonArgs) -> Result<Daemon> {
         standby.stderr(Stdio::null());
     }
     let is_supervised = args.no_restart || std::env::var_os("NOTIFY_SOCKET").is_some();
-    let (standby, config) = ((!is_supervised).then_some(standby), args.config.as_deref());
+    let standby = (!is_supervised).then_some(standby);
+    let config = args.config.as_deref();
     Daemon::start(location, Settings { mode, config, standby, is_restart: args.restarts > 0 })
 }
 

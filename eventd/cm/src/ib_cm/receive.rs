@@ -22,7 +22,8 @@ impl IbCmId {
                 self.mra_until.get_or_insert(now + asked);
             }
             (ReqSent, Message::Rep(rep)) => {
-                (self.remote_id, self.remote_guid) = (rep.local_id, rep.guid);
+                self.remote_id = rep.local_id;
+                self.remote_guid = rep.guid;
                 self.agreement = Agreement {
                     remote_qpn: rep.qpn.get(),
                     sq_psn: rep.starting_psn.get(),

@@ -146,8 +146,8 @@ impl Hosts {
     fn route(&self, fabric: &Fabric, from: &PortView, to: &PortView) -> Option<Route> {
         let (own, peer) = from.membership.zip(to.membership)?;
         let start = self.fabric_port(from.device, from.number)?;
-        let way = fabric.way(start, peer.lid, own.pkey)?;
-        from.route_to(peer.gid, peer.lid, way.mtu, way.rate)
+        let links = fabric.unicast_path(start, peer.lid, own.pkey)?;
+        from.route_to(peer.gid, peer.lid, links.mtu, links.rate)
     }
 
     /// Takes a datagram where the switches would, and gives the host that has got it.
@@ -160,13 +160,13 @@ impl Hosts {
     ) -> Option<DeviceId> {
         let (path, from) = route.subnet.zip(self.fabric_port(route.device, route.port))?;
         fabric.account(from, path.dlid, path.pkey, DATAGRAM);
-        let way = fabric.way(from, path.dlid, path.pkey)?;
-        let PortId { node, number } = way.end;
+        let links = fabric.unicast_path(from, path.dlid, path.pkey)?;
+        let PortId { node, number } = links.end;
         let (&device, host) =
             self.all.iter_mut().find(|(_, it)| it.node == node && it.is_present)?;
         host.refresh(Some(fabric), now);
         let port = host.view(Partition::new(number, path.pkey)).filter(|port| port.active)?;
-        let back = port.route_to(Gid(route.sgid), path.slid, way.mtu, way.rate)?;
+        let back = port.route_to(Gid(route.sgid), path.slid, links.mtu, links.rate)?;
         host.manager.receive_by(back, mad, now);
         Some(device)
     }

@@ -127,7 +127,8 @@ impl Text<'_> {
     ) -> Result<Vec<(String, usize)>> {
         let mut names: Vec<(String, usize)> = Vec::new();
         for item in list {
-            let (span, name) = (item.span(), item.into_inner());
+            let span = item.span();
+            let name = item.into_inner();
             let reason = if let Err(refusal) = identity::check_kernel_name(&name) {
                 refusal.into_reason()
             } else if let Some(DeviceConfig { line, .. }) = own.iter().find(|it| it.name == name) {
@@ -184,7 +185,8 @@ impl Text<'_> {
     }
 
     fn device(&self, table: DeviceTable, earlier: &[DeviceConfig]) -> Result<DeviceConfig> {
-        let (span, name) = (table.name.span(), table.name.into_inner());
+        let span = table.name.span();
+        let name = table.name.into_inner();
         identity::check_name(&name).map_err(|it| self.mistake(span.clone(), it.into_reason()))?;
         if let Some(DeviceConfig { line, .. }) = earlier.iter().find(|it| it.name == name) {
             return Err(
@@ -209,7 +211,8 @@ impl Text<'_> {
         }
         let mut netdevs = Vec::new();
         for item in list.into_inner() {
-            let (span, name) = (item.span(), item.into_inner());
+            let span = item.span();
+            let name = item.into_inner();
             let reason = if !is_netdev_name(&name) {
                 format!(
                     "{name:?} is not a netdev's name: 1 to 15 bytes, without '/', ':' or blanks"

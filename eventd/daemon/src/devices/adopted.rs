@@ -190,7 +190,7 @@ impl Devices {
             && port.link_epoch() == Some(probe.epoch)
             && !port.agrees_with(active)
         {
-            device.set_verdict(probe.port, active);
+            device.set_driver_state(probe.port, active);
             self.after_change(probe.device);
         }
     }

@@ -376,8 +376,8 @@ impl Device {
         }
     }
 
-    pub(super) fn set_verdict(&mut self, number: u8, active: bool) {
-        self.change_port(number, |port| port.set_verdict(active));
+    pub(super) fn set_driver_state(&mut self, number: u8, active: bool) {
+        self.change_port(number, |port| port.set_driver_state(active));
     }
 
     pub fn report(&self) -> DeviceReport {

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use uhca_control::device::{DeviceId, PortState};
 use uhca_link::rdma::{KernelDevice, Rdma};
-use uhca_link::source::Asker;
+use uhca_link::source::LinkQuerier;
 
 use super::device::Device;
 
@@ -50,11 +50,11 @@ pub struct ScanResult {
 
 impl ScanRequest {
     /// This waits for the drivers, and for the RTNL lock.
-    pub fn run(self, asker: &Asker) -> ScanResult {
-        ScanResult { list: self.list(asker), probes: self.probes }
+    pub fn run(self, querier: &LinkQuerier) -> ScanResult {
+        ScanResult { list: self.list(querier), probes: self.probes }
     }
 
-    fn list(&self, asker: &Asker) -> io::Result<Vec<KernelDevice>> {
+    fn list(&self, querier: &LinkQuerier) -> io::Result<Vec<KernelDevice>> {
         let Some(rdma) = Rdma::open()? else { return Ok(Vec::new()) };
         let wanted =
             |it: &KernelDevice| self.names.contains(&it.name) || self.indexes.contains(&it.index);
@@ -64,7 +64,7 @@ impl ScanRequest {
         }
         // The driver may not have heard yet that the link is up, or may have heard before the daemon
         // that it is down. A question about the link shows either, and so changes the port's epoch.
-        let ask_about_links = || self.links.iter().try_for_each(|&link| asker.ask(link));
+        let ask_about_links = || self.links.iter().try_for_each(|&link| querier.ask(link));
         ask_about_links()?;
         let list = rdma.devices_where(wanted)?;
         ask_about_links().map(|()| list)
@@ -129,7 +129,7 @@ fn probes(device: &Device) -> impl Iterator<Item = PortProbe> {
             port: number,
             epoch: port.link_epoch()?,
             is_thought_up: !port.agrees_with(false),
-            is_awaited: port.awaits_verdict(),
+            is_awaited: port.awaits_driver(),
         })
     })
 }

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use uhca_control::device::DeviceId;
 use uhca_control::fabric::{NodeId, PortId};
 use uhca_subnet::fabric::Fabric;
-use uhca_subnet::fabric::image::{Image, Place};
+use uhca_subnet::fabric::image::{Image, SavedPortId};
 use uhca_subnet::fabric::replay::Write;
 
 use crate::state::check_version;
@@ -23,7 +23,7 @@ pub struct Snapshot {
     pub version: u32,
     pub fabric: Image,
     /// The cables that are out until the user puts them back, each by its lesser end.
-    pub pulls: Vec<Place>,
+    pub pulls: Vec<SavedPortId>,
     /// Each HCA that has been a device, and that device's id.
     pub devices: Vec<(u32, u32)>,
 }
@@ -33,7 +33,7 @@ pub struct Snapshot {
 pub enum Change {
     Set(Write),
     Cable {
-        end: Place,
+        end: SavedPortId,
         is_in: bool,
         is_pulled_for_good: bool,
     },
@@ -42,7 +42,7 @@ pub enum Change {
         id: u32,
     },
     Manager {
-        port: Place,
+        port: SavedPortId,
         runs: bool,
     },
     /// Sets are left out from here on.

@@ -47,7 +47,7 @@ fn ambiguous(name: &str, found: &[(u32, &NodeSpec)]) -> Refusal {
     Refusal::new(Errno::EINVAL, reason)
 }
 
-/// As ibstat prints one, as sysfs does, or as 16 bare digits.
+/// Parses a GUID as ibstat prints one, as sysfs does, or as 16 bare digits.
 fn parse_guid(text: &str) -> Option<u64> {
     let digits = match text.strip_prefix("0x").or_else(|| text.strip_prefix("0X")) {
         Some(digits) => digits.to_owned(),

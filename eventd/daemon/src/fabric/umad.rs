@@ -40,7 +40,7 @@ impl Subnet {
     ) -> Result<()> {
         match kind {
             FileKind::Umad => self.layer.open(file, port),
-            FileKind::Issm { waits: false } if self.issm.holder(port).is_some() => {
+            FileKind::Issm { waits: false } if self.issm.owner(port).is_some() => {
                 let reason =
                     format!("a subnet manager runs on port {} of {node:?} already", port.number);
                 return Err(Refusal::new(Errno::EAGAIN, reason));
@@ -48,7 +48,7 @@ impl Subnet {
             FileKind::Issm { .. } => {
                 self.forget_manager(port, now);
                 self.issm.open(&mut self.fabric, port, file, now);
-                if self.issm.holder(port) == Some(file) {
+                if self.issm.owner(port) == Some(file) {
                     self.outputs.push(Output::IssmGranted(file));
                     self.save_manager(port, now);
                 }
@@ -67,7 +67,7 @@ impl Subnet {
         }
         match former.kind {
             FormerKind::Umad { agents } => self.layer.reopen(file, port, &agents)?,
-            FormerKind::Issm if self.issm.holder(port).is_some() => {
+            FormerKind::Issm if self.issm.owner(port).is_some() => {
                 return Err(Refusal::new(Errno::EBUSY, "another manager has taken the port"));
             }
             FormerKind::Issm => {
@@ -91,7 +91,7 @@ impl Subnet {
 
     pub fn close_file(&mut self, file: FileId, now: Instant) {
         let Some(port) = self.files.remove(&file) else { return };
-        let was_manager = self.issm.holder(port) == Some(file);
+        let was_manager = self.issm.owner(port) == Some(file);
         self.layer.close(file);
         if let Some(next) = self.issm.close(&mut self.fabric, port, file, now) {
             self.outputs.push(Output::IssmGranted(next));
@@ -123,7 +123,7 @@ impl Subnet {
     }
 
     fn save_manager(&mut self, port: PortId, now: Instant) {
-        let runs = self.issm.holder(port).is_some();
+        let runs = self.issm.owner(port).is_some();
         self.changes.push(Change::Manager { port: port.into(), runs }, now);
     }
 }

@@ -8,7 +8,7 @@ use uhca_control::admin::{Cause, EventReport};
 use uhca_control::event::EventKind;
 use uhca_link::source::Source;
 use uhca_link::uevent::Uevents;
-use uhca_link::watchdog::{Round, Watchdog};
+use uhca_link::watchdog::{PollSet, Watchdog};
 
 use super::reports::PendingReports;
 use crate::os::watch::{Wake, Watched, Watcher};
@@ -24,7 +24,7 @@ pub struct LinkMonitor {
 impl LinkMonitor {
     pub fn start(watcher: &Watcher) -> anyhow::Result<Self> {
         let source = Source::open().context("cannot list the network interfaces by rtnetlink")?;
-        let watchdog = Watchdog::start(source.asker()).context("cannot start to poll links")?;
+        let watchdog = Watchdog::start(source.querier()).context("cannot start to poll links")?;
         Ok(Self {
             source: watcher.watch(source, Wake::Netlink)?,
             reports: PendingReports::default(),
@@ -35,7 +35,7 @@ impl LinkMonitor {
 
     /// Sets which links are polled, and how often.
     pub fn poll(&mut self, links: Vec<u32>, interval: Option<Duration>) {
-        self.watchdog.watch(Round { links, interval });
+        self.watchdog.watch(PollSet { links, interval });
     }
 
     pub fn listen_to_uevents(&mut self, listens: bool, watcher: &Watcher) {

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use uhca_control::admin::AdminRequest;
 use uhca_control::message::Request;
-use uhca_link::source::{Asker, Dump};
+use uhca_link::source::{Dump, LinkQuerier};
 
 use super::interfaces::Reading;
 use crate::devices::{ScanRequest, ScanResult};
@@ -129,7 +129,12 @@ impl Queries {
     }
 
     /// Begins a query, if there is anything to ask.
-    pub fn begin(&mut self, scan: Option<ScanRequest>, interfaces: Vec<Reading>, asker: Asker) {
+    pub fn begin(
+        &mut self,
+        scan: Option<ScanRequest>,
+        interfaces: Vec<Reading>,
+        querier: LinkQuerier,
+    ) {
         let is_awaited = self.deferred.values().any(|it| it.query > self.begun);
         if scan.is_none() && interfaces.is_empty() && !is_awaited {
             return;
@@ -137,11 +142,11 @@ impl Queries {
         let links = std::mem::take(&mut self.links);
         self.begun += 1;
         self.worker.run(move || {
-            if let Err(error) = links.into_iter().try_for_each(|link| asker.ask(link)) {
+            if let Err(error) = links.into_iter().try_for_each(|link| querier.ask(link)) {
                 tracing::warn!("cannot ask for the state of a link: {error}");
             }
             let readings = interfaces.into_iter().map(Reading::take).collect();
-            QueryResult::Answers(scan.map(|request| request.run(&asker)), readings)
+            QueryResult::Answers(scan.map(|request| request.run(&querier)), readings)
         });
     }
 }

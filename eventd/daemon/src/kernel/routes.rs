@@ -1,4 +1,4 @@
-//! Finds the way to an address, off the loop, for address vectors and for `rdma_resolve_addr`.
+//! Finds the next hop to an address, off the loop, for address vectors and for `rdma_resolve_addr`.
 
 use std::collections::{HashSet, VecDeque};
 use std::io;
@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use nix::errno::Errno;
 use uhca_control::cm::{CmReply, Handle};
 use uhca_control::message::Reply;
-use uhca_link::route::{Lookup, Way};
+use uhca_link::route::{Lookup, NextHop};
 use uhca_wire::DEFAULT_HOP_LIMIT;
 
 use crate::os::watch::Watcher;
@@ -21,7 +21,7 @@ const PAUSES: [Duration; 2] = [Duration::from_millis(1), Duration::from_millis(2
 /// The kernel gives up on a neighbour after some seconds, unless it is asked again.
 const SOLICIT_AGAIN: Duration = Duration::from_secs(1);
 
-type Outcome = io::Result<Option<Way>>;
+type Outcome = io::Result<Option<NextHop>>;
 
 /// An id's wait for its neighbour.
 struct Search {
@@ -30,8 +30,8 @@ struct Search {
     end: Instant,
 }
 
-/// A question without a search is for an address vector.
-struct Question {
+/// A lookup without a search is for an address vector.
+struct PendingLookup {
     lookup: Lookup,
     /// The connection that waits for its reply.
     caller: Option<ConnectionId>,
@@ -48,11 +48,11 @@ pub enum Output {
 
 pub struct Routes {
     worker: Worker<Outcome>,
-    /// The worker has these questions, behind `abandoned` others whose answers have been guessed.
-    asked: VecDeque<Question>,
+    /// The worker has these lookups, behind `abandoned` others whose answers have been guessed.
+    asked: VecDeque<PendingLookup>,
     abandoned: usize,
     /// Each of these is to be asked at its time.
-    later: Vec<(Instant, Question)>,
+    later: Vec<(Instant, PendingLookup)>,
     callers: HashSet<ConnectionId>,
 }
 
@@ -79,7 +79,7 @@ impl Routes {
 
     /// The caller gets [`Reply::Neighbour`].
     pub fn find_neighbour(&mut self, caller: ConnectionId, lookup: Lookup) {
-        self.add(Question { lookup, caller: Some(caller), search: None });
+        self.add(PendingLookup { lookup, caller: Some(caller), search: None });
     }
 
     /// The id gets its event. With no route, it is the call that fails, and no event comes.
@@ -93,16 +93,16 @@ impl Routes {
         let started = Instant::now();
         let end = started + Duration::from_millis(timeout_millis.into());
         let lookup = Lookup { destination, source, ifindex, solicits: true };
-        self.add(Question { lookup, caller, search: Some(Search { handle, started, end }) });
+        self.add(PendingLookup { lookup, caller, search: Some(Search { handle, started, end }) });
     }
 
-    fn add(&mut self, question: Question) {
-        self.callers.extend(question.caller);
-        self.later.push((Instant::now(), question));
+    fn add(&mut self, pending: PendingLookup) {
+        self.callers.extend(pending.caller);
+        self.later.push((Instant::now(), pending));
     }
 
-    /// Returns the questions that have an outcome by now.
-    fn take_settled(&mut self, now: Instant) -> Vec<(Question, Outcome)> {
+    /// Returns the lookups that have an outcome by now.
+    fn take_settled(&mut self, now: Instant) -> Vec<(PendingLookup, Outcome)> {
         let mut settled = Vec::new();
         while let Some(outcome) = self.worker.take() {
             match self.abandoned.checked_sub(1) {
@@ -113,15 +113,15 @@ impl Routes {
         let due = self.later.extract_if(.., |(time, _)| *time <= now).map(|(_, it)| it);
         if self.worker.is_stuck(now) {
             self.abandoned += self.asked.len();
-            for question in self.asked.drain(..).chain(due) {
-                let outcome = question.lookup.guess();
-                settled.push((question, outcome));
+            for pending in self.asked.drain(..).chain(due) {
+                let outcome = pending.lookup.guess();
+                settled.push((pending, outcome));
             }
         } else {
-            for question in due {
-                let lookup = question.lookup;
+            for pending in due {
+                let lookup = pending.lookup;
                 self.worker.run(move || lookup.ask());
-                self.asked.push_back(question);
+                self.asked.push_back(pending);
             }
         }
         settled
@@ -130,12 +130,12 @@ impl Routes {
     /// Asks what is due, and returns what follows from the answers that have come.
     pub fn run(&mut self, is_resolving: impl Fn(Handle) -> bool, now: Instant) -> Vec<Output> {
         let mut outputs = Vec::new();
-        for (Question { lookup, caller, search }, outcome) in self.take_settled(now) {
+        for (PendingLookup { lookup, caller, search }, outcome) in self.take_settled(now) {
             let outcome =
                 outcome.map_err(|error| error.raw_os_error().unwrap_or(libc::ENETUNREACH));
             let reply = match search {
-                None => outcome.map(|way| {
-                    Reply::Neighbour(way.map(|it| it.hop_limit.unwrap_or(DEFAULT_HOP_LIMIT)))
+                None => outcome.map(|hop| {
+                    Reply::Neighbour(hop.map(|it| it.hop_limit.unwrap_or(DEFAULT_HOP_LIMIT)))
                 }),
                 Some(search) => {
                     if is_resolving(search.handle) {
@@ -168,14 +168,14 @@ impl Routes {
         &mut self,
         search: Search,
         lookup: Lookup,
-        outcome: Result<Option<Way>, i32>,
+        outcome: Result<Option<NextHop>, i32>,
         is_first: bool,
         now: Instant,
     ) -> Option<Output> {
         match outcome {
             Err(_) if is_first => Some(Output::Cancelled(search.handle)),
             Err(errno) => Some(Output::Resolved(search.handle, Err(errno))),
-            Ok(Some(way)) => Some(Output::Resolved(search.handle, Ok((way.source, way.ifindex)))),
+            Ok(Some(hop)) => Some(Output::Resolved(search.handle, Ok((hop.source, hop.ifindex)))),
             Ok(None) if now >= search.end && !is_first => {
                 Some(Output::Resolved(search.handle, Err(libc::ETIMEDOUT)))
             }
@@ -183,7 +183,8 @@ impl Routes {
                 let waited = now - search.started;
                 let next = search.end.min(now + waited.clamp(PAUSES[0], PAUSES[1]));
                 let lookup = Lookup { solicits: waited > SOLICIT_AGAIN, ..lookup };
-                self.later.push((next, Question { lookup, caller: None, search: Some(search) }));
+                self.later
+                    .push((next, PendingLookup { lookup, caller: None, search: Some(search) }));
                 None
             }
         }

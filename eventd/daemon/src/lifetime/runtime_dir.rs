@@ -122,6 +122,7 @@ fn open_lock(location: &Location, shared: bool) -> io::Result<File> {
 }
 
 fn whole_file() -> libc::flock {
-    let (l_type, l_whence) = (libc::F_WRLCK as _, libc::SEEK_SET as _);
+    let l_type = libc::F_WRLCK as _;
+    let l_whence = libc::SEEK_SET as _;
     libc::flock { l_type, l_whence, l_start: 0, l_len: 0, l_pid: 0 }
 }

@@ -169,7 +169,8 @@ impl Lifetime {
             idle.empty_searches = if found.is_some() { 0 } else { idle.empty_searches + 1 };
         }
         if idle.next_search.take_if(|time| *time <= now).is_some() {
-            let (dir, likely) = (dir.to_owned(), self.dependant);
+            let dir = dir.to_owned();
+            let likely = self.dependant;
             self.searcher.run(move || dependants::find(&dir, likely));
         }
         idle.empty_searches >= SEARCHES

@@ -83,7 +83,8 @@ impl Standby {
 /// The standby's side. Waits for the end of the daemon in `dir`, which is itself number `restarts`
 /// in a row of short lives. Gives the number of the next, if there is to be one.
 pub fn stand_by(dir: &Path, restarts: u32) -> Option<u32> {
-    let (daemon, started) = (getppid(), Instant::now());
+    let daemon = getppid();
+    let started = Instant::now();
     let last_word = io::stdin().lock().bytes().map_while(Result::ok).last();
     last_word.filter(|&is_needed| is_needed != 0)?;
     let restarts = if started.elapsed() < SHORT_LIFE { restarts + 1 } else { 1 };

@@ -95,7 +95,8 @@ pub struct Watched<T: AsFd> {
 impl<T: AsFd> Watched<T> {
     /// Wakes the loop again if the file is still ready, for a handler that leaves work undone.
     pub fn rearm(&self) -> io::Result<()> {
-        let (table, fd) = (self.watcher.0.borrow(), self.inner.as_fd().as_raw_fd());
+        let table = self.watcher.0.borrow();
+        let fd = self.inner.as_fd().as_raw_fd();
         table.registry.reregister(&mut SourceFd(&fd), self.token, self.interest)
     }
 }

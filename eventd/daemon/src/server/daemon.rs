@@ -180,7 +180,7 @@ impl Daemon {
         }
         // The loop does not run yet, so this thread may wait for the drivers of adopted devices.
         if let Some(request) = self.devices.begin_scan(now) {
-            let result = request.run(&self.links.source.asker());
+            let result = request.run(&self.links.source.querier());
             self.drain_netlink();
             self.devices.end_scan(result);
         }

@@ -223,7 +223,7 @@ impl Daemon {
             return self.queries.begin_dump();
         }
         let scan = self.devices.begin_scan(now);
-        self.queries.begin(scan, self.interfaces.begin_readings(), self.links.source.asker());
+        self.queries.begin(scan, self.interfaces.begin_readings(), self.links.source.querier());
     }
 
     fn take_query_result(&mut self, now: Instant) {

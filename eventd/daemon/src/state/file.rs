@@ -27,7 +27,8 @@ pub fn set_aside(dir: &Path, name: &str, error: &anyhow::Error) {
 
 /// The files name the networks to listen on, and who gets which QP numbers.
 fn check_origin(dir: &Path, path: &Path) -> Result<()> {
-    let (dir, file) = (fs::metadata(dir)?, fs::symlink_metadata(path)?);
+    let dir = fs::metadata(dir)?;
+    let file = fs::symlink_metadata(path)?;
     ensure!((dir.mode() | file.mode()) & 0o022 == 0, "others can write to it or to its directory");
     let is_own = file.is_file() && file.uid() == nix::unistd::geteuid().as_raw();
     ensure!(is_own, "it is not a file of the daemon's user");

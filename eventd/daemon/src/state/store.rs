@@ -74,6 +74,9 @@ impl Store {
                 }
             } else if takes_over || is_standalone {
                 file::load(&self.dir, name, |log| service.restore(log, now));
+            } else {
+                // This daemon's successor must not take an older daemon's log for its own.
+                let _ = fs::remove_file(self.dir.join(name));
             }
         }
     }

@@ -81,7 +81,8 @@ impl Socket {
         let mut rooms = buffers.bytes.chunks_mut(DATAGRAM_LEN);
         let mut slices: [_; BATCH] =
             std::array::from_fn(|_| [IoSliceMut::new(rooms.next().unwrap_or_default())]);
-        let (fd, flags) = (self.fd.as_raw_fd(), MsgFlags::MSG_DONTWAIT);
+        let fd = self.fd.as_raw_fd();
+        let flags = MsgFlags::MSG_DONTWAIT;
         let mut lengths = [0; BATCH];
         let mut count = 0;
         match recvmmsg(fd, &mut buffers.incoming, &mut slices, flags, None) {

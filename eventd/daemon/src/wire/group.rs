@@ -100,7 +100,7 @@ pub struct SavedGroup {
     pub port: u8,
     /// The inode of the daemon's own socket.
     pub first: u64,
-    /// For each of the others, its user and the endpoint that has it.
+    /// Each other socket has a user, and the endpoint that has borrowed it.
     pub loans: Vec<(u32, Option<u64>)>,
 }
 

@@ -23,7 +23,8 @@ const TURN: usize = 64;
 
 /// Returns the next datagram's length, path and source port.
 fn receive(socket: RawFd, buffer: &mut [u8]) -> Option<(usize, Path, u16)> {
-    let (mut iov, mut control) = ([IoSliceMut::new(buffer)], nix::cmsg_space!(libc::in6_pktinfo));
+    let mut iov = [IoSliceMut::new(buffer)];
+    let mut control = nix::cmsg_space!(libc::in6_pktinfo);
     let got =
         recvmsg::<SockaddrStorage>(socket, &mut iov, Some(&mut control), MsgFlags::MSG_DONTWAIT)
             .ok()?;
@@ -118,7 +119,8 @@ impl Wire {
             Envelope { path, source_port: port, destination_port: port, identification: 0 }
                 .packet(header, payload);
         let send = |control: [ControlMessage; 2], to: SocketAddr| {
-            let (iov, to) = ([IoSlice::new(&packet)], SockaddrStorage::from(to));
+            let iov = [IoSlice::new(&packet)];
+            let to = SockaddrStorage::from(to);
             sendmsg(
                 sockets.qp1_socket.as_raw_fd(),
                 &iov,
@@ -128,7 +130,8 @@ impl Wire {
             )
         };
         let (v4, v6);
-        let (tos, class) = (path.class_on_ip(), path.class_on_ip().into());
+        let tos = path.class_on_ip();
+        let class = path.class_on_ip().into();
         let sent = match (path.sgid.ip(), path.dgid.ip()) {
             (IpAddr::V4(source), destination) => {
                 let address = |ip: Ipv4Addr| libc::in_addr { s_addr: ip.to_bits().to_be() };

@@ -56,7 +56,8 @@ impl Drop for Relay {
 }
 
 fn pass_on(udp: &OwnedFd, client: &OwnedFd) -> nix::Result<()> {
-    let (mut envelope, mut bytes) = (Envelope::new_zeroed(), vec![0; MAX_DATAGRAM]);
+    let mut envelope = Envelope::new_zeroed();
+    let mut bytes = vec![0; MAX_DATAGRAM];
     loop {
         let mut fds = [
             PollFd::new(udp.as_fd(), PollFlags::POLLIN),

@@ -13,7 +13,7 @@ use uhca_wire::Gid;
 
 use super::{library, object, status};
 use crate::address::FULL_MEMBER;
-use crate::interface::Way;
+use crate::interface::AddressVector;
 
 library!(Verbs, "libibverbs.so.1", "libibverbs1 (Debian) or libibverbs (Fedora)", {
     fn ibv_get_device_list(*mut c_int) -> *mut *mut ibv_device;
@@ -48,7 +48,7 @@ pub struct Device {
 pub struct PortState {
     pub is_active: bool,
     pub gid: Gid,
-    pub manager: Way,
+    pub manager: AddressVector,
     pkeys: Vec<u16>,
 }
 
@@ -83,8 +83,10 @@ impl Device {
     }
 
     pub fn port_state(&self) -> Result<PortState> {
-        let (context, port) = (self.context.as_ptr(), self.port);
-        let (mut attr, mut gid) = (ibv_port_attr::default(), ibv_gid::default());
+        let context = self.context.as_ptr();
+        let port = self.port;
+        let mut attr = ibv_port_attr::default();
+        let mut gid = ibv_gid::default();
         // SAFETY: the context is open, and each result has its room.
         unsafe {
             let found = (self.verbs.ibv_query_port)(context, port, &mut attr) == 0;
@@ -98,7 +100,7 @@ impl Device {
             Ok(PortState {
                 is_active: attr.state == IBV_PORT_ACTIVE,
                 gid: Gid(gid.raw),
-                manager: Way { lid: attr.sm_lid, sl: attr.sm_sl },
+                manager: AddressVector { lid: attr.sm_lid, sl: attr.sm_sl },
                 pkeys: (0..attr.pkey_tbl_len).map(pkey).collect(),
             })
         }

@@ -1,8 +1,8 @@
 //! The HCA, through stock libibverbs and libibumad. Nothing here knows of uhca's provider.
 
-pub mod administrator;
 pub mod device;
 pub mod queue;
+pub mod sa_client;
 
 use std::ffi::c_int;
 use std::io;
@@ -36,14 +36,14 @@ macro_rules! library {
 }
 use library;
 
-/// For a verb that gives an object, or null and `errno`.
+/// Checks the result of a verb that gives an object, or null and `errno`.
 fn object<T>(pointer: *mut T, verb: &str) -> Result<NonNull<T>> {
     NonNull::new(pointer)
         .ok_or_else(io::Error::last_os_error)
         .with_context(|| format!("{verb} failed"))
 }
 
-/// For a verb that gives 0 or an error number, of either sign.
+/// Checks the result of a verb that gives 0 or an error number, of either sign.
 fn status(code: c_int, verb: &str) -> Result<()> {
     anyhow::ensure!(code == 0, "{verb} failed: {}", io::Error::from_raw_os_error(code.abs()));
     Ok(())

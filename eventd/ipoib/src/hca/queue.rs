@@ -16,7 +16,7 @@ use uhca_wire::{Gid, Qpn};
 
 use super::device::{Device, Verbs};
 use super::{object, status};
-use crate::interface::{Destination, Link, Way};
+use crate::interface::{AddressVector, Destination, Link};
 use crate::translate::Sender;
 
 /// Above a GRH and the largest MTU, so that a frame that is too long shows as such.
@@ -55,19 +55,21 @@ pub struct Queue {
     /// The sends in their order, each as the handle that must outlive it.
     in_flight: VecDeque<Rc<Handle>>,
     unposted: Vec<(ibv_sge, ibv_send_wr)>,
-    handles: HashMap<(Way, Option<Gid>), Rc<Handle>>,
+    handles: HashMap<(AddressVector, Option<Gid>), Rc<Handle>>,
     /// The P_Key index and the link that the QP is ready for.
     running: Option<(u16, Link)>,
 }
 
 impl Queue {
     pub fn new(device: &Device) -> Result<Self> {
-        let (verbs, context) = (device.verbs, device.context.as_ptr());
+        let verbs = device.verbs;
+        let context = device.context.as_ptr();
         let memory = vec![0u8; (SENDS + RECEIVES) * SLOT].leak();
         // SAFETY: each object is made from live ones, and the memory is never freed.
         let queue = unsafe {
             let pd = object((verbs.ibv_alloc_pd)(context), "ibv_alloc_pd")?;
-            let (start, access) = (memory.as_mut_ptr().cast(), IBV_ACCESS_LOCAL_WRITE as c_int);
+            let start = memory.as_mut_ptr().cast();
+            let access = IBV_ACCESS_LOCAL_WRITE as c_int;
             let region =
                 object((verbs.ibv_reg_mr)(pd.as_ptr(), start, memory.len(), access), "ibv_reg_mr")?;
             let channel =
@@ -90,7 +92,6 @@ impl Queue {
                 ..Default::default()
             };
             let qp = object((verbs.ibv_create_qp)(pd.as_ptr(), &mut attr), "ibv_create_qp")?;
-            let (free, unposted, handles, running, in_flight) = Default::default();
             Self {
                 verbs,
                 port: device.port,
@@ -99,11 +100,11 @@ impl Queue {
                 cq,
                 qp,
                 region,
-                free,
-                in_flight,
-                unposted,
-                handles,
-                running,
+                free: Default::default(),
+                in_flight: Default::default(),
+                unposted: Default::default(),
+                handles: Default::default(),
+                running: Default::default(),
             }
         };
         fcntl(queue.event_fd(), FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
@@ -134,8 +135,8 @@ impl Queue {
             (IBV_QPS_RTS, IBV_QP_SQ_PSN),
         ];
         for (qp_state, mask) in steps {
-            let (mut attr, mask) =
-                (ibv_qp_attr { qp_state, ..attr }, (IBV_QP_STATE | mask) as c_int);
+            let mut attr = ibv_qp_attr { qp_state, ..attr };
+            let mask = (IBV_QP_STATE | mask) as c_int;
             // SAFETY: the QP is live.
             let code = unsafe { (self.verbs.ibv_modify_qp)(self.qp.as_ptr(), &mut attr, mask) };
             status(code, "ibv_modify_qp")?;
@@ -212,12 +213,12 @@ impl Queue {
     }
 
     fn handle(&mut self, to: Destination, link: &Link) -> Result<Rc<Handle>> {
-        if let Some(known) = self.handles.get(&(to.way, to.group)) {
+        if let Some(known) = self.handles.get(&(to.av, to.group)) {
             return Ok(known.clone());
         }
         let mut attr = ibv_ah_attr {
-            dlid: to.way.lid,
-            sl: to.way.sl,
+            dlid: to.av.lid,
+            sl: to.av.sl,
             port_num: self.port,
             ..Default::default()
         };
@@ -234,7 +235,7 @@ impl Queue {
         if self.handles.len() >= MAX_HANDLES {
             self.handles.clear();
         }
-        self.handles.insert((to.way, to.group), handle.clone());
+        self.handles.insert((to.av, to.group), handle.clone());
         Ok(handle)
     }
 
@@ -248,7 +249,8 @@ impl Queue {
         let post = self.ops().post_send.context("the provider cannot send")?;
         let mut first = null_mut();
         for (entry, request) in self.unposted.iter_mut().rev() {
-            (request.sg_list, request.next) = (entry, first);
+            request.sg_list = entry;
+            request.next = first;
             first = request;
         }
         if first.is_null() {
@@ -321,7 +323,8 @@ impl Queue {
     }
 
     pub fn take_event(&self) {
-        let (mut cq, mut context) = (null_mut(), null_mut());
+        let mut cq = null_mut();
+        let mut context = null_mut();
         // SAFETY: the channel is live, and gives a live CQ.
         unsafe {
             if (self.verbs.ibv_get_cq_event)(self.channel.as_ptr(), &mut cq, &mut context) == 0 {

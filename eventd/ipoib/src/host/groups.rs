@@ -10,7 +10,7 @@ pub fn of_interface(ifindex: u32) -> Vec<IpAddr> {
 }
 
 fn parse(igmp: &str, igmp6: &str, ifindex: u32) -> Vec<IpAddr> {
-    let word = |line: &str, place| line.split_whitespace().nth(place).unwrap_or("").to_owned();
+    let word = |line: &str, index| line.split_whitespace().nth(index).unwrap_or("").to_owned();
     let is_ours = |line: &&str| !line.starts_with('\t') && word(line, 0).parse() == Ok(ifindex);
     // An interface's groups are indented under it, each as it lies in memory.
     let below = igmp.lines().skip_while(|line| !is_ours(line)).skip(1);
@@ -19,7 +19,7 @@ fn parse(igmp: &str, igmp6: &str, ifindex: u32) -> Vec<IpAddr> {
         .map(|group| Ipv4Addr::from(group.to_ne_bytes()).into());
     let v6 = (igmp6.lines().filter(is_ours))
         .filter_map(|line| u128::from_str_radix(&word(line, 2), 16).ok().map(Ipv6Addr::from))
-        // Those of interface-local scope never reach a link.
+        // Groups of interface-local scope never reach a link.
         .filter(|group| group.segments()[0] & 0xf > 1);
     v4.chain(v6.map(IpAddr::from)).collect()
 }

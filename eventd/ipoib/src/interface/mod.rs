@@ -2,8 +2,8 @@
 //!
 //! An ordinary packet is not copied: its link header is replaced where it lies.
 
+mod paths;
 mod requests;
-mod ways;
 
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
@@ -11,10 +11,10 @@ use std::time::{Duration, Instant};
 use uhca_wire::mad::Mad;
 use uhca_wire::{Gid, Qpn};
 
-use self::requests::Asker;
-pub use self::requests::{Link, Way};
-use self::ways::Ways;
-pub use self::ways::{WAITING_FOR_ALL, WAITING_FOR_ONE};
+use self::paths::Paths;
+pub use self::paths::{WAITING_FOR_ALL, WAITING_FOR_ONE};
+use self::requests::SaRequester;
+pub use self::requests::{AddressVector, Link};
 use crate::address::{LinkAddress, Mac, broadcast_group, group_of};
 use crate::counters::{Counters, Dropped};
 use crate::translate::{self, Sender, Translator};
@@ -32,21 +32,21 @@ const ANNOUNCEMENTS: [u64; 4] = [2000, 400, 50, 0];
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Destination {
-    pub way: Way,
+    pub av: AddressVector,
     pub qpn: Qpn,
     /// A packet to a group has a GRH.
     pub group: Option<Gid>,
 }
 
 impl Destination {
-    fn new(gid: Gid, qpn: Qpn, way: Way) -> Self {
-        Self { way, qpn, group: gid.is_multicast().then_some(gid) }
+    fn new(gid: Gid, qpn: Qpn, av: AddressVector) -> Self {
+        Self { av, qpn, group: gid.is_multicast().then_some(gid) }
     }
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Action {
-    /// For the subnet administrator.
+    /// The datagram is to be sent to the subnet administrator.
     Ask(Box<Mad>),
     Attach(Gid, u16),
     Detach(Gid, u16),
@@ -58,18 +58,18 @@ pub enum Action {
 pub struct Interface {
     pkey: u16,
     translator: Translator,
-    ways: Ways,
-    /// Those still to come, latest first.
+    paths: Paths,
+    /// These announcements are still to come, the latest first.
     announcements: Vec<Instant>,
 }
 
 impl Interface {
-    /// It has no carrier until [`Self::port_changed`].
+    /// The interface has no carrier until [`Self::port_changed`].
     pub fn new(own: LinkAddress, pkey: u16, now: Instant) -> Self {
         Self {
             pkey,
             translator: Translator::new(own, pkey),
-            ways: Ways::new(pkey, now),
+            paths: Paths::new(pkey, now),
             announcements: Vec::new(),
         }
     }
@@ -79,51 +79,51 @@ impl Interface {
     }
 
     pub fn counters(&mut self) -> &mut Counters {
-        &mut self.ways.counters
+        &mut self.paths.counters
     }
 
     pub fn next_action(&mut self) -> Option<Action> {
-        self.ways.actions.pop_front()
+        self.paths.actions.pop_front()
     }
 
     /// Joins and asks for paths afresh. `gid` is the port's, if it is active and in the partition.
     pub fn port_changed(&mut self, gid: Option<Gid>, now: Instant) {
         self.translator.own.gid = gid.unwrap_or(self.translator.own.gid);
         self.announcements.clear();
-        self.ways.restart(gid.map(|gid| Asker { gid, pkey: self.pkey }), now);
+        self.paths.restart(gid.map(|gid| SaRequester { gid, pkey: self.pkey }), now);
     }
 
     /// Leaves every group.
     pub fn stop(&mut self, now: Instant) {
         self.announcements.clear();
-        self.ways.stop(now);
+        self.paths.stop(now);
     }
 
     /// The IP groups that the host listens to.
     pub fn set_groups(&mut self, groups: impl IntoIterator<Item = IpAddr>, now: Instant) {
-        self.ways.set_groups(groups.into_iter().map(|it| group_of(it, self.pkey)).collect(), now);
+        self.paths.set_groups(groups.into_iter().map(|it| group_of(it, self.pkey)).collect(), now);
     }
 
     /// Takes the answer to an [`Action::Ask`], or none if it has timed out.
     pub fn answered(&mut self, tid: u32, answer: Option<&Mad>, now: Instant) {
-        let had_joined = self.ways.has_joined();
-        self.ways.answered(tid, answer, now);
-        if !had_joined && self.ways.has_joined() {
+        let had_joined = self.paths.has_joined();
+        self.paths.answered(tid, answer, now);
+        if !had_joined && self.paths.has_joined() {
             self.announcements = ANNOUNCEMENTS.map(|it| now + Duration::from_millis(it)).into();
         }
     }
 
     /// An [`Action::Attach`] could not be carried out, but may be later.
     pub fn attach_failed(&mut self, group: Gid, now: Instant) {
-        self.ways.attach_failed(group, now);
+        self.paths.attach_failed(group, now);
     }
 
     pub fn deadline(&self) -> Instant {
-        self.announcements.iter().copied().fold(self.ways.deadline(), Instant::min)
+        self.announcements.iter().copied().fold(self.paths.deadline(), Instant::min)
     }
 
     pub fn expire(&mut self, now: Instant) {
-        self.ways.expire(now);
+        self.paths.expire(now);
         // The hosts of peers cannot see that a QP number or a LID has changed behind a hardware
         // address, and would ask again only after their neighbour entries had timed out.
         if self.announcements.pop_if(|time| *time <= now).is_some() {
@@ -140,8 +140,8 @@ impl Interface {
 
     fn send_copy(&mut self, gid: Gid, qpn: Qpn, protocol: u16, packet: &[u8], now: Instant) {
         let packet = [&protocol.to_be_bytes(), &[0, 0], packet].concat();
-        let destination = self.ways.route(gid, qpn, &packet, now);
-        self.ways.actions.extend(destination.map(|it| Action::Send(it, packet)));
+        let destination = self.paths.route(gid, qpn, &packet, now);
+        self.paths.actions.extend(destination.map(|it| Action::Send(it, packet)));
     }
 
     /// Takes a frame of the host. With a destination, the packet to send is what now lies in
@@ -155,7 +155,7 @@ impl Interface {
         frame: &mut [u8],
         now: Instant,
     ) -> Result<Option<Destination>, Dropped> {
-        let link = self.ways.link.ok_or(Dropped::NoCarrier)?;
+        let link = self.paths.link.ok_or(Dropped::NoCarrier)?;
         let (ethernet, packet) =
             frame.split_first_chunk::<ETHERNET_HEADER>().ok_or(Dropped::Malformed)?;
         let [to, from] = [0, 6].map(|at| Mac(std::array::from_fn(|index| ethernet[at + index])));
@@ -175,7 +175,7 @@ impl Interface {
         };
         let Some(rewritten) = rewritten else {
             frame[HEADER_IN_FRAME..ETHERNET_HEADER].copy_from_slice(&header);
-            return Ok(self.ways.route(gid, qpn, &frame[HEADER_IN_FRAME..], now));
+            return Ok(self.paths.route(gid, qpn, &frame[HEADER_IN_FRAME..], now));
         };
         self.send_copy(gid, qpn, protocol, &rewritten, now);
         Ok(None)
@@ -216,7 +216,7 @@ impl Interface {
         let rewritten = self.translator.to_host(protocol, packet, sender)?;
         let from = self.translator.mac_of(sender);
         if let Some(peer) = rewritten.as_ref().and_then(|_| self.translator.neighbour(from)) {
-            self.ways.check_lid(peer.gid, sender.lid);
+            self.paths.check_lid(peer.gid, sender.lid);
         }
         let to = match translate::group(protocol, packet) {
             _ if !has_grh || !dgid.is_multicast() => self.translator.mac,

@@ -14,14 +14,14 @@ pub const SENDING_ONLY: u8 = 8;
 const PATH_MASK: u64 = 0x340c;
 /// MGID, port GID, P_Key and JoinState.
 const JOIN_MASK: u64 = 0x1_0083;
-/// Those, and all that a new group takes from the broadcast group.
+/// This adds all that a new group takes from the broadcast group.
 const CREATE_MASK: u64 = 0x1_73f7;
 
 /// What the broadcast group lays down for the whole link.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Link {
     pub qkey: u32,
-    /// With the 4-byte header.
+    /// The MTU includes the 4-byte header.
     pub mtu: usize,
     pub traffic_class: u8,
     pub flow_label: u32,
@@ -48,14 +48,14 @@ impl Link {
     }
 }
 
-/// The way to a port or a group.
+/// How packets are addressed to a port or a group.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Way {
+pub struct AddressVector {
     pub lid: u16,
     pub sl: u8,
 }
 
-impl Way {
+impl AddressVector {
     pub fn of(answer: &Mad) -> Self {
         let is_path = answer.attribute() == sa::PATH_RECORD;
         let (lid, sl) = if is_path { (path::DLID, path::SL) } else { (member::MLID, member::SL) };
@@ -65,12 +65,12 @@ impl Way {
 
 /// A port in one partition.
 #[derive(Debug, Clone, Copy)]
-pub struct Asker {
+pub struct SaRequester {
     pub gid: Gid,
     pub pkey: u16,
 }
 
-impl Asker {
+impl SaRequester {
     pub fn path(self, to: Gid, link: &Link) -> Mad {
         let mut mad =
             request(method::GET, sa::PATH_RECORD, PATH_MASK, sa::PATH_GIDS, [to, self.gid]);
@@ -95,7 +95,9 @@ impl Asker {
             (member::FLOW_LABEL, link.flow_label),
             (member::HOP_LIMIT, link.hop_limit.into()),
         ];
-        values.into_iter().for_each(|(field, value)| field.set(&mut mad.0[sa::DATA..], value));
+        for (field, value) in values {
+            field.set(&mut mad.0[sa::DATA..], value);
+        }
         mad
     }
 

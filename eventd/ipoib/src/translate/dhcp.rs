@@ -100,13 +100,13 @@ pub fn to_fabric(translator: &mut Translator, packet: &[u8]) -> Translated {
         if array(&message.0, CIADDR)? == [0; 4] {
             message.0[FLAGS] |= 0x80;
         }
-        let place = message.identifier()?;
-        let own = message.0[place.clone()].to_vec();
+        let range = message.identifier()?;
+        let own = message.0[range.clone()].to_vec();
         if own.get(2) != Some(&NODE_SPECIFIC) {
             // The P_Key as the IAID, and a DUID of type 3: the hardware type and the port's GUID.
             let [high, low] = translator.pkey.to_be_bytes();
             let head = [CLIENT_IDENTIFIER, 17, NODE_SPECIFIC, 0, 0, high, low, 0, 3, 0, 32];
-            message.0.splice(place, [&head[..], &translator.own.gid.0[8..]].concat());
+            message.0.splice(range, [&head[..], &translator.own.gid.0[8..]].concat());
         }
         translator.transactions.0.truncate(REMEMBERED - 1);
         translator.transactions.0.push_front((array(&message.0, XID)?, own));
@@ -127,9 +127,9 @@ pub fn to_host(translator: &Translator, packet: &[u8], sender: Sender) -> Transl
     };
     message.set_hardware(Some(translator.mac));
     // A client drops a reply that echoes an identifier other than its own (RFC 6842).
-    let place = message.identifier()?;
-    if !place.is_empty() {
-        message.0.splice(place, own.iter().copied());
+    let range = message.identifier()?;
+    if !range.is_empty() {
+        message.0.splice(range, own.iter().copied());
     }
     message.inside(&packet)
 }

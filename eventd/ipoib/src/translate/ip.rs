@@ -22,7 +22,7 @@ pub fn destination(protocol: u16, packet: &[u8]) -> Option<IpAddr> {
 /// A packet whose lengths have been checked.
 pub struct Packet<'a> {
     header: &'a [u8],
-    /// None in a fragment.
+    /// A fragment has no protocol.
     pub protocol: Option<u8>,
     pub payload: &'a [u8],
 }

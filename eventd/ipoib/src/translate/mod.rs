@@ -42,8 +42,14 @@ pub struct Translator {
 
 impl Translator {
     pub fn new(own: LinkAddress, pkey: u16) -> Self {
-        let (neighbours, senders, transactions) = Default::default();
-        Self { own, mac: Mac::of(own.gid, pkey), pkey, neighbours, senders, transactions }
+        Self {
+            own,
+            mac: Mac::of(own.gid, pkey),
+            pkey,
+            neighbours: Default::default(),
+            senders: Default::default(),
+            transactions: Default::default(),
+        }
     }
 
     pub fn neighbour(&self, mac: Mac) -> Option<LinkAddress> {
@@ -61,7 +67,8 @@ impl Translator {
         }
         // The host asks again for those that are still in use.
         if self.neighbours.len().max(self.senders.len()) >= MAX_NEIGHBOURS {
-            (self.neighbours, self.senders) = Default::default();
+            self.neighbours = FxHashMap::default();
+            self.senders = FxHashMap::default();
         }
         let mac = Mac::of(address.gid, self.pkey);
         self.neighbours.insert(mac, address);

@@ -50,7 +50,8 @@ fn the_mtu_leaves_room_for_the_headers() {
 
 #[test]
 fn a_hold_down_passes_on_the_first_loss_and_waits_for_a_steady_link() {
-    let (up, start) = (netdev(&[]), Instant::now());
+    let up = netdev(&[]);
+    let start = Instant::now();
     let down = Netdev { lower_up: false, ..up.clone() };
     let flapped = Netdev { carrier_ups: 1, carrier_downs: 1, ..up.clone() };
     let at = |millis| start + Duration::from_millis(millis);
@@ -116,14 +117,16 @@ proptest! {
     ) {
         let mut link = netdev(&[]);
         let mut port = Port::new(&link);
-        let (mut held, mut believed_active) = (false, true);
+        let mut held = false;
+        let mut believed_active = true;
         for step in steps {
             let before = port.state().gids;
             let events = match step {
                 Step::Link { admin_up, carrier, hosts } => {
                     let address = |n| Address { ip: [10, 0, 0, n].into(), prefix_len: 24 };
                     link.addresses = hosts.into_iter().map(address).collect();
-                    (link.admin_up, link.lower_up) = (admin_up, admin_up && carrier);
+                    link.admin_up = admin_up;
+                    link.lower_up = admin_up && carrier;
                     port.observe(Change::Present(&link), Instant::now())
                 }
                 Step::Delete => {

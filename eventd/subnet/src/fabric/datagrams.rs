@@ -30,13 +30,13 @@ pub struct Packet {
     pub qkey: u32,
     /// Carried along, and not looked at.
     pub grh: Option<Path>,
-    /// For traces. The fabric fills it in.
+    /// The fabric fills this in, for traces.
     pub origin: Option<PortId>,
     pub mad: Mad,
 }
 
 impl Packet {
-    /// With the default P_Key, and the QP and Q_Key that the class needs.
+    /// The packet gets the default P_Key, and the QP and Q_Key that the class needs.
     pub fn new(slid: u16, dlid: u16, mad: Mad) -> Self {
         let (qp, qkey) = if mad.is_smp() { (0, 0) } else { (1, QP1_QKEY) };
         let destination = Qpn::new(qp);
@@ -112,7 +112,8 @@ impl Fabric {
         hops: &mut Hops,
     ) -> Result<PortId, Lost> {
         let mad = &mut packet.mad;
-        let (count, returning) = (mad.get(smp::HOP_COUNT) as usize, mad.get(smp::RETURNING) != 0);
+        let count = mad.get(smp::HOP_COUNT) as usize;
+        let returning = mad.get(smp::RETURNING) != 0;
         require(count < 64, (from, Loss::BadPath))?;
         let mut ends = [smp::DR_SLID, smp::DR_DLID].map(|field| mad.get(field) as u16);
         if returning {
@@ -125,7 +126,8 @@ impl Fabric {
         for step in 0..count {
             let hop = if returning { count - step } else { step + 1 };
             let path = if returning { Mad::RETURN_PATH } else { Mad::INITIAL_PATH };
-            let (number, node) = (mad.0[path + hop], self.node(at.node));
+            let number = mad.0[path + hop];
+            let node = self.node(at.node);
             let may_leave = if node.is_switch() {
                 number != 0 && node.has_port(number)
             } else {
@@ -138,7 +140,8 @@ impl Fabric {
             }
         }
         mad.set(smp::HOP_POINTER, if returning { 0 } else { count as u8 + 1 });
-        (packet.slid, packet.dlid) = (PERMISSIVE_LID, ends[1]);
+        packet.slid = PERMISSIVE_LID;
+        packet.dlid = ends[1];
         if ends[1] != PERMISSIVE_LID {
             packet.slid = self.port(self.end_port(at)).lid();
             at = self.walk(at, ends[1], Lane::Management, hops)?;
@@ -148,7 +151,8 @@ impl Fabric {
 
     /// Offers a datagram to the node's own agents.
     fn arrive(&mut self, at: PortId, packet: &Packet, now: Instant) -> Verdict {
-        let (mad, node) = (&packet.mad, &mut self.nodes[at.node.0 as usize]);
+        let mad = &packet.mad;
+        let node = &mut self.nodes[at.node.0 as usize];
         let port = node.port_mut(node.end_port(at.number));
         let verdict = if packet.destination.get() != u32::from(!mad.is_smp()) {
             Verdict::Refused(Loss::WrongQp)

@@ -17,7 +17,7 @@ const MAX_HOPS: usize = 64;
 pub(super) enum Lane {
     /// VL15, which needs only a link.
     Management,
-    /// With its P_Key.
+    /// A data packet has this P_Key.
     Data(u16),
 }
 
@@ -146,7 +146,9 @@ impl Fabric {
 
     /// The cables over which a multicast packet arrives. A switch forwards it only once.
     fn flood(&self, from: PortId, mlid: u16, pkey: u16) -> Hops {
-        let (mut hops, mut exits, mut seen) = (Hops::new(), vec![from], FxHashSet::default());
+        let mut hops = Hops::new();
+        let mut exits = vec![from];
+        let mut seen = FxHashSet::default();
         while let Some(near) = exits.pop() {
             let Ok(far) = self.cross(near, Lane::Data(pkey), &mut Hops::new()) else { continue };
             hops.push([near, far]);

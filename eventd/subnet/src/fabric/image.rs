@@ -31,16 +31,16 @@ const SPEEDS: [(Speed, &str); 9] = [
     (Speed::Xdr, "xdr"),
 ];
 
-/// All but counters, traps and the leases of M_Keys.
+/// The image leaves out counters, traps and the leases of M_Keys.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Image {
     nodes: Vec<NodeImage>,
     cables: Vec<CableImage>,
 }
 
-/// A port, by its node's place in the image and its number.
+/// A port, by its node's index in the image and its number.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Place(u32, u8);
+pub struct SavedPortId(u32, u8);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Block(#[serde(with = "hex")] pub(super) SmpData);
@@ -82,26 +82,26 @@ struct SwitchImage {
     switch_info: Block,
     #[serde(with = "hex")]
     linear: Vec<u8>,
-    /// Each with its block number and its group of 16 ports.
+    /// Each block has its number and its group of 16 ports.
     multicast: Vec<(u16, u8, Block)>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 struct CableImage {
-    ends: [Place; 2],
+    ends: [SavedPortId; 2],
     width: String,
     speed: String,
     pulled: bool,
 }
 
-impl From<PortId> for Place {
+impl From<PortId> for SavedPortId {
     fn from(port: PortId) -> Self {
         Self(port.node.0, port.number)
     }
 }
 
-impl From<Place> for PortId {
-    fn from(Place(node, number): Place) -> Self {
+impl From<SavedPortId> for PortId {
+    fn from(SavedPortId(node, number): SavedPortId) -> Self {
         Self { node: NodeId(node), number }
     }
 }
@@ -117,7 +117,7 @@ fn named<T: Copy>(names: &[(T, &str)], name: &str) -> Option<T> {
 impl Fabric {
     pub fn image(&self) -> Image {
         let cable = |cable: &Cable| CableImage {
-            ends: cable.ends.map(Place::from),
+            ends: cable.ends.map(SavedPortId::from),
             width: name_of(&WIDTHS, cable.width),
             speed: name_of(&SPEEDS, cable.speed),
             pulled: self.pulled.contains(&cable.ends[0]),
@@ -208,7 +208,8 @@ impl PortImage {
     }
 
     fn fill(self, port: &mut Port) {
-        (port.info, port.pkeys) = (self.port_info.0, self.pkeys.into());
+        port.info = self.port_info.0;
+        port.pkeys = self.pkeys.into();
         port.tables = self.tables.map(|TablesImage { guids, sl_to_vl, arbitration }| {
             let sl_to_vl = sl_to_vl.as_chunks().0.to_vec();
             Box::new(Tables { alias_guids: guids, sl_to_vl, arbitration, lease_ends: None })

@@ -33,7 +33,7 @@ pub enum Output {
     /// The port's PortInfo, GUIDs or P_Keys have changed. It comes ahead of the events.
     Changed(PortId),
     Event(PortId, EventKind),
-    /// Only while [`Fabric::is_traced`].
+    /// This comes only while [`Fabric::is_traced`].
     Trace(Box<MadTrace>),
 }
 
@@ -49,11 +49,11 @@ pub struct Fabric {
     writes: Vec<replay::Write>,
     nodes: Vec<Node>,
     cables: Vec<Cable>,
-    /// By node and port number, the other end of the cable.
+    /// This has the other end of each cable, by node and port number.
     peers: Vec<Vec<Option<PortId>>>,
     /// Both ends of each cable that is pulled.
     pulled: BTreeSet<PortId>,
-    /// They wait until the reply to what caused them has left.
+    /// The effects wait until the reply to what caused them has left.
     effects: VecDeque<(NodeId, Effect)>,
     outputs: VecDeque<Output>,
     /// When each node that has sent a trap may repeat it, in order.
@@ -62,7 +62,7 @@ pub struct Fabric {
 }
 
 impl Fabric {
-    /// With every cable in, and so every cabled port in Init.
+    /// Every cable starts plugged in, and so every cabled port in Init.
     pub fn new(topology: Topology, now: Instant) -> Result<Self, Inconsistent> {
         let mut peers = Vec::new();
         for (id, spec) in (0..).map(NodeId).zip(&topology.nodes) {
@@ -75,7 +75,8 @@ impl Fabric {
         let mut nodes: Vec<_> = topology.nodes.into_iter().map(Node::new).collect();
         for &Cable { ends: [one, other], width, speed } in &topology.cables {
             for (near, far) in [(one, other), (other, one)] {
-                let (node, number) = (near.node.0 as usize, near.number);
+                let node = near.node.0 as usize;
+                let number = near.number;
                 match peers.get_mut(node).and_then(|ports| ports.get_mut(usize::from(number))) {
                     Some(peer @ None) if number != 0 => *peer = Some(far),
                     _ => return Err(Inconsistent(near.node)),
@@ -83,8 +84,8 @@ impl Fabric {
                 nodes[node].port_mut(number).support(width, speed);
             }
         }
-        let (pulled, effects, outputs, trapping) = Default::default();
-        let (cables, is_traced) = (topology.cables, false);
+        let cables = topology.cables;
+        let is_traced = false;
         let mut fabric = Self {
             is_traced,
             keeps_writes: false,
@@ -92,17 +93,17 @@ impl Fabric {
             nodes,
             cables,
             peers,
-            pulled,
-            effects,
-            outputs,
-            trapping,
+            pulled: Default::default(),
+            effects: Default::default(),
+            outputs: Default::default(),
+            trapping: Default::default(),
             edition: 0,
         };
         fabric.retrain_all(now);
         Ok(fabric)
     }
 
-    /// In the order of the topology.
+    /// Returns the nodes in the order of the topology.
     pub fn nodes(&self) -> &[Node] {
         &self.nodes
     }
@@ -175,11 +176,13 @@ impl Fabric {
     }
 
     pub fn report(&self) -> FabricReport {
-        let (mut nodes, mut ports) = (Vec::new(), Vec::new());
+        let mut nodes = Vec::new();
+        let mut ports = Vec::new();
         for (id, node) in (0..).map(NodeId).zip(&self.nodes) {
             let mut spec = node.spec.clone();
             for (end, number) in spec.end_ports.iter_mut().zip(node.port_numbers()) {
-                (end.lid, end.lmc) = (node.port(number).lid(), node.port(number).get(LMC) as u8);
+                end.lid = node.port(number).lid();
+                end.lmc = node.port(number).get(LMC) as u8;
             }
             let status = |number: u8| {
                 let port = node.port(number.max(*node.port_numbers().start()));

@@ -1,4 +1,4 @@
-//! What a path record says of the way between two ports.
+//! What a path record says of the path between two ports.
 
 use uhca_control::fabric::PortId;
 use uhca_wire::mad::attributes::port_info::*;
@@ -17,7 +17,7 @@ const RATES: [(u64, u8); 23] = [
 
 /// Where a packet arrives, and the least MTU and rate of its links, as a path record has them.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Way {
+pub struct UnicastPath {
     pub end: PortId,
     pub mtu: u8,
     pub rate: u8,
@@ -43,18 +43,22 @@ fn rate_code(gigabits: u64) -> u8 {
 }
 
 impl Fabric {
-    /// That of a port's own link, as a path record has it.
+    /// Returns the rate of a port's own link, as a path record has it.
     pub fn rate(&self, port: PortId) -> u8 {
         rate_code(gigabits(self.port(port)))
     }
 
-    /// The way of a packet for the unicast `dlid`, if it arrives and the port takes its P_Key.
-    pub fn way(&self, from: PortId, dlid: u16, pkey: u16) -> Option<Way> {
+    /// Returns the path of a packet for the unicast `dlid`, if it arrives and the port takes its P_Key.
+    pub fn unicast_path(&self, from: PortId, dlid: u16, pkey: u16) -> Option<UnicastPath> {
         let mut hops = Hops::new();
         let end = self.walk(from, dlid, Lane::Data(pkey), &mut hops).ok()?;
         self.port(end).pkey_index(pkey)?;
         let ports = || hops.iter().flatten().chain([&from]).map(|&port| self.port(port));
         let rate = rate_code(ports().map(gigabits).min()?);
-        Some(Way { end, mtu: ports().map(|port| port.get(NEIGHBOR_MTU) as u8).min()?, rate })
+        Some(UnicastPath {
+            end,
+            mtu: ports().map(|port| port.get(NEIGHBOR_MTU) as u8).min()?,
+            rate,
+        })
     }
 }

@@ -9,7 +9,7 @@ use uhca_wire::mad::attributes::port_info::{CAPABILITY_MASK, M_KEY};
 use uhca_wire::mad::attributes::{capability, switch_info};
 use uhca_wire::mad::{Mad, class, method, smp};
 
-use super::image::{Block, Place};
+use super::image::{Block, SavedPortId};
 use super::{Fabric, Inconsistent, Output, Packet};
 use crate::node::Node;
 use crate::port::State;
@@ -18,7 +18,7 @@ use crate::sma;
 /// A Set that an agent has answered. It is a part of the image's format.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Write {
-    arrival: Place,
+    arrival: SavedPortId,
     attribute: u16,
     modifier: u32,
     data: Block,
@@ -26,7 +26,9 @@ pub struct Write {
 
 impl Write {
     pub(super) fn of(arrival: PortId, mad: &Mad) -> Self {
-        let (attribute, modifier, data) = (mad.attribute(), mad.modifier(), Block(*mad.smp_data()));
+        let attribute = mad.attribute();
+        let modifier = mad.modifier();
+        let data = Block(*mad.smp_data());
         Self { arrival: arrival.into(), attribute, modifier, data }
     }
 }
@@ -37,7 +39,7 @@ impl Fabric {
         node.filter(|node| node.has_port(port.number)).map(|_| port).ok_or(Inconsistent(port.node))
     }
 
-    /// Those since the last call, while [`Self::keeps_writes`].
+    /// Returns the Sets since the last call, which are kept only with [`Self::keeps_writes`].
     pub fn take_writes(&mut self) -> impl ExactSizeIterator<Item = Write> {
         self.writes.drain(..)
     }
@@ -76,7 +78,9 @@ impl Fabric {
     pub fn end_replay(&mut self) {
         self.outputs.clear();
         self.trapping.clear();
-        self.nodes.iter_mut().for_each(|node| node.traps = Default::default());
+        for node in &mut self.nodes {
+            node.traps = Default::default();
+        }
     }
 
     /// The ports that have IsSM.
@@ -93,8 +97,8 @@ impl Fabric {
         };
         let is_waiting = |port: PortId| port.number != 0 && self.port(port).state() == State::Init;
         if self.nodes.iter().any(has_news) || self.ports().any(is_waiting) {
-            let (lid, trap) =
-                (self.port(at).lid(), self.nodes[at.node.0 as usize].alert(at.number));
+            let lid = self.port(at).lid();
+            let trap = self.nodes[at.node.0 as usize].alert(at.number);
             self.outputs.push_back(Output::Deliver(at, Box::new(Packet::new(lid, lid, trap))));
         }
     }

@@ -19,11 +19,11 @@ use crate::port::Port;
 /// What an agent makes of a datagram.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Verdict {
-    /// To be sent back the way that the request came.
+    /// The reply is to be sent back the way that the request came.
     Reply(Box<Mad>),
-    /// It was for the agent, and needs no reply.
+    /// The datagram was for the agent, and needs no reply.
     Consumed,
-    /// It is for a manager or another program on the node.
+    /// The datagram is for a manager or another program on the node.
     PassOn,
     Refused(Loss),
 }
@@ -147,7 +147,9 @@ impl Request<'_> {
             (node_info::LOCAL_PORT_NUM, self.arrival.into()),
             (node_info::VENDOR_ID, spec.vendor_id.into()),
         ];
-        values.into_iter().for_each(|(field, value)| field.set(&mut data, value));
+        for (field, value) in values {
+            field.set(&mut data, value);
+        }
         data
     }
 

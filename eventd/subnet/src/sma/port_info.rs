@@ -27,7 +27,7 @@ const OF_END_PORTS: [Field; 12] = [
 const OF_SWITCH_PORTS: [Field; 2] = [PARTITION_ENFORCEMENT_INBOUND, PARTITION_ENFORCEMENT_OUTBOUND];
 const OF_ALL: [Field; 5] =
     [VL_HIGH_LIMIT, VL_STALL_COUNT, HOQ_LIFE, LOCAL_PHY_ERRORS, OVERRUN_ERRORS];
-/// In these, 0 asks for no change. Each has its largest value.
+/// In these fields, 0 asks for no change. Each has its largest value.
 const UNLESS_ZERO: [(Field, u8); 3] =
     [(NEIGHBOR_MTU, MTU_4096), (OPERATIONAL_VLS, EIGHT_VLS), (LINK_DOWN_DEFAULT_STATE, 2)];
 const NO_EXTENDED_SPEEDS: u64 = 30;
@@ -73,7 +73,8 @@ impl Request<'_> {
     fn set_port_info(&mut self, number: u8, new: &SmpData) -> Result<(), Status> {
         let is_end_port = self.node.end_port(number) == number;
         let port = self.node.port_mut(number);
-        let (old, state) = (port.info, next_state(port, new)?);
+        let old = port.info;
+        let state = next_state(port, new)?;
         let physical = PORT_PHYSICAL_STATE.get(new);
         require(physical <= PhysState::Disabled as u64)?;
         let retrains = physical != 0 || state == Some(State::Down);

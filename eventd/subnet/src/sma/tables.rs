@@ -45,7 +45,8 @@ impl Request<'_> {
 
     pub(super) fn pkey_table(self) -> Answer {
         let number = self.port_of_switch(self.modifier >> 16)?;
-        let (start, capacity) = (usize::from(self.modifier as u16) * 32, self.pkey_capacity());
+        let start = usize::from(self.modifier as u16) * 32;
+        let capacity = self.pkey_capacity();
         if start >= capacity {
             return Err(Status::InvalidValue);
         }
@@ -109,7 +110,8 @@ impl Request<'_> {
     pub(super) fn multicast_forwarding(self) -> Answer {
         let ports = self.node.spec.ports;
         let table = &mut self.node.switch.as_mut().ok_or(Status::UnsupportedAttribute)?.multicast;
-        let (block, position) = (self.modifier as u16 & 0x1ff, (self.modifier >> 28) as u8);
+        let block = self.modifier as u16 & 0x1ff;
+        let position = (self.modifier >> 28) as u8;
         if block >= MULTICAST_LIDS / 32 || position > ports / 16 {
             return Err(Status::InvalidValue);
         }

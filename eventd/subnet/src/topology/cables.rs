@@ -10,12 +10,13 @@ use super::{Remark, end_index};
 pub fn join(draft: &mut Draft) -> Result<Vec<Cable>, Remark> {
     let mut peers = Vec::with_capacity(draft.ends.len());
     for end in &draft.ends {
-        peers.push(far_end(draft, end).map_err(|cause| draft.remark(end.place, cause))?);
+        peers.push(far_end(draft, end).map_err(|cause| draft.remark(end.location, cause))?);
     }
     let mut cables = Vec::new();
     for near in 0..peers.len() {
         let Some(far) = peers[near] else { continue };
-        let (one, other) = (&draft.ends[near], &draft.ends[far]);
+        let one = &draft.ends[near];
+        let other = &draft.ends[far];
         let is_by_alias = matches!((&one.far, &other.far), (Far::Alias(_), Far::Open));
         match peers[far] {
             Some(back) if back == near => {}
@@ -24,10 +25,11 @@ pub fn join(draft: &mut Draft) -> Result<Vec<Cable>, Remark> {
                 let instead = back.map_or("has an alias, by which it must be named".into(), |it| {
                     format!("leads to {}", draft.name(draft.ends[it].port))
                 });
-                let (from, to) = (draft.name(one.port), draft.name(other.port));
-                let there = draft.cite(other.place);
+                let from = draft.name(one.port);
+                let to = draft.name(other.port);
+                let there = draft.cite(other.location);
                 let cause = format!("{from} leads to {to}, but at {there} that port {instead}");
-                return Err(draft.remark(one.place, cause));
+                return Err(draft.remark(one.location, cause));
             }
         }
         // The line of an alias leads nowhere until it is named, so it may have been passed over.
@@ -42,7 +44,7 @@ pub fn join(draft: &mut Draft) -> Result<Vec<Cable>, Remark> {
     Ok(cables)
 }
 
-/// The place in `Draft::ends` of the port that this line names.
+/// The index in `Draft::ends` of the port that this line names.
 fn far_end(draft: &Draft, end: &End) -> Result<Option<usize>, String> {
     let from = || draft.name(end.port);
     let far = match &end.far {
@@ -54,12 +56,14 @@ fn far_end(draft: &Draft, end: &End) -> Result<Option<usize>, String> {
             let Some(&node) = draft.ids.get(id) else {
                 return Err(format!("{} leads to the node {id:?}, which is not defined", from()));
             };
-            let (port, ports) = (PortId { node, number: *number }, draft.spec(node).ports);
+            let port = PortId { node, number: *number };
+            let ports = draft.spec(node).ports;
             if *number > ports {
                 return Err(format!("{id:?} has no port {number}, only {ports}"));
             }
             *draft.by_port.get(&port).ok_or_else(|| {
-                let (to, there) = (draft.name(port), draft.records[node.0 as usize].place);
+                let to = draft.name(port);
+                let there = draft.records[node.0 as usize].location;
                 let there = draft.cite(there);
                 format!(
                     "{} leads to {to}, but the node at {there} has no line for that port",
@@ -76,15 +80,17 @@ fn far_end(draft: &Draft, end: &End) -> Result<Option<usize>, String> {
 
 /// Both lines of a cable may give a port's GUID.
 fn note_far_guid(draft: &mut Draft, near: usize, far: usize) -> Result<(), Remark> {
-    let (End { place, far_guid, .. }, port) = (&draft.ends[near], draft.ends[far].port);
+    let End { location, far_guid, .. } = &draft.ends[near];
+    let port = draft.ends[far].port;
     let Some(guid) = *far_guid else { return Ok(()) };
     let spec = &mut draft.records[port.node.0 as usize].spec;
     let known = &mut spec.end_ports[end_index(spec.kind, port.number)].guid;
     let old = std::mem::replace(known, guid);
     if old != 0 && old != guid {
-        let (name, there) = (draft.name(port), draft.cite(draft.ends[far].place));
+        let name = draft.name(port);
+        let there = draft.cite(draft.ends[far].location);
         let cause = format!("{name} has the GUID {guid:#x} here, but {old:#x} at {there}");
-        return Err(draft.remark(*place, cause));
+        return Err(draft.remark(*location, cause));
     }
     Ok(())
 }

@@ -5,7 +5,7 @@ use uhca_control::fabric::{Cable, EndPort, NodeId, NodeKind, NodeSpec, PortId, T
 use super::rate::Rate;
 use super::{MAX_NODE_PORTS, UNICAST_LIDS, write};
 
-/// With the bit that marks an address as locally administered.
+/// This has the bit that marks an address as locally administered.
 const GUID_BASE: u64 = 0x0200 << 48;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
@@ -39,7 +39,8 @@ pub fn fat_tree(hcas: usize, ports: usize, rate: Rate) -> Result<Topology, Misfi
     };
     let leaves = pods * pod_leaves;
     let pod_spines = hcas.div_ceil(leaves);
-    let (spines, cores) = (pods * pod_spines, pod_spines * cores_per_spine);
+    let spines = pods * pod_spines;
+    let cores = pod_spines * cores_per_spine;
     let lids = hcas + leaves + spines + cores;
     if lids > UNICAST_LIDS {
         return Err(Misfit::Lids(lids));
@@ -48,7 +49,9 @@ pub fn fat_tree(hcas: usize, ports: usize, rate: Rate) -> Result<Topology, Misfi
     let mut tree = Tree { topology: Topology::default(), rate };
     let mut level =
         |name, count| tree.add(NodeKind::Switch, ports, count, |n| format!("{name}{n:02}"));
-    let (core, spine, leaf) = (level("core", cores), level("spine", spines), level("leaf", leaves));
+    let core = level("core", cores);
+    let spine = level("spine", spines);
+    let leaf = level("leaf", leaves);
     let mut hca = tree.add(NodeKind::Hca, 1, hcas, |n| format!("node{n:04} HCA-1"));
     for index in 0..leaves {
         for port in 0..hcas / leaves + usize::from(index < hcas % leaves) {
@@ -76,7 +79,7 @@ struct Tree {
 }
 
 impl Tree {
-    /// Gives the place of the first.
+    /// Gives the index of the first.
     fn add(
         &mut self,
         kind: NodeKind,
@@ -104,7 +107,7 @@ impl Tree {
         first
     }
 
-    /// Each end is a node's place and a port counted from 0.
+    /// Each end is a node's index and a port counted from 0.
     fn join(&mut self, upper: (usize, usize), lower: (usize, usize)) {
         let end = |(node, port)| PortId { node: NodeId(node as u32), number: port as u8 + 1 };
         let Rate(width, speed) = self.rate;

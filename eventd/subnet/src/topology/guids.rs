@@ -7,13 +7,13 @@ use uhca_control::fabric::{NodeId, NodeKind, PortId};
 use super::Remark;
 use super::reader::Draft;
 
-/// With the bit that marks an address as locally administered.
+/// This has the bit that marks an address as locally administered.
 const FIRST_SPARE: u64 = 0x0200_00ff_0000_0001;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Origin {
     Written,
-    /// It gives way to one that is written.
+    /// A GUID that was counted gives way to one that is written.
     Counted,
 }
 
@@ -53,7 +53,8 @@ impl Numbering {
     /// The GUIDs of the next node, and of its port 0 if that is written.
     pub fn next(&mut self, kind: NodeKind, id: &str, ports: u8) -> (u64, Option<u64>, Origin) {
         let series = &mut self.0[kind as usize - 1];
-        let (guid, origin) = (series.next, std::mem::replace(&mut series.origin, Origin::Counted));
+        let guid = series.next;
+        let origin = std::mem::replace(&mut series.origin, Origin::Counted);
         let used = if kind == NodeKind::Switch { 1 } else { u64::from(ports) + 1 };
         series.next = guid.wrapping_add(used);
         match guid_in(id) {
@@ -96,25 +97,30 @@ pub fn complete(draft: &mut Draft) -> Result<(), Remark> {
 
 /// Every GUID that is written. A port may share one with a node, as on many adapters.
 fn written(draft: &Draft) -> Result<HashSet<u64>, Remark> {
-    let (mut nodes, mut ports) = (HashMap::new(), HashMap::new());
+    let mut nodes = HashMap::new();
+    let mut ports = HashMap::new();
     for (node, record) in (0..).map(NodeId).zip(&draft.records) {
-        let (spec, is_written) = (&record.spec, record.origin == Origin::Written);
+        let spec = &record.spec;
+        let is_written = record.origin == Origin::Written;
         if is_written && let Some(first) = nodes.insert(spec.guid, record) {
-            let (other, there) = (&first.spec.id, draft.cite(first.place));
+            let other = &first.spec.id;
+            let there = draft.cite(first.location);
             let cause = format!("the GUID {:#x} is also that of {other:?}, at {there}", spec.guid);
-            return Err(draft.remark(record.place, cause));
+            return Err(draft.remark(record.location, cause));
         }
         let is_switch = spec.kind == NodeKind::Switch;
         for (number, end) in (u8::from(!is_switch)..=spec.ports).zip(&spec.end_ports) {
             let guid = if end.guid == 0 && is_switch && is_written { spec.guid } else { end.guid };
             let port = PortId { node, number };
-            let place = draft.by_port.get(&port).map_or(record.place, |&it| draft.ends[it].place);
+            let location =
+                draft.by_port.get(&port).map_or(record.location, |&it| draft.ends[it].location);
             if guid != 0
-                && let Some((other, there)) = ports.insert(guid, (port, place))
+                && let Some((other, there)) = ports.insert(guid, (port, location))
             {
-                let (other, there) = (draft.name(other), draft.cite(there));
+                let other = draft.name(other);
+                let there = draft.cite(there);
                 let cause = format!("the port GUID {guid:#x} is also that of {other}, at {there}");
-                return Err(draft.remark(place, cause));
+                return Err(draft.remark(location, cause));
             }
         }
     }

@@ -17,16 +17,16 @@ pub use self::generate::{Misfit, fat_tree};
 use self::reader::Reader;
 pub use self::write::write;
 
-/// Of a file and all that it includes, each time that it is included.
+/// This limit is for a file and all that it includes, each time that it is included.
 pub const MAX_BYTES: usize = 256 << 20;
 pub const MAX_LINE: usize = 4096;
 pub const MAX_NODES: usize = 100_000;
-/// Of all nodes together.
+/// This limit is for all nodes together.
 pub const MAX_PORTS: usize = 4_000_000;
 pub const MAX_NODE_PORTS: u8 = 254;
 pub const MAX_INCLUDES: usize = 10_000;
 pub const MAX_INCLUDE_DEPTH: usize = 16;
-/// Later ones are only counted.
+/// Later warnings are only counted.
 pub const MAX_WARNINGS: usize = 10;
 pub const UNICAST_LIDS: usize = crate::node::FIRST_MULTICAST_LID as usize - 1;
 
@@ -44,7 +44,7 @@ pub type Include<'a> = &'a mut dyn FnMut(&str, &str) -> Result<Source, String>;
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 pub struct Remark {
     pub file: String,
-    /// From 1, and `None` for the file as a whole.
+    /// Lines count from 1, and `None` stands for the file as a whole.
     pub line: Option<u32>,
     pub cause: String,
 }
@@ -82,16 +82,19 @@ pub struct Link {
 pub fn links(topology: &Topology) -> Vec<Vec<Link>> {
     let mut links = vec![Vec::new(); topology.nodes.len()];
     for cable in &topology.cables {
-        let ([one, other], rate) = (cable.ends, rate::Rate(cable.width, cable.speed));
+        let [one, other] = cable.ends;
+        let rate = rate::Rate(cable.width, cable.speed);
         for (near, far) in [(one, other), (other, one)] {
             links[near.node.0 as usize].push(Link { port: near.number, far, rate });
         }
     }
-    links.iter_mut().for_each(|links| links.sort_by_key(|link| link.port));
+    for of_node in &mut links {
+        of_node.sort_by_key(|link| link.port);
+    }
     links
 }
 
-/// The place in `NodeSpec::end_ports` of the address that serves a port.
+/// The index in `NodeSpec::end_ports` of the address that serves a port.
 pub fn end_index(kind: NodeKind, port: u8) -> usize {
     if kind == NodeKind::Switch { 0 } else { usize::from(port) - 1 }
 }

@@ -7,7 +7,7 @@ use uhca_control::fabric::{EndPort, NodeId, NodeKind, NodeSpec, PortId};
 
 use super::guids::{Numbering, Origin};
 use super::rate::{Limits, Masks};
-use super::syntax::{self, Header, Line, PortLine};
+use super::syntax::{self, Header, PortLine, Statement};
 use super::text::{self, excerpt, printable};
 use super::{
     Include, MAX_BYTES, MAX_INCLUDE_DEPTH, MAX_INCLUDES, MAX_LINE, MAX_NODES, MAX_PORTS,
@@ -18,22 +18,22 @@ use super::{
 const MAX_MODULE: usize = 20;
 
 #[derive(Debug, Clone, Copy)]
-pub struct Place {
+pub struct SourceLine {
     file: usize,
     line: u32,
 }
 
 /// A node. A port GUID of 0 is yet to be made up.
-pub struct Record {
+pub struct NodeRecord {
     pub spec: NodeSpec,
-    pub place: Place,
+    pub location: SourceLine,
     pub origin: Origin,
 }
 
 /// A port's line.
 pub struct End {
     pub port: PortId,
-    pub place: Place,
+    pub location: SourceLine,
     pub far: Far,
     pub far_guid: Option<u64>,
     pub limits: Limits,
@@ -50,7 +50,7 @@ pub enum Far {
 #[derive(Default)]
 pub struct Draft {
     files: Vec<String>,
-    pub records: Vec<Record>,
+    pub records: Vec<NodeRecord>,
     pub ids: HashMap<String, NodeId>,
     pub ends: Vec<End>,
     /// These two give places in `ends`.
@@ -60,13 +60,13 @@ pub struct Draft {
 }
 
 impl Draft {
-    pub fn remark(&self, place: Place, cause: String) -> Remark {
-        Remark { file: self.files[place.file].clone(), line: Some(place.line), cause }
+    pub fn remark(&self, location: SourceLine, cause: String) -> Remark {
+        Remark { file: self.files[location.file].clone(), line: Some(location.line), cause }
     }
 
     /// `FILE:LINE`, for the other line of two that conflict.
-    pub fn cite(&self, place: Place) -> String {
-        format!("{}:{}", printable(&self.files[place.file]), place.line)
+    pub fn cite(&self, location: SourceLine) -> String {
+        format!("{}:{}", printable(&self.files[location.file]), location.line)
     }
 
     pub fn spec(&self, id: NodeId) -> &NodeSpec {
@@ -98,21 +98,19 @@ pub struct Reader<'a> {
 
 impl<'a> Reader<'a> {
     pub fn new(include: Include<'a>) -> Self {
-        let (draft, numbering, module, defaults) = Default::default();
-        let (system_guid, vendor_id, device_id, bytes, ports, ignored) = Default::default();
         Self {
             include,
-            draft,
+            draft: Default::default(),
             open: None,
-            numbering,
-            module,
-            defaults,
-            system_guid,
-            vendor_id,
-            device_id,
-            bytes,
-            ports,
-            ignored,
+            numbering: Default::default(),
+            module: Default::default(),
+            defaults: Default::default(),
+            system_guid: 0,
+            vendor_id: 0,
+            device_id: 0,
+            bytes: 0,
+            ports: 0,
+            ignored: 0,
         }
     }
 
@@ -150,9 +148,9 @@ impl<'a> Reader<'a> {
         let file = self.draft.files.len();
         self.draft.files.push(name);
         for (line, text) in (1..).zip(text::lines(&text::decode(&bytes))) {
-            let place = Place { file, line };
-            let included = self.take(text, place, depth);
-            if let Some(source) = included.map_err(|cause| self.draft.remark(place, cause))? {
+            let location = SourceLine { file, line };
+            let included = self.take(text, location, depth);
+            if let Some(source) = included.map_err(|cause| self.draft.remark(location, cause))? {
                 self.read(source, depth + 1)?;
                 self.open = None;
             }
@@ -161,53 +159,59 @@ impl<'a> Reader<'a> {
     }
 
     /// Gives the file that the line includes.
-    fn take(&mut self, text: &str, place: Place, depth: usize) -> Result<Option<Source>, String> {
+    fn take(
+        &mut self,
+        text: &str,
+        location: SourceLine,
+        depth: usize,
+    ) -> Result<Option<Source>, String> {
         if text.contains('\0') {
             return Err("this is not text; unpack the file, or save it as UTF-8".into());
         } else if text.len() > MAX_LINE {
             return Err(format!("the line is longer than {MAX_LINE} bytes"));
         }
         let line = syntax::line(text)?;
-        if !matches!(line, Line::Nothing | Line::Port(_)) {
+        if !matches!(line, Statement::Nothing | Statement::Port(_)) {
             self.open = None;
         }
         match line {
-            Line::Nothing => {}
-            Line::Header(header) => self.add_node(header, place)?,
-            Line::Port(line) => self.add_port(line, place)?,
-            Line::Guid { kind, value, is_relative, port } => {
+            Statement::Nothing => {}
+            Statement::Header(header) => self.add_node(header, location)?,
+            Statement::Port(line) => self.add_port(line, location)?,
+            Statement::Guid { kind, value, is_relative, port } => {
                 self.numbering.set(kind, value, is_relative, port)?;
             }
-            Line::SystemGuid(guid) => self.system_guid = guid,
-            Line::Vendor(id) => self.vendor_id = id,
-            Line::Device(id) => self.device_id = id,
-            Line::Default(mask, bits) => self.defaults.set(mask, bits)?,
-            Line::Module(name) if name.len() > MAX_MODULE => {
+            Statement::SystemGuid(guid) => self.system_guid = guid,
+            Statement::Vendor(id) => self.vendor_id = id,
+            Statement::Device(id) => self.device_id = id,
+            Statement::Default(mask, bits) => self.defaults.set(mask, bits)?,
+            Statement::Module(name) if name.len() > MAX_MODULE => {
                 return Err(format!("a module's name may have up to {MAX_MODULE} bytes"));
             }
-            Line::Module(name) => self.module = name.to_owned(),
-            Line::Include(name) => return self.fetch(name, place, depth).map(Some),
-            Line::Do => self.ignore(text, place, "ibsim's console commands are not run"),
-            Line::Unknown => self.ignore(text, place, "it is no line of a topology"),
+            Statement::Module(name) => self.module = name.to_owned(),
+            Statement::Include(name) => return self.fetch(name, location, depth).map(Some),
+            Statement::Do => self.ignore(text, location, "ibsim's console commands are not run"),
+            Statement::Unknown => self.ignore(text, location, "it is no line of a topology"),
         }
         Ok(None)
     }
 
-    fn ignore(&mut self, text: &str, place: Place, why: &str) {
+    fn ignore(&mut self, text: &str, location: SourceLine, why: &str) {
         self.ignored += 1;
         if self.ignored <= MAX_WARNINGS {
-            let warning = self.draft.remark(place, format!("{} is ignored: {why}", excerpt(text)));
+            let warning =
+                self.draft.remark(location, format!("{} is ignored: {why}", excerpt(text)));
             self.draft.warnings.push(warning);
         }
     }
 
-    fn fetch(&mut self, name: &str, place: Place, depth: usize) -> Result<Source, String> {
+    fn fetch(&mut self, name: &str, location: SourceLine, depth: usize) -> Result<Source, String> {
         if depth == MAX_INCLUDE_DEPTH {
             return Err(format!("includes nest over {depth} deep; does {name:?} include itself?"));
         } else if self.draft.files.len() > MAX_INCLUDES {
             return Err(format!("a topology may have up to {MAX_INCLUDES} includes"));
         }
-        (self.include)(&self.draft.files[place.file], name)
+        (self.include)(&self.draft.files[location.file], name)
             .map_err(|cause| format!("cannot include {name:?}: {cause}"))
     }
 
@@ -217,14 +221,15 @@ impl<'a> Reader<'a> {
         printable(&if is_full { id.to_owned() } else { format!("{}#{id}", self.module) })
     }
 
-    fn add_node(&mut self, header: Header, place: Place) -> Result<(), String> {
+    fn add_node(&mut self, header: Header, location: SourceLine) -> Result<(), String> {
         let Header { kind, ports, description, details, .. } = header;
-        let (id, node) = (self.full_id(header.id), NodeId(self.draft.records.len() as u32));
+        let id = self.full_id(header.id);
+        let node = NodeId(self.draft.records.len() as u32);
         self.ports += usize::from(ports);
         if self.draft.records.len() == MAX_NODES || self.ports > MAX_PORTS {
             return Err(format!("a fabric may have up to {MAX_NODES} nodes and {MAX_PORTS} ports"));
         } else if let Some(first) = self.draft.ids.insert(id.clone(), node) {
-            let first = self.draft.cite(self.draft.records[first.0 as usize].place);
+            let first = self.draft.cite(self.draft.records[first.0 as usize].location);
             return Err(format!("the node {id:?} is defined already, at {first}"));
         }
         let (guid, port_guid, origin) = self.numbering.next(kind, header.id, ports);
@@ -246,15 +251,16 @@ impl<'a> Reader<'a> {
             enhanced_port_0: is_switch && details.is_enhanced,
             end_ports,
         };
-        self.draft.records.push(Record { spec, place, origin });
+        self.draft.records.push(NodeRecord { spec, location, origin });
         self.open = Some(node);
         Ok(())
     }
 
-    fn add_port(&mut self, line: PortLine, place: Place) -> Result<(), String> {
+    fn add_port(&mut self, line: PortLine, location: SourceLine) -> Result<(), String> {
         let PortLine { number, name, far_guid, details, .. } = line;
         let node = self.open.ok_or("a port's line must follow a Switch, Ca, Hca or Rt line")?;
-        let (port, index) = (PortId { node, number }, self.draft.ends.len());
+        let port = PortId { node, number };
+        let index = self.draft.ends.len();
         let spec = &mut self.draft.records[node.0 as usize].spec;
         if number > spec.ports {
             return Err(format!("{:?} has no port {number}, only {}", spec.id, spec.ports));
@@ -263,14 +269,14 @@ impl<'a> Reader<'a> {
                 EndPort { guid: line.guid.unwrap_or(0), lid: details.lid, lmc: details.lmc };
         }
         if let Some(first) = self.draft.by_port.insert(port, index) {
-            let first = self.draft.cite(self.draft.ends[first].place);
+            let first = self.draft.cite(self.draft.ends[first].location);
             return Err(format!("{} has a line already, at {first}", self.draft.name(port)));
         }
         let far = if line.is_alias {
             match self.draft.aliases.entry(format!("{}@{name}", self.module)) {
                 Entry::Vacant(entry) => entry.insert(index),
                 Entry::Occupied(entry) => {
-                    let first = self.draft.ends[*entry.get()].place;
+                    let first = self.draft.ends[*entry.get()].location;
                     let first = self.draft.cite(first);
                     return Err(format!("the alias {name:?} is defined already, at {first}"));
                 }
@@ -284,7 +290,7 @@ impl<'a> Reader<'a> {
             Far::Port(self.full_id(name), line.far_number.unwrap_or(1))
         };
         let limits = details.rate.or(details.masks.over(self.defaults));
-        self.draft.ends.push(End { port, place, far, far_guid, limits });
+        self.draft.ends.push(End { port, location, far, far_guid, limits });
         Ok(())
     }
 }

@@ -8,7 +8,7 @@ use super::{MAX_NODE_PORTS, UNICAST_LIDS};
 
 type Result<T> = std::result::Result<T, String>;
 
-pub enum Line<'a> {
+pub enum Statement<'a> {
     /// A blank line, a comment or a heading.
     Nothing,
     Header(Header<'a>),
@@ -39,7 +39,7 @@ pub struct Header<'a> {
 }
 
 pub struct PortLine<'a> {
-    /// If so `name` is a name for this port, and not the far end.
+    /// In an alias, `name` is a name for this port, and not the far end.
     pub is_alias: bool,
     pub number: u8,
     pub guid: Option<u64>,
@@ -60,50 +60,50 @@ pub struct Details {
 }
 
 /// `text` has no space around it.
-pub fn line(text: &str) -> Result<Line<'_>> {
+pub fn line(text: &str) -> Result<Statement<'_>> {
     let mut rest = Cursor(text);
     if text.is_empty() || text.starts_with('#') {
-        return Ok(Line::Nothing);
+        return Ok(Statement::Nothing);
     } else if text.starts_with(['[', '@']) {
-        return port(rest).map(Line::Port);
+        return port(rest).map(Statement::Port);
     }
     let keyword = rest.take(|c| c.is_ascii_alphabetic() || c == '-').to_ascii_lowercase();
     let line = match keyword.as_str() {
         "switch" => return header(NodeKind::Switch, rest),
         "ca" | "hca" => return header(NodeKind::Hca, rest),
         "rt" => return header(NodeKind::Router, rest),
-        "chassis" | "non-chassis" | "hostname" | "pdebug" => return Ok(Line::Nothing),
-        "do" => return Ok(Line::Do),
+        "chassis" | "non-chassis" | "hostname" | "pdebug" => return Ok(Statement::Nothing),
+        "do" => return Ok(Statement::Do),
         "switchguid" | "switchguids" => guid(NodeKind::Switch, &mut rest)?,
         "caguid" | "caguids" | "hcaguid" | "hcaguids" => guid(NodeKind::Hca, &mut rest)?,
         "rtguid" | "rtguids" => guid(NodeKind::Router, &mut rest)?,
-        "sysimgguid" => Line::SystemGuid(rest.assigned(&keyword, u64::MAX)?),
-        "vendid" => Line::Vendor(rest.assigned(&keyword, 0xff_ffff)? as u32),
-        "devid" => Line::Device(rest.assigned(&keyword, 0xffff)? as u16),
-        "width" => Line::Default(Mask::Width, rest.assigned(&keyword, u64::MAX)?),
-        "speed" => Line::Default(Mask::Speed, rest.assigned(&keyword, u64::MAX)?),
-        "extspeed" => Line::Default(Mask::ExtendedSpeed, rest.assigned(&keyword, u64::MAX)?),
+        "sysimgguid" => Statement::SystemGuid(rest.assigned(&keyword, u64::MAX)?),
+        "vendid" => Statement::Vendor(rest.assigned(&keyword, 0xff_ffff)? as u32),
+        "devid" => Statement::Device(rest.assigned(&keyword, 0xffff)? as u16),
+        "width" => Statement::Default(Mask::Width, rest.assigned(&keyword, u64::MAX)?),
+        "speed" => Statement::Default(Mask::Speed, rest.assigned(&keyword, u64::MAX)?),
+        "extspeed" => Statement::Default(Mask::ExtendedSpeed, rest.assigned(&keyword, u64::MAX)?),
         "module" => {
             rest.eat("=");
-            Line::Module(rest.quoted("the module's name")?)
+            Statement::Module(rest.quoted("the module's name")?)
         }
-        "include" => Line::Include(rest.quoted("the file's name")?),
-        _ => return Ok(Line::Unknown),
+        "include" => Statement::Include(rest.quoted("the file's name")?),
+        _ => return Ok(Statement::Unknown),
     };
     rest.comment()?;
     Ok(line)
 }
 
-fn guid(kind: NodeKind, rest: &mut Cursor) -> Result<Line<'static>> {
+fn guid(kind: NodeKind, rest: &mut Cursor) -> Result<Statement<'static>> {
     let is_relative = rest.eat("+");
     if !rest.eat("=") && !is_relative {
         return Err(rest.expected("`=`"));
     }
     let value = rest.number("the GUID", 0, u64::MAX)?;
-    Ok(Line::Guid { kind, value, is_relative, port: rest.port_guid()? })
+    Ok(Statement::Guid { kind, value, is_relative, port: rest.port_guid()? })
 }
 
-fn header(kind: NodeKind, mut rest: Cursor<'_>) -> Result<Line<'_>> {
+fn header(kind: NodeKind, mut rest: Cursor<'_>) -> Result<Statement<'_>> {
     let ports = rest.number("the number of ports", 1, MAX_NODE_PORTS.into())? as u8;
     let id = rest.quoted("the node's id")?;
     if id.is_empty() || id.contains(['#', '@']) {
@@ -121,7 +121,7 @@ fn header(kind: NodeKind, mut rest: Cursor<'_>) -> Result<Line<'_>> {
     };
     let mut details = Details::default();
     details.read(after, true)?;
-    Ok(Line::Header(Header { kind, ports, id, description, details }))
+    Ok(Statement::Header(Header { kind, ports, id, description, details }))
 }
 
 fn port(mut rest: Cursor<'_>) -> Result<PortLine<'_>> {
@@ -129,7 +129,8 @@ fn port(mut rest: Cursor<'_>) -> Result<PortLine<'_>> {
     let number = rest.port_number()?.ok_or_else(|| rest.expected("`[`"))?;
     let guid = rest.port_guid()?;
     let name = rest.quoted(if is_alias { "the alias" } else { "the id of the far node" })?;
-    let (far_number, far_guid) = (rest.port_number()?, rest.port_guid()?);
+    let far_number = rest.port_number()?;
+    let far_guid = rest.port_guid()?;
     let (options, comment) = rest.0.split_once('#').unwrap_or((rest.0, ""));
     if let Some(word) = options.split_whitespace().find(|word| !word.contains('=')) {
         return Err(Cursor(word).expected("an option such as `w=2`, or `#`"));

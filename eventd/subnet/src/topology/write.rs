@@ -42,7 +42,8 @@ impl Display for File<'_> {
 
 fn header(f: &mut Formatter, node: &NodeSpec) -> fmt::Result {
     let NodeSpec { kind, guid, system_guid, vendor_id, device_id, ports, .. } = *node;
-    let (keyword, description) = (words(kind).1, printable(&node.description));
+    let keyword = words(kind).1;
+    let description = printable(&node.description);
     writeln!(f, "\nvendid={vendor_id:#x}\ndevid={device_id:#x}\nsysimgguid={system_guid:#x}")?;
     write!(f, "{}guid={guid:#x}", keyword.to_ascii_lowercase())?;
     let port_0 = (kind == NodeKind::Switch).then(|| node.end_ports[0]);

@@ -28,7 +28,7 @@ pub fn packet(port: &Port, header: &Header, mad: Mad) -> Packet {
     packet
 }
 
-/// It names the sender, so a message written with it goes back there.
+/// The address names the sender, so a message written with it goes back there.
 pub fn header(port: &Port, packet: &Packet) -> Header {
     let mut header = Header {
         qpn: packet.destination.get().into(),

@@ -69,7 +69,7 @@ impl MadLayer {
         if self.server(port, &registration).is_some() {
             return Err(Refused::MethodInUse);
         }
-        // In turn, so that a late response finds no successor of its agent.
+        // The ids are given out in turn, so that a late response finds no successor of its agent.
         let agent = loop {
             self.last_agent.0 = self.last_agent.0 % 0xff_ffff + 1;
             if !self.agents.contains_key(&self.last_agent) {

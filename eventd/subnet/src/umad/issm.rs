@@ -14,20 +14,20 @@ use crate::fabric::Fabric;
 pub struct Issm(FxHashMap<PortId, VecDeque<FileId>>);
 
 impl Issm {
-    pub fn holder(&self, port: PortId) -> Option<FileId> {
+    pub fn owner(&self, port: PortId) -> Option<FileId> {
         self.0.get(&port)?.front().copied()
     }
 
-    /// Gives the file the port, or a place in the line for it.
+    /// Gives the file the port, or a place in the queue for it.
     pub fn open(&mut self, fabric: &mut Fabric, port: PortId, file: FileId, now: Instant) {
-        let line = self.0.entry(port).or_default();
-        line.push_back(file);
-        if line.len() == 1 {
+        let queue = self.0.entry(port).or_default();
+        queue.push_back(file);
+        if queue.len() == 1 {
             fabric.set_is_sm(port, true, now);
         }
     }
 
-    /// Gives the file that gets the port by this.
+    /// Returns the waiting file that gets the port now.
     pub fn close(
         &mut self,
         fabric: &mut Fabric,
@@ -35,13 +35,13 @@ impl Issm {
         file: FileId,
         now: Instant,
     ) -> Option<FileId> {
-        let had_it = self.holder(port) == Some(file);
+        let had_it = self.owner(port) == Some(file);
         self.0.get_mut(&port)?.retain(|other| *other != file);
         if !had_it {
             return None;
         }
-        // Also if another waits, so that the master hears of the new manager.
+        // IsSM is cleared even if another file waits, so that the master hears of the new manager.
         fabric.set_is_sm(port, false, now);
-        self.holder(port).inspect(|_| fabric.set_is_sm(port, true, now))
+        self.owner(port).inspect(|_| fabric.set_is_sm(port, true, now))
     }
 }

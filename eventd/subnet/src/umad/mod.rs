@@ -70,25 +70,33 @@ pub struct MadLayer {
 impl MadLayer {
     /// Each file may have about `budget` bytes unread, and as many under way.
     pub fn new(budget: usize) -> Self {
-        let (files, agents, servers, sends, receptions, timers, readable) = Default::default();
-        let (last_agent, serial) = (AgentId(0), 0);
+        let last_agent = AgentId(0);
+        let serial = 0;
         Self {
             budget,
-            files,
-            agents,
-            servers,
-            sends,
-            receptions,
-            timers,
-            readable,
+            files: Default::default(),
+            agents: Default::default(),
+            servers: Default::default(),
+            sends: Default::default(),
+            receptions: Default::default(),
+            timers: Default::default(),
+            readable: Default::default(),
             last_agent,
             serial,
         }
     }
 
     pub fn open(&mut self, id: FileId, port: PortId) {
-        let (agents, unread, backlog, under_way) = Default::default();
-        self.files.insert(id, File { port, agents, unread, backlog, under_way });
+        self.files.insert(
+            id,
+            File {
+                port,
+                agents: Default::default(),
+                unread: Default::default(),
+                backlog: 0,
+                under_way: 0,
+            },
+        );
     }
 
     /// Ends the file's agents, and all that they have under way.

@@ -69,8 +69,10 @@ impl MadLayer {
         if let Err(fault) = goes_on {
             answer(fabric, at, packet, rmpp::abort(mad, fault), now);
         }
-        if goes_on != Ok(true) {
-            send.into_iter().for_each(|send| self.abort_send(fabric, send));
+        if goes_on != Ok(true)
+            && let Some(send) = send
+        {
+            self.abort_send(fabric, send);
             let key = ReceptionKey::of(agent, packet);
             if self.receptions.get(&key).is_some_and(|it| !it.receiver.is_complete()) {
                 fabric.trace(at, &self.take_reception(key).first, Some(Loss::Aborted));
@@ -85,7 +87,8 @@ impl MadLayer {
         packet: &Packet,
         now: Instant,
     ) -> Result<(), Fault> {
-        let (key, at) = (ReceptionKey::of(agent, packet), self.agents[&agent].port);
+        let key = ReceptionKey::of(agent, packet);
+        let at = self.agents[&agent].port;
         if !self.receptions.contains_key(&key) {
             if packet.mad.get(field::FIRST) == 0 {
                 fabric.trace(at, packet, Some(Loss::Unmatched));
@@ -100,8 +103,9 @@ impl MadLayer {
             self.file_of(agent).under_way += OVERHEAD;
         }
         let receiver = &mut self.receptions.get_mut(&key).expect("it was just entered").receiver;
-        let (before, progress, after) =
-            (receiver.size(), receiver.take(&packet.mad), receiver.size());
+        let before = receiver.size();
+        let progress = receiver.take(&packet.mad);
+        let after = receiver.size();
         if matches!(progress, Ok(Progress::Acknowledge | Progress::Complete(_))) {
             answer(fabric, at, packet, receiver.ack(&packet.mad), now);
         }
@@ -126,7 +130,7 @@ impl MadLayer {
     /// Queues a whole message, of which `first` is the first datagram.
     fn hand_over(&mut self, fabric: &mut Fabric, agent: AgentId, first: &Packet, bytes: Vec<u8>) {
         let at = self.agents[&agent].port;
-        // Before the match, so that the request still times out.
+        // This comes before the match, so that the request still times out.
         if self.file_of(agent).backlog >= self.budget {
             return fabric.trace(at, first, Some(Loss::QueueFull));
         }

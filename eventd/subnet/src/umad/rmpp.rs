@@ -108,7 +108,9 @@ impl Sender {
         if self.is_done() || is_old || (segment, window) == (self.acked, self.window) {
             return Ok(false);
         }
-        (self.acked, self.window, self.sent) = (segment, window, self.sent.max(segment));
+        self.acked = segment;
+        self.window = window;
+        self.sent = self.sent.max(segment);
         Ok(true)
     }
 
@@ -117,12 +119,14 @@ impl Sender {
         if self.sent >= self.segments.min(self.window) {
             return None;
         }
-        let (mut mad, offset) = (self.headers.clone(), offset(&self.headers));
+        let mut mad = self.headers.clone();
+        let offset = offset(&self.headers);
         let room = MAD_LEN - offset;
         let data = self.data.chunks(room).nth(self.sent as usize).unwrap_or_default();
         mad.0[offset..][..data.len()].copy_from_slice(data);
         self.sent += 1;
-        let (is_first, is_last) = (self.sent == 1, self.sent == self.segments);
+        let is_first = self.sent == 1;
+        let is_last = self.sent == self.segments;
         // The class's own header counts as payload, in every segment.
         let length = match (is_first, is_last) {
             (_, true) => offset - PAYLOAD + data.len(),
@@ -156,8 +160,13 @@ pub struct Receiver {
 
 impl Receiver {
     pub fn new() -> Self {
-        let (message, early) = Default::default();
-        Self { message, early, received: 0, window: 1, is_complete: false }
+        Self {
+            message: Default::default(),
+            early: Default::default(),
+            received: 0,
+            window: 1,
+            is_complete: false,
+        }
     }
 
     pub fn is_complete(&self) -> bool {

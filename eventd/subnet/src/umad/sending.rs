@@ -37,7 +37,7 @@ impl SendKey {
 pub(super) struct Send {
     port: PortId,
     header: Header,
-    /// All of it, or its start.
+    /// This is the whole message, or the start of a long one.
     mad: Mad,
     rmpp: Option<Sender>,
     retries_left: u32,
@@ -58,7 +58,7 @@ impl Send {
     }
 
     /// How long to wait for the next ACK or the response. None if neither is to come.
-    fn patience(&self) -> Option<Duration> {
+    fn timeout(&self) -> Option<Duration> {
         let timeout = self.header.timeout_ms;
         let timeout = (timeout != 0).then(|| Duration::from_millis(timeout.into()));
         match &self.rmpp {
@@ -88,7 +88,8 @@ impl MadLayer {
         if !mad.is_response() {
             mad.set(header::TID, whole_tid(agent, mad.tid() as u32));
         }
-        let (size, is_active) = (OVERHEAD + bytes.len(), mad.is_rmpp_active());
+        let size = OVERHEAD + bytes.len();
+        let is_active = mad.is_rmpp_active();
         let rmpp = (is_active && registration.has_rmpp()).then(|| Sender::new(&mad, bytes));
         if registration.has_rmpp() {
             mad.clear_rmpp_header();
@@ -102,7 +103,7 @@ impl MadLayer {
         let send = Box::new(Send { port, header, mad, rmpp, retries_left, due: None, size });
         if !may_repeat && self.sends.range(key.all()).next().is_some() {
             send.report(fabric, Loss::Duplicate);
-        } else if send.patience().is_some() && self.file_of(agent).under_way >= self.budget {
+        } else if send.timeout().is_some() && self.file_of(agent).under_way >= self.budget {
             self.give_up(fabric, agent, &send, Loss::QueueFull, libc::ENOMEM);
         } else {
             self.go_on(fabric, key, send, now);
@@ -117,7 +118,8 @@ impl MadLayer {
         Message { header, bytes }: Message,
         end: Instant,
     ) -> Result<(), Refused> {
-        let (agent, mut mad) = (self.agent(file, header.agent)?, Mad::from_prefix(&bytes));
+        let agent = self.agent(file, header.agent)?;
+        let mut mad = Mad::from_prefix(&bytes);
         mad.set(header::TID, whole_tid(agent, mad.tid() as u32));
         self.serial += 1;
         let key = SendKey {
@@ -127,7 +129,8 @@ impl MadLayer {
             requester: None,
             serial: self.serial,
         };
-        let (port, due) = (self.agents[&agent].port, Some(self.start_timer(end, Timer::Send(key))));
+        let port = self.agents[&agent].port;
+        let due = Some(self.start_timer(end, Timer::Send(key)));
         let send = Send { port, header, mad, rmpp: None, retries_left: 0, due, size: OVERHEAD };
         self.file_of(agent).under_way += send.size;
         self.sends.insert(key, Box::new(send));
@@ -170,7 +173,7 @@ impl MadLayer {
         let is_done = sender.is_done();
         let mut send = self.take_send(key);
         send.retries_left = send.header.retries;
-        if is_done && send.patience().is_some() && key.requester.is_none() {
+        if is_done && send.timeout().is_some() && key.requester.is_none() {
             // The transfer turns round: an ACK of no segment opens the response's first window.
             let mut turn = rmpp::ack(&send.mad, 0, 1);
             turn.set(header::METHOD, send.mad.method());
@@ -180,7 +183,7 @@ impl MadLayer {
         Ok(())
     }
 
-    /// As in Linux, the program is not told.
+    /// Ends a transfer. As in Linux, the program is not told.
     pub(super) fn abort_send(&mut self, fabric: &mut Fabric, key: SendKey) {
         if self.sends[&key].rmpp.as_ref().is_some_and(|sender| !sender.is_done()) {
             self.take_send(key).report(fabric, Loss::Aborted);
@@ -218,8 +221,8 @@ impl MadLayer {
     /// Sends what may be sent, and keeps the rest if something is to come.
     fn go_on(&mut self, fabric: &mut Fabric, key: SendKey, mut send: Box<Send>, now: Instant) {
         send.transmit(fabric, now);
-        if let Some(patience) = send.patience() {
-            send.due = Some(self.start_timer(now + patience, Timer::Send(key)));
+        if let Some(timeout) = send.timeout() {
+            send.due = Some(self.start_timer(now + timeout, Timer::Send(key)));
             self.file_of(key.agent).under_way += send.size;
             self.sends.insert(key, send);
         }

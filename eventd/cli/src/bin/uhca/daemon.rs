@@ -17,7 +17,7 @@ use crate::kernel::Owner;
 use crate::words::PortName;
 
 /// How long a daemon may take to start or to end.
-pub const PATIENCE: Duration = Duration::from_secs(10);
+pub const DAEMON_TIMEOUT: Duration = Duration::from_secs(10);
 pub const PAUSE: Duration = Duration::from_millis(5);
 
 /// A connection to the daemon. An on-demand daemon does not leave while there is one.
@@ -57,7 +57,7 @@ impl Daemon {
     /// Asks the daemon, and starts one if there is none or it leaves without an answer.
     pub fn start_and_call(request: &Request) -> Result<(Self, Reply)> {
         let location = locate()?;
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + DAEMON_TIMEOUT;
         let mut pause = Duration::ZERO;
         loop {
             if let Some(mut daemon) = Self::connect(&location)? {

@@ -38,7 +38,7 @@ fn unpack(contents: &[u8], dir: &Path) -> io::Result<PathBuf> {
     location::create_private(dir)?;
     let file = dir.join(LIBRARY);
     if !fs::read(&file).is_ok_and(|found| found == contents) {
-        // By a rename, so that no program ever loads half a file.
+        // The file is renamed into place, so that no program ever loads half a file.
         let mut fresh = NamedTempFile::new_in(dir)?;
         fresh.write_all(contents)?;
         fresh.persist(&file)?;

@@ -24,7 +24,8 @@ impl Filter {
             match (pair[0].as_str(), pair.get(1)) {
                 ("link" | "dev", Some(text)) if filter.device.is_none() => {
                     let (name, port) = words::device_or_port(text)?;
-                    (filter.device, filter.port) = (Some(name.to_owned()), port);
+                    filter.device = Some(name.to_owned());
+                    filter.port = port;
                 }
                 ("pid", Some(text)) if filter.pid.is_none() => {
                     let pid = text.parse().ok();

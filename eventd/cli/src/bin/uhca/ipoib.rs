@@ -108,7 +108,8 @@ fn serve(args: &IpoibArgs) -> Result<()> {
     register(&mut daemon, args, None)?;
     let mut driver = Driver::start(&args.name, args.port, args.pkey)?;
     register(&mut daemon, args, Some(driver.ifindex()))?;
-    let (own, ifindex) = (args.clone(), driver.ifindex());
+    let own = args.clone();
+    let ifindex = driver.ifindex();
     std::thread::Builder::new().spawn(move || {
         if let Err(error) = stay_registered(daemon, &own, ifindex) {
             eprintln!("uhca: rdma_cm has lost the addresses of {:?}: {error:#}", own.name);

@@ -25,7 +25,7 @@ fn ask<T>(question: fn(&Rdma) -> std::io::Result<Vec<T>>) -> Result<Vec<T>> {
 /// Whose device a name stands for.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Owner {
-    /// Or nobody's, which the daemon says when it is asked.
+    /// The device is uhca's, or does not exist, which the daemon says when it is asked.
     Uhca,
     Kernel,
     Adopted,
@@ -46,7 +46,7 @@ impl Owner {
         Ok(if is_kernels { Self::Kernel } else { Self::Uhca })
     }
 
-    /// For a command that changes a port's state or sends events.
+    /// This check is for a command that changes a port's state or sends events.
     pub fn ensure_followed(self, name: &str) -> Result<()> {
         if self == Self::Kernel {
             let name = name.escape_debug();
@@ -55,7 +55,7 @@ impl Owner {
         Ok(())
     }
 
-    /// For a command that needs uhca's own data path.
+    /// This check is for a command that needs uhca's own data path.
     pub fn ensure_ours(self, name: &str, why: &str) -> Result<()> {
         if self != Self::Uhca {
             bail!("{} is the kernel's device; {why}", name.escape_debug());

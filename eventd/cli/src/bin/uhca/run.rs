@@ -23,7 +23,7 @@ pub enum CannotExecute {
 }
 
 impl CannotExecute {
-    /// As a shell's.
+    /// Returns the code that a shell would give.
     pub fn exit_code(&self) -> ExitCode {
         ExitCode::from(match self {
             Self::NotFound(_) => 127,

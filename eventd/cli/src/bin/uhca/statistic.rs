@@ -42,11 +42,12 @@ pub fn execute(command: Option<StatisticCommand>, json: bool) -> Result<()> {
 
 fn ports(filter: &Filter) -> Result<Vec<Port>> {
     let Some((mut daemon, devices)) = filter.devices()? else { return Ok(Vec::new()) };
-    let (mut ports, of) = (Vec::new(), filter.user.unwrap_or(Counted::Trusted));
+    let mut ports = Vec::new();
+    let of = filter.user.unwrap_or(Counted::Trusted);
     for device in devices {
         let rows = match daemon.ask(AdminRequest::ReadCounters { device: device.id, of }) {
             Ok(AdminReply::Counters(rows)) => rows,
-            // It was deleted meanwhile.
+            // The device was deleted meanwhile.
             Err(Error::Refused { errno, .. }) if errno == Errno::ENODEV as i32 => continue,
             other => return Err(other.err().unwrap_or(Error::Unexpected).into()),
         };

@@ -13,7 +13,7 @@ use uhca_daemon::running_pid;
 use uhca_ipc::client::Error;
 use uhca_ipc::location::{FABRIC, HOLD_VAR, Location, STATE};
 
-use crate::daemon::{Daemon, PATIENCE, PAUSE, has_left, locate};
+use crate::daemon::{DAEMON_TIMEOUT, Daemon, PAUSE, has_left, locate};
 use crate::{environment, output};
 
 /// How often it looks again who needs the daemon, because a client has come meanwhile.
@@ -30,9 +30,11 @@ pub fn execute(force: bool) -> Result<()> {
         }
     }
     end(&location)?;
-    // One that was killed, or ended by a signal, has left it for the next.
+    // A daemon that was killed, or ended by a signal, has left its state for the next.
     if location.check().is_ok() && running_pid(&location.dir).is_none() {
-        [FABRIC, STATE].iter().for_each(|name| _ = std::fs::remove_file(location.dir.join(name)));
+        for name in [FABRIC, STATE] {
+            let _ = std::fs::remove_file(location.dir.join(name));
+        }
     }
     Ok(())
 }
@@ -58,7 +60,7 @@ fn terminate(location: &Location) -> Option<Result<()>> {
     location.check().ok()?;
     let pid = running_pid(&location.dir)?;
     let sent = kill(pid, Signal::SIGTERM);
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + DAEMON_TIMEOUT;
     while running_pid(&location.dir) == Some(pid) {
         if sent.is_err() || Instant::now() > deadline {
             return Some(Err(anyhow!("cannot stop the daemon; end process {pid} by hand")));
@@ -109,7 +111,7 @@ fn give_up(hold: u64, location: &Location) -> Result<()> {
 
 fn await_end(daemon: &Daemon) -> Result<()> {
     let mut closed = [PollFd::new(daemon.client.as_fd(), PollFlags::POLLIN)];
-    let ready = poll(&mut closed, PollTimeout::try_from(PATIENCE)?)?;
+    let ready = poll(&mut closed, PollTimeout::try_from(DAEMON_TIMEOUT)?)?;
     ensure!(ready > 0, "the daemon agreed to stop, but still runs");
     Ok(())
 }

@@ -135,7 +135,8 @@ pub fn percent(chance: u32) -> f64 {
 
 /// The delay of a packet, in microseconds.
 pub fn delay(text: &str) -> Result<u32> {
-    let (time, most) = (duration(text)?, PacketFaults::LONGEST_DELAY);
+    let time = duration(text)?;
+    let most = PacketFaults::LONGEST_DELAY;
     ensure!(time <= most, "{text:?} is too long for a delay; the limit is {most:?}");
     Ok(time.as_nanos().div_ceil(1000).try_into()?)
 }

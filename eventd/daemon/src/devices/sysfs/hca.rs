@@ -45,7 +45,9 @@ pub fn changing_files(hca: &Hca) -> Files {
     for (number, port) in (1..).zip(&hca.ports) {
         let PortState { subnet, gids, .. } = port;
         let mut put = |path: &str, line| _ = files.insert(format!("ports/{number}/{path}"), line);
-        state_files(port).into_iter().for_each(|(name, line)| put(name, line.into()));
+        for (name, line) in state_files(port) {
+            put(name, line.into());
+        }
         put("lid", format!("{:#x}", subnet.lid));
         put("lid_mask_count", subnet.lmc.to_string());
         put("sm_lid", format!("{:#x}", subnet.sm_lid));

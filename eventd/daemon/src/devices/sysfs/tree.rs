@@ -136,7 +136,8 @@ impl Sysfs {
     /// Gives each directory a link to every entry that only the kernel's has, and to no other.
     pub fn link_kernel_entries(&self) -> io::Result<()> {
         for (kernel, ours) in location::RDMA_DIRS {
-            let (kernel, ours) = (location::kernel_path(kernel), self.root.join(ours));
+            let kernel = location::kernel_path(kernel);
+            let ours = self.root.join(ours);
             for entry in fs::read_dir(&ours)? {
                 let path = entry?.path();
                 if path.is_symlink() && !path.exists() {

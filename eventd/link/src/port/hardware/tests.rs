@@ -23,13 +23,13 @@ fn event(kind: EventKind, cause: Cause) -> [Event; 1] {
 fn a_port_comes_up_only_when_the_driver_agrees() {
     let mut port = Port::adopted(&link(true), true);
     assert_eq!(see(&mut port, &link(false)), event(PortErr, Cause::Carrier));
-    assert_eq!(port.set_verdict(true), []);
+    assert_eq!(port.set_driver_state(true), []);
     assert_eq!(see(&mut port, &link(true)), []);
-    assert_eq!(port.set_verdict(true), event(PortActive, Cause::Carrier));
-    assert_eq!(port.set_verdict(false), event(PortErr, Cause::Hardware));
+    assert_eq!(port.set_driver_state(true), event(PortActive, Cause::Carrier));
+    assert_eq!(port.set_driver_state(false), event(PortErr, Cause::Hardware));
     assert_eq!(see(&mut port, &Netdev { carrier_ups: 9, carrier_downs: 9, ..link(true) }), []);
-    assert_eq!(port.set_verdict(false), []);
-    assert_eq!(port.set_verdict(true), event(PortActive, Cause::Hardware));
+    assert_eq!(port.set_driver_state(false), []);
+    assert_eq!(port.set_driver_state(true), event(PortActive, Cause::Hardware));
 }
 
 #[test]
@@ -38,7 +38,7 @@ fn a_driver_that_has_yet_to_hear_of_the_link_hides_no_flap() {
     let mut returned = Port::adopted(&link(false), false);
     see(&mut returned, &lagging);
     for mut port in [returned, Port::adopted(&lagging, false)] {
-        assert_eq!(port.set_verdict(false), []);
+        assert_eq!(port.set_driver_state(false), []);
         assert_eq!(port.state().state, PortState::DOWN);
         let flap = [event(PortActive, Cause::Carrier), event(PortErr, Cause::Carrier)].concat();
         assert_eq!(see(&mut port, &link(false)), flap);
@@ -49,12 +49,12 @@ fn a_driver_that_has_yet_to_hear_of_the_link_hides_no_flap() {
 fn such_a_driver_is_asked_again_when_it_has_heard_and_is_then_believed() {
     let mut port = Port::adopted(&link(false), false);
     see(&mut port, &Netdev { watcher_lags: true, ..link(true) });
-    port.set_verdict(false);
+    port.set_driver_state(false);
     let epoch = port.link_epoch();
-    assert!(!port.awaits_verdict());
+    assert!(!port.awaits_driver());
     assert_eq!(see(&mut port, &link(true)), []);
-    assert!(port.awaits_verdict() && port.link_epoch() != epoch);
-    assert_eq!(port.set_verdict(false), []);
+    assert!(port.awaits_driver() && port.link_epoch() != epoch);
+    assert_eq!(port.set_driver_state(false), []);
     assert_eq!(see(&mut port, &link(false)), []);
 }
 
@@ -63,17 +63,18 @@ fn the_hold_down_time_and_the_driver_both_have_to_allow_it() {
     let mut port = Port::adopted(&link(false), false);
     port.set_hold_down(Duration::from_secs(1));
     see(&mut port, &link(true));
-    assert_eq!(port.set_verdict(true), []);
+    assert_eq!(port.set_driver_state(true), []);
     assert_eq!(port.expire(port.deadline().unwrap()), event(PortActive, Cause::Carrier));
     see(&mut port, &link(false));
     see(&mut port, &link(true));
     assert_eq!(port.expire(port.deadline().unwrap()), []);
-    assert_eq!(port.set_verdict(true), event(PortActive, Cause::Carrier));
+    assert_eq!(port.set_driver_state(true), event(PortActive, Cause::Carrier));
 }
 
 #[test]
 fn only_the_kernel_says_which_netdev_a_port_has() {
-    let (mut port, now) = (Port::adopted(&link(true), true), Instant::now());
+    let mut port = Port::adopted(&link(true), true);
+    let now = Instant::now();
     let other = Netdev { ifindex: 8, ..link(true) };
     assert_eq!(port.rebind(Some(&other), now), []);
     assert_eq!(port.rebind(None, now), event(PortErr, Cause::Removed));
@@ -81,7 +82,7 @@ fn only_the_kernel_says_which_netdev_a_port_has() {
     assert_eq!(port.rebind(Some(&other), now), []);
     assert_eq!(port.rebind(None, now), []);
     port.rebind(Some(&other), now);
-    assert_eq!(port.set_verdict(true), event(PortActive, Cause::Removed));
+    assert_eq!(port.set_driver_state(true), event(PortActive, Cause::Removed));
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -117,14 +118,17 @@ proptest! {
     fn every_true_change_gives_one_event_however_late_the_driver_is_asked(steps in steps()) {
         let mut netdev = link(true);
         let mut port = Port::adopted(&netdev, true);
-        let (mut sound, mut held, mut active) = (true, false, true);
-        let (mut truth, mut events) = (Vec::new(), Vec::new());
+        let mut sound = true;
+        let mut held = false;
+        let mut active = true;
+        let mut truth = Vec::new();
+        let mut events = Vec::new();
         for step in steps.into_iter().chain([Step::Ask]) {
             if !matches!(step, Step::Carrier) {
                 events.extend(see(&mut port, &netdev));
             }
             if matches!(step, Step::Ask | Step::Hold(_) | Step::Hardware(_)) {
-                events.extend(port.set_verdict(sound && netdev.lower_up));
+                events.extend(port.set_driver_state(sound && netdev.lower_up));
                 prop_assert_eq!(port.state().state == PortState::ACTIVE, active);
             }
             match step {
@@ -135,7 +139,7 @@ proptest! {
                 }
                 Step::Hardware(now) if netdev.lower_up => {
                     sound = now;
-                    events.extend(port.set_verdict(sound));
+                    events.extend(port.set_driver_state(sound));
                 }
                 Step::Hold(now) => {
                     held = now;

@@ -39,7 +39,8 @@ pub fn execute(probe: Probe) -> Result<()> {
         Probe::Verbs => output::json(&verbs()?),
         Probe::Memory { address } => {
             // Yama lets a process reach its children, but its parent no more than any peer.
-            let (mut byte, there) = ([0], [RemoteIoVec { base: address, len: 1 }]);
+            let mut byte = [0];
+            let there = [RemoteIoVec { base: address, len: 1 }];
             process_vm_readv(getppid(), &mut [IoSliceMut::new(&mut byte)], &there)
                 .context("process_vm_readv fails")?;
             process_vm_writev(getppid(), &[IoSlice::new(&byte)], &there)

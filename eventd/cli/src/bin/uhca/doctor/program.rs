@@ -58,7 +58,7 @@ fn interpreter(mut file: PathBuf) -> Result<PathBuf> {
     for _ in 0..=MAX_SCRIPTS {
         check_executable(&file)?;
         let mut start = Vec::new();
-        // One that may be executed but not read is no script.
+        // A file that may be executed but not read is no script.
         let _ = File::open(&file).and_then(|it| it.take(MAX_LINE).read_to_end(&mut start));
         let Some(rest) = start.strip_prefix(b"#!") else { return Ok(file) };
         let line = rest.split(|&byte| byte == b'\n').next().unwrap_or_default();

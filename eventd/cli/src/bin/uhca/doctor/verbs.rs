@@ -34,7 +34,8 @@ pub(super) fn checks() -> Vec<Check> {
 }
 
 fn parts() -> Result<(PathBuf, PathBuf)> {
-    let (library, daemon) = (install::preloadable_library()?, install::daemon()?);
+    let library = install::preloadable_library()?;
+    let daemon = install::daemon()?;
     let version = probe::run(Command::new(&daemon).arg("--version"))?.stdout;
     let version = String::from_utf8_lossy(&version);
     let release = version.split_whitespace().last().unwrap_or_default();

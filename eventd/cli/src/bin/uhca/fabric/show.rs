@@ -64,7 +64,8 @@ impl<'a> Fabric<'a> {
 
 impl<'a> Node<'a> {
     fn new(spec: &'a NodeSpec, ports: &[PortStatus], links: &[Link], all: &'a [NodeSpec]) -> Self {
-        let (mut ends, mut links) = (spec.end_ports.iter(), links.iter().peekable());
+        let mut ends = spec.end_ports.iter();
+        let mut links = links.iter().peekable();
         let numbers = u8::from(spec.kind != NodeKind::Switch)..=spec.ports;
         let ports = numbers.map(|port| {
             let PortStatus { state, phys_state, sm_lid, is_sm, pulled } = ports[usize::from(port)];
@@ -77,7 +78,8 @@ impl<'a> Node<'a> {
             });
             let cable = links.next_if(|link| link.port == port).map(|link| {
                 let far = &all[link.far.node.0 as usize];
-                let (description, rate) = (&far.description, link.rate.to_string());
+                let description = &far.description;
+                let rate = link.rate.to_string();
                 Cable { guid: guid(far.guid), description, port: link.far.number, rate, pulled }
             });
             let physical_state = words::physical_state_name(phys_state);
@@ -100,7 +102,7 @@ impl<'a> Node<'a> {
     }
 }
 
-/// As the InfiniBand diagnostics print it.
+/// The format is that of the InfiniBand diagnostics.
 pub fn guid(guid: u64) -> String {
     format!("{guid:#018x}")
 }

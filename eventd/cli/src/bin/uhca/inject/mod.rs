@@ -108,7 +108,7 @@ fn check<'a>(
 
 fn run_script(file: &Path, selection: &Selection, command: &[OsString]) -> Result<ExitCode> {
     let steps = script::read(file).with_context(|| format!("{file:?}"))?;
-    let place = |line| format!("{file:?}: line {line}");
+    let location = |line| format!("{file:?}: line {line}");
     let mut daemon = if command.is_empty() {
         Daemon::running()?.context(
             "no daemon runs; use `uhca link add` or `uhca link adopt`, or give a command after --",
@@ -118,7 +118,7 @@ fn run_script(file: &Path, selection: &Selection, command: &[OsString]) -> Resul
     };
     let mut owners = BTreeMap::new();
     for (line, step) in &steps {
-        check(step, &mut daemon, &mut owners).with_context(|| place(line))?;
+        check(step, &mut daemon, &mut owners).with_context(|| location(line))?;
     }
     owners.iter().for_each(|(name, owner)| owner.note_limits(name));
     let mut child = (!command.is_empty()).then(|| Child::spawn(selection, command)).transpose()?;
@@ -127,7 +127,7 @@ fn run_script(file: &Path, selection: &Selection, command: &[OsString]) -> Resul
         match player.play(step, child.as_mut()) {
             Ok(()) => continue,
             Err(error) if error.is::<CommandEnded>() => {
-                output::note(format_args!("{}: {error}", place(line)));
+                output::note(format_args!("{}: {error}", location(line)));
                 break;
             }
             Err(error) => {
@@ -136,7 +136,7 @@ fn run_script(file: &Path, selection: &Selection, command: &[OsString]) -> Resul
                 if let Some(child) = child {
                     child.terminate();
                 }
-                return Err(error.context(place(line)));
+                return Err(error.context(location(line)));
             }
         }
     }

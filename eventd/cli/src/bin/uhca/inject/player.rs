@@ -96,7 +96,8 @@ impl Player {
     }
 
     fn set_faults(&mut self, port: &PortName, faults: PacketFaults) -> Result<()> {
-        let (name, port) = (port.device.clone(), port.number);
+        let name = port.device.clone();
+        let port = port.number;
         self.daemon.ask(AdminRequest::SetPacketFaults {
             name,
             port,

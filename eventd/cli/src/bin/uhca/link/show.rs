@@ -152,7 +152,8 @@ impl Device {
     fn new(report: DeviceReport) -> Self {
         let DeviceReport { info, automatic, ports, contexts, dropped_events } = report;
         let ports = (1..).zip(ports).map(|(number, port)| Port::new(number, port)).collect();
-        let (name, guid) = (info.name, guid(info.guid));
+        let name = info.name;
+        let guid = guid(info.guid);
         Self { name, guid, automatic, contexts, dropped_events, ports, ..Self::default() }
     }
 

@@ -34,17 +34,17 @@ impl Arrivals {
         Self { uevents: Uevents::open().ok(), known: None, due: Instant::now(), failing: false }
     }
 
-    /// Call [`Self::changes`] when this is readable, or after [`Self::patience`].
+    /// Call [`Self::changes`] when this is readable, or after [`Self::timeout`].
     pub fn trigger(&self) -> Option<BorrowedFd<'_>> {
         self.uevents.as_ref().map(AsFd::as_fd)
     }
 
-    pub fn patience(&self) -> Duration {
+    pub fn timeout(&self) -> Duration {
         self.due.saturating_duration_since(Instant::now())
     }
 
     pub fn changes(&mut self) -> Vec<(String, Change)> {
-        if !self.uevents.as_ref().is_some_and(Uevents::drain) && !self.patience().is_zero() {
+        if !self.uevents.as_ref().is_some_and(Uevents::drain) && !self.timeout().is_zero() {
             return Vec::new();
         }
         self.due = Instant::now() + RESCAN;

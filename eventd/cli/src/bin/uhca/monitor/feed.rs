@@ -31,12 +31,12 @@ impl Feed {
         Ok(Self { _daemon: daemon, notices })
     }
 
-    /// Passes on the next notice, unless `trigger` is readable or `patience` ends first. Breaks
+    /// Passes on the next notice, unless `trigger` is readable or `timeout` ends first. Breaks
     /// once the daemon or the reader of the output has left.
     pub fn wait(
         &self,
         trigger: Option<BorrowedFd>,
-        patience: Option<Duration>,
+        timeout: Option<Duration>,
         take: impl FnOnce(Notice) -> Result<()>,
     ) -> Result<ControlFlow<()>> {
         let stdout = io::stdout();
@@ -46,7 +46,7 @@ impl Feed {
             PollFd::new(stdout.as_fd(), PollFlags::empty()),
         ];
         fds.extend(trigger.map(|fd| PollFd::new(fd, PollFlags::POLLIN)));
-        match ppoll(&mut fds, patience.map(Into::into), None) {
+        match ppoll(&mut fds, timeout.map(Into::into), None) {
             Err(Errno::EINTR) => return Ok(ControlFlow::Continue(())),
             result => result?,
         };

@@ -30,7 +30,7 @@ pub fn run(only: Option<&str>, json: bool) -> Result<()> {
             Notice::Event(report) => printer.print(Event::new(report)),
             _ => Ok(()),
         };
-        if feed.wait(arrivals.trigger(), Some(arrivals.patience()), print)?.is_break() {
+        if feed.wait(arrivals.trigger(), Some(arrivals.timeout()), print)?.is_break() {
             return Ok(());
         }
         changes = arrivals.changes();

@@ -105,7 +105,9 @@ impl Process {
     ) -> Self {
         let open = || devices.iter().filter(|device| report.devices.contains(&device.id));
         let answered = inventory.is_some();
-        let (mut qps, mut cqs, mut mrs) = (Vec::new(), Vec::new(), Vec::new());
+        let mut qps = Vec::new();
+        let mut cqs = Vec::new();
+        let mut mrs = Vec::new();
         for (id, objects) in inventory.unwrap_or_default().0 {
             let Some(DeviceInfo { name, .. }) = open().find(|it| it.id == id) else { continue };
             let on_port = objects.qps.into_iter().filter(|qp| filter.has_port(qp.port));

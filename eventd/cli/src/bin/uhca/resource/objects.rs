@@ -7,9 +7,9 @@ use std::net::Ipv6Addr;
 use serde::Serialize;
 use uhca_control::inventory::{CqReport, MrReport, QpReport, QpType};
 
-/// In the order of `enum ibv_qp_state`.
+/// The names are in the order of `enum ibv_qp_state`.
 const STATES: [&str; 7] = ["RESET", "INIT", "RTR", "RTS", "SQD", "SQE", "ERR"];
-/// In the order of the bits of `enum ibv_access_flags`.
+/// The names are in the order of the bits of `enum ibv_access_flags`.
 const RIGHTS: [&str; 7] = [
     "local_write",
     "remote_write",
@@ -89,7 +89,7 @@ impl Cq {
 pub struct Mr {
     pub device: String,
     pub key: u32,
-    // As text, since many JSON readers round a number beyond 53 bits.
+    // This is text, since many JSON readers round a number beyond 53 bits.
     address: String,
     iova: String,
     length: u64,

@@ -30,7 +30,8 @@ pub fn survey(
     daemon: &mut Daemon,
     wanted: impl Fn(&ProcessReport) -> bool,
 ) -> Result<Vec<(ProcessReport, Option<Inventory>)>> {
-    let (mut found, mut from) = (Vec::new(), 0);
+    let mut found = Vec::new();
+    let mut from = 0;
     loop {
         let page = list(daemon, from)?;
         let Some(last) = page.last() else { return Ok(found) };
@@ -47,7 +48,7 @@ pub fn survey(
         let start = Instant::now();
         for (socket, process) in asked {
             let inventory = socket.and_then(|socket| receive(&socket, start).ok());
-            // One that has ended meanwhile is left out.
+            // A process that has ended meanwhile is left out.
             let is_same = |now: &ProcessReport| now.connection == process.connection;
             if inventory.is_some() || list(daemon, process.connection)?.iter().any(is_same) {
                 found.push((process, inventory));

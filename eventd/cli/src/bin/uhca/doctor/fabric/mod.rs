@@ -31,7 +31,8 @@ pub(super) fn checks(daemon: Option<Daemon>) -> Vec<Check> {
 /// A check is left out where an earlier failure explains what it would find.
 fn examine(report: &FabricReport) -> Vec<Check> {
     let survey = Survey::new(report);
-    let (nodes, cables) = (report.topology.nodes.len(), report.topology.cables.len());
+    let nodes = report.topology.nodes.len();
+    let cables = report.topology.cables.len();
     let mut checks = vec![Check::ok("loaded", format!("nodes {nodes}, cables {cables}"))];
     checks.push(survey.check_cables());
     let managers = survey.managers(survey.end_ports());

@@ -42,7 +42,7 @@ impl<'a> Survey<'a> {
         format!("{:?}/{}", self.node(port).description, port.number)
     }
 
-    /// For commands, in which a description might be ambiguous or need quotes.
+    /// This name is for commands, in which a description might be ambiguous or need quotes.
     pub fn guid(&self, port: PortId) -> String {
         guid(self.node(port).guid)
     }
@@ -71,9 +71,11 @@ impl<'a> Survey<'a> {
 
     /// An HCA's port with no link is in none.
     pub fn islands(&self) -> Vec<Island> {
-        let (mut seen, mut islands) = (HashSet::new(), Vec::new());
+        let mut seen = HashSet::new();
+        let mut islands = Vec::new();
         for start in self.end_ports().filter(|&port| !self.is_down(port)) {
-            let (mut island, mut waiting) = (Island::new(), vec![start]);
+            let mut island = Island::new();
+            let mut waiting = vec![start];
             while let Some(port) = waiting.pop() {
                 if seen.insert(port) {
                     island.push(port);

@@ -27,7 +27,8 @@ fn managed(pulled: &[(u32, u8)]) -> FabricReport {
     let mut report = report(pulled);
     (1..).zip(&mut report.topology.nodes).for_each(|(lid, node)| node.end_ports[0].lid = lid);
     for port in report.ports.iter_mut().flatten().filter(|it| it.state != State::Down as u8) {
-        (port.state, port.sm_lid) = (State::Active as u8, HCA_1 as u16 + 1);
+        port.state = State::Active as u8;
+        port.sm_lid = HCA_1 as u16 + 1;
     }
     report.ports[HCA_1][1].is_sm = true;
     report
@@ -84,9 +85,11 @@ fn a_manager_may_be_not_yet_master_or_a_standby_or_one_of_two_masters() {
     fresh.ports[HCA_1][1].is_sm = true;
     assert_failure(&fresh, "master", "not master yet", "first sweep");
     let mut report = managed(&[]);
-    (report.ports[HCA_1][1].is_sm, report.ports[HCA_2][1].is_sm) = (false, true);
+    report.ports[HCA_1][1].is_sm = false;
+    report.ports[HCA_2][1].is_sm = true;
     assert_failure(&report, "master", "names LID 5", "standby takes over");
-    (report.ports[HCA_1][1].is_sm, report.ports[HCA_2][1].sm_lid) = (true, 6);
+    report.ports[HCA_1][1].is_sm = true;
+    report.ports[HCA_2][1].sm_lid = 6;
     assert_failure(&report, "master", "each act as master", "sm_key");
 }
 

@@ -13,7 +13,7 @@ use uhca_wire::mad::{Field, Mad, class, method, smp};
 
 use super::names;
 
-/// In the order of the datagram.
+/// The fields are in the order of the datagram.
 #[derive(Default)]
 pub struct Fields(pub Vec<(String, Value)>);
 
@@ -76,7 +76,8 @@ pub fn sa(mad: &Mad) -> Option<Fields> {
 
 /// The attribute, or the first record of a table. `None` if there is none, or its layout is unknown.
 pub fn data(mad: &Mad) -> Option<Fields> {
-    let (mut fields, is_sa) = (Fields::default(), mad.class() == class::ADMINISTRATION);
+    let mut fields = Fields::default();
+    let is_sa = mad.class() == class::ADMINISTRATION;
     let data = &mad.0[if is_sa { sa::DATA } else { Mad::DATA }..];
     let is_question = mad.method() == method::GET && mad.class() != class::PERFORMANCE && !is_sa;
     if is_question || mad.status() != 0 || !starts_attribute(mad) {

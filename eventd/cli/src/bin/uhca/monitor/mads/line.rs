@@ -47,10 +47,10 @@ const FEW: usize = 4;
 
 /// The JSON that docs/cli.md promises: add fields, but never change or remove one.
 #[derive(Serialize)]
-pub struct Line {
+pub struct MadLine {
     time: String,
-    from: Place,
-    end: Place,
+    from: PortLabel,
+    end: PortLabel,
     slid: u16,
     dlid: u16,
     class: String,
@@ -71,15 +71,15 @@ pub struct Line {
 }
 
 #[derive(Serialize)]
-struct Place {
+struct PortLabel {
     guid: String,
     description: String,
     port: u8,
 }
 
-impl Line {
+impl MadLine {
     pub fn new(time: String, missed: u64, trace: MadTrace, [from, end]: [NodeLabel; 2]) -> Self {
-        let place = |node: NodeLabel, port: PortId| Place {
+        let label = |node: NodeLabel, port: PortId| PortLabel {
             guid: guid(node.guid),
             description: node.description,
             port: port.number,
@@ -87,8 +87,8 @@ impl Line {
         let mad = Mad(trace.mad);
         Self {
             time,
-            from: place(from, trace.from),
-            end: place(end, trace.end),
+            from: label(from, trace.from),
+            end: label(end, trace.end),
             slid: trace.slid,
             dlid: trace.dlid,
             class: names::class(&mad),
@@ -109,7 +109,7 @@ impl Line {
     }
 }
 
-impl Display for Line {
+impl Display for MadLine {
     fn fmt(&self, f: &mut Formatter) -> fmt::Result {
         let Self { time, from, end, class, method, attribute, modifier, tid, .. } = self;
         write!(f, "{time} {from} > {end} {class} {method} {attribute}({modifier:#x}) tid {tid}")?;
@@ -154,7 +154,7 @@ fn text(key: &str, value: &Value) -> String {
     }
 }
 
-impl Display for Place {
+impl Display for PortLabel {
     fn fmt(&self, f: &mut Formatter) -> fmt::Result {
         write!(f, "{:?}/{}", self.description, self.port)
     }
@@ -179,10 +179,15 @@ mod tests {
 
     use super::*;
 
-    fn line(mad: Mad, loss: Option<Loss>) -> Line {
+    fn line(mad: Mad, loss: Option<Loss>) -> MadLine {
         let [from, end] = [1, 2].map(|number| PortId { node: NodeId(0), number });
         let nodes = ["a", "b\n"].map(|it| NodeLabel { guid: 1, description: it.into() });
-        Line::new("T".into(), 2, MadTrace { from, slid: 3, dlid: 4, end, loss, mad: mad.0 }, nodes)
+        MadLine::new(
+            "T".into(),
+            2,
+            MadTrace { from, slid: 3, dlid: 4, end, loss, mad: mad.0 },
+            nodes,
+        )
     }
 
     #[test]

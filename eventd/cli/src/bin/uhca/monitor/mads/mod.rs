@@ -8,7 +8,7 @@ use anyhow::Result;
 use uhca_control::admin::AdminRequest;
 use uhca_control::message::Notice;
 
-use self::line::Line;
+use self::line::MadLine;
 use super::feed::{Feed, timestamp_of};
 use crate::output;
 
@@ -17,7 +17,7 @@ pub fn run(json: bool) -> Result<()> {
     output::note("listening for management datagrams");
     let print = |notice| {
         let Notice::Mad { nanos, missed, trace, nodes } = notice else { return Ok(()) };
-        let line = Line::new(timestamp_of(nanos), missed, *trace, nodes);
+        let line = MadLine::new(timestamp_of(nanos), missed, *trace, nodes);
         let text = if json { serde_json::to_string(&line)? } else { line.to_string() };
         output::bytes((text + "\n").as_bytes())
     };

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use uhca_wire::mad::{Mad, header};
 use uhca_wire::{Gid, Qpn};
 
-use super::requests::{Asker, Link, RECEIVING, SENDING_ONLY, Way};
+use super::requests::{AddressVector, Link, RECEIVING, SENDING_ONLY, SaRequester};
 use super::{Action, Destination};
 use crate::address::broadcast_group;
 use crate::counters::{Counters, Dropped};
@@ -14,7 +14,7 @@ use crate::counters::{Counters, Dropped};
 /// How many packets wait for one port or group, and for all.
 pub const WAITING_FOR_ONE: usize = 64;
 pub const WAITING_FOR_ALL: usize = 1024;
-/// Above the 49,151 unicast LIDs of a subnet.
+/// This is more than the 49,151 unicast LIDs of a subnet.
 const MAX_ENTRIES: usize = 1 << 16;
 /// The wait after a request has failed, which doubles from the first to the second.
 const PAUSES: [Duration; 2] = [Duration::from_millis(50), Duration::from_secs(1)];
@@ -23,12 +23,12 @@ const LIFETIME: Duration = Duration::from_secs(300);
 
 #[derive(Default)]
 struct Entry {
-    /// It stays in use while it is asked for again.
-    way: Option<Way>,
+    /// The address vector stays in use while it is asked for again.
+    av: Option<AddressVector>,
     is_current: bool,
     /// The transaction id of the request that is out.
     asked: Option<u32>,
-    /// After a failure: when to ask again, and the pause that has led to that.
+    /// After a failure, this says when to ask again, and the pause that has led to that.
     retry: Option<(Instant, Duration)>,
     /// The JoinState that was asked for.
     joined: u8,
@@ -37,12 +37,12 @@ struct Entry {
     is_used: bool,
 }
 
-pub struct Ways {
+pub struct Paths {
     pub actions: VecDeque<Action>,
     pub counters: Counters,
     pub link: Option<Link>,
-    /// While the port is active and in the partition.
-    asker: Option<Asker>,
+    /// There is a requester while the port is active and in the partition.
+    requester: Option<SaRequester>,
     broadcast: Gid,
     /// The groups to receive from.
     wanted: BTreeSet<Gid>,
@@ -53,33 +53,34 @@ pub struct Ways {
     next_sweep: Instant,
 }
 
-impl Ways {
+impl Paths {
     pub fn new(pkey: u16, now: Instant) -> Self {
         let broadcast = broadcast_group(pkey);
-        let (actions, counters, entries, asked) = Default::default();
         Self {
-            actions,
-            counters,
+            actions: Default::default(),
+            counters: Default::default(),
             link: None,
-            asker: None,
+            requester: None,
             broadcast,
             wanted: [broadcast].into(),
-            entries,
-            asked,
+            entries: Default::default(),
+            asked: Default::default(),
             last_tid: 0,
             waiting: 0,
             next_sweep: now + LIFETIME,
         }
     }
 
-    /// Doubts all that is known. Without an asker the carrier goes, and all is forgotten.
-    pub fn restart(&mut self, asker: Option<Asker>, now: Instant) {
-        self.asker = asker;
+    /// Doubts all that is known. Without a requester the carrier goes, and all is forgotten.
+    pub fn restart(&mut self, requester: Option<SaRequester>, now: Instant) {
+        self.requester = requester;
         self.asked.clear();
         for entry in self.entries.values_mut() {
-            (entry.is_current, entry.asked, entry.retry) = (false, None, None);
+            entry.is_current = false;
+            entry.asked = None;
+            entry.retry = None;
         }
-        if asker.is_none() {
+        if requester.is_none() {
             self.forget(|_, _| true);
             self.actions.extend(self.link.take().map(|_| Action::Carrier(None)));
         }
@@ -102,7 +103,7 @@ impl Ways {
     /// Asks for the path to a port again, if a packet of its came from elsewhere.
     pub fn check_lid(&mut self, gid: Gid, lid: u16) {
         if let Some(entry) = self.entries.get_mut(&gid) {
-            entry.is_current &= entry.way.is_some_and(|way| way.lid == lid);
+            entry.is_current &= entry.av.is_some_and(|av| av.lid == lid);
         }
     }
 
@@ -122,8 +123,8 @@ impl Ways {
             return None;
         };
         entry.is_used = true;
-        if let Some(way) = entry.way {
-            return Some(Destination::new(gid, qpn, way));
+        if let Some(av) = entry.av {
+            return Some(Destination::new(gid, qpn, av));
         }
         if entry.retry.is_some_and(|(time, _)| time > now) {
             self.counters.add(Dropped::Unreachable, 1);
@@ -156,20 +157,23 @@ impl Ways {
             entry.retry = Some((now + pause, pause));
             return self.counters.add(Dropped::Unreachable, waiting.len());
         };
-        let way = Way::of(answer);
-        (entry.way, entry.is_current, entry.retry) = (Some(way), true, None);
-        if self.wanted.contains(&gid) && entry.attached != Some(way.lid) {
-            self.actions
-                .extend(entry.attached.replace(way.lid).map(|old| Action::Detach(gid, old)));
-            self.actions.push_back(Action::Attach(gid, way.lid));
+        let av = AddressVector::of(answer);
+        entry.av = Some(av);
+        entry.is_current = true;
+        entry.retry = None;
+        if self.wanted.contains(&gid) && entry.attached != Some(av.lid) {
+            self.actions.extend(entry.attached.replace(av.lid).map(|old| Action::Detach(gid, old)));
+            self.actions.push_back(Action::Attach(gid, av.lid));
         }
-        let send = |(qpn, packet)| Action::Send(Destination::new(gid, qpn, way), packet);
+        let send = |(qpn, packet)| Action::Send(Destination::new(gid, qpn, av), packet);
         self.actions.extend(waiting.into_iter().map(send));
         if is_broadcast {
             if std::mem::replace(&mut self.link, Link::of(answer)) != self.link {
                 self.actions.push_back(Action::Carrier(self.link));
             }
-            self.wanted.clone().into_iter().for_each(|group| self.ask(group, now));
+            for group in self.wanted.clone() {
+                self.ask(group, now);
+            }
         }
     }
 
@@ -179,7 +183,8 @@ impl Ways {
             |it| !matches!(it, Action::Attach(group, _) | Action::Detach(group, _) if *group == gid),
         );
         if let Some(entry) = self.entries.get_mut(&gid) {
-            (entry.attached, entry.is_current) = (None, false);
+            entry.attached = None;
+            entry.is_current = false;
             entry.retry = Some((now + PAUSES[0], PAUSES[0]));
         }
     }
@@ -191,7 +196,9 @@ impl Ways {
     }
 
     pub fn expire(&mut self, now: Instant) {
-        self.wanted.clone().into_iter().for_each(|group| self.ask(group, now));
+        for group in self.wanted.clone() {
+            self.ask(group, now);
+        }
         if self.next_sweep <= now {
             self.next_sweep = now + LIFETIME;
             let wanted = self.wanted.clone();
@@ -203,7 +210,8 @@ impl Ways {
     fn ask(&mut self, gid: Gid, now: Instant) {
         let link = self.link.filter(|_| self.has_joined());
         let has_room = self.entries.len() < MAX_ENTRIES || self.entries.contains_key(&gid);
-        let Some(asker) = self.asker.filter(|_| has_room || self.wanted.contains(&gid)) else {
+        let Some(requester) = self.requester.filter(|_| has_room || self.wanted.contains(&gid))
+        else {
             return;
         };
         let entry = self.entries.entry(gid).or_default();
@@ -213,9 +221,9 @@ impl Ways {
         }
         let state = if self.wanted.contains(&gid) { RECEIVING } else { SENDING_ONLY };
         let request = match link.or(self.link.filter(|_| !gid.is_multicast())) {
-            _ if gid == self.broadcast => asker.join(gid, state, None),
-            Some(link) if gid.is_multicast() => asker.join(gid, state, Some(&link)),
-            Some(link) => asker.path(gid, &link),
+            _ if gid == self.broadcast => requester.join(gid, state, None),
+            Some(link) if gid.is_multicast() => requester.join(gid, state, Some(&link)),
+            Some(link) => requester.path(gid, &link),
             None => {
                 entry.retry = Some((now + PAUSES[0], PAUSES[0])).filter(|_| state == SENDING_ONLY);
                 return;
@@ -242,8 +250,8 @@ impl Ways {
             self.waiting -= entry.waiting.len();
             self.counters.add(Dropped::Unreachable, entry.waiting.len());
             self.actions.extend(entry.attached.map(|lid| Action::Detach(gid, lid)));
-            if let Some(asker) = self.asker.filter(|_| entry.joined != 0) {
-                self.send(asker.leave(gid, entry.joined));
+            if let Some(requester) = self.requester.filter(|_| entry.joined != 0) {
+                self.send(requester.leave(gid, entry.joined));
             }
         }
     }

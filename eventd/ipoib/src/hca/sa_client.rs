@@ -10,7 +10,7 @@ use uhca_wire::mad::{MAD_LEN, Mad, class, sa};
 
 use super::device::Device;
 use super::{GONE, library, status};
-use crate::interface::Way;
+use crate::interface::AddressVector;
 
 const TIMEOUT_MS: c_int = 500;
 const RETRIES: c_int = 3;
@@ -32,16 +32,17 @@ library!(Umad, "libibumad.so.3", "libibumad3 (Debian) or libibumad (Fedora)", {
 type Buffer = [u64; (64 + MAD_LEN) / 8];
 const EMPTY: Buffer = [0; (64 + MAD_LEN) / 8];
 
-pub struct Administrator {
+pub struct SaClient {
     umad: Umad,
     port: c_int,
     agent: c_int,
 }
 
-impl Administrator {
+impl SaClient {
     pub fn open(device: &Device) -> Result<Self> {
         let umad = Umad::load()?;
-        let (class, version) = (class::ADMINISTRATION.into(), sa::CLASS_VERSION.into());
+        let class = class::ADMINISTRATION.into();
+        let version = sa::CLASS_VERSION.into();
         // SAFETY: the name is a C string. With no mask of methods, the agent gets only answers.
         unsafe {
             status((umad.umad_init)(), "umad_init")?;
@@ -58,9 +59,10 @@ impl Administrator {
         unsafe { BorrowedFd::borrow_raw((self.umad.umad_get_fd)(self.port)) }
     }
 
-    pub fn ask(&self, request: &Mad, at: Way, pkey_index: u16) -> Result<()> {
+    pub fn ask(&self, request: &Mad, at: AddressVector, pkey_index: u16) -> Result<()> {
         let mut buffer = EMPTY;
-        let (umad, buffer) = (&self.umad, buffer.as_mut_ptr().cast());
+        let umad = &self.umad;
+        let buffer = buffer.as_mut_ptr().cast();
         // SAFETY: the buffer has room for the header and the datagram.
         unsafe {
             (umad.umad_get_mad)(buffer).cast::<[u8; MAD_LEN]>().write(request.0);
@@ -81,8 +83,10 @@ impl Administrator {
 
     /// The transaction id of the next request that has ended, and its answer unless it timed out.
     pub fn next_answer(&self) -> Result<Option<(u32, Option<Mad>)>> {
-        let (mut buffer, mut len) = (EMPTY, MAD_LEN as c_int);
-        let (umad, buffer) = (&self.umad, buffer.as_mut_ptr().cast());
+        let mut buffer = EMPTY;
+        let mut len = MAD_LEN as c_int;
+        let umad = &self.umad;
+        let buffer = buffer.as_mut_ptr().cast();
         // SAFETY: as above.
         unsafe {
             let agent = (umad.umad_recv)(self.port, buffer, &mut len, 0);
