@@ -3,6 +3,7 @@
 
 #![forbid(unsafe_code)]
 
+pub mod counters;
 pub mod fabric;
 pub mod node;
 pub mod pma;

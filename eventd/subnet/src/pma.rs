@@ -1,46 +1,13 @@
-//! The performance management agent, and the counters that it reports.
+//! The performance management agent, which reports the ports' counters.
 
 use uhca_wire::mad::attributes::{
     class_port_info, id, port_counters as basic, port_counters_extended as extended,
 };
 use uhca_wire::mad::{Field, Mad, Status, header, method};
 
+use crate::counters::Counter;
 use crate::node::{Node, RESPONSE_TIME};
-use crate::sma::Verdict;
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Counter {
-    LinkDowned,
-    RelayErrors,
-    XmitDiscards,
-    XmitConstraintErrors,
-    RcvConstraintErrors,
-    /// Kept in bytes, and reported in units of four.
-    XmitData,
-    RcvData,
-    XmitPackets,
-    RcvPackets,
-    UnicastXmitPackets,
-    UnicastRcvPackets,
-    MulticastXmitPackets,
-    MulticastRcvPackets,
-}
-
-#[derive(Debug, Clone, Default)]
-pub struct Counters([u64; Counter::MulticastRcvPackets as usize + 1]);
-
-impl Counters {
-    #[inline]
-    pub fn add(&mut self, counter: Counter, amount: u64) {
-        self.0[counter as usize] = self.0[counter as usize].saturating_add(amount);
-    }
-
-    /// Returns a counter in the unit that the agent reports.
-    pub fn get(&self, counter: Counter) -> u64 {
-        let unit = if matches!(counter, Counter::XmitData | Counter::RcvData) { 4 } else { 1 };
-        self.0[counter as usize] / unit
-    }
-}
+use crate::sma::Disposition;
 
 /// Each counter of an attribute, with its field and its bit in CounterSelect.
 type Layout = [(Counter, Field, u8)];
@@ -71,9 +38,9 @@ const CAPABILITIES: u16 = 0x0300;
 const ALL_PORTS: u8 = 0xff;
 
 /// Takes a datagram of the performance class that has reached `node`.
-pub fn handle(node: &mut Node, mad: &Mad) -> Verdict {
+pub fn handle(node: &mut Node, mad: &Mad) -> Disposition {
     if !matches!(mad.method(), method::GET | method::SET) {
-        return Verdict::PassOn;
+        return Disposition::PassOn;
     }
     let mut response = mad.response(None);
     let data = &mut response.0[Mad::DATA..];
@@ -92,7 +59,7 @@ pub fn handle(node: &mut Node, mad: &Mad) -> Verdict {
         id::PORT_COUNTERS_EXTENDED => report(node, EXTENDED, is_set, data),
         _ => Err(Status::UnsupportedAttribute),
     };
-    Verdict::Reply(Box::new(outcome.map_or_else(|it| mad.response(Some(it)), |()| response)))
+    Disposition::Reply(Box::new(outcome.map_or_else(|it| mad.response(Some(it)), |()| response)))
 }
 
 /// A Set clears the counters that it selects. Both attributes start alike.
@@ -106,7 +73,9 @@ fn report(node: &mut Node, layout: &Layout, is_set: bool, data: &mut [u8]) -> Re
     data[4..].fill(0);
     for &(counter, field, bit) in layout {
         if cleared >> bit & 1 != 0 {
-            ports.clone().for_each(|port| node.port_mut(port).counters.0[counter as usize] = 0);
+            for port in ports.clone() {
+                node.port_mut(port).counters.clear(counter);
+            }
         }
         let counts = ports.clone().map(|port| node.port(port).counters.get(counter));
         field.set(data, counts.fold(0, u64::saturating_add).min(field.max()));

@@ -7,7 +7,7 @@ use uhca_control::fabric::{Speed, Width};
 use uhca_wire::mad::attributes::port_info::*;
 use uhca_wire::mad::{Field, SmpData};
 
-use crate::pma::Counters;
+use crate::counters::Counters;
 
 /// Entries in the P_Key table of an HCA's port, and in that of a switch's.
 pub const HCA_PKEYS: usize = 64;

@@ -11,7 +11,7 @@ use uhca_control::device::DeviceId;
 use uhca_control::restart::Told;
 use uhca_ipc::location::kernel_path;
 use uhca_link::netdev::{Change, Netdevs};
-use uhca_subnet::pma::Counters;
+use uhca_subnet::counters::Counters;
 
 use super::adoption::Adoption;
 use super::device::{Device, Kind, Origin};

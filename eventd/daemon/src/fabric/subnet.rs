@@ -13,8 +13,8 @@ use uhca_control::message::{GroupSender, Member};
 use uhca_control::umad::{FileId, MAX_LEN};
 use uhca_ipc::shared::Page;
 use uhca_link::port::Event;
+use uhca_subnet::counters::Counters;
 use uhca_subnet::fabric::{self, Fabric};
-use uhca_subnet::pma::Counters;
 use uhca_subnet::umad::{Issm, MadLayer};
 
 use super::changes::ChangeLog;

@@ -19,14 +19,11 @@ use uhca_control::directory::{Block, EndpointId};
 use uhca_ipc::udp;
 use uhca_ipc::vault::Vault;
 
-use super::relay::Relay;
+use super::relay::{RECEIVE_BUFFER, Relay};
 use crate::os::watch::Watched;
 use crate::peer::User;
 use crate::quota::Claim;
 use crate::state::Row;
-
-/// The system's limit usually cuts this down.
-pub const RECEIVE_BUFFER: i32 = 4 << 20;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct GroupKey {

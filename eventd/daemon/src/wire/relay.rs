@@ -16,8 +16,10 @@ use nix::sys::socket::{
 use uhca_ipc::udp::{self, Envelope, MAX_DATAGRAM};
 use zerocopy::{FromZeros, IntoBytes};
 
-use super::group::RECEIVE_BUFFER;
 use crate::quota::Claim;
+
+/// Every socket of the UDP port asks for this size, which the system's limit usually cuts down.
+pub const RECEIVE_BUFFER: i32 = 4 << 20;
 
 /// The thread ends when this is dropped, or when the client closes its socket.
 pub struct Relay {

@@ -12,7 +12,7 @@ use super::forwarding::{Hops, Lane, Lost, Traffic, require};
 use super::replay::Write;
 use super::{Fabric, Output};
 use crate::node::PERMISSIVE_LID;
-use crate::sma::Verdict;
+use crate::sma::Disposition;
 use crate::{pma, sma};
 
 /// A MAD with its LRH, BTH, DETH and ICRC.
@@ -67,18 +67,18 @@ impl Fabric {
             self.count(&hops, false, ONE_MAD);
             let verdict = arrival.map(|at| (at, self.arrive(at, &packet, now)));
             let (end, loss) = match verdict {
-                Ok((at, Verdict::Refused(loss))) => (at, Some(loss)),
+                Ok((at, Disposition::Refused(loss))) => (at, Some(loss)),
                 Ok((at, _)) => (at, None),
                 Err((at, loss)) => (at, Some(loss)),
             };
             self.trace(end, &packet, loss);
             match verdict {
-                Ok((at, Verdict::Reply(mad))) => {
+                Ok((at, Disposition::Reply(mad))) => {
                     let port = self.port(self.end_port(at));
                     let pkey = port.pkey_index(packet.pkey).map_or(0xffff, |it| port.pkeys()[it]);
                     next = Some((self.end_port(at), packet.reply(pkey, *mad)));
                 }
-                Ok((at, Verdict::PassOn)) => {
+                Ok((at, Disposition::PassOn)) => {
                     self.outputs.push_back(Output::Deliver(at, Box::new(packet)));
                 }
                 Ok(_) => {}
@@ -150,47 +150,47 @@ impl Fabric {
     }
 
     /// Offers a datagram to the node's own agents.
-    fn arrive(&mut self, at: PortId, packet: &Packet, now: Instant) -> Verdict {
+    fn arrive(&mut self, at: PortId, packet: &Packet, now: Instant) -> Disposition {
         let mad = &packet.mad;
         let node = &mut self.nodes[at.node.0 as usize];
         let port = node.port_mut(node.end_port(at.number));
         let verdict = if packet.destination.get() != u32::from(!mad.is_smp()) {
-            Verdict::Refused(Loss::WrongQp)
+            Disposition::Refused(Loss::WrongQp)
         } else if mad.is_smp() {
             let verdict = self
                 .change(at.node, |node, effects| sma::handle(node, at.number, mad, now, effects));
             if self.keeps_writes
                 && mad.method() == method::SET
-                && matches!(verdict, Verdict::Reply(_))
+                && matches!(verdict, Disposition::Reply(_))
             {
                 self.writes.push(Write::of(at, mad));
             }
             verdict
         } else if port.pkey_index(packet.pkey).is_none() {
             port.count(P_KEY_VIOLATIONS, 1);
-            Verdict::Refused(Loss::Partition)
+            Disposition::Refused(Loss::Partition)
         } else if packet.qkey != QP1_QKEY {
             port.count(Q_KEY_VIOLATIONS, 1);
-            Verdict::Refused(Loss::WrongQp)
+            Disposition::Refused(Loss::WrongQp)
         } else if mad.class() == class::PERFORMANCE {
             pma::handle(node, mad)
         } else {
-            Verdict::PassOn
+            Disposition::PassOn
         };
         match verdict {
             // Only HCAs run programs.
-            Verdict::PassOn if self.node(at.node).spec.kind != NodeKind::Hca => unclaimed(mad),
+            Disposition::PassOn if self.node(at.node).spec.kind != NodeKind::Hca => unclaimed(mad),
             verdict => verdict,
         }
     }
 }
 
 /// What becomes of a datagram that no agent has registered for.
-pub fn unclaimed(mad: &Mad) -> Verdict {
+pub fn unclaimed(mad: &Mad) -> Disposition {
     match mad.method() {
         method::GET | method::SET => {
-            Verdict::Reply(Box::new(mad.response(Some(Status::UnsupportedAttribute))))
+            Disposition::Reply(Box::new(mad.response(Some(Status::UnsupportedAttribute))))
         }
-        _ => Verdict::Refused(Loss::Unclaimed),
+        _ => Disposition::Refused(Loss::Unclaimed),
     }
 }

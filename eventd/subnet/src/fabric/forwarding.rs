@@ -5,8 +5,8 @@ use smallvec::SmallVec;
 use uhca_control::fabric::{Loss, PortId};
 
 use super::Fabric;
+use crate::counters::Counter;
 use crate::node::{FIRST_MULTICAST_LID, PERMISSIVE_LID};
-use crate::pma::Counter;
 use crate::port::State;
 
 /// No directed route is longer, so no manager can have set up a longer way.

@@ -2,7 +2,6 @@
 
 mod port_info;
 mod tables;
-pub(crate) mod traps;
 
 use std::time::{Duration, Instant};
 
@@ -18,7 +17,7 @@ use crate::port::Port;
 
 /// What an agent makes of a datagram.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Verdict {
+pub enum Disposition {
     /// The reply is to be sent back the way that the request came.
     Reply(Box<Mad>),
     /// The datagram was for the agent, and needs no reply.
@@ -49,20 +48,20 @@ pub fn handle(
     mad: &Mad,
     now: Instant,
     effects: &mut Vec<Effect>,
-) -> Verdict {
+) -> Disposition {
     let end_port = node.end_port(arrival);
     match mad.method() {
         method::GET | method::SET | method::TRAP_REPRESS => {}
-        method::TRAP | method::RESPONSE.. => return Verdict::PassOn,
+        method::TRAP | method::RESPONSE.. => return Disposition::PassOn,
         _ => return reply(mad, Err(Status::UnsupportedMethod)),
     }
     let Some(knows_m_key) = check_m_key(node.port_mut(end_port), mad, now) else {
-        return Verdict::Refused(Loss::BadMKey);
+        return Disposition::Refused(Loss::BadMKey);
     };
     if mad.method() == method::TRAP_REPRESS {
         // A standby manager sends traps of its own, and waits for the answer.
         let is_own = node.traps.repress(end_port, mad.tid());
-        return if is_own { Verdict::Consumed } else { Verdict::PassOn };
+        return if is_own { Disposition::Consumed } else { Disposition::PassOn };
     }
     if mad.get(header::BASE_VERSION) != 1 || mad.get(header::CLASS_VERSION) != 1 {
         return reply(mad, Err(Status::BadVersion));
@@ -70,7 +69,7 @@ pub fn handle(
     let new = (mad.method() == method::SET).then(|| mad.smp_data());
     let request = Request { node, arrival, modifier: mad.modifier(), new, knows_m_key, effects };
     let answer = match mad.attribute() {
-        id::SM_INFO => return Verdict::PassOn,
+        id::SM_INFO => return Disposition::PassOn,
         id::NODE_DESCRIPTION if new.is_none() => Ok(request.node_description()),
         id::NODE_INFO if new.is_none() => Ok(request.node_info()),
         id::SWITCH_INFO => request.switch_info(),
@@ -87,12 +86,12 @@ pub fn handle(
     reply(mad, answer)
 }
 
-fn reply(request: &Mad, answer: Answer) -> Verdict {
+fn reply(request: &Mad, answer: Answer) -> Disposition {
     let mut response = request.response(answer.err());
     if let Ok(data) = answer {
         response.0[Mad::DATA..][..data.len()].copy_from_slice(&data);
     }
-    Verdict::Reply(Box::new(response))
+    Disposition::Reply(Box::new(response))
 }
 
 /// Nothing if the packet is to be dropped; else whether its sender may see the key.

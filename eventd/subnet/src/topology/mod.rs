@@ -3,6 +3,7 @@
 mod cables;
 mod generate;
 mod guids;
+mod numbering;
 pub mod rate;
 mod reader;
 mod syntax;

@@ -5,7 +5,7 @@ use std::collections::hash_map::Entry;
 
 use uhca_control::fabric::{EndPort, NodeId, NodeKind, NodeSpec, PortId};
 
-use super::guids::{Numbering, Origin};
+use super::numbering::{Numbering, Origin};
 use super::rate::{Limits, Masks};
 use super::syntax::{self, Header, PortLine, Statement};
 use super::text::{self, excerpt, printable};
@@ -53,7 +53,7 @@ pub struct Draft {
     pub records: Vec<NodeRecord>,
     pub ids: HashMap<String, NodeId>,
     pub ends: Vec<End>,
-    /// These two give places in `ends`.
+    /// These two give indexes into `ends`.
     pub by_port: HashMap<PortId, usize>,
     pub aliases: HashMap<String, usize>,
     pub warnings: Vec<Remark>,

@@ -11,7 +11,7 @@ use super::agents::AgentId;
 use super::rmpp::{self, Arrival, Progress, Receiver};
 use super::{Due, MadLayer, Message, OVERHEAD, Timer, address};
 use crate::fabric::{Fabric, Packet, unclaimed};
-use crate::sma::Verdict;
+use crate::sma::Disposition;
 
 /// How long a transfer may take.
 const TOTAL_TIME: Duration = Duration::from_secs(40);
@@ -49,7 +49,7 @@ impl MadLayer {
         let Some(agent) = self.addressee(at, mad) else {
             let loss = if mad.is_response() { Loss::Unmatched } else { Loss::Unclaimed };
             fabric.trace(at, packet, Some(loss));
-            if let Verdict::Reply(refusal) = unclaimed(mad) {
+            if let Disposition::Reply(refusal) = unclaimed(mad) {
                 answer(fabric, at, packet, *refusal, now);
             }
             return;

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{ArgGroup, Parser, Subcommand};
+use uhca_ipoib::address::FULL_MEMBER;
 
 use crate::fabric::args::FabricCommand;
 use crate::words;
@@ -102,7 +103,7 @@ pub enum Command {
         json: bool,
     },
     /// Make an IP interface over an HCA of the fabric, until this command is ended
-    Ipoib(crate::ipoib::IpoibArgs),
+    Ipoib(IpoibArgs),
     /// End the daemon; in an environment from `uhca env`, only if no other job needs it
     Stop {
         /// End it whoever needs it
@@ -278,4 +279,32 @@ pub enum InjectCommand {
         #[arg(last = true)]
         command: Vec<OsString>,
     },
+}
+
+#[derive(Clone, clap::Args)]
+pub struct IpoibArgs {
+    /// The HCA of the loaded fabric, named by description, id or GUID
+    #[arg(long, value_name = "NAME")]
+    pub node: String,
+    /// The HCA's port
+    #[arg(long, default_value_t = 1)]
+    pub port: u8,
+    /// The partition of a child interface, in hexadecimal
+    #[arg(long, default_value = "0xffff", value_parser = pkey)]
+    pub pkey: u16,
+    /// Print one JSON object a line
+    #[arg(long)]
+    pub json: bool,
+    /// Write the interface's packets on the fabric to this pcap file
+    #[arg(long, value_name = "FILE")]
+    pub capture: Option<std::path::PathBuf>,
+    /// The interface to make
+    #[arg(value_name = "IFNAME")]
+    pub name: String,
+}
+
+fn pkey(text: &str) -> Result<u16, &'static str> {
+    let digits = text.strip_prefix("0x").or(text.strip_prefix("0X")).unwrap_or(text);
+    let pkey = u16::from_str_radix(digits, 16).ok().filter(|pkey| pkey & !FULL_MEMBER != 0);
+    pkey.map(|pkey| pkey | FULL_MEMBER).ok_or("a P_Key is 0x0001 to 0x7fff, or 0x8001 to 0xffff")
 }

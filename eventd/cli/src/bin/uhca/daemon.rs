@@ -12,9 +12,9 @@ use uhca_daemon::running_pid;
 use uhca_ipc::client::{Client, Error};
 use uhca_ipc::location::{Location, Origin, RUNTIME_DIR_VAR, UDP_PORT_VAR};
 
-use crate::install;
-use crate::kernel::Owner;
+use crate::owner::Owner;
 use crate::words::PortName;
+use crate::{install, kernel};
 
 /// How long a daemon may take to start or to end.
 pub const DAEMON_TIMEOUT: Duration = Duration::from_secs(10);
@@ -35,7 +35,7 @@ impl Daemon {
     /// The daemon, for a command on the ports of one of its own devices or an adopted one.
     pub fn with_device(name: &str) -> Result<(Self, Owner)> {
         let mut daemon = Self::running()?;
-        let owner = Owner::of(name, daemon.as_mut())?;
+        let owner = owner_of(name, daemon.as_mut())?;
         owner.ensure_followed(name)?;
         Ok((daemon.with_context(|| no_daemon(name))?, owner))
     }
@@ -43,7 +43,7 @@ impl Daemon {
     /// The daemon, for a command that makes no sense on a kernel device, for the reason `why`.
     pub fn with_own_device(name: &str, why: &str) -> Result<Self> {
         let mut daemon = Self::running()?;
-        Owner::of(name, daemon.as_mut())?.ensure_ours(name, why)?;
+        owner_of(name, daemon.as_mut())?.ensure_ours(name, why)?;
         daemon.with_context(|| no_daemon(name))
     }
 
@@ -166,4 +166,19 @@ fn spawn(location: &Location) -> Result<()> {
         Some(line) => bail!("{line}"),
         None => Ok(()),
     }
+}
+
+/// Finds out whose device a name stands for.
+pub fn owner_of(name: &str, daemon: Option<&mut Daemon>) -> Result<Owner> {
+    if let Some(daemon) = daemon {
+        if daemon.devices()?.iter().any(|device| device.name == name) {
+            return Ok(Owner::Uhca);
+        }
+        if daemon.adopted()?.iter().any(|adopted| adopted == name) {
+            return Ok(Owner::Adopted);
+        }
+    }
+    // The answer only chooses between two errors, so a failure here must not hide both.
+    let is_kernels = kernel::names().unwrap_or_default().iter().any(|(_, it)| it == name);
+    Ok(if is_kernels { Owner::Kernel } else { Owner::Uhca })
 }

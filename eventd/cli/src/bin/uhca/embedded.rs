@@ -9,7 +9,7 @@ use nix::sys::statvfs::{FsFlags, statvfs};
 use tempfile::NamedTempFile;
 use uhca_ipc::location;
 
-use crate::install::LIBRARY;
+pub const LIBRARY: &str = "libuhca.so";
 
 /// Empty in an ordinary build.
 static CONTENTS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/library"));

@@ -10,7 +10,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use uhca_ipc::location;
 
-pub const LIBRARY: &str = "libuhca.so";
+use crate::embedded;
+pub use crate::embedded::LIBRARY;
 
 pub fn program() -> Result<PathBuf> {
     std::env::current_exe().context("cannot find this program; mount /proc")
@@ -24,7 +25,7 @@ pub fn daemon() -> Result<PathBuf> {
 pub fn preloadable_library() -> Result<PathBuf> {
     let multiarch = format!("../lib/{}-linux-gnu/uhca", std::env::consts::ARCH);
     let installed = || find(LIBRARY, &[".", "../lib/uhca", "../lib64/uhca", &multiarch]);
-    let library = crate::embedded::library().unwrap_or_else(installed)?;
+    let library = embedded::library().unwrap_or_else(installed)?;
     // The loader splits the list at spaces and colons, expands `$`, and knows no quoting.
     if library.as_os_str().as_bytes().iter().any(|byte| b" :$".contains(byte)) {
         return plain_alias(&library);

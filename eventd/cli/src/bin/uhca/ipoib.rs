@@ -13,46 +13,17 @@ use uhca_control::cm::InterfaceSpec;
 use uhca_control::message::Request;
 use uhca_ipc::client::Error;
 use uhca_ipc::location::FABRIC;
-use uhca_ipoib::address::FULL_MEMBER;
 use uhca_ipoib::driver::{Driver, Wake};
 use uhca_ipoib::interface::HEADER;
 
-use crate::args::Selection;
+use crate::args::{IpoibArgs, Selection};
 use crate::daemon::Daemon;
 use crate::{output, run};
-
-#[derive(Clone, clap::Args)]
-pub struct IpoibArgs {
-    /// The HCA of the loaded fabric, named by description, id or GUID
-    #[arg(long, value_name = "NAME")]
-    node: String,
-    /// The HCA's port
-    #[arg(long, default_value_t = 1)]
-    port: u8,
-    /// The partition of a child interface, in hexadecimal
-    #[arg(long, default_value = "0xffff", value_parser = pkey)]
-    pkey: u16,
-    /// Print one JSON object a line
-    #[arg(long)]
-    json: bool,
-    /// Write the interface's packets on the fabric to this pcap file
-    #[arg(long, value_name = "FILE")]
-    capture: Option<std::path::PathBuf>,
-    /// The interface to make
-    #[arg(value_name = "IFNAME")]
-    name: String,
-}
 
 /// Set for the second run of the command, which has the environment of `uhca run`.
 const PREPARED_VAR: &str = "UHCA_IPOIB_PREPARED";
 /// The wait between two looks for a restarted daemon.
 const PAUSE: Duration = Duration::from_millis(50);
-
-fn pkey(text: &str) -> Result<u16, &'static str> {
-    let digits = text.strip_prefix("0x").or(text.strip_prefix("0X")).unwrap_or(text);
-    let pkey = u16::from_str_radix(digits, 16).ok().filter(|pkey| pkey & !FULL_MEMBER != 0);
-    pkey.map(|pkey| pkey | FULL_MEMBER).ok_or("a P_Key is 0x0001 to 0x7fff, or 0x8001 to 0xffff")
-}
 
 pub fn execute(args: IpoibArgs) -> Result<()> {
     if std::env::var_os(PREPARED_VAR).is_some() {

@@ -17,6 +17,7 @@ mod kernel;
 mod link;
 mod monitor;
 mod output;
+mod owner;
 mod resource;
 mod run;
 mod statistic;

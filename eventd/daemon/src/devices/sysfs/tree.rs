@@ -12,7 +12,7 @@ use std::{fs, io};
 use uhca_control::device::{DeviceId, DeviceInfo, LinkLayer};
 use uhca_control::version::VERSION;
 use uhca_ipc::location::{self, MAD_DIR};
-use uhca_subnet::pma::Counters;
+use uhca_subnet::counters::Counters;
 
 use super::files::{NETDEVS, changing_files, counter_files, fixed_files};
 use super::format::Files;

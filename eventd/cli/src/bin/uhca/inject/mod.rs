@@ -19,9 +19,9 @@ use self::child::Child;
 use self::player::{CommandEnded, Player};
 use self::step::{NO_PACKET_FAULTS, Step};
 use crate::args::{InjectCommand, Selection};
-use crate::daemon::Daemon;
-use crate::kernel::Owner;
+use crate::daemon::{Daemon, owner_of};
 use crate::output;
+use crate::owner::Owner;
 use crate::words::PortName;
 
 pub fn execute(command: InjectCommand) -> Result<ExitCode> {
@@ -97,7 +97,7 @@ fn check<'a>(
 ) -> Result<()> {
     let Some(name) = step.device() else { return Ok(()) };
     if !owners.contains_key(name) {
-        owners.insert(name, Owner::of(name, Some(daemon))?);
+        owners.insert(name, owner_of(name, Some(daemon))?);
     }
     match step {
         Step::Packets(..) => owners[name].ensure_ours(name, NO_PACKET_FAULTS)?,

@@ -11,8 +11,9 @@ use uhca_control::faults::PacketFaults;
 use uhca_ipc::client::Error;
 use uhca_link::rdma::{KernelDevice, KernelPort};
 
-use crate::daemon::{Daemon, no_daemon};
-use crate::kernel::{self, Owner};
+use crate::daemon::{Daemon, no_daemon, owner_of};
+use crate::kernel;
+use crate::owner::Owner;
 use crate::{output, words};
 
 pub fn print(only: Option<&str>, json: bool) -> Result<()> {
@@ -64,7 +65,7 @@ fn describe(daemon: &mut Daemon, name: &str) -> Result<Option<DeviceReport>> {
 
 fn find(name: &str) -> Result<Device> {
     let mut daemon = Daemon::running()?;
-    let owner = Owner::of(name, daemon.as_mut())?;
+    let owner = owner_of(name, daemon.as_mut())?;
     if owner == Owner::Uhca {
         return Ok(Device::new(daemon.with_context(|| no_daemon(name))?.describe(name)?));
     }

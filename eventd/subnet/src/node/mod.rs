@@ -3,6 +3,8 @@
 //! A node knows nothing of cables. Whoever owns it, the [fabric](crate::fabric) or a driver for
 //! hardware, says when a link comes and goes, and carries out the [`Effect`]s.
 
+mod traps;
+
 use std::collections::BTreeMap;
 
 use uhca_control::event::EventKind;
@@ -11,9 +13,9 @@ use uhca_wire::mad::attributes::port_info::*;
 use uhca_wire::mad::attributes::{capability, switch_info};
 use uhca_wire::mad::{Mad, SmpData};
 
-use crate::pma::Counter;
+use self::traps::{Trap, Traps};
+use crate::counters::Counter;
 use crate::port::{GUIDS, PhysState, Port, SWITCH_PKEYS, State};
-use crate::sma::traps::{Trap, Traps};
 
 pub const FIRST_MULTICAST_LID: u16 = uhca_wire::MULTICAST_LIDS.start;
 pub const PERMISSIVE_LID: u16 = 0xffff;

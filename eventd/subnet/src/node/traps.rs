@@ -4,7 +4,7 @@ use uhca_wire::mad::attributes::port_info::{CAPABILITY_MASK, M_KEY, MASTER_SM_LI
 use uhca_wire::mad::attributes::{id, notice};
 use uhca_wire::mad::{Mad, class, header, method, smp};
 
-use crate::node::{Effect, Node};
+use super::{Effect, Node};
 
 /// How often a trap is sent. A manager that has heard none of these finds out in its next sweep.
 const ATTEMPTS: u8 = 5;
@@ -33,7 +33,7 @@ pub struct Traps {
 
 impl Traps {
     /// Says whether the agent has sent a trap with that id, pending or not.
-    pub(super) fn repress(&mut self, port: u8, tid: u64) -> bool {
+    pub(crate) fn repress(&mut self, port: u8, tid: u64) -> bool {
         self.pending.retain(|it| it.port != port || u64::from(it.tid) != tid);
         tid <= self.last_tid.into()
     }
