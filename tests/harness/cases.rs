@@ -3,7 +3,7 @@
 /// Makes a test `NAME::SETTING` of each name in each setting, which is a constructor of
 /// [`Setting`](crate::Setting). The test calls a function with the setting as its first argument.
 ///
-/// ```ignore
+/// ```text
 /// cases! {
 ///     on [shared_memory, wire] {
 ///         rping,                                  // rping(&setting)

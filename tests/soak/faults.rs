@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use fastrand::Rng;
 use uhca_tests::{Signal, Watch};
 
-use crate::lane::{LONG_OUTAGE, Lane, Temper};
+use crate::lane::{LONG_OUTAGE, Lane, Timeout};
 use crate::world::{MORTAL_DAEMON, MORTAL_PEERS, PEERS, PORT, World, host_of, pairs};
 
 /// The product gives a daemon up that dies more often in quick succession.
@@ -56,7 +56,7 @@ pub struct Round {
     restart: Option<Signal>,
     /// Whether a killed daemon is left to come back by itself.
     unaided: bool,
-    /// Whether the fault lasts until each hasty lane that it cuts has timed out.
+    /// Whether the fault lasts until each short-timeout lane that it cuts has timed out.
     until_broken: bool,
     /// How long traffic runs before the fault, and the least that it lasts.
     pauses: [Duration; 2],
@@ -117,7 +117,7 @@ impl Fault {
             Self::Leaves { peer, sender, how } => {
                 let is_theirs =
                     |lane: &&mut Lane| lane.ends.contains(&peer) && lane.ends.contains(&sender);
-                let lane = world.lanes.iter_mut().find(is_theirs).expect("a patient lane");
+                let lane = world.lanes.iter_mut().find(is_theirs).expect("a long-timeout lane");
                 let side = usize::from(lane.ends[1] == peer);
                 let answer = lane.ask(&mut world.peers, side, "leave", &how.to_string());
                 lane.seen_by_leaver = answer["seen"].as_u64().expect("a count");
@@ -202,7 +202,7 @@ impl Round {
     pub fn play(&self, world: &mut World) {
         let fault = self.fault;
         for ends in pairs().filter(|&ends| fault.touches(ends)) {
-            world.open(ends, Temper::Hasty);
+            world.open(ends, Timeout::Short);
         }
         world
             .lanes
@@ -252,7 +252,9 @@ impl Round {
         for lane in &world.lanes {
             if !(self.fault.cuts() && self.fault.touches(lane.ends)) {
                 lane.advance(&mut world.peers);
-            } else if self.until_broken && lane.temper == Temper::Hasty && !self.fault.spares(lane)
+            } else if self.until_broken
+                && lane.timeout == Timeout::Short
+                && !self.fault.spares(lane)
             {
                 for side in (0..2).filter(|&side| !self.fault.silences(lane.ends[side])) {
                     lane.ask(&mut world.peers, side, "break", "");

@@ -10,20 +10,20 @@ use crate::world::{PEERS, host_of};
 
 /// How long a lane bears with silence.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Temper {
+pub enum Timeout {
     /// At least 8.6 s, which outlasts the faults and a busy scheduler.
-    Patient,
+    Long,
     /// A fraction of a second. Such a lane exists only beside a fault that may break it.
-    Hasty,
+    Short,
 }
 
-/// An outage of this length, with the timeouts at its two ends, may break a patient lane.
+/// An outage of this length, with the timeouts at its two ends, may break a long-timeout lane.
 pub const LONG_OUTAGE: Duration = Duration::from_secs(6);
 
 #[derive(Debug)]
 pub struct Lane {
     pub ends: [usize; 2],
-    pub temper: Temper,
+    pub timeout: Timeout,
     /// Whether a fault explains a timeout.
     pub may_break: bool,
     /// How many messages the end that has left had seen.
@@ -46,15 +46,15 @@ fn number(value: &Value) -> u64 {
 }
 
 impl Lane {
-    pub fn open(peers: &mut [Peer], ends: [usize; 2], temper: Temper, rng: &mut Rng) -> Self {
-        let lane = Self { ends, temper, may_break: temper == Temper::Hasty, seen_by_leaver: 0 };
-        let timeout = if temper == Temper::Patient { 18 } else { rng.u8(12..=13) };
+    pub fn open(peers: &mut [Peer], ends: [usize; 2], timeout: Timeout, rng: &mut Rng) -> Self {
+        let lane = Self { ends, timeout, may_break: timeout == Timeout::Short, seen_by_leaver: 0 };
+        let code = if timeout == Timeout::Long { 18 } else { rng.u8(12..=13) };
         // The PSN soon wraps.
         let (reads, psn) = (rng.u8(1..=8), (1 << 24) - rng.u32(1..20_000));
         let opened = [0, 1].map(|side| lane.ask(peers, side, "open", &rng.u64(..).to_string()));
         for side in [0, 1] {
             let address = opened[1 - side]["address"].as_str().expect("an address");
-            lane.ask(peers, side, "connect", &format!("{timeout} {reads} {psn} {address}"));
+            lane.ask(peers, side, "connect", &format!("{code} {reads} {psn} {address}"));
         }
         for side in [0, 1] {
             lane.ask(peers, side, "start", "");
@@ -67,7 +67,7 @@ impl Lane {
     }
 
     pub fn ask(&self, peers: &mut [Peer], side: usize, verb: &str, rest: &str) -> Value {
-        let slot = self.ends[1 - side] + PEERS * self.temper as usize;
+        let slot = self.ends[1 - side] + PEERS * self.timeout as usize;
         let answer = peers[self.ends[side]].ask(&format!("{verb} {slot} {rest}"));
         assert!(
             self.may_break || answer["timed_out"] != true,

@@ -8,7 +8,7 @@ use fastrand::Rng;
 use nix::unistd::Pid;
 use uhca_tests::{Host, Process, Setting, Signal, Watch, wait_until};
 
-use crate::lane::{Lane, Temper, Traffic};
+use crate::lane::{Lane, Timeout, Traffic};
 use crate::peer::Peer;
 
 pub const PEERS: usize = 4;
@@ -70,7 +70,7 @@ impl World {
         };
         // A context opens a socket for each of its 32 source ports at first use. That is no leak.
         for _ in 0..32 {
-            world.open([0, 1], Temper::Patient);
+            world.open([0, 1], Timeout::Long);
             world.close(|_| true);
         }
         world.settle();
@@ -85,8 +85,8 @@ impl World {
         self.host(host).uhca(line.split(' ')).succeed();
     }
 
-    pub fn open(&mut self, ends: [usize; 2], temper: Temper) {
-        self.lanes.push(Lane::open(&mut self.peers, ends, temper, &mut self.rng));
+    pub fn open(&mut self, ends: [usize; 2], timeout: Timeout) {
+        self.lanes.push(Lane::open(&mut self.peers, ends, timeout, &mut self.rng));
     }
 
     fn close(&mut self, which: impl Fn(&Lane) -> bool) {
@@ -142,12 +142,12 @@ impl World {
         }
     }
 
-    /// Returns to the state between rounds: one patient lane for each pair, and all of them moving.
+    /// Returns to the state between rounds: one long-timeout lane for each pair, and all of them moving.
     pub fn settle(&mut self) {
-        self.close(|lane| lane.may_break || lane.temper == Temper::Hasty);
+        self.close(|lane| lane.may_break || lane.timeout == Timeout::Short);
         for ends in pairs() {
             if !self.lanes.iter().any(|lane| lane.ends == ends) {
-                self.open(ends, Temper::Patient);
+                self.open(ends, Timeout::Long);
             }
         }
         for lane in &self.lanes {
