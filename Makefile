@@ -59,7 +59,7 @@ bench:
 	$(CARGO_BUILD)
 	$(CARGO) bench --locked -p uhca-tests --bench speed --profile $(PROFILE) -- $(BENCH)
 
-# docs/install.md lists PREFIX, DESTDIR and the other directories. Under sudo nothing is built:
+# docs/guide/install.md lists PREFIX, DESTDIR and the other directories. Under sudo nothing is built:
 # root seldom has the toolchain, and would leave its own files in the checkout.
 install: $(if $(SUDO_USER),,all)
 install uninstall:

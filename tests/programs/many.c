@@ -1,5 +1,5 @@
 /*
- * many KIND COUNT: makes that many of something, and then ends. docs/limits.md has the method.
+ * many KIND COUNT: makes that many of something and ends. tests/benches/README.md has the method.
  * It makes one first, and waits at "ready" and at "made" for a line of input.
  */
 // cc: -O2 -lrdmacm

@@ -1,5 +1,5 @@
 /*
- * What many QPs and threads cost. docs/performance.md has the method.
+ * What many QPs and threads cost. tests/benches/README.md has the method.
  *
  *   scale latency IDLE_QPS   half a round trip, in microseconds
  *   scale rate QPS           messages a second

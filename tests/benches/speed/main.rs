@@ -1,6 +1,6 @@
 //! The benchmarks of `make bench`. Arguments name the sections to run; with none, all run.
 //! `SECTION:TEXT` runs only the rows with that text in their name.
-//! docs/performance.md has the method.
+//! tests/benches/README.md has the method.
 
 #![forbid(unsafe_code)]
 

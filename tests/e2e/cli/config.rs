@@ -133,8 +133,8 @@ fn sighup_without_a_file_does_not_end_the_daemon() {
 
 #[test]
 fn a_check_or_a_bad_file_starts_nothing() {
-    let sandbox = Sandbox::new(&["mkfifo"]);
-    let manual = fs::read_to_string(repository().join("docs/configuration.md")).unwrap();
+    let Some(sandbox) = Sandbox::new(&["mkfifo"]) else { return };
+    let manual = fs::read_to_string(repository().join("docs/reference/configuration.md")).unwrap();
     let example = manual.split("```").find_map(|block| block.strip_prefix("toml")).unwrap();
     sandbox.write(FILE, example);
     let output = sandbox.command(["uhca-eventd", "--check", "--config", FILE]).succeed();

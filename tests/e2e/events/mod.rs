@@ -1,4 +1,4 @@
-//! The guarantees of docs/events.md, with real links.
+//! The guarantees of docs/reference/events.md, with real links.
 //!
 //! Events are read one by one, and the device is deleted last: an event too many would be read in
 //! the place of a later one.

@@ -35,7 +35,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
                   packets a/1 clear\nevent a device-fatal\n";
     let config = "version = 1\nudp_port = 4792\nadmin_group = \"rdma\"\n";
     let mut seeds = vec![script.into(), config.into()];
-    for (_, page) in crate::files("docs", "md") {
+    for (_, page) in crate::files("docs/reference", "md") {
         let page = String::from_utf8(page).expect("the manual is UTF-8");
         let blocks = page.split("```").skip(1).step_by(2).filter_map(|it| it.split_once('\n'));
         let examples = blocks.filter(|(tag, text)| *tag == "toml" || text.contains("uhca-script"));

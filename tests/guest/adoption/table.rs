@@ -1,4 +1,4 @@
-//! The rows of the Soft-RoCE table in docs/events.md, with adoption.
+//! The rows of the Soft-RoCE table in docs/reference/events.md, with adoption.
 //!
 //! With `--nocapture`, each row also prints what a program without uhca got at the same time.
 //! On a tap that is more than usual, since the daemon's polling hurries the kernel's events too.

@@ -1,4 +1,4 @@
-//! Topology files: ibnetdiscover's output and ibsim's dialect. docs/topologies.md has the format.
+//! Topology files of ibnetdiscover and ibsim. docs/reference/topologies.md has the format.
 
 mod cables;
 mod generate;

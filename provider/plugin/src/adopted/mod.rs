@@ -1,4 +1,4 @@
-//! Contexts of the kernel's devices that the daemon has adopted; docs/adoption.md has the outline.
+//! Contexts of adopted kernel devices; docs/internals/loading.md has the outline.
 //!
 //! The device keeps its own provider, so all is done where libibverbs meets the kernel. The
 //! kernel's `async_fd` is swapped for an [`EventQueue`]: the daemon writes port events into it, and

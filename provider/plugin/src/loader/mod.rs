@@ -1,4 +1,4 @@
-//! How the provider gets into a program; docs/loading.md gives the outline.
+//! How the provider gets into a program; docs/internals/loading.md gives the outline.
 //!
 //! There are two ways in. Preloaded, the library's `nl_connect` is called when libibverbs looks for
 //! devices. As a plain plugin, libibverbs loads it and its constructor runs. Neither changes

@@ -12,7 +12,7 @@ use crate::output;
 
 const USAGE: &str = "uhca statistic show [link NAME[/PORT]] [user USER|all]";
 
-/// The JSON that docs/cli.md promises: add fields, but never change or remove one.
+/// The JSON that docs/reference/cli.md promises: add fields, but never change or remove one.
 #[derive(Serialize)]
 struct Port {
     device: String,

@@ -27,7 +27,7 @@ enum Status {
     Failure,
 }
 
-/// The JSON that docs/cli.md promises: add fields, but never change or remove one.
+/// The JSON that docs/reference/cli.md promises: add fields, but never change or remove one.
 #[derive(Debug, Serialize)]
 struct Check {
     area: &'static str,

@@ -8,7 +8,7 @@ use uhca_subnet::topology::{self, Link};
 
 use crate::words;
 
-/// The JSON that docs/cli.md promises: add fields, but never change or remove one.
+/// The JSON that docs/reference/cli.md promises: add fields, but never change or remove one.
 #[derive(Serialize)]
 pub struct Fabric<'a> {
     nodes: Vec<Node<'a>>,

@@ -1,4 +1,4 @@
-//! The script format, which docs/faults.md describes.
+//! The script format, which docs/reference/faults.md describes.
 
 use std::collections::BTreeSet;
 use std::fs::File;

@@ -91,7 +91,7 @@ fn one_device(text: &str) -> Result<Vec<Device>> {
     Ok(vec![device])
 }
 
-// These are the JSON that docs/cli.md promises: add fields, but never change or remove one.
+// The JSON that docs/reference/cli.md promises: add fields, but never change or remove one.
 
 #[derive(Serialize, Default)]
 #[serde(rename_all = "lowercase")]

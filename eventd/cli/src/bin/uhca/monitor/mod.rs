@@ -59,7 +59,7 @@ impl Printer<'_> {
     }
 }
 
-/// The JSON that docs/cli.md promises: add fields, but never change or remove one.
+/// The JSON that docs/reference/cli.md promises: add fields, but never change or remove one.
 #[derive(Serialize)]
 struct Event {
     time: String,

@@ -16,7 +16,7 @@ use crate::output;
 const USAGE: &str = "uhca resource show [qp|cq|mr] [link NAME[/PORT]] [pid PID]";
 const KINDS: [&str; 3] = ["qp", "cq", "mr"];
 
-// These are the JSON that docs/cli.md promises: add fields, but never change or remove one.
+// The JSON that docs/reference/cli.md promises: add fields, but never change or remove one.
 
 #[derive(Default, Serialize)]
 struct Listing {

@@ -1,6 +1,6 @@
 //! QPs, CQs and MRs as they are printed.
 //!
-//! These are the JSON that docs/cli.md promises: add fields, but never change or remove one.
+//! The JSON that docs/reference/cli.md promises: add fields, but never change or remove one.
 
 use std::net::Ipv6Addr;
 

@@ -45,7 +45,7 @@ const MAIN_FIELDS: &[&str] = &[
 ];
 const FEW: usize = 4;
 
-/// The JSON that docs/cli.md promises: add fields, but never change or remove one.
+/// The JSON that docs/reference/cli.md promises: add fields, but never change or remove one.
 #[derive(Serialize)]
 pub struct MadLine {
     time: String,
