@@ -9,6 +9,7 @@ mod events;
 mod fabric;
 mod faults;
 mod ipoib;
+mod layers;
 mod loading;
 mod memory;
 mod packaging;

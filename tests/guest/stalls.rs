@@ -15,7 +15,8 @@ fn a_fuse_file_that_is_never_flushed_stalls_nobody() {
 #[test]
 fn events_and_connections_go_on_while_the_rtnl_lock_is_held() {
     let _cores = all_cores();
-    let sandbox = crate::sandbox(&["veth"], Bystanders::PROGRAMS);
+    // librdmacm has the kernel load rdma_ucm if it is missing, and that would wait for the lock.
+    let sandbox = crate::sandbox(&["veth", "rdma_ucm"], Bystanders::PROGRAMS);
     let (mut bystanders, far) = (Bystanders::new(&sandbox), sandbox.add_host());
     let ends = [(&*sandbox, "198.51.100.1/24"), (&far, "198.51.100.2/24")];
     sandbox.veth_to("w0", &far, "w0");

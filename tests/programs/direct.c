@@ -86,15 +86,22 @@ static void connect_afresh(unsigned access)
 	theirs = remote_at(mr, 0);
 	trade(partner, &theirs, sizeof(theirs));
 	board->completed = board->closed = 0;
-	e = connect_partner(partner, e);
 	/* In turns, the two share one link. At once, the test sees to it that each makes its own. */
 	const bool at_once = getenv("AT_ONCE");
 
+	e = with_qp(e, IBV_QPT_RC, NULL);
+	struct address address = address_of(&e);
+
+	trade(partner, &address, sizeof(address));
 	if (at_once && partner.pid) {
-		SAY("connected: %d %d", getpid(), partner.pid);
+		SAY("created: %d %d", getpid(), partner.pid);
 		CHECK(next_line());
 	}
 	meet(partner);
+	/* One side makes its link as it connects. The other must not wait for that before it writes. */
+	connect_to(&e, address);
+	if (!at_once)
+		meet(partner);
 	for (int i = 0; i < 6; i++) {
 		if (i % 2 == !partner.pid || at_once)
 			CHECK_EQ(perform(&e, WRITE, entry(mr, 0, 8), theirs), IBV_WC_SUCCESS);

@@ -1,6 +1,8 @@
 /* Holds objects for `uhca resource` to list: a connected pair that has moved one message of 100
- * bytes, and as many more QPs in RESET as the first argument says. The second is its name. */
+ * bytes, and as many more QPs in RESET as the first argument says. The second is its name.
+ * With IN_CHILD set, a forked child makes them on the context that it has inherited. */
 #include <sys/prctl.h>
+#include <sys/wait.h>
 
 #include "verbs.h"
 
@@ -10,6 +12,11 @@ int main(int argc, char **argv)
 	CHECK_OK(prctl(PR_SET_NAME, argv[2]));
 
 	struct ibv_context *context = open_device(NULL);
+	int status;
+
+	if (getenv("IN_CHILD") && fork())
+		return wait(&status) < 0 || status;
+
 	struct endpoint a = create_endpoint(context, 4096, NULL);
 	struct endpoint b = create_endpoint(context, 8192, NULL);
 	struct ibv_qp_init_attr init = {

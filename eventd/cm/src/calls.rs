@@ -4,8 +4,8 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::Duration;
 
 use uhca_control::cm::{
-    Action, Address, CmEvent, CmEventKind as Kind, CmReply, CmRequest, Description, Handle, Route,
-    Setting, SubnetPath, Terms, Transport,
+    Action, Address, CmEvent, CmEventKind as Kind, CmReply, CmRequest, ConnParam, Description,
+    Handle, Route, Setting, SubnetPath, Transport,
 };
 use uhca_wire::cm::{IpHeader, Message, Req, SidrReq};
 use uhca_wire::{Gid, Mtu, Psn, Qpn};
@@ -64,7 +64,7 @@ impl Manager {
             _ if state == IdState::Removed => {
                 return Err(Error(libc::ENODEV, "the device has been deleted"));
             }
-            Action::Accept(mut terms) => cm_id(&mut |cm_id| cm_id.accept(terms.take(), now))?,
+            Action::Accept(mut param) => cm_id(&mut |cm_id| cm_id.accept(param.take(), now))?,
             Action::Reject { reason, private } => {
                 cm_id(&mut |cm_id| cm_id.reject(reason, private.clone(), now))?
             }
@@ -79,7 +79,7 @@ impl Manager {
             }
             Action::ResolveRoute => self.resolve_route(handle)?,
             Action::Listen { backlog } => self.listen(handle, backlog)?,
-            Action::Connect(terms) => self.connect(handle, terms)?,
+            Action::Connect(param) => self.connect(handle, param)?,
             Action::Set(setting) => self.set(handle, setting)?,
         }
         Ok(CmReply::Done)
@@ -110,7 +110,7 @@ impl Manager {
             route: id.route_with_options(),
             is_over: id.transport != Transport::Ud && cm_id.is_some_and(IbCmId::is_over),
             has_path: matches!(id.state, IdState::RouteResolved | IdState::Connecting(_)),
-            agreement: cm_id.filter(has_heard).map(|cm_id| cm_id.agreement),
+            qp_params: cm_id.filter(has_heard).map(|cm_id| cm_id.qp_params),
         }
     }
 
@@ -321,7 +321,7 @@ impl Manager {
         Ok(())
     }
 
-    fn connect(&mut self, handle: Handle, terms: Terms) -> Result<(), Error> {
+    fn connect(&mut self, handle: Handle, param: ConnParam) -> Result<(), Error> {
         let local_id = self.new_local_id();
         let starting_psn = Psn::new(self.random.u32(..));
         let id = self.id(handle);
@@ -334,7 +334,7 @@ impl Manager {
             source: SocketAddr::new(source.ip, source.port),
             destination: destination.ip,
         }
-        .emit(&terms.private);
+        .emit(&param.private);
         let service_id = u64::from(id.port_space) << 16 | u64::from(destination.port);
         let request = if id.transport == Transport::Ud {
             require(private.len() <= SidrReq::PRIVATE_LEN, "more than 180 bytes of private data")?;
@@ -350,20 +350,20 @@ impl Manager {
                 local_id,
                 service_id,
                 guid: route.guid,
-                qpn: Qpn::new(terms.qpn),
-                responder_resources: terms.responder_resources,
-                initiator_depth: terms.initiator_depth,
+                qpn: Qpn::new(param.qpn),
+                responder_resources: param.responder_resources,
+                initiator_depth: param.initiator_depth,
                 remote_response_timeout: RESPONSE_TIMEOUT,
                 transport: (id.transport == Transport::Uc).into(),
-                flow_control: terms.flow_control,
+                flow_control: param.flow_control,
                 starting_psn,
                 local_response_timeout: RESPONSE_TIMEOUT,
-                retry_count: terms.retry_count.min(7),
+                retry_count: param.retry_count.min(7),
                 pkey: route.pkey(),
                 mtu: Mtu::from_code(route.mtu).unwrap_or(Mtu::MIN),
-                rnr_retry_count: terms.rnr_retry_count.min(7),
+                rnr_retry_count: param.rnr_retry_count.min(7),
                 max_retries: MAX_RETRIES,
-                srq: terms.srq,
+                srq: param.srq,
                 lids: route
                     .subnet
                     .map_or(u32::MAX, |it| u32::from(it.slid) << 16 | u32::from(it.dlid)),

@@ -6,7 +6,7 @@ mod receive;
 use std::time::Duration;
 
 use borsh::{BorshDeserialize, BorshSerialize};
-use uhca_control::cm::{Agreement, CmEventKind as Kind, Handle, Route, Terms};
+use uhca_control::cm::{CmEventKind as Kind, ConnParam, Handle, QpParams, Route};
 use uhca_wire::cm::{self, Dreq, Mad, Message, Mra, Plain, Rej, Rep, SidrRep};
 use uhca_wire::{Psn, Qpn};
 
@@ -47,7 +47,7 @@ pub enum State {
 pub enum Effect {
     Send(Mad),
     /// The event has a Q_Key if a datagram service has answered.
-    Event(Kind, i32, Terms, Option<u32>),
+    Event(Kind, i32, ConnParam, Option<u32>),
 }
 
 #[derive(Debug, Clone, BorshSerialize, BorshDeserialize)]
@@ -58,7 +58,7 @@ pub struct IbCmId {
     pub route: Route,
     pub local_id: u32,
     pub remote_id: u32,
-    pub agreement: Agreement,
+    pub qp_params: QpParams,
     #[borsh(skip)]
     pub deadline: Option<Duration>,
     #[borsh(skip)]
@@ -80,20 +80,14 @@ pub struct IbCmId {
 }
 
 impl IbCmId {
-    fn new(
-        state: State,
-        handle: Handle,
-        route: Route,
-        local_id: u32,
-        agreement: Agreement,
-    ) -> Self {
+    fn new(state: State, handle: Handle, route: Route, local_id: u32, qp_params: QpParams) -> Self {
         Self {
             state,
             handle: Some(handle),
             route,
             local_id,
             remote_id: 0,
-            agreement,
+            qp_params,
             deadline: None,
             effects: Vec::new(),
             service_id: 0,
@@ -117,12 +111,12 @@ impl IbCmId {
         request: Message,
         now: Duration,
     ) -> Self {
-        let mut cm_id = Self::new(State::SidrSent, handle, route, local_id, Agreement::default());
+        let mut cm_id = Self::new(State::SidrSent, handle, route, local_id, QpParams::default());
         if let Message::Req(req) = &request {
             cm_id.state = State::ReqSent;
             cm_id.local_qpn = req.qpn.get();
-            cm_id.agreement.rq_psn = req.starting_psn.get();
-            cm_id.agreement.retry_count = req.retry_count;
+            cm_id.qp_params.rq_psn = req.starting_psn.get();
+            cm_id.qp_params.retry_count = req.retry_count;
         }
         cm_id.send_with_retries(cm_id.state, request, now);
         cm_id
@@ -136,7 +130,7 @@ impl IbCmId {
         request: &Mad,
     ) -> Self {
         let mut cm_id =
-            Self::new(State::SidrReceived, handle, route, local_id, Agreement::default());
+            Self::new(State::SidrReceived, handle, route, local_id, QpParams::default());
         cm_id.transaction = request.transaction;
         match &request.message {
             Message::Req(req) => {
@@ -145,7 +139,7 @@ impl IbCmId {
                 cm_id.remote_guid = req.guid;
                 cm_id.timeout = req.local_response_timeout;
                 cm_id.max_retries = req.max_retries;
-                cm_id.agreement = Agreement {
+                cm_id.qp_params = QpParams {
                     remote_qpn: req.qpn.get(),
                     rq_psn: rq_psn.get(),
                     sq_psn: req.starting_psn.get(),
@@ -168,7 +162,7 @@ impl IbCmId {
     pub fn remote_qp(&self) -> Option<(u64, u32)> {
         use State::*;
         matches!(self.state, ReqReceived | RepSent | RepReceived | Established)
-            .then_some((self.remote_guid, self.agreement.remote_qpn))
+            .then_some((self.remote_guid, self.qp_params.remote_qpn))
     }
 
     pub fn is_over(&self) -> bool {
@@ -176,18 +170,18 @@ impl IbCmId {
         matches!(self.state, DreqSent | DreqReceived | TimeWait | Closed)
     }
 
-    /// The peer's side of the agreement, as an event shows it.
-    pub fn terms(&self, private: &[u8], (flow_control, srq): (bool, bool)) -> Terms {
-        let Agreement {
+    /// The peer's side of the qp_params, as an event shows it.
+    pub fn param(&self, private: &[u8], (flow_control, srq): (bool, bool)) -> ConnParam {
+        let QpParams {
             remote_qpn: qpn,
             responder_resources,
             initiator_depth,
             retry_count,
             rnr_retry_count,
             ..
-        } = self.agreement;
+        } = self.qp_params;
         let private = private.to_vec();
-        Terms {
+        ConnParam {
             qpn,
             private,
             responder_resources,
@@ -232,7 +226,7 @@ impl IbCmId {
     }
 
     fn emit_event(&mut self, kind: Kind, status: i32) {
-        self.effects.push(Effect::Event(kind, status, Terms::default(), None));
+        self.effects.push(Effect::Event(kind, status, ConnParam::default(), None));
     }
 
     fn emit_disconnected(&mut self, status: i32) {
@@ -264,29 +258,34 @@ impl IbCmId {
         Message::SidrRep(SidrRep { request_id, status, qpn, service_id, qkey, private })
     }
 
-    pub fn accept(&mut self, terms: Option<Terms>, now: Duration) -> Result<(), Error> {
-        match (self.state, terms) {
-            (State::ReqReceived, Some(terms)) => {
+    pub fn accept(&mut self, param: Option<ConnParam>, now: Duration) -> Result<(), Error> {
+        match (self.state, param) {
+            (State::ReqReceived, Some(param)) => {
                 require(
-                    terms.private.len() <= Rep::PRIVATE_LEN,
+                    param.private.len() <= Rep::PRIVATE_LEN,
                     "more than 196 bytes of private data",
                 )?;
-                let Terms {
-                    private, responder_resources, initiator_depth, flow_control, srq, ..
-                } = terms;
-                self.agreement.responder_resources = responder_resources;
-                self.agreement.initiator_depth = initiator_depth;
-                self.local_qpn = Qpn::new(terms.qpn).get();
+                let ConnParam {
+                    private,
+                    responder_resources,
+                    initiator_depth,
+                    flow_control,
+                    srq,
+                    ..
+                } = param;
+                self.qp_params.responder_resources = responder_resources;
+                self.qp_params.initiator_depth = initiator_depth;
+                self.local_qpn = Qpn::new(param.qpn).get();
                 let rep = Rep {
                     local_id: self.local_id,
                     remote_id: self.remote_id,
                     qpn: Qpn::new(self.local_qpn),
-                    starting_psn: Psn::new(self.agreement.rq_psn),
+                    starting_psn: Psn::new(self.qp_params.rq_psn),
                     responder_resources,
                     initiator_depth,
                     ack_delay: ACK_DELAY,
                     flow_control,
-                    rnr_retry_count: terms.rnr_retry_count.min(7),
+                    rnr_retry_count: param.rnr_retry_count.min(7),
                     srq,
                     guid: self.route.guid,
                     private,
@@ -297,12 +296,12 @@ impl IbCmId {
                 self.last = Some(self.send(Message::Rtu(self.plain())));
                 self.enter(State::Established);
             }
-            (State::SidrReceived, Some(terms)) => {
+            (State::SidrReceived, Some(param)) => {
                 require(
-                    terms.private.len() <= SidrRep::PRIVATE_LEN,
+                    param.private.len() <= SidrRep::PRIVATE_LEN,
                     "more than 136 bytes of private data",
                 )?;
-                self.finish(Some(self.sidr_rep(0, terms.qpn, terms.private)), now);
+                self.finish(Some(self.sidr_rep(0, param.qpn, param.private)), now);
             }
             _ => return require(false, "there is nothing to accept"),
         }
@@ -350,7 +349,7 @@ impl IbCmId {
         match self.state {
             State::Established => {
                 let Plain { local_id, remote_id, private } = self.plain();
-                let remote_qpn = Qpn::new(self.agreement.remote_qpn);
+                let remote_qpn = Qpn::new(self.qp_params.remote_qpn);
                 self.transaction = 1 << 32 | u64::from(local_id);
                 self.send_with_retries(
                     State::DreqSent,

@@ -2,7 +2,7 @@
 
 use borsh::{BorshDeserialize, BorshSerialize};
 use uhca_control::cm::{Address, Handle, Route, Transport};
-use uhca_control::device::DeviceId;
+use uhca_pages::device::DeviceId;
 
 /// The process that an id belongs to.
 #[derive(

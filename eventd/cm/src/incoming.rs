@@ -253,11 +253,11 @@ impl Manager {
         id.is_for_request = true;
         let handle = self.add_id(id);
         let cm_id = IbCmId::passive(handle, route, (local_id, Psn::new(self.random.u32(..))), mad);
-        let terms = cm_id.terms(private, flags);
+        let param = cm_id.param(private, flags);
         self.by_peer.insert((Gid(route.dgid), cm_id.remote_id), local_id);
         self.add_cm_id(cm_id);
         self.emit_event(CmEvent {
-            terms,
+            param,
             new_handle: Some(handle),
             ..CmEvent::new(listener, Kind::ConnectRequest, 0)
         });

@@ -247,10 +247,10 @@ impl Manager {
         for effect in effects {
             match (effect, handle) {
                 (Effect::Send(mad), _) => self.send(&route, mad),
-                (Effect::Event(kind, status, terms, qkey), Some(handle)) => {
+                (Effect::Event(kind, status, param, qkey), Some(handle)) => {
                     let service = qkey.map(|qkey| (route, qkey));
                     self.emit_event(CmEvent {
-                        terms,
+                        param,
                         service,
                         ..CmEvent::new(handle, kind, status)
                     });

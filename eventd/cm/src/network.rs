@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use uhca_control::cm::{Address, Route, SubnetPath};
-use uhca_control::device::{DeviceId, FULL_MEMBER};
+use uhca_pages::device::{DeviceId, FULL_MEMBER};
 use uhca_wire::Gid;
 
 /// This code stands for 537 ms, as Linux has it for RoCE.

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use uhca_control::counters::{Counter, CounterPage};
-use uhca_control::device::DeviceId;
+use uhca_pages::counters::{Counter, CounterPage};
+use uhca_pages::device::DeviceId;
 
 type Sums = [u64; Counter::ALL.len()];
 
@@ -59,7 +59,8 @@ mod tests {
         for (row, (device, port, amount)) in
             [(1, 1, u64::MAX - 1), (1, 2, 3), (2, 1, 5)].into_iter().enumerate()
         {
-            page.row(row).label(DeviceId(device), port);
+            page.row(row)
+                .label(uhca_pages::device::DevicePort { device: DeviceId(device), number: port });
             page.row(row).add(Counter::ALL[0], amount);
         }
         let first = |totals: &Totals| {

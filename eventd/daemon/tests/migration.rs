@@ -10,7 +10,7 @@ use uhca_control::message::Request;
 use uhca_control::restart::{Incarnation, RestartRequest};
 use uhca_daemon::{Daemon, Mode, Settings};
 use uhca_ipc::client::Client;
-use uhca_ipc::location::{Location, Origin, STATE};
+use uhca_ipc::location::{Location, LocationKind, STATE};
 
 /// The first release writes this. The text never changes.
 const VERSION_1: &str = r#"{"version":1,"incarnations":[7,6],"stays":true,"next_device":3,
@@ -24,7 +24,7 @@ const VERSION_1: &str = r#"{"version":1,"incarnations":[7,6],"stays":true,"next_
 
 /// Runs a daemon that takes over, and has it leave its state.
 fn restart(dir: &Path) {
-    let location = Location { dir: dir.to_owned(), origin: Origin::Named };
+    let location = Location { dir: dir.to_owned(), kind: LocationKind::Named };
     let (ready, started) = std::sync::mpsc::channel();
     let daemon = thread::spawn(move || {
         let settings = Settings { mode: Mode::User, config: None, standby: None, is_restart: true };

@@ -13,16 +13,16 @@ use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::socket::{AddressFamily, MsgFlags, SockFlag, SockType, send, socketpair};
 use tempfile::TempDir;
 use uhca_control::admin::{AdminReply, AdminRequest};
-use uhca_control::counters::CounterPage;
-use uhca_control::device::DevicePage;
-use uhca_control::directory::{Directory, EndpointId};
 use uhca_control::event::{EventKind, EventRecord};
 use uhca_control::message::{ContextId, Notice, Peer, Reply, Request};
 use uhca_daemon::{Daemon, Mode, Settings};
 use uhca_ipc::channel::Channel;
 use uhca_ipc::client::{Client, Error};
-use uhca_ipc::location::{self, Location, Origin};
-use uhca_ipc::shared::{Page, Rights};
+use uhca_ipc::location::{self, Location, LocationKind};
+use uhca_pages::counters::CounterPage;
+use uhca_pages::device::DevicePage;
+use uhca_pages::directory::{Directory, EndpointId};
+use uhca_pages::shared::{Page, Rights};
 use zerocopy::FromBytes;
 
 struct Fixture {
@@ -46,7 +46,7 @@ impl Fixture {
         let dir = tempfile::tempdir().unwrap();
         let config = dir.path().join("uhca.toml");
         fs::write(&config, format!("version = 1\n{settings}")).unwrap();
-        let location = Location { dir: dir.path().to_owned(), origin: Origin::Named };
+        let location = Location { dir: dir.path().to_owned(), kind: LocationKind::Named };
         let (ready, started) = mpsc::channel();
         let thread = thread::spawn(move || {
             let settings = Settings {
@@ -276,8 +276,9 @@ fn an_absent_kernel_device_keeps_its_name_and_is_none_of_uhcas_own() {
     let (_reader, socket) = event_sockets();
     let name = || "absent0".to_owned();
     for name in [name(), "dev".into(), "other".into()] {
-        let reply =
-            daemon.admin.call(&Request::OpenAdopted { name, told: Vec::new() }, &[socket.as_fd()]);
+        let reply = daemon
+            .admin
+            .call(&Request::OpenAdopted { name, reported: Vec::new() }, &[socket.as_fd()]);
         assert_eq!(outcome(reply), Err(Errno::ENODEV));
     }
     let own = outcome(daemon.admin.call(&Request::ListDevices, &[]));

@@ -8,8 +8,8 @@ use std::rc::Rc;
 use std::time::Instant;
 
 use proptest::prelude::*;
-use uhca_control::device::PortState;
 use uhca_control::event::{EventKind, EventRecord};
+use uhca_pages::device::PortState;
 use zerocopy::FromBytes;
 
 use crate::netdev::{Change, Netdev, Netdevs, Update};

@@ -30,6 +30,15 @@ pub struct Netdev {
 }
 
 impl Netdev {
+    /// Returns each subnet's first address and its mask.
+    pub fn ipv4_subnets(&self) -> impl Iterator<Item = (u32, u32)> {
+        self.addresses.iter().filter_map(|address| {
+            let IpAddr::V4(ip) = address.ip else { return None };
+            let mask = !u32::MAX.unbounded_shr(address.prefix_len.into());
+            Some((ip.to_bits() & mask, mask))
+        })
+    }
+
     /// What a port keeps of a netdev that has gone.
     pub(crate) fn after_removal(&self) -> Self {
         Self { name: self.name.clone(), mtu: self.mtu, ..Self::default() }

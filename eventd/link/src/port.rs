@@ -6,8 +6,8 @@ use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
 use uhca_control::admin::Cause;
-use uhca_control::device::{Carrier, PortState};
 use uhca_control::event::EventKind;
+use uhca_pages::device::{Carrier, PortState};
 
 use crate::flaps::Flaps;
 use crate::netdev::{Change, Netdev};
@@ -69,6 +69,11 @@ impl Port {
     /// Returns a value that differs after the netdev's hardware address has changed, or a bond has failed over.
     pub fn hardware(&self) -> (Vec<u8>, u32) {
         (self.netdev.mac.clone(), self.netdev.failovers)
+    }
+
+    pub fn shares_ipv4_subnet(&self, other: &Self) -> bool {
+        let theirs: Vec<_> = other.netdev.ipv4_subnets().collect();
+        self.netdev.ipv4_subnets().any(|subnet| theirs.contains(&subnet))
     }
 
     pub fn is_held(&self) -> bool {

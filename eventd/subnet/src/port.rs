@@ -2,8 +2,8 @@
 
 use std::time::Instant;
 
-use uhca_control::device::FULL_MEMBER;
 use uhca_control::fabric::{Speed, Width};
+use uhca_pages::device::FULL_MEMBER;
 use uhca_wire::mad::attributes::port_info::*;
 use uhca_wire::mad::{Field, SmpData};
 

@@ -4,10 +4,10 @@
 
 use borsh::{BorshDeserialize, BorshSerialize};
 
-use crate::device::{DeviceId, DeviceInfo};
 use crate::event::EventKind;
-use crate::faults::PacketFaults;
 use crate::inventory::ProcessReport;
+use uhca_pages::device::{DeviceId, DeviceInfo};
+use uhca_pages::faults::PacketFaults;
 
 #[derive(Debug, Clone, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
 pub enum AdminRequest {
@@ -17,7 +17,7 @@ pub enum AdminRequest {
     GiveUpHold { hold: u64 },
     /// As [`Self::Stop`], but EAGAIN if a client has connected since [`AdminReply::Users`].
     StopUnlessJoined { connections: u64 },
-    /// Has a daemon that nobody has started by hand leave its state to one that somebody has.
+    /// Asks an on-demand daemon to hand its state over to one that was started by hand.
     /// `after_crash` says that the asker is itself a restart. Gives [`AdminReply::Done`].
     GiveWay { after_crash: bool },
     /// Makes sure of a device on each of `netdevs`, or of some device if none is named. The lease
@@ -79,18 +79,18 @@ pub enum AdminRequest {
 /// How long an on-demand daemon has to stay.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
 pub enum Lease {
-    /// While the asking process lives, whatever program it goes on to execute.
+    /// The daemon stays while the asking process lives, whatever program it goes on to execute.
     Process,
-    /// Until that number is given up.
+    /// The daemon stays until the hold with this number is given up.
     Hold(u64),
 }
 
 /// Whose traffic a port's counters show. A process counts its own, and so can write any number.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
 pub enum Counted {
-    /// That of the administrators and of the asker.
+    /// The traffic of the administrators and of the asker.
     Trusted,
-    /// That of one user who is no administrator.
+    /// The traffic of one user who is no administrator.
     User(u32),
     Everybody,
 }
@@ -135,7 +135,7 @@ pub struct DeviceReport {
     pub dropped_events: u64,
 }
 
-/// A port, with its numbers as in [`PortState`](crate::device::PortState).
+/// A port, with its numbers as in [`PortState`](uhca_pages::device::PortState).
 #[derive(Debug, Clone, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
 pub struct PortReport {
     /// Empty for a port of the fabric, and for one of an adopted device that is not followed.
@@ -149,7 +149,7 @@ pub struct PortReport {
     pub faults: PacketFaults,
     /// The slots in use, each with its index.
     pub gids: Vec<(u16, [u8; 16])>,
-    /// Of a port of the fabric: its base LID and its manager's, each 0 for none.
+    /// A port of the fabric has its base LID and its manager's LID here, each 0 for none.
     pub lids: Option<(u16, u16)>,
     /// Why it gets no packets from other hosts, if it does not.
     pub cannot_receive: Option<String>,
@@ -167,7 +167,8 @@ pub enum Cause {
     Removed,
     Address,
     Injected,
-    /// The driver of an adopted device changed its word on the port, and the netdev did not.
+    /// The driver of an adopted device reported a new port state, while the netdev stayed as it
+    /// was.
     Hardware,
     /// A subnet manager, or another program, set an attribute of an InfiniBand port or its peer.
     Manager,

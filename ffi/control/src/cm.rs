@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv4Addr};
 
 use borsh::{BorshDeserialize, BorshSerialize};
 
-use crate::device::{DEFAULT_PKEY, DeviceId};
+use uhca_pages::device::{DEFAULT_PKEY, DeviceId};
 
 /// The Q_Key of every datagram QP that the connection manager serves.
 pub const UDP_QKEY: u32 = 0x0123_4567;
@@ -67,9 +67,9 @@ pub enum Action {
     Listen {
         backlog: u32,
     },
-    Connect(Terms),
-    /// Without terms, it is the connecting side's confirmation.
-    Accept(Option<Terms>),
+    Connect(ConnParam),
+    /// Without a [`ConnParam`], this is the connecting side's confirmation.
+    Accept(Option<ConnParam>),
     Reject {
         reason: u16,
         private: Vec<u8>,
@@ -90,7 +90,7 @@ pub enum Setting {
 
 /// `struct rdma_conn_param`. In an event it is from the view of the side that gets it.
 #[derive(Debug, Clone, Default, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
-pub struct Terms {
+pub struct ConnParam {
     pub qpn: u32,
     pub private: Vec<u8>,
     pub responder_resources: u8,
@@ -118,11 +118,11 @@ pub struct Description {
     pub has_path: bool,
     /// Whether its connection has been rejected, or is ending.
     pub is_over: bool,
-    /// Once the peer has been heard.
-    pub agreement: Option<Agreement>,
+    /// These are known once the peer's REQ or REP has arrived.
+    pub qp_params: Option<QpParams>,
 }
 
-/// The port that an id is bound to, and the way from there to its peer.
+/// The port that an id is bound to, and the path from there to its peer.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
 pub struct Route {
     pub device: DeviceId,
@@ -138,7 +138,7 @@ pub struct Route {
     pub traffic_class: u8,
     pub hop_limit: u8,
     pub ack_timeout: u8,
-    /// On InfiniBand, and never on Ethernet.
+    /// Only an InfiniBand route has this.
     pub subnet: Option<SubnetPath>,
 }
 
@@ -159,7 +159,7 @@ pub struct SubnetPath {
     pub slid: u16,
     /// 0 until there is a peer.
     pub dlid: u16,
-    /// As the port's own table has it, and where.
+    /// The P_Key as the port's own table has it, at `pkey_index`.
     pub pkey: u16,
     pub pkey_index: u16,
     pub rate: u8,
@@ -167,7 +167,7 @@ pub struct SubnetPath {
 
 /// The attributes of this side's QP.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
-pub struct Agreement {
+pub struct QpParams {
     pub remote_qpn: u32,
     pub rq_psn: u32,
     pub sq_psn: u32,
@@ -203,15 +203,15 @@ pub struct CmEvent {
     pub kind: CmEventKind,
     /// A negative error number, or the protocol's own reason.
     pub status: i32,
-    pub terms: Terms,
+    pub param: ConnParam,
     /// For a connection request, the id made for it.
     pub new_handle: Option<Handle>,
-    /// For a datagram service that has answered: the way to it, and its Q_Key.
+    /// The route to a datagram service that has answered, and its Q_Key.
     pub service: Option<(Route, u32)>,
 }
 
 impl CmEvent {
     pub fn new(handle: Handle, kind: CmEventKind, status: i32) -> Self {
-        Self { handle, kind, status, terms: Terms::default(), new_handle: None, service: None }
+        Self { handle, kind, status, param: ConnParam::default(), new_handle: None, service: None }
     }
 }

@@ -47,7 +47,7 @@ pub struct NodeSpec {
     pub system_guid: u64,
     pub vendor_id: u32,
     pub device_id: u16,
-    /// Without a switch's port 0.
+    /// The number of ports, which does not count a switch's port 0.
     pub ports: u8,
     pub enhanced_port_0: bool,
     /// One for a switch, and else one for each port.
@@ -75,7 +75,7 @@ pub enum Speed {
     Edr,
     Hdr,
     Ndr,
-    /// Its ports run at NDR.
+    /// The ports of an XDR cable run at NDR.
     Xdr,
 }
 
@@ -106,9 +106,10 @@ pub struct PortStatus {
 /// A fabric as it is now.
 #[derive(Debug, Clone, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
 pub struct FabricReport {
-    /// With the present LIDs, and with the cables that are pulled.
+    /// This has the present LIDs, and includes the cables that are pulled.
     pub topology: Topology,
-    /// By node and port number. Entry 0 means something only in a switch.
+    /// The status is indexed by node and then by port number. Entry 0 means something only in a
+    /// switch.
     pub ports: Vec<Vec<PortStatus>>,
 }
 

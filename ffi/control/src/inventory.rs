@@ -7,7 +7,7 @@ use std::io::{self, Write};
 
 use borsh::{BorshDeserialize, BorshSerialize};
 
-use crate::device::DeviceId;
+use uhca_pages::device::DeviceId;
 
 /// A connection with open contexts, as the daemon knows it.
 #[derive(Debug, Clone, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
@@ -43,7 +43,7 @@ pub struct Objects {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
-pub enum QpType {
+pub enum ReportedQpType {
     Rc,
     Uc,
     Ud,
@@ -52,7 +52,7 @@ pub enum QpType {
 #[derive(Debug, Clone, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
 pub struct QpReport {
     pub number: u32,
-    pub kind: QpType,
+    pub kind: ReportedQpType,
     /// Numbered as in `enum ibv_qp_state`.
     pub state: u8,
     /// A QP in RESET has none.

@@ -9,11 +9,11 @@ use borsh::{BorshDeserialize, BorshSerialize};
 
 use crate::admin::{AdminReply, AdminRequest, EventReport};
 use crate::cm::{CmEvent, CmReply, CmRequest, InterfaceSpec};
-use crate::device::{DeviceId, DeviceInfo};
-use crate::directory::{Block, EndpointId};
 use crate::fabric::{MadTrace, NodeLabel};
-use crate::restart::{Incarnation, RestartRequest, Told};
+use crate::restart::{Incarnation, ReportedState, RestartRequest};
 use crate::umad::{UmadReply, UmadRequest};
+use uhca_pages::device::{DeviceId, DeviceInfo, DevicePort};
+use uhca_pages::directory::{Block, EndpointId};
 
 /// The largest encoded message.
 pub const MAX_MESSAGE: usize = 64 * 1024;
@@ -58,23 +58,18 @@ pub enum Request {
         from: EndpointId,
         to: EndpointId,
     },
-    /// Enters an endpoint into a multicast group, or takes it out. Gives [`Reply::Done`].
+    /// Enters an endpoint into a multicast group on one port, or takes it out. Gives [`Reply::Done`].
     SetMembership {
         endpoint: EndpointId,
+        port: DevicePort,
         group: [u8; 16],
         member: bool,
     },
-    /// Gives [`Reply::Members`], which hold until the directory's generation changes.
+    /// Gives [`Reply::Members`]: those that get a copy through shared memory. The list holds until
+    /// the directory's generation changes.
     ListMembers {
         group: [u8; 16],
-        /// On InfiniBand. The members are then those on the ports that the subnet takes the packet
-        /// to, and on the sender's own; an endpoint is listed once for each such port of its HCA.
-        sender: Option<GroupSender>,
-    },
-    /// Gives [`Reply::Local`]: whether a port of this daemon has the GID. That holds until the
-    /// directory's generation changes.
-    Locate {
-        gid: [u8; 16],
+        sender: GroupSender,
     },
     /// Gives [`Reply::Neighbour`] without waiting for it. `solicit` has the kernel start to look for it.
     FindNeighbour {
@@ -106,7 +101,7 @@ pub enum Request {
     OpenAdopted {
         name: String,
         /// What a context of an earlier daemon has been told of each port.
-        told: Vec<Told>,
+        reported: Vec<ReportedState>,
     },
     /// Gives [`Reply::Done`] once the pages and sockets of the connection's contexts show every link
     /// change that was made before the request.
@@ -143,7 +138,6 @@ pub enum Reply {
     Block(Block),
     Peer(Peer),
     Members(Vec<Member>),
-    Local(bool),
     /// The route's hop limit, or `None` as long as its first hop has not answered.
     Neighbour(Option<u8>),
     Cm(CmReply),
@@ -152,7 +146,7 @@ pub enum Reply {
     Adopted {
         /// How many ports the page has.
         ports: u8,
-        /// The numbers of those whose events the daemon supplies.
+        /// The numbers of the ports whose events the daemon supplies.
         followed: Vec<u8>,
     },
     Node(DeviceInfo),
@@ -170,33 +164,33 @@ pub enum Notice {
     ListenAgain,
     /// The connection has gone over to a new daemon.
     Restarted,
-    /// With its serial number. After a restart one may come again, and is then to be dropped.
+    /// An rdma_cm event and its serial number. After a restart one may come again, and is then to
+    /// be dropped.
     Cm(u64, CmEvent),
     /// The new daemon has not got the connection's ids. Serial numbers start again.
     CmLost,
     /// From the provider to itself: the daemon has gone, and no other will take over.
     NoDaemon,
-    /// For a monitor.
+    /// A port or device event, for a connection that has asked to monitor them.
     Event(EventReport),
     /// Carries a socket on which to send an [`Inventory`](crate::inventory::Inventory).
     Inventory,
-    /// For a monitor of management datagrams.
+    /// A management datagram, for a connection that has asked to monitor them.
     Mad {
-        /// Since the Unix epoch.
+        /// The time since the Unix epoch.
         nanos: u64,
         /// Datagrams before this one that the monitor was too slow for.
         missed: u64,
         trace: Box<MadTrace>,
-        /// Those of the trace's two ports.
+        /// The nodes of the trace's two ports.
         nodes: [NodeLabel; 2],
     },
 }
 
-/// Where a multicast packet enters an InfiniBand subnet, and what switches see of it.
+/// The port that a multicast packet leaves by, and what InfiniBand switches see of it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, BorshSerialize, BorshDeserialize)]
 pub struct GroupSender {
-    pub device: DeviceId,
-    pub port: u8,
+    pub port: DevicePort,
     pub mlid: u16,
     pub pkey: u16,
 }
@@ -205,8 +199,8 @@ pub struct GroupSender {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
 pub struct Member {
     pub endpoint: EndpointId,
-    /// The base LID of the port at which the copy arrives, or 0 on Ethernet.
-    pub lid: u16,
+    /// The port at which the copy arrives.
+    pub port: DevicePort,
 }
 
 /// The other end of a link, as the daemon knows it.
@@ -224,6 +218,7 @@ pub struct Listen {
     pub device: DeviceId,
     pub port: u8,
     pub ipv6: bool,
-    /// A multicast group's, or else those to the endpoint's QP numbers.
+    /// The socket gets this multicast group's packets, or with `None` the packets to the endpoint's
+    /// QP numbers.
     pub group: Option<[u8; 16]>,
 }

@@ -3,10 +3,10 @@
 use borsh::{BorshDeserialize, BorshSerialize};
 use zerocopy::IntoBytes;
 
-use crate::device::{Carrier, DeviceId, DevicePage, PortState, SubnetState};
-use crate::directory::{Block, EndpointId};
 use crate::event::EventKind;
 use crate::message::{ContextId, Listen};
+use uhca_pages::device::{Carrier, DeviceId, DevicePage, PortState, SubnetState};
+use uhca_pages::directory::{Block, EndpointId};
 
 /// One run of a daemon. A random number.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
@@ -22,7 +22,7 @@ pub enum RestartRequest {
     Page { device: DeviceId },
     /// As `OpenContext`, with what the context has been told of each port. It gets the events that
     /// bring it up to date.
-    ReopenContext { context: ContextId, device: DeviceId, told: Vec<Told> },
+    ReopenContext { context: ContextId, device: DeviceId, reported: Vec<ReportedState> },
     /// Takes back a block that the endpoint had.
     ReclaimBlock { endpoint: EndpointId, block: Block },
     /// The reply carries a vault, which keeps all UDP sockets of that netdev and family open.
@@ -31,27 +31,28 @@ pub enum RestartRequest {
     ReturnSockets,
     /// Gives the owner of the connection's rdma_cm ids a random name, by which it gets them `again`.
     OwnIds { name: u64, again: bool },
-    /// All has been asked for again.
+    /// Says that the provider has replayed all of its state.
     Finish,
 }
 
 /// As much of a port's state as events stand for.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
-pub struct Told {
+pub struct ReportedState {
     pub is_active: bool,
     pub carrier: Carrier,
-    /// One for each of [`CHANGES`].
+    /// A hash of the state behind each of [`CHANGES`].
     digests: [u64; 4],
 }
 
 const CHANGES: [EventKind; 4] =
     [EventKind::LidChange, EventKind::SmChange, EventKind::PkeyChange, EventKind::GidChange];
 
-impl Told {
+impl ReportedState {
     pub fn of(page: DevicePage, port: u8) -> Self {
         let state = page.read(port);
         let SubnetState { lid, lmc, sm_lid, sm_sl, pkeys, .. } = state.subnet;
-        let (lids, manager) = ([lid, lmc.into()], [sm_lid, sm_sl.into()]);
+        let lids = [lid, lmc.into()];
+        let manager = [sm_lid, sm_sl.into()];
         let parts = [lids.as_bytes(), manager.as_bytes(), pkeys.as_bytes(), state.gids.as_bytes()];
         Self {
             is_active: state.state == PortState::ACTIVE,

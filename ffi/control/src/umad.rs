@@ -14,7 +14,7 @@ pub const MAX_AGENTS: usize = 32;
 /// The longest message, without its [`Header`].
 pub const MAX_LEN: usize = 128 << 20;
 pub const CHUNK_LEN: usize = 32 << 10;
-/// It lies where a header has its agent.
+/// A chunk starts with this, in the place where a header has its agent.
 pub const CHUNK_MARK: [u8; 4] = [0xff; 4];
 
 /// An open umad or issm file. A daemon never gives one out twice.
@@ -36,7 +36,7 @@ pub enum UmadRequest {
     /// Gives [`UmadReply::Done`] with the daemon's end of the socket, to be handed to the next.
     Keep { file: FileId },
     /// Carries that end, and gives [`UmadReply::Done`].
-    Reopen { file: FileId, former: Former },
+    Reopen { file: FileId, saved: SavedFile },
     /// Gives [`UmadReply::Done`]. A request that the last daemon had comes back after this time.
     TimeOut { file: FileId, record: Record, millis: u32 },
 }
@@ -46,17 +46,17 @@ pub type Record = [u8; Header::LEN + HEADER_LEN];
 
 /// A file that was opened under an earlier daemon.
 #[derive(Debug, Clone, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
-pub struct Former {
+pub struct SavedFile {
     pub node: String,
     pub port: u8,
-    pub kind: FormerKind,
+    pub kind: SavedFileKind,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
-pub enum FormerKind {
-    /// By their numbers.
+pub enum SavedFileKind {
+    /// The agents are indexed by their numbers.
     Umad { agents: Vec<Option<Registration>> },
-    /// It had the port.
+    /// An issm file that owned its port.
     Issm,
 }
 
@@ -121,7 +121,7 @@ pub struct Header {
 
 impl Header {
     pub const LEN: usize = size_of::<Self>();
-    /// For a program that has not asked for the P_Key index.
+    /// The header's length for a program that has not asked for the P_Key index.
     pub const OLD_LEN: usize = std::mem::offset_of!(Self, pkey_index);
     /// In `reserved`, on the socket: the last daemon may have answered this request after all.
     pub const AFTER_RESTART: u16 = 1;
@@ -143,7 +143,7 @@ pub struct Registration {
 }
 
 impl Registration {
-    /// Whether the layer makes and takes the segments.
+    /// Whether the MAD layer makes and takes the segments.
     pub fn has_rmpp(&self) -> bool {
         self.rmpp_version != 0 && !self.user_rmpp
     }

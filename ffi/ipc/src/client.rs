@@ -9,16 +9,16 @@ use borsh::{BorshDeserialize, BorshSerialize};
 use nix::errno::Errno;
 use nix::sys::socket::{self, AddressFamily, SockFlag, SockType, sockopt};
 use nix::sys::time::{TimeVal, TimeValLike};
-use uhca_control::device::DeviceInfo;
 use uhca_control::message::{Reply, Request};
-use uhca_control::version::{self, Mismatch};
+use uhca_pages::device::DeviceInfo;
+use uhca_pages::version::{self, Mismatch};
 
 use crate::channel::Channel;
 use crate::location::{self, RUNTIME_DIR_VAR};
 use crate::owner::{self, Foreign};
 
 /// How long a daemon may take over one request before it counts as stuck.
-const PATIENCE: Duration = Duration::from_secs(10);
+const CALL_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -72,18 +72,18 @@ pub struct Client {
 impl Client {
     /// Connects to the daemon whose runtime directory is `dir`.
     pub fn connect(dir: &Path) -> Result<Self, Error> {
-        Self::connect_within(dir, PATIENCE)
+        Self::connect_within(dir, CALL_TIMEOUT)
     }
 
     /// As [`Self::connect`], with another limit on how long each answer may take.
-    pub fn connect_within(dir: &Path, patience: Duration) -> Result<Self, Error> {
+    pub fn connect_within(dir: &Path, timeout: Duration) -> Result<Self, Error> {
         let foreign = |fault| Error::Foreign(dir.to_owned(), fault);
         let dir_owner = owner::of_directory(dir).map_err(foreign)?;
-        let patience = TimeVal::microseconds(patience.as_micros() as i64);
+        let timeout = TimeVal::microseconds(timeout.as_micros() as i64);
         let socket =
             socket::socket(AddressFamily::Unix, SockType::SeqPacket, SockFlag::SOCK_CLOEXEC, None)?;
-        socket::setsockopt(&socket, sockopt::ReceiveTimeout, &patience)?;
-        socket::setsockopt(&socket, sockopt::SendTimeout, &patience)?;
+        socket::setsockopt(&socket, sockopt::ReceiveTimeout, &timeout)?;
+        socket::setsockopt(&socket, sockopt::SendTimeout, &timeout)?;
         let connected = location::with_socket_address(dir, |address| {
             loop {
                 match socket::connect(socket.as_raw_fd(), address) {

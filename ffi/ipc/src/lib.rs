@@ -1,16 +1,14 @@
-//! The sockets and shared memory that carry uhca's control protocol.
+//! The sockets that carry uhca's control protocol.
 //!
 //! Both the provider and the daemon need them, and neither may depend on the other.
 
 #![deny(unsafe_code)]
 
-pub mod cancel;
 pub mod channel;
 pub mod client;
 pub mod descriptor;
 pub mod location;
 pub mod owner;
 pub mod parcel;
-pub mod shared;
 pub mod udp;
 pub mod vault;

@@ -11,7 +11,7 @@ use nix::fcntl::{OFlag, open};
 use nix::sys::socket::{self, AddressFamily, SockFlag, SockType, UnixAddr};
 use nix::sys::stat::Mode;
 use nix::unistd::geteuid;
-use uhca_control::device::{DeviceInfo, LinkLayer};
+use uhca_pages::device::{DeviceInfo, LinkLayer};
 
 /// Names the daemon's directory outright, for the `uhca` command and the provider alike.
 pub const RUNTIME_DIR_VAR: &str = "UHCA_RUNTIME_DIR";
@@ -56,11 +56,11 @@ pub const SYSTEM_DIR: &str = "/run/uhca";
 pub struct Location {
     /// An absolute path.
     pub dir: PathBuf,
-    pub origin: Origin,
+    pub kind: LocationKind,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Origin {
+pub enum LocationKind {
     /// [`RUNTIME_DIR_VAR`] names it.
     Named,
     System,
@@ -73,7 +73,7 @@ impl Location {
     /// The directory that [`RUNTIME_DIR_VAR`] names, if it is set.
     pub fn named() -> io::Result<Option<Self>> {
         let dir = variable(RUNTIME_DIR_VAR).map(std::path::absolute).transpose()?;
-        Ok(dir.map(|dir| Self { dir, origin: Origin::Named }))
+        Ok(dir.map(|dir| Self { dir, kind: LocationKind::Named }))
     }
 
     /// Where the caller's daemon runs, or is to run.
@@ -83,19 +83,19 @@ impl Location {
         }
         let namespace = network_namespace()?;
         if runs_in(Path::new(SYSTEM_DIR), &namespace) {
-            return Ok(Self { dir: SYSTEM_DIR.into(), origin: Origin::System });
+            return Ok(Self { dir: SYSTEM_DIR.into(), kind: LocationKind::System });
         }
         // A daemon keeps its namespace alive, so the number is not reused while it runs.
         let number: String =
             namespace.to_string_lossy().chars().filter(char::is_ascii_digit).collect();
-        Ok(Self { dir: user_dir(&format!("net{number}")), origin: Origin::Private })
+        Ok(Self { dir: user_dir(&format!("net{number}")), kind: LocationKind::Private })
     }
 
     /// Fails if the directory may be someone else's trap, or is a private one and missing.
     pub fn check(&self) -> io::Result<()> {
-        match self.origin {
-            Origin::Private => check_private(&self.dir),
-            Origin::Named | Origin::System => crate::owner::of_directory(&self.dir)
+        match self.kind {
+            LocationKind::Private => check_private(&self.dir),
+            LocationKind::Named | LocationKind::System => crate::owner::of_directory(&self.dir)
                 .map(drop)
                 .map_err(|fault| io::Error::new(io::ErrorKind::PermissionDenied, fault)),
         }
@@ -130,7 +130,9 @@ pub fn user_dir(purpose: &str) -> PathBuf {
 fn outer_uid(uid: u32, uid_map: &str) -> Option<u32> {
     uid_map.lines().find_map(|line| {
         let mut fields = line.split_whitespace().map(|field| field.parse::<u32>().ok());
-        let (inside, outside, count) = (fields.next()??, fields.next()??, fields.next()??);
+        let inside = fields.next()??;
+        let outside = fields.next()??;
+        let count = fields.next()??;
         outside.checked_add(uid.checked_sub(inside).filter(|&offset| offset < count)?)
     })
 }
@@ -205,8 +207,8 @@ pub fn sysfs_device(tree: &Path, name: &str) -> PathBuf {
 
 /// The runtime directory of the daemon that the provider in this process uses.
 pub fn provider_dir() -> Option<PathBuf> {
-    // Any other is checked on connecting, which names the fault.
-    let is_usable = |it: &Location| it.origin != Origin::Private || it.check().is_ok();
+    // A directory that is not private is checked on connecting, where the fault can be reported.
+    let is_usable = |it: &Location| it.kind != LocationKind::Private || it.check().is_ok();
     variable(DAEMON_DIR_VAR).or_else(|| Location::find().ok().filter(is_usable).map(|it| it.dir))
 }
 

@@ -28,7 +28,7 @@ pub enum Foreign {
 pub fn of_directory(dir: &Path) -> Result<Option<u32>, Foreign> {
     let Some(status) = fs::metadata(dir).ok().filter(Metadata::is_dir) else { return Ok(None) };
     let owner = status.uid();
-    // Only root can make or mount that one, whatever its owner looks like from here.
+    // Only root can make or mount the system's directory, whatever its owner looks like from here.
     let is_systems = |it: Metadata| (it.dev(), it.ino()) == (status.dev(), status.ino());
     // Whoever gets into a closed directory owns it, even if no user is mapped.
     let is_own = owner == geteuid().as_raw() && status.mode() & 0o077 == 0;
@@ -56,7 +56,7 @@ fn is_trusted(user: u32) -> bool {
     is_named(TRUST_VAR) || is_known() && (user != OVERFLOW_UID || maps_every_user())
 }
 
-/// A kernel without user namespaces has no such file.
+/// A kernel without user namespaces has no `uid_map`, and maps every user.
 fn maps_every_user() -> bool {
     fs::read_to_string("/proc/self/uid_map")
         .map_or(true, |map| map.split_whitespace().eq(["0", "0", "4294967295"]))

@@ -34,7 +34,8 @@ pub fn any(ipv6: bool) -> std::net::IpAddr {
 }
 
 fn set_value<T>(socket: &impl AsFd, level: c_int, name: c_int, value: &T) -> nix::Result<()> {
-    let (fd, len) = (socket.as_fd().as_raw_fd(), size_of::<T>() as libc::socklen_t);
+    let fd = socket.as_fd().as_raw_fd();
+    let len = size_of::<T>() as libc::socklen_t;
     // SAFETY: the kernel only reads `value`, and what it points to, during the call.
     Errno::result(unsafe {
         libc::setsockopt(fd, level, name, std::ptr::from_ref(value).cast(), len)
@@ -58,7 +59,7 @@ pub fn ask_for_headers(socket: &impl AsFd, ipv6: bool, joins: bool) -> nix::Resu
         ),
         false => (libc::IPPROTO_IP, &[IP_PKTINFO, IP_RECVTOS, IP_RECVTTL]),
     };
-    // Without it, the kernel hands over the packets one by one.
+    // Without UDP_GRO, the kernel hands over the packets one by one.
     let _ = set(socket, libc::SOL_UDP, libc::UDP_GRO, joins.into());
     options.iter().try_for_each(|&option| set(socket, level, option, 1))
 }
@@ -69,22 +70,24 @@ pub const MAX_DATAGRAM: usize = 1 << 16;
 /// What `recvmsg` says of a datagram. It goes ahead of each one that the daemon relays.
 #[derive(Clone, Copy, FromZeros, IntoBytes, Immutable)]
 #[repr(C, align(8))]
-pub struct Envelope {
+pub struct RecvMeta {
     pub control: [u8; 192],
     /// A `sockaddr_in` or `sockaddr_in6`.
     pub name: [u8; 28],
     pub control_len: u32,
 }
 
-impl Envelope {
+impl RecvMeta {
     /// Takes the next datagram without waiting, and gives its length.
     pub fn receive(&mut self, socket: &impl AsFd, bytes: &mut [u8]) -> nix::Result<usize> {
         let mut iov = libc::iovec { iov_base: bytes.as_mut_ptr().cast(), iov_len: bytes.len() };
         // SAFETY: all zero is a valid header, and this one points only to buffers of those sizes.
         unsafe {
             let mut header: libc::msghdr = std::mem::zeroed();
-            (header.msg_iov, header.msg_iovlen) = (&mut iov, 1);
-            (header.msg_name, header.msg_namelen) = (self.name.as_mut_ptr().cast(), 28);
+            header.msg_iov = &mut iov;
+            header.msg_iovlen = 1;
+            header.msg_name = self.name.as_mut_ptr().cast();
+            header.msg_namelen = 28;
             header.msg_control = self.control.as_mut_ptr().cast();
             header.msg_controllen = self.control.len();
             let len = libc::recvmsg(socket.as_fd().as_raw_fd(), &mut header, libc::MSG_DONTWAIT);

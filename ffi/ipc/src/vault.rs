@@ -9,8 +9,9 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use crate::channel::Channel;
 use crate::udp;
 
-/// The system's limit usually cuts this down. Each file takes under 1 KiB.
-const ROOM: i32 = 4 << 20;
+/// The send buffer to ask for, which `net.core.wmem_max` usually cuts down. Each file takes under 1
+/// KiB.
+const SEND_BUFFER: i32 = 4 << 20;
 
 pub struct Vault {
     queue: Channel,
@@ -20,7 +21,7 @@ pub struct Vault {
 impl Vault {
     pub fn new() -> io::Result<Self> {
         let (queue, slot) = Channel::pair()?;
-        udp::set(&slot, libc::SOL_SOCKET, libc::SO_SNDBUF, ROOM)?;
+        udp::set(&slot, libc::SOL_SOCKET, libc::SO_SNDBUF, SEND_BUFFER)?;
         let vault = Self { queue, slot };
         vault.add(vault.slot.as_fd()).map(|()| vault)
     }
@@ -28,7 +29,8 @@ impl Vault {
     /// The vault behind `fd`, and copies of its files in their order. They stay in it.
     pub fn open(fd: OwnedFd) -> io::Result<(Self, Vec<OwnedFd>)> {
         udp::set(&fd, libc::SOL_SOCKET, libc::SO_PEEK_OFF, 0)?;
-        let (queue, mut files) = (Channel::from(fd), Vec::new());
+        let queue = Channel::from(fd);
+        let mut files = Vec::new();
         loop {
             match queue.try_peek::<u8>() {
                 Ok((_, fds)) => files.extend(fds),

@@ -12,11 +12,13 @@
 mod bindings {
     include!(concat!(env!("OUT_DIR"), "/bindings.rs"));
 }
+mod context_ops;
 mod driver;
 pub mod ops;
 mod qp_ex;
 
 pub use bindings::*;
+pub use context_ops::ContextOps;
 pub use driver::*;
 pub use qp_ex::*;
 

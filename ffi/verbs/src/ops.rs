@@ -11,7 +11,8 @@ use std::cell::Cell;
 use std::mem::offset_of;
 
 use crate::{
-    ibv_close_device, ibv_context, ibv_context_ops, ibv_cq_init_attr_ex, verbs_context_tail,
+    ContextOps, ibv_close_device, ibv_context, ibv_context_ops, ibv_cq_init_attr_ex,
+    verbs_context_tail,
 };
 
 /// The private ABI numbers that are looked for: the N of `verbs_register_driver_N`.
@@ -113,7 +114,8 @@ impl Layout {
         let word = |place| unsafe { context.byte_offset(place).cast::<usize>().read() };
         let slot_at = |place| markers.iter().position(|&marker| marker == word(place));
         let mut found: Vec<_> = VISIBLE.iter().map(|&(op, place)| (op, slot_at(place))).collect();
-        // SAFETY: the fields are as above. Each call checks its arguments and goes on to a marker.
+        // SAFETY: both fields lie inside the public structures. Each call checks its arguments and
+        // goes on to a marker.
         unsafe {
             let tail = context.byte_sub(offset_of!(verbs_context_tail, context));
             let tail = tail.cast::<verbs_context_tail>();
@@ -137,8 +139,13 @@ impl Layout {
         Ok(Self(slots))
     }
 
-    /// A table for `verbs_set_ops` from names and addresses. Panics on an op that is not probed.
-    pub fn table(&self, functions: &[(&str, usize)]) -> [usize; TABLE_LEN] {
+    /// Makes the table for `verbs_set_ops`.
+    pub fn table(&self, ops: &ContextOps) -> [usize; TABLE_LEN] {
+        self.place(&ops.entries())
+    }
+
+    /// Panics on an op that is not probed.
+    fn place(&self, functions: &[(&str, usize)]) -> [usize; TABLE_LEN] {
         let mut table = [0; TABLE_LEN];
         for &(op, address) in functions {
             let (_, slot) = self.0.iter().find(|(name, _)| *name == op).expect("a probed op");
@@ -156,7 +163,7 @@ mod tests {
     fn an_op_that_is_missing_or_shares_a_slot_is_named() {
         assert_eq!(Layout::of(vec![("a", Some(1)), ("b", None)]), Err("b"));
         assert_eq!(Layout::of(vec![("a", Some(1)), ("b", Some(1))]), Err("b"));
-        let table = Layout::of(vec![("a", Some(2)), ("b", Some(1))]).unwrap().table(&[("a", 7)]);
+        let table = Layout::of(vec![("a", Some(2)), ("b", Some(1))]).unwrap().place(&[("a", 7)]);
         assert_eq!(table[..4], [0, 0, 7, 0]);
     }
 

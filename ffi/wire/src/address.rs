@@ -47,8 +47,6 @@ pub struct Lrh {
     pub sl: u8,
     /// Whether a GRH follows. If none does, the rest of the [`Path`] is zero.
     pub is_global: bool,
-    /// Not in the header: a LID of the port at which this copy of a multicast packet arrives.
-    pub exit: u16,
 }
 
 /// What the LRH and the GRH, or the IP header that stands for both, say of a packet.
@@ -59,11 +57,11 @@ pub struct Path {
     pub flow_label: u32,
     pub traffic_class: u8,
     pub hop_limit: u8,
-    /// On InfiniBand, and never on Ethernet.
+    /// Only an InfiniBand packet has an LRH.
     pub lrh: Option<Lrh>,
 }
 
-/// Linux's, for a route that has none of its own.
+/// The hop limit that Linux uses for a route that has none of its own.
 pub const DEFAULT_HOP_LIMIT: u8 = 64;
 
 impl Path {

@@ -291,7 +291,8 @@ impl Mad {
     }
 
     pub fn emit(&self) -> [u8; MAD_LEN] {
-        let (mut bytes, mut body) = ([0; MAD_LEN], Body([0; BODY_LEN]));
+        let mut bytes = [0; MAD_LEN];
+        let mut body = Body([0; BODY_LEN]);
         bytes[..4].copy_from_slice(&CLASS);
         bytes[8..16].copy_from_slice(&self.transaction.to_be_bytes());
         bytes[16..18].copy_from_slice(&self.message.emit(&mut body).to_be_bytes());

@@ -1,8 +1,7 @@
 //! Transport headers to and from bytes.
 
 use crate::{
-    Aeth, AtomicOp, Deth, Extra, Header, Nak, Operation, Position, Psn, Qpn, Reth, Service,
-    Syndrome,
+    Aeth, AtomicOp, Deth, Extra, Header, Nak, Operation, Position, Psn, QpType, Qpn, Reth, Syndrome,
 };
 
 /// The longest run of transport headers: a BTH and an AtomicETH.
@@ -217,16 +216,16 @@ impl Reader<'_> {
     }
 
     #[inline]
-    fn extensions(&mut self, opcode: u8) -> Result<(Service, Operation), Malformed> {
+    fn extensions(&mut self, opcode: u8) -> Result<(QpType, Operation), Malformed> {
         let code = opcode & 31;
-        let service = match (opcode >> 5, code) {
-            (0, _) => Service::Rc,
-            (1, ..READ_REQUEST) => Service::Uc,
-            (3, 4 | 5) => Service::Ud,
+        let qp_type = match (opcode >> 5, code) {
+            (0, _) => QpType::Rc,
+            (1, ..READ_REQUEST) => QpType::Uc,
+            (3, 4 | 5) => QpType::Ud,
             _ => return Err(Malformed::Opcode(opcode)),
         };
         let operation = match code {
-            _ if service == Service::Ud => Operation::Datagram {
+            _ if qp_type == QpType::Ud => Operation::Datagram {
                 deth: Deth { qkey: self.word()?, source: Qpn::new(self.word()?) },
                 immediate: self.optional(from_form(code).1)?,
             },
@@ -253,7 +252,8 @@ impl Reader<'_> {
                 Operation::AtomicAcknowledge { aeth: self.aeth()?, original: self.long()? }
             }
             COMPARE_SWAP | FETCH_ADD => {
-                let (address, rkey) = (self.long()?, self.word()?);
+                let address = self.long()?;
+                let rkey = self.word()?;
                 let op = match (self.long()?, self.long()?) {
                     (addend, _) if code == FETCH_ADD => AtomicOp::FetchAdd(addend),
                     (swap, compare) => AtomicOp::CompareSwap { compare, swap },
@@ -267,7 +267,7 @@ impl Reader<'_> {
             ATOMIC_WRITE => Operation::AtomicWrite(self.reth()?),
             _ => return Err(Malformed::Opcode(opcode)),
         };
-        Ok((service, operation))
+        Ok((qp_type, operation))
     }
 }
 
@@ -276,12 +276,12 @@ impl Header {
     #[inline]
     pub fn emit(&self, payload_len: usize, bytes: &mut [u8; MAX_HEADER]) -> usize {
         let mut writer = Writer { bytes, len: 12 };
-        let service = match self.service {
-            Service::Rc => 0x00,
-            Service::Uc => 0x20,
-            Service::Ud => 0x60,
+        let qp_type = match self.qp_type {
+            QpType::Rc => 0x00,
+            QpType::Uc => 0x20,
+            QpType::Ud => 0x60,
         };
-        let opcode = service | writer.extensions(self.operation);
+        let opcode = qp_type | writer.extensions(self.operation);
         let len = std::mem::take(&mut writer.len);
         let flags = u32::from(self.solicited) << 7 | (padding(payload_len) as u32) << 4;
         writer.word(u32::from(opcode) << 24 | flags << 16 | u32::from(self.pkey));
@@ -294,14 +294,16 @@ impl Header {
     #[inline]
     pub fn parse(bytes: &[u8]) -> Result<Parsed, Malformed> {
         let mut reader = Reader(bytes);
-        let (first, destination, sequence) = (reader.word()?, reader.word()?, reader.word()?);
+        let first = reader.word()?;
+        let destination = reader.word()?;
+        let sequence = reader.word()?;
         let [opcode, flags, ..] = first.to_be_bytes();
         if flags & 0x0f != 0 {
             return Err(Malformed::Version);
         }
-        let (service, operation) = reader.extensions(opcode)?;
+        let (qp_type, operation) = reader.extensions(opcode)?;
         let header = Self {
-            service,
+            qp_type,
             operation,
             destination: Qpn::new(destination),
             psn: Psn::new(sequence),
@@ -328,7 +330,7 @@ mod tests {
     fn a_write_with_immediate_has_the_specified_bytes() {
         let reth = Reth { address: 0x1122_3344_5566_7788, rkey: 0xaabb_ccdd, len: 61 };
         let header = Header {
-            service: Service::Rc,
+            qp_type: QpType::Rc,
             operation: Operation::Write {
                 reth: Some(reth),
                 last: true,

@@ -5,7 +5,7 @@ use std::time::Duration;
 use crate::{Psn, Qpn};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Service {
+pub enum QpType {
     Rc,
     Uc,
     Ud,
@@ -14,7 +14,7 @@ pub enum Service {
 /// The BTH and the extension headers that its opcode calls for.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Header {
-    pub service: Service,
+    pub qp_type: QpType,
     pub operation: Operation,
     pub destination: Qpn,
     pub psn: Psn,
@@ -167,8 +167,8 @@ impl Operation {
 }
 
 impl Header {
-    /// Takes this as the header of a run of packets of one message, and gives that of a part of
-    /// the run: the part starts `skip` packets in, and `to_end` says whether it ends the run.
+    /// Takes this as the header of a run of packets of one message, and gives the header of a part
+    /// of the run: the part starts `skip` packets in, and `to_end` says whether it ends the run.
     #[inline]
     pub fn part(&self, skip: u32, to_end: bool) -> Self {
         let whole = self.operation.position();
@@ -198,11 +198,12 @@ impl Header {
     /// the packet that follows it in the same message.
     #[inline]
     pub fn joined(&self, count: u32, next: &Self) -> Option<Self> {
-        let (before, after) = (self.operation.position(), next.operation.position());
+        let before = self.operation.position();
+        let after = next.operation.position();
         let follows = !before.last
             && !after.first
-            && (next.psn, next.destination, next.service, next.pkey)
-                == (self.psn + count, self.destination, self.service, self.pkey);
+            && (next.psn, next.destination, next.qp_type, next.pkey)
+                == (self.psn + count, self.destination, self.qp_type, self.pkey);
         let position = Position { first: before.first, last: after.last };
         let operation = match (self.operation, next.operation) {
             (Operation::Send { .. }, Operation::Send { extra, .. }) => {
@@ -212,7 +213,7 @@ impl Header {
                 Operation::Write { reth, last, immediate }
             }
             (Operation::ReadResponse { aeth: front, .. }, Operation::ReadResponse { aeth, .. }) => {
-                // A middle packet has none to give.
+                // A middle packet carries no AETH, so the run keeps the first packet's.
                 Operation::ReadResponse { position, aeth: if after.last { aeth } else { front } }
             }
             _ => return None,
@@ -247,7 +248,7 @@ mod tests {
             Operation::ReadResponse { position, aeth: Aeth { msn: 7, ..Aeth::default() } },
         ]
         .map(|operation| Header {
-            service: Service::Rc,
+            qp_type: QpType::Rc,
             operation,
             destination: Qpn::new(8),
             psn: Psn::new(0xff_fffe),
@@ -287,7 +288,7 @@ mod tests {
                 whole.part(2, true),
                 Header { psn: next.psn, ..whole },
                 Header { destination: Qpn::new(9), ..next },
-                Header { service: Service::Uc, ..next },
+                Header { qp_type: QpType::Uc, ..next },
                 Header { pkey: 0x7fff, ..next },
             ] {
                 assert_eq!(front.joined(1, &stranger), None, "{stranger:?}");

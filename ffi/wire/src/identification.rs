@@ -15,16 +15,17 @@ use std::time::Duration;
 
 /// The most segments that Linux makes of one datagram.
 const BATCH: u16 = 64;
-/// So far a counter may seem to jump, because packets are lost, overtaken or read late.
+/// A counter may seem to jump this far ahead or behind, because packets are lost, overtaken or read
+/// late.
 const AHEAD: u32 = 128;
 const BEHIND: u16 = 16;
 /// A counter moves at most once in this time, be it for another flow or, as in Linux, when idle.
 const STEP: Duration = Duration::from_micros(2);
-/// With so many flows, all are forgotten.
+/// The table is cleared when it has this many flows, which bounds its memory.
 const MOST_FLOWS: usize = 1 << 16;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum Habit {
+enum IdPattern {
     Zero,
     Batches,
     Counter,
@@ -32,7 +33,7 @@ enum Habit {
 
 #[derive(Debug, Clone, Copy)]
 struct Flow {
-    habit: Habit,
+    pattern: IdPattern,
     last: u16,
     time: Duration,
     /// The last value that was refused, unless a packet has passed since.
@@ -41,19 +42,19 @@ struct Flow {
 
 impl Flow {
     fn starting_with(value: u16, time: Duration) -> Self {
-        let habit = if value == 0 { Habit::Zero } else { Habit::Counter };
-        Self { habit, last: value, time, refused: None }
+        let pattern = if value == 0 { IdPattern::Zero } else { IdPattern::Counter };
+        Self { pattern, last: value, time, refused: None }
     }
 
     fn expects(&self, value: u16, now: Duration) -> bool {
         let step = value.wrapping_sub(self.last);
         let reach =
             || u128::from(AHEAD) + now.saturating_sub(self.time).as_nanos() / STEP.as_nanos();
-        match self.habit {
+        match self.pattern {
             _ if value == 0 || step == 1 => true,
-            Habit::Zero => false,
-            Habit::Batches => value < BATCH,
-            Habit::Counter => step.wrapping_neg() <= BEHIND || u128::from(step) <= reach(),
+            IdPattern::Zero => false,
+            IdPattern::Batches => value < BATCH,
+            IdPattern::Counter => step.wrapping_neg() <= BEHIND || u128::from(step) <= reach(),
         }
     }
 
@@ -67,13 +68,13 @@ impl Flow {
             }
             return agrees;
         }
-        // A counter comes to zero only from the far end.
+        // A counter reaches zero only by wrapping, so a zero after a small value starts a batch.
         let starts_anew = value == 0 && self.last < BATCH;
-        self.habit = match self.habit {
-            _ if value >= BATCH => Habit::Counter,
-            Habit::Zero if value != 0 => Habit::Batches,
-            Habit::Counter if starts_anew => Habit::Batches,
-            habit => habit,
+        self.pattern = match self.pattern {
+            _ if value >= BATCH => IdPattern::Counter,
+            IdPattern::Zero if value != 0 => IdPattern::Batches,
+            IdPattern::Counter if starts_anew => IdPattern::Batches,
+            pattern => pattern,
         };
         *self = Self { last: value, time: now, refused: None, ..*self };
         true

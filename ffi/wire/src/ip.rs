@@ -48,7 +48,9 @@ pub(crate) fn ipv6_header(path: &Path, payload_len: usize, next_header: u8) -> [
 /// Sets the traffic class, the flow label and the hop limit to all ones, for the ICRC.
 pub(crate) fn mask_ipv6(header: &mut [u8]) {
     header[0] |= 0x0f;
-    [1, 2, 3, 7].into_iter().for_each(|index| header[index] = 0xff);
+    for index in [1, 2, 3, 7] {
+        header[index] = 0xff;
+    }
 }
 
 /// RFC 1071, over at most 128 KiB.

@@ -47,7 +47,8 @@ pub fn grh(path: &Path, header: &Header, len: usize) -> [u8; GRH_LEN] {
 /// A whole packet, on VL0.
 pub fn packet(path: &Path, lrh: &Lrh, header: &Header, payload: &[u8]) -> Vec<u8> {
     let mut headers = [0; MAX_HEADER];
-    let (headers_len, padding) = (header.emit(payload.len(), &mut headers), padding(payload.len()));
+    let headers_len = header.emit(payload.len(), &mut headers);
+    let padding = padding(payload.len());
     let words = (lrh.overhead() + extension_len(header) + payload.len() + padding) / 4;
     let next = if lrh.is_global { IBA_GLOBAL } else { IBA_LOCAL };
     let fields = [u16::from(lrh.sl << 4 | next), lrh.dlid, words as u16, lrh.slid];
@@ -105,7 +106,7 @@ mod tests {
         let mut seen = 0;
         for (parsed, is_global) in opcodes.flat_map(|it| [(it, false), (it, true)]) {
             let header = Header { destination: Qpn::new(5), psn: Psn::new(6), ..parsed.header };
-            let lrh = Lrh { slid: 3, dlid: 4, sl: 9, is_global, ..Lrh::default() };
+            let lrh = Lrh { slid: 3, dlid: 4, sl: 9, is_global };
             let bytes = packet(&path, &lrh, &header, b"abcde");
             let field = |at: usize| usize::from(u16::from_be_bytes([bytes[at], bytes[at + 1]]));
             assert_eq!([0, 2, 6].map(field), [0x92 + usize::from(is_global), 4, 3]);

@@ -10,7 +10,7 @@ const MAGIC_NANOSECONDS: u32 = 0xa1b2_3c4d;
 /// 2.4, as two little-endian halves.
 const VERSION: u32 = 4 << 16 | 2;
 const SNAPSHOT_LEN: u32 = 65_535;
-/// Of a cooked header, and of an ERF header.
+/// The length of a cooked header, and also of an ERF header.
 const PREFIX_LEN: usize = 16;
 const ARPHRD_NONE: u16 = 0xfffe;
 const ERF_VARYING_LENGTH: u8 = 4;
@@ -63,7 +63,8 @@ impl Format {
             Some(lrh) => (Protocol::InfiniBand, native::packet(path, lrh, header, payload)),
             None => ip_packet(path, header, payload),
         };
-        let (len, is_sent) = ((PREFIX_LEN + packet.len()) as u32, direction == Direction::Sent);
+        let len = (PREFIX_LEN + packet.len()) as u32;
+        let is_sent = direction == Direction::Sent;
         let record = [time.as_secs() as u32, time.subsec_nanos(), len, len];
         out.extend_from_slice(record.map(u32::to_le_bytes).as_flattened());
         match self {
@@ -85,7 +86,7 @@ impl Format {
 }
 
 fn ip_packet(path: &Path, header: &Header, payload: &[u8]) -> (Protocol, Vec<u8>) {
-    // Made up from what both ends know, so that they record a packet alike.
+    // The source port is made up from what both ends know, so that they record a packet alike.
     let source_port = 0xc000 | header.destination.get() as u16;
     let envelope = Envelope { path, source_port, destination_port: UDP_PORT, identification: 0 };
     let packet = envelope.packet(header, payload);

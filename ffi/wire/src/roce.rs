@@ -37,7 +37,9 @@ impl Envelope<'_> {
         if start == 0 {
             ip::mask_ipv6(network);
         } else {
-            [1, 8, 10, 11].into_iter().for_each(|index| network[start + index] = 0xff);
+            for index in [1, 8, 10, 11] {
+                network[start + index] = 0xff;
+            }
         }
         transport[..2].copy_from_slice(&self.source_port.to_be_bytes());
         transport[2..4].copy_from_slice(&self.destination_port.to_be_bytes());
@@ -68,12 +70,12 @@ impl Envelope<'_> {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
-pub enum Damage {
+pub enum RxError {
     #[error(transparent)]
     Malformed(#[from] Malformed),
     #[error("the ICRC is wrong")]
     Icrc,
-    /// It is sound, but carries nothing for a QP.
+    /// The packet is valid, but carries nothing for a QP.
     #[error("it is a congestion notification")]
     Cnp,
 }
@@ -119,7 +121,7 @@ impl Verifier {
         &mut self,
         envelope: &Envelope,
         packet: &'a [u8],
-    ) -> Result<(Header, &'a [u8]), Damage> {
+    ) -> Result<(Header, &'a [u8]), RxError> {
         let (covered, icrc) = packet
             .split_last_chunk()
             .filter(|(covered, _)| covered.len() >= BTH_LEN)
@@ -135,10 +137,10 @@ impl Verifier {
             }
         };
         if !is_sound {
-            return Err(Damage::Icrc);
+            return Err(RxError::Icrc);
         }
         if covered[0] == CNP {
-            return Err(Damage::Cnp);
+            return Err(RxError::Cnp);
         }
         let parsed = Header::parse(covered)?;
         let end = covered.len() - parsed.padding;
@@ -163,10 +165,10 @@ impl Verifier {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Extra, Operation, Position, Psn, Qpn, Service};
+    use crate::{Extra, Operation, Position, Psn, QpType, Qpn};
 
     const HEADER: Header = Header {
-        service: Service::Rc,
+        qp_type: QpType::Rc,
         operation: Operation::Send { position: Position::ONLY, extra: Extra::Immediate(7) },
         destination: Qpn::new(0x1234),
         psn: Psn::new(0x100),
@@ -207,7 +209,7 @@ mod tests {
         for identification in 2..=u16::MAX {
             assert!(verifier.open(&envelope(&path, 0), &sound).is_ok());
             let damaged = envelope(&path, identification).packet(&HEADER, &[9; 8]);
-            assert_eq!(verifier.open(&envelope(&path, 0), &damaged), Err(Damage::Icrc));
+            assert_eq!(verifier.open(&envelope(&path, 0), &damaged), Err(RxError::Icrc));
         }
     }
 
@@ -219,7 +221,7 @@ mod tests {
             for bit in 0..8 * packet.len() {
                 let mut damaged = packet.clone();
                 damaged[bit / 8] ^= 1 << (bit % 8);
-                let expected = if bit / 8 == 4 { Ok(HEADER) } else { Err(Damage::Icrc) };
+                let expected = if bit / 8 == 4 { Ok(HEADER) } else { Err(RxError::Icrc) };
                 let opened = verifier.open(&envelope(&path, 0), &damaged);
                 assert_eq!(opened.map(|(header, _)| header), expected, "bit {bit}");
             }
@@ -263,6 +265,6 @@ mod tests {
         let [plain, other] = [0, 0xbeef].map(|id| envelope(&v4, id).packet(&HEADER, &[1; 8]));
         let mut packet = envelope(&v6, 0).packet(&HEADER, &[1; 8]);
         (0..packet.len()).for_each(|index| packet[index] ^= plain[index] ^ other[index]);
-        assert_eq!(Verifier::default().open(&envelope(&v6, 0), &packet), Err(Damage::Icrc));
+        assert_eq!(Verifier::default().open(&envelope(&v6, 0), &packet), Err(RxError::Icrc));
     }
 }

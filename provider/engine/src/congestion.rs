@@ -16,14 +16,14 @@ use uhca_wire::{Gid, Mtu, Qpn};
 
 use crate::lock;
 
-/// These three are counted in packets of the path MTU.
+/// The initial and the least window, and its growth, are counted in packets of the path MTU.
 const INITIAL_PACKETS: usize = 32;
 const LEAST_PACKETS: usize = 4;
-/// So many are added for each window that is acknowledged, once there has been a loss.
+/// This many packets are added for each window that is acknowledged, once there has been a loss.
 const GROWTH_PACKETS: usize = 2;
 const LARGEST_WINDOW: usize = 2 << 20;
 const LEAST_PROBE_DELAY: Duration = Duration::from_millis(1);
-const LONGEST_GUESS: Duration = Duration::from_secs(1);
+const MAX_RTT_ESTIMATE: Duration = Duration::from_secs(1);
 /// For so long after a loss, a short silence is taken for another. On a path that loses nothing it
 /// only means that the peer is waiting for a CPU.
 const LOSS_MEMORY: Duration = Duration::from_secs(10);
@@ -55,7 +55,7 @@ impl Totals {
 
 /// One engine's window to one peer.
 #[derive(Debug)]
-pub(crate) struct Window {
+pub(crate) struct CongestionWindow {
     peer: Gid,
     users: usize,
     packet_cost: usize,
@@ -74,20 +74,20 @@ pub(crate) struct Window {
     last_loss: Option<Duration>,
     last_overdraft: Duration,
     round_trip: Option<Duration>,
-    /// It counts up with each answer, so that a silence shows without a look at the clock.
+    /// The number of the peer's answers, which shows a silence without a look at the clock.
     pub answers: u64,
     /// The peer has not answered a UC packet that asked for it, as no other adapter would.
     pub ignores_uc: bool,
 }
 
-impl Window {
+impl CongestionWindow {
     /// The most that one queue pair may hold. One whose peer has gone then holds up no other.
-    pub fn most_for_one(&self) -> usize {
+    pub fn max_per_qp(&self) -> usize {
         self.cwnd / 8 * 7
     }
 
     /// A queue pair waits rather than send less than this, unless it has less to send.
-    pub fn least_grant(&self) -> usize {
+    pub fn min_claim(&self) -> usize {
         self.cwnd / 8
     }
 
@@ -95,7 +95,7 @@ impl Window {
     pub fn room(&self) -> usize {
         let in_process = self.limit.saturating_sub(self.total_in_flight.load(Ordering::Relaxed));
         let room = self.cwnd.saturating_sub(self.in_flight).min(in_process);
-        if self.in_flight == 0 { room.max(self.least_grant()) } else { room }
+        if self.in_flight == 0 { room.max(self.min_claim()) } else { room }
     }
 
     /// Whether over a quarter of the window is in use once `bytes` more have been sent.
@@ -111,7 +111,7 @@ impl Window {
         self.waiting.push_back(qp);
     }
 
-    /// Returns the number of the burst.
+    /// Charges the window for a burst, and returns the number of that burst.
     pub fn on_sent(&mut self, bytes: usize) -> u64 {
         self.in_flight += bytes;
         self.total_in_flight.fetch_add(bytes, Ordering::Relaxed);
@@ -119,7 +119,7 @@ impl Window {
         self.last_burst
     }
 
-    /// Call it before the bytes are released. `burst` has been answered, if it is given.
+    /// Grows the window. Call it before the bytes are released. `burst`, if given, was answered.
     pub fn on_ack(&mut self, bytes: usize, burst: Option<u64>) {
         self.answers += 1;
         self.last_burst_answered = self.last_burst_answered.max(burst.unwrap_or(0));
@@ -142,7 +142,7 @@ impl Window {
         self.last_burst_answered > burst
     }
 
-    /// Something up to `burst` is taken to be lost.
+    /// Shrinks the window, since a burst up to `burst` is taken to be lost.
     pub fn on_congestion(&mut self, burst: u64) {
         if burst > self.recovery_end {
             self.recovery_end = self.last_burst;
@@ -160,7 +160,7 @@ impl Window {
     /// could show that, so the estimate is raised until one does.
     pub fn on_probe(&mut self, burst: u64) {
         if burst > self.recovery_end {
-            self.round_trip = Some((self.silence_to_probe() / 2).min(LONGEST_GUESS));
+            self.round_trip = Some((self.silence_to_probe() / 2).min(MAX_RTT_ESTIMATE));
         }
         self.on_congestion(burst);
     }
@@ -175,7 +175,7 @@ impl Window {
         self.round_trip.map_or(8 * LEAST_PROBE_DELAY, |mean| (4 * mean).max(LEAST_PROBE_DELAY))
     }
 
-    /// The silence after which a loss is likelier than a delay, if the path has been losing packets.
+    /// The silence after which a loss is likelier than a delay, if the path has lost packets.
     pub fn probe_delay(&self, now: Duration) -> Option<Duration> {
         self.last_loss.filter(|&time| now < time + LOSS_MEMORY).map(|_| self.silence_to_probe())
     }
@@ -190,15 +190,15 @@ impl Window {
     }
 }
 
-/// The index of a [`Window`].
+/// The index of a [`CongestionWindow`].
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct WindowId(u32);
 
 #[derive(Debug)]
 pub(crate) struct Windows {
-    all: Slab<Window>,
+    all: Slab<CongestionWindow>,
     by_peer: FxHashMap<Gid, WindowId>,
-    /// Those that have got room while queue pairs wait there.
+    /// These windows have got room while queue pairs wait there.
     opened: Vec<WindowId>,
     totals: Arc<Totals>,
 }
@@ -208,7 +208,8 @@ impl Windows {
         Self { all: Slab::new(), by_peer: FxHashMap::default(), opened: Vec::new(), totals }
     }
 
-    /// The peer's socket is taken to have a buffer of the same size as this side's.
+    /// Adds a user to the window to `peer`, whose socket is taken to have the same buffer size as
+    /// this side's.
     pub fn join(&mut self, peer: Gid, mtu: Mtu, receive_buffer: Option<usize>) -> WindowId {
         let id = *self.by_peer.entry(peer).or_insert_with(|| {
             // Linux frees up to a quarter of the buffer late. Half of the rest is for the responses
@@ -216,7 +217,7 @@ impl Windows {
             let fits = receive_buffer.map_or(LARGEST_WINDOW, |bytes| bytes / 8 * 3);
             let packet_cost = cost(mtu.bytes());
             let limit = fits.clamp(LEAST_PACKETS * packet_cost, LARGEST_WINDOW);
-            WindowId(self.all.insert(Window {
+            WindowId(self.all.insert(CongestionWindow {
                 peer,
                 users: 0,
                 packet_cost,
@@ -266,7 +267,7 @@ impl Windows {
     #[inline]
     pub fn next_waiter(&mut self) -> Option<Qpn> {
         while let Some(&id) = self.opened.last() {
-            if self[id].room() >= self[id].least_grant()
+            if self[id].room() >= self[id].min_claim()
                 && let Some(qp) = self[id].waiting.pop_front()
             {
                 return Some(qp);
@@ -278,15 +279,15 @@ impl Windows {
 }
 
 impl std::ops::Index<WindowId> for Windows {
-    type Output = Window;
+    type Output = CongestionWindow;
 
-    fn index(&self, id: WindowId) -> &Window {
+    fn index(&self, id: WindowId) -> &CongestionWindow {
         &self.all[id.0 as usize]
     }
 }
 
 impl std::ops::IndexMut<WindowId> for Windows {
-    fn index_mut(&mut self, id: WindowId) -> &mut Window {
+    fn index_mut(&mut self, id: WindowId) -> &mut CongestionWindow {
         &mut self.all[id.0 as usize]
     }
 }

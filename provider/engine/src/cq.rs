@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use uhca_hal::heap;
+use uhca_sys::heap;
 use uhca_wire::{Extra, Qpn};
 
 use crate::{Clock, Error, Event, Listener, limits, lock};
@@ -57,15 +57,15 @@ pub struct Completion {
     pub grh: bool,
     /// Whether an IPv4 header stands in for that GRH.
     pub ipv4: bool,
-    /// For a receive on InfiniBand.
-    pub origin: Option<Origin>,
-    /// In nanoseconds, if the queue has a clock.
+    /// Only a receive on InfiniBand has an LRH.
+    pub lrh_source: Option<LrhSource>,
+    /// The time of completion in nanoseconds, if the CQ has a clock.
     pub time: u64,
 }
 
 /// How a message came through an InfiniBand subnet.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub struct Origin {
+pub struct LrhSource {
     pub slid: u16,
     pub sl: u8,
     pub dlid_path_bits: u8,
@@ -81,7 +81,7 @@ pub enum Notify {
     Any,
 }
 
-struct State {
+struct CqState {
     entries: VecDeque<Completion>,
     capacity: usize,
     notify: Notify,
@@ -89,14 +89,14 @@ struct State {
 }
 
 pub struct Cq {
-    state: Mutex<State>,
+    state: Mutex<CqState>,
     /// A copy of the number of entries, so that polling in vain takes no lock.
     len: AtomicUsize,
     clock: Option<Clock>,
     listener: Listener,
 }
 
-/// One less than a power of two, as on hardware: programs come to rely on that slack.
+/// The capacity is one less than a power of two, as on hardware: programs rely on that slack.
 fn capacity_for(wanted: u32) -> Result<usize, Error> {
     Error::check((1..=limits::MAX_CQE).contains(&wanted), "a CQ holds from 1 to max_cqe entries")?;
     Ok((wanted as usize + 1).next_power_of_two() - 1)
@@ -105,10 +105,10 @@ fn capacity_for(wanted: u32) -> Result<usize, Error> {
 impl Cq {
     pub fn new(entries: u32, clock: Option<Clock>, listener: Listener) -> Result<Self, Error> {
         let capacity = capacity_for(entries)?;
-        // All of it now, since nobody could be told if a completion found no memory.
+        // All entries are allocated now: nobody could be told if a completion found no memory.
         let mut entries = VecDeque::new();
         heap::grow(|| entries.try_reserve_exact(capacity))?;
-        let state = State { entries, capacity, notify: Notify::Never, overrun: false };
+        let state = CqState { entries, capacity, notify: Notify::Never, overrun: false };
         Ok(Self { state: Mutex::new(state), len: AtomicUsize::new(0), clock, listener })
     }
 
@@ -154,7 +154,7 @@ impl Cq {
             count += 1;
         }
         if state.entries.is_empty() {
-            // Back to the start, so that a large queue touches only the memory that it needs.
+            // This rewinds the ring, so that a large CQ touches only the memory that it needs.
             state.entries.clear();
         }
         self.len.store(state.entries.len(), Ordering::Release);
@@ -167,7 +167,7 @@ impl Cq {
         state.notify = state.notify.max(notify);
     }
 
-    /// Returns false if the queue has overrun, now or before.
+    /// Returns false if the CQ has overrun, now or before.
     #[inline(always)]
     pub(crate) fn push(&self, mut completion: Completion, solicited: bool) -> bool {
         let mut state = lock(&self.state);
@@ -192,7 +192,7 @@ impl Cq {
         true
     }
 
-    /// Drops the completions of a queue pair that is reset or destroyed, as hardware's providers do.
+    /// Drops the completions of a QP that is reset or destroyed, as hardware's providers do.
     pub(crate) fn forget(&self, qp: Qpn) {
         let mut state = lock(&self.state);
         state.entries.retain(|completion| completion.qp != qp);

@@ -1,36 +1,37 @@
-//! A set of queue pairs that take turns at one back end.
+//! A set of queue pairs that take turns at one queue.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
 use rustc_hash::FxHashMap;
-use uhca_control::counters::Counter;
 use uhca_hal::direct::Scope;
-use uhca_hal::{Arrival, Backend, Port, Seat, heap};
-use uhca_wire::{Gid, Qpn, Service};
+use uhca_hal::{Arrival, Port, PortCache, Queue};
+use uhca_pages::counters::Counter;
+use uhca_sys::heap;
+use uhca_wire::{Gid, QpType, Qpn};
 
 use crate::congestion::{Totals, Windows};
-use crate::keys::{Checker, Keys};
-use crate::qp::{Change, Common, Qp, Setup, Turn};
+use crate::keys::{KeyChecker, Keys};
+use crate::qp::{Change, Common, InitAttributes, Qp, Turn};
 use crate::timers::Timers;
 use crate::{Clock, Error, RecvRequest, SendRequest, limits};
 
 const NO_SUCH_QP: Error = Error::Invalid("no such QP");
 
-/// The queue pairs that have something to send. Idle ones cost no time.
+/// The queue pairs that have something to send. Idle ones are not in it, and cost no time.
 #[derive(Default)]
-struct Line {
+struct RunQueue {
     ready: VecDeque<Qpn>,
-    /// Those that found no room at the back end.
+    /// These QPs found no room in the queue.
     blocked: VecDeque<Qpn>,
 }
 
-impl Line {
+impl RunQueue {
     #[inline(always)]
-    fn join(&mut self, qp: &mut Qp) {
-        if !qp.queued && qp.wants_turn() {
-            qp.queued = true;
+    fn enqueue(&mut self, qp: &mut Qp) {
+        if !qp.is_queued() && qp.wants_turn() {
+            qp.set_queued(true);
             self.ready.push_back(qp.number());
         }
     }
@@ -39,19 +40,21 @@ impl Line {
 /// What the caller of [`Engine::transmit`] does next.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Caller {
-    /// It may sleep until it is woken.
+    /// The caller may sleep until it is woken.
     Leaving,
-    /// It calls again soon.
+    /// The caller calls again soon.
     Polling,
-    /// It calls again soon, and perhaps with the answer to a message, which can carry the ACK.
+    /// The caller calls again soon, perhaps with the answer to a message, which can carry the ACK.
     Answering,
 }
 
+/// A set of queue pairs.
+///
 /// After any call that takes `&mut self`, call [`Self::transmit`] and look at [`Self::deadline`].
 pub struct Engine {
     qps: FxHashMap<Qpn, Box<Qp>>,
     groups: FxHashMap<Gid, Vec<Qpn>>,
-    line: Line,
+    run_queue: RunQueue,
     common: Common,
     /// The ports in use, for counting packets that name no queue pair.
     ports: Vec<Port>,
@@ -61,27 +64,38 @@ impl Engine {
     /// The engines of one process have the same `keys` and `totals`.
     pub fn new(keys: Arc<Keys>, totals: Arc<Totals>, clock: Clock) -> Self {
         let common = Common {
-            checker: Checker::new(keys),
+            checker: KeyChecker::new(keys),
             timers: Timers::new(clock),
             windows: Windows::new(totals),
-            retractions: Vec::new(),
+            revocations: Vec::new(),
             failed: Vec::new(),
             withholding: Vec::new(),
+            pending_tx: Vec::new(),
             delayed: Vec::new(),
             may_delay: false,
         };
-        let (qps, groups, line, ports) = Default::default();
-        Self { qps, groups, line, common, ports }
+        Self {
+            qps: FxHashMap::default(),
+            groups: FxHashMap::default(),
+            run_queue: RunQueue::default(),
+            common,
+            ports: Vec::new(),
+        }
     }
 
     /// `number` is not in use, and `port` is any port of the queue pair's device.
-    pub fn create_qp(&mut self, number: Qpn, setup: Setup, port: Port) -> Result<&Qp, Error> {
+    pub fn create_qp(
+        &mut self,
+        number: Qpn,
+        init: InitAttributes,
+        port: Port,
+    ) -> Result<&Qp, Error> {
         self.note_port(&port);
-        let qp = Box::new(Qp::new(number, setup, port)?);
+        let qp = Box::new(Qp::new(number, init, port)?);
         let count = self.qps.len() + 1;
         heap::grow(|| self.qps.try_reserve(1))?;
-        for line in [&mut self.line.ready, &mut self.line.blocked] {
-            heap::grow(|| line.try_reserve(count - line.len()))?;
+        for list in [&mut self.run_queue.ready, &mut self.run_queue.blocked] {
+            heap::grow(|| list.try_reserve(count - list.len()))?;
         }
         Ok(self.qps.entry(number).or_insert(qp))
     }
@@ -98,9 +112,9 @@ impl Engine {
         }
         let mut qp = self.qps.remove(&number).ok_or(NO_SUCH_QP)?;
         qp.reset(&mut self.common);
-        if qp.queued {
-            self.line.ready.retain(|queued| *queued != number);
-            self.line.blocked.retain(|queued| *queued != number);
+        if qp.is_queued() {
+            self.run_queue.ready.retain(|queued| *queued != number);
+            self.run_queue.blocked.retain(|queued| *queued != number);
         }
         Ok(())
     }
@@ -121,12 +135,14 @@ impl Engine {
     ) -> Result<(), Error> {
         let qp = self.qps.get_mut(&number).ok_or(NO_SUCH_QP)?;
         action(qp, &mut self.common)?;
-        self.line.join(qp);
+        self.run_queue.enqueue(qp);
         Ok(())
     }
 
     pub fn modify_qp(&mut self, number: Qpn, change: Change) -> Result<(), Error> {
-        change.port.iter().for_each(|port| self.note_port(port));
+        if let Some(port) = &change.port {
+            self.note_port(port);
+        }
         self.with_qp(number, |qp, common| qp.modify(change, common))
     }
 
@@ -135,7 +151,7 @@ impl Engine {
         self.with_qp(number, |qp, _| qp.post_send(request))
     }
 
-    /// Finds the memory for `count` requests that are to be posted all or none.
+    /// Allocates room for `count` requests that are to be posted all or none.
     #[inline]
     pub fn reserve_sends(&mut self, number: Qpn, count: usize) -> Result<(), Error> {
         self.qps.get_mut(&number).ok_or(NO_SUCH_QP)?.reserve_sends(count)
@@ -165,9 +181,9 @@ impl Engine {
             .map(|(group, _)| *group)
     }
 
-    /// Attaching twice is the same as once.
+    /// Attaches a QP to a multicast group. Attaching twice is the same as once.
     pub fn attach(&mut self, number: Qpn, group: Gid) -> Result<(), Error> {
-        Error::check(self.qp(number)?.setup().service == Service::Ud, "only UD QPs join groups")?;
+        Error::check(self.qp(number)?.init().qp_type == QpType::Ud, "only UD QPs join groups")?;
         Error::check(group.is_multicast(), "the GID is not a multicast address")?;
         match self.members(&group) {
             members if members.contains(&number) => return Ok(()),
@@ -195,129 +211,158 @@ impl Engine {
         Ok(())
     }
 
-    /// Takes one burst from the back end.
+    /// Takes one burst from the queue.
     #[inline]
     pub fn receive(&mut self, arrival: &Arrival) {
-        let is_multicast = arrival.header.destination == Qpn::MULTICAST;
-        let mut deliver = |number: &Qpn| {
-            let qp = self.qps.get_mut(number)?;
-            if !is_multicast || qp.hears(arrival) {
+        let destination = arrival.header.destination;
+        if destination == Qpn::MULTICAST {
+            self.receive_multicast(arrival);
+        } else if let Some(qp) = self.qps.get_mut(&destination) {
+            qp.receive(arrival, &mut self.common);
+            self.run_queue.enqueue(qp);
+        } else {
+            self.count_unknown_qp(arrival);
+        }
+    }
+
+    /// Each port gets its own copy of a multicast packet, so other ports' members are skipped.
+    fn receive_multicast(&mut self, arrival: &Arrival) {
+        let Some(members) = self.groups.get(&arrival.path.dgid) else { return };
+        for number in members {
+            if let Some(qp) = self.qps.get_mut(number)
+                && arrival.port == Some(qp.port().id())
+            {
                 qp.receive(arrival, &mut self.common);
-                self.line.join(qp);
+                self.run_queue.enqueue(qp);
             }
-            Some(())
-        };
+        }
+    }
+
+    #[cold]
+    fn count_unknown_qp(&self, arrival: &Arrival) {
         let is_addressed = |port: &&Port| match arrival.path.lrh {
-            Some(lrh) => Seat::on(port, 0).has_lid(lrh.dlid),
+            Some(lrh) => PortCache::on(port, 0).has_lid(lrh.dlid),
             None => !port.is_infiniband() && port.has_gid(&arrival.path.dgid),
         };
-        if is_multicast {
-            for member in self.groups.get(&arrival.path.dgid).into_iter().flatten() {
-                deliver(member);
-            }
-        } else if deliver(&arrival.header.destination).is_none()
-            && let Some(port) = self.ports.iter().find(is_addressed)
-        {
+        if let Some(port) = self.ports.iter().find(is_addressed) {
             port.count(Counter::DroppedUnknownQp, 1);
         }
+    }
+
+    /// Whether [`Self::transmit`] would do nothing.
+    #[inline]
+    pub fn is_idle(&self) -> bool {
+        let common = &self.common;
+        self.run_queue.ready.is_empty()
+            && self.run_queue.blocked.is_empty()
+            && common.delayed.is_empty()
+            && common.revocations.is_empty()
+            && common.failed.is_empty()
+            && common.withholding.is_empty()
+            && common.pending_tx.is_empty()
+            && !common.windows.has_opened()
     }
 
     /// Sends, a burst from each queue pair in turn, until all are done or out of room.
     /// It may leave work for a caller that is coming back.
     #[inline]
-    pub fn transmit(&mut self, caller: Caller, backend: &mut impl Backend) {
-        let (common, line) = (&self.common, &self.line);
-        let is_idle = line.ready.is_empty()
-            && line.blocked.is_empty()
-            && common.delayed.is_empty()
-            && common.retractions.is_empty()
-            && common.failed.is_empty()
-            && common.withholding.is_empty()
-            && !common.windows.has_opened();
-        if !is_idle {
-            self.give_turns(caller, backend);
+    pub fn transmit(&mut self, caller: Caller, queue: &mut impl Queue) {
+        if !self.is_idle() {
+            self.give_turns(caller, queue);
         }
     }
 
     #[inline(never)]
-    fn give_turns(&mut self, caller: Caller, backend: &mut impl Backend) {
-        self.retract(backend);
+    fn give_turns(&mut self, caller: Caller, queue: &mut impl Queue) {
+        self.revoke(queue);
         while let Some(number) = self.common.delayed.pop() {
-            self.qps.get_mut(&number).into_iter().for_each(|qp| self.line.join(qp));
+            if let Some(qp) = self.qps.get_mut(&number) {
+                self.run_queue.enqueue(qp);
+            }
         }
         self.common.may_delay = caller == Caller::Answering;
-        let mut retries = self.line.blocked.len();
+        let mut retries = self.run_queue.blocked.len();
         loop {
             let is_retry = retries > 0;
-            let line = if is_retry { &mut self.line.blocked } else { &mut self.line.ready };
-            let Some(number) = line.pop_front() else {
+            let list =
+                if is_retry { &mut self.run_queue.blocked } else { &mut self.run_queue.ready };
+            let Some(number) = list.pop_front() else {
                 let Some(number) = self.common.windows.next_waiter() else { break };
                 if let Some(qp) = self.qps.get_mut(&number) {
-                    qp.call();
-                    self.line.join(qp);
+                    qp.on_window_open();
+                    self.run_queue.enqueue(qp);
                 }
                 continue;
             };
             retries -= usize::from(is_retry);
             let Some(qp) = self.qps.get_mut(&number) else { continue };
-            match qp.turn(backend, &mut self.common) {
-                Turn::Idle => qp.queued = false,
-                Turn::Again => self.line.ready.push_back(number),
+            match qp.turn(queue, &mut self.common) {
+                Turn::Idle => qp.set_queued(false),
+                Turn::Again => self.run_queue.ready.push_back(number),
                 Turn::Blocked => {
-                    self.line.blocked.push_back(number);
-                    // The others most likely wait for the same room.
+                    self.run_queue.blocked.push_back(number);
+                    // The other QPs most likely wait for the same room.
                     if caller != Caller::Leaving {
                         retries = 0;
                     }
                 }
             }
         }
-        backend.flush();
+        queue.flush();
         if !self.common.withholding.is_empty() {
-            self.release_completions();
+            self.release_receives();
         }
-        self.retract(backend);
+        if !self.common.pending_tx.is_empty() {
+            self.release_sends(queue.tx_counts().completed);
+        }
+        self.revoke(queue);
         while let Some(number) = self.common.failed.pop() {
             if let Some(qp) = self.qps.get_mut(&number) {
-                qp.finish_failing(backend, &mut self.common);
+                qp.finish_failing(queue, &mut self.common);
             }
         }
     }
 
     /// Shows the program the messages whose ACKs have left.
-    fn release_completions(&mut self) {
+    fn release_receives(&mut self) {
         let mut withholding = std::mem::take(&mut self.common.withholding);
         withholding.retain(|number| {
             let Some(qp) = self.qps.get_mut(number) else { return false };
-            if qp.owes_ack() {
-                return true;
-            }
-            qp.release_completions();
-            qp.settle(&mut self.common);
-            false
+            qp.release_receives(&mut self.common)
         });
         self.common.withholding = withholding;
     }
 
+    /// Shows the program the send completions whose payload the queue has read.
+    fn release_sends(&mut self, completed: u64) {
+        let mut pending = std::mem::take(&mut self.common.pending_tx);
+        pending.retain(|number| {
+            let Some(qp) = self.qps.get_mut(number) else { return false };
+            qp.release_sends(completed, &mut self.common)
+        });
+        self.common.pending_tx = pending;
+    }
+
     #[inline(always)]
-    fn retract(&mut self, backend: &mut impl Backend) {
-        while let Some(number) = self.common.retractions.pop() {
-            backend.retract(Scope::Qp(number));
+    fn revoke(&mut self, queue: &mut impl Queue) {
+        while let Some(number) = self.common.revocations.pop() {
+            if let Some(peers) = queue.local_peers() {
+                peers.revoke(Scope::Qp(number));
+            }
         }
     }
 
     /// Takes the ACKs in the receipts of all peers. Call it when a peer's process has ended.
-    pub fn read_receipts(&mut self, backend: &mut impl Backend) {
+    pub fn read_receipts(&mut self, queue: &mut impl Queue) {
         for qp in self.qps.values_mut() {
-            qp.read_receipt(backend, &mut self.common);
-            qp.settle(&mut self.common);
-            self.line.join(qp);
+            qp.read_receipt(queue, &mut self.common);
+            self.run_queue.enqueue(qp);
         }
     }
 
-    /// Whether a queue pair waits for room at the back end.
+    /// Whether a queue pair waits for room in the queue.
     pub fn is_blocked(&self) -> bool {
-        !self.line.blocked.is_empty()
+        !self.run_queue.blocked.is_empty()
     }
 
     /// When [`Self::expire`] is next due.
@@ -327,13 +372,13 @@ impl Engine {
     }
 
     /// Acts on the deadlines that have passed. Receive first, or a late look is taken for a loss.
-    pub fn expire(&mut self, backend: &mut impl Backend) {
+    pub fn expire(&mut self, queue: &mut impl Queue) {
         let now = self.common.timers.now();
         while let Some(qp) =
             self.common.timers.expired(now).and_then(|number| self.qps.get_mut(&number))
         {
-            qp.expire(now, backend, &mut self.common);
-            self.line.join(qp);
+            qp.expire(now, queue, &mut self.common);
+            self.run_queue.enqueue(qp);
         }
     }
 }

@@ -1,6 +1,6 @@
 //! Why a verb is refused.
 
-use uhca_hal::heap::OutOfMemory;
+use uhca_sys::heap::OutOfMemory;
 
 /// Each variant stands for one error number, and carries the reason for the log.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]

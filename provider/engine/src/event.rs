@@ -14,5 +14,5 @@ pub enum Event {
     SrqLimitReached,
 }
 
-/// Hears one object's events. It is called under the object's lock, and must not block.
+/// The callback for one object's events. It runs under the object's lock, and must not block.
 pub type Listener = Box<dyn Fn(Event) + Send + Sync>;

@@ -1,7 +1,7 @@
 //! Verbs objects and the InfiniBand transports, without I/O.
 //!
 //! An [`Engine`] holds queue pairs. It takes work requests, packets from a
-//! [`Backend`](uhca_hal::Backend) and the time, and yields packets, completions and its next
+//! [`Queue`](uhca_hal::Queue) and the time, and yields packets, completions and its next
 //! deadline. Completion queues, shared receive queues and memory keys lie outside it, and may serve
 //! several engines.
 
@@ -16,17 +16,19 @@ pub mod keys;
 pub mod limits;
 pub mod qp;
 mod rq;
+mod sge;
 mod timers;
 mod work;
 
 pub use congestion::Totals;
-pub use cq::{Completion, CompletionOpcode, Cq, Notify, Origin, Status};
+pub use cq::{Completion, CompletionOpcode, Cq, LrhSource, Notify, Status};
 pub use engine::{Caller, Engine};
 pub use error::Error;
 pub use event::{Event, Listener};
 pub use rq::Srq;
+pub use sge::{Sge, SgeList};
 pub use timers::Clock;
-pub use work::{Action, Data, Destination, RecvRequest, Remote, SendRequest, Sge, SgeList};
+pub use work::{Data, Destination, Opcode, RecvRequest, Remote, SendRequest};
 
 /// Takes a lock even if a thread panicked under it: the caller was told of that with an error,
 /// and must still be able to destroy its objects.

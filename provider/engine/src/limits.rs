@@ -1,6 +1,6 @@
 //! The limits that a device reports and enforces. Counts are for one process.
 
-/// For each context.
+/// This limit holds for each context.
 pub const MAX_QP: u32 = 1 << 18;
 pub const MAX_QP_WR: u32 = 1 << 20;
 pub const MAX_SGE: u32 = 32;
@@ -8,7 +8,7 @@ pub const MAX_INLINE: u32 = 1024;
 pub const MAX_CQE: u32 = (1 << 22) - 1;
 pub const MAX_RD_ATOMIC: u8 = 128;
 pub const MAX_MESSAGE: u32 = 1 << 31;
-/// Regions, and again windows.
+/// This limit holds for regions and for windows separately.
 pub const MAX_KEYS: u32 = 1 << 20;
 pub const MAX_MULTICAST_GROUPS: u32 = 1024;
 pub const MAX_GROUP_MEMBERS: u32 = 256;

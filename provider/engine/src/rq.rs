@@ -3,12 +3,12 @@
 use std::collections::VecDeque;
 use std::sync::Mutex;
 
-use uhca_hal::heap;
+use uhca_sys::heap;
 
-use crate::keys::Domain;
+use crate::keys::ProtectionDomain;
 use crate::{Error, Event, Listener, RecvRequest, limits, lock};
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(crate) struct RecvQueue {
     pub requests: VecDeque<RecvRequest>,
     max_wr: u32,
@@ -39,29 +39,29 @@ impl RecvQueue {
     }
 }
 
-struct Shared {
+struct SrqState {
     queue: RecvQueue,
-    /// Zero while not armed.
+    /// The SRQ limit is zero while it is not armed.
     limit: u32,
 }
 
 /// A shared receive queue.
 pub struct Srq {
-    pub(crate) domain: Domain,
-    shared: Mutex<Shared>,
+    pub(crate) pd: ProtectionDomain,
+    shared: Mutex<SrqState>,
     listener: Listener,
 }
 
 impl Srq {
     pub fn new(
-        domain: Domain,
+        pd: ProtectionDomain,
         max_wr: u32,
         max_sge: u32,
         listener: Listener,
     ) -> Result<Self, Error> {
         Error::check(max_wr > 0, "an SRQ holds at least one request")?;
-        let shared = Shared { queue: RecvQueue::new(max_wr, max_sge.max(1))?, limit: 0 };
-        Ok(Self { domain, shared: Mutex::new(shared), listener })
+        let shared = SrqState { queue: RecvQueue::new(max_wr, max_sge.max(1))?, limit: 0 };
+        Ok(Self { pd, shared: Mutex::new(shared), listener })
     }
 
     pub fn post(&self, request: RecvRequest) -> Result<(), Error> {
@@ -74,11 +74,11 @@ impl Srq {
         (shared.queue.max_wr, shared.queue.max_sge, shared.limit)
     }
 
-    /// Changes both or neither.
+    /// Changes the size and the limit, or on an error neither.
     pub fn modify(&self, max_wr: Option<u32>, limit: Option<u32>) -> Result<(), Error> {
         let mut shared = lock(&self.shared);
-        let (max_wr, limit) =
-            (max_wr.unwrap_or(shared.queue.max_wr), limit.unwrap_or(shared.limit));
+        let max_wr = max_wr.unwrap_or(shared.queue.max_wr);
+        let limit = limit.unwrap_or(shared.limit);
         Error::check(
             (1..=limits::MAX_QP_WR).contains(&max_wr),
             "an SRQ holds 1 to max_srq_wr requests",
@@ -88,7 +88,8 @@ impl Srq {
             "the SRQ holds more than that",
         )?;
         Error::check(limit <= max_wr, "the limit is above the SRQ's size")?;
-        (shared.queue.max_wr, shared.limit) = (max_wr, limit);
+        shared.queue.max_wr = max_wr;
+        shared.limit = limit;
         Ok(())
     }
 

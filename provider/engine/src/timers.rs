@@ -29,7 +29,9 @@ impl Timers {
         if let Some(old) = std::mem::replace(current, new) {
             self.due.remove(&(old, qpn));
         }
-        self.due.extend(new.map(|time| (time, qpn)));
+        if let Some(time) = new {
+            self.due.insert((time, qpn));
+        }
         self.earliest = self.due.first().map(|(time, _)| *time);
     }
 

@@ -4,16 +4,7 @@ use smallvec::SmallVec;
 use uhca_wire::{AtomicOp, Extra, Path, Qpn};
 
 use crate::keys::Bind;
-
-/// A scatter-gather entry.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Sge {
-    pub address: u64,
-    pub len: u32,
-    pub lkey: u32,
-}
-
-pub type SgeList = SmallVec<[Sge; 2]>;
+use crate::sge::SgeList;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct RecvRequest {
@@ -24,10 +15,10 @@ pub struct RecvRequest {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct SendRequest {
     pub id: u64,
-    pub action: Action,
+    pub opcode: Opcode,
     pub data: Data,
     pub signalled: bool,
-    /// Waits for all earlier reads and atomics.
+    /// The request waits for all earlier reads and atomics.
     pub fence: bool,
     pub solicited: bool,
 }
@@ -35,7 +26,7 @@ pub struct SendRequest {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Data {
     Sges(SgeList),
-    /// Copied when the request was posted.
+    /// The bytes were copied when the request was posted.
     Inline(SmallVec<[u8; 64]>),
 }
 
@@ -67,7 +58,7 @@ pub struct Destination {
 
 /// Immediate data is the number that its four bytes make when read big-endian.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Action {
+pub enum Opcode {
     Send(Extra),
     Datagram { to: Destination, immediate: Option<u32> },
     Write { to: Remote, immediate: Option<u32> },
@@ -78,14 +69,14 @@ pub enum Action {
     Invalidate(u32),
 }
 
-impl Action {
-    /// Whether only a response of its own completes it, and no plain ACK.
+impl Opcode {
+    /// Whether only a response of its own completes the request, and no plain ACK.
     #[inline]
     pub(crate) fn awaits_response(&self) -> bool {
         matches!(self, Self::Read(_) | Self::Atomic(..) | Self::AtomicWrite(_))
     }
 
-    /// Whether its entries are written to.
+    /// Whether the request's SGEs are written to.
     #[inline]
     pub fn scatters(&self) -> bool {
         matches!(self, Self::Read(_) | Self::Atomic(..))

@@ -1,18 +1,18 @@
-//! What a back end may offer beyond packets: access to a peer's memory, for RC.
+//! What a queue may offer beyond packets: access to a peer's memory, for RC.
 //!
-//! Whatever a back end lends or grants stays open to the peer until
-//! [`Backend::retract`](crate::Backend::retract) closes it.
+//! Whatever a queue lends or grants stays open to the peer until
+//! [`LocalPeers::revoke`](crate::LocalPeers::revoke) closes it.
 
 use uhca_wire::{Header, Qpn, Reth};
 
-use crate::{Memory, Refusal, Route};
+use crate::{Memory, Route, TxError};
 
 /// Below this a copy through a ring is cheaper than the peer's system call.
 pub const LEAST_LOAN: usize = 32 * 1024;
 pub const MAX_LOAN: usize = 1 << 20;
 
 pub trait Direct {
-    /// As [`Backend::transmit`](crate::Backend::transmit), but the peer fetches the payload when it
+    /// As [`Queue::transmit`](crate::Queue::transmit), but the peer fetches the payload when it
     /// receives the burst. `key` is that of the region that `payload` lies in.
     fn lend(
         &mut self,
@@ -20,7 +20,7 @@ pub trait Direct {
         header: &Header,
         payload: Memory,
         key: u32,
-    ) -> Result<(), Refusal>;
+    ) -> Result<(), TxError>;
 
     /// Lets the QP `peer` reach a region without asking. The owner has checked all that is granted.
     fn grant(&mut self, route: &Route, peer: Qpn, grant: &Grant);
@@ -46,7 +46,7 @@ pub struct Grant {
     pub writable: bool,
 }
 
-/// What to retract.
+/// What to revoke.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Scope {
     Qp(Qpn),

@@ -1,26 +1,25 @@
-//! The trait that a device implements, and its back ends.
+//! The interface between the provider and a device. It knows no daemon and no socket.
+//!
+//! A device has two halves. Its [`Driver`] sets things up: it may block, and is called outside the
+//! locks of the data path. Its [`Queue`]s move packets, and never block.
 
-#![deny(unsafe_code)]
+#![forbid(unsafe_code)]
 
-mod backend;
-pub mod capture;
 pub mod direct;
-pub mod faults;
-pub mod heap;
-pub mod memory;
+mod driver;
+mod handle;
+mod local;
 mod poller;
 mod port;
-mod random;
+mod queue;
 pub mod receipt;
-pub mod roce;
 mod route;
-pub mod shm;
-pub mod sim;
-pub mod switch;
 
-pub use backend::{Arrival, Backend, Profile, Refusal, earlier};
-pub use memory::{Fault, Memory, Pieces};
+pub use driver::{Capabilities, Destination, Driver, QueueFactory, Registration};
+pub use handle::{QueueHandle, QueueOwner, Worker};
+pub use local::LocalPeers;
 pub use poller::Poller;
 pub use port::Port;
-pub use random::random;
-pub use route::{Flight, Route, Seat};
+pub use queue::{Arrival, Queue, RouteLimits, TxCounts, TxError, earlier};
+pub use route::{Flight, PortCache, Route};
+pub use uhca_memory::{self as memory, Fault, Memory, Pieces, Registered};

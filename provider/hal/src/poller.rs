@@ -1,4 +1,4 @@
-//! How a back end has the progress thread woken.
+//! How a queue has the progress thread woken.
 
 use std::io;
 use std::os::fd::AsFd;
@@ -32,7 +32,7 @@ impl Poller {
     /// Reports `fd` once, when it is writable.
     pub fn watch_for_room(&self, fd: impl AsFd, token: u32) {
         let mut event = self.event(EpollFlags::EPOLLOUT | EpollFlags::EPOLLONESHOT, token);
-        // Failing that, the sender's timer tries again.
+        // If both calls fail, the sender's timer tries again.
         let _ = self.epoll.modify(&fd, &mut event).or_else(|_| self.epoll.add(&fd, event));
     }
 

@@ -2,25 +2,25 @@
 
 use std::sync::Arc;
 
-use uhca_control::bequests::Bequests;
-use uhca_control::counters::{Counter, CounterPage};
-use uhca_control::device::{DeviceId, DevicePage};
-use uhca_control::flows::{Flow, FlowTable, Place};
-use uhca_ipc::shared::Page;
+use uhca_pages::counters::{Counter, CounterPage};
+use uhca_pages::device::{DevicePage, DevicePort};
+use uhca_pages::flows::{Flow, FlowSlot, FlowTable};
+use uhca_pages::pending_acks::PendingAcks;
+use uhca_pages::shared::Page;
 use uhca_wire::{Gid, Mtu};
 
 /// A port's live state, and the counters that one endpoint keeps for it.
 #[derive(Debug, Clone)]
 pub struct Port {
     device: Arc<Page>,
-    number: u8,
+    id: DevicePort,
     is_infiniband: bool,
     counters: Arc<Page>,
     row: usize,
 }
 
 impl PartialEq for Port {
-    /// The same port of the same endpoint.
+    /// Two values are equal if they are the same port of the same endpoint.
     fn eq(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.counters, &other.counters) && self.row == other.row
     }
@@ -28,9 +28,11 @@ impl PartialEq for Port {
 
 impl Port {
     /// `device` is a [`DevicePage`] with such a port, and `counters` a [`CounterPage`].
-    pub fn new(device: Arc<Page>, number: u8, counters: Arc<Page>, row: usize) -> Self {
-        let is_infiniband = DevicePage(&device).is_infiniband(number);
-        Self { device, number, is_infiniband, counters, row }
+    /// The port's counts go to `row` of that.
+    pub fn new(device: Arc<Page>, id: DevicePort, counters: Arc<Page>, row: usize) -> Self {
+        CounterPage(&counters).row(row).label(id);
+        let is_infiniband = DevicePage(&device).is_infiniband(id.number);
+        Self { device, id, is_infiniband, counters, row }
     }
 
     #[inline(always)]
@@ -38,13 +40,14 @@ impl Port {
         self.is_infiniband
     }
 
-    pub fn device(&self) -> DeviceId {
-        CounterPage(&self.counters).row(self.row).device()
+    #[inline(always)]
+    pub fn id(&self) -> DevicePort {
+        self.id
     }
 
     #[inline]
     pub fn number(&self) -> u8 {
-        self.number
+        self.id.number
     }
 
     #[inline]
@@ -54,18 +57,18 @@ impl Port {
 
     #[inline(always)]
     pub fn is_active(&self) -> bool {
-        self.page().is_active(self.number)
+        self.page().is_active(self.id.number)
     }
 
     #[inline(always)]
     pub fn has_faults(&self) -> bool {
-        self.page().has_faults(self.number)
+        self.page().has_faults(self.id.number)
     }
 
     /// The index of the port's netdev, or 0 while it has none.
     #[inline]
     pub fn ifindex(&self) -> u32 {
-        self.page().ifindex(self.number)
+        self.page().ifindex(self.id.number)
     }
 
     /// Whether the netdev is lo, which is the first in every network namespace.
@@ -74,11 +77,11 @@ impl Port {
     }
 
     pub fn has_gid(&self, gid: &Gid) -> bool {
-        self.page().has_gid(self.number, &gid.0)
+        self.page().has_gid(self.id.number, &gid.0)
     }
 
     pub fn active_mtu(&self) -> Mtu {
-        Mtu::from_code(self.page().active_mtu(self.number)).unwrap_or(Mtu::MIN)
+        Mtu::from_code(self.page().active_mtu(self.id.number)).unwrap_or(Mtu::MIN)
     }
 
     #[inline(always)]
@@ -86,31 +89,25 @@ impl Port {
         CounterPage(&self.counters).row(self.row).add(counter, amount);
     }
 
-    pub(crate) fn enter_flow(&self, dlid: u16, pkey: u16, inbound: bool) -> Option<Place> {
+    pub(crate) fn enter_flow(&self, dlid: u16, pkey: u16, inbound: bool) -> Option<FlowSlot> {
         self.flows().enter(Flow { row: self.row as u16, dlid, pkey, inbound })
     }
 
-    /// Those of all the endpoint's ports.
+    /// The table is shared by all ports of the endpoint.
     #[inline]
     pub fn flows(&self) -> FlowTable<'_> {
         CounterPage(&self.counters).flows()
     }
 
-    /// Those of all the endpoint's ports.
+    /// The list is shared by all ports of the endpoint.
     #[inline]
-    pub fn bequests(&self) -> Bequests<'_> {
-        CounterPage(&self.counters).bequests()
+    pub fn pending_acks(&self) -> PendingAcks<'_> {
+        CounterPage(&self.counters).pending_acks()
     }
 
     /// The chance that injected faults lose a packet, out of `PacketFaults::CERTAIN`.
     pub fn injected_loss(&self) -> u32 {
-        self.page().faults(self.number).1.loss
-    }
-
-    /// The same for one port in all processes.
-    #[inline]
-    pub fn identity(&self) -> u64 {
-        CounterPage(&self.counters).row(self.row).identity()
+        self.page().faults(self.id.number).1.loss
     }
 
     pub fn counted(&self, counter: Counter) -> u64 {

@@ -12,9 +12,9 @@ use crate::Route;
 pub struct Receipt {
     /// The requester may take this as an ACK at any time.
     pub acknowledged: Option<Psn>,
-    /// This ACK holds only once the responder's process has ended. It is that of a write which is
-    /// about to land: a real ACK would let the requester run ahead of the data.
-    pub bequeathed: Option<Psn>,
+    /// This ACK holds only once the responder's process has ended. It is for a write that is about
+    /// to land: a real ACK would let the requester run ahead of the data.
+    pub acknowledged_on_exit: Option<Psn>,
     /// Whether a response or a NAK is on its way.
     pub is_answering: bool,
 }
@@ -26,7 +26,7 @@ pub trait ReceiptBook: std::fmt::Debug {
     fn leave(&self, route: &Route, requester: Qpn, receipt: Receipt) -> bool;
 }
 
-/// What a back end knows of a responder that has not answered.
+/// What a queue knows of a responder that has not answered.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Inquiry {
     /// The last packet that its receipt acknowledges.

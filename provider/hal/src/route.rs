@@ -1,7 +1,7 @@
 //! Where a queue pair's packets go, and whether an InfiniBand subnet takes them there.
 
-use uhca_control::device::{DEFAULT_PKEY, FULL_MEMBER};
-use uhca_control::flows::{Place, Totals};
+use uhca_pages::device::{DEFAULT_PKEY, FULL_MEMBER};
+use uhca_pages::flows::{FlowSlot, Totals};
 use uhca_wire::{Header, Lrh, Mtu, Path, Qpn, native, padding};
 
 use crate::Port;
@@ -12,10 +12,10 @@ pub struct Route {
     pub path: Path,
     pub source: Qpn,
     pub mtu: Mtu,
-    pub seat: Seat,
+    pub port_cache: PortCache,
     /// Where the packets that go, and those that come, are counted, once there have been any.
-    pub flows: [Option<Place>; 2],
-    /// The back end's own notes on the route. They start at zero, and return to zero whenever the
+    pub flows: [Option<FlowSlot>; 2],
+    /// The queue's own notes on the route. They start at zero, and return to zero whenever the
     /// destination changes.
     pub memo: [u64; 2],
     pub flight: Flight,
@@ -30,10 +30,10 @@ pub struct Flight {
     pub last: Option<u64>,
 }
 
-/// What a queue pair has of its port's LIDs and P_Keys. On Ethernet it stays the default.
+/// A queue pair's copy of its port's LID and P_Key. On Ethernet it stays the default.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Seat {
-    /// That of the port's state from which the rest was taken.
+pub struct PortCache {
+    /// The generation of the port's state when the other fields were copied from it.
     generation: u64,
     pub lid: u16,
     /// The bits of a LID that the LMC leaves to the queue pair.
@@ -42,23 +42,23 @@ pub struct Seat {
     pub pkey: u16,
 }
 
-impl Default for Seat {
+impl Default for PortCache {
     fn default() -> Self {
         Self { generation: 0, lid: 0, path_mask: 0, pkey_index: 0, pkey: DEFAULT_PKEY }
     }
 }
 
-impl Seat {
+impl PortCache {
     /// `pkey_index` lies within the port's table.
     pub fn on(port: &Port, pkey_index: u8) -> Self {
         if !port.is_infiniband() {
             return Self::default();
         }
-        // Read first, so that a change in between is noticed later.
+        // The generation is read first, so that a change in between is noticed later.
         let generation = port.page().generation(port.number());
         let subnet = port.page().subnet(port.number());
-        let (path_mask, pkey) =
-            ((1 << (subnet.lmc & 7)) - 1, subnet.pkeys[usize::from(pkey_index)]);
+        let path_mask = (1 << (subnet.lmc & 7)) - 1;
+        let pkey = subnet.pkeys[usize::from(pkey_index)];
         Self { generation, lid: subnet.lid, path_mask, pkey_index, pkey }
     }
 
@@ -77,20 +77,20 @@ impl Seat {
 impl Route {
     /// A route that leads nowhere yet.
     pub fn new(port: Port, source: Qpn) -> Self {
-        let seat = Seat::on(&port, 0);
+        let port_cache = PortCache::on(&port, 0);
         Self {
             port,
             path: Path::default(),
             source,
             mtu: Mtu::MAX,
-            seat,
+            port_cache,
             flows: [None; 2],
             memo: [0; 2],
             flight: Flight::default(),
         }
     }
 
-    /// Drops the back end's notes, since the destination has changed.
+    /// Drops the queue's notes, since the destination has changed.
     #[inline]
     pub fn forget(&mut self) {
         self.memo = [0; 2];
@@ -100,24 +100,25 @@ impl Route {
     /// Takes a path whose SLID holds only the source path bits.
     #[inline]
     pub fn follow(&mut self, path: Path) {
-        let mask = u16::from(self.seat.path_mask);
-        let complete = |lrh: Lrh| Lrh { slid: self.seat.lid & !mask | lrh.slid & mask, ..lrh };
+        let mask = u16::from(self.port_cache.path_mask);
+        let complete =
+            |lrh: Lrh| Lrh { slid: self.port_cache.lid & !mask | lrh.slid & mask, ..lrh };
         self.path = Path { lrh: path.lrh.map(complete), ..path };
         self.flows = [None; 2];
     }
 
-    /// Whether a manager has changed the port since the seat was taken.
+    /// Whether a manager has changed the port since the [`PortCache`] was filled.
     #[inline(always)]
     pub fn is_stale(&self) -> bool {
         self.port.is_infiniband()
-            && self.port.page().generation(self.port.number()) != self.seat.generation
+            && self.port.page().generation(self.port.number()) != self.port_cache.generation
     }
 
     /// Whether the subnet's tables, cables and partitions take a packet to the unicast DLID.
     #[inline(always)]
     pub fn reaches(&self) -> bool {
         let reach = |lrh: Lrh| self.port.page().reach(self.port.number(), lrh.dlid);
-        self.path.lrh.is_some_and(|lrh| reach(lrh) >> self.seat.pkey_index & 1 != 0)
+        self.path.lrh.is_some_and(|lrh| reach(lrh) >> self.port_cache.pkey_index & 1 != 0)
     }
 
     /// Notes a burst with `len` bytes of payload for the counters of the subnet's ports. One that
@@ -130,7 +131,7 @@ impl Route {
         let totals = Totals { packets: packets as u64, bytes: bytes as u64 };
         let flow = &mut self.flows[usize::from(inbound)];
         if flow.is_none() {
-            *flow = self.port.enter_flow(lrh.dlid, self.seat.pkey, inbound);
+            *flow = self.port.enter_flow(lrh.dlid, self.port_cache.pkey, inbound);
         }
         if let Some(place) = *flow {
             self.port.flows().add(place, totals);

@@ -1,25 +1,22 @@
-//! The rdma-core provider plugin: all of uhca that a verbs program calls.
+//! The rdma-core provider plugin: all of uhca that runs inside a program.
 //!
-//! [`loader`] gets the provider into libibverbs and stands in for the kernel where libibverbs goes
-//! round its providers. [`verbs`] holds the entry points of the ops table.
+//! Each layer uses only those that are listed before it:
+//!
+//! 1. [`process`] makes the library a good guest: threads, forks, panics and pinned memory.
+//! 2. [`client`] is the connection to the daemon.
+//! 3. [`runtime`] joins engines to a driver's queues, and keeps them moving.
+//! 4. [`drivers`] has the built-in drivers.
+//! 5. [`verbs`] is the ops table.
+//! 6. [`shim`] stands in for the kernel where libibverbs, librdmacm and libibumad call it.
 
-mod adopted;
-mod boundary;
-mod cm;
-mod datapath;
-mod events;
-mod fork;
-mod loader;
-mod logging;
-mod mappings;
-mod next;
-mod paths;
-mod pinning;
-mod sanitizers;
-mod session;
-mod thread;
-mod umad;
+#![deny(unsafe_code)]
+
+mod client;
+mod drivers;
+mod process;
+mod runtime;
+mod shim;
 mod verbs;
 
 #[global_allocator]
-static HEAP: uhca_hal::heap::Heap = uhca_hal::heap::Heap;
+static HEAP: uhca_sys::heap::Heap = uhca_sys::heap::Heap;

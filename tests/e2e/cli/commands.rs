@@ -8,9 +8,9 @@ use std::os::unix::process::ExitStatusExt;
 
 use nix::sys::socket::{self, AddressFamily, Backlog, SockFlag, SockType};
 use serde_json::{Value, json};
-use uhca_control::version::{STAMP, VERSION};
 use uhca_ipc::channel::Channel;
 use uhca_ipc::location::{self, RUNTIME_DIR_VAR};
+use uhca_pages::version::{STAMP, VERSION};
 use uhca_tests::{Cmd, Host, Sandbox, Signal, wait_until};
 
 fn uhca(host: &Host, line: &str) -> Cmd {

@@ -133,7 +133,7 @@ fn sighup_without_a_file_does_not_end_the_daemon() {
 
 #[test]
 fn a_check_or_a_bad_file_starts_nothing() {
-    let Some(sandbox) = Sandbox::new(&["mkfifo"]) else { return };
+    let sandbox = Sandbox::new(&["mkfifo"]);
     let manual = fs::read_to_string(repository().join("docs/reference/configuration.md")).unwrap();
     let example = manual.split("```").find_map(|block| block.strip_prefix("toml")).unwrap();
     sandbox.write(FILE, example);

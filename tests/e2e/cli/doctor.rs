@@ -3,8 +3,8 @@
 use std::fs;
 use std::os::unix::fs::symlink;
 
-use uhca_control::version::{STAMP, VERSION};
 use uhca_ipc::location;
+use uhca_pages::version::{STAMP, VERSION};
 use uhca_tests::{Cmd, Sandbox, require_root};
 
 const RELEASE: &str = env!("CARGO_PKG_VERSION");

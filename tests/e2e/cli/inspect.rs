@@ -1,7 +1,7 @@
 //! `uhca resource` and `uhca statistic`.
 
 use serde_json::{Value, json};
-use uhca_control::counters::Counter;
+use uhca_pages::counters::Counter;
 use uhca_tests::{Host, Process, Sandbox, Signal, Watch, wait_until};
 
 /// Starts tests/programs/holder.c. Also returns what it says of its objects.
@@ -141,4 +141,14 @@ fn no_daemon_is_an_empty_list_and_a_bad_filter_an_error() {
         let output = sandbox.uhca(command.split(' ')).output();
         assert_eq!(output.assert_contains(cause).status.code(), Some(1), "{output}");
     }
+}
+
+#[test]
+fn resource_lists_what_a_child_made_on_an_inherited_context() {
+    let sandbox = Sandbox::new(&[]);
+    let holder = sandbox.run([&sandbox.program("holder"), "0", "child"]);
+    let mut program = holder.env("IN_CHILD", "1").spawn();
+    program.wait_for("{");
+    assert_eq!(listing(&sandbox, "resource")["devices"][0]["qps"], 2);
+    program.succeed();
 }

@@ -5,13 +5,13 @@ use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
 
 use nix::libc;
-use uhca_control::counters::CounterPage;
-use uhca_control::directory::{Block, Directory, EndpointId};
 use uhca_control::message::{Reply, Request};
 use uhca_ipc::channel::Channel;
 use uhca_ipc::client::Client;
 use uhca_ipc::location::RUNTIME_DIR_VAR;
-use uhca_ipc::shared::{Page, Rights};
+use uhca_pages::counters::CounterPage;
+use uhca_pages::directory::{Block, Directory, EndpointId};
+use uhca_pages::shared::{Page, Rights};
 use uhca_tests::{Sandbox, Setting, all_cores, wait_until};
 
 use super::case;
@@ -41,7 +41,7 @@ impl DirectoryClient {
         };
         let mut client = std::thread::scope(|scope| scope.spawn(connect).join().unwrap());
         let (_notices, far) = Channel::pair().unwrap();
-        let (_, doorbell) = uhca_hal::shm::Doorbell::create().unwrap();
+        let (_, doorbell) = uhca_pages::doorbell::Doorbell::create().unwrap();
         let sent = [far.as_fd(), doorbell.as_fd(), doorbell.as_fd()];
         let (_, fds) = client.call(&Request::Attach, &sent).unwrap();
         let directory = Page::open(fds[0].as_fd(), Directory::WORDS, Rights::Read).unwrap();

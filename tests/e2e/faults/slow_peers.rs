@@ -1,6 +1,7 @@
 //! On one host, a peer that is alive and does not run costs no connection.
 
-use uhca_tests::{Setting, all_cores};
+use nix::sys::signal::Signal;
+use uhca_tests::{Sandbox, Setting, all_cores};
 
 use super::case;
 
@@ -49,4 +50,17 @@ fn far_more_polling_ranks_than_cpus_finish_an_all_to_all() {
     let setting = Setting::shared_memory(&[]);
     let _cores = all_cores();
     case(&setting, "ranks", "board").args("0 128 128 1 64 send".split(' ')).succeed();
+}
+
+#[test]
+fn no_post_or_poll_waits_for_a_stopped_daemon() {
+    let sandbox = Sandbox::new(&[]);
+    let mut program = sandbox.run([sandbox.program("daemon_stopped")]).spawn();
+    program.wait_for("ready");
+    sandbox.signal_daemon(Signal::SIGSTOP);
+    program.send_line("post");
+    program.wait_for("posted");
+    sandbox.signal_daemon(Signal::SIGCONT);
+    program.send_line("receive");
+    program.succeed();
 }

@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 use std::os::unix::fs::symlink;
 
-use uhca_control::version::{STAMP, VERSION};
 use uhca_ipc::location;
+use uhca_pages::version::{STAMP, VERSION};
 use uhca_tests::{Cmd, Output, Pair, Sandbox, Signal};
 
 /// Gives a command a /dev of its own, in which /dev/infiniband/NODE is a link to `target`.

@@ -71,10 +71,10 @@ fn peers_that_begin_at_once_get_access_too() {
     let sandbox = Sandbox::new(&[]);
     let _cores = all_cores();
     let mut program = case(&sandbox, "target_stopped").env("AT_ONCE", "1").spawn();
-    let line = program.wait_for("connected: ");
+    let line = program.wait_for("created: ");
     let peers: Vec<_> = line.split(' ').skip(1).collect();
     assert_eq!(peers.len(), 2, "{line}");
-    assert!(peers.iter().all(|pid| mapped_links(pid) == 0), "a link precedes the first write");
+    assert!(peers.iter().all(|pid| mapped_links(pid) == 0), "a link precedes the connection");
 
     // The daemon passes links on, so while it is stopped neither peer can learn of the other's.
     sandbox.signal_daemon(Signal::SIGSTOP);

@@ -1,6 +1,6 @@
 //! Jobs of one user that share an on-demand daemon.
 
-use uhca_tests::{Process, Sandbox, Watch, wait_until};
+use uhca_tests::{Process, Sandbox, Signal, Watch, wait_until};
 
 /// A shell that has followed the recipe for CI, and runs the lines that it is sent.
 fn job(sandbox: &Sandbox) -> Process {
@@ -71,6 +71,18 @@ fn the_daemon_outlasts_the_last_hold_for_another_command_unless_that_is_forced()
         ([(); 2].map(|()| job(&sandbox)), Watch::of(sandbox.run(["ibv_asyncwatch"])));
     order(&mut forcing, "uhca stop --force");
     watch.expect_removal();
+}
+
+#[test]
+fn a_job_keeps_its_devices_when_its_idle_daemon_is_terminated() {
+    let sandbox = Sandbox::new(&["ibv_devices", "bash"]);
+    let mut job = job(&sandbox);
+    order(&mut job, "uhca link add more netdev lo");
+    let first = sandbox.daemon_pid().unwrap();
+    sandbox.signal_daemon_alone(Signal::SIGTERM);
+    wait_until("the next daemon", || sandbox.daemon_pid().is_some_and(|pid| pid != first));
+    order(&mut job, "ibv_devices | grep -q more");
+    job.succeed();
 }
 
 #[test]

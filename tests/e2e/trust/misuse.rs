@@ -5,11 +5,11 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
-use uhca_control::counters::{Counter, CounterPage};
-use uhca_control::directory::EndpointId;
-use uhca_control::link::{self, Ring, SLOTS, Side};
 use uhca_control::message::{ContextId, Listen, Reply, Request};
 use uhca_control::restart::RestartRequest;
+use uhca_pages::counters::{Counter, CounterPage};
+use uhca_pages::directory::EndpointId;
+use uhca_pages::link::{self, Ring, SLOTS, Side};
 use uhca_tests::{Bystanders, Cmd, Connection, Sandbox, wait_until};
 
 use super::rig::{ALICE, BOB, RawClient, Rig, has_ended};
@@ -69,7 +69,7 @@ fn scribbled_pages_and_a_flood_of_links_leave_other_connections_whole() {
     }
     bob.counters.iter().for_each(|word| word.store(noise(), Relaxed));
     let row = CounterPage(&bob.counters).row(0);
-    row.label(bob.client.device, 1);
+    row.label(uhca_pages::device::DevicePort { device: bob.client.device, number: 1 });
     row.add(Counter::ALL[0], (u64::MAX - 1).wrapping_sub(row.get(Counter::ALL[0])));
     let name = Counter::ALL[0].name();
     let counted = |words: &str| {

@@ -6,10 +6,10 @@ use std::os::fd::AsFd;
 use nix::errno::Errno;
 use uhca_control::admin::AdminRequest;
 use uhca_control::cm::{Action, Address, CmReply, CmRequest, InterfaceSpec, Transport};
-use uhca_control::directory::{Block, EndpointId};
 use uhca_control::message::{Listen, Reply, Request};
 use uhca_control::restart::RestartRequest;
 use uhca_ipc::channel::Channel;
+use uhca_pages::directory::{Block, EndpointId};
 use uhca_tests::{Connection, wait_until};
 
 use super::rig::{ALICE, Attached, BOB, RawClient, Rig};

@@ -6,16 +6,16 @@ use nix::errno::Errno;
 use nix::libc;
 use nix::sys::socket::{self, AddressFamily, SockFlag, SockType, sockopt};
 use nix::sys::time::{TimeVal, TimeValLike};
-use uhca_control::counters::CounterPage;
-use uhca_control::device::DeviceId;
-use uhca_control::directory::{Block, Directory, EndpointId};
 use uhca_control::message::{Reply, Request};
 use uhca_control::restart::RestartRequest;
-use uhca_control::version;
-use uhca_hal::shm::Doorbell;
 use uhca_ipc::channel::Channel;
 use uhca_ipc::location;
-use uhca_ipc::shared::{Page, Rights};
+use uhca_pages::counters::CounterPage;
+use uhca_pages::device::DeviceId;
+use uhca_pages::directory::{Block, Directory, EndpointId};
+use uhca_pages::doorbell::Doorbell;
+use uhca_pages::shared::{Page, Rights};
+use uhca_pages::version;
 use uhca_tests::{Cmd, Connection, DEADLINE, Process, Sandbox, Signal, require_root, wait_until};
 
 pub const ALICE: u32 = 61_001;
@@ -186,7 +186,7 @@ impl Attached {
 
     /// Offers a link, and gives its page and the peer's doorbell.
     pub fn link(&self, from: EndpointId, to: EndpointId) -> Result<(Page, Doorbell), Errno> {
-        let words = uhca_control::link::WORDS;
+        let words = uhca_pages::link::WORDS;
         let (page, memory) = Page::create("link", words, Rights::ReadWrite).unwrap();
         let (_, fds) = self.client.call(&Request::Link { from, to }, &[memory.as_fd()])?;
         assert_eq!(nix::unistd::ftruncate(&memory, 0), Err(Errno::EPERM));

@@ -4,8 +4,8 @@ use std::os::fd::AsFd;
 
 use nix::errno::Errno;
 use uhca_control::cm::{Action, Address, CmReply, CmRequest, Transport};
-use uhca_control::directory::EndpointId;
 use uhca_control::message::{ContextId, Reply, Request};
+use uhca_pages::directory::EndpointId;
 use uhca_tests::wait_until;
 
 use super::rig::{ALICE, BOB, FILES, RawClient, Rig};
@@ -71,6 +71,7 @@ fn endpoints_qp_numbers_and_groups() {
     assert_eq!(until_refused(|_| bob.allocate(B)), (1023, Errno::ENOSPC));
     let join = |endpoint, number: usize| Request::SetMembership {
         endpoint,
+        port: uhca_pages::device::DevicePort { device: bob.client.device, number: 1 },
         group: (number as u128).to_be_bytes(),
         member: true,
     };

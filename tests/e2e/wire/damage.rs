@@ -5,7 +5,7 @@ use std::net::IpAddr;
 
 use uhca_tests::wait_until;
 use uhca_wire::roce::{Envelope, UDP_PORT};
-use uhca_wire::{Deth, Extra, Header, Operation, Path, Position, Psn, Qpn, Service};
+use uhca_wire::{Deth, Extra, Header, Operation, Path, Position, Psn, QpType, Qpn};
 
 use super::rig::{IPV4, IPV6, NETDEV, Rig, add_address, peer, udp_socket};
 
@@ -27,10 +27,10 @@ fn datagram(qkey: u32) -> Operation {
     Operation::Datagram { deth: Deth { qkey, source: Qpn::new(17) }, immediate: None }
 }
 
-fn only_the_sound_packet_arrives(service: Service, [own, friend]: [&str; 2], stranger: &str) {
+fn only_the_sound_packet_arrives(qp_type: QpType, [own, friend]: [&str; 2], stranger: &str) {
     let rig = Rig::new(&[], [own, friend]);
     add_address(&rig.b, NETDEV, stranger);
-    let is_rc = service == Service::Rc;
+    let is_rc = qp_type == QpType::Rc;
     let mut receiver = peer(&rig.a, NETDEV, if is_rc { "rc" } else { "ud" }, own).spawn();
     let address = receiver.wait_for("address");
     let qpn: u32 = address.split(' ').nth(2).and_then(|qpn| qpn.parse().ok()).expect("a QP number");
@@ -49,7 +49,7 @@ fn only_the_sound_packet_arrives(service: Service, [own, friend]: [&str; 2], str
     };
     let rc_send = Operation::Send { position: Position::ONLY, extra: Extra::None };
     let sound = Header {
-        service,
+        qp_type,
         operation: if is_rc { rc_send } else { datagram(QKEY) },
         destination: Qpn::new(qpn),
         psn: Psn::new(0),
@@ -105,12 +105,12 @@ fn only_the_sound_packet_arrives(service: Service, [own, friend]: [&str; 2], str
 
 #[test]
 fn an_rc_qp_takes_only_the_sound_packet() {
-    only_the_sound_packet_arrives(Service::Rc, IPV4, "192.0.2.3");
-    only_the_sound_packet_arrives(Service::Rc, IPV6, "2001:db8::3");
+    only_the_sound_packet_arrives(QpType::Rc, IPV4, "192.0.2.3");
+    only_the_sound_packet_arrives(QpType::Rc, IPV6, "2001:db8::3");
 }
 
 #[test]
 fn a_ud_qp_takes_only_the_sound_packet() {
-    only_the_sound_packet_arrives(Service::Ud, IPV4, "192.0.2.3");
-    only_the_sound_packet_arrives(Service::Ud, IPV6, "2001:db8::3");
+    only_the_sound_packet_arrives(QpType::Ud, IPV4, "192.0.2.3");
+    only_the_sound_packet_arrives(QpType::Ud, IPV6, "2001:db8::3");
 }

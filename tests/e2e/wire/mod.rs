@@ -2,6 +2,7 @@
 
 mod damage;
 mod loss;
+mod multicast;
 mod network;
 mod rig;
 mod routes;

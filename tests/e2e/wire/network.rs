@@ -87,7 +87,9 @@ fn packets_have_their_class_without_ecn_and_the_routes_hop_limit_and_leave_by_th
 #[test]
 fn the_connection_managers_packets_have_their_class() {
     let rig = Rig::new(&["tshark", "ucmatose"], IPV4);
-    let mut tshark = capture_where(&rig.a, "infiniband.mad", &[NETDEV], &["ip.src", "ip.dsfield"]);
+    // A REQ that comes before the server listens gets a REJ, which belongs to no connection.
+    let filter = "infiniband.mad.attributeid != 0x12";
+    let mut tshark = capture_where(&rig.a, filter, &[NETDEV], &["ip.src", "ip.dsfield"]);
     let on = |host: &Host| host.run_with(["--netdev", NETDEV], ["ucmatose", "-C", "1"]);
     cm_pair(on(&rig.a), on(&rig.b).args(["-s", IPV4[0], "-t", "106"]));
     for source in IPV4.into_iter().rev() {

@@ -10,7 +10,7 @@ use uhca_control::admin::AdminRequest;
 use uhca_control::message::Request;
 use uhca_daemon::{Daemon, Mode, Settings};
 use uhca_ipc::client::Client;
-use uhca_ipc::location::{Location, Origin};
+use uhca_ipc::location::{Location, LocationKind};
 
 thread_local! {
     /// An input can name any interface and any address, so no real one may be in reach.
@@ -37,7 +37,7 @@ impl Site {
 
     /// Whatever the directory holds, a daemon must start in it.
     pub fn start(&mut self) {
-        let location = Location { dir: self.dir.path().to_owned(), origin: Origin::Named };
+        let location = Location { dir: self.dir.path().to_owned(), kind: LocationKind::Named };
         let (ready, started) = mpsc::channel();
         self.daemon = Some(std::thread::spawn(move || {
             // As a restart, it can be asked to leave its state to the next.

@@ -1,19 +1,20 @@
 //! Loans and grants between two ends of one user. An access succeeds only under a grant that covers
-//! it, and touches just those bytes; a loan that has been retracted is not fetched.
+//! it, and touches just those bytes; a loan that has been revoked is not fetched.
 
 use std::collections::{HashMap, VecDeque};
-use std::io;
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::{Arc, mpsc};
+use std::sync::Arc;
 
 use borsh::{BorshDeserialize, BorshSerialize};
-use uhca_control::directory::{Block, Directory, EndpointId};
-use uhca_control::message::{GroupSender, Member, Peer};
+use uhca_control::message::Peer;
+use uhca_drivers::shm::{Link, Shm};
+use uhca_drivers::sim;
 use uhca_hal::direct::{Grant, Scope};
-use uhca_hal::shm::{Broker, Doorbell, Link, Shm};
-use uhca_hal::{Backend, Memory, Port, Route, memory, sim};
-use uhca_ipc::shared::{Page, Rights};
-use uhca_wire::{Extra, Gid, Header, Operation, Position, Psn, Qpn, Reth, Service};
+use uhca_hal::{LocalPeers, Memory, Port, Queue, Route, memory};
+use uhca_pages::directory::{Block, Directory, EndpointId};
+use uhca_pages::doorbell::Doorbell;
+use uhca_pages::shared::{Page, Rights};
+use uhca_wire::{Extra, Gid, Header, Operation, Position, Psn, QpType, Qpn, Reth};
 
 use crate::steps;
 
@@ -23,7 +24,7 @@ const OWNER: Qpn = Qpn::new(0x1000);
 const USER: Qpn = Qpn::new(0x2000);
 
 #[derive(Clone, Copy, BorshSerialize, BorshDeserialize)]
-struct Terms {
+struct GrantSpec {
     offset: u16,
     len: u16,
     iova: u64,
@@ -35,9 +36,9 @@ struct Terms {
 
 #[derive(BorshSerialize, BorshDeserialize)]
 enum Step {
-    Grant(u16, Terms),
+    Grant(u16, GrantSpec),
     /// Of a key, or else all.
-    Retract(Option<u16>),
+    Revoke(Option<u16>),
     Access {
         key: u16,
         address: u64,
@@ -53,21 +54,6 @@ enum Step {
     Receive,
 }
 
-struct Introducer(mpsc::Sender<OwnedFd>, Arc<OwnedFd>);
-
-impl Broker for Introducer {
-    fn connect(&self, endpoint: EndpointId) -> io::Result<Link> {
-        Link::create(|memory| {
-            self.0.send(memory.try_clone_to_owned()?).map_err(io::Error::other)?;
-            Ok((Peer { endpoint, user: 0, same_user: true }, self.1.try_clone()?))
-        })
-    }
-
-    fn members(&self, _: Gid, _: Option<GroupSender>) -> io::Result<Vec<Member>> {
-        Ok(Vec::new())
-    }
-}
-
 thread_local! {
     static SURROUNDINGS: (Arc<Page>, Arc<OwnedFd>, Port, Memory<'static>) = {
         let directory = Page::create("directory", Directory::WORDS, Rights::Read).unwrap().0;
@@ -79,7 +65,7 @@ thread_local! {
 }
 
 const SEND: Header = Header {
-    service: Service::Rc,
+    qp_type: QpType::Rc,
     operation: Operation::Send { position: Position::ONLY, extra: Extra::None },
     destination: USER,
     psn: Psn::new(0),
@@ -94,35 +80,35 @@ fn user_qp(second: bool) -> Qpn {
 
 pub fn run(input: &[u8]) {
     let (directory, doorbell, port, region) = SURROUNDINGS.with(Clone::clone);
-    let (offer, offers) = mpsc::channel();
-    let end =
-        |()| Shm::new(directory.clone(), Box::new(Introducer(offer.clone(), doorbell.clone())));
-    let [mut owner, mut user] = [(); 2].map(end);
+    let [mut owner, mut user] = [(); 2].map(|()| Shm::new(directory.clone(), Box::new(|_| {})));
+    let peer = |id| Peer { endpoint: EndpointId(id), user: 0, same_user: true };
+    let link = Link::create(|memory| {
+        user.accept(Link::accept(peer(1), memory, doorbell.as_fd())?)?;
+        Ok((peer(2), doorbell.try_clone()?))
+    });
+    owner.finish_link(EndpointId(2), link.map(Some));
     let mut route = Route::new(port.clone(), OWNER);
     owner.transmit(&mut route, &SEND, &[]).unwrap();
     owner.flush();
-    let peer = Peer { endpoint: EndpointId(1), user: 0, same_user: true };
-    user.accept(Link::accept(peer, offers.recv().unwrap().as_fd(), doorbell.as_fd()).unwrap())
-        .unwrap();
     user.receive(&mut |_| {});
     assert!(owner.direct(&mut route, USER).is_some(), "a process can reach its own memory");
 
     let mut expected = memory::to_vec(&[region]).unwrap();
-    // Each loan has its key until that is retracted.
-    let (mut grants, mut loans) = (HashMap::<u16, Terms>::new(), VecDeque::new());
+    // Each loan has its key until that is revoked.
+    let (mut grants, mut loans) = (HashMap::<u16, GrantSpec>::new(), VecDeque::new());
     for (step, _) in steps::decode(input) {
         match step {
-            Step::Grant(key, terms) => {
-                let Some(memory) = region.get(terms.offset.into(), terms.len.into()) else {
+            Step::Grant(key, spec) => {
+                let Some(memory) = region.get(spec.offset.into(), spec.len.into()) else {
                     continue;
                 };
-                let Terms { iova, readable, writable, second, .. } = terms;
+                let GrantSpec { iova, readable, writable, second, .. } = spec;
                 let grant = Grant { key: key.into(), iova, memory, readable, writable };
                 owner.direct(&mut route, USER).unwrap().grant(&route, user_qp(second), &grant);
-                grants.insert(key, terms);
+                grants.insert(key, spec);
             }
-            Step::Retract(key) => {
-                owner.retract(key.map_or(Scope::Qp(OWNER), |key| Scope::Key(key.into())));
+            Step::Revoke(key) => {
+                owner.revoke(key.map_or(Scope::Qp(OWNER), |key| Scope::Key(key.into())));
                 grants.retain(|other, _| key.is_some_and(|key| key != *other));
                 for (lent, _) in &mut loans {
                     Option::take_if(lent, |lent| key.is_none_or(|key| key == *lent));
@@ -140,12 +126,12 @@ pub fn run(input: &[u8]) {
                     write.is_some(),
                     &[Memory::of_mut(&mut local)],
                 ) {
-                    let terms = grants[&key];
-                    let offset = address.checked_sub(terms.iova).unwrap();
-                    assert!(offset + u64::from(len) <= terms.len.into() && second == terms.second);
-                    assert!(if write.is_some() { terms.writable } else { terms.readable });
+                    let spec = grants[&key];
+                    let offset = address.checked_sub(spec.iova).unwrap();
+                    assert!(offset + u64::from(len) <= spec.len.into() && second == spec.second);
+                    assert!(if write.is_some() { spec.writable } else { spec.readable });
                     let bytes =
-                        &mut expected[usize::from(terms.offset) + offset as usize..][..len.into()];
+                        &mut expected[usize::from(spec.offset) + offset as usize..][..len.into()];
                     write.into_iter().for_each(|byte| bytes.fill(byte));
                     assert_eq!(bytes, local);
                 }
@@ -178,17 +164,17 @@ pub fn run(input: &[u8]) {
 }
 
 pub fn seeds() -> Vec<Vec<u8>> {
-    let terms =
-        Terms { offset: 8, len: 100, iova: 16, readable: true, writable: true, second: false };
+    let spec =
+        GrantSpec { offset: 8, len: 100, iova: 16, readable: true, writable: true, second: false };
     let access = |write| Step::Access { key: 1, address: 20, len: 96, write, second: false };
     let lend = || Step::Lend { key: 1, offset: 0, len: 5000 };
     let grants = vec![
-        Step::Grant(1, terms),
+        Step::Grant(1, spec),
         access(Some(7)),
         access(None),
-        Step::Retract(Some(1)),
+        Step::Revoke(Some(1)),
         access(Some(9)),
     ];
-    let loans = vec![lend(), Step::Receive, lend(), Step::Retract(None), Step::Receive];
+    let loans = vec![lend(), Step::Receive, lend(), Step::Revoke(None), Step::Receive];
     [grants, loans].map(|steps| steps::encode(steps.into_iter().map(|it| (it, Vec::new())))).into()
 }

@@ -6,16 +6,16 @@ use std::os::fd::{AsFd, OwnedFd};
 use borsh::{BorshDeserialize, BorshSerialize};
 use uhca_control::admin::{AdminRequest as Admin, Counted, Lease};
 use uhca_control::cm::{Action, Address, CmRequest, Handle, InterfaceSpec, Transport};
-use uhca_control::counters::CounterPage;
-use uhca_control::device::DeviceId;
-use uhca_control::directory::EndpointId;
 use uhca_control::fabric::{Speed, Width};
 use uhca_control::message::{ContextId, Listen, Reply, Request};
 use uhca_control::restart::RestartRequest;
 use uhca_control::umad::{FileKind, UmadRequest};
 use uhca_ipc::channel::Channel;
 use uhca_ipc::client::{Client, Error};
-use uhca_ipc::shared::{Page, Rights};
+use uhca_pages::counters::CounterPage;
+use uhca_pages::device::DeviceId;
+use uhca_pages::directory::EndpointId;
+use uhca_pages::shared::{Page, Rights};
 use uhca_subnet::topology::fat_tree;
 use uhca_subnet::topology::rate::Rate;
 
@@ -125,7 +125,15 @@ pub fn sessions() -> [Vec<(Step, Vec<u8>)>; 2] {
             (Request::AddEndpoint { endpoint }, vec![PAGE]),
             (Request::AllocateBlock { endpoint }, vec![]),
             (Request::Link { from: endpoint, to: endpoint }, vec![PAGE]),
-            (Request::SetMembership { endpoint, group: [0xff; 16], member: true }, vec![]),
+            (
+                Request::SetMembership {
+                    endpoint,
+                    port: uhca_pages::device::DevicePort::from_word(0x101),
+                    group: [0xff; 16],
+                    member: true,
+                },
+                vec![],
+            ),
             (Request::Restart(RestartRequest::OwnIds { name: 1, again: false }), vec![]),
             (create(), vec![]),
             (on_id(Action::Bind(loopback)), vec![]),

@@ -8,7 +8,7 @@ mod victim;
 
 use borsh::{BorshDeserialize, BorshSerialize};
 use uhca_hal::{Arrival, Memory};
-use uhca_wire::{Extra, Header, MAX_HEADER, Mtu, Operation, Position, Psn, Reth, Service};
+use uhca_wire::{Extra, Header, MAX_HEADER, Mtu, Operation, Position, Psn, QpType, Reth};
 
 pub use self::pair::QP;
 use self::victim::IOVA;
@@ -65,6 +65,7 @@ fn burst(victim: &mut Victim, bytes: &[u8], len: usize, segment: usize) {
     let (front, back) = Memory::of(&PAYLOAD[..len]).split(segment);
     let payload = &[front, back][..1 + usize::from(segment < len)];
     victim.receive(&Arrival {
+        port: None,
         path: &path,
         header: &header,
         payload,
@@ -83,11 +84,11 @@ pub fn seeds() -> Vec<Vec<u8>> {
     let reth = Reth { address: IOVA, rkey: 0, len: 8 };
     let invalidate = Operation::Send { position: Position::ONLY, extra: Extra::Invalidate(7) };
     runs.push(vec![Operation::AtomicWrite(reth), invalidate]);
-    let both = |run: &Vec<_>| [seed(0, Service::Rc, run), seed(2, Service::Uc, run)];
+    let both = |run: &Vec<_>| [seed(0, QpType::Rc, run), seed(2, QpType::Uc, run)];
     runs.iter().flat_map(both).collect()
 }
 
-fn seed(kind: u8, service: Service, operations: &[Operation]) -> Vec<u8> {
+fn seed(kind: u8, qp_type: QpType, operations: &[Operation]) -> Vec<u8> {
     let span = Span { place: 0, offset: 0, len: 600 };
     let own = [Step::Receive([span; 2]), Step::Bind, Step::Read(span), Step::Send(span)];
     let transmit = || (Step::Transmit { room: 9, millis: 1 }, Vec::new());
@@ -109,7 +110,7 @@ fn seed(kind: u8, service: Service, operations: &[Operation]) -> Vec<u8> {
             _ => {}
         }
         let (destination, pkey, solicited, ack_request) = (QP, 0xffff, false, true);
-        let header = Header { service, operation, destination, psn, pkey, solicited, ack_request };
+        let header = Header { qp_type, operation, destination, psn, pkey, solicited, ack_request };
         let mut bytes = [0; MAX_HEADER];
         header.emit(0, &mut bytes);
         steps.push((Step::Burst { len, segment: 256 }, bytes.into()));

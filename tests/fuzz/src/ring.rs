@@ -2,18 +2,19 @@
 //!
 //! A peer of the same user is trusted with addresses and process ids, so none is played here.
 
-use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use borsh::{BorshDeserialize, BorshSerialize};
-use uhca_control::directory::{Block, Directory, EndpointId};
-use uhca_control::link::{self, MAX_BURST, Ring, Side};
-use uhca_control::message::{GroupSender, Member, Peer};
-use uhca_hal::shm::{Broker, Doorbell, Link, Shm};
-use uhca_hal::{Backend, Memory, Port, Route, memory, sim};
-use uhca_ipc::shared::{Page, Rights};
+use uhca_control::message::Peer;
+use uhca_drivers::shm::{Link, Shm};
+use uhca_drivers::sim;
+use uhca_hal::{LocalPeers, Memory, Port, Queue, Route, memory};
+use uhca_pages::directory::{Block, Directory, EndpointId};
+use uhca_pages::doorbell::Doorbell;
+use uhca_pages::link::{self, MAX_BURST, Ring, Side};
+use uhca_pages::shared::{Page, Rights};
 use uhca_wire::{Gid, Header, Mtu, Psn, Qpn};
 
 use crate::responder::{QP, Span, Victim};
@@ -38,23 +39,11 @@ enum Step {
         len: u16,
     },
     Arm(bool),
-    Prod,
+    Kick,
     HangUp,
 }
 
 const PEER: Peer = Peer { endpoint: EndpointId(1), user: 1, same_user: false };
-
-struct NoDaemon;
-
-impl Broker for NoDaemon {
-    fn connect(&self, _: EndpointId) -> io::Result<Link> {
-        Err(io::ErrorKind::NotConnected.into())
-    }
-
-    fn members(&self, _: Gid, _: Option<GroupSender>) -> io::Result<Vec<Member>> {
-        Ok(Vec::new())
-    }
-}
 
 thread_local! {
     static SURROUNDINGS: (Arc<Page>, Arc<OwnedFd>, Port) = {
@@ -72,7 +61,7 @@ pub fn run(input: &[u8]) {
 
 fn play(victim: &mut Victim, input: &[u8]) {
     let (directory, doorbell, port) = SURROUNDINGS.with(Clone::clone);
-    let mut shm = Shm::new(directory, Box::new(NoDaemon));
+    let mut shm = Shm::new(directory, Box::new(|_| {}));
     let (page, fd) = Page::create("link", link::WORDS, Rights::ReadWrite).unwrap();
     shm.accept(Link::accept(PEER, fd.as_fd(), doorbell.as_fd()).unwrap()).unwrap();
     let (ring, mut filled) = (Ring::new(&page, Side::Creator), 0u32);
@@ -104,7 +93,7 @@ fn play(victim: &mut Victim, input: &[u8]) {
                 shm.flush();
             }
             Step::Arm(wake) => shm.arm(wake),
-            Step::Prod => _ = shm.prod(),
+            Step::Kick => _ = shm.kick(),
             Step::HangUp => {
                 link::hung_up(&page, Side::Creator).store(1, Relaxed);
                 shm.find_departed();

@@ -20,7 +20,7 @@ use uhca_control::admin::AdminRequest;
 use uhca_control::message::Request;
 use uhca_daemon::{AlreadyRunning, Daemon, Mode, Settings, check_config, stand_by};
 use uhca_ipc::client::{Client, Error};
-use uhca_ipc::location::{Location, Origin, SYSTEM_DIR};
+use uhca_ipc::location::{Location, LocationKind, SYSTEM_DIR};
 
 /// How long a daemon that has the directory may take to say whether it gives way, and to do so.
 const HANDOVER_TIMEOUT: Duration = Duration::from_secs(2);
@@ -48,7 +48,7 @@ fn start_log() {
 }
 
 fn location(args: &DaemonArgs) -> io::Result<Location> {
-    let system = Location { dir: SYSTEM_DIR.into(), origin: Origin::System };
+    let system = Location { dir: SYSTEM_DIR.into(), kind: LocationKind::System };
     if args.system { Ok(Location::named()?.unwrap_or(system)) } else { Location::find() }
 }
 

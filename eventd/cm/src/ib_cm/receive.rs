@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use uhca_control::cm::{Agreement, CmEventKind as Kind, Terms};
+use uhca_control::cm::{CmEventKind as Kind, ConnParam, QpParams};
 use uhca_wire::cm::{self, Mad, Message, Mra};
 
 use super::{Effect, IbCmId, State, duration};
@@ -24,25 +24,25 @@ impl IbCmId {
             (ReqSent, Message::Rep(rep)) => {
                 self.remote_id = rep.local_id;
                 self.remote_guid = rep.guid;
-                self.agreement = Agreement {
+                self.qp_params = QpParams {
                     remote_qpn: rep.qpn.get(),
                     sq_psn: rep.starting_psn.get(),
                     responder_resources: rep.initiator_depth,
                     initiator_depth: rep.responder_resources,
                     rnr_retry_count: rep.rnr_retry_count,
-                    ..self.agreement
+                    ..self.qp_params
                 };
                 self.enter(RepReceived);
-                let terms = self.terms(&rep.private, (rep.flow_control, rep.srq));
+                let param = self.param(&rep.private, (rep.flow_control, rep.srq));
                 // A REP has no such field.
-                let terms = Terms { retry_count: 0, ..terms };
-                self.effects.push(Effect::Event(Kind::ConnectResponse, 0, terms, None));
+                let param = ConnParam { retry_count: 0, ..param };
+                self.effects.push(Effect::Event(Kind::ConnectResponse, 0, param, None));
             }
             (RepSent, Message::Rtu(_)) => _ = self.establish(),
             (ReqSent | ReqReceived | RepSent | RepReceived | Established, Message::Rej(rej)) => {
                 self.finish(None, now);
-                let terms = Terms { private: rej.private, ..Terms::default() };
-                self.effects.push(Effect::Event(Kind::Rejected, rej.reason.into(), terms, None));
+                let param = ConnParam { private: rej.private, ..ConnParam::default() };
+                self.effects.push(Effect::Event(Kind::Rejected, rej.reason.into(), param, None));
             }
             (RepSent | Established | DreqSent, Message::Dreq(dreq))
                 if dreq.remote_qpn.get() == self.local_qpn =>
@@ -66,13 +66,14 @@ impl IbCmId {
             }
             (SidrSent, Message::SidrRep(rep)) => {
                 self.enter(Closed);
-                let terms = Terms { qpn: rep.qpn.get(), private: rep.private, ..Terms::default() };
+                let param =
+                    ConnParam { qpn: rep.qpn.get(), private: rep.private, ..ConnParam::default() };
                 let (kind, qkey) = if rep.status == 0 {
                     (Kind::Established, Some(rep.qkey))
                 } else {
                     (Kind::Unreachable, None)
                 };
-                self.effects.push(Effect::Event(kind, rep.status.into(), terms, qkey));
+                self.effects.push(Effect::Event(kind, rep.status.into(), param, qkey));
             }
             _ => {}
         }

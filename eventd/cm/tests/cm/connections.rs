@@ -6,7 +6,7 @@ use libc::{EINVAL, EISCONN, ENODEV, ENOENT, ETIMEDOUT};
 use uhca_control::cm::Action::{self, Accept, Connect, Destroy, Disconnect};
 use uhca_control::cm::CmEventKind::*;
 use uhca_control::cm::Transport::{Rc, Uc, Ud};
-use uhca_control::cm::{Address, Terms, UDP_QKEY};
+use uhca_control::cm::{Address, ConnParam, UDP_QKEY};
 use uhca_wire::cm::Message;
 
 use crate::world::*;
@@ -27,8 +27,8 @@ fn connected() -> (World, Id, Id, Id) {
     (world, listener, client, server)
 }
 
-fn with_data(qpn: u32, private: &[u8]) -> Terms {
-    Terms { private: private.to_vec(), ..terms(qpn) }
+fn with_data(qpn: u32, private: &[u8]) -> ConnParam {
+    ConnParam { private: private.to_vec(), ..param(qpn) }
 }
 
 fn reject(private: &[u8]) -> Action {
@@ -43,7 +43,7 @@ fn a_connection_carries_the_terms_both_ways() {
         let mut world = World::new(1);
         let listener = world.listen(host, Rc, 0);
         let client = world.routed(CLIENT, Rc, Address { ip, ..service(host) });
-        let asked = Terms {
+        let asked = ConnParam {
             responder_resources: 4,
             initiator_depth: 2,
             retry_count: 6,
@@ -54,13 +54,16 @@ fn a_connection_carries_the_terms_both_ways() {
         world.act(client, Connect(asked.clone()));
         world.settle();
         let request = world.expect(listener, ConnectRequest, 0);
-        assert_eq!(request.terms, Terms { responder_resources: 2, initiator_depth: 4, ..asked });
+        assert_eq!(
+            request.param,
+            ConnParam { responder_resources: 2, initiator_depth: 4, ..asked }
+        );
         let server = (host, request.new_handle.unwrap());
         let given =
-            Terms { responder_resources: 1, initiator_depth: 3, ..with_data(22, &[8; 196]) };
+            ConnParam { responder_resources: 1, initiator_depth: 3, ..with_data(22, &[8; 196]) };
         world.act(server, Accept(Some(given)));
         world.settle();
-        let response = world.expect(client, ConnectResponse, 0).terms;
+        let response = world.expect(client, ConnectResponse, 0).param;
         assert_eq!((response.qpn, response.private), (22, vec![8; 196]));
         world.act(client, Accept(None));
         world.settle();
@@ -68,7 +71,7 @@ fn a_connection_carries_the_terms_both_ways() {
 
         let [ours, theirs] = [client, server].map(|id| world.describe(id));
         assert_eq!((ours.source, ours.destination), (theirs.destination, theirs.source));
-        assert_agreed(ours.agreement.unwrap(), theirs.agreement.unwrap());
+        assert_agreed(ours.qp_params.unwrap(), theirs.qp_params.unwrap());
 
         world.act(client, Disconnect);
         world.settle();
@@ -101,7 +104,7 @@ fn a_lost_rejection_is_repeated_with_its_data() {
     world.lose("REJ", 1);
     world.act(server, reject(&[9; 148]));
     world.pass(TIMEOUT);
-    assert_eq!(world.expect(client, Rejected, 28).terms.private, [9; 148]);
+    assert_eq!(world.expect(client, Rejected, 28).param.private, [9; 148]);
     assert_eq!(world.sent, ["REQ", "REJ", "REQ", "REJ"]);
     world.finish();
 }
@@ -137,7 +140,7 @@ fn a_reply_to_a_request_that_has_timed_out_is_rejected_as_stale() {
     world.lose("MRA", usize::MAX);
     world.pass(16 * TIMEOUT);
     world.expect(client, Unreachable, -ETIMEDOUT);
-    world.act(server, Accept(Some(terms(22))));
+    world.act(server, Accept(Some(param(22))));
     world.settle();
     world.expect(server, Rejected, 10);
     world.finish();
@@ -360,11 +363,11 @@ fn a_qp_that_is_offered_again_ends_its_stale_connection() {
         let (refused, stale) = if in_reply {
             world.dial(Rc);
             let second = world.take_request(listener);
-            world.act(second, Accept(Some(terms(server.1.0))));
+            world.act(second, Accept(Some(param(server.1.0))));
             (second, server)
         } else {
             let second = world.routed(CLIENT, Rc, service(SERVER));
-            world.act(second, Connect(terms(client.1.0)));
+            world.act(second, Connect(param(client.1.0)));
             (second, client)
         };
         world.settle();
@@ -384,7 +387,7 @@ fn a_datagram_service_answers_or_refuses() {
     world.pass(TIMEOUT);
     let event = world.expect(client, Established, 0);
     let (route, qkey) = event.service.unwrap();
-    assert_eq!((event.terms.qpn, event.terms.private, qkey), (22, vec![3; 136], UDP_QKEY));
+    assert_eq!((event.param.qpn, event.param.private, qkey), (22, vec![3; 136], UDP_QKEY));
     assert_eq!(route.dgid, port(SERVER).gids[0].1.0);
 
     for refusal in [reject(&[]), Destroy] {

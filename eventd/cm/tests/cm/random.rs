@@ -7,7 +7,7 @@ use std::time::Duration;
 use fastrand::Rng;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use uhca_control::cm::{Action, Agreement, CmEventKind as Kind, Terms, Transport};
+use uhca_control::cm::{Action, CmEventKind as Kind, ConnParam, QpParams, Transport};
 
 use crate::world::*;
 
@@ -30,7 +30,7 @@ struct Side {
     transport: Transport,
     qpn: u32,
     /// From the time when the connection came about.
-    agreement: Option<Agreement>,
+    qp_params: Option<QpParams>,
 }
 
 struct Programs {
@@ -43,7 +43,7 @@ impl Programs {
     /// Each side has a QP number of its own, by which its peer names it.
     fn add(&mut self, id: Id, phase: Phase, transport: Transport) -> u32 {
         let qpn = self.sides.len() as u32 + 2;
-        assert!(self.sides.insert(id, Side { phase, transport, qpn, agreement: None }).is_none());
+        assert!(self.sides.insert(id, Side { phase, transport, qpn, qp_params: None }).is_none());
         qpn
     }
 
@@ -53,7 +53,7 @@ impl Programs {
         let target = if self.random.u8(..5) == 0 { host } else { 1 - host };
         let id = self.world.routed(host, transport, service(target));
         let qpn = self.add(id, Phase::Asking, transport);
-        self.world.act(id, Action::Connect(terms(qpn)));
+        self.world.act(id, Action::Connect(param(qpn)));
     }
 
     fn take_events(&mut self) {
@@ -77,7 +77,7 @@ impl Programs {
                 _ => panic!("{event:?} for {side:?}"),
             };
             if matches!(side.phase, Answered | Connected) {
-                side.agreement = self.world.describe((host, event.handle)).agreement;
+                side.qp_params = self.world.describe((host, event.handle)).qp_params;
             }
         }
     }
@@ -88,8 +88,11 @@ impl Programs {
         let live = self.sides.iter_mut().filter(|(_, side)| side.phase != Destroyed);
         let Some((&id, side)) = self.random.choice(live.collect::<Vec<_>>()) else { return };
         let depths = (self.random.u8(..16), self.random.u8(..16));
-        let offer =
-            Terms { responder_resources: depths.0, initiator_depth: depths.1, ..terms(side.qpn) };
+        let offer = ConnParam {
+            responder_resources: depths.0,
+            initiator_depth: depths.1,
+            ..param(side.qpn)
+        };
         let is_datagram = side.transport == Transport::Ud;
         let (action, next) = match (self.random.u8(..20), side.phase) {
             (0, _) | (5.., Over) => (Action::Destroy, Destroyed),
@@ -117,7 +120,7 @@ impl Programs {
 
     /// Returns how many connections came about on both sides.
     fn check_agreements(&self) -> usize {
-        let agreed = self.sides.values().filter_map(|side| Some((side.qpn, side.agreement?)));
+        let agreed = self.sides.values().filter_map(|side| Some((side.qpn, side.qp_params?)));
         let agreed: BTreeMap<_, _> = agreed.collect();
         let mut ends = 0;
         for (qpn, ours) in &agreed {

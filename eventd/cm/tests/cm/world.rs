@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use uhca_cm::{Manager, Output, Owner, PortView, Record};
 use uhca_control::cm::{
-    Action, Address, Agreement, CmEvent, CmEventKind as Kind, CmReply, CmRequest, Description,
-    Handle, Terms, Transport,
+    Action, Address, CmEvent, CmEventKind as Kind, CmReply, CmRequest, ConnParam, Description,
+    Handle, QpParams, Transport,
 };
-use uhca_control::device::DeviceId;
+use uhca_pages::device::DeviceId;
 use uhca_wire::Path;
 use uhca_wire::cm::{Mad, Message};
 
@@ -54,8 +54,8 @@ pub fn port(host: usize) -> PortView {
     }
 }
 
-pub fn terms(qpn: u32) -> Terms {
-    Terms { qpn, ..Terms::default() }
+pub fn param(qpn: u32) -> ConnParam {
+    ConnParam { qpn, ..ConnParam::default() }
 }
 
 fn name(message: &Message) -> &'static str {
@@ -262,7 +262,7 @@ impl World {
     /// A new id of the client's, whose request has had the time to arrive.
     pub fn dial(&mut self, transport: Transport) -> Id {
         let id = self.routed(CLIENT, transport, service(SERVER));
-        self.act(id, Action::Connect(terms(id.1.0)));
+        self.act(id, Action::Connect(param(id.1.0)));
         self.settle();
         id
     }
@@ -276,7 +276,7 @@ impl World {
 
     /// Takes a request as far as the REP's arrival.
     pub fn reply(&mut self, client: Id, server: Id) {
-        self.act(server, Action::Accept(Some(terms(server.1.0))));
+        self.act(server, Action::Accept(Some(param(server.1.0))));
         self.settle();
         self.expect(client, Kind::ConnectResponse, 0);
     }
@@ -290,7 +290,7 @@ impl World {
 }
 
 #[track_caller]
-pub fn assert_agreed(one: Agreement, other: Agreement) {
+pub fn assert_agreed(one: QpParams, other: QpParams) {
     assert_eq!((one.sq_psn, one.rq_psn), (other.rq_psn, other.sq_psn));
     assert_eq!(
         (one.initiator_depth, one.responder_resources),

@@ -10,10 +10,10 @@ use nix::errno::Errno;
 use nix::sys::socket::{AddressFamily, Shutdown, UnixCredentials, shutdown};
 use nix::unistd::Gid;
 use uhca_control::admin::EventReport;
-use uhca_control::device::DeviceId;
 use uhca_control::message::{ContextId, Notice, Reply, Request};
-use uhca_control::version;
 use uhca_ipc::channel::Channel;
+use uhca_pages::device::DeviceId;
+use uhca_pages::version;
 
 use super::in_flight::{ClosedSockets, InFlight};
 use crate::caller::{AdminGroup, Caller};

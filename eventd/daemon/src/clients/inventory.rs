@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 use std::os::fd::AsFd;
 
 use nix::errno::Errno;
-use uhca_control::device::DeviceId;
 use uhca_control::inventory::ProcessReport;
 use uhca_control::message::Notice;
+use uhca_pages::device::DeviceId;
 
 use super::connection::Connection;
 use super::table::Clients;

@@ -9,9 +9,9 @@ use std::time::Instant;
 use nix::errno::Errno;
 use nix::sys::socket::{getsockopt, sockopt};
 use uhca_control::admin::EventReport;
-use uhca_control::directory::EndpointId;
 use uhca_control::fabric::{MadTrace, NodeLabel};
 use uhca_control::message::{Notice, Peer, Reply};
+use uhca_pages::directory::EndpointId;
 
 use super::connection::{Answer, Connection};
 use super::in_flight::ClosedSockets;

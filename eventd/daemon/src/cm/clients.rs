@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 use nix::errno::Errno;
 use uhca_cm::{Manager, Owner};
 use uhca_control::cm::{Action, CmEvent, CmRequest, Handle};
-use uhca_control::device::DeviceId;
 use uhca_control::message::Notice;
+use uhca_pages::device::DeviceId;
 
 use super::format::{Entry, SavedClient};
 use crate::caller::Caller;

@@ -5,8 +5,8 @@
 use borsh::{BorshDeserialize, BorshSerialize};
 use uhca_cm::{Owner, RECORD_VERSION, Record};
 use uhca_control::cm::CmEvent;
-use uhca_control::device::DeviceId;
-use uhca_control::version::STAMP;
+use uhca_pages::device::DeviceId;
+use uhca_pages::version::STAMP;
 
 /// These are the versions of the protocol, whose types are in the file, of [`Record`] and of [`Entry`].
 const VERSIONS: (u64, u32, u32) = (STAMP, RECORD_VERSION, 1);

@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 
 use uhca_cm::{Lookup, Output, PortView};
 use uhca_control::cm::Route;
-use uhca_control::device::DeviceId;
 use uhca_control::fabric::PortId;
+use uhca_pages::device::DeviceId;
 use uhca_subnet::fabric::{Fabric, Traffic};
 use uhca_wire::Gid;
 use uhca_wire::cm::{MAD_LEN, Mad};

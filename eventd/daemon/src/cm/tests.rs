@@ -2,8 +2,8 @@ use std::time::Instant;
 
 use uhca_cm::{Owner, PortView};
 use uhca_control::cm::{Action, Address, CmEventKind, CmReply, CmRequest, Transport};
-use uhca_control::device::DeviceId;
 use uhca_control::message::Notice;
+use uhca_pages::device::DeviceId;
 
 use super::service::{Cm, Output};
 use crate::caller::Caller;

@@ -9,7 +9,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
-use uhca_control::device::DeviceId;
+use uhca_pages::device::DeviceId;
 use uhca_wire::roce::UDP_PORT;
 
 use super::parse::{self, Config, ConfigError, DeviceConfig};

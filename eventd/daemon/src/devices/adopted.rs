@@ -3,8 +3,8 @@
 use std::time::Instant;
 
 use nix::errno::Errno;
-use uhca_control::device::DeviceId;
 use uhca_link::rdma::KernelDevice;
+use uhca_pages::device::DeviceId;
 
 use super::adoption::{Adoption, netdev_behind};
 use super::device::{Device, Kind, ethernet_info};

@@ -2,10 +2,10 @@
 
 use std::time::{Duration, Instant};
 
-use uhca_control::device::PortState;
 use uhca_link::netdev::{Netdev, Netdevs};
 use uhca_link::port::{Event, Port};
 use uhca_link::rdma::{KernelDevice, KernelPort};
+use uhca_pages::device::PortState;
 
 use crate::peer::ConnectionId;
 

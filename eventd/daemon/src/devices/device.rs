@@ -6,15 +6,15 @@ use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
 use uhca_control::admin::{Cause, DeviceReport, EventReport, PortReport};
-use uhca_control::device::{DeviceId, DeviceInfo, DevicePage, LinkLayer, PortState};
 use uhca_control::event::{EventKind, EventRecord};
 use uhca_control::fabric::{NodeId, NodeSpec, PortId};
-use uhca_control::faults::PacketFaults;
-use uhca_control::restart::Told;
-use uhca_ipc::shared::{Page, Rights};
+use uhca_control::restart::ReportedState;
 use uhca_link::netdev::{Change, Netdevs};
 use uhca_link::port::{Event, Port};
 use uhca_link::rdma::KernelDevice;
+use uhca_pages::device::{DeviceId, DeviceInfo, DevicePage, LinkLayer, PortState};
+use uhca_pages::faults::PacketFaults;
+use uhca_pages::shared::{Page, Rights};
 
 use super::adoption::Adoption;
 use super::subscribers::{ContextKey, Subscribers};
@@ -279,12 +279,13 @@ impl Device {
     }
 
     /// Tells a context of an earlier daemon how its ports differ from what it has been told.
-    pub(super) fn catch_up(&mut self, context: ContextKey, told: &[Told]) {
-        for (number, told) in (1..=self.info.ports).zip(told) {
-            let now = Told::of(self.page(), number);
+    pub(super) fn catch_up(&mut self, context: ContextKey, reported: &[ReportedState]) {
+        for (number, reported) in (1..=self.info.ports).zip(reported) {
+            let now = ReportedState::of(self.page(), number);
             let port = self.ports().get(usize::from(number - 1));
-            let flaps = port.map_or(0, |port| port.flaps_since(told.carrier, told.is_active));
-            self.subscribers.send_to(context, told.events_until(now, flaps), number.into());
+            let flaps =
+                port.map_or(0, |port| port.flaps_since(reported.carrier, reported.is_active));
+            self.subscribers.send_to(context, reported.events_until(now, flaps), number.into());
         }
     }
 

@@ -3,9 +3,10 @@
 use std::collections::BTreeSet;
 
 use nix::errno::Errno;
-use uhca_control::device::DeviceId;
 use uhca_link::netdev::Netdev;
 use uhca_link::port::Port;
+use uhca_pages::device::{DeviceId, DevicePort};
+use uhca_wire::Gid;
 
 use super::device::{Device, Kind, Origin, ethernet_info};
 use super::identity;
@@ -93,9 +94,23 @@ impl Devices {
         Ok(())
     }
 
-    /// Whether a port of one of uhca's own devices has that GID.
-    pub fn has_gid(&self, gid: [u8; 16]) -> bool {
-        self.ethernet().flat_map(Device::ports).any(|port| port.gids().any(|(_, own)| own == gid))
+    /// Returns the GIDs of uhca's own devices.
+    pub fn gids(&self) -> impl Iterator<Item = [u8; 16]> {
+        self.ethernet().flat_map(Device::ports).flat_map(Port::gids).map(|(_, gid)| gid)
+    }
+
+    /// Whether a packet to `group` from one port must reach the other through shared memory.
+    ///
+    /// Another netdev on the same network gets IPv6 from the wire. Linux drops IPv4 there, because
+    /// its source address is local, so a common subnet has to stand for the network.
+    pub fn shares_network(&self, from: DevicePort, to: DevicePort, group: Gid) -> bool {
+        let find = |port: DevicePort| {
+            self.get(port.device)?.ports().get(usize::from(port.number).checked_sub(1)?)
+        };
+        find(from).zip(find(to)).is_some_and(|(from, to)| {
+            from.netdev_name() == to.netdev_name()
+                || group.ip().is_ipv4() && from.shares_ipv4_subnet(to)
+        })
     }
 
     /// Returns the first device with a port on that netdev.

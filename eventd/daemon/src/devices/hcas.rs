@@ -1,9 +1,9 @@
 //! The devices that stand for HCAs of the fabric.
 
 use nix::errno::Errno;
-use uhca_control::device::{DeviceId, DeviceInfo, LinkLayer, PortState};
 use uhca_control::fabric::NodeSpec;
 use uhca_link::port::Event;
+use uhca_pages::device::{DeviceId, DeviceInfo, LinkLayer, PortState};
 
 use super::device::{Device, Hca, Kind};
 use super::service::{Devices, MAX_PORTS, take_reports, warn_of_files};

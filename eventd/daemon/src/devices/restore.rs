@@ -2,8 +2,8 @@
 
 use std::time::Instant;
 
-use uhca_control::device::DeviceId;
 use uhca_link::port::Port;
+use uhca_pages::device::DeviceId;
 
 use super::device::{Device, Kind, Origin, ethernet_info};
 use super::saved::{Entry, SavedAdoption, SavedDevice, SavedPort, apply_settings, warn_of_loss};

@@ -4,8 +4,8 @@ use std::net::Ipv6Addr;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use uhca_control::faults::PacketFaults;
 use uhca_link::port::Port;
+use uhca_pages::faults::PacketFaults;
 
 use super::device::{Device, Kind, Origin};
 use crate::peer::Scope;

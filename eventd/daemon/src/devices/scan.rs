@@ -4,9 +4,9 @@
 use std::io;
 use std::time::{Duration, Instant};
 
-use uhca_control::device::{DeviceId, PortState};
 use uhca_link::rdma::{KernelDevice, Rdma};
 use uhca_link::source::LinkQuerier;
+use uhca_pages::device::{DeviceId, PortState};
 
 use super::device::Device;
 

@@ -7,10 +7,10 @@ use std::time::Instant;
 
 use nix::errno::Errno;
 use uhca_control::admin::EventReport;
-use uhca_control::device::DeviceId;
-use uhca_control::restart::Told;
+use uhca_control::restart::ReportedState;
 use uhca_ipc::location::kernel_path;
 use uhca_link::netdev::{Change, Netdevs};
+use uhca_pages::device::DeviceId;
 use uhca_subnet::counters::Counters;
 
 use super::adoption::Adoption;
@@ -296,17 +296,17 @@ impl Devices {
         }
     }
 
-    /// `told` is what a context of an earlier daemon knows of each port, and empty for a new one.
+    /// `reported` is what a context of an earlier daemon knows of each port. A new one has none.
     pub fn open_context(
         &mut self,
         device: DeviceId,
         key: ContextKey,
         sink: Box<dyn EventSink>,
-        told: &[Told],
+        reported: &[ReportedState],
     ) {
         self.subscribers(device).add(key, sink);
         if let Some(device) = self.all.get_mut(&device) {
-            device.catch_up(key, told);
+            device.catch_up(key, reported);
         }
         self.outputs.push_once(Output::LinksInUseChanged);
     }

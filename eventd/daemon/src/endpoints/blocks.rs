@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::hash::{BuildHasher, RandomState};
 
-use uhca_control::directory::Block;
+use uhca_pages::directory::Block;
 
 /// Gives blocks out in an order that cannot be guessed, and a returned one as late as possible,
 /// so that a packet for a QP that is gone is unlikely to find a new one of its number.

@@ -1,9 +1,11 @@
-//! Which endpoints have a QP in which multicast group.
+//! Which endpoints have a QP in which multicast group, and on which ports.
 
 use std::collections::BTreeMap;
 
 use nix::errno::Errno;
-use uhca_control::directory::EndpointId;
+use uhca_control::message::Member;
+use uhca_pages::device::DevicePort;
+use uhca_pages::directory::EndpointId;
 
 use crate::quota::{Account, Claim, Resource};
 use crate::refusal::{Refusal, Result};
@@ -14,33 +16,39 @@ const MAX_PER_ENDPOINT: usize = 2048;
 type Group = [u8; 16];
 
 #[derive(Default)]
-pub struct Groups(BTreeMap<EndpointId, BTreeMap<Group, Claim>>);
+pub struct Groups(BTreeMap<EndpointId, BTreeMap<(Group, DevicePort), Claim>>);
 
 impl Groups {
     /// Says whether anything has changed.
     pub fn set(
         &mut self,
-        endpoint: EndpointId,
+        Member { endpoint, port }: Member,
         group: Group,
         member: bool,
         account: &Account,
     ) -> Result<bool> {
         let groups = self.0.entry(endpoint).or_default();
-        if groups.contains_key(&group) == member {
+        if groups.contains_key(&(group, port)) == member {
             return Ok(false);
         }
         if !member {
-            groups.remove(&group);
+            groups.remove(&(group, port));
         } else if groups.len() < MAX_PER_ENDPOINT {
-            groups.insert(group, account.claim(Resource::Memberships, 1)?);
+            groups.insert((group, port), account.claim(Resource::Memberships, 1)?);
         } else {
             return Err(Refusal::new(Errno::ENOMEM, "the process is in too many multicast groups"));
         }
         Ok(true)
     }
 
-    pub fn members(&self, group: &Group) -> Vec<EndpointId> {
-        self.0.iter().filter(|(_, groups)| groups.contains_key(group)).map(|(id, _)| *id).collect()
+    pub fn members(&self, group: &Group) -> Vec<Member> {
+        let first = (*group, DevicePort::from_word(0));
+        let mut members = Vec::new();
+        for (&endpoint, groups) in &self.0 {
+            let joined = groups.range(first..).take_while(|((it, _), _)| it == group);
+            members.extend(joined.map(|(&(_, port), _)| Member { endpoint, port }));
+        }
+        members
     }
 
     /// Says whether the endpoint was in any group.

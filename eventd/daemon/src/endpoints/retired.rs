@@ -5,7 +5,7 @@
 
 use std::collections::{HashMap, VecDeque};
 
-use uhca_control::directory::{Block, EndpointId};
+use uhca_pages::directory::{Block, EndpointId};
 
 /// The limit is for each user, so that nobody can push out another's.
 const KEPT: usize = Block::COUNT;

@@ -8,10 +8,11 @@ use std::time::Instant;
 
 use nix::errno::Errno;
 use serde::{Deserialize, Serialize};
-use uhca_control::counters::{Counter, CounterPage};
-use uhca_control::device::DeviceId;
-use uhca_control::directory::{Block, Directory, EndpointId};
-use uhca_ipc::shared::{Page, Rights};
+use uhca_control::message::Member;
+use uhca_pages::counters::{Counter, CounterPage};
+use uhca_pages::device::DeviceId;
+use uhca_pages::directory::{Block, Directory, EndpointId};
+use uhca_pages::shared::{Page, Rights};
 
 use super::blocks::FreeBlocks;
 use super::groups::Groups;
@@ -141,9 +142,8 @@ impl Endpoints {
         own.map(|(id, endpoint)| (*id, &endpoint.counters))
     }
 
-    /// Returns the members of a multicast group, each with its owner.
-    pub fn members(&self, group: &[u8; 16]) -> Vec<(EndpointId, ConnectionId)> {
-        self.groups.members(group).into_iter().map(|id| (id, self.all[&id].owner)).collect()
+    pub fn members(&self, group: &[u8; 16]) -> Vec<Member> {
+        self.groups.members(group)
     }
 
     /// Returns the endpoint's blocks, with those that it had from the last daemon, while they are kept for it.
@@ -197,12 +197,12 @@ impl Endpoints {
     pub fn set_membership(
         &mut self,
         asker: ConnectionId,
-        id: EndpointId,
+        member: Member,
         group: [u8; 16],
-        member: bool,
+        joins: bool,
     ) -> Result<()> {
-        self.check_owner(asker, id)?;
-        if self.groups.set(id, group, member, &self.all[&id].account)? {
+        self.check_owner(asker, member.endpoint)?;
+        if self.groups.set(member, group, joins, &self.all[&member.endpoint].account)? {
             self.directory().advance_generation();
         }
         Ok(())

@@ -1,9 +1,9 @@
 use std::os::fd::AsFd;
 use std::time::Instant;
 
-use uhca_control::counters::CounterPage;
-use uhca_control::directory::EndpointId;
-use uhca_ipc::shared::{Page, Rights};
+use uhca_pages::counters::CounterPage;
+use uhca_pages::directory::EndpointId;
+use uhca_pages::shared::{Page, Rights};
 
 use super::service::{Endpoints, Output};
 use crate::caller::Caller;

@@ -3,11 +3,11 @@
 use std::collections::HashMap;
 use std::rc::Rc;
 
-use uhca_control::counters::{Counter, CounterPage};
-use uhca_control::directory::EndpointId;
 use uhca_control::fabric::PortId;
-use uhca_control::flows::Totals;
-use uhca_ipc::shared::Page;
+use uhca_pages::counters::{Counter, CounterPage};
+use uhca_pages::directory::EndpointId;
+use uhca_pages::flows::Totals;
+use uhca_pages::shared::Page;
 use uhca_subnet::fabric::{Fabric, Traffic};
 use uhca_wire::mad::attributes::port_info::{P_KEY_VIOLATIONS, Q_KEY_VIOLATIONS};
 

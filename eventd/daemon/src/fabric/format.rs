@@ -8,8 +8,8 @@ use std::time::Instant;
 
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
-use uhca_control::device::DeviceId;
 use uhca_control::fabric::{NodeId, PortId};
+use uhca_pages::device::DeviceId;
 use uhca_subnet::fabric::Fabric;
 use uhca_subnet::fabric::image::{Image, SavedPortId};
 use uhca_subnet::fabric::replay::Write;

@@ -3,8 +3,8 @@
 use std::collections::{BTreeSet, HashMap};
 use std::time::{Duration, Instant};
 
-use uhca_control::device::DeviceId;
 use uhca_control::fabric::NodeId;
+use uhca_pages::device::DeviceId;
 
 use crate::peer::ConnectionId;
 

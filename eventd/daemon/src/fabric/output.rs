@@ -1,9 +1,9 @@
 //! What must follow from a change of the fabric.
 
-use uhca_control::device::{DeviceId, PortState};
 use uhca_control::fabric::{MadTrace, NodeLabel};
 use uhca_control::umad::FileId;
 use uhca_link::port::Event;
+use uhca_pages::device::{DeviceId, PortState};
 
 #[derive(Debug)]
 pub enum Output {

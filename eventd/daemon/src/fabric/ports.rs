@@ -1,6 +1,6 @@
 //! The state of an HCA's port, as its consumers see it.
 
-use uhca_control::device::{PortState, SubnetState};
+use uhca_pages::device::{PortState, SubnetState};
 use uhca_subnet::port::Port;
 use uhca_wire::mad::attributes::port_info::*;
 

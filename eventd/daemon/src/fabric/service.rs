@@ -3,9 +3,9 @@
 use std::time::Instant;
 
 use nix::errno::Errno;
-use uhca_control::device::DeviceId;
 use uhca_control::fabric::{NodeId, Topology};
 use uhca_ipc::location::FABRIC;
+use uhca_pages::device::DeviceId;
 use uhca_subnet::fabric::Fabric;
 
 use super::changes::ChangeLog;

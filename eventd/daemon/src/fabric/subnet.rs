@@ -6,13 +6,13 @@ use std::time::Instant;
 
 use nix::errno::Errno;
 use uhca_control::admin::Cause;
-use uhca_control::device::DeviceId;
-use uhca_control::directory::EndpointId;
 use uhca_control::fabric::{NodeId, NodeKind, NodeLabel, PortId};
-use uhca_control::message::{GroupSender, Member};
+use uhca_control::message::GroupSender;
 use uhca_control::umad::{FileId, MAX_LEN};
-use uhca_ipc::shared::Page;
 use uhca_link::port::Event;
+use uhca_pages::device::{DeviceId, DevicePort};
+use uhca_pages::directory::EndpointId;
+use uhca_pages::shared::Page;
 use uhca_subnet::counters::Counters;
 use uhca_subnet::fabric::{self, Fabric};
 use uhca_subnet::umad::{Issm, MadLayer};
@@ -232,24 +232,14 @@ impl Subnet {
         self.flows.account(&mut self.fabric, &self.hcas);
     }
 
-    /// Returns the copies that a group's `members` get of a packet from `sender`.
-    pub fn multicast_copies(
-        &self,
-        sender: GroupSender,
-        members: &[(EndpointId, ConnectionId)],
-    ) -> Vec<Member> {
-        let from = self.ports_of(sender.device).into_iter().find(|it| it.number == sender.port);
+    /// Returns the ports that a multicast packet from `sender` reaches, its own included.
+    pub fn multicast_receivers(&self, sender: GroupSender) -> Vec<PortId> {
+        let DevicePort { device, number } = sender.port;
+        let from = self.ports_of(device).into_iter().find(|it| it.number == number);
         let Some(from) = from else { return Vec::new() };
         let mut ports = self.fabric.receivers(from, sender.mlid, sender.pkey);
-        ports.retain(|&port| port != from);
         ports.push(from);
-        let mut copies = Vec::new();
-        for &(endpoint, owner) in members {
-            let node = self.hcas.by_connection.get(&owner);
-            let own = ports.iter().filter(|port| Some(&port.node) == node);
-            copies.extend(own.map(|&port| Member { endpoint, lid: self.fabric.port(port).lid() }));
-        }
-        copies
+        ports
     }
 
     pub fn find_port(&self, node: &str, number: u8) -> Result<PortId> {

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
 use uhca_control::fabric::PortId;
-use uhca_control::umad::{FileId, FileKind, Former, FormerKind};
+use uhca_control::umad::{FileId, FileKind, SavedFile, SavedFileKind};
 use uhca_subnet::umad::{Message, Refused};
 
 use super::format::Change;
@@ -60,17 +60,17 @@ impl Subnet {
     }
 
     /// Takes back a file that was opened under the last daemon.
-    pub fn reopen_file(&mut self, file: FileId, former: Former, now: Instant) -> Result<()> {
-        let port = self.find_hca_port(&former.node, former.port)?;
+    pub fn reopen_file(&mut self, file: FileId, saved: SavedFile, now: Instant) -> Result<()> {
+        let port = self.find_hca_port(&saved.node, saved.port)?;
         if self.files.contains_key(&file) {
             return Err(Refusal::new(Errno::EEXIST, "that file is open already"));
         }
-        match former.kind {
-            FormerKind::Umad { agents } => self.layer.reopen(file, port, &agents)?,
-            FormerKind::Issm if self.issm.owner(port).is_some() => {
+        match saved.kind {
+            SavedFileKind::Umad { agents } => self.layer.reopen(file, port, &agents)?,
+            SavedFileKind::Issm if self.issm.owner(port).is_some() => {
                 return Err(Refusal::new(Errno::EBUSY, "another manager has taken the port"));
             }
-            FormerKind::Issm => {
+            SavedFileKind::Issm => {
                 self.awaited_managers.remove(&port);
                 self.issm.open(&mut self.fabric, port, file, now);
                 self.fabric.alert_manager(port);

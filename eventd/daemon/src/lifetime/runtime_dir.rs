@@ -12,7 +12,7 @@ use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, fcntl};
 use nix::sys::socket::{self, AddressFamily, Backlog, SockFlag, SockType};
 use nix::unistd::Pid;
-use uhca_ipc::location::{self, LOCK, Location, NAMESPACE_LINK, Origin, SOCKET};
+use uhca_ipc::location::{self, LOCK, Location, LocationKind, NAMESPACE_LINK, SOCKET};
 
 use crate::devices::remove_sysfs_tree;
 
@@ -95,7 +95,7 @@ impl Drop for RuntimeDir {
         self.remove_socket();
         let _ = remove_sysfs_tree(dir);
         let _ = fs::remove_file(dir.join(LOCK));
-        if self.location.origin == Origin::Private {
+        if self.location.kind == LocationKind::Private {
             let _ = fs::remove_dir(dir);
         }
     }
@@ -109,7 +109,7 @@ pub fn running_pid(dir: &Path) -> Option<Pid> {
 }
 
 fn open_lock(location: &Location, shared: bool) -> io::Result<File> {
-    if location.origin == Origin::Private {
+    if location.kind == LocationKind::Private {
         location::create_private(&location.dir)?;
     } else {
         let mode = if shared { 0o755 } else { 0o700 };

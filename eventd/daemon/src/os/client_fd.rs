@@ -16,7 +16,8 @@ use nix::sys::signal::{SigEvent, SigevNotify, Signal};
 use nix::sys::socket::AddressFamily;
 use nix::sys::timer::{Expiration, Timer, TimerSetTimeFlags};
 use nix::time::ClockId;
-use uhca_ipc::descriptor::{is_sealed_memory, socket_family};
+use uhca_ipc::descriptor::socket_family;
+use uhca_pages::shared::is_sealed_memory;
 
 use crate::os::process;
 use crate::refusal::{Refusal, Result};

@@ -9,9 +9,9 @@ use std::rc::Rc;
 
 use mio::unix::SourceFd;
 use mio::{Interest, Registry, Token};
-use uhca_control::device::DeviceId;
 use uhca_control::message::ContextId;
 use uhca_control::umad::FileId;
+use uhca_pages::device::DeviceId;
 
 use crate::peer::ConnectionId;
 

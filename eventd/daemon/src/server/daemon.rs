@@ -11,10 +11,10 @@ use mio::Poll;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
-use uhca_control::counters::CounterPage;
 use uhca_control::message::Notice;
 use uhca_ipc::location::{Location, RUNTIME_DIR_VAR};
 use uhca_link::watchdog::DEFAULT_INTERVAL;
+use uhca_pages::counters::CounterPage;
 
 use crate::clients::Clients;
 use crate::cm::{self, Cm};
@@ -280,6 +280,7 @@ impl Daemon {
     fn publish_devices(&mut self) {
         let exists = |id| self.devices.get(id).is_some();
         self.endpoints.forget_deleted(exists);
+        self.endpoints.directory().set_gids(self.devices.gids());
         self.endpoints.directory().advance_generation();
         let views = self.devices.ethernet().flat_map(|it| cm::port_views(&it.info, it.ports()));
         self.cm.set_devices(views.collect(), exists, self.fabric.model(), Instant::now());

@@ -2,9 +2,9 @@
 
 use uhca_control::admin::AdminRequest as Admin;
 use uhca_control::cm::{Action, CmRequest};
-use uhca_control::device::DeviceId;
 use uhca_control::message::Request;
 use uhca_control::restart::RestartRequest;
+use uhca_pages::device::DeviceId;
 
 use crate::devices::Devices;
 

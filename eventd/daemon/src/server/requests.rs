@@ -7,11 +7,11 @@ use std::time::{Duration, Instant};
 use nix::errno::Errno;
 use nix::sys::socket::AddressFamily::Unix;
 use uhca_control::admin::{AdminReply, AdminRequest, Counted, Lease};
-use uhca_control::device::DeviceId;
 use uhca_control::message::{ContextId, GroupSender, Member, Notice, Reply, Request};
-use uhca_control::restart::{RestartRequest, Told};
+use uhca_control::restart::{ReportedState, RestartRequest};
 use uhca_ipc::parcel;
 use uhca_link::route::Lookup;
+use uhca_pages::device::DeviceId;
 use uhca_wire::{DEFAULT_HOP_LIMIT, Gid};
 
 use super::daemon::{Daemon, Stop};
@@ -52,9 +52,9 @@ impl Daemon {
                 self.devices.require_own(device)?;
                 file = Some(self.open_context(id, context, device, socket, &[])?);
             }
-            Request::OpenAdopted { name, told } => {
+            Request::OpenAdopted { name, reported } => {
                 let [socket] = exactly(fds)?;
-                return self.open_adopted(id, &name, &told, socket);
+                return self.open_adopted(id, &name, &reported, socket);
             }
             Request::CloseContext { context } => {
                 let device = self.clients.serving(id).remove_context(context)?;
@@ -92,8 +92,8 @@ impl Daemon {
                     &page.sealed_memory()?,
                 );
             }
-            Request::SetMembership { endpoint, group, member } => {
-                self.endpoints.set_membership(id, endpoint, group, member)?;
+            Request::SetMembership { endpoint, port, group, member } => {
+                self.endpoints.set_membership(id, Member { endpoint, port }, group, member)?;
             }
             Request::ListMembers { group, sender } => {
                 reply = Reply::Members(self.members(&group, sender))
@@ -103,8 +103,7 @@ impl Daemon {
                 let of = ConnectionId(connection);
                 clients::ask_for_inventory(&mut self.clients, caller, of, socket.socket(Unix)?)?;
             }
-            Request::Locate { gid } => reply = Reply::Local(self.devices.has_gid(gid)),
-            Request::FindNeighbour { dgid, .. } if self.devices.has_gid(dgid) => {
+            Request::FindNeighbour { dgid, .. } if self.devices.gids().any(|gid| gid == dgid) => {
                 reply = Reply::Neighbour(Some(DEFAULT_HOP_LIMIT));
             }
             Request::FindNeighbour { ifindex, sgid, dgid, solicit: solicits } => {
@@ -166,14 +165,18 @@ impl Daemon {
         Ok((reply, file))
     }
 
-    /// Returns who gets a copy of a packet to the group: from a port of the fabric, or on Ethernet.
-    fn members(&mut self, group: &[u8; 16], sender: Option<GroupSender>) -> Vec<Member> {
-        let members = self.endpoints.members(group);
-        match (sender, self.fabric.subnet()) {
-            (None, _) => members.iter().map(|&(endpoint, _)| Member { endpoint, lid: 0 }).collect(),
-            (Some(sender), Some(subnet)) => subnet.multicast_copies(sender, &members),
-            (Some(_), None) => Vec::new(),
-        }
+    /// Returns the members that get a copy of a packet through shared memory.
+    fn members(&mut self, group: &[u8; 16], sender: GroupSender) -> Vec<Member> {
+        let subnet = self.fabric.subnet();
+        let reached = subnet.map(|it| it.multicast_receivers(sender)).unwrap_or_default();
+        let mut members = self.endpoints.members(group);
+        members.retain(|&Member { port, .. }| {
+            match self.devices.get(port.device).and_then(|it| it.fabric_port(port.number)) {
+                Some(port) => reached.contains(&port),
+                None => self.devices.shares_network(sender.port, port, Gid(*group)),
+            }
+        });
+        members
     }
 
     fn set_cm_home(&mut self, id: ConnectionId) {
@@ -197,7 +200,7 @@ impl Daemon {
         &mut self,
         id: ConnectionId,
         name: &str,
-        told: &[Told],
+        reported: &[ReportedState],
         socket: ClientFd,
     ) -> Result<Answer> {
         let (device, followed) = self.devices.find_openable(name)?;
@@ -206,7 +209,7 @@ impl Daemon {
             let reason = "a context on an adopted device needs a connection of its own";
             return Err(Refusal::new(Errno::EPROTO, reason));
         }
-        let page = self.open_context(id, ContextId(0), device.info.id, socket, told)?;
+        let page = self.open_context(id, ContextId(0), device.info.id, socket, reported)?;
         self.clients.serving(id).adopted = true;
         Ok((Reply::Adopted { ports, followed }, Some(page)))
     }
@@ -218,7 +221,7 @@ impl Daemon {
         context: ContextId,
         device: DeviceId,
         socket: ClientFd,
-        told: &[Told],
+        reported: &[ReportedState],
     ) -> Result<OwnedFd> {
         let claim = self.clients.serving(id).reserve_context(context)?;
         let wake = Wake::RoomForEvents(device, id, context);
@@ -232,7 +235,7 @@ impl Daemon {
         {
             subnet.extend_reach_to(device, false, Instant::now());
         }
-        self.devices.open_context(device, (id, context), Box::new(socket), told);
+        self.devices.open_context(device, (id, context), Box::new(socket), reported);
         self.clients.serving(id).add_context(context, device, claim);
         Ok(page)
     }
@@ -258,10 +261,10 @@ impl Daemon {
                 }
                 file = Some(found.share_page()?);
             }
-            RestartRequest::ReopenContext { context, device, told } => {
+            RestartRequest::ReopenContext { context, device, reported } => {
                 let [socket] = exactly(fds)?;
                 self.devices.require_own(device)?;
-                self.open_context(caller.id, context, device, socket, &told)?;
+                self.open_context(caller.id, context, device, socket, &reported)?;
             }
             RestartRequest::ReclaimBlock { endpoint, block } => {
                 self.endpoints.reclaim_block(caller.id, endpoint, block)?;

@@ -72,12 +72,12 @@ impl UmadSockets {
                 let end = socket.share().map_err(Refusal::failed("share a socket"))?;
                 return Ok((UmadReply::Done, Some(end)));
             }
-            UmadRequest::Reopen { file, former } => {
+            UmadRequest::Reopen { file, saved } => {
                 let [end] = exactly(fds)?;
                 let socket =
                     Socket::new(file, end.trusted_socket(AddressFamily::Unix)?, &self.watcher);
                 let socket = socket.map_err(Refusal::failed("watch a file"))?;
-                fabric.require()?.reopen_file(file, former, Instant::now())?;
+                fabric.require()?.reopen_file(file, saved, Instant::now())?;
                 self.sockets.insert(file, socket);
                 UmadReply::Done
             }

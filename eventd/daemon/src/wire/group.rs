@@ -14,10 +14,10 @@ use libc::{
 use nix::errno::Errno;
 use nix::sys::socket::{MsgFlags, recv};
 use serde::{Deserialize, Serialize};
-use uhca_control::device::DeviceId;
-use uhca_control::directory::{Block, EndpointId};
 use uhca_ipc::udp;
 use uhca_ipc::vault::Vault;
+use uhca_pages::device::DeviceId;
+use uhca_pages::directory::{Block, EndpointId};
 
 use super::relay::{RECEIVE_BUFFER, Relay};
 use crate::os::watch::Watched;

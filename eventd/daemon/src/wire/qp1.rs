@@ -9,11 +9,11 @@ use nix::sys::socket::{
     ControlMessage, ControlMessageOwned, MsgFlags, SockaddrStorage, recvmsg, sendmsg,
 };
 use nix::time::{ClockId, clock_gettime};
-use uhca_control::counters::{Counter, CounterPage};
-use uhca_control::device::DEFAULT_PKEY;
+use uhca_pages::counters::{Counter, CounterPage};
+use uhca_pages::device::DEFAULT_PKEY;
 use uhca_wire::cm::{Mad, QP1, QP1_QKEY};
-use uhca_wire::roce::{Damage, Envelope, MAX_OVERHEAD, Verifier};
-use uhca_wire::{Aeth, Deth, Gid, Header, Mtu, Operation, Path, Psn, Qpn, Service, Syndrome};
+use uhca_wire::roce::{Envelope, MAX_OVERHEAD, RxError, Verifier};
+use uhca_wire::{Aeth, Deth, Gid, Header, Mtu, Operation, Path, Psn, QpType, Qpn, Syndrome};
 
 use super::group::GroupKey;
 use super::service::{Output, Wire};
@@ -49,9 +49,9 @@ fn receive(socket: RawFd, buffer: &mut [u8]) -> Option<(usize, Path, u16)> {
 /// Returns the management datagram in a packet, or the counter for dropping it.
 fn parse_mad(verifier: &mut Verifier, envelope: &Envelope, packet: &[u8]) -> Result<Mad, Counter> {
     let (header, payload) = verifier.open(envelope, packet).map_err(|damage| match damage {
-        Damage::Cnp => Counter::CnpsIgnored,
-        Damage::Icrc => Counter::DroppedBadIcrc,
-        Damage::Malformed(_) => Counter::DroppedMalformed,
+        RxError::Cnp => Counter::CnpsIgnored,
+        RxError::Icrc => Counter::DroppedBadIcrc,
+        RxError::Malformed(_) => Counter::DroppedMalformed,
     })?;
     match header.operation {
         Operation::Datagram { deth, .. } if header.destination == QP1 => match deth.qkey {
@@ -98,16 +98,16 @@ impl Wire {
 
     /// Sends the ACKs that an endpoint which has ended did not get to send.
     pub fn send_pending_acks(&self, page: CounterPage) {
-        let list = page.bequests();
-        for bequest in (0..list.count()).map(|index| list.get(index)) {
-            let path = Path { sgid: Gid(bequest.sgid), dgid: Gid(bequest.dgid), ..Path::default() };
+        let list = page.pending_acks();
+        for pending in (0..list.count()).map(|index| list.get(index)) {
+            let path = Path { sgid: Gid(pending.sgid), dgid: Gid(pending.dgid), ..Path::default() };
             let ack = Header {
-                service: Service::Rc,
+                qp_type: QpType::Rc,
                 operation: Operation::Acknowledge(Aeth { syndrome: Syndrome::ACK, msn: 0 }),
-                destination: Qpn::new(bequest.destination),
-                ..header(Psn::new(bequest.psn))
+                destination: Qpn::new(pending.destination),
+                ..header(Psn::new(pending.psn))
             };
-            self.send_packet(bequest.ifindex, &path, &ack, &[]);
+            self.send_packet(pending.ifindex, &path, &ack, &[]);
         }
     }
 
@@ -164,7 +164,7 @@ impl Wire {
 
 fn header(psn: Psn) -> Header {
     Header {
-        service: Service::Ud,
+        qp_type: QpType::Ud,
         operation: Operation::Datagram {
             deth: Deth { qkey: QP1_QKEY, source: QP1 },
             immediate: None,

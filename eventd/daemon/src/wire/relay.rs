@@ -13,7 +13,7 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::socket::{
     AddressFamily, MsgFlags, Shutdown, SockFlag, SockType, sendmsg, shutdown, socketpair,
 };
-use uhca_ipc::udp::{self, Envelope, MAX_DATAGRAM};
+use uhca_ipc::udp::{self, MAX_DATAGRAM, RecvMeta};
 use zerocopy::{FromZeros, IntoBytes};
 
 use crate::quota::Claim;
@@ -58,7 +58,7 @@ impl Drop for Relay {
 }
 
 fn pass_on(udp: &OwnedFd, client: &OwnedFd) -> nix::Result<()> {
-    let mut envelope = Envelope::new_zeroed();
+    let mut meta = RecvMeta::new_zeroed();
     let mut bytes = vec![0; MAX_DATAGRAM];
     loop {
         let mut fds = [
@@ -69,8 +69,8 @@ fn pass_on(udp: &OwnedFd, client: &OwnedFd) -> nix::Result<()> {
         if fds[1].any() != Some(false) {
             return Ok(());
         }
-        while let Ok(len) = envelope.receive(udp, &mut bytes) {
-            let parts = [envelope.as_bytes(), &bytes[..len]].map(IoSlice::new);
+        while let Ok(len) = meta.receive(udp, &mut bytes) {
+            let parts = [meta.as_bytes(), &bytes[..len]].map(IoSlice::new);
             match sendmsg::<()>(client.as_raw_fd(), &parts, &[], MsgFlags::MSG_NOSIGNAL, None) {
                 // The packet is lost, as it would be in a full socket.
                 Err(Errno::ENOBUFS | Errno::ENOMEM) => {}

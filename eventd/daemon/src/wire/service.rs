@@ -6,11 +6,11 @@ use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
-use uhca_control::counters::Counter;
-use uhca_control::device::DeviceId;
-use uhca_control::directory::EndpointId;
 use uhca_control::message::{Listen, Reply};
 use uhca_ipc::location::UDP_PORT_VAR;
+use uhca_pages::counters::Counter;
+use uhca_pages::device::DeviceId;
+use uhca_pages::directory::EndpointId;
 use uhca_wire::cm::Mad;
 use uhca_wire::roce::Verifier;
 use uhca_wire::{Gid, Path, Psn};

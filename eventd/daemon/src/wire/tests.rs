@@ -1,6 +1,6 @@
 use std::time::Instant;
 
-use uhca_control::device::DeviceId;
+use uhca_pages::device::DeviceId;
 
 use super::service::{EthernetPort, Output, Wire};
 use crate::endpoints::Endpoints;

@@ -1,7 +1,7 @@
 use std::collections::BTreeSet;
 
 use proptest::prelude::*;
-use uhca_control::device::GID_TABLE_LEN;
+use uhca_pages::device::GID_TABLE_LEN;
 
 use super::*;
 use crate::netdev::Address;

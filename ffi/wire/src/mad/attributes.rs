@@ -17,9 +17,9 @@ pub mod id {
     pub const LINEAR_FORWARDING: u16 = 0x19;
     pub const MULTICAST_FORWARDING: u16 = 0x1b;
     pub const SM_INFO: u16 = 0x20;
-    /// Mellanox's, in which FDR10 is told from QDR.
+    /// Mellanox's own attribute, which tells FDR10 from QDR.
     pub const EXTENDED_PORT_INFO: u16 = 0xff90;
-    /// Of the performance class.
+    /// This and the next are attributes of the performance class.
     pub const PORT_COUNTERS: u16 = 0x12;
     pub const PORT_COUNTERS_EXTENDED: u16 = 0x1d;
 }

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use uhca_hal::{Memory, Pieces};
 use uhca_wire::{Qpn, Reth};
 
-use super::table::Holder;
-use super::{Access, Domain, Keys, Region};
+use super::table::KeyScope;
+use super::{Access, Keys, ProtectionDomain, Region};
 use crate::Sge;
 
 const CACHED: usize = 64;
@@ -21,18 +21,18 @@ struct Cached {
     key: u32,
     epoch: u64,
     region: Region,
-    holder: Holder,
+    scope: KeyScope,
 }
 
-/// One engine's way to the key table. Its cache spares threads a common lock.
-pub(crate) struct Checker {
+/// One engine's view of the key table. Its cache spares threads a common lock.
+pub(crate) struct KeyChecker {
     pub keys: Arc<Keys>,
     cache: Box<[Option<Cached>; CACHED]>,
 }
 
 /// One access to check.
-struct Attempt {
-    domain: Domain,
+struct MemoryAccess {
+    pd: ProtectionDomain,
     key: u32,
     address: u64,
     len: u64,
@@ -41,16 +41,16 @@ struct Attempt {
     peer_of: Option<Qpn>,
 }
 
-impl Attempt {
+impl MemoryAccess {
     #[inline(always)]
-    fn judge(&self, region: &Region, holder: Holder) -> Result<Memory<'static>, &'static str> {
-        match (holder, self.peer_of) {
-            (Holder::All, _) | (Holder::Peers, Some(_)) => {}
-            (Holder::PeerOf(bound), Some(qp)) if bound == qp => {}
+    fn validate(&self, region: &Region, scope: KeyScope) -> Result<Memory<'static>, &'static str> {
+        match (scope, self.peer_of) {
+            (KeyScope::All, _) | (KeyScope::Peers, Some(_)) => {}
+            (KeyScope::PeerOf(bound), Some(qp)) if bound == qp => {}
             (_, Some(_)) => return Err("goes through a QP that did not bind"),
             (_, None) => return Err("is local, but the key is that of a window:"),
         }
-        if region.domain != self.domain {
+        if region.pd != self.pd {
             return Err("is in another protection domain than");
         }
         if !region.access.contains(self.needs) {
@@ -60,7 +60,7 @@ impl Attempt {
     }
 }
 
-impl Checker {
+impl KeyChecker {
     pub fn new(keys: Arc<Keys>) -> Self {
         Self { keys, cache: Box::new([None; CACHED]) }
     }
@@ -70,44 +70,45 @@ impl Checker {
         let epoch = self.keys.epoch();
         let slot = &mut self.cache[(key >> 8) as usize % CACHED];
         if !slot.as_ref().is_some_and(|cached| cached.key == key && cached.epoch == epoch) {
-            *slot =
-                self.keys.find(key).map(|(region, holder)| Cached { key, epoch, region, holder });
+            *slot = self.keys.find(key).map(|(region, scope)| Cached { key, epoch, region, scope });
         }
         slot.as_ref()
     }
 
     #[inline(always)]
-    fn check(&mut self, attempt: &Attempt) -> Option<Memory<'static>> {
-        let cached = self.find(attempt.key)?;
-        attempt.judge(&cached.region, cached.holder).ok()
+    fn check(&mut self, access: &MemoryAccess) -> Option<Memory<'static>> {
+        let cached = self.find(access.key)?;
+        access.validate(&cached.region, cached.scope).ok()
     }
 
-    /// The short way through [`Self::local`], for a list of one entry that is in order.
+    /// The fast path of [`Self::local`], for a list of one entry that passes its checks.
     #[inline(always)]
     pub fn only_entry<'a>(
         &mut self,
-        domain: Domain,
+        pd: ProtectionDomain,
         sges: &[Sge],
         needs: Access,
     ) -> Option<Memory<'a>> {
         let &[Sge { address, len, lkey: key }] = sges else { return None };
-        self.check(&Attempt { domain, key, address, len: len.into(), needs, peer_of: None })
+        self.check(&MemoryAccess { pd, key, address, len: len.into(), needs, peer_of: None })
     }
 
-    /// The memory of the list of work request `id`. Empty entries name no memory, and are not checked.
+    /// The memory of the SGEs of work request `id`. Empty ones name none, and are not checked.
     pub fn local<'a>(
         &mut self,
         (qp, id): (Qpn, u64),
-        domain: Domain,
+        pd: ProtectionDomain,
         sges: &[Sge],
         needs: Access,
     ) -> Result<Pieces<'a>, Denied> {
         let mut pieces = Pieces::new();
         for (index, sge) in sges.iter().enumerate().filter(|(_, sge)| sge.len > 0) {
-            let (key, address, len) = (sge.lkey, sge.address, sge.len.into());
-            let attempt = Attempt { domain, key, address, len, needs, peer_of: None };
-            pieces.push(self.check(&attempt).ok_or_else(|| {
-                self.report(format_args!("QP {qp}, request {id:#x}, entry {index}"), &attempt)
+            let key = sge.lkey;
+            let address = sge.address;
+            let len = sge.len.into();
+            let access = MemoryAccess { pd, key, address, len, needs, peer_of: None };
+            pieces.push(self.check(&access).ok_or_else(|| {
+                self.report(format_args!("QP {qp}, request {id:#x}, entry {index}"), &access)
             })?);
         }
         Ok(pieces)
@@ -119,44 +120,47 @@ impl Checker {
     pub fn remote(
         &mut self,
         qp: Qpn,
-        domain: Domain,
+        pd: ProtectionDomain,
         reth: &Reth,
         needs: Access,
     ) -> Result<Memory<'static>, Denied> {
         if reth.len == 0 {
             return Ok(Memory::of(&[]));
         }
-        let (key, address, len) = (reth.rkey, reth.address, reth.len.into());
-        let attempt = Attempt { domain, key, address, len, needs, peer_of: Some(qp) };
-        let memory = self.check(&attempt).map(Memory::guarded);
-        memory.ok_or_else(|| self.report(format_args!("QP {qp}, a request of its peer"), &attempt))
+        let key = reth.rkey;
+        let address = reth.address;
+        let len = reth.len.into();
+        let access = MemoryAccess { pd, key, address, len, needs, peer_of: Some(qp) };
+        let memory = self.check(&access).map(Memory::guarded);
+        memory.ok_or_else(|| self.report(format_args!("QP {qp}, a request of its peer"), &access))
     }
 
-    /// The region with this key. A window is none: it can close at any time, on any thread.
+    /// The region with this key. A window does not count: any thread can close it at any time.
     #[inline]
     pub fn region(&mut self, key: u32) -> Option<Region> {
-        self.find(key).filter(|cached| cached.holder == Holder::All).map(|cached| cached.region)
+        self.find(key).filter(|cached| cached.scope == KeyScope::All).map(|cached| cached.region)
     }
 
     #[cold]
-    fn report(&self, who: fmt::Arguments, attempt: &Attempt) -> Denied {
+    fn report(&self, who: fmt::Arguments, access: &MemoryAccess) -> Denied {
         if !log::log_enabled!(log::Level::Warn) {
             return Denied;
         }
         let span = |start: u64, len: u64| {
             format!("{start:#x}..{:#x}", u128::from(start) + u128::from(len))
         };
-        let (key, range) = (attempt.key, span(attempt.address, attempt.len));
+        let key = access.key;
+        let range = span(access.address, access.len);
         let cause = match self.keys.find(key) {
             None => format!("has key {key:#x}, which is stale or was never given out"),
-            Some((region, holder)) => {
-                let how = attempt.judge(&region, holder).err().unwrap_or("missed");
-                let bounds = span(region.iova, region.memory.len() as u64);
+            Some((region, scope)) => {
+                let how = access.validate(&region, scope).err().unwrap_or("missed");
+                let bounds = span(region.iova, region.memory.memory().len() as u64);
                 let rights = region.access.iter_names().map(|(name, _)| format!(" {name}"));
                 format!("{how} region {key:#x} ({bounds}{})", rights.collect::<String>())
             }
         };
-        let hint = match self.keys.covering(attempt.domain, attempt.address, attempt.len) {
+        let hint = match self.keys.covering(access.pd, access.address, access.len) {
             None => "; no region of the protection domain holds that range".to_owned(),
             Some(other) if other != key => format!("; region {other:#x} holds that range"),
             Some(_) => String::new(),

@@ -6,16 +6,16 @@ mod table;
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
-pub(crate) use check::Checker;
+pub(crate) use check::KeyChecker;
 pub use table::Keys;
-use uhca_hal::Memory;
+use uhca_hal::{Memory, Registered};
 
 /// A protection domain.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Domain(u64);
+pub struct ProtectionDomain(u64);
 
-impl Domain {
-    /// One that differs from all others.
+impl ProtectionDomain {
+    /// Makes a domain that differs from all others.
     pub fn unique() -> Self {
         static NEXT: AtomicU64 = AtomicU64::new(1);
         Self(NEXT.fetch_add(1, Ordering::Relaxed))
@@ -56,9 +56,9 @@ impl Access {
 /// What a key opens: memory, the address by which requests name its start, and the rights.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Region {
-    pub domain: Domain,
+    pub pd: ProtectionDomain,
     pub iova: u64,
-    pub memory: Memory<'static>,
+    pub memory: Registered,
     pub access: Access,
 }
 
@@ -67,7 +67,7 @@ impl Region {
     #[inline]
     pub fn slice(&self, address: u64, len: u64) -> Option<Memory<'static>> {
         let offset = usize::try_from(address.checked_sub(self.iova)?).ok()?;
-        self.memory.get(offset, usize::try_from(len).ok()?)
+        self.memory.memory().get(offset, usize::try_from(len).ok()?)
     }
 }
 
@@ -86,7 +86,7 @@ pub struct Bind {
     pub window: u32,
     /// The low eight bits of its new key.
     pub tag: u8,
-    /// The type that the verb used is meant for.
+    /// The type of window that the verb in use binds.
     pub kind: WindowType,
     pub lkey: u32,
     pub address: u64,

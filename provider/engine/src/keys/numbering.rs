@@ -12,9 +12,12 @@ impl Numbering {
     /// The next key. Its upper 24 bits are a keyed permutation (a Feistel network) of a counter.
     pub fn next(&mut self) -> u32 {
         self.count += 1;
-        let (mut left, mut right) = (self.count as u32 >> 12 & 0xfff, self.count as u32 & 0xfff);
+        let mut left = self.count as u32 >> 12 & 0xfff;
+        let mut right = self.count as u32 & 0xfff;
         for round in 0..6u8 {
-            (left, right) = (right, left ^ self.secret.hash_one((round, right)) as u32 & 0xfff);
+            let mixed = left ^ self.secret.hash_one((round, right)) as u32 & 0xfff;
+            left = right;
+            right = mixed;
         }
         left << 20 | right << 8 | u32::from(self.secret.hash_one(self.count) as u8)
     }

@@ -4,17 +4,17 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 use rustc_hash::FxHashMap;
-use uhca_hal::heap;
+use uhca_sys::heap;
 use uhca_wire::Qpn;
 
 use super::numbering::Numbering;
-use super::{Access, Bind, Domain, Region, WindowType};
+use super::{Access, Bind, ProtectionDomain, Region, WindowType};
 use crate::{Error, limits};
 
 /// Who may use a key.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Holder {
-    /// A region: this side, and any peer in the domain.
+pub(super) enum KeyScope {
+    /// A region's key serves this side, and any peer in the domain.
     All,
     Peers,
     PeerOf(Qpn),
@@ -23,14 +23,14 @@ pub(super) enum Holder {
 #[derive(Debug)]
 struct Binding {
     view: Region,
-    holder: Holder,
+    scope: KeyScope,
     lkey: u32,
 }
 
 #[derive(Debug)]
 enum Entry {
     Region { region: Region, windows: u32 },
-    Window { kind: WindowType, domain: Domain, binding: Option<Binding> },
+    Window { kind: WindowType, pd: ProtectionDomain, binding: Option<Binding> },
 }
 
 #[derive(Debug, Default)]
@@ -101,7 +101,7 @@ pub struct Keys {
 
 fn check_region(region: &Region) -> Result<(), Error> {
     region.access.check_for_region()?;
-    let last = region.iova.checked_add((region.memory.len() as u64).saturating_sub(1));
+    let last = region.iova.checked_add((region.memory.memory().len() as u64).saturating_sub(1));
     Error::check(last.is_some(), "the region's addresses wrap around")
 }
 
@@ -114,8 +114,8 @@ impl Keys {
         self.table.write().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// For a change that may take a right away.
-    fn revise(&self) -> RwLockWriteGuard<'_, Table> {
+    /// Locks the table for a change that may take a right away, which ends the epoch.
+    fn write_new_epoch(&self) -> RwLockWriteGuard<'_, Table> {
         let table = self.write();
         self.epoch.fetch_add(1, Ordering::Release);
         table
@@ -126,11 +126,11 @@ impl Keys {
         self.epoch.load(Ordering::Acquire)
     }
 
-    pub(super) fn find(&self, key: u32) -> Option<(Region, Holder)> {
+    pub(super) fn find(&self, key: u32) -> Option<(Region, KeyScope)> {
         match self.read().get(key)? {
-            Entry::Region { region, .. } => Some((*region, Holder::All)),
+            Entry::Region { region, .. } => Some((*region, KeyScope::All)),
             Entry::Window { binding, .. } => {
-                binding.as_ref().map(|bound| (bound.view, bound.holder))
+                binding.as_ref().map(|bound| (bound.view, bound.scope))
             }
         }
     }
@@ -146,37 +146,37 @@ impl Keys {
     }
 
     pub fn region(&self, key: u32) -> Option<Region> {
-        self.find(key).filter(|(_, holder)| *holder == Holder::All).map(|(region, _)| region)
+        self.find(key).filter(|(_, scope)| *scope == KeyScope::All).map(|(region, _)| region)
     }
 
     /// Changes what a region's key opens.
     pub fn replace(&self, key: u32, region: Region) -> Result<(), Error> {
         check_region(&region)?;
-        *self.revise().region_without_windows(key)? = region;
+        *self.write_new_epoch().region_without_windows(key)? = region;
         Ok(())
     }
 
     pub fn deregister(&self, key: u32) -> Result<(), Error> {
-        let mut table = self.revise();
+        let mut table = self.write_new_epoch();
         table.region_without_windows(key)?;
         table.entries.remove(&(key >> 8));
         Ok(())
     }
 
     /// Returns the first key of a window that is not bound.
-    pub fn add_window(&self, domain: Domain, kind: WindowType) -> Result<u32, Error> {
+    pub fn add_window(&self, pd: ProtectionDomain, kind: WindowType) -> Result<u32, Error> {
         let mut table = self.write();
         if table.windows >= limits::MAX_KEYS {
             return Err(Error::Full("max_mw windows are allocated"));
         }
-        let key = table.insert(Entry::Window { kind, domain, binding: None })?;
+        let key = table.insert(Entry::Window { kind, pd, binding: None })?;
         table.windows += 1;
         Ok(key)
     }
 
     /// `key` is any key that the window has had.
     pub fn remove_window(&self, key: u32) {
-        let mut table = self.revise();
+        let mut table = self.write_new_epoch();
         if let Some((_, Entry::Window { .. })) = table.entries.get(&(key >> 8)) {
             table.rebind(key, None);
             table.entries.remove(&(key >> 8));
@@ -185,44 +185,44 @@ impl Keys {
     }
 
     /// Carries out a bind that was posted to `qp`.
-    pub(crate) fn bind(&self, bind: &Bind, domain: Domain, qp: Qpn) -> Result<(), Error> {
-        let mut table = self.revise();
-        let Some((_, Entry::Window { kind, domain: own, binding })) =
+    pub(crate) fn bind(&self, bind: &Bind, pd: ProtectionDomain, qp: Qpn) -> Result<(), Error> {
+        let mut table = self.write_new_epoch();
+        let Some((_, Entry::Window { kind, pd: own, binding })) =
             table.entries.get(&(bind.window >> 8))
         else {
             return Err(Error::Invalid("the window is gone"));
         };
         Error::check(*kind == bind.kind, "that verb does not bind this type of window")?;
-        Error::check(*own == domain, "the window is of another protection domain")?;
+        Error::check(*own == pd, "the window is of another protection domain")?;
         let zero_based = bind.access.contains(Access::ZERO_BASED);
-        let holder = match kind {
+        let scope = match kind {
             WindowType::One => {
                 Error::check(!zero_based, "a type 1 window cannot be zero-based")?;
-                Holder::Peers
+                KeyScope::Peers
             }
             WindowType::Two => {
                 Error::check(binding.is_none(), "a type 2 window must be invalidated first")?;
                 Error::check(bind.len > 0, "a type 2 window cannot be empty")?;
-                Holder::PeerOf(qp)
+                KeyScope::PeerOf(qp)
             }
         };
         let binding = if bind.len == 0 {
             None
         } else {
             let (region, _) = table.region(bind.lkey)?;
-            Error::check(region.domain == domain, "the region is of another protection domain")?;
+            Error::check(region.pd == pd, "the region is of another protection domain")?;
             let mut needed = Access::MW_BIND;
             needed.set(Access::LOCAL_WRITE, bind.access.intersects(Access::REMOTE_CHANGE));
             Error::check(
                 region.access.contains(needed),
                 "the region lacks the rights for that window",
             )?;
-            let memory = region.slice(bind.address, bind.len);
+            let memory = region.slice(bind.address, bind.len).and_then(|it| it.as_registered());
             let memory =
                 memory.ok_or(Error::Invalid("the window does not lie inside the region"))?;
             let iova = if zero_based { 0 } else { bind.address };
-            let view = Region { domain, iova, memory, access: bind.access };
-            Some(Binding { view, holder, lkey: bind.lkey })
+            let view = Region { pd, iova, memory, access: bind.access };
+            Some(Binding { view, scope, lkey: bind.lkey })
         };
         table.rebind(bind.window & !0xff | u32::from(bind.tag), binding);
         Ok(())
@@ -232,18 +232,17 @@ impl Keys {
     pub(crate) fn invalidate(
         &self,
         key: u32,
-        domain: Domain,
+        pd: ProtectionDomain,
         peer_of: Option<Qpn>,
     ) -> Result<(), Error> {
-        let mut table = self.revise();
-        let Some(Entry::Window { kind: WindowType::Two, domain: own, binding }) = table.get(key)
-        else {
+        let mut table = self.write_new_epoch();
+        let Some(Entry::Window { kind: WindowType::Two, pd: own, binding }) = table.get(key) else {
             return Err(Error::Invalid("no type 2 window has that key"));
         };
-        Error::check(*own == domain, "the window is of another protection domain")?;
+        Error::check(*own == pd, "the window is of another protection domain")?;
         if let (Some(binding), Some(qp)) = (binding, peer_of) {
             Error::check(
-                binding.holder == Holder::PeerOf(qp),
+                binding.scope == KeyScope::PeerOf(qp),
                 "the window is bound to another QP",
             )?;
         }
@@ -252,9 +251,9 @@ impl Keys {
     }
 
     /// The key of a region that holds the range, to name in a report.
-    pub(super) fn covering(&self, domain: Domain, address: u64, len: u64) -> Option<u32> {
+    pub(super) fn covering(&self, pd: ProtectionDomain, address: u64, len: u64) -> Option<u32> {
         self.read().entries.values().find_map(|(key, entry)| match entry {
-            Entry::Region { region, .. } if region.domain == domain => {
+            Entry::Region { region, .. } if region.pd == pd => {
                 region.slice(address, len).map(|_| *key)
             }
             _ => None,

@@ -1,7 +1,7 @@
 //! A queue pair's attributes, and the rules for changing them.
 
 use uhca_hal::Port;
-use uhca_wire::{Mtu, Path, Psn, Qpn, Service};
+use uhca_wire::{Mtu, Path, Psn, QpType, Qpn};
 
 use crate::keys::Access;
 use crate::{Error, limits};
@@ -58,7 +58,7 @@ pub struct Attributes {
     pub access: Access,
     pub pkey_index: u16,
     pub qkey: u32,
-    /// Its SLID holds only the source path bits. On UD it is that of the latest datagram.
+    /// The SLID holds only the source path bits. On UD this is the path of the latest datagram.
     pub path: Path,
     pub mtu: Mtu,
     pub timeout: u8,
@@ -106,20 +106,20 @@ pub struct Change {
 }
 
 /// The attributes that a transition needs, and those that it allows besides.
-fn rule(service: Service, from: State, to: State) -> Option<(Mask, Mask)> {
+fn rule(qp_type: QpType, from: State, to: State) -> Option<(Mask, Mask)> {
     use State::{Init, Reset, Rtr, Rts, Sqd, Sqe};
     let none = Mask::empty();
-    let for_service = |datagram: Mask, connected: Mask, reliable: Mask| match service {
-        Service::Ud => datagram,
-        Service::Uc => connected,
-        Service::Rc => connected | reliable,
+    let for_qp_type = |datagram: Mask, connected: Mask, reliable: Mask| match qp_type {
+        QpType::Ud => datagram,
+        QpType::Uc => connected,
+        QpType::Rc => connected | reliable,
     };
-    let rights = for_service(Mask::QKEY, Mask::ACCESS, none);
+    let rights = for_qp_type(Mask::QKEY, Mask::ACCESS, none);
     let initial = rights | Mask::PKEY_INDEX | Mask::PORT;
     let responder = Mask::MAX_DEST_RD_ATOMIC | Mask::MIN_RNR_TIMER;
     let requester = Mask::TIMEOUT | Mask::RETRY_CNT | Mask::RNR_RETRY | Mask::MAX_RD_ATOMIC;
     let migration = Mask::ALT_PATH | Mask::PATH_MIG_STATE;
-    let running = rights | Mask::CUR_STATE | for_service(none, migration, Mask::MIN_RNR_TIMER);
+    let running = rights | Mask::CUR_STATE | for_qp_type(none, migration, Mask::MIN_RNR_TIMER);
     Some(match (from, to) {
         (_, Reset) => (none, none),
         (Reset, State::Error) => return None,
@@ -127,14 +127,14 @@ fn rule(service: Service, from: State, to: State) -> Option<(Mask, Mask)> {
         (Reset, Init) => (initial, none),
         (Init, Init) => (none, initial),
         (Init, Rtr) => (
-            for_service(none, Mask::AV | Mask::PATH_MTU | Mask::DEST_QPN | Mask::RQ_PSN, responder),
-            rights | Mask::PKEY_INDEX | for_service(none, Mask::ALT_PATH, none),
+            for_qp_type(none, Mask::AV | Mask::PATH_MTU | Mask::DEST_QPN | Mask::RQ_PSN, responder),
+            rights | Mask::PKEY_INDEX | for_qp_type(none, Mask::ALT_PATH, none),
         ),
-        (Rtr, Rts) => (Mask::SQ_PSN | for_service(none, none, requester), running),
+        (Rtr, Rts) => (Mask::SQ_PSN | for_qp_type(none, none, requester), running),
         (Rts | Sqd, Rts) => (none, running),
         (Rts, Sqd) => (none, Mask::SQD_NOTIFY),
         (Sqd, Sqd) => {
-            let path = for_service(none, Mask::AV | migration, Mask::PORT | responder | requester);
+            let path = for_qp_type(none, Mask::AV | migration, Mask::PORT | responder | requester);
             (none, rights | Mask::PKEY_INDEX | path)
         }
         (Sqe, Rts) => (none, rights | Mask::CUR_STATE),
@@ -144,8 +144,9 @@ fn rule(service: Service, from: State, to: State) -> Option<(Mask, Mask)> {
 
 impl Attributes {
     /// These attributes after `change`, if it is allowed.
-    pub(super) fn changed(mut self, service: Service, change: &Change) -> Result<Self, Error> {
-        let (mask, from) = (change.mask, self.state);
+    pub(super) fn changed(mut self, qp_type: QpType, change: &Change) -> Result<Self, Error> {
+        let mask = change.mask;
+        let from = self.state;
         macro_rules! take {
             ($($bit:ident => $field:ident),*) => {
                 $(if mask.contains(Mask::$bit) { self.$field = change.to.$field; })*
@@ -154,13 +155,14 @@ impl Attributes {
         take!(
             STATE => state, ACCESS => access, PKEY_INDEX => pkey_index, QKEY => qkey, AV => path,
             PATH_MTU => mtu, TIMEOUT => timeout, RETRY_CNT => retry_count, RNR_RETRY => rnr_retry,
-            MIN_RNR_TIMER => min_rnr_timer, RQ_PSN => rq_psn, SQ_PSN => sq_psn, DEST_QPN => destination,
-            MAX_RD_ATOMIC => max_rd_atomic, MAX_DEST_RD_ATOMIC => max_dest_rd_atomic
+            MIN_RNR_TIMER => min_rnr_timer, RQ_PSN => rq_psn, SQ_PSN => sq_psn,
+            DEST_QPN => destination, MAX_RD_ATOMIC => max_rd_atomic,
+            MAX_DEST_RD_ATOMIC => max_dest_rd_atomic
         );
         if (from, self.state) == (State::Rts, State::Sqd) {
             self.notify_drained = mask.contains(Mask::SQD_NOTIFY) && change.to.notify_drained;
         }
-        let (needed, allowed) = rule(service, from, self.state)
+        let (needed, allowed) = rule(qp_type, from, self.state)
             .ok_or(Error::Invalid("no such transition of QP states"))?;
         Error::check(
             mask.contains(needed),

@@ -1,8 +1,12 @@
-//! Queue pairs: their life cycle, and what the two halves share.
+//! Queue pairs: their life cycle, and all that involves both the requester and the responder.
+//!
+//! Each half owns its state, and knows only the [`QpContext`]. A half that fails marks the context,
+//! and the [`Qp`] stops and flushes both before its entry point returns.
 
 mod admission;
 mod attributes;
-mod datagram;
+mod common;
+mod context;
 mod outlet;
 mod requester;
 mod responder;
@@ -11,19 +15,22 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub use attributes::{Attributes, Change, Mask, State};
-use uhca_control::counters::Counter;
-use uhca_control::device::PKEY_TABLE_LEN;
-use uhca_hal::{Arrival, Backend, Port, Route, Seat, memory};
-use uhca_wire::{Header, Operation, Psn, Qpn, Service};
+use uhca_hal::{Arrival, Port, Queue, memory};
+use uhca_pages::counters::Counter;
+use uhca_pages::device::PKEY_TABLE_LEN;
+use uhca_wire::{Operation, QpType, Qpn};
 
-use self::outlet::{lend, send};
+pub(crate) use self::common::Common;
+use self::context::{Pending, QpContext};
 use self::requester::Requester;
 use self::responder::Responder;
-use crate::congestion::Windows;
-use crate::keys::{Checker, Domain};
+
+use crate::keys::ProtectionDomain;
 use crate::rq::RecvQueue;
-use crate::timers::Timers;
-use crate::{Completion, Cq, Error, Event, Listener, Origin, Srq, limits};
+use crate::{Cq, Error, Event, Listener, RecvRequest, SendRequest, Srq, limits};
+
+const NO_SEND_QUEUE: Error = Error::Invalid("the QP has no send queue");
+const NO_RECEIVE_QUEUE: Error = Error::Invalid("the QP has no receive queue");
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Capacity {
@@ -34,35 +41,21 @@ pub struct Capacity {
     pub inline: u32,
 }
 
-/// What never changes about a queue pair.
-pub struct Setup {
-    pub service: Service,
-    pub domain: Domain,
+/// The init attributes of a queue pair, which never change.
+pub struct InitAttributes {
+    pub qp_type: QpType,
+    pub pd: ProtectionDomain,
     pub capacity: Capacity,
     pub signal_all: bool,
-    pub send_cq: Arc<Cq>,
-    pub recv_cq: Arc<Cq>,
+    /// Without a send CQ the QP has no requester.
+    pub send_cq: Option<Arc<Cq>>,
+    /// Without a receive CQ the QP has no responder.
+    pub recv_cq: Option<Arc<Cq>>,
     pub srq: Option<Arc<Srq>>,
     pub listener: Listener,
 }
 
-/// What the queue pairs of one engine have in common.
-pub(crate) struct Common {
-    pub checker: Checker,
-    pub timers: Timers,
-    pub windows: Windows,
-    /// Queue pairs whose loans and grants are to be retracted.
-    pub retractions: Vec<Qpn>,
-    /// Queue pairs that have failed, and whose flush needs the back end.
-    pub failed: Vec<Qpn>,
-    /// Queue pairs with completions that wait for their ACK to leave.
-    pub withholding: Vec<Qpn>,
-    /// Queue pairs that keep an ACK for the next round of turns, and whether they may now.
-    pub delayed: Vec<Qpn>,
-    pub may_delay: bool,
-}
-
-/// The outcome of one turn at the back end, from least to most.
+/// The outcome of one turn at the queue. Of the two halves' outcomes, the greater counts.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Turn {
     Idle,
@@ -72,34 +65,27 @@ pub(crate) enum Turn {
 }
 
 pub struct Qp {
-    number: Qpn,
-    setup: Setup,
-    attributes: Attributes,
-    route: Route,
-    requester: Requester,
-    responder: Responder,
-    rq: RecvQueue,
-    /// That of the latest burst.
-    origin: Option<Origin>,
-    deadline: Option<Duration>,
-    /// A completion was lost to an overrun, and the queue pair has yet to fail for it.
-    overran: bool,
-    /// Whether the peer may be able to reach memory through a loan or a grant.
-    is_exposed: bool,
-    /// It has failed, and completes nothing until the engine has had a turn at the back end.
-    is_unflushed: bool,
-    /// Whether it is in the engine's line for a turn.
-    pub(crate) queued: bool,
-    /// Whether its last turn found no room at the back end.
-    is_blocked: bool,
+    context: QpContext,
+    requester: Option<Requester>,
+    responder: Option<Responder>,
 }
 
 impl Qp {
     /// `port` serves until the first transition names one.
-    pub(crate) fn new(number: Qpn, mut setup: Setup, port: Port) -> Result<Self, Error> {
-        let capacity = &mut setup.capacity;
-        if setup.srq.is_some() {
-            (capacity.recv_wr, capacity.recv_sge) = (0, 0);
+    pub(crate) fn new(number: Qpn, mut init: InitAttributes, port: Port) -> Result<Self, Error> {
+        Error::check(
+            init.srq.is_none() || init.recv_cq.is_some(),
+            "a QP with an SRQ needs a receive CQ",
+        )?;
+        let capacity = &mut init.capacity;
+        if init.srq.is_some() || init.recv_cq.is_none() {
+            capacity.recv_wr = 0;
+            capacity.recv_sge = 0;
+        }
+        if init.send_cq.is_none() {
+            capacity.send_wr = 0;
+            capacity.send_sge = 0;
+            capacity.inline = 0;
         }
         Error::check(capacity.send_wr <= limits::MAX_QP_WR, "more send requests than max_qp_wr")?;
         Error::check(capacity.send_sge <= limits::MAX_SGE, "more send entries than max_sge")?;
@@ -107,54 +93,87 @@ impl Qp {
             capacity.inline <= limits::MAX_INLINE,
             "more inline data than the device takes",
         )?;
-        Ok(Self {
-            number,
-            rq: RecvQueue::new(capacity.recv_wr, capacity.recv_sge)?,
-            setup,
-            attributes: Attributes::default(),
-            route: Route::new(port, number),
-            requester: Requester::default(),
-            responder: Responder::default(),
-            origin: None,
-            deadline: None,
-            overran: false,
-            is_exposed: false,
-            is_unflushed: false,
-            queued: false,
-            is_blocked: false,
-        })
+        let rq = RecvQueue::new(capacity.recv_wr, capacity.recv_sge)?;
+        let requester = init.send_cq.clone().map(Requester::new);
+        let responder = init.recv_cq.clone().map(|cq| Responder::new(cq, rq, init.srq.clone()));
+        Ok(Self { context: QpContext::new(number, init, port), requester, responder })
     }
 
     pub fn number(&self) -> Qpn {
-        self.number
+        self.context.number
     }
 
-    pub fn setup(&self) -> &Setup {
-        &self.setup
+    /// Whether the QP is in the engine's run queue.
+    #[inline(always)]
+    pub(crate) fn is_queued(&self) -> bool {
+        self.context.is_queued
+    }
+
+    #[inline(always)]
+    pub(crate) fn set_queued(&mut self, is_queued: bool) {
+        self.context.is_queued = is_queued;
+    }
+
+    pub fn init(&self) -> &InitAttributes {
+        &self.context.init
     }
 
     pub fn port(&self) -> &Port {
-        &self.route.port
+        &self.context.route.port
     }
 
     /// The attributes, with the PSNs that come next.
     pub fn attributes(&self) -> Attributes {
-        let (sq_psn, rq_psn) = (self.psn(self.requester.assigned), self.responder.expected);
-        Attributes { sq_psn, rq_psn, ..self.attributes }
+        let mut attributes = self.context.attributes;
+        if let Some(requester) = &self.requester {
+            attributes.sq_psn = requester.next_psn(&self.context);
+        }
+        if let Some(responder) = &self.responder {
+            attributes.rq_psn = responder.expected_psn();
+        }
+        attributes
     }
 
-    /// Whether it is in SQD with requests still under way.
+    /// Whether the QP is in SQD with requests still under way.
     pub fn is_draining(&self) -> bool {
-        self.attributes.state == State::Sqd && self.requester.started > 0
+        self.context.attributes.state == State::Sqd
+            && self.requester.as_ref().is_some_and(Requester::has_started_work)
+    }
+
+    /// Whether the send queue takes `request` once `ahead` others have been added to it.
+    #[inline(always)]
+    pub fn check_send(&self, request: &SendRequest, ahead: usize) -> Result<(), Error> {
+        self.requester.as_ref().ok_or(NO_SEND_QUEUE)?.check_send(&self.context, request, ahead)
+    }
+
+    #[inline(always)]
+    pub(crate) fn reserve_sends(&mut self, count: usize) -> Result<(), Error> {
+        self.requester.as_mut().ok_or(NO_SEND_QUEUE)?.reserve_sends(count)
+    }
+
+    #[inline(always)]
+    pub(crate) fn post_send(&mut self, request: SendRequest) -> Result<(), Error> {
+        self.requester.as_mut().ok_or(NO_SEND_QUEUE)?.post_send(&mut self.context, request)?;
+        if let Some(responder) = &mut self.responder {
+            responder.on_send_posted();
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    pub(crate) fn post_recv(&mut self, request: RecvRequest) -> Result<(), Error> {
+        self.responder.as_mut().ok_or(NO_RECEIVE_QUEUE)?.post_recv(&mut self.context, request)
     }
 
     pub(crate) fn modify(&mut self, change: Change, common: &mut Common) -> Result<(), Error> {
-        let new = self.attributes.changed(self.setup.service, &change)?;
+        let is_draining = self.is_draining();
+        let qp = &mut self.context;
+        let new = qp.attributes.changed(qp.init.qp_type, &change)?;
         Error::check(
-            !self.is_draining() || matches!(new.state, State::Rts | State::Reset | State::Error),
+            !is_draining || matches!(new.state, State::Rts | State::Reset | State::Error),
             "the send queue is still draining",
         )?;
-        let is_infiniband = change.port.as_ref().unwrap_or(&self.route.port).is_infiniband();
+        let is_infiniband = change.port.as_ref().unwrap_or(&qp.route.port).is_infiniband();
         Error::check(
             usize::from(new.pkey_index) < if is_infiniband { PKEY_TABLE_LEN } else { 1 },
             "pkey_index lies beyond the port's P_Key table",
@@ -164,213 +183,249 @@ impl Qp {
             "the address vector is for another link layer",
         )?;
         if let Some(port) = change.port {
-            self.route.port = port;
+            qp.route.port = port;
         }
         if change.mask.intersects(Mask::AV | Mask::PORT) {
-            self.route.forget();
-            self.leave_window(common);
+            qp.route.forget();
+            if let Some(requester) = &mut self.requester {
+                requester.leave_window(common);
+            }
         }
         if change.mask.contains(Mask::PATH_MTU) {
-            self.route.mtu = new.mtu;
+            qp.route.mtu = new.mtu;
         }
-        if change.mask.contains(Mask::RQ_PSN) {
-            self.responder.expected = new.rq_psn;
+        if change.mask.contains(Mask::RQ_PSN)
+            && let Some(responder) = &mut self.responder
+        {
+            responder.set_expected_psn(new.rq_psn);
         }
         if change.mask.intersects(Mask::ACCESS | Mask::AV | Mask::PORT | Mask::PKEY_INDEX) {
-            self.retract(common);
+            qp.revoke(common);
         }
         match new.state {
             State::Reset => self.reset(common),
-            State::Error => {
-                self.responder.abandon_responses();
-                self.fail(common);
-            }
+            State::Error => qp.abort(),
             _ => {
-                self.attributes = new;
-                self.take_seat();
+                qp.attributes = new;
+                qp.refresh_seat();
             }
         }
         self.report_drained();
-        self.settle(common);
+        self.handle_pending(common);
         Ok(())
     }
 
-    /// As on hardware, a queue pair keeps its path bits and P_Key index when a manager changes the
-    /// LID and the P_Keys behind them.
-    #[inline(always)]
-    fn follow_port(&mut self) {
-        if self.route.is_stale() {
-            self.take_seat();
+    /// Raises the event that ends a drain, if it was asked for and is due.
+    fn report_drained(&mut self) {
+        match &self.requester {
+            Some(requester) => requester.report_drained(&mut self.context),
+            None => self.context.report_drained(),
         }
-    }
-
-    #[cold]
-    fn take_seat(&mut self) {
-        self.route.seat = Seat::on(&self.route.port, self.attributes.pkey_index as u8);
-        self.route.follow(self.attributes.path);
     }
 
     /// Drops all work without completions.
     pub(crate) fn reset(&mut self, common: &mut Common) {
-        self.set_deadline(None, common);
-        self.retract(common);
-        self.leave_window(common);
-        (self.attributes, self.requester, self.responder) = Default::default();
-        self.rq.requests.clear();
-        self.setup.send_cq.forget(self.number);
-        self.setup.recv_cq.forget(self.number);
+        let qp = &mut self.context;
+        qp.revoke(common);
+        qp.attributes = Attributes::default();
+        if let Some(requester) = &mut self.requester {
+            requester.reset(qp, common);
+        }
+        if let Some(responder) = &mut self.responder {
+            responder.reset(qp);
+        }
     }
 
-    /// Enters the error state, and flushes both queues.
-    fn fail(&mut self, common: &mut Common) {
-        if std::mem::replace(&mut self.attributes.state, State::Error) == State::Error {
+    /// Fails with no request to blame: the QP's device has gone, or its CQ has overrun.
+    pub(crate) fn fail_fatally(&mut self, common: &mut Common) {
+        if !matches!(self.context.attributes.state, State::Reset | State::Error) {
+            self.context.abort();
+            self.propagate_failure(common);
+        }
+    }
+
+    /// Ends each entry point. Failures are handled here, where no work queue is half changed.
+    #[inline(always)]
+    fn handle_pending(&mut self, common: &mut Common) {
+        if !self.context.pending.is_empty() {
+            self.propagate_failure(common);
+            self.handle_overrun(common);
+        }
+    }
+
+    #[cold]
+    fn handle_overrun(&mut self, common: &mut Common) {
+        let qp = &mut self.context;
+        if qp.take_pending(Pending::CQ_OVERRUN) && qp.attributes.state != State::Error {
+            qp.raise(Event::QpFatal);
+            self.fail_fatally(common);
+        }
+    }
+
+    /// Does to both halves what a failure that is marked in the context asks for.
+    #[cold]
+    fn propagate_failure(&mut self, common: &mut Common) {
+        let qp = &mut self.context;
+        if qp.take_pending(Pending::ABANDON_RESPONSES)
+            && let Some(responder) = &mut self.responder
+        {
+            responder.abandon_responses();
+        }
+        if !qp.take_pending(Pending::FLUSH) {
             return;
         }
-        self.set_deadline(None, common);
-        self.retract(common);
-        self.leave_window(common);
-        self.is_unflushed = true;
+        if let Some(requester) = &mut self.requester {
+            requester.stop(qp, common);
+        }
+        qp.revoke(common);
         // A completion gives the memory back to the program, so the peer must have let go first.
         // The peer may also have left a receipt, and earlier completions may still be withheld.
-        if common.retractions.contains(&self.number)
-            || self.requester.awaits_ack()
-            || self.responder.is_withholding
+        if common.revocations.contains(&qp.number)
+            || self.requester.as_ref().is_some_and(Requester::awaits_ack)
+            || self.responder.as_ref().is_some_and(Responder::is_withholding)
         {
-            common.failed.push(self.number);
+            common.failed.push(qp.number);
         } else {
             self.flush();
         }
     }
 
     /// Completes the work of a queue pair on [`Common::failed`].
-    pub(crate) fn finish_failing(&mut self, backend: &mut impl Backend, common: &mut Common) {
-        if self.attributes.state == State::Error {
-            self.release_completions();
-            self.read_receipt(backend, common);
+    pub(crate) fn finish_failing(&mut self, queue: &mut impl Queue, common: &mut Common) {
+        if self.context.attributes.state == State::Error {
+            if let Some(responder) = &mut self.responder {
+                responder.release_completions(&mut self.context);
+            }
+            self.read_receipt(queue, common);
         }
         self.flush();
     }
 
-    fn retract(&mut self, common: &mut Common) {
-        common.retractions.extend(std::mem::take(&mut self.is_exposed).then_some(self.number));
-    }
-
     fn flush(&mut self) {
-        if !std::mem::take(&mut self.is_unflushed) || self.attributes.state != State::Error {
+        let qp = &mut self.context;
+        if !std::mem::take(&mut qp.is_unflushed) || qp.attributes.state != State::Error {
             return;
         }
-        self.flush_sends();
-        self.flush_receives();
-        if self.setup.srq.is_some() {
-            self.raise(Event::LastWqeReached);
+        if let Some(requester) = &mut self.requester {
+            requester.flush_sends(qp);
         }
-    }
-
-    /// Fails with no request to blame: its device has gone, or its CQ has overrun.
-    pub(crate) fn fail_fatally(&mut self, common: &mut Common) {
-        if !matches!(self.attributes.state, State::Reset | State::Error) {
-            self.responder.abandon_responses();
-            self.fail(common);
+        if let Some(responder) = &mut self.responder {
+            responder.flush_receives(qp);
         }
-    }
-
-    /// Ends each entry point. An overrun is dealt with here, where no queue is half changed.
-    #[inline(always)]
-    pub(crate) fn settle(&mut self, common: &mut Common) {
-        if std::mem::take(&mut self.overran) && self.attributes.state != State::Error {
-            self.raise(Event::QpFatal);
-            self.fail_fatally(common);
+        if qp.init.srq.is_some() {
+            qp.raise(Event::LastWqeReached);
         }
     }
 
     /// Takes a burst that names this queue pair.
     #[inline]
     pub(crate) fn receive(&mut self, arrival: &Arrival, common: &mut Common) {
+        let qp = &mut self.context;
         let len = memory::total(arrival.payload);
-        self.follow_port();
-        if let Err(reason) = self.admit(arrival) {
-            return self.count(reason);
+        let operation = &arrival.header.operation;
+        let is_response = operation.is_response();
+        qp.follow_port();
+        if let Err(reason) = qp.admit(arrival) {
+            return qp.count(reason);
         }
-        self.route.port.count(Counter::RxPackets, self.route.mtu.packets(len).into());
-        self.route.port.count(Counter::RxBytes, len as u64);
-        self.origin = self.origin_of(arrival);
-        match arrival.header.operation {
-            Operation::Datagram { deth, immediate } => {
-                self.receive_datagram(arrival, deth, immediate, common);
+        if is_response {
+            let Some(requester) = &mut self.requester else {
+                return qp.count(Counter::DroppedUnknownQp);
+            };
+            qp.count_received(len);
+            requester.receive_response(qp, arrival, len, common);
+        } else {
+            let Some(responder) = &mut self.responder else {
+                return qp.count(Counter::DroppedUnknownQp);
+            };
+            qp.count_received(len);
+            if let Operation::Datagram { deth, immediate } = *operation {
+                responder.receive_datagram(qp, arrival, deth, immediate, common);
+            } else {
+                responder.receive_request(qp, arrival, len, common);
             }
-            operation if operation.is_response() => self.receive_response(arrival, len, common),
-            _ => self.receive_request(arrival, len, common),
         }
-        self.settle(common);
+        self.handle_pending(common);
     }
 
-    /// Its turn has come at the congestion window.
-    pub(crate) fn call(&mut self) {
-        self.requester.call();
+    /// Takes the ACK in the peer's receipt, if requests are waiting for one.
+    pub(crate) fn read_receipt(&mut self, queue: &mut impl Queue, common: &mut Common) {
+        if let Some(requester) = &mut self.requester {
+            requester.read_receipt(&mut self.context, queue, common);
+        }
+        self.handle_pending(common);
+    }
+
+    /// Acts on the requester's deadline, which has passed.
+    pub(crate) fn expire(&mut self, now: Duration, queue: &mut impl Queue, common: &mut Common) {
+        if let Some(requester) = &mut self.requester {
+            requester.expire(&mut self.context, now, queue, common);
+        }
+        self.handle_pending(common);
+    }
+
+    /// Releases the receive completions if their ACK has left. Returns whether they still wait.
+    pub(crate) fn release_receives(&mut self, common: &mut Common) -> bool {
+        let Some(responder) = &mut self.responder else { return false };
+        if responder.has_output() {
+            return true;
+        }
+        responder.release_completions(&mut self.context);
+        self.handle_pending(common);
+        false
+    }
+
+    /// Releases the send completions that waited for the queue's first `completed` bursts. Returns
+    /// whether the queue has still to read a burst of this QP.
+    pub(crate) fn release_sends(&mut self, completed: u64, common: &mut Common) -> bool {
+        let Some(requester) = &mut self.requester else { return false };
+        let is_pending = requester.on_tx_completed(&mut self.context, completed);
+        self.handle_pending(common);
+        is_pending
+    }
+
+    /// Tells the requester that it is first at a congestion window which has room.
+    pub(crate) fn on_window_open(&mut self) {
+        if let Some(requester) = &mut self.requester {
+            requester.on_window_open();
+        }
     }
 
     /// Whether a turn might send anything.
     #[inline]
     pub(crate) fn wants_turn(&self) -> bool {
-        self.responder.has_output() || self.requester.has_output()
+        self.responder.as_ref().is_some_and(Responder::has_output)
+            || self.requester.as_ref().is_some_and(Requester::has_output)
     }
 
     /// Sends at most one burst for each half.
     #[inline]
-    pub(crate) fn turn(&mut self, backend: &mut impl Backend, common: &mut Common) -> Turn {
-        self.follow_port();
+    pub(crate) fn turn(&mut self, queue: &mut impl Queue, common: &mut Common) -> Turn {
+        self.context.follow_port();
         let mut turn = Turn::Idle;
-        // An ACK that has waited goes behind the answer, where a back end can join the two.
-        let ack_is_last = self.responder.is_delayed;
-        if !ack_is_last && self.responder.has_output() {
-            turn = self.respond(backend, common);
+        // An ACK that has waited goes behind the answer, where the queue can join the two.
+        let ack_is_last = self.responder.as_ref().is_some_and(Responder::has_delayed_ack);
+        if !ack_is_last
+            && let Some(responder) = &mut self.responder
+            && responder.has_output()
+        {
+            turn = responder.transmit(&mut self.context, queue, common);
         }
-        turn = turn.max(self.request(backend, common));
+        // The requester sends nothing if the responder has just failed.
+        if let Some(requester) = &mut self.requester {
+            turn = turn.max(requester.transmit(&mut self.context, queue, common));
+        }
         if ack_is_last {
-            turn = turn.max(self.respond(backend, common));
-            self.responder.is_delayed = false;
+            // If the requester has just failed, no response may follow.
+            if !self.context.pending.is_empty() {
+                self.propagate_failure(common);
+            }
+            if let Some(responder) = &mut self.responder {
+                turn = turn.max(responder.transmit_delayed(&mut self.context, queue, common));
+            }
         }
-        self.settle(common);
-        self.is_blocked = turn == Turn::Blocked;
+        self.handle_pending(common);
+        self.context.is_blocked = turn == Turn::Blocked;
         if self.wants_turn() { turn } else { Turn::Idle }
-    }
-
-    #[inline]
-    fn header(&self, operation: Operation, psn: Psn) -> Header {
-        Header {
-            service: self.setup.service,
-            operation,
-            destination: self.attributes.destination,
-            psn,
-            pkey: self.route.seat.pkey,
-            solicited: false,
-            ack_request: false,
-        }
-    }
-
-    #[inline]
-    fn note_push(&mut self, accepted: bool) {
-        if !accepted {
-            self.count(Counter::CqOverruns);
-            self.overran = true;
-        }
-    }
-
-    #[inline]
-    fn completion(&self, id: u64) -> Completion {
-        Completion { id, qp: self.number, ..Completion::default() }
-    }
-
-    fn set_deadline(&mut self, time: Option<Duration>, common: &mut Common) {
-        common.timers.set(self.number, &mut self.deadline, time);
-    }
-
-    #[inline]
-    fn count(&self, counter: Counter) {
-        self.route.port.count(counter, 1);
-    }
-
-    fn raise(&self, event: Event) {
-        (self.setup.listener)(event);
     }
 }

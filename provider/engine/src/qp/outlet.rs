@@ -1,32 +1,32 @@
 //! Where bursts leave a queue pair, are counted, or are lost.
 
-use uhca_control::counters::Counter;
-use uhca_hal::{Backend, Memory, Refusal, Route, memory};
+use uhca_hal::{Memory, Queue, Route, TxError, memory};
+use uhca_pages::counters::Counter;
 use uhca_wire::{Header, MULTICAST_LIDS, Qpn};
 
-/// Hands a burst to the back end. One that has nowhere to go is lost, as on a wire.
+/// Hands a burst to the queue. One that has nowhere to go is lost, as on a wire.
 #[inline(always)]
 pub(super) fn send(
     route: &mut Route,
-    backend: &mut impl Backend,
+    queue: &mut impl Queue,
     header: &Header,
     payload: &[Memory],
-) -> Result<(), Refusal> {
-    account(route, header, memory::total(payload), |route| backend.transmit(route, header, payload))
+) -> Result<(), TxError> {
+    account(route, header, memory::total(payload), |route| queue.transmit(route, header, payload))
 }
 
 /// As [`send`], for a payload in the region `key` that the peer is to fetch.
 pub(super) fn lend(
     route: &mut Route,
-    backend: &mut impl Backend,
+    queue: &mut impl Queue,
     header: &Header,
     payload: Memory,
     key: u32,
-) -> Result<(), Refusal> {
+) -> Result<(), TxError> {
     account(route, header, payload.len(), |route| {
-        backend
+        queue
             .direct(route, header.destination)
-            .ok_or(Refusal::Busy)?
+            .ok_or(TxError::Busy)?
             .lend(route, header, payload, key)
     })
 }
@@ -36,20 +36,20 @@ fn account(
     route: &mut Route,
     header: &Header,
     len: usize,
-    transmit: impl FnOnce(&mut Route) -> Result<(), Refusal>,
-) -> Result<(), Refusal> {
+    transmit: impl FnOnce(&mut Route) -> Result<(), TxError>,
+) -> Result<(), TxError> {
     if !route.port.is_active() {
         route.port.count(Counter::DroppedPortDown, 1);
         return Ok(());
     }
     let is_infiniband = route.port.is_infiniband();
     let is_lost = is_infiniband && !enters_subnet(route, header);
-    match if is_lost { Err(Refusal::NoRoute) } else { transmit(route) } {
+    match if is_lost { Err(TxError::NoRoute) } else { transmit(route) } {
         Ok(()) => {
             route.port.count(Counter::TxPackets, route.mtu.packets(len).into());
             route.port.count(Counter::TxBytes, len as u64);
         }
-        Err(Refusal::NoRoute) => route.port.count(Counter::DroppedNoRoute, 1),
+        Err(TxError::NoRoute) => route.port.count(Counter::DroppedNoRoute, 1),
         refused => return refused,
     }
     if is_infiniband {
@@ -58,7 +58,7 @@ fn account(
     Ok(())
 }
 
-/// Who gets a multicast packet is for the back end to find out.
+/// Whether the subnet takes the packet. The queue finds out who gets a multicast packet.
 #[inline(always)]
 fn enters_subnet(route: &Route, header: &Header) -> bool {
     if header.destination != Qpn::MULTICAST {

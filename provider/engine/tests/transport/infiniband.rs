@@ -2,20 +2,20 @@
 
 use std::time::Duration;
 
-use uhca_control::counters::Counter;
-use uhca_control::device::SubnetState;
-use uhca_control::flows::{Flow, Totals};
 use uhca_engine::qp::{Mask, State};
-use uhca_engine::{Action, Destination, Error, Origin, Status};
-use uhca_wire::{Gid, Lrh, Path, Qpn, Service};
+use uhca_engine::{Destination, Error, LrhSource, Opcode, Status};
+use uhca_pages::counters::Counter;
+use uhca_pages::device::SubnetState;
+use uhca_pages::flows::{Flow, Totals};
+use uhca_wire::{Gid, Lrh, Path, QpType, Qpn};
 
 use crate::pair::{LIDS, Node, Options, Pair, QKEY, QP, SEND};
 
 const FULL: u16 = 0x8005;
 const LIMITED: u16 = 0x0005;
 
-fn options(service: Service) -> Options {
-    Options { infiniband: true, ..Options::of(service) }
+fn options(qp_type: QpType) -> Options {
+    Options { infiniband: true, ..Options::of(qp_type) }
 }
 
 fn manage(node: &Node, change: impl FnOnce(&mut SubnetState)) {
@@ -24,32 +24,34 @@ fn manage(node: &Node, change: impl FnOnce(&mut SubnetState)) {
     node.port.page().publish(1, &state);
 }
 
-fn datagram(path: Path, qpn: Qpn) -> Action {
-    Action::Datagram { to: Destination { path, qpn, qkey: QKEY }, immediate: None }
+fn datagram(path: Path, qpn: Qpn) -> Opcode {
+    Opcode::Datagram { to: Destination { path, qpn, qkey: QKEY }, immediate: None }
 }
 
 /// Sends seven bytes from `a` to the start of the memory of `b`.
-fn exchange(pair: &mut Pair, action: Action) -> Option<uhca_engine::Completion> {
+fn exchange(pair: &mut Pair, opcode: Opcode) -> Option<uhca_engine::Completion> {
     pair.a.write(0, b"payload");
     pair.b.post_recv(1, &[pair.b.sge(0, 47)]);
-    pair.a.post(2, action, &[pair.a.sge(0, 7)]);
+    pair.a.post(2, opcode, &[pair.a.sge(0, 7)]);
     pair.settle();
     pair.b.completions().pop()
 }
 
 #[test]
 fn a_datagram_has_a_grh_only_if_it_was_sent_with_one() {
-    let mut pair = Pair::new(options(Service::Ud));
+    let mut pair = Pair::new(options(QpType::Ud));
     let [sgid, dgid] = [&pair.a, &pair.b].map(|node| Gid(node.port.page().read(1).gids[0]));
-    [&pair.a, &pair.b].into_iter().for_each(|node| manage(node, |subnet| subnet.lmc = 2));
+    for node in [&pair.a, &pair.b] {
+        manage(node, |subnet| subnet.lmc = 2);
+    }
     pair.a.port.page().set_reach(1, LIDS[1] + 3, 1);
     pair.b.write(0, &[9; 40]);
     // The LMC leaves room for two of the three path bits.
     let lrh = Lrh { slid: 6, dlid: LIDS[1] + 3, sl: 7, ..Lrh::default() };
     let local = Path { lrh: Some(lrh), ..Path::default() };
     let done = exchange(&mut pair, datagram(local, QP)).unwrap();
-    let origin = Origin { slid: LIDS[0] + 2, sl: 7, dlid_path_bits: 3, pkey_index: 0 };
-    assert_eq!((done.origin, done.grh, done.len), (Some(origin), false, 47));
+    let lrh_source = LrhSource { slid: LIDS[0] + 2, sl: 7, dlid_path_bits: 3, pkey_index: 0 };
+    assert_eq!((done.lrh_source, done.grh, done.len), (Some(lrh_source), false, 47));
     assert_eq!(pair.b.read(0, 47), [&[9; 40][..], b"payload"].concat());
 
     let lrh = Some(Lrh { is_global: true, ..lrh });
@@ -67,7 +69,7 @@ fn a_datagram_has_a_grh_only_if_it_was_sent_with_one() {
 
 #[test]
 fn a_qp_follows_its_pkey_and_two_limited_members_cannot_talk() {
-    let mut options = options(Service::Uc);
+    let mut options = options(QpType::Uc);
     options.attributes.pkey_index = 63;
     let mut pair = Pair::new(options);
     for (from, to, arrives) in [
@@ -80,7 +82,7 @@ fn a_qp_follows_its_pkey_and_two_limited_members_cannot_talk() {
     ] {
         manage(&pair.a, |subnet| subnet.pkeys[63] = from);
         manage(&pair.b, |subnet| subnet.pkeys[63] = to);
-        let index = exchange(&mut pair, SEND).map(|done| done.origin.unwrap().pkey_index);
+        let index = exchange(&mut pair, SEND).map(|done| done.lrh_source.unwrap().pkey_index);
         assert_eq!(index, arrives.then_some(63), "{from:#x} to {to:#x}");
     }
     assert_eq!(pair.b.counted(Counter::DroppedBadPkey), 3);
@@ -95,7 +97,7 @@ fn a_qp_follows_its_pkey_and_two_limited_members_cannot_talk() {
 
 #[test]
 fn rc_outlasts_a_short_loss_of_either_direction_and_not_a_long_one() {
-    let mut pair = Pair::new(options(Service::Rc));
+    let mut pair = Pair::new(options(QpType::Rc));
     let bytes: Vec<u8> = (0..100_000u32).map(|n| (n % 251) as u8).collect();
     pair.a.write(0, &bytes);
     pair.b.post_recv(1, &[pair.b.sge(0, bytes.len())]);
@@ -111,7 +113,7 @@ fn rc_outlasts_a_short_loss_of_either_direction_and_not_a_long_one() {
     }
     pair.settle();
     assert_eq!(pair.a.outcomes(), [(2, Status::Success)]);
-    assert_eq!(pair.b.completions()[0].origin.unwrap().slid, LIDS[0]);
+    assert_eq!(pair.b.completions()[0].lrh_source.unwrap().slid, LIDS[0]);
     assert!(pair.b.read(0, bytes.len()) == bytes);
 
     pair.a.port.page().set_reach(1, LIDS[1], 0);
@@ -122,7 +124,7 @@ fn rc_outlasts_a_short_loss_of_either_direction_and_not_a_long_one() {
 #[test]
 fn a_connection_takes_only_packets_between_its_lids() {
     for moved in [0, 1] {
-        let mut pair = Pair::new(options(Service::Uc));
+        let mut pair = Pair::new(options(QpType::Uc));
         assert!(exchange(&mut pair, SEND).is_some());
         manage([&pair.a, &pair.b][moved], |subnet| subnet.lid = 99);
         assert_eq!(exchange(&mut pair, SEND), None);
@@ -131,15 +133,13 @@ fn a_connection_takes_only_packets_between_its_lids() {
 }
 
 #[test]
-fn a_copy_of_a_multicast_packet_is_for_one_port() {
-    let (mut pair, group) = (Pair::new(options(Service::Ud)), Gid([0xff; 16]));
+fn a_multicast_packet_needs_a_multicast_lid() {
+    let (mut pair, group) = (Pair::new(options(QpType::Ud)), Gid([0xff; 16]));
     pair.b.engine.attach(QP, group).unwrap();
-    for (dlid, exit, arrives) in
-        [(0xc001, LIDS[1], true), (0xc001, LIDS[0], false), (LIDS[1], LIDS[1], false)]
-    {
-        let lrh = Some(Lrh { dlid, exit, is_global: true, ..Lrh::default() });
-        let action = datagram(Path { dgid: group, lrh, ..Path::default() }, Qpn::MULTICAST);
-        assert_eq!(exchange(&mut pair, action).map(|done| done.grh), arrives.then_some(true));
+    for (dlid, arrives) in [(0xc001, true), (LIDS[1], false)] {
+        let lrh = Some(Lrh { dlid, is_global: true, ..Lrh::default() });
+        let opcode = datagram(Path { dgid: group, lrh, ..Path::default() }, Qpn::MULTICAST);
+        assert_eq!(exchange(&mut pair, opcode).map(|done| done.grh), arrives.then_some(true));
     }
 }
 
@@ -147,11 +147,11 @@ fn a_copy_of_a_multicast_packet_is_for_one_port() {
 fn the_link_layers_do_not_mix() {
     for infiniband in [false, true] {
         let [own, other] = [infiniband, !infiniband]
-            .map(|infiniband| Options { infiniband, ..Options::of(Service::Ud) });
+            .map(|infiniband| Options { infiniband, ..Options::of(QpType::Ud) });
         let mut pair = Pair::unlike([own, other]);
         // The GIDs are right.
-        let action = datagram(pair.a.options.attributes.path, QP);
-        assert_eq!(exchange(&mut pair, action), None);
+        let opcode = datagram(pair.a.options.attributes.path, QP);
+        assert_eq!(exchange(&mut pair, opcode), None);
         assert_eq!(pair.b.counted(Counter::DroppedWrongAddress), 1);
         let foreign = datagram(pair.b.options.attributes.path, QP);
         assert_eq!(exchange(&mut pair, foreign), None);

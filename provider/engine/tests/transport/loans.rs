@@ -3,8 +3,8 @@
 use uhca_engine::qp::{Mask, State};
 use uhca_engine::{Caller, Status};
 use uhca_hal::direct::{Direct, Grant, LEAST_LOAN, Scope};
-use uhca_hal::{Arrival, Backend, Memory, Profile, Refusal, Route};
-use uhca_wire::{Header, Qpn, Reth, Service};
+use uhca_hal::{Arrival, LocalPeers, Memory, Queue, Route, RouteLimits, TxError};
+use uhca_wire::{Header, QpType, Qpn, Reth};
 
 use crate::pair::{Pair, SEND};
 
@@ -14,12 +14,12 @@ struct Silent {
     holds_loan: bool,
 }
 
-impl Backend for Silent {
-    fn profile(&mut self, _: &mut Route) -> Profile {
-        Profile { burst: LEAST_LOAN, lossy: false, receive_buffer: None }
+impl Queue for Silent {
+    fn route_limits(&mut self, _: &mut Route) -> RouteLimits {
+        RouteLimits { burst: LEAST_LOAN, lossy: false, receive_buffer: None }
     }
 
-    fn transmit(&mut self, _: &mut Route, _: &Header, _: &[Memory]) -> Result<(), Refusal> {
+    fn transmit(&mut self, _: &mut Route, _: &Header, _: &[Memory]) -> Result<(), TxError> {
         Ok(())
     }
 
@@ -37,13 +37,37 @@ impl Backend for Silent {
         Some(self)
     }
 
-    fn retract(&mut self, _: Scope) {
-        self.holds_loan = false;
+    fn local_peers(&mut self) -> Option<&mut dyn LocalPeers> {
+        Some(self)
     }
 }
 
+impl LocalPeers for Silent {
+    fn revoke(&mut self, _: Scope) {
+        self.holds_loan = false;
+    }
+
+    fn expects_work(&self) -> bool {
+        false
+    }
+
+    fn kick(&mut self) -> bool {
+        false
+    }
+
+    fn count(&self) -> usize {
+        1
+    }
+
+    fn has_departed(&self) -> bool {
+        false
+    }
+
+    fn forget_departed(&mut self) {}
+}
+
 impl Direct for Silent {
-    fn lend(&mut self, _: &mut Route, _: &Header, _: Memory, _: u32) -> Result<(), Refusal> {
+    fn lend(&mut self, _: &mut Route, _: &Header, _: Memory, _: u32) -> Result<(), TxError> {
         self.holds_loan = true;
         Ok(())
     }
@@ -58,7 +82,8 @@ impl Direct for Silent {
 #[test]
 fn a_request_posted_after_the_failure_completes_nothing_before_the_loan_is_back() {
     for cause in [Status::RetryExceeded, Status::Flushed] {
-        let (Pair { wire, mut a, .. }, mut medium) = (Pair::of(Service::Rc), Silent::default());
+        let Pair { wire, mut a, .. } = Pair::of(QpType::Rc);
+        let mut medium = Silent::default();
         a.post(1, SEND, &[a.sge(0, LEAST_LOAN)]);
         while a.state() != State::Error {
             a.engine.transmit(Caller::Leaving, &mut medium);

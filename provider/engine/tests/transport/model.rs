@@ -1,15 +1,16 @@
-//! Random operations in both directions through bad weather, against a model that does each at once.
+//! Random operations in both directions on an impaired wire, against a model that does each
+//! at once.
 
 use std::collections::VecDeque;
 use std::ops::Range;
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use uhca_control::counters::Counter;
+use uhca_drivers::sim::{Impairments, Wire};
 use uhca_engine::qp::Attributes;
-use uhca_engine::{Action, CompletionOpcode as Opcode, Data, SendRequest, Sge, Status};
-use uhca_hal::sim::{Weather, Wire};
-use uhca_wire::{AtomicOp, Extra, Mtu, Psn, Service};
+use uhca_engine::{CompletionOpcode, Data, Opcode, SendRequest, Sge, Status};
+use uhca_pages::counters::Counter;
+use uhca_wire::{AtomicOp, Extra, Mtu, Psn, QpType};
 
 use crate::pair::{IOVA, MEMORY, Node, Options, Pair, QP};
 
@@ -20,7 +21,7 @@ const FETCHED: usize = AREA;
 const RECEIVED: usize = 2 * AREA;
 const EXPOSED: usize = 3 * AREA;
 
-type Outcome = (u64, Opcode, u32, Extra);
+type Outcome = (u64, CompletionOpcode, u32, Extra);
 
 #[derive(Default)]
 struct Model {
@@ -76,28 +77,34 @@ fn invent(
         _ => random.usize(..15_000),
     };
     let offset = EXPOSED + if kind >= 5 { 8 * random.usize(..4) } else { random.usize(..20_000) };
-    let (remote, target) = (peer.remote(offset), offset..offset + len);
-    let fetches = matches!(kind, 4..=6);
-    let sges = list(random, node, if fetches { FETCHED } else { SOURCE }, len);
-    let (bytes, before) = (own.gather(&sges), other.memory[target.clone()].to_vec());
+    let remote = peer.remote(offset);
+    let target = offset..offset + len;
+    let is_rd_atomic = matches!(kind, 4..=6);
+    let sges = list(random, node, if is_rd_atomic { FETCHED } else { SOURCE }, len);
+    let bytes = own.gather(&sges);
+    let before = other.memory[target.clone()].to_vec();
     let word = before.first_chunk().map_or(0, |word| u64::from_ne_bytes(*word));
     let immediate = (kind % 2 == 1).then(|| random.u32(..));
     let extra = immediate.map_or(Extra::None, Extra::Immediate);
     let operand = random.u64(..);
-    let (action, opcode, after) = match kind {
-        0 | 1 => (Action::Send(extra), Opcode::Send, before.clone()),
-        2 | 3 => (Action::Write { to: remote, immediate }, Opcode::Write, bytes.clone()),
-        4 => (Action::Read(remote), Opcode::Read, before.clone()),
+    let (opcode, completion_opcode, after) = match kind {
+        0 | 1 => (Opcode::Send(extra), CompletionOpcode::Send, before.clone()),
+        2 | 3 => (Opcode::Write { to: remote, immediate }, CompletionOpcode::Write, bytes.clone()),
+        4 => (Opcode::Read(remote), CompletionOpcode::Read, before.clone()),
         5 => {
             let sum = word.wrapping_add(operand).to_ne_bytes().to_vec();
-            (Action::Atomic(remote, AtomicOp::FetchAdd(operand)), Opcode::FetchAdd, sum)
+            (Opcode::Atomic(remote, AtomicOp::FetchAdd(operand)), CompletionOpcode::FetchAdd, sum)
         }
         6 => {
             let (compare, result) = if random.bool() { (word, operand) } else { (!word, word) };
             let op = AtomicOp::CompareSwap { compare, swap: operand };
-            (Action::Atomic(remote, op), Opcode::CompareSwap, result.to_ne_bytes().to_vec())
+            (
+                Opcode::Atomic(remote, op),
+                CompletionOpcode::CompareSwap,
+                result.to_ne_bytes().to_vec(),
+            )
         }
-        _ => (Action::AtomicWrite(remote), Opcode::AtomicWrite, bytes.clone()),
+        _ => (Opcode::AtomicWrite(remote), CompletionOpcode::AtomicWrite, bytes.clone()),
     };
     // Without a fence, a read may see what a later request writes.
     let overlaps = |read: &Range<usize>| read.start < target.end && target.start < read.end;
@@ -105,29 +112,35 @@ fn invent(
     if fence {
         own.unfenced.clear();
     }
-    own.unfenced.extend((kind == 4).then_some(target.clone()));
+    if kind == 4 {
+        own.unfenced.push(target.clone());
+    }
     other.memory[target].copy_from_slice(&after);
-    if fetches {
+    if is_rd_atomic {
         own.scatter(&sges, &before);
     }
     if let 0 | 1 | 3 = kind {
         let room = len + random.usize(..50);
         let buffer = list(random, peer, RECEIVED, room);
         other.scatter(&buffer, if kind == 3 { &[] } else { &bytes });
-        let opcode = if kind == 3 { Opcode::ReceiveWrite } else { Opcode::Receive };
-        other.receives.push((id, opcode, len as u32, extra));
+        let completion_opcode =
+            if kind == 3 { CompletionOpcode::ReceiveWrite } else { CompletionOpcode::Receive };
+        other.receives.push((id, completion_opcode, len as u32, extra));
         other.unposted.push_back((id, buffer));
     }
     let signalled = random.bool();
-    own.sends.extend(signalled.then_some((id, opcode, len as u32, Extra::None)));
-    let inline = !fetches && len <= 512 && random.bool();
+    if signalled {
+        own.sends.push((id, completion_opcode, len as u32, Extra::None));
+    }
+    let inline = !is_rd_atomic && len <= 512 && random.bool();
     let data = if inline { Data::Inline(bytes.into()) } else { Data::Sges(sges.into()) };
-    SendRequest { id, action, data, signalled, fence, solicited: false }
+    SendRequest { id, opcode, data, signalled, fence, solicited: false }
 }
 
 /// Returns how often the requesters went back.
 fn check(options: Options) -> u64 {
-    let (mut pair, mut random) = (Pair::new(options), fastrand::Rng::with_seed(!options.seed));
+    let mut pair = Pair::new(options);
+    let mut random = fastrand::Rng::with_seed(!options.seed);
     let [mut a, mut b] = [&pair.a, &pair.b].map(|node| {
         let mut memory = vec![0; MEMORY];
         random.fill(&mut memory);
@@ -143,7 +156,9 @@ fn check(options: Options) -> u64 {
         node.engine.post_send(QP, request).unwrap();
         for (node, model) in [(&mut pair.a, &mut a), (&mut pair.b, &mut b)] {
             if id == 79 || random.u8(..3) == 0 {
-                model.unposted.drain(..).for_each(|(id, sges)| node.post_recv(id, &sges));
+                for (id, sges) in model.unposted.drain(..) {
+                    node.post_recv(id, &sges);
+                }
             }
         }
         pair.run_for(Wire::LATENCY * random.u32(..12));
@@ -154,7 +169,7 @@ fn check(options: Options) -> u64 {
         assert_eq!(completions.iter().find(|done| done.status != Status::Success), None);
         let outcomes = completions.iter().map(|done| (done.id, done.opcode, done.len, done.extra));
         let (receives, sends): (Vec<_>, Vec<_>) =
-            outcomes.partition(|done| done.1 as u8 >= Opcode::Receive as u8);
+            outcomes.partition(|done| done.1 as u8 >= CompletionOpcode::Receive as u8);
         assert_eq!((&sends, &receives), (&model.sends, &model.receives));
         let first_difference =
             node.read(0, MEMORY).iter().zip(&model.memory).position(|(a, b)| a != b);
@@ -165,7 +180,8 @@ fn check(options: Options) -> u64 {
 
 proptest! {
     #![proptest_config(ProptestConfig {
-        cases: 200, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default()
+        cases: 200, rng_seed: RngSeed::Fixed(1), failure_persistence: None,
+        ..ProptestConfig::default()
     })]
 
     #[test]
@@ -177,7 +193,8 @@ proptest! {
         reads in 1..=8u8,
     ) {
         let [loss, duplication, reordering, congestion, cohesion] = chances;
-        let (plain, psn) = (Options::of(Service::Rc), Psn::new(before_wrap.wrapping_neg()));
+        let plain = Options::of(QpType::Rc);
+        let psn = Psn::new(before_wrap.wrapping_neg());
         let attributes = Attributes {
             sq_psn: psn,
             rq_psn: psn,
@@ -186,7 +203,7 @@ proptest! {
             max_dest_rd_atomic: reads,
             ..plain.attributes
         };
-        let weather = Weather { loss, duplication, reordering, congestion, cohesion };
+        let weather = Impairments { loss, duplication, reordering, congestion, cohesion };
         let retries = check(Options { attributes, seed, weather, ..plain });
         prop_assert!(loss < 0.05 || retries > 0);
     }

@@ -4,17 +4,17 @@ use std::net::Ipv4Addr;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use uhca_control::counters::Counter;
-use uhca_control::device::PortState;
-use uhca_engine::keys::{Access, Domain, Keys, Region};
-use uhca_engine::qp::{Attributes, Capacity, Change, Mask, Setup, State};
+use uhca_drivers::sim::{self, Impairments, SimQueue, Wire};
+use uhca_engine::keys::{Access, Keys, ProtectionDomain, Region};
+use uhca_engine::qp::{Attributes, Capacity, Change, InitAttributes, Mask, State};
 use uhca_engine::{
-    Action, Caller, Completion, Cq, Data, Engine, Error, Event, Listener, RecvRequest, Remote,
-    SendRequest, Sge, Srq, Status,
+    Caller, Completion, Cq, Data, Destination, Engine, Error, Event, Listener, Opcode, RecvRequest,
+    Remote, SendRequest, Sge, Srq, Status,
 };
-use uhca_hal::sim::{self, Station, Weather, Wire};
-use uhca_hal::{Backend, Memory, Port, memory};
-use uhca_wire::{Extra, Gid, Lrh, Mtu, Path, Psn, Qpn, Service};
+use uhca_hal::{Memory, Port, Queue, Registered, memory};
+use uhca_pages::counters::Counter;
+use uhca_pages::device::PortState;
+use uhca_wire::{Extra, Gid, Lrh, Mtu, Path, Psn, QpType, Qpn};
 
 pub const MEMORY: usize = 256 * 1024;
 /// The address by which requests name the start of a node's memory.
@@ -22,22 +22,26 @@ pub const IOVA: u64 = 0x10_0000;
 pub const QP: Qpn = Qpn::new(0x1234);
 pub const LIDS: [u16; 2] = [4, 8];
 pub const QKEY: u32 = 0x1111;
-pub const SEND: Action = Action::Send(Extra::None);
+pub const SEND: Opcode = Opcode::Send(Extra::None);
 pub const RIGHTS: Access = Access::all().difference(Access::ZERO_BASED.union(Access::ON_DEMAND));
 
 #[derive(Clone, Copy)]
 pub struct Options {
-    pub service: Service,
+    pub qp_type: QpType,
     pub attributes: Attributes,
     pub cq_entries: u32,
+    /// Whether a queue pair has a send CQ, and so a requester.
+    pub sends: bool,
+    /// Whether a queue pair has a receive CQ, and so a responder.
+    pub receives: bool,
     pub srq: bool,
     pub infiniband: bool,
     pub seed: u64,
-    pub weather: Weather,
+    pub weather: Impairments,
 }
 
 impl Options {
-    pub fn of(service: Service) -> Self {
+    pub fn of(qp_type: QpType) -> Self {
         let attributes = Attributes {
             access: RIGHTS,
             qkey: QKEY,
@@ -55,13 +59,15 @@ impl Options {
             ..Attributes::default()
         };
         Self {
-            service,
+            qp_type,
             attributes,
             cq_entries: 1000,
+            sends: true,
+            receives: true,
             srq: false,
             infiniband: false,
             seed: 0,
-            weather: Weather::default(),
+            weather: Impairments::default(),
         }
     }
 }
@@ -77,7 +83,7 @@ pub struct Node {
     pub key: u32,
     pub port: Port,
     pub options: Options,
-    pub station: Station,
+    pub station: SimQueue,
     events: Arc<Mutex<Vec<Event>>>,
 }
 
@@ -99,13 +105,16 @@ impl Node {
         } else {
             sim::port(gid(own))
         };
-        let (keys, events) = (Arc::new(Keys::default()), Arc::new(Mutex::new(Vec::new())));
-        let (domain, clock) = (Domain::unique(), wire.clone());
-        let region = Region { domain, iova: IOVA, memory: Memory::leak(MEMORY), access: RIGHTS };
+        let keys = Arc::new(Keys::default());
+        let events = Arc::new(Mutex::new(Vec::new()));
+        let pd = ProtectionDomain::unique();
+        let clock = wire.clone();
+        let region = Region { pd, iova: IOVA, memory: Registered::leak(MEMORY), access: RIGHTS };
         let cq = Arc::new(Cq::new(options.cq_entries, None, listener(&events)).unwrap());
-        let srq = options.srq.then(|| Arc::new(Srq::new(domain, 8, 4, listener(&events)).unwrap()));
+        let srq = options.srq.then(|| Arc::new(Srq::new(pd, 8, 4, listener(&events)).unwrap()));
         let engine = Engine::new(keys.clone(), Arc::default(), Arc::new(move || clock.now()));
-        let (key, station) = (keys.register(region).unwrap(), wire.station(gid(own)));
+        let key = keys.register(region).unwrap();
+        let station = wire.queue(gid(own));
         let mut node =
             Self { engine, qp: QP, keys, cq, srq, region, key, port, options, station, events };
         node.add_qp(QP);
@@ -114,9 +123,9 @@ impl Node {
 
     /// Makes a queue pair, and connects it to the one of the same number at the other node.
     pub fn add_qp(&mut self, number: Qpn) {
-        let setup = Setup {
-            service: self.options.service,
-            domain: self.region.domain,
+        let init = InitAttributes {
+            qp_type: self.options.qp_type,
+            pd: self.region.pd,
             capacity: Capacity {
                 send_wr: 100,
                 recv_wr: 100,
@@ -125,12 +134,12 @@ impl Node {
                 inline: 512,
             },
             signal_all: false,
-            send_cq: self.cq.clone(),
-            recv_cq: self.cq.clone(),
+            send_cq: self.options.sends.then(|| self.cq.clone()),
+            recv_cq: self.options.receives.then(|| self.cq.clone()),
             srq: self.srq.clone(),
             listener: listener(&self.events),
         };
-        self.engine.create_qp(number, setup, self.port.clone()).unwrap();
+        self.engine.create_qp(number, init, self.port.clone()).unwrap();
         self.qp = number;
         if number != QP {
             self.options.attributes.destination = number;
@@ -147,10 +156,10 @@ impl Node {
     /// Resets the queue pair, and takes it as far as `goal`.
     pub fn bring_to(&mut self, goal: State) {
         let connection = Mask::AV | Mask::PATH_MTU | Mask::DEST_QPN | Mask::RQ_PSN;
-        let (init, rtr, rts) = match self.options.service {
-            Service::Ud => (Mask::QKEY, Mask::empty(), Mask::empty()),
-            Service::Uc => (Mask::ACCESS, connection, Mask::empty()),
-            Service::Rc => (
+        let (init, rtr, rts) = match self.options.qp_type {
+            QpType::Ud => (Mask::QKEY, Mask::empty(), Mask::empty()),
+            QpType::Uc => (Mask::ACCESS, connection, Mask::empty()),
+            QpType::Rc => (
                 Mask::ACCESS,
                 connection | Mask::MAX_DEST_RD_ATOMIC | Mask::MIN_RNR_TIMER,
                 Mask::TIMEOUT | Mask::RETRY_CNT | Mask::RNR_RETRY | Mask::MAX_RD_ATOMIC,
@@ -174,12 +183,21 @@ impl Node {
         Remote { address: IOVA + offset as u64, rkey: self.key }
     }
 
-    pub fn try_post(&mut self, id: u64, action: Action, sges: &[Sge]) -> Result<(), Error> {
-        self.engine.post_send(self.qp, request(id, action, sges))
+    /// A send to the other node, which on UD is a datagram.
+    pub fn send_action(&self) -> Opcode {
+        if self.options.qp_type != QpType::Ud {
+            return SEND;
+        }
+        let to = Destination { path: self.options.attributes.path, qpn: QP, qkey: QKEY };
+        Opcode::Datagram { to, immediate: None }
     }
 
-    pub fn post(&mut self, id: u64, action: Action, sges: &[Sge]) {
-        self.try_post(id, action, sges).unwrap();
+    pub fn try_post(&mut self, id: u64, opcode: Opcode, sges: &[Sge]) -> Result<(), Error> {
+        self.engine.post_send(self.qp, request(id, opcode, sges))
+    }
+
+    pub fn post(&mut self, id: u64, opcode: Opcode, sges: &[Sge]) {
+        self.try_post(id, opcode, sges).unwrap();
     }
 
     pub fn post_recv(&mut self, id: u64, sges: &[Sge]) {
@@ -191,11 +209,11 @@ impl Node {
     }
 
     pub fn write(&self, offset: usize, bytes: &[u8]) {
-        memory::copy(&[self.region.memory.split(offset).1], &[Memory::of(bytes)]).unwrap();
+        memory::copy(&[self.region.memory.memory().split(offset).1], &[Memory::of(bytes)]).unwrap();
     }
 
     pub fn read(&self, offset: usize, len: usize) -> Vec<u8> {
-        memory::to_vec(&[self.region.memory.get(offset, len).unwrap()]).unwrap()
+        memory::to_vec(&[self.region.memory.memory().get(offset, len).unwrap()]).unwrap()
     }
 
     pub fn completions(&self) -> Vec<Completion> {
@@ -231,9 +249,9 @@ impl Node {
     }
 }
 
-pub fn request(id: u64, action: Action, sges: &[Sge]) -> SendRequest {
+pub fn request(id: u64, opcode: Opcode, sges: &[Sge]) -> SendRequest {
     let data = Data::Sges(sges.into());
-    SendRequest { id, action, data, signalled: true, fence: false, solicited: false }
+    SendRequest { id, opcode, data, signalled: true, fence: false, solicited: false }
 }
 
 pub struct Pair {
@@ -254,8 +272,8 @@ impl Pair {
         Self { a, b: Node::new(&wire, b, 2, 1), wire }
     }
 
-    pub fn of(service: Service) -> Self {
-        Self::new(Options::of(service))
+    pub fn of(qp_type: QpType) -> Self {
+        Self::new(Options::of(qp_type))
     }
 
     /// Runs until nothing more is due within `span`.
@@ -271,8 +289,12 @@ impl Pair {
                 .iter()
                 .any(|engine| engine.is_blocked())
                 .then(|| self.wire.now() + Wire::LATENCY);
-            let times =
-                engines.map(Engine::deadline).into_iter().chain([self.wire.next_arrival(), retry]);
+            let queues = [self.a.station.deadline(), self.b.station.deadline()];
+            let times = engines
+                .map(Engine::deadline)
+                .into_iter()
+                .chain(queues)
+                .chain([self.wire.next_arrival(), retry]);
             match times.flatten().min() {
                 Some(time) if time <= end => self.wire.advance(time),
                 _ => return,

@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
-use uhca_control::counters::Counter;
-use uhca_control::device::PortState;
+use uhca_drivers::sim::{Impairments, Wire};
 use uhca_engine::qp::State;
-use uhca_engine::{Action, Caller, Event, Status};
-use uhca_hal::sim::{Weather, Wire};
-use uhca_wire::{Mtu, Service};
+use uhca_engine::{Caller, Event, Opcode, Status};
+use uhca_pages::counters::Counter;
+use uhca_pages::device::PortState;
+use uhca_wire::{Mtu, QpType};
 
 use crate::pair::{Options, Pair, SEND};
 
@@ -16,10 +16,10 @@ const TIMEOUT: Duration = Duration::from_nanos(4096 << 14);
 
 #[test]
 fn a_clean_wire_needs_no_retry() {
-    let mut pair = Pair::of(Service::Rc);
+    let mut pair = Pair::of(QpType::Rc);
     pair.b.post_recv(9, &[pair.b.sge(0, 200_000)]);
     pair.a.post(1, SEND, &[pair.a.sge(0, 200_000)]);
-    pair.a.post(2, Action::Read(pair.b.remote(0)), &[pair.a.sge(0, 200_000)]);
+    pair.a.post(2, Opcode::Read(pair.b.remote(0)), &[pair.a.sge(0, 200_000)]);
     pair.settle();
     assert_eq!(pair.a.outcomes(), [(1, Status::Success), (2, Status::Success)]);
     assert_eq!((pair.a.counted(Counter::Retries), pair.b.counted(Counter::RxBytes)), (0, 200_000));
@@ -28,7 +28,7 @@ fn a_clean_wire_needs_no_retry() {
 #[test]
 fn a_port_that_stays_down_exhausts_the_retries_and_flushes_the_rest() {
     for own_port in [true, false] {
-        let mut pair = Pair::of(Service::Rc);
+        let mut pair = Pair::of(QpType::Rc);
         (if own_port { &pair.a } else { &pair.b }).set_port(PortState::DOWN);
         pair.a.post(1, SEND, &[]);
         pair.a.post(2, SEND, &[]);
@@ -44,7 +44,7 @@ fn a_port_that_stays_down_exhausts_the_retries_and_flushes_the_rest() {
 
 #[test]
 fn an_outage_within_the_budget_costs_only_time() {
-    let mut pair = Pair::of(Service::Rc);
+    let mut pair = Pair::of(QpType::Rc);
     for id in 0..3 {
         pair.a.set_port(PortState::DOWN);
         pair.b.post_recv(id, &[]);
@@ -58,7 +58,7 @@ fn an_outage_within_the_budget_costs_only_time() {
 
 #[test]
 fn only_a_path_that_has_lost_packets_is_probed_before_the_timeout() {
-    let mut pair = Pair::of(Service::Rc);
+    let mut pair = Pair::of(QpType::Rc);
     // The first loss takes a timeout. So does one that comes long after the last.
     for (pause, timeouts) in [(0, 1), (1, 1), (60, 2)] {
         pair.wire.advance(pair.wire.now() + Duration::from_secs(pause));
@@ -69,7 +69,7 @@ fn only_a_path_that_has_lost_packets_is_probed_before_the_timeout() {
 
 fn lose_one_request(pair: &mut Pair) {
     pair.b.set_port(PortState::DOWN);
-    pair.a.post(1, Action::Write { to: pair.b.remote(0), immediate: None }, &[]);
+    pair.a.post(1, Opcode::Write { to: pair.b.remote(0), immediate: None }, &[]);
     pair.run_for(TIMEOUT / 100);
     pair.b.set_port(PortState::ACTIVE);
     pair.settle();
@@ -78,8 +78,8 @@ fn lose_one_request(pair: &mut Pair) {
 
 #[test]
 fn a_medium_that_turns_lossy_is_probed_though_the_timer_already_runs() {
-    let mut pair = Pair::of(Service::Rc);
-    let write = Action::Write { to: pair.b.remote(0), immediate: None };
+    let mut pair = Pair::of(QpType::Rc);
+    let write = Opcode::Write { to: pair.b.remote(0), immediate: None };
     pair.a.station.is_lossy = false;
     pair.a.post(1, write, &[]);
     pair.run_for(TIMEOUT / 100);
@@ -104,12 +104,12 @@ fn a_medium_that_turns_lossy_is_probed_though_the_timer_already_runs() {
 
 #[test]
 fn a_slow_peer_causes_no_retry_on_a_path_that_loses_nothing() {
-    assert_eq!(retries_with_a_slow_peer(Pair::of(Service::Rc)), [0; 12]);
+    assert_eq!(retries_with_a_slow_peer(Pair::of(QpType::Rc)), [0; 12]);
 }
 
 #[test]
 fn a_long_round_trip_is_learned_and_then_causes_no_retry() {
-    let mut pair = Pair::of(Service::Rc);
+    let mut pair = Pair::of(QpType::Rc);
     lose_one_request(&mut pair);
     let before = pair.a.counted(Counter::Retries);
     let retries = retries_with_a_slow_peer(pair);
@@ -118,7 +118,7 @@ fn a_long_round_trip_is_learned_and_then_causes_no_retry() {
 
 /// The count of retries after each of twelve requests.
 fn retries_with_a_slow_peer(mut pair: Pair) -> Vec<u64> {
-    let write = Action::Write { to: pair.b.remote(0), immediate: None };
+    let write = Opcode::Write { to: pair.b.remote(0), immediate: None };
     let mut retries = Vec::new();
     for id in 0..12 {
         pair.a.post(id, write, &[]);
@@ -135,7 +135,7 @@ fn retries_with_a_slow_peer(mut pair: Pair) -> Vec<u64> {
 
 #[test]
 fn timeout_zero_waits_for_ever() {
-    let mut options = Options::of(Service::Rc);
+    let mut options = Options::of(QpType::Rc);
     options.attributes.timeout = 0;
     let mut pair = Pair::new(options);
     pair.b.set_port(PortState::DOWN);
@@ -146,8 +146,9 @@ fn timeout_zero_waits_for_ever() {
 
 #[test]
 fn rnr_retries_are_counted_and_spaced_by_the_responders_timer() {
-    let mut options = Options::of(Service::Rc);
-    (options.attributes.rnr_retry, options.attributes.min_rnr_timer) = (2, 28);
+    let mut options = Options::of(QpType::Rc);
+    options.attributes.rnr_retry = 2;
+    options.attributes.min_rnr_timer = 28;
     let mut pair = Pair::new(options);
     pair.a.post(1, SEND, &[]);
     pair.run_for(Duration::from_millis(2 * 163));
@@ -159,7 +160,7 @@ fn rnr_retries_are_counted_and_spaced_by_the_responders_timer() {
 
 #[test]
 fn rnr_retry_seven_outlasts_every_timeout() {
-    let mut options = Options::of(Service::Rc);
+    let mut options = Options::of(QpType::Rc);
     options.attributes.min_rnr_timer = 20;
     let mut pair = Pair::new(options);
     pair.a.post(1, SEND, &[]);
@@ -174,10 +175,10 @@ fn rnr_retry_seven_outlasts_every_timeout() {
 
 #[test]
 fn differing_path_mtus_are_an_invalid_request() {
-    let mut pair = Pair::of(Service::Rc);
+    let mut pair = Pair::of(QpType::Rc);
     pair.b.options.attributes.mtu = Mtu::MAX;
     pair.b.bring_to(State::Rts);
-    pair.a.post(1, Action::Write { to: pair.b.remote(0), immediate: None }, &[pair.a.sge(0, 1000)]);
+    pair.a.post(1, Opcode::Write { to: pair.b.remote(0), immediate: None }, &[pair.a.sge(0, 1000)]);
     pair.settle();
     assert_eq!(pair.a.outcomes(), [(1, Status::RemoteInvalidRequest)]);
     assert_eq!(pair.b.events(), [Event::QpRequestError]);
@@ -185,17 +186,19 @@ fn differing_path_mtus_are_an_invalid_request() {
 
 #[test]
 fn more_reads_than_the_responder_takes_are_an_invalid_request() {
-    let mut pair = Pair::of(Service::Rc);
+    let mut pair = Pair::of(QpType::Rc);
     pair.b.options.attributes.max_dest_rd_atomic = 1;
     pair.b.bring_to(State::Rts);
-    (1..=2).for_each(|id| pair.a.post(id, Action::Read(pair.b.remote(0)), &[pair.a.sge(0, 8)]));
+    for id in 1..=2 {
+        pair.a.post(id, Opcode::Read(pair.b.remote(0)), &[pair.a.sge(0, 8)]);
+    }
     pair.settle();
     assert_eq!(pair.a.outcomes(), [(1, Status::Success), (2, Status::RemoteInvalidRequest)]);
 }
 
 #[test]
 fn a_packet_from_another_address_changes_nothing() {
-    let mut pair = Pair::of(Service::Rc);
+    let mut pair = Pair::of(QpType::Rc);
     pair.b.options.attributes.path.dgid.0[15] = 77;
     pair.b.bring_to(State::Rts);
     pair.b.post_recv(2, &[]);
@@ -207,7 +210,7 @@ fn a_packet_from_another_address_changes_nothing() {
 
 #[test]
 fn an_ack_waits_one_call_for_the_answer_but_only_in_a_conversation() {
-    let mut pair = Pair::of(Service::Rc);
+    let mut pair = Pair::of(QpType::Rc);
     pair.b.station.takes_receipts = true;
     // Whether B answers each message, and whether the message's ACK waits for that.
     for (answers, waits) in [(true, false), (true, true), (false, true), (false, false)] {
@@ -232,15 +235,15 @@ fn an_ack_waits_one_call_for_the_answer_but_only_in_a_conversation() {
 
 #[test]
 fn without_a_receipt_a_message_shows_only_once_its_ack_has_left() {
-    let mut pair = Pair::of(Service::Rc);
+    let mut pair = Pair::of(QpType::Rc);
     pair.b.post_recv(7, &[]);
     pair.a.post(1, SEND, &[]);
     pair.a.step();
     pair.wire.advance(Wire::LATENCY);
-    pair.wire.set_weather(Weather { congestion: 1.0, ..Weather::default() });
+    pair.wire.set_impairments(Impairments { congestion: 1.0, ..Impairments::default() });
     pair.b.step_as(Caller::Answering);
     assert_eq!((pair.b.outcomes(), pair.b.counted(Counter::TxPackets)), (vec![], 0));
-    pair.wire.set_weather(Weather::default());
+    pair.wire.set_impairments(Impairments::default());
     pair.b.step_as(Caller::Answering);
     let shown = vec![(7, Status::Success)];
     assert_eq!((pair.b.outcomes(), pair.b.counted(Counter::TxPackets)), (shown, 1));

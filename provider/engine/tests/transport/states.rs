@@ -1,14 +1,14 @@
 //! The queue pair's states, and the events of all objects.
 
 use uhca_engine::qp::{Mask, State};
-use uhca_engine::{Action, Error, Event, Notify, SendRequest, Status};
-use uhca_wire::Service;
+use uhca_engine::{Error, Event, Notify, Opcode, SendRequest, Status};
+use uhca_wire::QpType;
 
 use crate::pair::{Options, Pair, QP, SEND, request};
 
 #[test]
 fn a_wrong_transition_or_mask_changes_nothing() {
-    let node = &mut Pair::of(Service::Rc).a;
+    let node = &mut Pair::of(QpType::Rc).a;
     node.bring_to(State::Reset);
     let init = Mask::ACCESS | Mask::PKEY_INDEX | Mask::PORT;
     let wrong = [
@@ -27,9 +27,11 @@ fn a_wrong_transition_or_mask_changes_nothing() {
 
 #[test]
 fn a_full_send_queue_refuses_until_a_request_completes() {
-    let mut pair = Pair::of(Service::Rc);
-    let write = Action::Write { to: pair.b.remote(0), immediate: None };
-    (0..100).for_each(|id| pair.a.post(id, write, &[]));
+    let mut pair = Pair::of(QpType::Rc);
+    let write = Opcode::Write { to: pair.b.remote(0), immediate: None };
+    for id in 0..100 {
+        pair.a.post(id, write, &[]);
+    }
     assert!(matches!(pair.a.try_post(100, write, &[]), Err(Error::Full(_))));
     pair.settle();
     assert_eq!(pair.a.try_post(100, write, &[]), Ok(()));
@@ -37,7 +39,7 @@ fn a_full_send_queue_refuses_until_a_request_completes() {
 
 #[test]
 fn the_error_state_flushes_even_unsignalled_and_later_requests_and_reset_starts_afresh() {
-    let mut pair = Pair::of(Service::Rc);
+    let mut pair = Pair::of(QpType::Rc);
     pair.a.engine.post_send(QP, SendRequest { signalled: false, ..request(1, SEND, &[]) }).unwrap();
     pair.a.post_recv(2, &[]);
     pair.a.modify(State::Error, Mask::empty()).unwrap();
@@ -54,8 +56,8 @@ fn the_error_state_flushes_even_unsignalled_and_later_requests_and_reset_starts_
 
 #[test]
 fn sqd_finishes_what_has_started_and_holds_the_rest() {
-    let mut pair = Pair::of(Service::Rc);
-    let write = Action::Write { to: pair.b.remote(0), immediate: None };
+    let mut pair = Pair::of(QpType::Rc);
+    let write = Opcode::Write { to: pair.b.remote(0), immediate: None };
     pair.a.post(1, write, &[pair.a.sge(0, 100_000)]);
     pair.a.post(2, write, &[]);
     pair.a.step();
@@ -73,7 +75,7 @@ fn sqd_finishes_what_has_started_and_holds_the_rest() {
 
 #[test]
 fn the_first_packet_in_rtr_establishes_communication() {
-    let mut pair = Pair::of(Service::Rc);
+    let mut pair = Pair::of(QpType::Rc);
     pair.b.bring_to(State::Rtr);
     for id in 0..2 {
         pair.b.post_recv(id, &[]);
@@ -88,9 +90,11 @@ fn the_first_packet_in_rtr_establishes_communication() {
 
 #[test]
 fn an_srq_reports_its_limit_once_and_keeps_its_requests_from_a_failed_qp() {
-    let mut pair = Pair::new(Options { srq: true, ..Options::of(Service::Rc) });
+    let mut pair = Pair::new(Options { srq: true, ..Options::of(QpType::Rc) });
     let srq = pair.b.srq.clone().unwrap();
-    (0..4).for_each(|id| pair.b.post_recv(id, &[]));
+    for id in 0..4 {
+        pair.b.post_recv(id, &[]);
+    }
     srq.modify(None, Some(3)).unwrap();
     for expected in [vec![], vec![Event::SrqLimitReached], vec![]] {
         pair.a.post(0, SEND, &[]);
@@ -103,9 +107,11 @@ fn an_srq_reports_its_limit_once_and_keeps_its_requests_from_a_failed_qp() {
 
 #[test]
 fn an_overrun_fails_the_cq_and_the_qp() {
-    let mut pair = Pair::new(Options { cq_entries: 3, ..Options::of(Service::Rc) });
-    let write = Action::Write { to: pair.b.remote(0), immediate: None };
-    (0..5).for_each(|id| pair.a.post(id, write, &[]));
+    let mut pair = Pair::new(Options { cq_entries: 3, ..Options::of(QpType::Rc) });
+    let write = Opcode::Write { to: pair.b.remote(0), immediate: None };
+    for id in 0..5 {
+        pair.a.post(id, write, &[]);
+    }
     pair.settle();
     assert_eq!(pair.a.events(), [Event::CqError, Event::QpFatal]);
     assert_eq!((pair.a.outcomes().len(), pair.a.state()), (3, State::Error));
@@ -113,7 +119,7 @@ fn an_overrun_fails_the_cq_and_the_qp() {
 
 #[test]
 fn solicited_notification_comes_once_and_only_when_solicited() {
-    let mut pair = Pair::of(Service::Rc);
+    let mut pair = Pair::of(QpType::Rc);
     pair.b.cq.request(Notify::Solicited);
     for (solicited, expected) in [(false, vec![]), (true, vec![Event::Completion]), (true, vec![])]
     {

@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use uhca_control::counters::Counter;
-use uhca_control::device::PortState;
-use uhca_engine::{Action, Status};
-use uhca_hal::sim::{Weather, Wire};
-use uhca_wire::{Qpn, Service};
+use uhca_drivers::sim::{Impairments, Wire};
+use uhca_engine::{Opcode, Status};
+use uhca_pages::counters::Counter;
+use uhca_pages::device::PortState;
+use uhca_wire::{QpType, Qpn};
 
 use crate::pair::{Options, Pair, SEND};
 
@@ -21,18 +21,20 @@ fn crowd(options: Options) -> Pair {
     let mut pair = Pair::new(options);
     for node in [&mut pair.a, &mut pair.b] {
         node.station.receive_buffer = Some(BUFFER);
-        (0..QPS).for_each(|number| node.add_qp(Qpn::new(number + 2)));
+        for number in 0..QPS {
+            node.add_qp(Qpn::new(number + 2));
+        }
     }
     pair
 }
 
-fn post_on_each(pair: &mut Pair, action: Action) {
+fn post_on_each(pair: &mut Pair, opcode: Opcode) {
     for number in 0..QPS {
         for node in [&mut pair.a, &mut pair.b] {
             node.qp = Qpn::new(number + 2);
         }
         pair.b.post_recv(0, &[pair.b.sge(0, LEN)]);
-        pair.a.post(number.into(), action, &[pair.a.sge(0, LEN)]);
+        pair.a.post(number.into(), opcode, &[pair.a.sge(0, LEN)]);
     }
 }
 
@@ -42,10 +44,10 @@ fn count(pair: &Pair, status: Status) -> u32 {
 
 #[test]
 fn no_more_is_in_flight_than_the_peers_buffer_holds() {
-    for (service, is_read) in [(Service::Rc, false), (Service::Rc, true), (Service::Uc, false)] {
-        let mut pair = crowd(Options::of(service));
-        let action = if is_read { Action::Read(pair.b.remote(0)) } else { SEND };
-        post_on_each(&mut pair, action);
+    for (qp_type, is_read) in [(QpType::Rc, false), (QpType::Rc, true), (QpType::Uc, false)] {
+        let mut pair = crowd(Options::of(qp_type));
+        let opcode = if is_read { Opcode::Read(pair.b.remote(0)) } else { SEND };
+        post_on_each(&mut pair, opcode);
         let mut most = 0;
         while pair.a.cq.len() < QPS as usize {
             pair.run_for(Wire::LATENCY);
@@ -61,11 +63,15 @@ fn no_more_is_in_flight_than_the_peers_buffer_holds() {
 #[test]
 fn every_queue_pair_gets_through_loss() {
     for seed in 0..10 {
-        let weather =
-            Weather { loss: 0.02, reordering: 0.02, congestion: 0.05, ..Weather::default() };
-        let mut pair = crowd(Options { seed, weather, ..Options::of(Service::Rc) });
-        let action = if seed % 2 == 0 { Action::Read(pair.b.remote(0)) } else { SEND };
-        post_on_each(&mut pair, action);
+        let weather = Impairments {
+            loss: 0.02,
+            reordering: 0.02,
+            congestion: 0.05,
+            ..Impairments::default()
+        };
+        let mut pair = crowd(Options { seed, weather, ..Options::of(QpType::Rc) });
+        let opcode = if seed % 2 == 0 { Opcode::Read(pair.b.remote(0)) } else { SEND };
+        post_on_each(&mut pair, opcode);
         pair.settle();
         assert_eq!(count(&pair, Status::Success), QPS, "seed {seed}");
     }
@@ -73,7 +79,7 @@ fn every_queue_pair_gets_through_loss() {
 
 #[test]
 fn waiting_for_room_uses_no_retry() {
-    let mut options = Options::of(Service::Rc);
+    let mut options = Options::of(QpType::Rc);
     options.attributes.retry_count = 0;
     let mut pair = crowd(options);
     post_on_each(&mut pair, SEND);
@@ -89,7 +95,7 @@ fn waiting_for_room_uses_no_retry() {
 
 #[test]
 fn all_time_out_together_when_the_peer_is_dead() {
-    let mut pair = crowd(Options::of(Service::Rc));
+    let mut pair = crowd(Options::of(QpType::Rc));
     pair.b.set_port(PortState::DOWN);
     post_on_each(&mut pair, SEND);
     pair.run_for(10 * TIMEOUT);
@@ -98,18 +104,20 @@ fn all_time_out_together_when_the_peer_is_dead() {
 
 #[test]
 fn queue_pairs_that_wait_for_ever_do_not_keep_the_window() {
-    let mut options = Options::of(Service::Rc);
+    let mut options = Options::of(QpType::Rc);
     options.attributes.timeout = 0;
     let mut pair = crowd(options);
     post_on_each(&mut pair, SEND);
-    (0..5).for_each(|number| pair.b.engine.destroy_qp(Qpn::new(number + 2)).unwrap());
+    for number in 0..5 {
+        pair.b.engine.destroy_qp(Qpn::new(number + 2)).unwrap();
+    }
     pair.run_for(Duration::from_millis(500));
     assert_eq!(count(&pair, Status::Success), QPS - 5);
 }
 
 #[test]
 fn uc_waits_only_once_for_a_peer_that_gives_no_credit() {
-    let mut pair = crowd(Options::of(Service::Uc));
+    let mut pair = crowd(Options::of(QpType::Uc));
     pair.b.set_port(PortState::DOWN);
     post_on_each(&mut pair, SEND);
     pair.run_for(Duration::from_millis(500));

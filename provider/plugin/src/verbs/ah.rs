@@ -1,15 +1,16 @@
 //! Address vectors and their handles.
 
+#![allow(unsafe_code)]
+
 use std::ffi::c_int;
 
 use nix::errno::Errno;
-use uhca_control::device::PortState;
 use uhca_engine::{Destination, Error};
+use uhca_pages::device::PortState;
 use uhca_verbs::*;
 use uhca_wire::{Gid, Lrh, MULTICAST_LIDS, Path, Qpn};
 
 use super::context::Context;
-use super::neighbour;
 use super::object::{Object, Users, control, creation, require};
 use super::pd::Pd;
 
@@ -29,7 +30,8 @@ pub fn gid(raw: ibv_gid) -> Gid {
 
 /// Checks an address vector as the kernel does, and looks up its source GID.
 pub fn path(context: &Context, attr: &ibv_ah_attr) -> Result<Path, Errno> {
-    let (port, grh) = (context.port(attr.port_num)?, &attr.grh);
+    let port = context.port(attr.port_num)?;
+    let grh = &attr.grh;
     let lrh = (port.link_layer == PortState::INFINIBAND).then(|| lrh(attr)).transpose()?;
     if lrh.is_some_and(|lrh| !lrh.is_global) {
         return Ok(Path { lrh, ..Path::default() });
@@ -66,17 +68,17 @@ fn lrh(attr: &ibv_ah_attr) -> Result<Lrh, Errno> {
         is_global || !MULTICAST_LIDS.contains(&attr.dlid),
         "a multicast LID needs a GRH: set is_global and give the group's GID",
     )?;
-    Ok(Lrh { slid: attr.src_path_bits.into(), dlid: attr.dlid, sl: attr.sl, is_global, exit: 0 })
+    Ok(Lrh { slid: attr.src_path_bits.into(), dlid: attr.dlid, sl: attr.sl, is_global })
 }
 
 pub unsafe extern "C" fn create_ah(pd: *mut ibv_pd, attr: *mut ibv_ah_attr) -> *mut ibv_ah {
     creation(|| {
-        // SAFETY: libibverbs passes a live domain of an open context, and the program's attributes.
+        // SAFETY: libibverbs passes a live PD of an open context, and the program's attributes.
         let (context, pd, attr) =
             unsafe { (Context::from_raw((*pd).context), Pd::from_raw(pd), &*attr) };
         let path = path(context, attr)?;
         // Datagrams keep the program's hop limit, as on mlx5.
-        neighbour::resolve(context, attr.port_num, &path)?;
+        context.runtime.driver.resolve_address(&context.port(attr.port_num)?, &path)?;
         let handle = Ah { path, _pd: pd.users.clone() };
         Ah::create(|_| Ok((ibv_ah::default(), handle)))
     })
@@ -95,6 +97,6 @@ pub unsafe extern "C" fn destroy_ah(raw: *mut ibv_ah) -> c_int {
 #[inline]
 pub unsafe fn destination(handle: *mut ibv_ah, qpn: u32, qkey: u32) -> Result<Destination, Error> {
     Error::check(!handle.is_null(), "a datagram needs an address handle")?;
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller promises that a handle that is not null is live.
     Ok(Destination { path: unsafe { Ah::from_raw(handle) }.path, qpn: Qpn::new(qpn), qkey })
 }

@@ -1,6 +1,8 @@
 //! Completion channels. libibverbs makes and ends them without asking the provider, so they are
 //! reached through the loader's stand-ins for `ioctl` and `close`.
 
+#![allow(unsafe_code)]
+
 use std::os::fd::RawFd;
 use std::sync::Arc;
 
@@ -8,12 +10,12 @@ use nix::errno::Errno;
 use uhca_verbs::ibv_comp_channel;
 
 use super::context::Context;
-use crate::events::EventQueue;
-use crate::fork::lock;
+use crate::client::events::EventQueue;
+use crate::process::fork::lock;
 
 /// Makes a channel, and returns the file descriptor for the program.
 pub fn create(context: &Context) -> Result<RawFd, Errno> {
-    // The progress thread is what wakes the channel's readers if the device is deleted.
+    // The thread for notices, which starts with the data path, wakes the channel's readers if the device is deleted.
     let owned = context.data_path()?;
     let (queue, end) = EventQueue::new()?;
     let mut channels = lock(&owned.channels);
@@ -27,6 +29,6 @@ pub fn create(context: &Context) -> Result<RawFd, Errno> {
 /// # Safety
 /// `channel` must be null or a live channel.
 pub unsafe fn queue(channel: *mut ibv_comp_channel) -> Option<Arc<EventQueue>> {
-    // SAFETY: the caller's promise. The field never changes.
+    // SAFETY: the caller promises that a channel that is not null is live. The field never changes.
     (!channel.is_null()).then(|| unsafe { (*channel).fd }).and_then(EventQueue::behind)
 }

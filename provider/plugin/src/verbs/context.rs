@@ -1,5 +1,7 @@
 //! An open device.
 
+#![allow(unsafe_code)]
+
 use std::collections::BTreeMap;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
 use std::sync::atomic::{AtomicPtr, AtomicU64, Ordering};
@@ -7,40 +9,48 @@ use std::sync::{Arc, OnceLock};
 
 use nix::errno::Errno;
 use nix::unistd::{SysconfVar, sysconf};
-use uhca_control::device::{DeviceInfo, DevicePage, PortState};
 use uhca_control::message::{ContextId, Request};
+use uhca_hal::Capabilities;
 use uhca_ipc::client::Error;
-use uhca_ipc::shared::{Page, Rights};
-use uhca_verbs::{ibv_context, ibv_device, verbs_context};
+use uhca_pages::device::{DeviceInfo, DevicePage, DevicePort, PortState};
+use uhca_pages::shared::{Page, Rights};
+use uhca_verbs::{ContextOps, ibv_context, ibv_device, verbs_context};
 
 use super::owned::Owned;
-use crate::boundary::{self, uncancellable};
-use crate::datapath::Adapter;
-use crate::events::{EventQueue, ReadEnd};
-use crate::fork::{self, Global, lock};
-use crate::loader::library::{self, Libibverbs};
-use crate::session::{self, Hold, Session};
+use crate::client::events::{EventQueue, ReadEnd};
+use crate::client::{self, Hold, Session};
+use crate::drivers;
+use crate::process::boundary::{self, uncancellable};
+use crate::process::fork::{self, Global, lock};
+use crate::runtime::Runtime;
+use crate::verbs::library::{self, Libibverbs};
 
 /// The open contexts by their `cmd_fd`, which is all that an ioctl tells of them.
 static OPEN: Global<BTreeMap<RawFd, Arc<Context>>> = Global::new(BTreeMap::new());
 
+/// Has the verbs objects hear the notices of a session. A forked child calls it for its own.
+type Subscribe = fn(&Arc<Session>) -> Result<(), Errno>;
+
 /// The fields are dropped in this order, so the hold goes last.
 pub struct Context {
     pub library: &'static Libibverbs,
-    /// What the program has. It is null until libibverbs has made it.
+    subscribe: Subscribe,
+    /// The program's `ibv_context`. It is null until libibverbs has made it.
     raw: AtomicPtr<ibv_context>,
     pub device: DeviceInfo,
     pub page: Arc<Page>,
     pub events: Arc<EventQueue>,
+    pub capabilities: Capabilities,
     owned: OnceLock<Owned>,
-    _registration: Registration,
+    pub runtime: Arc<Runtime>,
+    _entry: DaemonEntry,
     pub session: Hold,
 }
 
 /// The daemon's knowledge of a context, which ends with this value.
-struct Registration(Arc<Session>, ContextId);
+struct DaemonEntry(Arc<Session>, ContextId);
 
-impl Drop for Registration {
+impl Drop for DaemonEntry {
     fn drop(&mut self) {
         let context = self.1;
         self.0.give_up(&Request::CloseContext { context }, |it| drop(it.contexts.remove(&context)));
@@ -48,35 +58,45 @@ impl Drop for Registration {
 }
 
 impl Context {
-    fn new(library: &'static Libibverbs, listed: &DeviceInfo) -> Result<(Self, ReadEnd), Errno> {
+    fn new(
+        library: &'static Libibverbs,
+        listed: &DeviceInfo,
+        subscribe: Subscribe,
+    ) -> Result<(Self, ReadEnd), Errno> {
         static NEXT_ID: AtomicU64 = AtomicU64::new(1);
-        let session = Session::current().map_err(session::report)?;
+        let session = Session::current().map_err(client::report)?;
+        subscribe(&session)?;
         // The daemon may have been replaced since the listing, and number its devices differently.
-        let device = (session.devices().map_err(session::report)?.into_iter())
+        let device = (session.devices().map_err(client::report)?.into_iter())
             .find(|device| device.name == listed.name && device.guid == listed.guid)
             .ok_or(Errno::ENODEV)?;
+        let (runtime, capabilities) =
+            drivers::load(&session)?.probe(&device).ok_or(Errno::ENODEV)?;
         let (events, end) = EventQueue::for_context()?;
         let writer = events.writer()?;
         let id = ContextId(NEXT_ID.fetch_add(1, Ordering::Relaxed));
-        let registration = Registration(Arc::clone(&session), id);
+        let entry = DaemonEntry(Arc::clone(&session), id);
         let request = Request::OpenContext { context: id, device: device.id };
-        let page = session.call_and_keep(&request, &[writer.as_fd()], |standing, _, fds| {
+        let page = session.call_and_keep(&request, &[writer.as_fd()], |replay, _, fds| {
             let page = fds.first().ok_or(Error::Unexpected)?;
             let page = Arc::new(Page::open(page.as_fd(), device.page_words(), Rights::Read)?);
-            standing.add_context(id, &device, &page, &events);
+            replay.add_context(id, &device, &page, &events);
             Ok(page)
         });
-        let page = page.map_err(session::report)?;
+        let page = page.map_err(client::report)?;
         Ok((
             Self {
                 library,
+                subscribe,
                 raw: AtomicPtr::default(),
                 session,
                 device,
                 page,
                 events,
+                capabilities,
+                runtime,
                 owned: OnceLock::new(),
-                _registration: registration,
+                _entry: entry,
             },
             end,
         ))
@@ -89,13 +109,13 @@ impl Context {
     /// `context` must be one of this provider's, and stay open for `'a`.
     #[inline]
     pub unsafe fn from_raw<'a>(context: *mut ibv_context) -> &'a Self {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller promises an open context of this provider.
         unsafe {
-            let known = Self::as_it_is(context);
+            let known = Self::without_reopening(context);
             if known.session.is_inherited() {
                 let _ = uncancellable(|| known.reopen());
             }
-            Self::as_it_is(context)
+            Self::without_reopening(context)
         }
     }
 
@@ -103,7 +123,7 @@ impl Context {
     ///
     /// # Safety
     /// As for [`Self::from_raw`].
-    pub unsafe fn as_it_is<'a>(context: *mut ibv_context) -> &'a Self {
+    pub unsafe fn without_reopening<'a>(context: *mut ibv_context) -> &'a Self {
         // SAFETY: `open` or `reopen` put the pointer there, and its target is in `OPEN` or abandoned.
         unsafe { &*library::provider_word(context).load(Ordering::Acquire).cast() }
     }
@@ -111,8 +131,9 @@ impl Context {
     /// Puts a context of this process's own in the place of this inherited one.
     #[cold]
     fn reopen(&self) -> Result<(), Errno> {
-        let (context, end) = Self::new(self.library, &self.device)?;
-        let (context, raw) = (Arc::new(context), self.raw.load(Ordering::Relaxed));
+        let (context, end) = Self::new(self.library, &self.device, self.subscribe)?;
+        let context = Arc::new(context);
+        let raw = self.raw.load(Ordering::Relaxed);
         context.raw.store(raw, Ordering::Relaxed);
         // SAFETY: the program's context is open while this one is in use.
         let (key, async_fd) = unsafe { ((*raw).cmd_fd, (*raw).async_fd) };
@@ -156,8 +177,7 @@ impl Context {
         if DevicePage(&self.page).is_removed() { Err(Errno::EIO) } else { Ok(()) }
     }
 
-    /// The data path, for a verb that makes or changes an object. It starts with the first such
-    /// verb, so a program that only queries or waits for events gets no progress thread.
+    /// The data path, for a verb that makes or changes an object.
     pub fn data_path(&self) -> Result<&Owned, Errno> {
         self.check_present()?;
         if self.session.is_inherited() {
@@ -165,7 +185,7 @@ impl Context {
             return Err(Errno::EIO);
         }
         self.owned().or_else(|_| {
-            let adapter = Adapter::of(&self.session)?;
+            let adapter = self.runtime.adapter()?;
             Ok(self.owned.get_or_init(|| Owned::new(adapter)))
         })
     }
@@ -175,11 +195,17 @@ impl Context {
         self.owned.get().ok_or(Errno::EINVAL)
     }
 
+    pub fn port_id(&self, number: u8) -> DevicePort {
+        DevicePort { device: self.device.id, number }
+    }
+
     /// The present state of a port, whose number may come straight from the program.
     pub fn port(&self, number: impl TryInto<u8>) -> Result<PortState, Errno> {
         self.check_present()?;
         match number.try_into() {
-            Ok(port @ 1..) if port <= self.device.ports => Ok(DevicePage(&self.page).read(port)),
+            Ok(port @ 1..) if port <= self.device.ports => {
+                self.runtime.driver.link_state(DevicePage(&self.page), port)
+            }
             _ => {
                 log::warn!("{} has only ports 1 to {}", self.device.name, self.device.ports);
                 Err(Errno::EINVAL)
@@ -215,12 +241,14 @@ pub unsafe fn open(
     device: *mut ibv_device,
     listed: &DeviceInfo,
     cmd_fd: OwnedFd,
+    ops: &ContextOps,
+    subscribe: Subscribe,
 ) -> Result<*mut verbs_context, Errno> {
-    let (context, end) = Context::new(library, listed)?;
+    let (context, end) = Context::new(library, listed, subscribe)?;
     let context = Arc::new(context);
     let key = cmd_fd.as_raw_fd();
-    // SAFETY: the device is live, and `ops` gives each op a function of its signature.
-    let (outer, raw) = unsafe { library.new_context(device, cmd_fd, &super::ops()) }?;
+    // SAFETY: the caller promises that `device` is live.
+    let (outer, raw) = unsafe { library.new_context(device, cmd_fd, ops) }?;
     let cpus = sysconf(SysconfVar::_NPROCESSORS_ONLN).ok().flatten().unwrap_or(1);
     // SAFETY: the context is new, and no other thread knows it.
     unsafe {
@@ -241,21 +269,22 @@ pub unsafe extern "C" fn free_context(raw: *mut ibv_context) {
     boundary::status(|| {
         uncancellable(|| {
             // SAFETY: libibverbs passes a context that `open` made, for the last time.
-            let (key, library) = unsafe { ((*raw).cmd_fd, Context::as_it_is(raw).library) };
+            let (key, library) =
+                unsafe { ((*raw).cmd_fd, Context::without_reopening(raw).library) };
             let context = OPEN.with(|open| {
                 // In a child that has closed all descriptors, the number may be another context's.
                 let is_it = open.get(&key)?.raw.load(Ordering::Relaxed) == raw;
                 is_it.then(|| open.remove(&key))?
             });
-            // The progress thread may be looking at it, and its objects must end before this returns.
+            // The thread for notices may be looking at it, and its objects must end before this returns.
             let is_held =
                 |it: &Arc<Context>| Arc::strong_count(it) > 1 && !it.session.is_inherited();
             while context.as_ref().is_some_and(is_held) {
                 std::thread::sleep(std::time::Duration::from_micros(100));
             }
-            // The daemon lets go of the event pipe before its read end is closed.
+            // The daemon lets go of the event socket before its read end is closed.
             drop(context);
-            // SAFETY: as above.
+            // SAFETY: the context is from `new_context`, and libibverbs does not use it again.
             unsafe { library.free_context(raw) };
         });
         Ok(())

@@ -1,5 +1,7 @@
 //! Completion queues.
 
+#![allow(unsafe_code)]
+
 use std::ffi::c_int;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
@@ -9,17 +11,17 @@ use uhca_engine::{Clock, Completion, Notify};
 use uhca_verbs::*;
 use uhca_wire::Extra;
 
+use super::batch_lock::BatchLock;
 use super::channel;
 use super::context::Context;
 use super::object::{
     Object, Users, check_own, control, creation, listener, make_room, refuse, require,
     retire_events,
 };
-use super::section::Section;
-use crate::datapath::Adapter;
-use crate::events::EventQueue;
-use crate::fork::{Origin, lock};
-use crate::{boundary, sanitizers};
+use crate::client::events::EventQueue;
+use crate::process::fork::{Origin, lock};
+use crate::process::{boundary, sanitizers};
+use crate::runtime::Adapter;
 
 static NEXT_HANDLE: AtomicU32 = AtomicU32::new(1);
 
@@ -29,7 +31,7 @@ pub struct Cq {
     /// The shards whose queue pairs complete here.
     pub shards: AtomicU32,
     /// The completion that an extended CQ's readers see.
-    pub current: Section<Completion>,
+    pub current: BatchLock<Completion>,
     pub origin: Origin,
     adapter: &'static Adapter,
     channel: Option<Arc<EventQueue>>,
@@ -45,7 +47,7 @@ impl Cq {
     /// `raw` must be a CQ of this provider that lives for `'a`.
     #[inline]
     pub unsafe fn of<'a>(raw: *mut ibv_cq) -> &'a Self {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller promises a CQ of this provider that lives for `'a`.
         unsafe { Self::from_raw(raw.cast()) }
     }
 
@@ -56,7 +58,7 @@ impl Cq {
         if self.origin.is_inherited() {
             return Err(Errno::EIO);
         }
-        let shards = self.adapter.shards_in(self.shards.load(Ordering::Relaxed));
+        let shards = self.adapter.shards.select(self.shards.load(Ordering::Relaxed));
         if self.queue.is_empty() {
             shards.for_each(|shard| shard.poll());
         } else if self.channel.is_none() {
@@ -88,11 +90,11 @@ pub fn service_level(completion: &Completion) -> u8 {
     const IPV6: u8 = 1;
     const IPV4: u8 = 2;
     const UDP: u8 = 8;
-    match (completion.origin, completion.grh, completion.ipv4) {
-        (Some(origin), ..) => origin.sl,
-        (None, false, _) => 0,
-        (None, true, false) => UDP | IPV6,
-        (None, true, true) => UDP | IPV4,
+    match completion.lrh_source {
+        Some(source) => source.sl,
+        None if !completion.grh => 0,
+        None if completion.ipv4 => UDP | IPV4,
+        None => UDP | IPV6,
     }
 }
 
@@ -100,7 +102,7 @@ pub fn service_level(completion: &Completion) -> u8 {
 #[inline]
 pub fn work_completion(completion: &Completion) -> ibv_wc {
     let (word, flag) = extra_word(completion.extra);
-    let origin = completion.origin.unwrap_or_default();
+    let lrh_source = completion.lrh_source.unwrap_or_default();
     ibv_wc {
         wr_id: completion.id,
         status: completion.status as u32,
@@ -111,9 +113,9 @@ pub fn work_completion(completion: &Completion) -> ibv_wc {
         src_qp: completion.source.get(),
         wc_flags: flag | if completion.grh { IBV_WC_GRH } else { 0 },
         sl: service_level(completion),
-        slid: origin.slid,
-        dlid_path_bits: origin.dlid_path_bits,
-        pkey_index: origin.pkey_index.into(),
+        slid: lrh_source.slid,
+        dlid_path_bits: lrh_source.dlid_path_bits,
+        pkey_index: lrh_source.pkey_index.into(),
         ..Default::default()
     }
 }
@@ -129,15 +131,19 @@ pub unsafe fn create(
     clock: Option<Clock>,
     public: ibv_cq_ex,
 ) -> Result<*mut ibv_cq_ex, Errno> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller promises an open context, and a channel that is null or live.
     let (vectors, context, queue) = unsafe {
         ((*context).num_comp_vectors, Context::from_raw(context), channel::queue(channel))
     };
     require(vector < vectors as u32, "comp_vector is not below num_comp_vectors")?;
     require(queue.is_some() || channel.is_null(), "the completion channel is another device's")?;
-    queue.iter().try_for_each(|queue| queue.id().map(drop))?;
+    if let Some(queue) = &queue {
+        // This fails for a channel that a forked child has inherited.
+        queue.id()?;
+    }
     let owned = context.data_path()?;
-    let (adapter, channel) = (owned.adapter, queue);
+    let adapter = owned.adapter;
+    let channel = queue;
     Cq::create(|address| {
         let listener = listener(address, context.events.clone(), channel.clone());
         let queue = Arc::new(uhca_engine::Cq::new(entries, clock, listener).map_err(refuse)?);
@@ -152,7 +158,7 @@ pub unsafe fn create(
                 queue,
                 users: Users::default(),
                 shards: AtomicU32::new(0),
-                current: Section::default(),
+                current: BatchLock::default(),
                 origin: Origin::here(),
                 adapter,
                 channel,
@@ -192,7 +198,10 @@ pub unsafe extern "C" fn req_notify_cq(raw: *mut ibv_cq, solicited_only: c_int) 
         let cq = unsafe { Cq::of(raw) };
         check_own(cq.origin)?;
         cq.queue.request(if solicited_only == 0 { Notify::Any } else { Notify::Solicited });
-        cq.adapter.shards_in(cq.shards.load(Ordering::Relaxed)).for_each(|shard| shard.hand_over());
+        cq.adapter
+            .shards
+            .select(cq.shards.load(Ordering::Relaxed))
+            .for_each(|shard| shard.hand_over());
         Ok(())
     })
 }
@@ -203,8 +212,10 @@ pub unsafe extern "C" fn resize_cq(raw: *mut ibv_cq, entries: c_int) -> c_int {
         let (context, cq) = unsafe { (Context::from_raw((*raw).context), Cq::of(raw)) };
         check_own(cq.origin)?;
         context.data_path()?;
+        // Whether the CQ may shrink depends on the completions that it holds.
+        cq.adapter.drain(cq.shards.load(Ordering::Relaxed));
         cq.queue.resize(entries as u32).map_err(refuse)?;
-        // SAFETY: as above.
+        // SAFETY: libibverbs passes a live CQ.
         unsafe { (*raw).cqe = cq.queue.capacity() as c_int };
         Ok(())
     })
@@ -216,11 +227,12 @@ pub unsafe extern "C" fn destroy_cq(raw: *mut ibv_cq) -> c_int {
         unsafe {
             let cq = Cq::of(raw);
             cq.users.check_none("a QP still uses the CQ")?;
-            let (mutex, cond) = (&raw mut (*raw).mutex, &raw mut (*raw).cond);
+            let mutex = &raw mut (*raw).mutex;
+            let cond = &raw mut (*raw).cond;
             if let Some(channel) = &cq.channel {
                 retire_events(raw, channel, mutex, cond, &raw const (*raw).comp_events_completed);
             }
-            let context = Context::as_it_is((*raw).context);
+            let context = Context::without_reopening((*raw).context);
             if !cq.origin.is_inherited() {
                 lock(&context.owned()?.cqs).remove(&(*raw).handle);
             }

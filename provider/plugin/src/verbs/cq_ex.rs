@@ -1,5 +1,7 @@
 //! Extended completion queues, which are read a field at a time.
 
+#![allow(unsafe_code)]
+
 use std::ffi::c_int;
 use std::sync::Arc;
 use std::time::SystemTime;
@@ -10,7 +12,8 @@ use uhca_verbs::*;
 
 use super::cq::{self, Cq, work_completion};
 use super::object::{Object, control, creation, require, support};
-use crate::{boundary, datapath};
+use crate::process::boundary;
+use crate::runtime;
 
 const TIMESTAMPS: u32 =
     IBV_WC_EX_WITH_COMPLETION_TIMESTAMP | IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK;
@@ -25,7 +28,8 @@ pub unsafe extern "C" fn create_cq_ex(
         // SAFETY: libibverbs passes an open context and the program's attributes, of which the
         // later fields exist only if the mask says so.
         unsafe {
-            let (mask, fields) = ((*attr).comp_mask, (*attr).wc_flags);
+            let mask = (*attr).comp_mask;
+            let fields = (*attr).wc_flags;
             require(
                 mask & !(IBV_CQ_INIT_ATTR_MASK_FLAGS | IBV_CQ_INIT_ATTR_MASK_PD) == 0,
                 "unknown comp_mask",
@@ -38,7 +42,7 @@ pub unsafe extern "C" fn create_cq_ex(
             let known = u64::from(IBV_WC_STANDARD_FLAGS | TIMESTAMPS);
             support(fields & !known == 0, "that field of a completion is not supported")?;
             let clock =
-                (fields & u64::from(TIMESTAMPS) != 0).then(|| Arc::new(datapath::now) as Clock);
+                (fields & u64::from(TIMESTAMPS) != 0).then(|| Arc::new(runtime::now) as Clock);
             cq::create(
                 context,
                 (*attr).cqe,
@@ -82,7 +86,7 @@ fn functions() -> ibv_cq_ex {
 }
 
 fn wall_clock(time: u64) -> u64 {
-    let age = (datapath::now().as_nanos() as u64).wrapping_sub(time);
+    let age = (runtime::now().as_nanos() as u64).wrapping_sub(time);
     (SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64).wrapping_sub(age)
 }
 
@@ -106,7 +110,8 @@ unsafe extern "C" fn next_poll(raw: *mut ibv_cq_ex) -> c_int {
     boundary::status(|| unsafe {
         let cq = Cq::from_raw(raw);
         let found = cq.poll(1, |_, done| {
-            ((*raw).status, (*raw).wr_id) = (done.status as u32, done.id);
+            (*raw).status = done.status as u32;
+            (*raw).wr_id = done.id;
             cq.current.with(|current| *current = *done);
         })?;
         if found == 0 { Err(Errno::ENOENT) } else { Ok(()) }
@@ -114,7 +119,7 @@ unsafe extern "C" fn next_poll(raw: *mut ibv_cq_ex) -> c_int {
 }
 
 unsafe extern "C" fn end_poll(raw: *mut ibv_cq_ex) {
-    // SAFETY: as in `next_poll`.
+    // SAFETY: the program passes a live CQ whose batch this thread has started.
     drop(unsafe { Cq::from_raw(raw).current.leave() });
 }
 
@@ -124,7 +129,8 @@ pub unsafe extern "C" fn query_rt_values(_: *mut ibv_context, values: *mut ibv_v
         let values = unsafe { &mut *values };
         require(values.comp_mask & !IBV_VALUES_MASK_RAW_CLOCK == 0, "unknown comp_mask")?;
         // As on hardware, the raw count of ticks goes in one field.
-        (values.raw_clock.tv_sec, values.raw_clock.tv_nsec) = (0, datapath::now().as_nanos() as _);
+        values.raw_clock.tv_sec = 0;
+        values.raw_clock.tv_nsec = runtime::now().as_nanos() as _;
         Ok(())
     })
 }

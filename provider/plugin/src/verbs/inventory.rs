@@ -1,38 +1,38 @@
-//! The progress thread's answer to `uhca resource`. Nothing is recorded for it beforehand.
+//! The answer to `uhca resource`. Nothing is recorded for it beforehand.
 
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
 
 use nix::sys::memfd::{MFdFlags, memfd_create};
-use uhca_control::inventory::{CqReport, Inventory, MrReport, Objects, QpReport, QpType};
-use uhca_control::version;
+use uhca_control::inventory::{CqReport, Inventory, MrReport, Objects, QpReport, ReportedQpType};
 use uhca_engine::qp::{Qp, State};
 use uhca_ipc::channel::Channel;
-use uhca_wire::Service;
+use uhca_pages::version;
+use uhca_wire::QpType;
 
 use super::context;
 use super::owned::{KeyKind, Owned};
-use crate::datapath::Adapter;
-use crate::fork::lock;
+use crate::client::Session;
+use crate::process::fork::lock;
 
 /// A shard's lock is given up after so many QPs, so that the program's threads get their turn.
 const QPS_AT_ONCE: usize = 1024;
 
 /// Answers on the socket that came with the notice, without waiting for the reader.
-pub fn answer(adapter: &Adapter, sockets: Vec<OwnedFd>) {
-    let Some(socket) = sockets.into_iter().next() else { return };
-    if let Err(error) = send(adapter, &socket.into()) {
+pub fn answer(session: &Arc<Session>, socket: &OwnedFd) {
+    if let Err(error) = socket.try_clone().and_then(|socket| send(session, &socket.into())) {
         log::info!("cannot answer `uhca resource`: {error}");
     }
 }
 
-fn send(adapter: &Adapter, asker: &Channel) -> io::Result<()> {
+fn send(session: &Arc<Session>, asker: &Channel) -> io::Result<()> {
     // A process that was stopped may find many questions whose askers have left. This fails for
     // those, before any work is done.
     asker.try_send(&version::STAMP, &[])?;
     let contexts = context::all_open().into_iter().filter_map(|context| {
-        let owned = context.owned().ok().filter(|it| std::ptr::eq(it.adapter, adapter))?;
+        let owned = context.owned().ok().filter(|_| Arc::ptr_eq(&context.session, session))?;
         Some((context.device.id, Objects { qps: qps(owned), cqs: cqs(owned), mrs: mrs(owned) }))
     });
     let inventory = Inventory(contexts.collect());
@@ -42,9 +42,10 @@ fn send(adapter: &Adapter, asker: &Channel) -> io::Result<()> {
 }
 
 fn qps(owned: &Owned) -> Vec<QpReport> {
-    let all: Vec<_> = lock(&owned.qps).iter().map(|(qp, shard)| (*qp, shard.bit())).collect();
+    let all: Vec<_> =
+        lock(&owned.qps).iter().map(|(number, qp)| (*number, qp.shard.bit())).collect();
     let mut reports = Vec::with_capacity(all.len());
-    for shard in owned.adapter.shards() {
+    for shard in owned.adapter.shards.iter() {
         let here: Vec<_> = all.iter().filter(|(_, bit)| *bit == shard.bit()).collect();
         for chunk in here.chunks(QPS_AT_ONCE) {
             let _ = shard.with(|endpoint| {
@@ -57,22 +58,23 @@ fn qps(owned: &Owned) -> Vec<QpReport> {
 }
 
 fn describe(qp: &Qp) -> QpReport {
-    let (now, setup) = (qp.attributes(), qp.setup());
+    let now = qp.attributes();
+    let init = qp.init();
     // A QP can reach ERR without ever having had a peer, and no peer has the number 0.
-    let connected = setup.service != Service::Ud && now.destination.get() != 0;
+    let connected = init.qp_type != QpType::Ud && now.destination.get() != 0;
     QpReport {
         number: qp.number().get(),
-        kind: match setup.service {
-            Service::Rc => QpType::Rc,
-            Service::Uc => QpType::Uc,
-            Service::Ud => QpType::Ud,
+        kind: match init.qp_type {
+            QpType::Rc => ReportedQpType::Rc,
+            QpType::Uc => ReportedQpType::Uc,
+            QpType::Ud => ReportedQpType::Ud,
         },
         state: now.state as u8,
         port: (now.state != State::Reset).then(|| qp.port().number()),
         peer: connected.then(|| (now.destination.get(), now.path.dgid.0)),
         sq_psn: now.sq_psn.get(),
         rq_psn: now.rq_psn.get(),
-        pd: setup.domain.number(),
+        pd: init.pd.number(),
     }
 }
 
@@ -89,11 +91,11 @@ fn mrs(owned: &Owned) -> Vec<MrReport> {
     let reports = regions.filter_map(|(key, _)| {
         owned.adapter.keys.region(key).map(|region| MrReport {
             key,
-            address: region.memory.address() as u64,
+            address: region.memory.memory().address() as u64,
             iova: region.iova,
-            length: region.memory.len() as u64,
+            length: region.memory.memory().len() as u64,
             access: region.access.bits(),
-            pd: region.domain.number(),
+            pd: region.pd.number(),
         })
     });
     reports.collect()

@@ -1,73 +1,69 @@
 //! The provider's ops, one file for each kind of object.
 
 mod ah;
+mod batch_lock;
 pub mod channel;
 pub mod context;
 mod cq;
 mod cq_ex;
-pub mod inventory;
+mod inventory;
+pub mod library;
 mod mr;
 mod multicast;
 mod mw;
-mod neighbour;
+pub mod notices;
 pub mod object;
 mod owned;
 mod pd;
 mod post;
 mod qp;
 mod qp_attr;
+mod qp_create;
 pub mod query;
-mod section;
 mod srq;
 mod wr;
 
-/// Every op that uhca has, by its name in `verbs_context_ops`. libibverbs answers the others with
-/// EOPNOTSUPP.
-fn ops() -> Vec<(&'static str, usize)> {
-    macro_rules! table {
-        ($($op:ident => $function:path,)*) => {
-            vec![$((stringify!($op), $function as *const () as usize),)*]
-        };
-    }
-    table! {
-        free_context => context::free_context,
-        query_device_ex => query::query_device_ex,
-        query_port => query::query_port,
-        alloc_pd => pd::alloc_pd,
-        dealloc_pd => pd::dealloc_pd,
-        alloc_parent_domain => pd::alloc_parent_domain,
-        alloc_td => pd::alloc_td,
-        dealloc_td => pd::dealloc_td,
-        reg_mr => mr::reg_mr,
-        dereg_mr => mr::dereg_mr,
-        rereg_mr => mr::rereg_mr,
-        advise_mr => mr::advise_mr,
-        alloc_mw => mw::alloc_mw,
-        bind_mw => mw::bind_mw,
-        dealloc_mw => mw::dealloc_mw,
-        create_cq => cq::create_cq,
-        poll_cq => cq::poll_cq,
-        req_notify_cq => cq::req_notify_cq,
-        resize_cq => cq::resize_cq,
-        destroy_cq => cq::destroy_cq,
-        create_cq_ex => cq_ex::create_cq_ex,
-        query_rt_values => cq_ex::query_rt_values,
-        create_qp => qp::create_qp,
-        create_qp_ex => qp::create_qp_ex,
-        destroy_qp => qp::destroy_qp,
-        modify_qp => qp_attr::modify_qp,
-        query_qp => qp_attr::query_qp,
-        post_send => post::post_send,
-        post_recv => post::post_recv,
-        create_srq => srq::create_srq,
-        create_srq_ex => srq::create_srq_ex,
-        modify_srq => srq::modify_srq,
-        query_srq => srq::query_srq,
-        post_srq_recv => srq::post_srq_recv,
-        destroy_srq => srq::destroy_srq,
-        create_ah => ah::create_ah,
-        destroy_ah => ah::destroy_ah,
-        attach_mcast => multicast::attach_mcast,
-        detach_mcast => multicast::detach_mcast,
-    }
-}
+use uhca_verbs::ContextOps;
+
+/// libibverbs answers all other ops with EOPNOTSUPP.
+pub const OPS: ContextOps = ContextOps {
+    free_context: context::free_context,
+    query_device_ex: query::query_device_ex,
+    query_port: query::query_port,
+    alloc_pd: pd::alloc_pd,
+    dealloc_pd: pd::dealloc_pd,
+    alloc_parent_domain: pd::alloc_parent_domain,
+    alloc_td: pd::alloc_td,
+    dealloc_td: pd::dealloc_td,
+    reg_mr: mr::reg_mr,
+    dereg_mr: mr::dereg_mr,
+    rereg_mr: mr::rereg_mr,
+    advise_mr: mr::advise_mr,
+    alloc_mw: mw::alloc_mw,
+    bind_mw: post::bind_mw,
+    dealloc_mw: mw::dealloc_mw,
+    create_cq: cq::create_cq,
+    poll_cq: cq::poll_cq,
+    req_notify_cq: cq::req_notify_cq,
+    resize_cq: cq::resize_cq,
+    destroy_cq: cq::destroy_cq,
+    create_cq_ex: cq_ex::create_cq_ex,
+    query_rt_values: cq_ex::query_rt_values,
+    create_qp: qp_create::create_qp,
+    create_qp_ex: qp_create::create_qp_ex,
+    destroy_qp: qp::destroy_qp,
+    modify_qp: qp_attr::modify_qp,
+    query_qp: qp_attr::query_qp,
+    post_send: post::post_send,
+    post_recv: post::post_recv,
+    create_srq: srq::create_srq,
+    create_srq_ex: srq::create_srq_ex,
+    modify_srq: srq::modify_srq,
+    query_srq: srq::query_srq,
+    post_srq_recv: srq::post_srq_recv,
+    destroy_srq: srq::destroy_srq,
+    create_ah: ah::create_ah,
+    destroy_ah: ah::destroy_ah,
+    attach_mcast: multicast::attach_mcast,
+    detach_mcast: multicast::detach_mcast,
+};

@@ -1,21 +1,22 @@
 //! Memory regions.
 
+#![allow(unsafe_code)]
+
 use std::ffi::{c_int, c_void};
 use std::sync::Mutex;
 
 use nix::errno::Errno;
-use uhca_engine::keys::{Access, Domain, Region};
-use uhca_hal::Memory;
-use uhca_hal::memory::pin::Pin;
+use uhca_engine::keys::{Access, ProtectionDomain, Region};
 use uhca_hal::memory::pin::page_size;
+use uhca_hal::{Registered, Registration};
 use uhca_verbs::*;
 
 use super::context::Context;
 use super::object::{Object, Users, array, check_own, control, creation, refuse, require, support};
 use super::owned::KeyKind;
 use super::pd::Pd;
-use crate::fork::{Origin, lock};
-use crate::{mappings, pinning};
+use crate::process::fork::{Origin, lock};
+use crate::process::mappings;
 
 pub struct Mr {
     key: u32,
@@ -35,27 +36,29 @@ fn access_of(flags: c_int) -> Result<Access, Errno> {
     access.unwrap_or_default().check_for_region().map_err(refuse)
 }
 
-/// The memory of a new region, and the pin that keeps its pages.
+/// The memory of a new region, and the registration that keeps its pages.
 fn memory(
+    context: &Context,
     address: usize,
     len: usize,
     access: Access,
-) -> Result<(Memory<'static>, Option<Pin>), Errno> {
+) -> Result<(Registered, Option<Registration>), Errno> {
     // Linux counts pages, and an empty range inside a page has one.
     let has_pages = len > 0 || !address.is_multiple_of(page_size());
     require(has_pages && address.checked_add(len).is_some(), "the range is empty or wraps around")?;
+    require(len as u64 <= context.capabilities.max_mr_size, "the range is above max_mr_size")?;
     let writable = access.intersects(Access::LOCAL_WRITE | Access::MW_BIND);
     if access.contains(Access::ON_DEMAND) || len == 0 {
         // SAFETY: the range is the program's, and is reached only through the kernel.
-        return Ok((unsafe { Memory::foreign(address, len, writable) }.guarded(), None));
+        return Ok((unsafe { Registered::new(address, len, writable) }.guarded(), None));
     }
-    let (memory, pin) = pinning::pin(address, len, writable)?;
-    Ok((memory, Some(pin)))
+    let (memory, registration) = context.runtime.driver.register_memory(address, len, writable)?;
+    Ok((memory, Some(registration)))
 }
 
-fn region(domain: Domain, memory: Memory<'static>, iova: u64, access: Access) -> Region {
+fn region(pd: ProtectionDomain, memory: Registered, iova: u64, access: Access) -> Region {
     let iova = if access.contains(Access::ZERO_BASED) { 0 } else { iova };
-    Region { domain, iova, memory, access }
+    Region { pd, iova, memory, access }
 }
 
 pub unsafe extern "C" fn reg_mr(
@@ -66,16 +69,17 @@ pub unsafe extern "C" fn reg_mr(
     access: c_int,
 ) -> *mut verbs_mr {
     creation(|| {
-        // SAFETY: libibverbs passes a live domain of an open context.
+        // SAFETY: libibverbs passes a live PD of an open context.
         let (context, pd) = unsafe { (Context::from_raw((*pd).context), Pd::from_raw(pd)) };
         let owned = context.data_path()?;
         let rights = access_of(access)?;
         let offset = (iova as usize ^ address.addr()) % page_size();
         require(offset == 0, "the iova and the address lie at different offsets in their pages")?;
-        let (memory, pin) = memory(address.expose_provenance(), len, rights)?;
-        let region = region(pd.domain, memory, iova, rights);
-        let key =
-            owned.set_pin(pin, || owned.add_key(KeyKind::Region, |keys| keys.register(region)))?;
+        let (memory, registration) = memory(context, address.expose_provenance(), len, rights)?;
+        let region = region(pd.id, memory, iova, rights);
+        let key = owned.set_registration(registration, || {
+            owned.add_key(KeyKind::Region, |keys| keys.register(region))
+        })?;
         let ibv_mr = ibv_mr { handle: key >> 8, lkey: key, rkey: key, ..Default::default() };
         let public = verbs_mr { ibv_mr, access, ..Default::default() };
         Mr::create(|_| {
@@ -88,7 +92,7 @@ pub unsafe extern "C" fn dereg_mr(raw: *mut verbs_mr) -> c_int {
     control(|| {
         // SAFETY: libibverbs passes a live region of an open context.
         let (context, mr) =
-            unsafe { (Context::as_it_is((*raw).ibv_mr.context), Mr::from_raw(raw)) };
+            unsafe { (Context::without_reopening((*raw).ibv_mr.context), Mr::from_raw(raw)) };
         if !mr.origin.is_inherited() {
             context.owned()?.remove_key(mr.key, KeyKind::Region).map_err(refuse)?;
         }
@@ -107,9 +111,10 @@ pub unsafe extern "C" fn rereg_mr(
     len: usize,
     access: c_int,
 ) -> c_int {
-    // SAFETY: libibverbs passes a live region of an open context, and a live domain if it changes.
+    // SAFETY: libibverbs passes a live region of an open context, and a live PD if it changes.
     control(|| unsafe {
-        let (mr, context) = (Mr::from_raw(raw), (*raw).ibv_mr.context);
+        let mr = Mr::from_raw(raw);
+        let context = (*raw).ibv_mr.context;
         check_own(mr.origin)?;
         let owned = Context::from_raw(context).data_path()?;
         let adapter = owned.adapter;
@@ -124,14 +129,12 @@ pub unsafe extern "C" fn rereg_mr(
         let (address, len, iova) = if changed(IBV_REREG_MR_CHANGE_TRANSLATION) {
             (address.expose_provenance(), len, address.addr() as u64)
         } else {
-            (old.memory.address(), old.memory.len(), old.iova)
+            (old.memory.memory().address(), old.memory.memory().len(), old.iova)
         };
-        let (pd, rights) = (Pd::from_raw(pd), access_of(access)?);
+        let pd = Pd::from_raw(pd);
+        let rights = access_of(access)?;
         let replace = |memory| {
-            adapter
-                .keys
-                .replace(mr.key, region(pd.domain, memory, iova, rights))
-                .map_err(refuse)?;
+            adapter.keys.replace(mr.key, region(pd.id, memory, iova, rights)).map_err(refuse)?;
             adapter.quiesce(mr.key);
             Ok(mr.key)
         };
@@ -142,10 +145,11 @@ pub unsafe extern "C" fn rereg_mr(
         if keeps_pages {
             replace(old.memory)?;
         } else {
-            let (memory, pin) = memory(address, len, rights)?;
-            owned.set_pin(pin, || replace(memory))?;
+            let (memory, registration) = memory(Context::from_raw(context), address, len, rights)?;
+            owned.set_registration(registration, || replace(memory))?;
         }
-        (*lock(&mr.pd), (*raw).access) = (pd.users.clone(), access);
+        *lock(&mr.pd) = pd.users.clone();
+        (*raw).access = access;
         Ok(())
     })
 }
@@ -158,7 +162,7 @@ pub unsafe extern "C" fn advise_mr(
     count: u32,
 ) -> c_int {
     control(|| {
-        // SAFETY: the program passes a live domain of an open context, and its list.
+        // SAFETY: the program passes a live PD of an open context, and its list.
         let (context, pd, entries) = unsafe {
             (Context::from_raw((*pd).context), Pd::from_raw(pd), array(entries, count as usize))
         };
@@ -169,7 +173,7 @@ pub unsafe extern "C" fn advise_mr(
         for entry in entries {
             let region = keys.region(entry.lkey).ok_or(Errno::ENOENT)?;
             require(region.access.contains(Access::ON_DEMAND), "the region is not on-demand")?;
-            if region.domain != pd.domain || write && !region.access.contains(Access::LOCAL_WRITE) {
+            if region.pd != pd.id || write && !region.access.contains(Access::LOCAL_WRITE) {
                 return Err(Errno::EPERM);
             }
             let memory = region.slice(entry.addr, entry.length.into()).ok_or(Errno::EFAULT)?;

@@ -1,14 +1,16 @@
 //! Multicast groups.
 
+#![allow(unsafe_code)]
+
 use std::ffi::c_int;
 
-use uhca_control::device::LinkLayer;
+use uhca_pages::device::LinkLayer;
 use uhca_verbs::*;
 use uhca_wire::MULTICAST_LIDS;
 
 use super::ah::gid;
 use super::context::Context;
-use super::object::{control, require};
+use super::object::{control, refuse_qp, require};
 use super::qp::Qp;
 
 pub unsafe extern "C" fn attach_mcast(raw: *mut ibv_qp, group: *const ibv_gid, lid: u16) -> c_int {
@@ -24,7 +26,7 @@ pub unsafe extern "C" fn attach_mcast(raw: *mut ibv_qp, group: *const ibv_gid, l
                 || group.0[0] == 0xff && MULTICAST_LIDS.contains(&lid),
             "an InfiniBand group has a GID that begins with ff, and a LID from 0xc000 to 0xfffe",
         )?;
-        qp.shard.with(|endpoint| endpoint.attach(context.device.id, qp.number, group))?
+        qp.handle.attach(group).map_err(refuse_qp)
     })
 }
 
@@ -32,6 +34,6 @@ pub unsafe extern "C" fn detach_mcast(raw: *mut ibv_qp, group: *const ibv_gid, _
     control(|| {
         // SAFETY: libibverbs passes a live QP, and the program's GID.
         let (qp, group) = unsafe { (Qp::of(raw), gid(group.read_unaligned())) };
-        qp.shard.with(|endpoint| endpoint.detach(qp.number, group))?
+        qp.handle.detach(group).map_err(refuse_qp)
     })
 }

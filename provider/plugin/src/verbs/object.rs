@@ -1,5 +1,7 @@
 //! What all verbs objects have in common.
 
+#![allow(unsafe_code)]
+
 use std::cell::UnsafeCell;
 use std::collections::HashMap;
 use std::ffi::c_int;
@@ -8,12 +10,13 @@ use std::sync::Arc;
 
 use nix::errno::Errno;
 use uhca_engine::{Error, Event, Listener};
-use uhca_hal::heap::{self, OutOfMemory};
+use uhca_sys::heap::{self, OutOfMemory};
 use uhca_verbs::*;
 
-use crate::boundary::{self, uncancellable};
-use crate::events::EventQueue;
-use crate::fork::Origin;
+use crate::client::events::EventQueue;
+use crate::process::boundary::{self, uncancellable};
+use crate::process::fork::Origin;
+use crate::runtime::QpError;
 
 #[repr(C)]
 struct Whole<Public, Own> {
@@ -39,14 +42,14 @@ pub trait Object: Sized {
     /// `raw` must come from [`Self::create`], and the object live for `'a`.
     #[inline]
     unsafe fn from_raw<'a>(raw: *mut Self::Public) -> &'a Self {
-        // SAFETY: the caller's promise; the public part comes first.
+        // SAFETY: the caller promises a live object from `create`; the public part comes first.
         unsafe { &(*raw.cast::<Whole<Self::Public, Self>>()).own }
     }
 
     /// # Safety
     /// As for [`Self::from_raw`], and nothing may use the object afterwards.
     unsafe fn free(raw: *mut Self::Public) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller promises an object from `create` that nothing uses afterwards.
         drop(unsafe { Box::from_raw(raw.cast::<Whole<Self::Public, Self>>()) });
     }
 }
@@ -78,18 +81,25 @@ pub fn refuse(error: Error) -> Errno {
     errno
 }
 
-/// EINVAL unless `condition` holds.
+pub fn refuse_qp(error: QpError) -> Errno {
+    match error {
+        QpError::Engine(error) => refuse(error),
+        QpError::Os(errno) => errno,
+    }
+}
+
+/// Fails with EINVAL unless `condition` holds.
 #[inline]
 pub fn require(condition: bool, otherwise: &'static str) -> Result<(), Errno> {
     Error::check(condition, otherwise).map_err(refuse)
 }
 
-/// EOPNOTSUPP unless `condition` holds.
+/// Fails with EOPNOTSUPP unless `condition` holds.
 pub fn support(condition: bool, otherwise: &'static str) -> Result<(), Errno> {
     if condition { Ok(()) } else { Err(refuse(Error::Unsupported(otherwise))) }
 }
 
-/// EIO for an object that a forked child has from its parent.
+/// Fails with EIO for an object that a forked child has from its parent.
 pub fn check_own(origin: Origin) -> Result<(), Errno> {
     if origin.is_inherited() {
         log::warn!("EIO: a forked child cannot use its parent's queues, regions and channels");
@@ -108,12 +118,12 @@ pub fn make_room<K: Eq + Hash, V>(table: &mut HashMap<K, V>) -> Result<(), Errno
     heap::grow(|| table.try_reserve(1)).map_err(|error| refuse(error.into()))
 }
 
-/// The frame of a verb off the data path that returns 0 or an error number.
+/// Runs the body of a verb off the data path that returns 0 or an error number.
 pub fn control(body: impl FnOnce() -> Result<(), Errno>) -> c_int {
     boundary::status(|| uncancellable(body))
 }
 
-/// The frame of a verb that returns a new object.
+/// Runs the body of a verb that returns a new object.
 pub fn creation<T>(body: impl FnOnce() -> Result<*mut T, Errno>) -> *mut T {
     boundary::pointer(|| check_memory().map_err(refuse).and_then(|()| uncancellable(body)))
 }
@@ -124,7 +134,7 @@ pub fn creation<T>(body: impl FnOnce() -> Result<*mut T, Errno>) -> *mut T {
 /// They must be readable and unchanged for `'a`.
 #[inline]
 pub unsafe fn array<'a, T>(start: *const T, count: usize) -> &'a [T] {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller promises that the items are readable and unchanged for `'a`.
     if count == 0 { &[] } else { unsafe { std::slice::from_raw_parts(start, count) } }
 }
 
@@ -137,7 +147,10 @@ pub fn listener(
     Box::new(move |event| {
         let event_type = match event {
             Event::Completion => {
-                return channel.iter().for_each(|channel| channel.push(element, 0));
+                if let Some(channel) = &channel {
+                    channel.push(element, 0);
+                }
+                return;
             }
             Event::CqError => IBV_EVENT_CQ_ERR,
             Event::QpFatal => IBV_EVENT_QP_FATAL,
@@ -168,7 +181,8 @@ pub unsafe fn retire_events<T>(
     if delivered == 0 {
         return;
     }
-    // SAFETY: the caller's promise. libibverbs changes the count only under this mutex.
+    // SAFETY: the caller promises that these are fields of a live object. libibverbs changes the
+    // count only under this mutex.
     unsafe {
         libc::pthread_mutex_lock(mutex.cast());
         while delivered.wrapping_sub(acknowledged.read()) as i32 > 0 {

@@ -7,13 +7,13 @@ use std::sync::{Arc, Mutex, Weak};
 use nix::errno::Errno;
 use uhca_engine::keys::Keys;
 use uhca_engine::{Cq, Error};
-use uhca_hal::memory::pin::Pin;
+use uhca_hal::Registration;
 use uhca_wire::Qpn;
 
 use super::object::{make_room, refuse};
-use crate::datapath::{Adapter, Shard};
-use crate::events::EventQueue;
-use crate::fork::lock;
+use crate::client::events::EventQueue;
+use crate::process::fork::lock;
+use crate::runtime::{Adapter, QpError, QpHandle};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum KeyKind {
@@ -23,12 +23,12 @@ pub enum KeyKind {
 
 pub struct Owned {
     pub adapter: &'static Adapter,
-    pub qps: Mutex<HashMap<Qpn, &'static Shard>>,
-    /// By the key that each was made with.
+    pub qps: Mutex<HashMap<Qpn, QpHandle>>,
+    /// The regions and windows, by the key that each was made with.
     pub keys: Mutex<HashMap<u32, KeyKind>>,
-    /// Those of the regions that have one, by key.
-    pins: Mutex<HashMap<u32, Pin>>,
-    /// By their handles.
+    /// The regions whose pages the driver holds, by key.
+    registrations: Mutex<HashMap<u32, Registration>>,
+    /// The CQs, by their handles.
     pub cqs: Mutex<HashMap<u32, Arc<Cq>>>,
     pub channels: Mutex<Vec<Weak<EventQueue>>>,
 }
@@ -39,18 +39,16 @@ impl Owned {
             adapter,
             qps: Mutex::default(),
             keys: Mutex::default(),
-            pins: Mutex::default(),
+            registrations: Mutex::default(),
             cqs: Mutex::default(),
             channels: Mutex::default(),
         }
     }
 
-    pub fn destroy_qp(&self, number: Qpn, shard: &Shard) -> Result<(), Error> {
-        let destroyed = shard.with(|endpoint| {
-            endpoint.catch_up_for(number);
-            endpoint.engine.destroy_qp(number).map(|()| endpoint.give_back_number(number))
-        });
-        destroyed.unwrap_or(Ok(())).map(|()| _ = lock(&self.qps).remove(&number))
+    pub fn destroy_qp(&self, qp: &QpHandle) -> Result<(), QpError> {
+        qp.destroy()?;
+        lock(&self.qps).remove(&qp.number);
+        Ok(())
     }
 
     /// Notes the key that `add` puts into the adapter's table.
@@ -66,17 +64,17 @@ impl Owned {
         Ok(key)
     }
 
-    /// Gives `pin` to the region whose key `put` returns, and releases the pages that it had.
-    pub fn set_pin(
+    /// Gives `registration` to the region whose key `put` returns, and releases the pages that it had.
+    pub fn set_registration(
         &self,
-        pin: Option<Pin>,
+        registration: Option<Registration>,
         put: impl FnOnce() -> Result<u32, Errno>,
     ) -> Result<u32, Errno> {
-        make_room(&mut lock(&self.pins))?;
+        make_room(&mut lock(&self.registrations))?;
         let key = put()?;
-        match pin {
-            Some(pin) => lock(&self.pins).insert(key, pin),
-            None => lock(&self.pins).remove(&key),
+        match registration {
+            Some(registration) => lock(&self.registrations).insert(key, registration),
+            None => lock(&self.registrations).remove(&key),
         };
         Ok(key)
     }
@@ -89,7 +87,7 @@ impl Owned {
         }
         lock(&self.keys).remove(&key);
         self.adapter.quiesce(key);
-        lock(&self.pins).remove(&key);
+        lock(&self.registrations).remove(&key);
         Ok(())
     }
 }
@@ -100,12 +98,8 @@ impl Drop for Owned {
             return;
         }
         let qps = std::mem::take(&mut *lock(&self.qps));
-        for (number, shard) in qps {
-            let _ = shard.with(|endpoint| {
-                let groups: Vec<_> = endpoint.engine.groups_of(number).collect();
-                groups.into_iter().try_for_each(|group| endpoint.detach(number, group))
-            });
-            let _ = self.destroy_qp(number, shard);
+        for qp in qps.values() {
+            let _ = qp.detach_all().and_then(|()| qp.destroy());
         }
         let keys = std::mem::take(&mut *lock(&self.keys));
         for turn in [KeyKind::Window, KeyKind::Region] {

@@ -1,15 +1,17 @@
 //! Protection domains, and the parent and thread domains that stand for them.
 
+#![allow(unsafe_code)]
+
 use std::ffi::c_int;
 
-use uhca_engine::keys::Domain;
+use uhca_engine::keys::ProtectionDomain;
 use uhca_verbs::*;
 
 use super::context::Context;
 use super::object::{Object, Users, control, creation, require};
 
 pub struct Pd {
-    pub domain: Domain,
+    pub id: ProtectionDomain,
     pub users: Users,
     /// What a parent domain was made of.
     _uses: Vec<Users>,
@@ -23,14 +25,14 @@ pub unsafe extern "C" fn alloc_pd(context: *mut ibv_context) -> *mut ibv_pd {
     creation(|| {
         // SAFETY: libibverbs passes an open context.
         unsafe { Context::from_raw(context) }.check_present()?;
-        let pd = Pd { domain: Domain::unique(), users: Users::default(), _uses: Vec::new() };
-        Pd::create(|_| Ok((ibv_pd { context, handle: pd.domain.number() as u32 }, pd)))
+        let pd = Pd { id: ProtectionDomain::unique(), users: Users::default(), _uses: Vec::new() };
+        Pd::create(|_| Ok((ibv_pd { context, handle: pd.id.number() as u32 }, pd)))
     })
 }
 
 pub unsafe extern "C" fn dealloc_pd(raw: *mut ibv_pd) -> c_int {
     control(|| {
-        // SAFETY: libibverbs passes a live domain, which the program gives up.
+        // SAFETY: libibverbs passes a live PD, which the program gives up.
         unsafe {
             Pd::from_raw(raw).users.check_none("the protection domain still has objects")?;
             Pd::free(raw);
@@ -76,7 +78,8 @@ pub unsafe extern "C" fn alloc_parent_domain(
 ) -> *mut ibv_pd {
     // SAFETY: the program passes an open context, and attributes that name live objects or null.
     creation(|| unsafe {
-        let (pd, td) = ((*attr).pd, (*attr).td);
+        let pd = (*attr).pd;
+        let td = (*attr).td;
         let known = IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS | IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT;
         Context::from_raw(context).check_present()?;
         require((*attr).comp_mask & !known == 0, "unknown comp_mask")?;
@@ -91,7 +94,7 @@ pub unsafe extern "C" fn alloc_parent_domain(
         let base = Pd::from_raw(pd);
         let uses = [Some(&base.users), (!td.is_null()).then(|| &Td::from_raw(td).0)];
         let parent = Pd {
-            domain: base.domain,
+            id: base.id,
             users: Users::default(),
             _uses: uses.into_iter().flatten().cloned().collect(),
         };

@@ -1,25 +1,27 @@
 //! Posting lists of work requests.
 
+#![allow(unsafe_code)]
+
 use std::ffi::{c_int, c_uint};
 
 use nix::errno::Errno;
 use smallvec::SmallVec;
 use uhca_engine::keys::WindowType;
-use uhca_engine::{Action, Data, Error, RecvRequest, Remote, SendRequest, Sge, SgeList, limits};
+use uhca_engine::{Data, Error, Opcode, RecvRequest, Remote, SendRequest, Sge, SgeList, limits};
 use uhca_verbs::*;
-use uhca_wire::{AtomicOp, Extra, Service};
+use uhca_wire::{AtomicOp, Extra, QpType};
 
-use super::object::{array, check_memory, refuse};
+use super::object::{array, check_memory, control, refuse};
 use super::qp::Qp;
 use super::{ah, mw};
-use crate::{boundary, sanitizers};
+use crate::process::{boundary, sanitizers};
 
 /// # Safety
 /// `list` must hold `count` entries.
 #[inline]
 unsafe fn entries<'a>(list: *const ibv_sge, count: c_int) -> Result<&'a [ibv_sge], Error> {
     Error::check(count as u32 <= limits::MAX_SGE, "num_sge is negative or above max_sge")?;
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller promises that `list` holds `count` entries.
     Ok(unsafe { array(list, count as usize) })
 }
 
@@ -45,7 +47,7 @@ pub unsafe fn inline_data(buffers: impl Iterator<Item = (usize, usize)>) -> Resu
             len <= limits::MAX_INLINE as usize - bytes.len(),
             "more data than max_inline_data",
         )?;
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller promises that the buffers are readable.
         bytes.extend_from_slice(unsafe { array(std::ptr::with_exposed_provenance(address), len) });
     }
     if bytes.spilled() {
@@ -58,55 +60,57 @@ pub unsafe fn inline_data(buffers: impl Iterator<Item = (usize, usize)>) -> Resu
 pub fn send_request(
     id: u64,
     flags: c_uint,
-    action: Action,
+    opcode: Opcode,
     data: Data,
 ) -> Result<SendRequest, Error> {
     const KNOWN: c_uint = IBV_SEND_FENCE | IBV_SEND_SIGNALED | IBV_SEND_SOLICITED | IBV_SEND_INLINE;
     // Only datagrams can carry IP, so hardware ignores this flag elsewhere.
-    let ignored = if matches!(action, Action::Datagram { .. }) { 0 } else { IBV_SEND_IP_CSUM };
+    let ignored = if matches!(opcode, Opcode::Datagram { .. }) { 0 } else { IBV_SEND_IP_CSUM };
     Error::check(flags & !(KNOWN | ignored) == 0, "unknown or unsupported send flags")?;
     let [signalled, fence, solicited] =
         [IBV_SEND_SIGNALED, IBV_SEND_FENCE, IBV_SEND_SOLICITED].map(|flag| flags & flag != 0);
-    Ok(SendRequest { id, action, data, signalled, fence, solicited })
+    Ok(SendRequest { id, opcode, data, signalled, fence, solicited })
 }
 
 /// # Safety
 /// `wr` must be a request whose fields for its opcode are set. Programs may leave the others out.
 #[inline(always)]
-unsafe fn action(wr: *const ibv_send_wr, service: Service) -> Result<Action, Error> {
-    // SAFETY: the caller's promise.
+unsafe fn read_opcode(wr: *const ibv_send_wr, qp_type: QpType) -> Result<Opcode, Error> {
+    // SAFETY: the caller promises that the fields for the opcode are set, and no others are read.
     unsafe {
-        let (opcode, word, fields) = ((*wr).opcode, &(*wr).__bindgen_anon_1, &(*wr).wr);
-        let has_immediate = matches!(opcode, IBV_WR_SEND_WITH_IMM | IBV_WR_RDMA_WRITE_WITH_IMM);
+        let code = (*wr).opcode;
+        let word = &(*wr).__bindgen_anon_1;
+        let fields = &(*wr).wr;
+        let has_immediate = matches!(code, IBV_WR_SEND_WITH_IMM | IBV_WR_RDMA_WRITE_WITH_IMM);
         let immediate = has_immediate.then(|| u32::from_be(word.imm_data));
         let remote = || Remote { address: fields.rdma.remote_addr, rkey: fields.rdma.rkey };
         let atomic = |op| {
-            Action::Atomic(
+            Opcode::Atomic(
                 Remote { address: fields.atomic.remote_addr, rkey: fields.atomic.rkey },
                 op,
             )
         };
-        Ok(match opcode {
-            IBV_WR_SEND | IBV_WR_SEND_WITH_IMM if service == Service::Ud => {
+        Ok(match code {
+            IBV_WR_SEND | IBV_WR_SEND_WITH_IMM if qp_type == QpType::Ud => {
                 let to =
                     ah::destination(fields.ud.ah, fields.ud.remote_qpn, fields.ud.remote_qkey)?;
-                Action::Datagram { to, immediate }
+                Opcode::Datagram { to, immediate }
             }
             IBV_WR_SEND | IBV_WR_SEND_WITH_IMM => {
-                Action::Send(immediate.map_or(Extra::None, Extra::Immediate))
+                Opcode::Send(immediate.map_or(Extra::None, Extra::Immediate))
             }
-            IBV_WR_SEND_WITH_INV => Action::Send(Extra::Invalidate(word.invalidate_rkey)),
+            IBV_WR_SEND_WITH_INV => Opcode::Send(Extra::Invalidate(word.invalidate_rkey)),
             IBV_WR_RDMA_WRITE | IBV_WR_RDMA_WRITE_WITH_IMM => {
-                Action::Write { to: remote(), immediate }
+                Opcode::Write { to: remote(), immediate }
             }
-            IBV_WR_RDMA_READ => Action::Read(remote()),
-            IBV_WR_ATOMIC_WRITE => Action::AtomicWrite(remote()),
+            IBV_WR_RDMA_READ => Opcode::Read(remote()),
+            IBV_WR_ATOMIC_WRITE => Opcode::AtomicWrite(remote()),
             IBV_WR_ATOMIC_FETCH_AND_ADD => atomic(AtomicOp::FetchAdd(fields.atomic.compare_add)),
             IBV_WR_ATOMIC_CMP_AND_SWP => atomic(AtomicOp::CompareSwap {
                 compare: fields.atomic.compare_add,
                 swap: fields.atomic.swap,
             }),
-            IBV_WR_LOCAL_INV => Action::Invalidate(word.invalidate_rkey),
+            IBV_WR_LOCAL_INV => Opcode::Invalidate(word.invalidate_rkey),
             IBV_WR_BIND_MW => {
                 let bind = &(*wr).__bindgen_anon_2.bind_mw;
                 mw::bind(bind.mw, bind.rkey, &bind.bind_info, WindowType::Two)?
@@ -120,20 +124,22 @@ unsafe fn action(wr: *const ibv_send_wr, service: Service) -> Result<Action, Err
 }
 
 /// # Safety
-/// As for [`action`].
+/// As for [`read_opcode`].
 #[inline(always)]
-unsafe fn read_send(wr: *const ibv_send_wr, service: Service) -> Result<SendRequest, Error> {
-    // SAFETY: the caller's promise. Inline entries are the program's own buffers.
+unsafe fn read_send(wr: *const ibv_send_wr, qp_type: QpType) -> Result<SendRequest, Error> {
+    // SAFETY: the caller promises a request whose fields for its opcode are set. Inline entries are
+    // the program's own buffers.
     unsafe {
-        let (entries, flags) = (entries((*wr).sg_list, (*wr).num_sge)?, (*wr).send_flags);
-        let action = action(wr, service)?;
+        let entries = entries((*wr).sg_list, (*wr).num_sge)?;
+        let flags = (*wr).send_flags;
+        let opcode = read_opcode(wr, qp_type)?;
         // The flag means something only where data is sent; hardware ignores it elsewhere.
-        let data = if flags & IBV_SEND_INLINE == 0 || action.scatters() {
+        let data = if flags & IBV_SEND_INLINE == 0 || opcode.scatters() {
             Data::Sges(sge_list(entries)?)
         } else {
             inline_data(entries.iter().map(|entry| (entry.addr as usize, entry.length as usize)))?
         };
-        send_request((*wr).wr_id, flags, action, data)
+        send_request((*wr).wr_id, flags, opcode, data)
     }
 }
 
@@ -142,7 +148,7 @@ unsafe fn read_send(wr: *const ibv_send_wr, service: Service) -> Result<SendRequ
 /// # Safety
 /// `bad` must be null or writable.
 #[inline(always)]
-pub unsafe fn along<T>(
+pub unsafe fn post_list<T>(
     first: *mut T,
     bad: *mut *mut T,
     post: impl FnOnce(&mut *mut T) -> Result<(), Errno>,
@@ -151,7 +157,7 @@ pub unsafe fn along<T>(
     sanitizers::before_posting();
     let status = boundary::status(|| post(&mut cursor));
     if status != 0 && !bad.is_null() {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller promises that `bad` is writable if it is not null.
         unsafe { bad.write(cursor) };
     }
     status
@@ -166,9 +172,9 @@ pub unsafe fn each_receive(
     cursor: &mut *mut ibv_recv_wr,
     mut post: impl FnMut(RecvRequest) -> Result<(), Error>,
 ) -> Result<(), Error> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller promises that the cursor points into a valid list.
     while let Some(wr) = unsafe { cursor.as_ref() } {
-        // SAFETY: as above.
+        // SAFETY: a request of a valid list has `num_sge` entries.
         let entries = unsafe { entries(wr.sg_list, wr.num_sge) }?;
         post(RecvRequest { id: wr.wr_id, sges: sge_list(entries)? })?;
         *cursor = wr.next;
@@ -184,10 +190,10 @@ pub unsafe extern "C" fn post_send(
     // SAFETY: the program passes a live QP and a valid list.
     unsafe {
         let qp = Qp::of(raw);
-        along(first, bad, |cursor| {
+        post_list(first, bad, |cursor| {
             qp.with_engine(|engine| {
                 while !cursor.is_null() {
-                    engine.post_send(qp.number, read_send(*cursor, qp.service)?)?;
+                    engine.post_send(qp.handle.number, read_send(*cursor, qp.qp_type)?)?;
                     *cursor = (**cursor).next;
                 }
                 Ok(())
@@ -204,10 +210,38 @@ pub unsafe extern "C" fn post_recv(
     // SAFETY: the program passes a live QP and a valid list.
     unsafe {
         let qp = Qp::of(raw);
-        along(first, bad, |cursor| {
+        post_list(first, bad, |cursor| {
             // A receive request gives the engine nothing to send.
-            let engine = &mut qp.shard.endpoint()?.engine;
-            each_receive(cursor, |request| engine.post_recv(qp.number, request)).map_err(refuse)
+            let engine = &mut qp.handle.shard.endpoint()?.engine;
+            each_receive(cursor, |request| engine.post_recv(qp.handle.number, request))
+                .map_err(refuse)
         })
     }
+}
+
+pub unsafe extern "C" fn bind_mw(
+    raw: *mut ibv_qp,
+    window: *mut ibv_mw,
+    request: *mut ibv_mw_bind,
+) -> c_int {
+    // SAFETY: the program passes a live QP, a live window of type 1, and its request.
+    control(|| unsafe {
+        let qp = Qp::of(raw);
+        let request = &*request;
+        let rkey = (*window).rkey & !0xff | (*window).rkey.wrapping_add(1) & 0xff;
+        qp.with_engine(|engine| {
+            let opcode = mw::bind(window, rkey, &request.bind_info, WindowType::One)?;
+            engine.post_send(
+                qp.handle.number,
+                send_request(
+                    request.wr_id,
+                    request.send_flags,
+                    opcode,
+                    Data::Sges(SgeList::new()),
+                )?,
+            )
+        })?;
+        (*window).rkey = rkey;
+        Ok(())
+    })
 }

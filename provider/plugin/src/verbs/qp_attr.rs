@@ -1,5 +1,7 @@
 //! Changing and querying a queue pair's attributes.
 
+#![allow(unsafe_code)]
+
 use std::ffi::c_int;
 
 use nix::errno::Errno;
@@ -7,13 +9,13 @@ use uhca_engine::Error;
 use uhca_engine::keys::Access;
 use uhca_engine::qp::{Attributes, Change, Mask, State};
 use uhca_verbs::*;
-use uhca_wire::{MULTICAST_LIDS, Mtu, Psn, Qpn, Service};
+use uhca_wire::{MULTICAST_LIDS, Mtu, Psn, QpType, Qpn};
 
+use super::ah;
 use super::context::Context;
-use super::object::{control, refuse, require};
+use super::object::{control, refuse, refuse_qp, require};
 use super::qp::{Qp, public_capacity};
-use super::{ah, neighbour};
-use crate::fork::lock;
+use crate::process::fork::lock;
 
 fn state(code: ibv_qp_state) -> Result<State, Errno> {
     State::ALL.get(code as usize).copied().ok_or_else(|| refuse(Error::Invalid("no such QP state")))
@@ -72,31 +74,17 @@ pub unsafe extern "C" fn modify_qp(raw: *mut ibv_qp, attr: *mut ibv_qp_attr, mas
         let mut change = change(context, attr, mask)?;
         let port = mask.contains(Mask::PORT).then_some(attr.port_num);
         if mask.contains(Mask::AV) {
-            let current = qp.with_engine(|engine| Ok(engine.qp(qp.number)?.port().number()))?;
-            let own = port.unwrap_or(current);
+            let own = port.unwrap_or(qp.handle.port().map_err(refuse_qp)?.number());
             require(attr.ah_attr.port_num == own, "the address vector is of another port")?;
-            change.to.path.hop_limit = neighbour::resolve(context, own, &change.to.path)?;
+            change.to.path.hop_limit =
+                context.runtime.driver.resolve_address(&context.port(own)?, &change.to.path)?;
         }
-        let (mut address, hop_limit) = (lock(&qp.address), change.to.path.hop_limit);
-        qp.shard.with(|endpoint| {
-            change.port = port
-                .map(|port| endpoint.port(context.device.id, &context.page, port))
-                .transpose()?;
-            let starts_receiving = mask.contains(Mask::STATE) && change.to.state == State::Rtr;
-            if starts_receiving && qp.service == Service::Ud || mask.contains(Mask::AV) {
-                let current = endpoint.engine.qp(qp.number).map_err(refuse)?.port();
-                let port = change.port.as_ref().unwrap_or(current).clone();
-                endpoint.listen(
-                    context.device.id,
-                    &port,
-                    mask.contains(Mask::AV).then_some(&change.to.path),
-                )?;
-            }
-            if mask.contains(Mask::STATE) && change.to.state != State::Rts {
-                endpoint.catch_up_for(qp.number);
-            }
-            endpoint.engine.modify_qp(qp.number, change).map_err(refuse)
-        })??;
+        let mut address = lock(&qp.address);
+        let hop_limit = change.to.path.hop_limit;
+        if let Some(port) = port {
+            change.port = Some(qp.handle.other_port(context.port_id(port), &context.page)?);
+        }
+        qp.handle.modify(change).map_err(refuse_qp)?;
         if mask.contains(Mask::AV) {
             *address = attr.ah_attr;
             address.grh.hop_limit = hop_limit;
@@ -117,9 +105,9 @@ pub unsafe extern "C" fn query_qp(
         context.data_path()?;
         let ah_attr = *lock(&qp.address);
         let (attr, signal_all) = qp.with_engine(|engine| {
-            let found = engine.qp(qp.number)?;
+            let found = engine.qp(qp.handle.number)?;
             let now = found.attributes();
-            let mtu = if qp.service == Service::Ud { found.port().active_mtu() } else { now.mtu };
+            let mtu = if qp.qp_type == QpType::Ud { found.port().active_mtu() } else { now.mtu };
             let attr = ibv_qp_attr {
                 qp_state: now.state as u32,
                 cur_qp_state: now.state as u32,
@@ -129,7 +117,7 @@ pub unsafe extern "C" fn query_qp(
                 sq_psn: now.sq_psn.get(),
                 dest_qp_num: now.destination.get(),
                 qp_access_flags: now.access.bits(),
-                cap: public_capacity(found.setup().capacity),
+                cap: public_capacity(found.init().capacity),
                 ah_attr,
                 pkey_index: now.pkey_index,
                 en_sqd_async_notify: now.notify_drained.into(),
@@ -143,7 +131,7 @@ pub unsafe extern "C" fn query_qp(
                 rnr_retry: now.rnr_retry,
                 ..Default::default()
             };
-            Ok((attr, found.setup().signal_all))
+            Ok((attr, found.init().signal_all))
         })?;
         // SAFETY: the program passes room for both. Programs older than `rate_limit`, the last
         // field, have no room for that.

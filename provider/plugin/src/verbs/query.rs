@@ -1,21 +1,22 @@
 //! What a device and its ports say about themselves.
 
+#![allow(unsafe_code)]
+
 use std::ffi::{c_char, c_int};
 
 use nix::errno::Errno;
-use uhca_control::device::{
-    DeviceInfo, GID_TABLE_LEN, INFINIBAND_GIDS, LinkLayer, PKEY_TABLE_LEN, PortState, SubnetState,
-};
 use uhca_control::message::Request;
 use uhca_engine::limits;
+use uhca_hal::Capabilities;
+use uhca_pages::device::{
+    DeviceInfo, GID_TABLE_LEN, INFINIBAND_GIDS, LinkLayer, PKEY_TABLE_LEN, PortState, SubnetState,
+};
 use uhca_verbs::*;
 
 use super::context::Context;
-use crate::boundary;
-use crate::datapath::Shard;
+use crate::process::boundary;
+use crate::runtime::Shard;
 
-/// "uh" behind the bit that marks a locally administered OUI, so it is no vendor's.
-const VENDOR_ID: u32 = 0x02_7568;
 // An Ethernet port has no signalling rate, but programs size things by it. These say 4X EDR.
 const WIDTH_4X: u8 = 2;
 const SPEED_EDR: u8 = 32;
@@ -23,7 +24,6 @@ const SPEED_EDR: u8 = 32;
 /// The numeric limits and the capability flags.
 fn limits() -> ibv_device_attr_ex {
     let orig_attr = ibv_device_attr {
-        max_mr_size: u64::MAX,
         page_size_cap: !0xfff,
         device_cap_flags: IBV_DEVICE_PORT_ACTIVE_EVENT
             | IBV_DEVICE_SYS_IMAGE_GUID
@@ -32,7 +32,6 @@ fn limits() -> ibv_device_attr_ex {
             | IBV_DEVICE_SRQ_RESIZE
             | IBV_DEVICE_MEM_WINDOW
             | IBV_DEVICE_MEM_WINDOW_TYPE_2B,
-        max_qp: limits::MAX_QP as c_int,
         max_qp_wr: limits::MAX_QP_WR as c_int,
         max_sge: limits::MAX_SGE as c_int,
         max_cq: limits::MAX_PLAIN_OBJECTS as c_int,
@@ -75,7 +74,7 @@ fn limits() -> ibv_device_attr_ex {
     }
 }
 
-fn device_attr(device: &DeviceInfo) -> ibv_device_attr_ex {
+fn device_attr(device: &DeviceInfo, capabilities: &Capabilities) -> ibv_device_attr_ex {
     let mut attr = limits();
     attr.phys_port_cnt_ex = device.ports.into();
     if device.link_layer == LinkLayer::InfiniBand {
@@ -89,8 +88,11 @@ fn device_attr(device: &DeviceInfo) -> ibv_device_attr_ex {
     }
     base.node_guid = device.guid.to_be();
     base.sys_image_guid = device.system_guid.to_be();
-    base.vendor_id = VENDOR_ID;
-    base.vendor_part_id = 1;
+    base.vendor_id = capabilities.vendor_id;
+    base.vendor_part_id = capabilities.vendor_part_id;
+    base.hw_ver = capabilities.hw_ver;
+    base.max_mr_size = capabilities.max_mr_size;
+    base.max_qp = capabilities.max_qp.min(limits::MAX_QP) as c_int;
     base.phys_port_cnt = device.ports;
     attr
 }
@@ -109,7 +111,7 @@ pub unsafe extern "C" fn query_device_ex(
             return Err(Errno::EINVAL);
         }
         context.check_present()?;
-        let attr = device_attr(&context.device);
+        let attr = device_attr(&context.device, &context.capabilities);
         // SAFETY: `out` has `size` bytes. The structure only ever grows at its end.
         unsafe {
             out.cast::<u8>().write_bytes(0, size);
@@ -125,7 +127,7 @@ fn report_violations(context: &Context) {
     let has_any = |shard: &Shard| shard.with(|endpoint| endpoint.has_violations()) == Ok(true);
     if context.device.link_layer == LinkLayer::InfiniBand
         && !context.session.is_inherited()
-        && context.owned().is_ok_and(|owned| owned.adapter.shards().any(has_any))
+        && context.owned().is_ok_and(|owned| owned.adapter.shards.iter().any(has_any))
     {
         // If it fails, the counts are older ones.
         let _ = context.session.call(&Request::Refresh, &[]);

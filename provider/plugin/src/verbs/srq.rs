@@ -1,5 +1,7 @@
 //! Shared receive queues.
 
+#![allow(unsafe_code)]
+
 use std::ffi::c_int;
 use std::sync::Arc;
 
@@ -11,8 +13,8 @@ use super::object::{
     Object, Users, check_own, control, creation, listener, refuse, require, retire_events, support,
 };
 use super::pd::Pd;
-use super::post::{along, each_receive};
-use crate::fork::Origin;
+use super::post::{each_receive, post_list};
+use crate::process::fork::Origin;
 
 pub struct Srq {
     pub queue: Arc<uhca_engine::Srq>,
@@ -34,23 +36,26 @@ unsafe fn create(
     srq_context: *mut std::ffi::c_void,
     attr: &mut ibv_srq_attr,
 ) -> Result<*mut ibv_srq, Errno> {
-    // SAFETY: the caller's promise. A live domain's context is open.
-    let (raw_context, context, domain) =
+    // SAFETY: the caller promises that `pd` is live. A live PD's context is open.
+    let (raw_context, context, own_pd) =
         unsafe { ((*pd).context, Context::from_raw((*pd).context), Pd::from_raw(pd)) };
     context.data_path()?;
     Srq::create(|address| {
         let listener = listener(address, context.events.clone(), None);
-        let queue = uhca_engine::Srq::new(domain.domain, attr.max_wr, attr.max_sge, listener)
+        let queue = uhca_engine::Srq::new(own_pd.id, attr.max_wr, attr.max_sge, listener)
             .map_err(refuse)?;
-        (attr.max_wr, attr.max_sge, _) = queue.query();
+        let (max_wr, max_sge, _) = queue.query();
+        attr.max_wr = max_wr;
+        attr.max_sge = max_sge;
         let public = ibv_srq { context: raw_context, srq_context, pd, ..Default::default() };
-        let (queue, _pd) = (Arc::new(queue), domain.users.clone());
+        let queue = Arc::new(queue);
+        let _pd = own_pd.users.clone();
         Ok((public, Srq { queue, users: Users::default(), origin: Origin::here(), _pd }))
     })
 }
 
 pub unsafe extern "C" fn create_srq(pd: *mut ibv_pd, attr: *mut ibv_srq_init_attr) -> *mut ibv_srq {
-    // SAFETY: libibverbs passes the program's domain and attributes.
+    // SAFETY: libibverbs passes the program's PD and attributes.
     creation(|| unsafe { create(pd, (*attr).srq_context, &mut (*attr).attr) })
 }
 
@@ -108,7 +113,7 @@ pub unsafe extern "C" fn post_srq_recv(
     // SAFETY: the program passes a live SRQ and a valid list.
     unsafe {
         let srq = Srq::from_raw(raw);
-        along(first, bad, |cursor| {
+        post_list(first, bad, |cursor| {
             check_own(srq.origin)?;
             each_receive(cursor, |request| srq.queue.post(request)).map_err(refuse)
         })
@@ -119,8 +124,9 @@ pub unsafe extern "C" fn destroy_srq(raw: *mut ibv_srq) -> c_int {
     // SAFETY: libibverbs passes a live SRQ of an open context, which the program gives up.
     control(|| unsafe {
         Srq::from_raw(raw).users.check_none("a QP still uses the SRQ")?;
-        let (mutex, cond) = (&raw mut (*raw).mutex, &raw mut (*raw).cond);
-        let events = &Context::as_it_is((*raw).context).events;
+        let mutex = &raw mut (*raw).mutex;
+        let cond = &raw mut (*raw).cond;
+        let events = &Context::without_reopening((*raw).context).events;
         retire_events(raw, events, mutex, cond, &raw const (*raw).events_completed);
         Srq::free(raw);
         Ok(())

@@ -3,31 +3,26 @@
 //! Every function here is called by a thread that is between `wr_start` and the end of its batch,
 //! with a live QP and valid arguments. That is the promise behind each unsafe block.
 
+#![allow(unsafe_code)]
+
 use std::ffi::{c_int, c_void};
 
 use nix::errno::Errno;
 use uhca_engine::keys::WindowType;
-use uhca_engine::{Action, Data, Destination, Error, Remote, SendRequest, SgeList, limits};
-use uhca_hal::heap;
+use uhca_engine::{Data, Destination, Error, Opcode, Remote, SendRequest, SgeList, limits};
+use uhca_sys::heap;
 use uhca_verbs::*;
-use uhca_wire::{AtomicOp, Extra, Path, Qpn, Service};
+use uhca_wire::{AtomicOp, Extra, Path, QpType, Qpn};
 
 use super::object::{Object, array};
 use super::post::{inline_data, send_request, sge_list};
-use super::qp::Qp;
+use super::qp::{Batch, Qp};
 use super::{ah, mw};
-use crate::boundary;
-use crate::loader::library::Libibverbs;
+use crate::process::boundary;
+use crate::verbs::library::Libibverbs;
 
-#[derive(Default)]
-pub struct Batch {
-    requests: Vec<SendRequest>,
-    /// The first thing that went wrong, which `wr_complete` reports.
-    error: Option<Error>,
-}
-
-/// The operations that a QP of this service can be asked for at its creation.
-pub fn operations(service: Service, library: &Libibverbs) -> u64 {
+/// The operations that a QP of this type can be asked for at its creation.
+pub fn operations(qp_type: QpType, library: &Libibverbs) -> u64 {
     let datagram = IBV_QP_EX_WITH_SEND | IBV_QP_EX_WITH_SEND_WITH_IMM;
     let connected = datagram
         | IBV_QP_EX_WITH_RDMA_WRITE
@@ -40,10 +35,10 @@ pub fn operations(service: Service, library: &Libibverbs) -> u64 {
         | IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD
         | IBV_QP_EX_WITH_SEND_WITH_INV
         | if library.qp_ex.has_atomic_write() { IBV_QP_EX_WITH_ATOMIC_WRITE } else { 0 };
-    u64::from(match service {
-        Service::Ud => datagram,
-        Service::Uc => connected,
-        Service::Rc => reliable,
+    u64::from(match qp_type {
+        QpType::Ud => datagram,
+        QpType::Uc => connected,
+        QpType::Rc => reliable,
     })
 }
 
@@ -81,14 +76,14 @@ unsafe fn edit(raw: *mut QpEx, change: impl FnOnce(&mut Vec<SendRequest>) -> Res
             batch.error = change(&mut batch.requests).err();
         }
     };
-    // SAFETY: see the top of the file.
+    // SAFETY: the QP is live, and this thread is inside its batch.
     unsafe { Qp::from_raw(raw).batch.with(apply) };
 }
 
 /// Adds a request with the id and flags that the program has put in the QP.
 #[inline]
-unsafe fn add(raw: *mut QpEx, action: Result<Action, Error>) {
-    // SAFETY: see the top of the file.
+unsafe fn add(raw: *mut QpEx, opcode: Result<Opcode, Error>) {
+    // SAFETY: the QP is live, and this thread is inside its batch.
     unsafe {
         edit(raw, |requests| {
             if requests.len() == requests.capacity() {
@@ -97,7 +92,7 @@ unsafe fn add(raw: *mut QpEx, action: Result<Action, Error>) {
             requests.push(send_request(
                 (*raw).wr_id,
                 (*raw).wr_flags,
-                action?,
+                opcode?,
                 Data::Sges(SgeList::new()),
             )?);
             Ok(())
@@ -108,33 +103,33 @@ unsafe fn add(raw: *mut QpEx, action: Result<Action, Error>) {
 #[inline]
 unsafe fn edit_last(raw: *mut QpEx, change: impl FnOnce(&mut SendRequest) -> Result<(), Error>) {
     const EMPTY: Error = Error::Invalid("a setter was called before any operation");
-    // SAFETY: see the top of the file.
+    // SAFETY: the QP is live, and this thread is inside its batch.
     unsafe { edit(raw, |requests| change(requests.last_mut().ok_or(EMPTY)?)) }
 }
 
 #[inline]
 unsafe fn set_data(raw: *mut QpEx, data: Result<Data, Error>) {
-    // SAFETY: see the top of the file.
+    // SAFETY: the QP is live, and this thread is inside its batch.
     unsafe { edit_last(raw, |request| data.map(|data| request.data = data)) }
 }
 
 #[inline]
 unsafe fn add_send(raw: *mut QpEx, immediate: Option<u32>) {
     let to = Destination { path: Path::default(), qpn: Qpn::default(), qkey: 0 };
-    // SAFETY: see the top of the file.
+    // SAFETY: the QP is live, and this thread is inside its batch.
     unsafe {
-        let action = match Qp::from_raw(raw).service {
-            Service::Ud => Action::Datagram { to, immediate },
-            _ => Action::Send(immediate.map_or(Extra::None, Extra::Immediate)),
+        let opcode = match Qp::from_raw(raw).qp_type {
+            QpType::Ud => Opcode::Datagram { to, immediate },
+            _ => Opcode::Send(immediate.map_or(Extra::None, Extra::Immediate)),
         };
-        add(raw, Ok(action));
+        add(raw, Ok(opcode));
     }
 }
 
 macro_rules! entry_points {
     ($(fn $name:ident($raw:ident $(, $argument:ident: $type:ty)*) $body:block)*) => {$(
         unsafe extern "C" fn $name($raw: *mut QpEx $(, $argument: $type)*) {
-            // SAFETY: see the top of the file.
+            // SAFETY: the QP is live, and this thread is inside its batch.
             unsafe { $body }
         }
     )*};
@@ -156,38 +151,38 @@ entry_points! {
         add_send(raw, Some(u32::from_be(immediate)));
     }
     fn send_inv(raw, rkey: u32) {
-        add(raw, Ok(Action::Send(Extra::Invalidate(rkey))));
+        add(raw, Ok(Opcode::Send(Extra::Invalidate(rkey))));
     }
     fn write(raw, rkey: u32, address: u64) {
-        add(raw, Ok(Action::Write { to: Remote { address, rkey }, immediate: None }));
+        add(raw, Ok(Opcode::Write { to: Remote { address, rkey }, immediate: None }));
     }
     fn write_imm(raw, rkey: u32, address: u64, immediate: u32) {
         let immediate = Some(u32::from_be(immediate));
-        add(raw, Ok(Action::Write { to: Remote { address, rkey }, immediate }));
+        add(raw, Ok(Opcode::Write { to: Remote { address, rkey }, immediate }));
     }
     fn read(raw, rkey: u32, address: u64) {
-        add(raw, Ok(Action::Read(Remote { address, rkey })));
+        add(raw, Ok(Opcode::Read(Remote { address, rkey })));
     }
     fn compare_swap(raw, rkey: u32, address: u64, compare: u64, swap: u64) {
         let op = AtomicOp::CompareSwap { compare, swap };
-        add(raw, Ok(Action::Atomic(Remote { address, rkey }, op)));
+        add(raw, Ok(Opcode::Atomic(Remote { address, rkey }, op)));
     }
     fn fetch_add(raw, rkey: u32, address: u64, addend: u64) {
-        add(raw, Ok(Action::Atomic(Remote { address, rkey }, AtomicOp::FetchAdd(addend))));
+        add(raw, Ok(Opcode::Atomic(Remote { address, rkey }, AtomicOp::FetchAdd(addend))));
     }
     fn atomic_write(raw, rkey: u32, address: u64, bytes: *const c_void) {
-        add(raw, Ok(Action::AtomicWrite(Remote { address, rkey })));
+        add(raw, Ok(Opcode::AtomicWrite(Remote { address, rkey })));
         set_inline(raw, bytes.cast_mut(), 8);
     }
     fn bind(raw, window: *mut ibv_mw, rkey: u32, info: *const ibv_mw_bind_info) {
         add(raw, mw::bind(window, rkey, &*info, WindowType::Two));
     }
     fn invalidate(raw, rkey: u32) {
-        add(raw, Ok(Action::Invalidate(rkey)));
+        add(raw, Ok(Opcode::Invalidate(rkey)));
     }
     fn set_destination(raw, handle: *mut ibv_ah, qpn: u32, qkey: u32) {
-        edit_last(raw, |request| match &mut request.action {
-            Action::Datagram { to, .. } => ah::destination(handle, qpn, qkey).map(|new| *to = new),
+        edit_last(raw, |request| match &mut request.opcode {
+            Opcode::Datagram { to, .. } => ah::destination(handle, qpn, qkey).map(|new| *to = new),
             _ => Err(Error::Invalid("only a UD QP takes an address")),
         });
     }
@@ -209,24 +204,25 @@ entry_points! {
 
 unsafe extern "C" fn complete(raw: *mut QpEx) -> c_int {
     boundary::status(|| {
-        // SAFETY: see the top of the file.
+        // SAFETY: the QP is live, and this thread is inside its batch.
         let (qp, batch) = unsafe { (Qp::from_raw(raw), Qp::from_raw(raw).batch.leave()) };
         let mut batch = batch.ok_or(Errno::EINVAL)?;
-        let (error, mut requests) = (batch.error.take(), batch.requests.drain(..));
-        crate::sanitizers::before_posting();
+        let error = batch.error.take();
+        let mut requests = batch.requests.drain(..);
+        crate::process::sanitizers::before_posting();
         qp.with_engine(|engine| {
             error.map_or(Ok(()), Err)?;
-            let queue = engine.qp(qp.number)?;
+            let queue = engine.qp(qp.handle.number)?;
             for (ahead, request) in requests.as_slice().iter().enumerate() {
                 let is_lost =
-                    matches!(request.action, Action::Datagram { to, .. } if to.path == Default::default());
+                    matches!(request.opcode, Opcode::Datagram { to, .. } if to.path == Default::default());
                 Error::check(!is_lost, "a datagram needs ibv_wr_set_ud_addr")?;
                 queue.check_send(request, ahead)?;
             }
             if requests.len() > 1 {
-                engine.reserve_sends(qp.number, requests.len())?;
+                engine.reserve_sends(qp.handle.number, requests.len())?;
             }
-            requests.try_for_each(|request| engine.post_send(qp.number, request))
+            requests.try_for_each(|request| engine.post_send(qp.handle.number, request))
         })
     })
 }

@@ -1,13 +1,10 @@
-//! A model of an endpoint and its one link. The real doorbell has its own tests in `uhca-hal`.
+//! A model of an endpoint and its one link. The real doorbell has its own tests in `uhca-drivers`.
 
 use loom::sync::atomic::Ordering::{AcqRel, Acquire};
 use loom::sync::atomic::{AtomicBool, AtomicU32};
 use real::sync::Arc;
 use real::time::Duration;
-use uhca_control::directory::EndpointId;
 use uhca_engine::{Caller, Engine};
-use uhca_hal::{Arrival, Backend, Memory, Profile, Refusal, Route};
-use uhca_wire::Header;
 
 /// In the word of a [`Link`], this bit says that the reader wants a wake-up.
 const ASLEEP: u32 = 1 << 31;
@@ -38,42 +35,16 @@ impl Link {
     }
 }
 
-pub struct Doorbell(&'static Link);
-
-impl Backend for Doorbell {
-    fn arm(&mut self, wake: bool) {
-        match wake && !self.0.rings_once {
-            true => self.0.word.fetch_or(ASLEEP, AcqRel),
-            false => self.0.word.fetch_and(!ASLEEP, AcqRel),
-        };
-    }
-
-    fn profile(&mut self, _: &mut Route) -> Profile {
-        unreachable!()
-    }
-
-    fn transmit(&mut self, _: &mut Route, _: &Header, _: &[Memory]) -> Result<(), Refusal> {
-        unreachable!()
-    }
-
-    fn flush(&mut self) {}
-
-    fn receive(&mut self, _: &mut impl FnMut(&Arrival)) -> bool {
-        unreachable!()
-    }
-
-    fn woken(&mut self, _: u32) {}
-}
-
 #[derive(Default)]
 pub struct Activity {
     pub any: bool,
     pub one_sided: bool,
+    pub cost: u32,
 }
 
 pub struct Endpoint {
     pub engine: Engine,
-    pub backend: Doorbell,
+    link: &'static Link,
     pub owes_ack: bool,
 }
 
@@ -81,20 +52,23 @@ impl Endpoint {
     pub fn new(link: &'static Link) -> Self {
         link.word.fetch_or(ASLEEP, AcqRel);
         let engine = Engine::new(Arc::default(), Arc::default(), Arc::new(Duration::default));
-        Self { engine, backend: Doorbell(link), owes_ack: false }
+        Self { engine, link, owes_ack: false }
     }
 
-    pub fn id(&self) -> EndpointId {
-        EndpointId(1)
+    pub fn arm(&mut self, wake: bool) {
+        match wake && !self.link.rings_once {
+            true => self.link.word.fetch_or(ASLEEP, AcqRel),
+            false => self.link.word.fetch_and(!ASLEEP, AcqRel),
+        };
     }
 
     pub fn receive(&mut self) -> Activity {
-        let any = self.backend.0.unread() > 0;
+        let any = self.link.unread() > 0;
         if any {
-            self.backend.0.word.fetch_sub(1, AcqRel);
+            self.link.word.fetch_sub(1, AcqRel);
         }
         self.owes_ack |= any;
-        Activity { any, one_sided: false }
+        Activity { any, one_sided: false, cost: 1 }
     }
 
     /// The ACK waits whenever the engine is allowed to let it.
@@ -102,15 +76,19 @@ impl Endpoint {
         self.owes_ack &= caller == Caller::Answering;
     }
 
-    pub fn round_cost(&self) -> u32 {
-        1
+    pub fn kick_peers(&mut self) -> bool {
+        false
+    }
+
+    pub fn expects_work(&mut self) -> bool {
+        false
     }
 
     pub fn catch_up(&mut self) -> Activity {
-        let backlog = self.backend.0.unread();
+        let backlog = self.link.unread();
         (0..backlog).for_each(|_| _ = self.receive());
         self.transmit(Caller::Leaving);
-        Activity { any: backlog > 0, one_sided: false }
+        Activity { any: backlog > 0, one_sided: false, cost: 1 }
     }
 
     pub fn woken(&mut self, _: u32) -> Activity {

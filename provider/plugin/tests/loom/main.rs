@@ -10,16 +10,16 @@ extern crate self as std;
 extern crate std as real;
 
 #[allow(dead_code)]
-#[path = "../../src/datapath/shard.rs"]
+#[path = "../../src/runtime/shard.rs"]
 mod shard;
 
 mod endpoint;
 mod stand_ins;
 
 pub use real::*;
-pub use stand_ins::{fork, sync, thread};
+pub use stand_ins::{process, sync, thread};
 
-use crate::endpoint::{Endpoint, Link};
+use crate::endpoint::{self as pipeline, Endpoint, Link};
 use crate::shard::Shard;
 use crate::stand_ins::now;
 

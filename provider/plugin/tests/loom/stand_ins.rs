@@ -9,6 +9,10 @@ pub mod thread {
     pub use loom::thread::yield_now;
 }
 
+pub mod process {
+    pub use super::fork;
+}
+
 pub mod fork {
     use super::sync::{Mutex, MutexGuard};
 

@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use borsh::{BorshDeserialize, BorshSerialize};
 use uhca_cm::{Manager, Membership, Output, Owner, PortView};
-use uhca_control::cm::{Action, Address, CmReply, CmRequest, Handle, Route, Terms, Transport};
-use uhca_control::device::DeviceId;
+use uhca_control::cm::{Action, Address, CmReply, CmRequest, ConnParam, Handle, Route, Transport};
+use uhca_pages::device::DeviceId;
 use uhca_wire::cm::{MAD_LEN, Mad};
 use uhca_wire::{Gid, Header, Path};
 
@@ -147,7 +147,7 @@ pub fn seeds() -> Vec<Vec<(bool, Step, Vec<u8>)>> {
     let on = |far, id, action| (far, Step::Call(CmRequest::On(Handle(id), action)), Vec::new());
     let arrive = |far| (far, Step::Arrive { stays: false }, vec![0; 96]);
     let destination = Address { ip: ip(1), port: 7174, scope: 0 };
-    let terms = || Terms { qpn: 9, private: vec![1; 4], ..Terms::default() };
+    let param = || ConnParam { qpn: 9, private: vec![1; 4], ..ConnParam::default() };
     let start = |port_space, transport, pkey| {
         let create =
             || Step::Call(CmRequest::Create { port_space, transport, devices: vec![DEVICE] });
@@ -165,10 +165,10 @@ pub fn seeds() -> Vec<Vec<(bool, Step, Vec<u8>)>> {
         steps.extend([
             on(false, 0, Action::ResolveAddress { source: None, destination, timeout_millis: 9 }),
             on(false, 0, Action::ResolveRoute),
-            on(false, 0, Action::Connect(terms())),
+            on(false, 0, Action::Connect(param())),
             arrive(true),
             on(true, 1, Action::Describe),
-            on(true, 1, Action::Accept(Some(terms()))),
+            on(true, 1, Action::Accept(Some(param()))),
             arrive(false),
             on(false, 0, Action::Accept(None)),
             arrive(true),

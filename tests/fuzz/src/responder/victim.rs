@@ -5,11 +5,11 @@ use std::ops::Range;
 use std::time::Duration;
 
 use borsh::{BorshDeserialize, BorshSerialize};
-use uhca_engine::keys::{Access, Bind, Domain, Region, WindowType};
+use uhca_engine::keys::{Access, Bind, ProtectionDomain, Region, WindowType};
 use uhca_engine::qp::State;
-use uhca_engine::{Action, Caller, RecvRequest, Remote, Sge};
-use uhca_hal::{Arrival, Backend, Memory, Profile, Refusal, Route};
-use uhca_wire::{Extra, Header, Operation, Path, Reth, Service};
+use uhca_engine::{Caller, Opcode, RecvRequest, Remote, Sge};
+use uhca_hal::{Arrival, Memory, Queue, Route, RouteLimits, TxError};
+use uhca_wire::{Extra, Header, Operation, Path, QpType, Reth};
 
 use super::pair::{Options, Pair, QP, RIGHTS, SEND};
 
@@ -74,21 +74,27 @@ impl Victim<'_> {
     /// `kind` chooses RC, RC with an SRQ, UC or UD.
     pub fn with(kind: u8, act: impl FnOnce(&mut Victim)) {
         let kind = usize::from(kind % 4);
-        let service = [Service::Rc, Service::Rc, Service::Uc, Service::Ud][kind];
+        let qp_type = [QpType::Rc, QpType::Rc, QpType::Uc, QpType::Ud][kind];
         let mut pair = PAIRS.with_borrow_mut(|pairs| pairs[kind].take()).unwrap_or_else(|| {
-            let pair = Pair::new(Options { srq: kind == 1, ..Options::of(service) });
+            let pair = Pair::new(Options { srq: kind == 1, ..Options::of(qp_type) });
             pair.b.keys.deregister(pair.b.key).unwrap();
             pair
         });
         let (node, expected) = (&pair.b, vec![0xa5; WATCHED]);
         node.write(0, &expected);
         let register = |(place, access)| {
-            let domain = if place == FOREIGN { Domain::unique() } else { node.region.domain };
-            let memory = node.region.memory.get(start(place), LEN).unwrap();
-            node.keys.register(Region { domain, iova: IOVA, memory, access }).unwrap()
+            let pd = if place == FOREIGN { ProtectionDomain::unique() } else { node.region.pd };
+            let memory = node
+                .region
+                .memory
+                .memory()
+                .get(start(place), LEN)
+                .and_then(|it| it.as_registered())
+                .unwrap();
+            node.keys.register(Region { pd, iova: IOVA, memory, access }).unwrap()
         };
         let mut keys: Vec<_> = REGIONS.into_iter().enumerate().map(register).collect();
-        keys.push(node.keys.add_window(node.region.domain, WindowType::Two).unwrap());
+        keys.push(node.keys.add_window(node.region.pd, WindowType::Two).unwrap());
         let mut rights: Vec<_> = REGIONS.map(Some).into_iter().chain([None]).collect();
         rights[FOREIGN] = None;
         let mut victim = Victim { pair: &mut pair, keys, rights, permits: Vec::new(), expected };
@@ -104,9 +110,9 @@ impl Victim<'_> {
         (0..=WINDOW).rev().for_each(|place| self.deregister(place));
         // An SRQ gives up its requests only to messages.
         for _ in 0..self.pair.b.srq.as_ref().map_or(0, |_| 8) {
-            let Options { service, attributes, .. } = self.pair.b.options;
+            let Options { qp_type, attributes, .. } = self.pair.b.options;
             let header = Header {
-                service,
+                qp_type,
                 operation: Operation::Send {
                     position: uhca_wire::Position::ONLY,
                     extra: Extra::None,
@@ -119,6 +125,7 @@ impl Victim<'_> {
             };
             let (path, header) = (&self.path(), &header);
             self.receive(&Arrival {
+                port: None,
                 path,
                 header,
                 payload: &[],
@@ -191,7 +198,7 @@ impl Victim<'_> {
 
     pub fn post_read(&mut self, span: Span) {
         let sge = self.sge(span, LOCAL);
-        _ = self.pair.b.try_post(0, Action::Read(Remote { address: 0, rkey: 0 }), &[sge]);
+        _ = self.pair.b.try_post(0, Opcode::Read(Remote { address: 0, rkey: 0 }), &[sge]);
     }
 
     pub fn post_send(&mut self, span: Span) {
@@ -203,7 +210,7 @@ impl Victim<'_> {
         let (window, lkey) = (self.keys[WINDOW], self.keys[WINDOW - 1]);
         let (kind, len, access) = (WindowType::Two, WINDOW_LEN as u64, WINDOW_RIGHTS);
         let bind = Bind { window, tag: window as u8, kind, lkey, address: IOVA, len, access };
-        if self.pair.b.try_post(0, Action::Bind(bind), &[]).is_ok() {
+        if self.pair.b.try_post(0, Opcode::Bind(bind), &[]).is_ok() {
             self.rights[WINDOW] = Some(access);
         }
     }
@@ -224,7 +231,7 @@ impl Victim<'_> {
         let Pair { wire, b: node, .. } = &mut *self.pair;
         wire.advance(wire.now() + Duration::from_millis(millis.into()));
         node.engine.expire(&mut node.station);
-        let base = node.region.memory.address();
+        let base = node.region.memory.memory().address();
         node.engine.transmit(Caller::Leaving, &mut Sink { room, base, permits: &self.permits });
         node.completions();
     }
@@ -253,13 +260,13 @@ struct Sink<'a> {
     permits: &'a [Permit],
 }
 
-impl Backend for Sink<'_> {
-    fn profile(&mut self, route: &mut Route) -> Profile {
-        Profile { burst: 2 * route.mtu.bytes(), lossy: true, receive_buffer: None }
+impl Queue for Sink<'_> {
+    fn route_limits(&mut self, route: &mut Route) -> RouteLimits {
+        RouteLimits { burst: 2 * route.mtu.bytes(), lossy: true, receive_buffer: None }
     }
 
-    fn transmit(&mut self, _: &mut Route, _: &Header, payload: &[Memory]) -> Result<(), Refusal> {
-        self.room = self.room.checked_sub(1).ok_or(Refusal::Busy)?;
+    fn transmit(&mut self, _: &mut Route, _: &Header, payload: &[Memory]) -> Result<(), TxError> {
+        self.room = self.room.checked_sub(1).ok_or(TxError::Busy)?;
         for piece in payload.iter().filter(|piece| !piece.is_empty()) {
             let from = piece.address().wrapping_sub(self.base);
             let covers = |Permit { range, writes, .. }: &Permit| {

@@ -6,11 +6,11 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use uhca_control::admin::{AdminReply, AdminRequest, DeviceReport, PortReport};
-use uhca_control::device::DeviceInfo;
 use uhca_control::message::{Reply, Request};
 use uhca_daemon::running_pid;
 use uhca_ipc::client::{Client, Error};
-use uhca_ipc::location::{Location, Origin, RUNTIME_DIR_VAR, UDP_PORT_VAR};
+use uhca_ipc::location::{Location, LocationKind, RUNTIME_DIR_VAR, UDP_PORT_VAR};
+use uhca_pages::device::DeviceInfo;
 
 use crate::owner::Owner;
 use crate::words::PortName;
@@ -153,7 +153,7 @@ fn spawn(location: &Location) -> Result<()> {
     let program = install::daemon()?;
     let mut command = Command::new(&program);
     command.arg("--on-demand").env_clear().stdin(Stdio::null()).stdout(Stdio::null());
-    if location.origin == Origin::Named {
+    if location.kind == LocationKind::Named {
         command.env(RUNTIME_DIR_VAR, &location.dir);
     }
     command.envs(std::env::var_os(UDP_PORT_VAR).map(|port| (UDP_PORT_VAR, port)));

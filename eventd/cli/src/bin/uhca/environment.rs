@@ -11,9 +11,9 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 use uhca_control::admin::{AdminReply, AdminRequest, Lease};
-use uhca_control::device::DeviceInfo;
 use uhca_ipc::client::Error;
 use uhca_ipc::location::{DAEMON_DIR_VAR, DEVICES_VAR, HOLD_VAR, NODE_VAR, WIRE_VAR};
+use uhca_pages::device::DeviceInfo;
 
 use crate::args::Selection;
 use crate::daemon::Daemon;

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, bail, ensure};
 use nix::unistd::User;
 use uhca_control::admin::Counted;
-use uhca_control::device::DeviceInfo;
+use uhca_pages::device::DeviceInfo;
 
 use crate::daemon::Daemon;
 use crate::{output, words};

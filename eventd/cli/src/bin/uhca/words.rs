@@ -4,9 +4,9 @@ use std::fmt;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use uhca_control::device::PortState;
 use uhca_control::event::EventKind;
-use uhca_control::faults::PacketFaults;
+use uhca_pages::device::PortState;
+use uhca_pages::faults::PacketFaults;
 
 /// Keeps deadlines far from overflow, and milliseconds within 32 bits.
 const LONGEST: Duration = Duration::from_secs(24 * 60 * 60);

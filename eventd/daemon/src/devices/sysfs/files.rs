@@ -2,8 +2,8 @@
 
 use std::fs;
 
-use uhca_control::counters::Counter;
-use uhca_control::device::{DEFAULT_PKEY, DeviceInfo, GID_TABLE_LEN};
+use uhca_pages::counters::Counter;
+use uhca_pages::device::{DEFAULT_PKEY, DeviceInfo, GID_TABLE_LEN};
 
 use super::format::{Files, hex_groups, state_files};
 use super::hca;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use uhca_control::device::PortState;
+use uhca_pages::device::PortState;
 
 /// Paths below a device's directory, each with its one line.
 pub type Files = BTreeMap<String, String>;

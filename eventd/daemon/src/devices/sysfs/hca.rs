@@ -1,6 +1,6 @@
 //! The files of an HCA of the fabric. Each HCA has a tree of its own, as each host has.
 
-use uhca_control::device::{INFINIBAND_GIDS, PortState, SubnetState};
+use uhca_pages::device::{INFINIBAND_GIDS, PortState, SubnetState};
 use uhca_subnet::counters::{Counter, Counters};
 
 use super::format::{Files, hex_groups, state_files};

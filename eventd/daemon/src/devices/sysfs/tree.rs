@@ -9,9 +9,9 @@ use std::os::unix::fs::{OpenOptionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use uhca_control::device::{DeviceId, DeviceInfo, LinkLayer};
-use uhca_control::version::VERSION;
 use uhca_ipc::location::{self, MAD_DIR};
+use uhca_pages::device::{DeviceId, DeviceInfo, LinkLayer};
+use uhca_pages::version::VERSION;
 use uhca_subnet::counters::Counters;
 
 use super::files::{NETDEVS, changing_files, counter_files, fixed_files};

@@ -1,8 +1,8 @@
 use std::time::Duration;
 
 use proptest::prelude::*;
-use uhca_control::device::PortState;
 use uhca_control::event::EventKind::{self, PortActive, PortErr};
+use uhca_pages::device::PortState;
 
 use super::*;
 use crate::netdev::{Address, Change};

@@ -1,84 +1,90 @@
 //! Reads and writes that need no packets, because the peer has granted the memory.
 
-use uhca_control::counters::Counter;
 use uhca_hal::direct::LEAST_LOAN;
-use uhca_hal::{Backend, memory};
-use uhca_wire::{Aeth, Operation, Position, Psn, Reth, Service};
+use uhca_hal::{Queue, memory};
+use uhca_pages::counters::Counter;
+use uhca_wire::{Aeth, Operation, Position, Psn, QpType, Reth};
 
-use crate::qp::{Common, Qp};
-use crate::{Action, Remote, Status};
+use super::Requester;
+use super::gather::{memory_of, only_memory_of};
+use crate::qp::{Common, QpContext};
+use crate::{Opcode, Remote, Status};
 
-impl Qp {
-    /// Carries out and completes the next request, if it can. Nothing may be under way before it.
+impl Requester {
+    /// Carries out and completes the next request, and returns whether it could. No earlier request
+    /// may be under way.
     #[inline(never)]
-    pub(super) fn try_directly(
+    pub(super) fn try_direct_access(
         &mut self,
-        backend: &mut impl Backend,
+        qp: &mut QpContext,
+        queue: &mut impl Queue,
         common: &mut Common,
-    ) -> Option<()> {
-        let wqe = self.requester.queue.front()?;
-        let (Remote { address, rkey }, write) = match wqe.request.action {
-            Action::Write { to, immediate: None } => (to, true),
-            Action::Read(from) => (from, false),
-            _ => return None,
+    ) -> bool {
+        let Some(wqe) = self.sq.front() else { return false };
+        let (Remote { address, rkey }, write) = match wqe.request.opcode {
+            Opcode::Write { to, immediate: None } => (to, true),
+            Opcode::Read(from) => (from, false),
+            _ => return false,
         };
-        // Larger ones are lent, so that both processes copy.
+        // Larger messages are lent, so that both processes copy.
         let len = wqe.len as usize;
-        let is_suited = self.setup.service == Service::Rc && (1..2 * LEAST_LOAN).contains(&len);
-        if !is_suited || wqe.failure.is_some() || !self.route.port.is_active() {
-            return None;
+        let is_suited = qp.init.qp_type == QpType::Rc && (1..2 * LEAST_LOAN).contains(&len);
+        if !is_suited || wqe.failure.is_some() || !qp.route.port.is_active() {
+            return false;
         }
-        let peer = self.attributes.destination;
-        let direct = backend.direct(&mut self.route, peer)?;
+        let peer = qp.attributes.destination;
+        let Some(direct) = queue.direct(&mut qp.route, peer) else { return false };
         let reth = Reth { address, rkey, len: wqe.len };
         // The end of a write is written last.
         let body = if write { len.saturating_sub(8) } else { len };
-        let is_done = if let Some(only) = self.only_memory_of(wqe, common) {
-            direct.access(&self.route, peer, &reth, write, &<[_; 2]>::from(only.split(body)))
+        let is_done = if let Some(only) = only_memory_of(qp, wqe, common) {
+            direct.access(&qp.route, peer, &reth, write, &<[_; 2]>::from(only.split(body)))
         } else {
-            let Ok(whole) = self.memory_of(wqe, common) else {
-                self.requester.queue[0].failure = Some(Status::LocalProtection);
-                return None;
+            let Ok(whole) = memory_of(qp, wqe, common) else {
+                self.sq[0].failure = Some(Status::LocalProtection);
+                return false;
             };
             let mut local = memory::window(&whole, 0, body);
             local.extend(memory::window(&whole, body, len));
-            direct.access(&self.route, peer, &reth, write, &local)
+            direct.access(&qp.route, peer, &reth, write, &local)
         };
-        is_done.then_some(())?;
-        self.count_access(reth, write);
-        self.complete_send(Status::Success);
-        Some(())
+        if is_done {
+            count_access(qp, reth, write);
+            self.complete_send(qp, Status::Success);
+        }
+        is_done
     }
+}
 
-    /// Counts the packets that an access stands for.
-    #[inline]
-    fn count_access(&mut self, reth: Reth, write: bool) {
-        let (route, len) = (&self.route, reth.len as usize);
-        let count = |packets, bytes| {
-            route.port.count(packets, route.mtu.packets(len).into());
-            route.port.count(bytes, len as u64);
-        };
-        let is_one_port = route.path.lrh.is_none_or(|lrh| route.seat.has_lid(lrh.dlid));
-        if write || is_one_port {
-            count(Counter::TxPackets, Counter::TxBytes);
-        }
-        if !write || is_one_port {
-            count(Counter::RxPackets, Counter::RxBytes);
-        }
-        if is_one_port {
-            return;
-        }
-        let aeth = Aeth::default();
-        let exchange = if write {
-            let request = Operation::Write { reth: Some(reth), last: true, immediate: None };
-            [(request, len), (Operation::Acknowledge(aeth), 0)]
-        } else {
-            let response = Operation::ReadResponse { position: Position::ONLY, aeth };
-            [(Operation::ReadRequest(reth), 0), (response, len)]
-        };
-        for (operation, len) in exchange {
-            let header = self.header(operation, Psn::default());
-            self.route.count_flow(&header, len, operation.is_response());
-        }
+/// Counts the packets that an access stands for.
+#[inline]
+fn count_access(qp: &mut QpContext, reth: Reth, write: bool) {
+    let route = &qp.route;
+    let len = reth.len as usize;
+    let count = |packets, bytes| {
+        route.port.count(packets, route.mtu.packets(len).into());
+        route.port.count(bytes, len as u64);
+    };
+    let is_one_port = route.path.lrh.is_none_or(|lrh| route.port_cache.has_lid(lrh.dlid));
+    if write || is_one_port {
+        count(Counter::TxPackets, Counter::TxBytes);
+    }
+    if !write || is_one_port {
+        count(Counter::RxPackets, Counter::RxBytes);
+    }
+    if is_one_port {
+        return;
+    }
+    let aeth = Aeth::default();
+    let exchange = if write {
+        let request = Operation::Write { reth: Some(reth), last: true, immediate: None };
+        [(request, len), (Operation::Acknowledge(aeth), 0)]
+    } else {
+        let response = Operation::ReadResponse { position: Position::ONLY, aeth };
+        [(Operation::ReadRequest(reth), 0), (response, len)]
+    };
+    for (operation, len) in exchange {
+        let header = qp.header(operation, Psn::default());
+        qp.route.count_flow(&header, len, operation.is_response());
     }
 }

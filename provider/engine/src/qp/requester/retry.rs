@@ -1,6 +1,6 @@
 //! Timeouts and retries.
 //!
-//! The timer is not moved with each acknowledgement, which would take the time for every message.
+//! The timer is not moved with each acknowledgement, which would read the clock for every message.
 //! It runs out at its own pace, and then looks whether anything has happened. A timeout therefore
 //! comes after one to two of its periods; the specification allows one to four.
 //!
@@ -9,53 +9,51 @@
 
 use std::time::Duration;
 
-use uhca_control::counters::Counter;
-use uhca_hal::Backend;
+use uhca_hal::TxError;
 use uhca_hal::memory::memcheck;
-use uhca_hal::receipt::Responder;
-use uhca_wire::{Qpn, Service, Syndrome};
+use uhca_pages::counters::Counter;
+use uhca_wire::{QpType, Qpn, Syndrome};
 
+use super::Requester;
 use crate::congestion::WINDOW_TICK;
-use crate::qp::{Common, Qp, State};
-use crate::{Action, Status, limits};
+use crate::qp::{Common, QpContext};
+use crate::{Status, limits};
 
 /// How long UC and UD wait for a receiver that makes no room, before they let messages be lost.
 const UNRELIABLE_WAIT: Duration = Duration::from_millis(500);
-/// How long UC waits for the peer to say that it has emptied its socket.
-const CREDIT_WAIT: Duration = Duration::from_millis(250);
-/// After such a silence, a queue pair with a longer timeout gives up its part of the window.
-const LONGEST_CHARGE: Duration = Duration::from_secs(1);
-/// 2.1 s. The peer most likely runs under valgrind too, which translates code as it first meets it.
+
+/// This code stands for 2.1 s. The peer most likely runs under valgrind too, which translates code
+/// as it first meets it.
 const VALGRIND_ACK_TIMEOUT: u8 = 19;
 /// The RNR retry count that means "for ever".
-const ENDLESS: u8 = 7;
+const INFINITE_RNR_RETRY: u8 = 7;
 
 #[derive(Debug, Default)]
 pub(super) struct RetryState {
-    /// Something has happened since the timer was set.
-    has_moved: bool,
-    silent_since: Duration,
-    timeouts: u8,
+    /// Packets have been acknowledged since the period began.
+    pub has_progressed: bool,
+    pub silent_since: Duration,
+    pub timeouts: u8,
     rnr_naks: u8,
-    /// Early retries since the last progress. They do not count against the retry limit.
-    probes: u8,
-    probe_due: Option<Duration>,
+    /// The number of early retries since the last progress. They do not count against `retry_cnt`.
+    pub probes: u8,
+    pub probe_due: Option<Duration>,
     /// Just one packet goes out, to learn what became of the others.
     pub is_probing: bool,
-    /// A loss at the oldest packet has been acted on; further signs of it are echoes.
+    /// A loss at the oldest packet has been acted on; further signs of it are ignored.
     is_recovering: bool,
     /// The requester is waiting out an RNR NAK.
-    pub is_paused: bool,
+    pub is_rnr_waiting: bool,
     /// The oldest packet has found no room, so the timer starts afresh when it leaves.
-    is_held_up: bool,
+    is_oldest_blocked: bool,
     /// The peer has answered some queue pair during this period.
-    has_heard_peer: bool,
+    pub has_heard_peer: bool,
 }
 
 impl RetryState {
     #[inline]
     pub fn on_progress(&mut self) {
-        self.has_moved = true;
+        self.has_progressed = true;
         self.is_recovering = false;
         self.is_probing = false;
         self.timeouts = 0;
@@ -63,248 +61,136 @@ impl RetryState {
         self.probes = 0;
     }
 
-    fn start_period(&mut self, now: Duration) {
+    pub fn start_period(&mut self, now: Duration) {
         self.silent_since = now;
-        self.has_moved = false;
+        self.has_progressed = false;
         self.has_heard_peer = false;
     }
 }
 
-impl Qp {
-    fn timeout(&self) -> Option<Duration> {
-        match (self.setup.service, self.attributes.timeout) {
-            (Service::Rc, 0) => None,
-            (Service::Rc, code) => {
-                let is_slow = memcheck::is_watching();
-                let least = if is_slow { VALGRIND_ACK_TIMEOUT } else { limits::MIN_ACK_TIMEOUT };
-                Some(Duration::from_nanos(4096 << code.max(least)))
-            }
-            _ => Some(UNRELIABLE_WAIT),
-        }
-    }
-
+impl Requester {
     /// Makes sure that the timer runs for a burst that has just left.
     #[inline]
-    pub(super) fn time_burst(&mut self, common: &mut Common) {
-        if std::mem::take(&mut self.requester.retry.is_held_up) || self.deadline.is_none() {
-            self.start_timer(common);
+    pub(super) fn arm_timer_for_burst(&mut self, qp: &QpContext, common: &mut Common) {
+        if std::mem::take(&mut self.retry.is_oldest_blocked) || self.deadline.is_none() {
+            self.start_timer(qp, common);
         }
     }
 
-    /// The next burst has found no room.
-    pub(super) fn time_wait(&mut self, common: &mut Common) {
-        let requester = &mut self.requester;
-        requester.retry.is_held_up = requester.next == requester.acked;
+    /// Makes sure that the timer runs for a burst that has found no room.
+    pub(super) fn arm_timer_for_wait(&mut self, qp: &QpContext, common: &mut Common) {
+        self.retry.is_oldest_blocked = self.next == self.acked;
         if self.deadline.is_none() {
-            self.start_timer(common);
+            self.start_timer(qp, common);
         }
     }
 
-    pub(super) fn start_timer(&mut self, common: &mut Common) {
-        if self.requester.share.is_some() || self.timeout().is_some() {
+    pub(super) fn start_timer(&mut self, qp: &QpContext, common: &mut Common) {
+        if self.share.is_some() || ack_timeout(qp).is_some() {
             let now = common.timers.now();
-            self.requester.retry.start_period(now);
-            self.set_timer(now, common);
+            self.retry.start_period(now);
+            self.set_timer(qp, now, common);
         }
     }
 
     /// Sets the timer to the first of the ACK timeout, the next probe, and the window's tick.
-    fn set_timer(&mut self, now: Duration, common: &mut Common) {
-        let timeout = self.timeout().filter(|_| self.requester.started > 0);
-        let requester = &mut self.requester;
-        let (retry, share) = (&mut requester.retry, requester.share.as_ref());
-        let may_probe = self.setup.service == Service::Rc && timeout.is_some() && !retry.is_held_up;
+    pub(super) fn set_timer(&mut self, qp: &QpContext, now: Duration, common: &mut Common) {
+        let timeout = ack_timeout(qp).filter(|_| self.started > 0);
+        let retry = &mut self.retry;
+        let share = self.share.as_ref();
+        let may_probe =
+            qp.init.qp_type == QpType::Rc && timeout.is_some() && !retry.is_oldest_blocked;
         retry.probe_due = share
             .filter(|_| may_probe)
             .and_then(|share| share.window(&mut common.windows).probe_delay(now))
             .map(|delay| now + delay * (1 << retry.probes.min(16)));
         let tick = share.filter(|it| it.is_charged() || it.is_waiting()).map(|_| now + WINDOW_TICK);
         let times = [timeout.map(|timeout| retry.silent_since + timeout), retry.probe_due, tick];
-        self.set_deadline(times.into_iter().flatten().min(), common);
+        self.set_deadline(qp, times.into_iter().flatten().min(), common);
     }
 
-    pub(super) fn gives_up_waiting(&mut self, destination: Qpn, len: usize) -> bool {
-        let shedding = self.requester.shedding.sheds(destination, len);
-        if shedding {
-            self.count(Counter::DroppedNoReceive);
-        }
-        shedding
-    }
-
-    /// The deadline has passed.
-    pub(crate) fn expire(
+    /// Whether the requester keeps a burst that the queue has refused. If not, the burst is lost.
+    pub(super) fn keeps_refused_burst(
         &mut self,
-        now: Duration,
-        backend: &mut impl Backend,
+        qp: &QpContext,
+        tx_error: TxError,
+        destination: Qpn,
+        len: usize,
         common: &mut Common,
-    ) {
-        self.set_deadline(None, common);
-        let retry = &mut self.requester.retry;
-        // With the timer off, the next burst starts it afresh.
-        if std::mem::take(&mut retry.is_paused) {
-            return;
-        }
-        if retry.has_moved {
-            retry.start_period(now);
-        } else {
-            let period_end = self.timeout().map(|it| self.requester.retry.silent_since + it);
-            let is_over = self.requester.started > 0 && period_end.is_some_and(|end| now >= end);
-            self.tend_share(now, is_over, common);
-            match (self.setup.service, is_over) {
-                (Service::Rc, true) => self.time_out(now, backend, common),
-                (Service::Rc, false) => self.probe_if_due(now, common),
-                (_, true) => self.start_shedding(),
-                (_, false) => {}
+    ) -> bool {
+        let was_unresolved = self.is_unresolved;
+        self.is_unresolved = tx_error == TxError::Unresolved;
+        if !self.is_unresolved {
+            if self.shedding.sheds(destination, len) {
+                qp.count(Counter::DroppedNoReceive);
+                return false;
             }
-            if is_over {
-                self.requester.retry.start_period(now);
+            // The time that resolution took does not count against the receiver.
+            if was_unresolved && qp.init.qp_type != QpType::Rc {
+                self.start_timer(qp, common);
             }
         }
-        self.settle(common);
-        if self.attributes.state != State::Error {
-            self.set_timer(now, common);
-        }
-    }
-
-    /// Sees to it that neither this queue pair nor its peer keeps the window shut for good.
-    fn tend_share(&mut self, now: Duration, is_period_over: bool, common: &mut Common) {
-        let (requester, windows) = (&mut self.requester, &mut common.windows);
-        let Some(share) = &mut requester.share else { return };
-        let has_heard_peer = share.has_heard_peer(windows);
-        requester.retry.has_heard_peer |= has_heard_peer;
-        share.release_if_passed(windows);
-        if now >= requester.retry.silent_since + LONGEST_CHARGE {
-            share.release_all(windows);
-        }
-        if self.setup.service == Service::Uc && now >= requester.retry.silent_since + CREDIT_WAIT {
-            share.window(windows).ignores_uc |= share.is_charged() && requester.awaits_credit;
-            share.release_all(windows);
-            requester.credited = requester.next;
-        }
-        // If the peer is dead, every queue pair must get to time out, and not one after the other.
-        let is_peer_silent = is_period_over && !requester.retry.has_heard_peer;
-        if share.is_waiting()
-            && !has_heard_peer
-            && (is_peer_silent || share.window(windows).allows_overdraft(now))
-        {
-            share.allow_overdraft();
-        }
-    }
-
-    fn start_shedding(&mut self) {
-        if self.requester.share.is_some() && !self.is_blocked {
-            return;
-        }
-        let destination = match self.requester.queue[0].request.action {
-            Action::Datagram { to, .. } => to.qpn,
-            _ => self.attributes.destination,
-        };
-        self.requester.shedding.begin(destination);
-    }
-
-    fn probe_if_due(&mut self, now: Duration, common: &mut Common) {
-        let requester = &mut self.requester;
-        let is_due = requester.retry.probe_due.is_some_and(|due| due <= now);
-        let Some(share) = requester.share.as_mut().filter(|_| is_due) else { return };
-        let is_first = requester.retry.probes == 0;
-        requester.retry.probes = requester.retry.probes.saturating_add(1);
-        // A peer that answers nobody gets enough packets from those that wait at the window.
-        let is_peer_silent = !requester.retry.has_heard_peer;
-        if requester.acked == requester.next
-            || is_peer_silent && share.window(&mut common.windows).has_waiters()
-        {
-            return;
-        }
-        if is_first {
-            share.on_probe(&mut common.windows);
-        }
-        if is_peer_silent {
-            share.allow_overdraft();
-        }
-        self.go_back(true, common);
-    }
-
-    /// A whole period has passed without an answer.
-    fn time_out(&mut self, now: Duration, backend: &mut impl Backend, common: &mut Common) {
-        let responder = self.inquire(backend, common);
-        let requester = &mut self.requester;
-        let has_left = requester.acked < requester.next;
-        match responder {
-            _ if requester.retry.has_moved => return,
-            Responder::Behind => return,
-            // Only a queue pair that still hears its peer says so again.
-            Responder::Answering => return self.go_back(true, common),
-            Responder::Silent if !has_left => return,
-            Responder::Silent | Responder::Gone => {}
-        }
-        requester.retry.timeouts += 1;
-        let is_exhausted = requester.retry.timeouts > self.attributes.retry_count;
-        if let Some(share) = &mut requester.share {
-            share.on_loss(now, &mut common.windows);
-            if !requester.retry.has_heard_peer {
-                share.allow_overdraft();
-            }
-        }
-        self.count(Counter::AckTimeouts);
-        if is_exhausted {
-            self.fail_send(Status::RetryExceeded, common);
-        } else {
-            self.go_back(self.requester.share.is_some(), common);
-        }
+        self.arm_timer_for_wait(qp, common);
+        true
     }
 
     /// Sends everything again from the oldest packet that has not been acknowledged.
-    fn go_back(&mut self, is_probing: bool, common: &mut Common) {
-        self.count(Counter::Retries);
-        let requester = &mut self.requester;
-        requester.next = requester.acked;
-        requester.cursor = 0;
-        requester.retry.is_probing = is_probing;
-        if let Some(share) = &mut requester.share {
+    pub(super) fn go_back(&mut self, qp: &QpContext, is_probing: bool, common: &mut Common) {
+        qp.count(Counter::Retries);
+        self.next = self.acked;
+        self.cursor = 0;
+        self.retry.is_probing = is_probing;
+        if let Some(share) = &mut self.share {
             share.release_all(&mut common.windows);
         }
     }
 
-    /// The responder has shown that the oldest packet, or its response, was lost.
-    pub(super) fn recover(&mut self, common: &mut Common) {
-        let requester = &mut self.requester;
-        if requester.acked == requester.sent || requester.retry.is_recovering {
+    /// Retransmits, since the peer has shown that the oldest packet, or its response, was lost.
+    pub(super) fn recover(&mut self, qp: &QpContext, common: &mut Common) {
+        if self.acked == self.sent || self.retry.is_recovering {
             return;
         }
-        requester.retry.is_recovering = true;
-        self.go_back(false, common);
-        if let Some(share) = &self.requester.share {
+        self.retry.is_recovering = true;
+        self.go_back(qp, false, common);
+        if let Some(share) = &self.share {
             let now = common.timers.now();
             share.on_loss(now, &mut common.windows);
-            if !self.requester.retry.is_paused {
-                self.set_timer(now, common);
+            if !self.retry.is_rnr_waiting {
+                self.set_timer(qp, now, common);
             }
         }
     }
 
-    /// The responder had no receive request for the oldest packet.
-    pub(super) fn pause(&mut self, timer: u8, common: &mut Common) {
-        if self.requester.retry.is_paused {
+    /// Waits and retries, since the peer had no receive request for the oldest packet.
+    pub(super) fn on_rnr_nak(&mut self, qp: &mut QpContext, timer: u8, common: &mut Common) {
+        if self.retry.is_rnr_waiting {
             return;
         }
-        self.count(Counter::RnrNaksReceived);
-        let (retry, allowed) = (&mut self.requester.retry, self.attributes.rnr_retry);
-        if allowed != ENDLESS && retry.rnr_naks >= allowed {
-            return self.fail_send(Status::RnrRetryExceeded, common);
+        qp.count(Counter::RnrNaksReceived);
+        let retry = &mut self.retry;
+        let allowed = qp.attributes.rnr_retry;
+        if allowed != INFINITE_RNR_RETRY && retry.rnr_naks >= allowed {
+            return self.fail_send(qp, Status::RnrRetryExceeded, common);
         }
         retry.rnr_naks = retry.rnr_naks.saturating_add(1);
-        retry.is_paused = true;
+        retry.is_rnr_waiting = true;
         retry.timeouts = 0;
         retry.probes = 0;
         // The responder may still have nothing, so one packet tries first.
-        self.go_back(true, common);
-        self.set_deadline(Some(common.timers.now() + Syndrome::rnr_delay(timer)), common);
+        self.go_back(qp, true, common);
+        self.set_deadline(qp, Some(common.timers.now() + Syndrome::rnr_delay(timer)), common);
     }
+}
 
-    /// Takes the queue pair out of the window to its peer.
-    pub(in crate::qp) fn leave_window(&mut self, common: &mut Common) {
-        if let Some(share) = self.requester.share.take() {
-            share.leave(&mut common.windows);
+/// The local ACK timeout on RC, and the longest wait for room on UC and UD.
+pub(super) fn ack_timeout(qp: &QpContext) -> Option<Duration> {
+    match (qp.init.qp_type, qp.attributes.timeout) {
+        (QpType::Rc, 0) => None,
+        (QpType::Rc, code) => {
+            let is_slow = memcheck::is_watching();
+            let least = if is_slow { VALGRIND_ACK_TIMEOUT } else { limits::MIN_ACK_TIMEOUT };
+            Some(Duration::from_nanos(4096 << code.max(least)))
         }
+        _ => Some(UNRELIABLE_WAIT),
     }
 }

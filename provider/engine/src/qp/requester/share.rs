@@ -4,34 +4,34 @@ use std::time::Duration;
 
 use uhca_wire::Qpn;
 
-use crate::congestion::{Window, WindowId, Windows};
+use crate::congestion::{CongestionWindow, WindowId, Windows};
 use crate::timers::Timers;
 
-/// Where a requester stands in the window's line.
+/// Where a requester stands among those that wait for the window.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum Place {
+enum WaitState {
     Outside,
     Waiting,
-    /// It has come to the front, and goes before those that still wait.
-    Called,
-    /// It may send one packet although the window is full.
+    /// The requester has come to the front, and goes before those that still wait.
+    Woken,
+    /// The requester may send one packet although the window is full.
     Overdraft,
 }
 
-/// The next burst, as the requester would send it with all the room in the world.
-pub(super) struct Wish {
+/// The next burst, as the requester would send it if the window had room.
+pub(super) struct WantedBurst {
     pub packets: u64,
-    /// What each packet is charged.
+    /// Each packet is charged this many bytes.
     pub cost: usize,
     /// A read that is asked for again must keep its length.
     pub is_divisible: bool,
 }
 
 #[derive(Debug)]
-pub(super) struct Share {
+pub(super) struct WindowShare {
     id: WindowId,
     charged: usize,
-    place: Place,
+    wait_state: WaitState,
     /// The window's number for the last burst.
     last_burst: u64,
     /// The count of acknowledged packets that ends the round trip being timed, and its start.
@@ -40,9 +40,16 @@ pub(super) struct Share {
     answers_seen: u64,
 }
 
-impl Share {
+impl WindowShare {
     pub fn new(id: WindowId) -> Self {
-        Self { id, charged: 0, place: Place::Outside, last_burst: 0, timed: None, answers_seen: 0 }
+        Self {
+            id,
+            charged: 0,
+            wait_state: WaitState::Outside,
+            last_burst: 0,
+            timed: None,
+            answers_seen: 0,
+        }
     }
 
     pub fn leave(mut self, windows: &mut Windows) {
@@ -50,7 +57,7 @@ impl Share {
         windows.leave(self.id);
     }
 
-    pub fn window<'a>(&self, windows: &'a mut Windows) -> &'a mut Window {
+    pub fn window<'a>(&self, windows: &'a mut Windows) -> &'a mut CongestionWindow {
         &mut windows[self.id]
     }
 
@@ -59,41 +66,41 @@ impl Share {
     }
 
     pub fn is_waiting(&self) -> bool {
-        self.place == Place::Waiting
+        self.wait_state == WaitState::Waiting
     }
 
-    pub fn call(&mut self) {
+    pub fn on_window_open(&mut self) {
         if self.is_waiting() {
-            self.place = Place::Called;
+            self.wait_state = WaitState::Woken;
         }
     }
 
     pub fn allow_overdraft(&mut self) {
-        self.place = Place::Overdraft;
+        self.wait_state = WaitState::Overdraft;
     }
 
-    /// How many packets may go now. With none, an ACK or the window's line calls the requester back.
-    pub fn claim(&mut self, qp: Qpn, wish: &Wish, windows: &mut Windows) -> Option<u64> {
+    /// How many packets may go now. With none, an ACK or the window's opening wakes the requester.
+    pub fn claim(&mut self, qp: Qpn, wanted: &WantedBurst, windows: &mut Windows) -> Option<u64> {
         let window = &mut windows[self.id];
-        let fitting = |bytes: usize| match wish.is_divisible {
-            true => wish.packets.min((bytes / wish.cost).max(1) as u64),
-            false => wish.packets,
+        let fitting = |bytes: usize| match wanted.is_divisible {
+            true => wanted.packets.min((bytes / wanted.cost).max(1) as u64),
+            false => wanted.packets,
         };
-        match self.place {
-            Place::Waiting => return None,
-            Place::Overdraft => return Some(fitting(0)),
-            Place::Outside | Place::Called => {}
+        match self.wait_state {
+            WaitState::Waiting => return None,
+            WaitState::Overdraft => return Some(fitting(0)),
+            WaitState::Outside | WaitState::Woken => {}
         }
         // Two bursts fit, so that one travels while the other is received.
-        let packets = fitting(window.most_for_one() / 2);
-        let bytes = packets as usize * wish.cost;
-        if self.charged > 0 && self.charged + bytes > window.most_for_one() {
-            self.place = Place::Outside;
+        let packets = fitting(window.max_per_qp() / 2);
+        let bytes = packets as usize * wanted.cost;
+        if self.charged > 0 && self.charged + bytes > window.max_per_qp() {
+            self.wait_state = WaitState::Outside;
             return None;
         }
-        let is_first = self.place == Place::Called || !window.has_waiters();
-        if !is_first || window.room() < bytes.min(window.least_grant()) {
-            self.place = Place::Waiting;
+        let is_first = self.wait_state == WaitState::Woken || !window.has_waiters();
+        if !is_first || window.room() < bytes.min(window.min_claim()) {
+            self.wait_state = WaitState::Waiting;
             self.answers_seen = window.answers;
             window.wait(qp);
             return None;
@@ -102,7 +109,7 @@ impl Share {
     }
 
     pub fn on_sent(&mut self, bytes: usize, windows: &mut Windows) {
-        self.place = Place::Outside;
+        self.wait_state = WaitState::Outside;
         self.charged += bytes;
         self.last_burst = windows[self.id].on_sent(bytes);
     }
@@ -112,12 +119,12 @@ impl Share {
         self.timed.get_or_insert_with(|| (end, timers.now()));
     }
 
-    /// `count` more packets were acknowledged, up to `acked`, out of `flying`.
+    /// Notes that `count` of the `in_flight` packets were acknowledged, up to `acked`.
     pub fn on_ack(
         &mut self,
         acked: u64,
         count: u64,
-        flying: u64,
+        in_flight: u64,
         windows: &mut Windows,
         timers: &Timers,
     ) {
@@ -125,15 +132,15 @@ impl Share {
         if let Some((_, start)) = self.timed.take_if(|(end, _)| *end <= acked) {
             window.on_round_trip(timers.now().saturating_sub(start));
         }
-        let is_all = count >= flying;
+        let is_all = count >= in_flight;
         let bytes =
-            if is_all { self.charged } else { self.charged * count as usize / flying as usize };
+            if is_all { self.charged } else { self.charged * count as usize / in_flight as usize };
         window.on_ack(bytes, is_all.then_some(self.last_burst));
         self.charged -= bytes;
         windows.release(self.id, bytes);
     }
 
-    /// What was in flight is gone, and an ACK no longer tells a round trip (Karn's rule).
+    /// Releases the whole charge. A later ACK gives no sample of the round trip (Karn's rule).
     pub fn release_all(&mut self, windows: &mut Windows) {
         self.timed = None;
         windows.release(self.id, std::mem::take(&mut self.charged));

@@ -2,19 +2,19 @@
 //!
 //! A send queue is in order, so one of them would hold up the datagrams to all others.
 
-use uhca_control::directory::Block;
+use uhca_pages::directory::Block;
 use uhca_wire::Qpn;
 
-/// Even an empty burst takes so much room.
+/// Even an empty burst takes this many bytes of room.
 const LEAST_ROOM: usize = 64;
 
 #[derive(Debug)]
 struct Stalled {
     /// The QPs of one block belong to one receiver.
     receiver: Block,
-    /// What it has yet to take to show that it reads again. A small burst may still fit where a
-    /// large one did not.
-    owed: usize,
+    /// The receiver must take this many bytes to show that it reads again. A small burst may still
+    /// fit where a large one did not.
+    bytes_to_recover: usize,
 }
 
 #[derive(Debug, Default)]
@@ -27,22 +27,26 @@ impl Shedding {
 
     pub fn begin(&mut self, destination: Qpn) {
         if self.find(destination).is_none() {
-            self.0.push(Stalled { receiver: Block::of(destination.get()), owed: 0 });
+            self.0.push(Stalled { receiver: Block::of(destination.get()), bytes_to_recover: 0 });
         }
     }
 
     /// Whether a burst that found no room is to be lost.
     pub fn sheds(&mut self, destination: Qpn, len: usize) -> bool {
         let found = self.find(destination);
-        found.inspect(|&index| self.0[index].owed = self.0[index].owed.max(len)).is_some()
+        found
+            .inspect(|&index| {
+                self.0[index].bytes_to_recover = self.0[index].bytes_to_recover.max(len)
+            })
+            .is_some()
     }
 
     #[inline]
-    pub fn note_room(&mut self, destination: Qpn, len: usize) {
+    pub fn on_accepted(&mut self, destination: Qpn, len: usize) {
         if let Some(index) = self.find(destination) {
-            match self.0[index].owed.saturating_sub(len.max(LEAST_ROOM)) {
+            match self.0[index].bytes_to_recover.saturating_sub(len.max(LEAST_ROOM)) {
                 0 => _ = self.0.swap_remove(index),
-                owed => self.0[index].owed = owed,
+                bytes_to_recover => self.0[index].bytes_to_recover = bytes_to_recover,
             }
         }
     }
@@ -58,10 +62,10 @@ mod tests {
         let mut shedding = Shedding::default();
         shedding.begin(stopped);
         assert!(shedding.sheds(stopped, 4096) && !shedding.sheds(live, 4096));
-        shedding.note_room(live, 4096);
-        shedding.note_room(stopped, 100);
+        shedding.on_accepted(live, 4096);
+        shedding.on_accepted(stopped, 100);
         assert!(shedding.sheds(stopped, 4096));
-        shedding.note_room(stopped, 4096);
+        shedding.on_accepted(stopped, 4096);
         assert!(!shedding.sheds(stopped, 4096));
     }
 }

@@ -1,15 +1,17 @@
 //! Turning requests into packets.
 
 use uhca_hal::direct::{LEAST_LOAN, MAX_LOAN};
-use uhca_hal::{Backend, Memory, Pieces, Profile, Refusal, memory};
-use uhca_wire::{Deth, Header, Operation, Position, Reth, Service};
+use uhca_hal::{Queue, RouteLimits, TxError, memory};
+use uhca_wire::{Deth, Header, Operation, Position, QpType, Reth};
 
-use super::Wqe;
-use super::share::{Share, Wish};
+use super::gather::{memory_of, only_memory_of};
+use super::share::{WantedBurst, WindowShare};
+use super::{Requester, Wqe};
 use crate::congestion;
-use crate::keys::Access;
-use crate::qp::{Common, Qp, State, Turn};
-use crate::{Action, Data, Remote, Status};
+
+use crate::qp::outlet::{lend, send};
+use crate::qp::{Common, QpContext, State, Turn};
+use crate::{Data, Opcode, Remote, Status};
 
 /// A Q_Key with this bit stands for the sending queue pair's own.
 const OWN_QKEY: u32 = 1 << 31;
@@ -17,348 +19,340 @@ const OWN_QKEY: u32 = 1 << 31;
 /// of PSNs.
 const MOST_IN_FLIGHT: usize = 4 << 20;
 
-#[inline]
-fn needs(action: &Action) -> Access {
-    if action.scatters() { Access::LOCAL_WRITE } else { Access::empty() }
-}
-
-impl Qp {
+impl Requester {
     /// Sends the next burst of the send queue, if one may go.
     #[inline]
-    pub(in crate::qp) fn request(
+    pub fn transmit(
         &mut self,
-        backend: &mut impl Backend,
+        qp: &mut QpContext,
+        queue: &mut impl Queue,
         common: &mut Common,
     ) -> Turn {
-        let requester = &self.requester;
-        if !requester.has_output() || requester.retry.is_paused || self.is_unflushed {
+        if !self.has_output() || self.retry.is_rnr_waiting || qp.is_unflushed {
             return Turn::Idle;
         }
-        if requester.started == 0
-            && self.attributes.state == State::Rts
-            && !matches!(requester.queue[0].request.action, Action::Send(_))
-            && self.try_directly(backend, common).is_some()
+        if self.started == 0
+            && qp.attributes.state == State::Rts
+            && !matches!(self.sq[0].request.opcode, Opcode::Send(_))
+            && self.try_direct_access(qp, queue, common)
         {
             return Turn::Again;
         }
-        if self.requester.cursor == self.requester.started
-            && let Some(turn) = self.start(common)
+        if self.cursor == self.started
+            && let Some(turn) = self.start(qp, common)
         {
             return turn;
         }
-        let outcome = match self.requester.queue[self.requester.cursor].failure {
-            None => self.send_burst(backend, common),
+        let outcome = match self.sq[self.cursor].failure {
+            None => self.send_burst(qp, queue, common),
             Some(status) => Err(status),
         };
-        outcome.unwrap_or_else(|status| {
-            self.requester.queue[self.requester.cursor].failure = Some(status);
-            self.retire(common);
-            Turn::Idle
-        })
+        match outcome {
+            Ok(turn) => turn,
+            Err(status) => {
+                self.sq[self.cursor].failure = Some(status);
+                self.retire(qp, common);
+                Turn::Idle
+            }
+        }
     }
 
-    /// Gives the next request its packet numbers, or says why it sends nothing now.
+    /// Gives the next request its packet numbers, or returns the turn's outcome if it has none.
     #[inline]
-    fn start(&mut self, common: &mut Common) -> Option<Turn> {
-        let requester = &mut self.requester;
-        let wqe = &mut requester.queue[requester.cursor];
-        let is_fenced = wqe.request.fence && !requester.fetches.is_empty()
-            || requester.acked < requester.borrowed_until && !wqe.request.action.awaits_response();
-        if self.attributes.state != State::Rts || is_fenced {
+    fn start(&mut self, qp: &mut QpContext, common: &mut Common) -> Option<Turn> {
+        let wqe = &mut self.sq[self.cursor];
+        let is_fenced = wqe.request.fence && !self.rd_atomic_ends.is_empty()
+            || self.acked < self.lent_read_end && !wqe.request.opcode.awaits_response();
+        if qp.attributes.state != State::Rts || is_fenced {
             return Some(Turn::Idle);
         }
-        match wqe.request.action {
+        match wqe.request.opcode {
             // Earlier requests may yet be sent again, and must find the keys as they were.
-            Action::Bind(_) | Action::Invalidate(_) if requester.started > 0 => {
+            Opcode::Bind(_) | Opcode::Invalidate(_) if self.started > 0 => {
                 return Some(Turn::Idle);
             }
-            action @ (Action::Bind(_) | Action::Invalidate(_)) => {
-                self.change_keys(&action, common);
+            opcode @ (Opcode::Bind(_) | Opcode::Invalidate(_)) => {
+                self.change_keys(qp, &opcode, common);
                 return Some(Turn::Again);
             }
-            Action::Datagram { to, .. } if to.path != self.attributes.path => {
-                if to.path.lrh.is_some() == self.route.port.is_infiniband() {
-                    self.attributes.path = to.path;
-                    self.route.forget();
-                    self.route.follow(to.path);
+            Opcode::Datagram { to, .. } if to.path != qp.attributes.path => {
+                if to.path.lrh.is_some() == qp.route.port.is_infiniband() {
+                    qp.attributes.path = to.path;
+                    qp.route.forget();
+                    qp.route.follow(to.path);
                 } else {
-                    log::warn!("QP {}: the address handle is for another link layer", self.number);
+                    log::warn!("QP {}: the address handle is for another link layer", qp.number);
                     wqe.failure = Some(Status::LocalQpOperation);
                 }
             }
             _ => {}
         }
-        wqe.start = requester.assigned;
-        wqe.end = wqe.start + u64::from(self.route.mtu.packets(wqe.len as usize));
-        requester.assigned = wqe.end;
-        requester.started += 1;
+        wqe.start = self.assigned;
+        wqe.end = wqe.start + u64::from(qp.route.mtu.packets(wqe.len as usize));
+        self.assigned = wqe.end;
+        self.started += 1;
         None
     }
 
     #[cold]
-    fn change_keys(&mut self, action: &Action, common: &mut Common) {
-        let (keys, domain) = (&common.checker.keys, self.setup.domain);
-        let (result, failure) = match action {
-            Action::Bind(bind) => (keys.bind(bind, domain, self.number), Status::WindowBind),
-            Action::Invalidate(key) => {
-                (keys.invalidate(*key, domain, None), Status::LocalQpOperation)
-            }
+    fn change_keys(&mut self, qp: &mut QpContext, opcode: &Opcode, common: &mut Common) {
+        let keys = &common.checker.keys;
+        let pd = qp.init.pd;
+        let (result, failure) = match opcode {
+            Opcode::Bind(bind) => (keys.bind(bind, pd, qp.number), Status::WindowBind),
+            Opcode::Invalidate(key) => (keys.invalidate(*key, pd, None), Status::LocalQpOperation),
             _ => return,
         };
         match result {
-            Ok(()) => self.complete_send(Status::Success),
+            Ok(()) => self.complete_send(qp, Status::Success),
             Err(error) => {
-                log::warn!("QP {}: {error}", self.number);
-                self.fail_send(failure, common);
+                log::warn!("QP {}: {error}", qp.number);
+                self.fail_send(qp, failure, common);
             }
         }
     }
 
     /// How many packet numbers the next burst of `wqe` takes, if it may go now.
     #[inline]
-    fn burst_len(&self, wqe: &Wqe, profile: Profile) -> Option<u64> {
-        let requester = &self.requester;
-        let (left, mtu) = (wqe.end - requester.next, self.route.mtu);
-        let burst = u64::from(mtu.packets(profile.burst));
-        if self.setup.service != Service::Rc {
+    fn burst_len(&self, qp: &QpContext, wqe: &Wqe, route_limits: RouteLimits) -> Option<u64> {
+        let left = wqe.end - self.next;
+        let mtu = qp.route.mtu;
+        let burst = u64::from(mtu.packets(route_limits.burst));
+        if qp.init.qp_type != QpType::Rc {
             return Some(left.min(burst));
         }
-        let window =
-            if requester.retry.is_probing { 1 } else { u64::from(mtu.packets(MOST_IN_FLIGHT)) };
-        let wanted = if !wqe.request.action.awaits_response() {
+        let window = if self.retry.is_probing { 1 } else { u64::from(mtu.packets(MOST_IN_FLIGHT)) };
+        let wanted = if !wqe.request.opcode.awaits_response() {
             left.min(burst).min(window.div_ceil(2))
-        } else if requester.next < requester.sent {
-            requester.fetches.iter().find(|&&end| end > requester.next)? - requester.next
-        } else if requester.fetches.len() < usize::from(self.attributes.max_rd_atomic.max(1)) {
+        } else if self.next < self.sent {
+            self.rd_atomic_ends.iter().find(|&&end| end > self.next)? - self.next
+        } else if self.rd_atomic_ends.len() < usize::from(qp.attributes.max_rd_atomic.max(1)) {
             // A long read is asked for in parts, or its response would flood this side.
             left.min(window.div_ceil(2))
         } else {
             return None;
         };
-        let flying = requester.next - requester.acked;
-        (flying == 0 || flying + wanted <= window).then_some(wanted)
+        let in_flight = self.next - self.acked;
+        (in_flight == 0 || in_flight + wanted <= window).then_some(wanted)
     }
 
     /// Joins the peer's congestion window, or leaves it: injected faults come and go at any time.
     #[inline]
-    fn follow_profile(&mut self, profile: Profile, common: &mut Common) {
-        let needs_window = match self.setup.service {
-            Service::Rc => profile.lossy,
-            Service::Uc => profile.receive_buffer.is_some(),
-            Service::Ud => false,
+    fn follow_route_limits(
+        &mut self,
+        qp: &QpContext,
+        route_limits: RouteLimits,
+        common: &mut Common,
+    ) {
+        let needs_window = match qp.init.qp_type {
+            QpType::Rc => route_limits.lossy,
+            QpType::Uc => route_limits.receive_buffer.is_some(),
+            QpType::Ud => false,
         };
-        if needs_window == self.requester.share.is_some() {
+        if needs_window == self.share.is_some() {
             return;
         }
         self.leave_window(common);
         if needs_window {
-            let (peer, mtu) = (self.route.path.dgid, self.route.mtu);
-            let window = common.windows.join(peer, mtu, profile.receive_buffer);
-            self.requester.share = Some(Share::new(window));
-            self.requester.credited = self.requester.next;
+            let peer = qp.route.path.dgid;
+            let mtu = qp.route.mtu;
+            let window = common.windows.join(peer, mtu, route_limits.receive_buffer);
+            self.share = Some(WindowShare::new(window));
+            self.credited = self.next;
         }
     }
 
     /// How many of the next `packets` the congestion window lets go, and what it charges for them.
-    fn fit_to_window(&mut self, packets: u64, common: &mut Common) -> Option<(u64, usize)> {
-        let requester = &mut self.requester;
-        let share = requester.share.as_mut()?;
-        if self.setup.service == Service::Uc && share.window(&mut common.windows).ignores_uc {
+    fn fit_to_window(
+        &mut self,
+        qp: &QpContext,
+        packets: u64,
+        common: &mut Common,
+    ) -> Option<(u64, usize)> {
+        let share = self.share.as_mut()?;
+        if qp.init.qp_type == QpType::Uc && share.window(&mut common.windows).ignores_uc {
             return Some((packets, 0));
         }
-        let (wqe, mtu) = (&requester.queue[requester.cursor], self.route.mtu.bytes());
-        let left = wqe.len as usize - (requester.next - wqe.start) as usize * mtu;
-        let is_asked_again =
-            wqe.request.action.awaits_response() && requester.next < requester.sent;
+        let wqe = &self.sq[self.cursor];
+        let mtu = qp.route.mtu.bytes();
+        let left = wqe.len as usize - (self.next - wqe.start) as usize * mtu;
+        let is_asked_again = wqe.request.opcode.awaits_response() && self.next < self.sent;
         let cost = congestion::cost(left.min(mtu));
-        let wish = Wish { packets, cost, is_divisible: !is_asked_again };
-        let granted = share.claim(self.number, &wish, &mut common.windows);
+        let wanted = WantedBurst { packets, cost, is_divisible: !is_asked_again };
+        let granted = share.claim(qp.number, &wanted, &mut common.windows);
         if share.is_waiting() {
-            self.time_wait(common);
+            self.arm_timer_for_wait(qp, common);
         }
         granted.map(|packets| (packets, packets as usize * cost))
     }
 
     /// Whether a UC burst asks the peer to say when it has taken it. Lone messages do not.
     fn wants_credit(&self, charge: usize, common: &mut Common) -> bool {
-        let window = self.requester.share.as_ref().map(|it| it.window(&mut common.windows));
+        let window = self.share.as_ref().map(|it| it.window(&mut common.windows));
         window.is_some_and(|window| window.ignores_uc || window.is_filled_by(charge))
     }
 
     /// The header of the burst of `wqe` that takes `packets` numbers and `len` bytes from `offset`.
     #[inline(always)]
-    fn burst_header(&self, wqe: &Wqe, packets: u64, offset: usize, len: usize) -> Header {
-        let next = self.requester.next;
+    fn burst_header(
+        &self,
+        qp: &QpContext,
+        wqe: &Wqe,
+        packets: u64,
+        offset: usize,
+        len: usize,
+    ) -> Header {
+        let next = self.next;
         let position = Position { first: next == wqe.start, last: next + packets == wqe.end };
         let reth = |Remote { address, rkey }, len| Reth {
             address: address.wrapping_add(offset as u64),
             rkey,
             len,
         };
-        let mut destination = self.attributes.destination;
-        let (operation, wakes_peer) = match wqe.request.action {
-            Action::Send(extra) => (Operation::Send { position, extra }, true),
-            Action::Write { to, immediate } => {
+        let mut destination = qp.attributes.destination;
+        let (operation, wakes_peer) = match wqe.request.opcode {
+            Opcode::Send(extra) => (Operation::Send { position, extra }, true),
+            Opcode::Write { to, immediate } => {
                 let reth = position.first.then(|| reth(to, wqe.len));
                 (Operation::Write { reth, last: position.last, immediate }, immediate.is_some())
             }
-            Action::Read(from) => (Operation::ReadRequest(reth(from, len as u32)), false),
-            Action::Atomic(Remote { address, rkey }, op) => {
+            Opcode::Read(from) => (Operation::ReadRequest(reth(from, len as u32)), false),
+            Opcode::Atomic(Remote { address, rkey }, op) => {
                 (Operation::Atomic { op, address, rkey }, false)
             }
-            Action::AtomicWrite(to) => (Operation::AtomicWrite(reth(to, 8)), false),
-            Action::Datagram { to, immediate } => {
+            Opcode::AtomicWrite(to) => (Operation::AtomicWrite(reth(to, 8)), false),
+            Opcode::Datagram { to, immediate } => {
                 destination = to.qpn;
-                let qkey = if to.qkey & OWN_QKEY == 0 { to.qkey } else { self.attributes.qkey };
-                (Operation::Datagram { deth: Deth { qkey, source: self.number }, immediate }, true)
+                let qkey = if to.qkey & OWN_QKEY == 0 { to.qkey } else { qp.attributes.qkey };
+                (Operation::Datagram { deth: Deth { qkey, source: qp.number }, immediate }, true)
             }
-            Action::Bind(_) | Action::Invalidate(_) => {
+            Opcode::Bind(_) | Opcode::Invalidate(_) => {
                 unreachable!("local requests take no packets")
             }
         };
         Header {
             destination,
             solicited: wqe.request.solicited && wakes_peer && position.last,
-            ack_request: self.setup.service == Service::Rc,
-            ..self.header(operation, self.psn(next))
-        }
-    }
-
-    /// The local memory of a request. It is checked anew for each burst, since a region may have
-    /// been deregistered in between.
-    pub(super) fn memory_of<'a>(
-        &self,
-        wqe: &'a Wqe,
-        common: &mut Common,
-    ) -> Result<Pieces<'a>, Status> {
-        let request = &wqe.request;
-        match &request.data {
-            Data::Inline(bytes) => Ok(Pieces::from_slice(&[Memory::of(bytes)])),
-            Data::Sges(sges) => {
-                let needs = needs(&request.action);
-                let pieces =
-                    common.checker.local((self.number, request.id), self.setup.domain, sges, needs);
-                pieces.map_err(|_| Status::LocalProtection)
-            }
-        }
-    }
-
-    /// The short way through [`Self::memory_of`], for memory that is in one piece and in order.
-    #[inline(always)]
-    pub(super) fn only_memory_of<'a>(
-        &self,
-        wqe: &'a Wqe,
-        common: &mut Common,
-    ) -> Option<Memory<'a>> {
-        match &wqe.request.data {
-            Data::Inline(bytes) => Some(Memory::of(bytes)),
-            Data::Sges(sges) => {
-                common.checker.only_entry(self.setup.domain, sges, needs(&wqe.request.action))
-            }
+            ack_request: qp.init.qp_type == QpType::Rc,
+            ..qp.header(operation, qp.send_psn(next))
         }
     }
 
     #[inline]
     fn send_burst(
         &mut self,
-        backend: &mut impl Backend,
+        qp: &mut QpContext,
+        queue: &mut impl Queue,
         common: &mut Common,
     ) -> Result<Turn, Status> {
-        let mut profile = backend.profile(&mut self.route);
-        self.follow_profile(profile, common);
-        let wqe = &self.requester.queue[self.requester.cursor];
+        let mut route_limits = queue.route_limits(&mut qp.route);
+        self.follow_route_limits(qp, route_limits, common);
+        let wqe = &self.sq[self.cursor];
         // The memory stays the queue pair's until the ACK, so the peer can fetch it from there.
         let loan = match &wqe.request.data {
             Data::Sges(sges) if wqe.len as usize >= LEAST_LOAN && sges.len() == 1 => {
-                let can_lend = self.setup.service == Service::Rc
-                    && !wqe.request.action.scatters()
-                    && backend.direct(&mut self.route, self.attributes.destination).is_some()
-                    && self.only_memory_of(wqe, common).is_some_and(|it| it.is_in_place());
+                let can_lend = qp.init.qp_type == QpType::Rc
+                    && !wqe.request.opcode.scatters()
+                    && queue.direct(&mut qp.route, qp.attributes.destination).is_some()
+                    && only_memory_of(qp, wqe, common).is_some_and(|it| it.is_in_place());
                 can_lend.then(|| sges[0].lkey)
             }
             _ => None,
         };
         if loan.is_some() {
-            profile.burst = MAX_LOAN;
+            route_limits.burst = MAX_LOAN;
         }
-        let Some(packets) = self.burst_len(wqe, profile) else { return Ok(Turn::Idle) };
-        let fitting = match self.requester.share {
+        let Some(packets) = self.burst_len(qp, wqe, route_limits) else { return Ok(Turn::Idle) };
+        let fitting = match self.share {
             None => Some((packets, 0)),
-            Some(_) => self.fit_to_window(packets, common),
+            Some(_) => self.fit_to_window(qp, packets, common),
         };
         let Some((packets, charge)) = fitting else { return Ok(Turn::Idle) };
-        let wqe = &self.requester.queue[self.requester.cursor];
-        let mtu = self.route.mtu.bytes();
-        let offset = (self.requester.next - wqe.start) as usize * mtu;
+        let wqe = &self.sq[self.cursor];
+        let mtu = qp.route.mtu.bytes();
+        let offset = (self.next - wqe.start) as usize * mtu;
         let len = (wqe.len as usize - offset).min(packets as usize * mtu);
-        let mut header = self.burst_header(wqe, packets, offset, len);
+        let mut header = self.burst_header(qp, wqe, packets, offset, len);
         header.ack_request = header.ack_request || self.wants_credit(charge, common);
-        let only = self.only_memory_of(wqe, common).filter(|_| !wqe.request.action.scatters());
+        let only = only_memory_of(qp, wqe, common).filter(|_| !wqe.request.opcode.scatters());
         let only = only.and_then(|only| only.get(offset, len));
         let sent = match (only, loan) {
             (Some(payload), Some(key)) if len >= LEAST_LOAN => {
-                self.is_exposed = true;
-                crate::qp::lend(&mut self.route, backend, &header, payload, key)
+                qp.is_exposed = true;
+                lend(&mut qp.route, queue, &header, payload, key)
             }
-            (Some(payload), _) => crate::qp::send(&mut self.route, backend, &header, &[payload]),
+            (Some(payload), _) => send(&mut qp.route, queue, &header, &[payload]),
             (None, _) => {
-                let len = if wqe.request.action.scatters() { 0 } else { len };
-                let payload = memory::window(&self.memory_of(wqe, common)?, offset, len);
-                crate::qp::send(&mut self.route, backend, &header, &payload)
+                let len = if wqe.request.opcode.scatters() { 0 } else { len };
+                let payload = memory::window(&memory_of(qp, wqe, common)?, offset, len);
+                send(&mut qp.route, queue, &header, &payload)
             }
         };
         match sent {
-            Err(Refusal::Fault) => return Err(Status::LocalProtection),
-            Err(_) if !self.gives_up_waiting(header.destination, len) => {
-                self.time_wait(common);
+            Err(TxError::Fault) => return Err(Status::LocalProtection),
+            Err(tx_error)
+                if self.keeps_refused_burst(qp, tx_error, header.destination, len, common) =>
+            {
                 return Ok(Turn::Blocked);
             }
             Err(_) => {}
-            Ok(()) => self.requester.shedding.note_room(header.destination, len),
+            Ok(()) => {
+                self.is_unresolved = false;
+                self.shedding.on_accepted(header.destination, len);
+                let counts = queue.tx_counts();
+                if counts.submitted > counts.completed {
+                    self.await_tx(qp, counts.submitted, common);
+                }
+            }
         }
         if matches!(header.operation, Operation::ReadRequest(_))
             && len >= LEAST_LOAN
-            && backend.direct(&mut self.route, header.destination).is_some()
+            && queue.direct(&mut qp.route, header.destination).is_some()
         {
-            let requester = &mut self.requester;
-            requester.borrowed_until = requester.borrowed_until.max(requester.next + packets);
+            self.lent_read_end = self.lent_read_end.max(self.next + packets);
         }
-        self.note_burst(packets, charge, header.ack_request, common);
+        self.on_burst_sent(qp, packets, charge, header.ack_request, common);
         Ok(Turn::Again)
     }
 
-    /// The next `packets` have left, or count as lost.
+    /// Notes that the next `packets` have left, or count as lost.
     #[inline(always)]
-    fn note_burst(&mut self, packets: u64, charge: usize, ack_request: bool, common: &mut Common) {
-        let is_reliable = self.setup.service == Service::Rc;
-        let requester = &mut self.requester;
-        let wqe = &requester.queue[requester.cursor];
-        requester.next += packets;
-        requester.cursor += usize::from(requester.next == wqe.end);
-        let is_new = requester.next > requester.sent;
+    fn on_burst_sent(
+        &mut self,
+        qp: &mut QpContext,
+        packets: u64,
+        charge: usize,
+        ack_request: bool,
+        common: &mut Common,
+    ) {
+        let is_reliable = qp.init.qp_type == QpType::Rc;
+        let wqe = &self.sq[self.cursor];
+        self.next += packets;
+        self.cursor += usize::from(self.next == wqe.end);
+        let is_new = self.next > self.sent;
         if is_new {
-            requester.sent = requester.next;
-            if wqe.request.action.awaits_response() {
-                requester.fetches.push_back(requester.next);
+            self.sent = self.next;
+            if wqe.request.opcode.awaits_response() {
+                self.rd_atomic_ends.push_back(self.next);
             }
         }
-        if let Some(share) = &mut requester.share {
+        if let Some(share) = &mut self.share {
             share.on_sent(charge, &mut common.windows);
-            requester.awaits_credit = ack_request;
+            self.awaits_credit = ack_request;
             if charge == 0 {
-                requester.credited = requester.next;
+                self.credited = self.next;
             }
             if is_reliable && is_new {
-                share.time_packet(requester.next, &common.timers);
+                share.time_packet(self.next, &common.timers);
             }
         }
         if is_reliable || charge > 0 {
-            self.time_burst(common);
+            self.arm_timer_for_burst(qp, common);
         }
         if !is_reliable {
-            self.requester.acked = self.requester.next;
-            self.requester.retry.on_progress();
-            self.retire(common);
+            self.acked = self.next;
+            self.retry.on_progress();
+            self.retire(qp, common);
         }
     }
 }

@@ -1,19 +1,24 @@
-//! The responder of RC and UC: which requests are next in sequence, and what a refusal leads to.
+//! The responder, which owns the receive queue. This file decides which RC and UC requests are next
+//! in sequence, and what a rejection leads to.
 
+mod access;
+mod datagram;
 mod execute;
 mod receives;
 mod reply;
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 
-use uhca_control::counters::Counter;
 use uhca_hal::receipt::{Receipt, ReceiptBook};
 use uhca_hal::{Arrival, Memory, memory};
-use uhca_wire::{Extra, Header, Nak, Operation, Psn, Reth, Service, Syndrome};
+use uhca_pages::counters::Counter;
+use uhca_wire::{Extra, Header, Nak, Operation, Psn, QpType, Reth, Syndrome};
 
-use self::reply::{Reply, Response};
-use super::{Common, Qp, State};
-use crate::{Completion, CompletionOpcode, Event, RecvRequest, Status};
+use self::reply::Response;
+use super::{Common, QpContext, State};
+use crate::rq::RecvQueue;
+use crate::{Completion, CompletionOpcode, Cq, Event, LrhSource, RecvRequest, Srq, Status};
 
 /// The message whose first packets have arrived.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -32,20 +37,20 @@ enum Message {
 /// What is left to do for a request that has been carried out.
 enum Outcome {
     Done,
-    /// It has ended a message, whose receive request is to complete.
+    /// The request has ended a message, whose receive request is to complete.
     Received {
         opcode: CompletionOpcode,
         len: u32,
         extra: Extra,
     },
-    /// It needs more than an ACK.
+    /// The request needs a response, and not just an ACK.
     Reply(Reply),
 }
 
 /// Why a request in sequence was not carried out.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Rejection {
-    /// The payload could not be had after all.
+enum Rejection {
+    /// The sender has withdrawn a payload that it had lent.
     Lost,
     NotReady,
     Invalid(&'static str),
@@ -54,68 +59,147 @@ pub(super) enum Rejection {
     Receive(Status),
 }
 
-#[derive(Debug, Default)]
+fn require(condition: bool, otherwise: &'static str) -> Result<(), Rejection> {
+    if condition { Ok(()) } else { Err(Rejection::Invalid(otherwise)) }
+}
+
+/// What answers a read or an atomic.
+#[derive(Debug, Clone, Copy)]
+enum Reply {
+    Read(Reth),
+    Atomic(u64),
+}
+
+impl Reply {
+    /// The answer to an atomic write.
+    const EMPTY: Self = Self::Read(Reth { address: 0, rkey: 0, len: 0 });
+}
+
 pub(super) struct Responder {
-    pub expected: Psn,
+    cq: Arc<Cq>,
+    /// The RQ stays empty if there is an SRQ.
+    rq: RecvQueue,
+    srq: Option<Arc<Srq>>,
+    /// How the latest burst came through the subnet.
+    lrh_source: Option<LrhSource>,
+    expected_psn: Psn,
     msn: u32,
     message: Message,
     /// The receive request that is being filled, or that an abandoned message left over.
-    held: Option<RecvRequest>,
-    /// A NAK has been given for `expected`; until that comes, later packets get no answer.
-    refused: bool,
+    recv_wqe: Option<RecvRequest>,
+    /// `expected_psn` has had a NAK. Until that packet comes, later ones get no answer.
+    is_nak_sent: bool,
     established: bool,
     /// Responses to reads and atomics that have yet to be sent, in the order of their PSNs.
     responses: VecDeque<Response>,
-    /// Goes out after `responses`. A later one replaces it, which coalesces ACKs.
+    /// This ACK or NAK goes out after `responses`. A later one replaces it, which coalesces ACKs.
     acknowledgement: Option<(Psn, Syndrome)>,
-    /// What the latest atomics found, for when their requests come again.
+    /// The values that the latest atomics found, which answer duplicates of their requests.
     atomics: VecDeque<(Psn, u64)>,
     /// A key that the peer has just used, and is likely to use again.
     to_grant: Option<u32>,
     /// The program has posted a send since an ACK last waited for one.
-    pub is_answered: bool,
-    pub is_delayed: bool,
+    has_posted_send: bool,
+    /// The ACK has been kept for the next turn.
+    is_ack_delayed: bool,
     /// The requester can read for itself what `acknowledgement` is going to say.
     has_receipt: bool,
     /// Completions, and whether each is solicited, that wait for the ACK to leave.
     withheld: Vec<(Completion, bool)>,
-    pub is_withholding: bool,
+    is_withholding: bool,
 }
 
-impl Qp {
-    #[inline]
-    pub(super) fn receive_request(&mut self, arrival: &Arrival, len: usize, common: &mut Common) {
-        let (header, mtu) = (arrival.header, self.route.mtu);
-        if self.setup.service == Service::Uc && header.ack_request {
-            let last = header.psn + (mtu.packets(len) - 1);
-            self.responder.acknowledgement = Some((last, Syndrome::ACK));
+impl Responder {
+    pub fn new(cq: Arc<Cq>, rq: RecvQueue, srq: Option<Arc<Srq>>) -> Self {
+        Self {
+            cq,
+            rq,
+            srq,
+            lrh_source: None,
+            expected_psn: Psn::default(),
+            msn: 0,
+            message: Message::None,
+            recv_wqe: None,
+            is_nak_sent: false,
+            established: false,
+            responses: VecDeque::new(),
+            acknowledgement: None,
+            atomics: VecDeque::new(),
+            to_grant: None,
+            has_posted_send: false,
+            is_ack_delayed: false,
+            has_receipt: false,
+            withheld: Vec::new(),
+            is_withholding: false,
         }
-        let Some(seen) = self.place_in_sequence(header, len) else {
+    }
+
+    /// Drops all work, and the completions that the program has not polled.
+    pub fn reset(&mut self, qp: &QpContext) {
+        self.cq.forget(qp.number);
+        let mut rq = std::mem::take(&mut self.rq);
+        rq.requests.clear();
+        *self = Self::new(Arc::clone(&self.cq), rq, self.srq.take());
+    }
+
+    pub fn expected_psn(&self) -> Psn {
+        self.expected_psn
+    }
+
+    pub fn set_expected_psn(&mut self, psn: Psn) {
+        self.expected_psn = psn;
+    }
+
+    fn fresh_responses(&self) -> usize {
+        self.responses.iter().filter(|response| !response.is_duplicate).count()
+    }
+
+    #[inline]
+    pub fn receive_request(
+        &mut self,
+        qp: &mut QpContext,
+        arrival: &Arrival,
+        len: usize,
+        common: &mut Common,
+    ) {
+        self.lrh_source = qp.lrh_source_of(arrival);
+        let header = arrival.header;
+        let mtu = qp.route.mtu;
+        if qp.init.qp_type == QpType::Uc && header.ack_request {
+            let last = header.psn + (mtu.packets(len) - 1);
+            self.acknowledgement = Some((last, Syndrome::ACK));
+        }
+        let Some(seen) = self.check_sequence(qp, header, len) else {
             // A read that is asked for again is answered again.
-            if !self.responder.responses.is_empty() {
-                self.leave_receipt(arrival.receipts, None, true);
+            if !self.responses.is_empty() {
+                self.leave_receipt(qp, arrival.receipts, None, true);
             }
             return;
         };
-        if self.attributes.state == State::Rtr
-            && !std::mem::replace(&mut self.responder.established, true)
-        {
-            self.raise(Event::CommunicationEstablished);
+        if qp.attributes.state == State::Rtr && !std::mem::replace(&mut self.established, true) {
+            qp.raise(Event::CommunicationEstablished);
         }
         let last = header.operation.position().last;
         let full = arrival.segment == mtu.bytes() && (last || len.is_multiple_of(mtu.bytes()));
         let outcome = if !(full || last && len == arrival.segment && len < mtu.bytes()) {
             Err(Rejection::Invalid("a packet's length does not fit the path MTU"))
         } else if seen == 0 {
-            self.accept(header, arrival.payload, len, arrival.receipts, common)
+            self.accept(qp, header, arrival.payload, len, arrival.receipts, common)
         } else {
             let skipped = seen as usize * mtu.bytes();
             let rest = memory::window(arrival.payload, skipped, len);
-            self.accept(&header.part(seen, true), &rest, len - skipped, arrival.receipts, common)
+            self.accept(
+                qp,
+                &header.part(seen, true),
+                &rest,
+                len - skipped,
+                arrival.receipts,
+                common,
+            )
         };
         if let Err(rejection) = outcome {
-            self.leave_receipt(arrival.receipts, None, true);
-            self.reject(rejection, common);
+            self.leave_receipt(qp, arrival.receipts, None, true);
+            self.reject(qp, rejection);
         }
     }
 
@@ -124,57 +208,61 @@ impl Qp {
     #[inline(always)]
     fn leave_receipt(
         &self,
+        qp: &QpContext,
         book: Option<&dyn ReceiptBook>,
         landing: Option<Psn>,
         is_answering: bool,
     ) -> bool {
-        let (route, done) = (&self.route, self.responder.expected.previous());
-        let Some(book) = book.filter(|_| self.setup.service == Service::Rc) else { return false };
+        let route = &qp.route;
+        let done = self.expected_psn.previous();
+        let Some(book) = book.filter(|_| qp.init.qp_type == QpType::Rc) else { return false };
         // A receipt must not get through where the ACK would not, nor sooner than a delayed one.
         if route.port.is_infiniband() && !route.reaches() {
             return false;
         }
         if route.port.has_faults() {
-            let bequeathed = landing.or(Some(done)).filter(|_| route.port.injected_loss() == 0);
-            let receipt = Receipt { bequeathed, ..Receipt::default() };
-            book.leave(route, self.attributes.destination, receipt);
+            let acknowledged_on_exit =
+                landing.or(Some(done)).filter(|_| route.port.injected_loss() == 0);
+            let receipt = Receipt { acknowledged_on_exit, ..Receipt::default() };
+            book.leave(route, qp.attributes.destination, receipt);
             return false;
         }
-        let receipt = Receipt { acknowledged: Some(done), bequeathed: landing, is_answering };
-        book.leave(route, self.attributes.destination, receipt)
+        let receipt =
+            Receipt { acknowledged: Some(done), acknowledged_on_exit: landing, is_answering };
+        book.leave(route, qp.attributes.destination, receipt)
     }
 
     /// Deals with a burst that is early or old. For one that brings the expected packet, returns
     /// how many packets it has before that.
     #[inline(always)]
-    fn place_in_sequence(&mut self, header: &Header, len: usize) -> Option<u32> {
-        let distance = header.psn.since(self.responder.expected);
-        if self.setup.service == Service::Uc {
+    fn check_sequence(&mut self, qp: &QpContext, header: &Header, len: usize) -> Option<u32> {
+        let distance = header.psn.since(self.expected_psn);
+        if qp.init.qp_type == QpType::Uc {
             // UC drops the message that a gap falls in, and starts afresh with the next.
             let first = header.operation.position().first;
             if distance != 0 {
-                self.count(Counter::OutOfSequence);
+                qp.count(Counter::OutOfSequence);
             }
             if first || distance != 0 {
-                self.responder.message = Message::None;
+                self.message = Message::None;
             }
             if first {
-                self.responder.expected = header.psn;
+                self.expected_psn = header.psn;
             }
-            return (first || self.responder.message != Message::None).then_some(0);
+            return (first || self.message != Message::None).then_some(0);
         }
         if distance > 0 {
-            self.count(Counter::OutOfSequence);
-            if !self.responder.refused {
-                self.responder.refuse(Syndrome::Nak(Nak::Sequence));
+            qp.count(Counter::OutOfSequence);
+            if !self.is_nak_sent {
+                self.queue_nak(Syndrome::Nak(Nak::Sequence));
             }
             return None;
         }
-        if distance.unsigned_abs() < self.route.mtu.packets(len) {
+        if distance.unsigned_abs() < qp.route.mtu.packets(len) {
             return Some(distance.unsigned_abs());
         }
-        self.count(Counter::DuplicateRequests);
-        self.answer_again(header);
+        qp.count(Counter::DuplicateRequests);
+        self.answer_duplicate(qp, header);
         None
     }
 
@@ -182,6 +270,7 @@ impl Qp {
     #[inline]
     fn accept(
         &mut self,
+        qp: &mut QpContext,
         header: &Header,
         payload: &[Memory],
         len: usize,
@@ -189,92 +278,94 @@ impl Qp {
         common: &mut Common,
     ) -> Result<(), Rejection> {
         if let Operation::Write { last: true, .. } = header.operation {
-            let landing = header.psn + (self.route.mtu.packets(len) - 1);
-            self.leave_receipt(book, Some(landing), false);
+            let landing = header.psn + (qp.route.mtu.packets(len) - 1);
+            self.leave_receipt(qp, book, Some(landing), false);
         }
-        let outcome = self.execute(header, payload, len, common)?;
-        let responder = &mut self.responder;
+        let outcome = self.execute(qp, header, payload, len, common)?;
         let spanned = if let Operation::ReadRequest(reth) = header.operation {
             reth.len as usize
         } else {
             len
         };
-        responder.expected = header.psn + self.route.mtu.packets(spanned);
-        responder.msn = responder.msn.wrapping_add(header.operation.position().last.into());
-        responder.refused = false;
+        self.expected_psn = header.psn + qp.route.mtu.packets(spanned);
+        self.msn = self.msn.wrapping_add(header.operation.position().last.into());
+        self.is_nak_sent = false;
         if let Outcome::Reply(reply) = outcome {
-            responder.responses.push_back(Response::new(header.psn, reply, false));
-            responder.acknowledgement = None;
-        } else if self.setup.service == Service::Rc
-            && (header.ack_request || responder.acknowledgement.is_some())
+            self.responses.push_back(Response::new(header.psn, reply, false));
+            self.acknowledgement = None;
+        } else if qp.init.qp_type == QpType::Rc
+            && (header.ack_request || self.acknowledgement.is_some())
         {
-            responder.acknowledgement = Some((responder.expected.previous(), Syndrome::ACK));
+            self.acknowledgement = Some((self.expected_psn.previous(), Syndrome::ACK));
         }
-        // No receipt stands for a response.
-        let is_answering = !responder.responses.is_empty();
-        self.responder.has_receipt = self.leave_receipt(book, None, is_answering) && !is_answering;
+        // A receipt cannot replace a response.
+        let is_answering = !self.responses.is_empty();
+        self.has_receipt = self.leave_receipt(qp, book, None, is_answering) && !is_answering;
         if let Outcome::Received { opcode, len, extra } = outcome {
-            if self.setup.service == Service::Rc && !self.responder.has_receipt {
-                self.withhold_completions(common);
+            if qp.init.qp_type == QpType::Rc && !self.has_receipt {
+                self.withhold_completions(qp, common);
             }
-            let (source, origin) = (self.attributes.destination, self.origin);
+            let source = qp.attributes.destination;
+            let lrh_source = self.lrh_source;
             let completion =
-                Completion { opcode, len, extra, source, origin, ..Default::default() };
-            self.complete_receive(completion, header.solicited);
+                Completion { opcode, len, extra, source, lrh_source, ..Completion::default() };
+            self.complete_receive(qp, completion, header.solicited);
         }
         Ok(())
     }
 
-    /// The responder's error classes: RC answers with a NAK and, but for RNR, fails; UC drops the
+    /// Handles a rejected request. RC answers with a NAK and, but for RNR, fails. UC drops the
     /// message, and fails only for a bad receive request.
     #[cold]
-    fn reject(&mut self, rejection: Rejection, common: &mut Common) {
-        let is_reliable = self.setup.service == Service::Rc;
+    fn reject(&mut self, qp: &mut QpContext, rejection: Rejection) {
+        let is_reliable = qp.init.qp_type == QpType::Rc;
         let (nak, event) = match rejection {
-            Rejection::Lost if !is_reliable => return self.responder.message = Message::None,
-            Rejection::Lost => return self.responder.refuse(Syndrome::Nak(Nak::Sequence)),
+            Rejection::Lost if !is_reliable => {
+                self.message = Message::None;
+                return;
+            }
+            Rejection::Lost => return self.queue_nak(Syndrome::Nak(Nak::Sequence)),
             Rejection::NotReady if is_reliable => {
-                self.count(Counter::RnrNaksSent);
-                return self
-                    .responder
-                    .refuse(Syndrome::RnrNak { timer: self.attributes.min_rnr_timer });
+                qp.count(Counter::RnrNaksSent);
+                return self.queue_nak(Syndrome::RnrNak { timer: qp.attributes.min_rnr_timer });
             }
             Rejection::NotReady => {
-                self.responder.message = Message::None;
-                return self.count(Counter::DroppedNoReceive);
+                self.message = Message::None;
+                return qp.count(Counter::DroppedNoReceive);
             }
             Rejection::Invalid(reason) => {
-                log::warn!("QP {}, a request of its peer: {reason}", self.number);
-                self.count(Counter::InvalidRequests);
+                log::warn!("QP {}, a request of its peer: {reason}", qp.number);
+                qp.count(Counter::InvalidRequests);
                 (Nak::InvalidRequest, Some(Event::QpRequestError))
             }
             Rejection::Access => {
-                self.count(Counter::RemoteAccessErrors);
+                qp.count(Counter::RemoteAccessErrors);
                 (Nak::RemoteAccess, Some(Event::QpAccessError))
             }
             Rejection::Receive(status) => {
                 let opcode = CompletionOpcode::Receive;
                 self.complete_receive(
+                    qp,
                     Completion { status, opcode, ..Completion::default() },
                     false,
                 );
-                (
-                    if status == Status::LocalLength {
-                        Nak::InvalidRequest
-                    } else {
-                        Nak::RemoteOperation
-                    },
-                    None,
-                )
+                let nak = if status == Status::LocalLength {
+                    Nak::InvalidRequest
+                } else {
+                    Nak::RemoteOperation
+                };
+                (nak, None)
             }
         };
-        self.responder.message = Message::None;
+        self.message = Message::None;
         if is_reliable {
-            self.responder.refuse(Syndrome::Nak(nak));
-            event.into_iter().for_each(|event| self.raise(event));
+            self.queue_nak(Syndrome::Nak(nak));
+            if let Some(event) = event {
+                qp.raise(event);
+            }
         }
         if is_reliable || nak == Nak::RemoteOperation {
-            self.fail(common);
+            qp.fail();
         }
     }
 }

@@ -1,42 +1,35 @@
 //! What an RC responder sends: acknowledgements, and the responses to reads and atomics.
 
 use uhca_hal::direct::{Grant, LEAST_LOAN, MAX_LOAN};
-use uhca_hal::{Backend, Fault, Refusal};
-use uhca_wire::{Aeth, Header, Mtu, Nak, Operation, Position, Psn, Reth, Service, Syndrome};
+use uhca_hal::{Fault, Queue, TxError};
+use uhca_wire::{Aeth, Header, Mtu, Nak, Operation, Position, Psn, QpType, Syndrome};
 
-use super::{Rejection, Responder};
+use super::access::{rd_atomic_limit, remote_memory, unmapped};
+use super::{Rejection, Reply, Responder};
 use crate::keys::Access;
-use crate::qp::{Common, Qp, State, Turn, lend, send};
-
-#[derive(Debug, Clone, Copy)]
-pub(super) enum Reply {
-    Read(Reth),
-    Atomic(u64),
-}
-
-impl Reply {
-    /// The answer to an atomic write.
-    pub const EMPTY: Self = Self::Read(Reth { address: 0, rkey: 0, len: 0 });
-}
+use crate::qp::outlet::{lend, send};
+use crate::qp::{Common, QpContext, State, Turn};
 
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Response {
     psn: Psn,
     reply: Reply,
-    /// The packets that have gone out.
+    /// This many packets have gone out.
     done: u32,
-    /// Whether it answers a duplicate request.
-    repeated: bool,
+    /// Whether the response answers a duplicate request.
+    pub is_duplicate: bool,
 }
 
 impl Response {
-    pub fn new(psn: Psn, reply: Reply, repeated: bool) -> Self {
-        Self { psn, reply, done: 0, repeated }
+    pub fn new(psn: Psn, reply: Reply, is_duplicate: bool) -> Self {
+        Self { psn, reply, done: 0, is_duplicate }
     }
 
     fn end(&self, mtu: Mtu) -> Psn {
-        self.psn
-            + if let Reply::Read(reth) = self.reply { mtu.packets(reth.len as usize) } else { 1 }
+        match self.reply {
+            Reply::Read(reth) => self.psn + mtu.packets(reth.len as usize),
+            Reply::Atomic(_) => self.psn + 1,
+        }
     }
 }
 
@@ -54,179 +47,204 @@ impl Responder {
         }
     }
 
-    pub(super) fn fresh_responses(&self) -> usize {
-        self.responses.iter().filter(|response| !response.repeated).count()
-    }
-
     /// Answers the expected packet with a NAK.
-    pub(super) fn refuse(&mut self, syndrome: Syndrome) {
-        (self.refused, self.acknowledgement) = (true, Some((self.expected, syndrome)));
+    pub(super) fn queue_nak(&mut self, syndrome: Syndrome) {
+        self.is_nak_sent = true;
+        self.acknowledgement = Some((self.expected_psn, syndrome));
     }
-}
 
-impl Qp {
-    /// A duplicate is not carried out again, except that a read reads again.
-    pub(super) fn answer_again(&mut self, header: &Header) {
-        let (limit, mtu, responder) = (self.fetch_limit(), self.route.mtu, &mut self.responder);
+    /// Notes that the program has posted a send, which a delayed ACK may travel with.
+    #[inline(always)]
+    pub fn on_send_posted(&mut self) {
+        self.has_posted_send = true;
+    }
+
+    #[inline(always)]
+    pub fn has_delayed_ack(&self) -> bool {
+        self.is_ack_delayed
+    }
+
+    /// Takes the turn after one in which the ACK was delayed.
+    #[inline]
+    pub fn transmit_delayed(
+        &mut self,
+        qp: &mut QpContext,
+        queue: &mut impl Queue,
+        common: &mut Common,
+    ) -> Turn {
+        let turn = self.transmit(qp, queue, common);
+        self.is_ack_delayed = false;
+        turn
+    }
+
+    /// Answers a duplicate request. It is not carried out again, except that a read reads again.
+    pub(super) fn answer_duplicate(&mut self, qp: &QpContext, header: &Header) {
+        let limit = rd_atomic_limit(qp);
+        let mtu = qp.route.mtu;
         let reply = match header.operation {
             Operation::ReadRequest(reth) => Reply::Read(reth),
             Operation::AtomicWrite(_) => Reply::EMPTY,
             Operation::Atomic { .. } => {
-                match responder.atomics.iter().rfind(|(psn, _)| *psn == header.psn) {
+                match self.atomics.iter().rfind(|(psn, _)| *psn == header.psn) {
                     Some(&(_, original)) => Reply::Atomic(original),
                     None => return,
                 }
             }
             _ => {
-                // The requester has gone back, so a gap that it comes to is news again.
-                responder.refused &= responder.acknowledgement.is_some();
-                responder
-                    .acknowledgement
-                    .get_or_insert((responder.expected.previous(), Syndrome::ACK));
+                // The requester has gone back, so the next gap gets a NAK again.
+                self.is_nak_sent &= self.acknowledgement.is_some();
+                self.acknowledgement.get_or_insert((self.expected_psn.previous(), Syndrome::ACK));
                 return;
             }
         };
         let response = Response::new(header.psn, reply, true);
         let end = response.end(mtu);
-        if end.since(responder.expected) > 0 || end.since(response.psn) <= 0 {
+        if end.since(self.expected_psn) > 0 || end.since(response.psn) <= 0 {
             return;
         }
         // A response still queued for the same request gives way, unless it has further to go.
-        if let Some(index) = responder.responses.iter().position(|queued| queued.end(mtu) == end) {
-            let queued = &mut responder.responses[index];
+        if let Some(index) = self.responses.iter().position(|queued| queued.end(mtu) == end) {
+            let queued = &mut self.responses[index];
             if (queued.psn + queued.done).since(response.psn) > 0 {
                 *queued = response;
             }
-        } else if responder.responses.len() < 2 * limit {
-            let index =
-                responder.responses.partition_point(|queued| queued.psn.since(response.psn) < 0);
-            responder.responses.insert(index, response);
+        } else if self.responses.len() < 2 * limit {
+            let index = self.responses.partition_point(|queued| queued.psn.since(response.psn) < 0);
+            self.responses.insert(index, response);
         }
     }
 
     /// Sends the next burst of responses, or else the acknowledgement.
     #[inline]
-    pub(in crate::qp) fn respond(
+    pub fn transmit(
         &mut self,
-        backend: &mut impl Backend,
+        qp: &mut QpContext,
+        queue: &mut impl Queue,
         common: &mut Common,
     ) -> Turn {
-        if let Some(key) = self.responder.to_grant.take() {
-            self.grant(key, backend, common);
+        if let Some(key) = self.to_grant.take() {
+            grant(qp, key, queue, common);
         }
-        if let Some(&response) = self.responder.responses.front() {
-            return self.send_response(response, backend, common).unwrap_or_else(|rejection| {
-                self.responder.responses.pop_front();
-                if response.repeated {
-                    // It may be a stray copy of a read that has long completed, which must not end
-                    // the connection. A requester that is still waiting gets its error.
-                    let nak = Syndrome::Nak(Nak::RemoteAccess);
-                    self.responder
-                        .acknowledgement
-                        .get_or_insert((response.psn + response.done, nak));
-                } else {
-                    self.responder.responses.clear();
-                    self.responder.expected = response.psn + response.done;
-                    self.reject(rejection, common);
+        if let Some(&response) = self.responses.front() {
+            return match self.send_response(qp, response, queue, common) {
+                Ok(turn) => turn,
+                Err(rejection) => {
+                    self.reject_response(qp, response, rejection);
+                    Turn::Again
                 }
-                Turn::Again
-            });
+            };
         }
-        let Some((psn, syndrome)) = self.responder.acknowledgement else { return Turn::Idle };
+        let Some((psn, syndrome)) = self.acknowledgement else { return Turn::Idle };
         // An ACK of its own costs a system call or a cache miss, which would hold up the answer.
         if common.may_delay
-            && self.responder.has_receipt
-            && !self.responder.is_withholding
-            && !self.responder.is_delayed
+            && self.has_receipt
+            && !self.is_withholding
+            && !self.is_ack_delayed
             && syndrome == Syndrome::ACK
-            && std::mem::take(&mut self.responder.is_answered)
+            && std::mem::take(&mut self.has_posted_send)
         {
-            self.responder.is_delayed = true;
-            common.delayed.push(self.number);
+            self.is_ack_delayed = true;
+            common.delayed.push(qp.number);
             return Turn::Idle;
         }
-        let operation = Operation::Acknowledge(Aeth { syndrome, msn: self.responder.msn });
-        // UC has no ACK of its own for a credit.
-        let header = Header { service: Service::Rc, ..self.header(operation, psn) };
-        if send(&mut self.route, backend, &header, &[]).is_err() {
+        let operation = Operation::Acknowledge(Aeth { syndrome, msn: self.msn });
+        // UC has no ACK opcode, so a credit travels as an RC ACK.
+        let header = Header { qp_type: QpType::Rc, ..qp.header(operation, psn) };
+        if send(&mut qp.route, queue, &header, &[]).is_err() {
             return Turn::Blocked;
         }
-        self.responder.acknowledgement = None;
+        self.acknowledgement = None;
         Turn::Idle
     }
 
-    /// Lets the peer do with a region, unasked, all that its requests would be allowed to.
-    #[inline(never)]
-    fn grant(&mut self, key: u32, backend: &mut impl Backend, common: &mut Common) -> Option<()> {
-        let peer = self.attributes.destination;
-        let is_live = self.setup.service == Service::Rc && self.attributes.state != State::Error;
-        let direct = backend.direct(&mut self.route, peer).filter(|_| is_live)?;
-        let region =
-            common.checker.region(key).filter(|region| region.domain == self.setup.domain)?;
-        let rights = region.access & self.attributes.access;
-        let (readable, writable) =
-            (rights.contains(Access::REMOTE_READ), rights.contains(Access::REMOTE_WRITE));
-        direct.grant(
-            &self.route,
-            peer,
-            &Grant { key, iova: region.iova, memory: region.memory, readable, writable },
-        );
-        self.is_exposed = true;
-        Some(())
+    /// Drops the oldest response, whose memory can no longer be read.
+    #[cold]
+    fn reject_response(&mut self, qp: &mut QpContext, response: Response, rejection: Rejection) {
+        self.responses.pop_front();
+        if response.is_duplicate {
+            // The request may be a stray copy of a read that has long completed, which must not end
+            // the connection. A requester that is still waiting gets its error.
+            let nak = Syndrome::Nak(Nak::RemoteAccess);
+            self.acknowledgement.get_or_insert((response.psn + response.done, nak));
+        } else {
+            self.responses.clear();
+            self.expected_psn = response.psn + response.done;
+            self.reject(qp, rejection);
+        }
     }
 
     #[inline(never)]
     fn send_response(
         &mut self,
+        qp: &mut QpContext,
         response: Response,
-        backend: &mut impl Backend,
+        queue: &mut impl Queue,
         common: &mut Common,
     ) -> Result<Turn, Rejection> {
-        let (aeth, mtu) =
-            (Aeth { syndrome: Syndrome::ACK, msn: self.responder.msn }, self.route.mtu);
+        let aeth = Aeth { syndrome: Syndrome::ACK, msn: self.msn };
+        let mtu = qp.route.mtu;
         let psn = response.psn + response.done;
         let (sent, packets) = match response.reply {
             Reply::Atomic(original) => {
-                let header = self.header(Operation::AtomicAcknowledge { aeth, original }, psn);
-                (send(&mut self.route, backend, &header, &[]), 1)
+                let header = qp.header(Operation::AtomicAcknowledge { aeth, original }, psn);
+                (send(&mut qp.route, queue, &header, &[]), 1)
             }
             Reply::Read(reth) => {
                 let needs = if reth.len == 0 { Access::empty() } else { Access::REMOTE_READ };
-                let rest =
-                    self.reach(&reth, needs, common)?.split(response.done as usize * mtu.bytes()).1;
+                let whole = remote_memory(qp, &reth, needs, common)?;
+                let (_, rest) = whole.split(response.done as usize * mtu.bytes());
                 // A queue pair that has failed could not take a loan back.
                 let lends = rest.len() >= LEAST_LOAN
-                    && self.attributes.state != State::Error
+                    && qp.attributes.state != State::Error
                     && common.checker.region(reth.rkey).is_some()
-                    && backend.direct(&mut self.route, self.attributes.destination).is_some()
+                    && queue.direct(&mut qp.route, qp.attributes.destination).is_some()
                     && rest.is_in_place();
-                self.is_exposed |= lends;
-                let (part, after) = rest.split(if lends {
-                    MAX_LOAN
-                } else {
-                    backend.profile(&mut self.route).burst
-                });
+                qp.is_exposed |= lends;
+                let most = if lends { MAX_LOAN } else { queue.route_limits(&mut qp.route).burst };
+                let (part, after) = rest.split(most);
                 let position = Position { first: response.done == 0, last: after.is_empty() };
-                let header = self.header(Operation::ReadResponse { position, aeth }, psn);
-                let route = &mut self.route;
-                match if lends {
-                    lend(route, backend, &header, part, reth.rkey)
+                let header = qp.header(Operation::ReadResponse { position, aeth }, psn);
+                let route = &mut qp.route;
+                let sent = if lends {
+                    lend(route, queue, &header, part, reth.rkey)
                 } else {
-                    send(route, backend, &header, &[part])
-                } {
-                    Err(Refusal::Fault) => return Err(self.unmapped(&reth, Fault::Unmapped)),
-                    sent => (sent, mtu.packets(part.len())),
+                    send(route, queue, &header, &[part])
+                };
+                if sent == Err(TxError::Fault) {
+                    return Err(unmapped(qp, &reth, Fault::Unmapped));
                 }
+                (sent, mtu.packets(part.len()))
             }
         };
         if sent.is_err() {
             return Ok(Turn::Blocked);
         }
         if psn + packets == response.end(mtu) {
-            self.responder.responses.pop_front();
+            self.responses.pop_front();
         } else {
-            self.responder.responses[0].done += packets;
+            self.responses[0].done += packets;
         }
         Ok(Turn::Again)
     }
+}
+
+/// Lets the peer do with a region, unasked, all that its requests would be allowed to.
+#[inline(never)]
+fn grant(qp: &mut QpContext, key: u32, queue: &mut impl Queue, common: &mut Common) {
+    let peer = qp.attributes.destination;
+    let is_live = qp.init.qp_type == QpType::Rc && qp.attributes.state != State::Error;
+    let Some(direct) = queue.direct(&mut qp.route, peer) else { return };
+    let Some(region) = common.checker.region(key) else { return };
+    if !is_live || region.pd != qp.init.pd {
+        return;
+    }
+    let rights = region.access & qp.attributes.access;
+    let readable = rights.contains(Access::REMOTE_READ);
+    let writable = rights.contains(Access::REMOTE_WRITE);
+    direct.grant(
+        &qp.route,
+        peer,
+        &Grant { key, iova: region.iova, memory: region.memory.memory(), readable, writable },
+    );
+    qp.is_exposed = true;
 }

@@ -4,10 +4,10 @@ use std::net::{Ipv4Addr, UdpSocket};
 
 use anyhow::{Result, anyhow};
 use uhca_control::admin::{AdminReply, AdminRequest};
-use uhca_control::device::LinkLayer;
-use uhca_control::version::VERSION;
 use uhca_ipc::client::Error;
 use uhca_ipc::location::UDP_PORT_VAR;
+use uhca_pages::device::LinkLayer;
+use uhca_pages::version::VERSION;
 
 use super::{Check, RELEASE};
 use crate::daemon::Daemon;

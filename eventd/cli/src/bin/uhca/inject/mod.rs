@@ -12,8 +12,8 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
 use uhca_control::admin::{AdminRequest, Lease};
-use uhca_control::device::PortState;
-use uhca_control::faults::PacketFaults;
+use uhca_pages::device::PortState;
+use uhca_pages::faults::PacketFaults;
 
 use self::child::Child;
 use self::player::{CommandEnded, Player};

@@ -8,9 +8,9 @@ use anyhow::{Result, ensure};
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, ppoll};
 use uhca_control::admin::AdminRequest;
-use uhca_control::device::PortState;
 use uhca_control::event::EventKind;
-use uhca_control::faults::PacketFaults;
+use uhca_pages::device::PortState;
+use uhca_pages::faults::PacketFaults;
 
 use super::child::Child;
 use super::step::Step;

@@ -6,7 +6,7 @@ use std::io::Read;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use uhca_control::faults::PacketFaults;
+use uhca_pages::faults::PacketFaults;
 
 use super::step::Step;
 use crate::words::{self, PortName};

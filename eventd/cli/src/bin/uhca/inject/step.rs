@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use uhca_control::event::EventKind;
-use uhca_control::faults::PacketFaults;
+use uhca_pages::faults::PacketFaults;
 
 use crate::words::{self, PortName};
 

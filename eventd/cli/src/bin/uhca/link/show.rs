@@ -7,9 +7,9 @@ use anyhow::{Context, Result, ensure};
 use nix::errno::Errno;
 use serde::Serialize;
 use uhca_control::admin::{DeviceReport, PortReport};
-use uhca_control::faults::PacketFaults;
 use uhca_ipc::client::Error;
 use uhca_link::rdma::{KernelDevice, KernelPort};
+use uhca_pages::faults::PacketFaults;
 
 use crate::daemon::{Daemon, no_daemon, owner_of};
 use crate::kernel;

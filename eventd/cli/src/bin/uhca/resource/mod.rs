@@ -5,8 +5,8 @@ mod survey;
 
 use anyhow::Result;
 use serde::Serialize;
-use uhca_control::device::DeviceInfo;
 use uhca_control::inventory::{Inventory, ProcessReport};
+use uhca_pages::device::DeviceInfo;
 
 use self::objects::{Cq, Mr, Qp};
 use crate::args::ResourceCommand;

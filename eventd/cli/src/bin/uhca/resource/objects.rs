@@ -5,7 +5,7 @@
 use std::net::Ipv6Addr;
 
 use serde::Serialize;
-use uhca_control::inventory::{CqReport, MrReport, QpReport, QpType};
+use uhca_control::inventory::{CqReport, MrReport, QpReport, ReportedQpType};
 
 /// The names are in the order of `enum ibv_qp_state`.
 const STATES: [&str; 7] = ["RESET", "INIT", "RTR", "RTS", "SQD", "SQE", "ERR"];
@@ -43,9 +43,9 @@ impl Qp {
             rqpn: report.peer.map(|(number, _)| number),
             rgid: report.peer.map(|(_, gid)| gid.into()),
             r#type: match report.kind {
-                QpType::Rc => "RC",
-                QpType::Uc => "UC",
-                QpType::Ud => "UD",
+                ReportedQpType::Rc => "RC",
+                ReportedQpType::Uc => "UC",
+                ReportedQpType::Ud => "UD",
             },
             state: STATES.get(usize::from(report.state)).unwrap_or(&"UNKNOWN"),
             rq_psn: report.rq_psn,

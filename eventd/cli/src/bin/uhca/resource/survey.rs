@@ -13,9 +13,9 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use uhca_control::admin::{AdminReply, AdminRequest};
 use uhca_control::inventory::{Inventory, ProcessReport};
 use uhca_control::message::Request;
-use uhca_control::version;
 use uhca_ipc::channel::Channel;
 use uhca_ipc::client::Error;
+use uhca_pages::version;
 
 use crate::daemon::Daemon;
 

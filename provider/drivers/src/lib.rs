@@ -1,0 +1,10 @@
+//! The built-in implementations of [`uhca_hal::Queue`], and the wrappers that fit any.
+
+#![deny(unsafe_code)]
+
+pub mod capture;
+pub mod faults;
+pub mod roce;
+pub mod shm;
+pub mod sim;
+pub mod switch;

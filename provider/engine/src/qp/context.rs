@@ -1,0 +1,149 @@
+//! What the requester and the responder of one queue pair share.
+
+use uhca_hal::{Port, PortCache, Route};
+use uhca_pages::counters::Counter;
+use uhca_wire::{Header, Operation, Psn, Qpn};
+
+use super::{Attributes, Common, InitAttributes, State};
+use crate::{Completion, Cq, Event};
+
+bitflags::bitflags! {
+    /// What a half leaves for the [`Qp`](super::Qp) to do before the entry point returns.
+    #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+    pub(super) struct Pending: u8 {
+        /// The QP has entered the error state, so both halves are to be stopped and flushed.
+        const FLUSH = 1;
+        /// The responses that have not been sent are to be dropped.
+        const ABANDON_RESPONSES = 1 << 1;
+        /// A completion was lost to a CQ overrun, and the QP has yet to fail for it.
+        const CQ_OVERRUN = 1 << 2;
+    }
+}
+
+pub(super) struct QpContext {
+    pub number: Qpn,
+    pub init: InitAttributes,
+    pub attributes: Attributes,
+    pub route: Route,
+    pub pending: Pending,
+    /// Whether the peer may be able to reach memory through a loan or a grant.
+    pub is_exposed: bool,
+    /// The QP has failed, and sends no request and flushes no new WQE until it has been flushed.
+    pub is_unflushed: bool,
+    /// Whether the QP's last turn found no room in the queue.
+    pub is_blocked: bool,
+    /// Whether the QP is in the engine's run queue.
+    pub is_queued: bool,
+}
+
+impl QpContext {
+    pub fn new(number: Qpn, init: InitAttributes, port: Port) -> Self {
+        Self {
+            number,
+            init,
+            attributes: Attributes::default(),
+            route: Route::new(port, number),
+            pending: Pending::empty(),
+            is_exposed: false,
+            is_unflushed: false,
+            is_blocked: false,
+            is_queued: false,
+        }
+    }
+
+    /// Enters the error state. The responses that are queued still go out, and a NAK after them.
+    pub fn fail(&mut self) {
+        if self.attributes.state != State::Error {
+            self.attributes.state = State::Error;
+            self.is_unflushed = true;
+            self.pending |= Pending::FLUSH;
+        }
+    }
+
+    /// Enters the error state, and has the queued responses dropped.
+    pub fn abort(&mut self) {
+        self.pending |= Pending::ABANDON_RESPONSES;
+        self.fail();
+    }
+
+    /// Clears `flag`, and returns whether it was set.
+    pub fn take_pending(&mut self, flag: Pending) -> bool {
+        let was_set = self.pending.contains(flag);
+        self.pending.remove(flag);
+        was_set
+    }
+
+    /// Says that no request is under way, which ends a drain if the QP is in SQD.
+    #[inline]
+    pub fn report_drained(&mut self) {
+        if self.attributes.state == State::Sqd
+            && std::mem::take(&mut self.attributes.notify_drained)
+        {
+            self.raise(Event::SendQueueDrained);
+        }
+    }
+
+    /// Has the engine revoke the QP's loans and grants, if it may have any.
+    pub fn revoke(&mut self, common: &mut Common) {
+        if std::mem::take(&mut self.is_exposed) {
+            common.revocations.push(self.number);
+        }
+    }
+
+    #[inline(always)]
+    pub fn push_completion(&mut self, cq: &Cq, completion: Completion, solicited: bool) {
+        if !cq.push(completion, solicited) {
+            self.count(Counter::CqOverruns);
+            self.pending |= Pending::CQ_OVERRUN;
+        }
+    }
+
+    /// The PSN of the send queue's packet with this number.
+    #[inline]
+    pub fn send_psn(&self, packet: u64) -> Psn {
+        self.attributes.sq_psn + packet as u32
+    }
+
+    /// As on hardware, a queue pair keeps its path bits and P_Key index when a manager changes the
+    /// LID and the P_Keys behind them.
+    #[inline(always)]
+    pub fn follow_port(&mut self) {
+        if self.route.is_stale() {
+            self.refresh_seat();
+        }
+    }
+
+    #[cold]
+    pub fn refresh_seat(&mut self) {
+        self.route.port_cache = PortCache::on(&self.route.port, self.attributes.pkey_index as u8);
+        self.route.follow(self.attributes.path);
+    }
+
+    #[inline]
+    pub fn header(&self, operation: Operation, psn: Psn) -> Header {
+        Header {
+            qp_type: self.init.qp_type,
+            operation,
+            destination: self.attributes.destination,
+            psn,
+            pkey: self.route.port_cache.pkey,
+            solicited: false,
+            ack_request: false,
+        }
+    }
+
+    #[inline]
+    pub fn count(&self, counter: Counter) {
+        self.route.port.count(counter, 1);
+    }
+
+    #[inline(always)]
+    pub fn count_received(&self, len: usize) {
+        self.route.port.count(Counter::RxPackets, self.route.mtu.packets(len).into());
+        self.route.port.count(Counter::RxBytes, len as u64);
+    }
+
+    pub fn raise(&self, event: Event) {
+        (self.init.listener)(event);
+    }
+}

@@ -1,0 +1,196 @@
+//! This process's connection to the daemon.
+
+mod attachment;
+mod cm;
+mod connection;
+pub mod events;
+mod hold;
+mod notices;
+mod replay;
+mod spare_fds;
+
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use nix::errno::Errno;
+use uhca_control::message::{Reply, Request};
+use uhca_ipc::client::{Client, Error};
+use uhca_pages::device::{DeviceInfo, LinkLayer};
+
+pub use self::attachment::Attachment;
+use self::connection::Connection;
+pub use self::hold::Hold;
+use self::notices::{NoticeThread, Subscribers};
+pub use self::notices::{Subscriber, is_shortage};
+pub use self::replay::Renewable;
+use self::replay::Replay;
+use crate::process::boundary::uncancellable;
+use crate::process::fork::{self, Origin, lock};
+use crate::process::logging;
+
+pub struct Session {
+    connection: Mutex<Connection>,
+    dir: PathBuf,
+    /// The HCA of the fabric that the process runs on.
+    node: Option<String>,
+    origin: Origin,
+    subscribers: Arc<Subscribers>,
+    notice_thread: Mutex<Option<NoticeThread>>,
+}
+
+impl Session {
+    fn connect(dir: PathBuf, node: Option<String>) -> Result<Self, Error> {
+        let mut client = Client::connect(&dir)?;
+        node.as_deref().map(|node| client.use_node(node)).transpose()?;
+        let connection = Mutex::new(Connection::new(client));
+        Ok(Self {
+            connection,
+            dir,
+            node,
+            origin: Origin::here(),
+            subscribers: Arc::default(),
+            notice_thread: Mutex::default(),
+        })
+    }
+
+    fn serves(&self, dir: &Path, node: &Option<String>) -> bool {
+        self.dir == dir
+            && self.node == *node
+            && self.own_connection().is_some_and(|mut it| self.reconnect(&mut it))
+    }
+
+    /// The connection, unless it is the parent's or the program has closed its socket.
+    fn own_connection(&self) -> Option<MutexGuard<'_, Connection>> {
+        let connection = (!self.is_inherited()).then(|| lock(&self.connection))?;
+        if !connection.is_intact() {
+            log::warn!("the program has closed the library's descriptors; its objects are lost");
+            fork::disown_all();
+            return None;
+        }
+        Some(connection)
+    }
+
+    /// Gives the session's subscriber of this type, which `make` makes at the first call. `make`
+    /// must not use the session.
+    pub fn subscriber<T: Subscriber>(&self, make: impl FnOnce() -> T) -> Result<Arc<T>, Errno> {
+        if self.is_inherited() {
+            return Err(Errno::EIO);
+        }
+        Ok(self.subscribers.get_or_add(make))
+    }
+
+    /// Attaches the process at the first call. From then on, the subscribers hear notices.
+    pub fn attach(self: &Arc<Self>) -> Result<Arc<Attachment>, Error> {
+        self.with_connection(|connection| {
+            if let Some(attachment) = &connection.replay.attachment {
+                return Ok(attachment.clone());
+            }
+            self.watch_for_restart(connection)?;
+            let thread = NoticeThread::spawn(self.subscribers.clone())?;
+            let attachment = Arc::new(Attachment::new(&mut connection.client)?);
+            connection.replay.attachment = Some(attachment.clone());
+            thread.start(attachment.clone());
+            *lock(&self.notice_thread) = Some(thread);
+            Ok(attachment)
+        })
+    }
+
+    /// Ends the threads that use the session, so that it goes with the caller's reference.
+    fn end(self: &Arc<Self>) {
+        if self.own_connection().is_none() {
+            return fork::abandon(self.clone());
+        }
+        let notice_thread = lock(&self.notice_thread).take();
+        drop(notice_thread);
+        self.subscribers.end();
+        self.end_watch();
+    }
+
+    /// Whether this is the parent's session, seen from a forked child.
+    #[inline]
+    pub fn is_inherited(&self) -> bool {
+        self.origin.is_inherited()
+    }
+
+    /// The daemon's runtime directory.
+    pub fn dir(&self) -> &Path {
+        &self.dir
+    }
+
+    /// Sends a request and waits for its reply. An inherited session sends nothing, and fails.
+    pub fn call(
+        &self,
+        request: &Request,
+        fds: &[BorrowedFd],
+    ) -> Result<(Reply, Vec<OwnedFd>), Error> {
+        self.with_connection(|connection| connection.client.call(request, fds))
+    }
+
+    /// As [`Self::call`], for what a restarted daemon must be asked again. `keep` notes that.
+    pub fn call_and_keep<T>(
+        self: &Arc<Self>,
+        request: &Request,
+        fds: &[BorrowedFd],
+        keep: impl FnOnce(&mut Replay, Reply, Vec<OwnedFd>) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        self.with_connection(|connection| {
+            self.watch_for_restart(connection)?;
+            let (reply, fds) = connection.client.call(request, fds)?;
+            keep(&mut connection.replay, reply, fds)
+        })
+    }
+
+    /// Undoes a [`Self::call_and_keep`], whether or not a daemon is there to be told.
+    pub fn give_up(&self, request: &Request, forget: impl FnOnce(&mut Replay)) {
+        let _ = self.with_connection(|connection| {
+            forget(&mut connection.replay);
+            connection.client.call(request, &[])
+        });
+    }
+
+    fn with_connection<T>(
+        &self,
+        action: impl FnOnce(&mut Connection) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        uncancellable(|| {
+            let Some(mut connection) = self.own_connection() else {
+                let reason =
+                    "the object is the parent's, or the program has closed its descriptors";
+                return Err(Error::Refused { errno: libc::EIO, reason: reason.into() });
+            };
+            self.reconnect(&mut connection);
+            action(&mut connection)
+        })
+    }
+
+    /// The HCA that the session is on, and then all of the daemon's devices on netdevs.
+    pub fn devices(&self) -> Result<Vec<DeviceInfo>, Error> {
+        let Reply::Devices(mut devices) = self.call(&Request::ListDevices, &[])?.0 else {
+            return Err(Error::Unexpected);
+        };
+        devices.retain(|device| device.link_layer == LinkLayer::Ethernet);
+        // The daemon is asked each time, since the fabric may have been unloaded, or loaded anew.
+        match self
+            .node
+            .as_ref()
+            .map(|node| self.with_connection(|connection| connection.client.use_node(node)))
+        {
+            Some(Ok(hca)) => devices.insert(0, hca),
+            Some(Err(Error::Refused { reason, .. })) => log::warn!("{reason}"),
+            Some(Err(error)) => return Err(error),
+            None => {}
+        }
+        Ok(devices)
+    }
+}
+
+/// Tells the user of an error that keeps devices from being used, and gives its number. That no
+/// daemon runs is no such error.
+pub fn report(error: Error) -> Errno {
+    match error {
+        Error::NoDaemon => log::debug!("{error}"),
+        _ => logging::complain(format_args!("{error}")),
+    }
+    Errno::from_raw(error.errno())
+}

@@ -1,0 +1,172 @@
+//! The driver of the daemon's own devices. It reaches local peers through shared memory, and all
+//! others by RoCE v2.
+
+mod doorbells;
+mod listening;
+mod neighbour;
+mod queues;
+mod resolver;
+
+use std::sync::{Arc, Mutex};
+
+use nix::errno::Errno;
+use uhca_control::message::{Reply, Request};
+use uhca_drivers::switch::Switch;
+use uhca_hal::{
+    Capabilities, Destination, Driver, Poller, Port, QueueFactory, QueueHandle, Registered,
+    Registration,
+};
+use uhca_ipc::client::Error;
+use uhca_pages::device::{DeviceInfo, DevicePage, PortState};
+use uhca_pages::directory::{Block, EndpointId};
+use uhca_pages::shared::Page;
+use uhca_wire::{Gid, Path};
+
+use self::listening::{Need, socket_for};
+use self::queues::Queues;
+use crate::client::{self, Session};
+use crate::process::fork::lock;
+use crate::process::pinning;
+
+/// "uh" behind the bit that marks a locally administered OUI, so it is no vendor's.
+const VENDOR_ID: u32 = 0x02_7568;
+/// Each side may make a link, and both sides may be in this process.
+const ROOM_FOR_LINKS: usize = 5 * uhca_pages::link::WORDS;
+
+pub struct Soft {
+    session: Arc<Session>,
+    /// This is made when the first queue is opened.
+    queues: Mutex<Option<Arc<Queues>>>,
+}
+
+impl Soft {
+    pub fn new(session: &Arc<Session>) -> Self {
+        Self { session: session.clone(), queues: Mutex::default() }
+    }
+
+    fn queues(&self) -> Result<Arc<Queues>, Errno> {
+        lock(&self.queues).clone().ok_or(Errno::EIO)
+    }
+}
+
+/// Anyone on a real network may send a datagram. On lo there are only local peers.
+fn datagram_need(port: &Port) -> Need {
+    if port.is_loopback() { Need::IfForced } else { Need::Wanted }
+}
+
+impl Driver for Soft {
+    fn probe(&self, _: &DeviceInfo) -> Option<Capabilities> {
+        Some(Capabilities {
+            vendor_id: VENDOR_ID,
+            vendor_part_id: 1,
+            hw_ver: 0,
+            max_qp: u32::MAX,
+            max_mr_size: u64::MAX,
+        })
+    }
+
+    /// The link is a netdev or a cable of the fabric, and the daemon watches both.
+    fn link_state(&self, page: DevicePage, port: u8) -> Result<PortState, Errno> {
+        if page.is_removed() { Err(Errno::EIO) } else { Ok(page.read(port)) }
+    }
+
+    fn register_memory(
+        &self,
+        address: usize,
+        len: usize,
+        writable: bool,
+    ) -> Result<(Registered, Registration), Errno> {
+        let (memory, pin) = pinning::pin(address, len, writable)?;
+        Ok((memory, Box::new(pin)))
+    }
+
+    fn claim_qpns(&self, endpoint: EndpointId) -> Result<Block, Errno> {
+        let request = Request::AllocateBlock { endpoint };
+        let claimed = self.session.call_and_keep(&request, &[], |replay, reply, _| {
+            let Reply::Block(block) = reply else { return Err(Error::Unexpected) };
+            replay.blocks.push((endpoint, block));
+            Ok(block)
+        });
+        claimed.map_err(client::report)
+    }
+
+    /// The daemon owns QP0 and QP1, for its connection manager and its management agents.
+    fn claim_management_qps(&self, _: EndpointId, _: &Port) -> Result<(), Errno> {
+        Err(Errno::EBUSY)
+    }
+
+    fn resolve_address(&self, port: &PortState, path: &Path) -> Result<u8, Errno> {
+        neighbour::resolve(&self.session, port, path)
+    }
+
+    fn resolve_route(&self, id: EndpointId, port: &Port, to: Destination) -> Result<(), Errno> {
+        let queues = self.queues()?;
+        let queue = queues.get(id)?;
+        let listen =
+            |ipv6, need| lock(&queue.sockets).ask(socket_for(port, ipv6, None), port, need);
+        let Destination::Connected { path, qpn } = to else {
+            listen(false, datagram_need(port))?;
+            return listen(true, datagram_need(port));
+        };
+        let ipv6 = path.sgid.ip().is_ipv6();
+        if queues.policy.uses_wire(port, path) {
+            return listen(ipv6, Need::Required);
+        }
+        // The link may be made later, when no verb can fail for it.
+        if !Page::has_room(ROOM_FOR_LINKS) {
+            return Err(Errno::ENOMEM);
+        }
+        listen(ipv6, Need::IfForced)?;
+        queues.resolver.connect(&queue.handle, qpn);
+        Ok(())
+    }
+
+    fn join_group(&self, endpoint: EndpointId, port: &Port, group: Gid) -> Result<(), Errno> {
+        let queue = self.queues()?.get(endpoint)?;
+        let request =
+            Request::SetMembership { endpoint, port: port.id(), group: group.0, member: true };
+        let joined = self.session.call_and_keep(&request, &[], |replay, _, _| {
+            replay.groups.insert((endpoint, port.id(), group.0));
+            Ok(())
+        });
+        joined.map_err(client::report)?;
+        let socket = socket_for(port, group.ip().is_ipv6(), Some(group));
+        lock(&queue.sockets).ask(socket, port, datagram_need(port))
+    }
+
+    fn leave_group(&self, endpoint: EndpointId, port: &Port, group: Gid) {
+        if let Ok(queue) = self.queues().and_then(|queues| queues.get(endpoint)) {
+            lock(&queue.sockets).close(socket_for(port, group.ip().is_ipv6(), Some(group)));
+        }
+        // If this fails, packets still come, and the engine drops them.
+        let port = port.id();
+        let group = group.0;
+        let request = Request::SetMembership { endpoint, port, group, member: false };
+        self.session.give_up(&request, |replay| _ = replay.groups.remove(&(endpoint, port, group)));
+    }
+
+    fn drain(&self, id: EndpointId) {
+        if let Ok(queues) = self.queues() {
+            queues.resolver.drain(id);
+        }
+    }
+
+    fn close(&self) {
+        if let Some(queues) = lock(&self.queues).take() {
+            queues.close();
+        }
+    }
+}
+
+impl QueueFactory for Soft {
+    type Queue = Switch;
+
+    fn open_queue(&self, handle: QueueHandle<Switch>, poller: Poller) -> Result<Switch, Errno> {
+        let mut known = lock(&self.queues);
+        let queues = match &*known {
+            Some(queues) => queues,
+            None => known.insert(Queues::start(&self.session)?),
+        };
+        queues.open(handle, poller).map_err(client::report)
+    }
+}

@@ -1,0 +1,203 @@
+//! The stand-in for /dev/infiniband/rdma_cm, the kernel's side of librdmacm.
+//!
+//! The daemon holds the ids and speaks the protocol. What is kept here is what the kernel keeps for
+//! each open file: the events that wait, and the count of those that the program has got.
+
+mod commands;
+mod layout;
+mod notices;
+mod reader;
+
+use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::os::fd::RawFd;
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use nix::errno::Errno;
+use uhca_control::cm::{
+    Action, CmEvent, CmEventKind, CmReply, CmRequest, Description, Handle, Transport,
+};
+use uhca_control::message::{Reply, Request};
+use uhca_ipc::location::{CM_VAR, DAEMON_DIR_VAR};
+
+pub use self::commands::{Outcome, execute, take_event};
+use self::reader::ReaderWatch;
+use crate::client::events::EventQueue;
+use crate::client::{self, Hold, Session};
+use crate::process::fork::{Global, lock};
+use crate::verbs;
+
+pub const NODE: &std::ffi::CStr = c"/dev/infiniband/rdma_cm";
+
+/// The event channels, by the file descriptor that the program holds.
+static CHANNELS: Global<BTreeMap<RawFd, EventChannel>> = Global::new(BTreeMap::new());
+
+/// Whether this process's librdmacm talks to uhca, and not to the kernel. A plugin that is merely
+/// installed leaves a kernel that has a connection manager alone.
+pub fn is_ours() -> bool {
+    match std::env::var(CM_VAR).map(|value| value.trim().to_ascii_lowercase()).as_deref() {
+        Ok("kernel") => false,
+        Ok("uhca") => true,
+        _ => std::env::var_os(DAEMON_DIR_VAR).is_some() || nix::sys::stat::stat(NODE).is_err(),
+    }
+}
+
+#[derive(Clone)]
+pub struct EventChannel {
+    /// An event's element is the handle of its id, which has the event itself.
+    queue: Arc<EventQueue>,
+    watch: Arc<ReaderWatch>,
+    owner: Arc<Owner>,
+    session: Hold,
+}
+
+/// An event, and the multicast membership that it is about.
+type Waiting = (CmEvent, Option<u32>);
+
+struct Id {
+    /// librdmacm's own name for the id. One made for a request has none until it is accepted.
+    uid: u64,
+    transport: Transport,
+    /// Whether it has had DEVICE_REMOVAL, which is its last event.
+    is_removed: bool,
+    queue: Arc<EventQueue>,
+    waiting: VecDeque<Waiting>,
+    reported: u32,
+}
+
+impl Id {
+    fn new(uid: u64, transport: Transport, queue: Arc<EventQueue>) -> Self {
+        Self { uid, transport, is_removed: false, queue, waiting: VecDeque::new(), reported: 0 }
+    }
+
+    fn tell(&mut self, event: CmEvent) {
+        if self.uid != 0 && !self.is_removed {
+            self.is_removed = event.kind == CmEventKind::DeviceRemoval;
+            self.push((event, None));
+        }
+    }
+
+    fn push(&mut self, waiting: Waiting) {
+        let handle = waiting.0.handle;
+        self.waiting.push_back(waiting);
+        self.queue.push(handle.0.into(), 0);
+    }
+
+    /// Makes `queue` the one that announces the waiting events.
+    fn requeue(&mut self, handle: Handle, queue: Arc<EventQueue>) {
+        self.queue.forget(handle.0.into());
+        self.queue = queue;
+        for _ in &self.waiting {
+            self.queue.push(handle.0.into(), 0);
+        }
+    }
+}
+
+struct Membership {
+    uid: u64,
+    handle: Handle,
+    reported: u32,
+}
+
+/// The ids of one process, and the session through which the daemon knows them.
+struct Owner {
+    session: Arc<Session>,
+    ids: Mutex<Ids>,
+}
+
+#[derive(Default)]
+pub struct Ids {
+    all: HashMap<Handle, Id>,
+    memberships: HashMap<u32, Membership>,
+    last_membership: u32,
+    /// The serial number of the last event from a daemon.
+    last_serial: u64,
+}
+
+fn refused(error: uhca_ipc::client::Error) -> Errno {
+    log::warn!("rdma_cm: {error}");
+    Errno::from_raw(error.errno())
+}
+
+fn call(session: &Session, request: CmRequest) -> Result<CmReply, Errno> {
+    match session.call(&Request::Cm(request), &[]) {
+        Ok((Reply::Cm(reply), _)) => Ok(reply),
+        Ok(_) => Err(Errno::EPROTO),
+        Err(error) => Err(refused(error)),
+    }
+}
+
+impl EventChannel {
+    /// Makes a channel, and returns the file descriptor for the program.
+    pub fn open() -> Result<RawFd, Errno> {
+        let session = Session::current().map_err(client::report)?;
+        // `uhca resource` asks every process that is attached.
+        verbs::notices::subscribe(&session)?;
+        let owner = session
+            .subscriber(|| Owner { session: Arc::clone(&session), ids: Mutex::default() })?;
+        session.attach().and_then(|_| session.own_ids()).map_err(client::report)?;
+        let (queue, end) = EventQueue::new()?;
+        let fd = queue.publish(end);
+        let watch = Arc::new(ReaderWatch::new(fd));
+        CHANNELS.with(|channels| channels.insert(fd, Self { queue, watch, owner, session }));
+        Ok(fd)
+    }
+
+    pub fn behind(fd: RawFd) -> Option<Self> {
+        CHANNELS.with(|channels| channels.get(&fd).cloned()).filter(|it| it.queue.is_behind(fd))
+    }
+
+    /// Ends the channel behind `fd`, if there is one, and with it its ids.
+    pub fn close(fd: RawFd) {
+        let Some(channel) = CHANNELS.with(|channels| channels.remove(&fd)) else { return };
+        if channel.session.is_inherited() {
+            return;
+        }
+        let own: Vec<_> = channel.own_ids(&lock(&channel.owner.ids)).collect();
+        for handle in own {
+            let _ = channel.destroy(lock(&channel.owner.ids), handle);
+        }
+    }
+
+    fn own_ids(&self, ids: &Ids) -> impl Iterator<Item = Handle> {
+        let own = ids.all.iter().filter(|(_, id)| Arc::ptr_eq(&id.queue, &self.queue));
+        own.map(|(handle, _)| *handle)
+    }
+
+    fn act(&self, handle: u32, action: Action) -> Result<(), Errno> {
+        // Programs seldom look at the result of this before they wait for the event, so it needs no daemon.
+        if action == Action::Disconnect {
+            return self.session.act_or_defer(Handle(handle), action).map_err(refused);
+        }
+        self.ask(CmRequest::On(Handle(handle), action)).map(drop)
+    }
+
+    /// A call that finds no daemon waits a little for the next.
+    fn ask(&self, request: CmRequest) -> Result<CmReply, Errno> {
+        self.session.await_daemon();
+        call(&self.session, request)
+    }
+
+    fn describe(&self, handle: u32) -> Result<Description, Errno> {
+        let ask = || self.ask(CmRequest::On(Handle(handle), Action::Describe));
+        // A question may be put again if the daemon has died over it.
+        match ask().or_else(|errno| if errno == Errno::EIO { ask() } else { Err(errno) })? {
+            CmReply::Described(description) => Ok(description),
+            _ => Err(Errno::EPROTO),
+        }
+    }
+
+    /// Returns how many of the id's events the program has got.
+    fn destroy(&self, mut ids: MutexGuard<Ids>, handle: Handle) -> Result<u32, Errno> {
+        let id = ids.all.remove(&handle).ok_or(Errno::ENOENT)?;
+        ids.memberships.retain(|_, membership| membership.handle != handle);
+        drop(ids);
+        id.queue.forget(handle.0.into());
+        // An id is gone for the program even if the daemon is.
+        let _ = self.session.act_or_defer(handle, Action::Destroy);
+        id.waiting
+            .iter()
+            .filter_map(|(event, _)| event.new_handle)
+            .for_each(|unread| _ = self.destroy(lock(&self.owner.ids), unread));
+        Ok(id.reported)
+    }
+}

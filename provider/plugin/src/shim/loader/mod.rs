@@ -1,0 +1,135 @@
+//! How the provider gets into a program; docs/internals/loading.md gives the outline.
+//!
+//! There are two ways in. Preloaded, the library's `nl_connect` is called when libibverbs looks for
+//! devices. As a plain plugin, libibverbs loads it and its constructor runs. Neither changes
+//! anything unless a daemon answers.
+
+mod cm_hooks;
+mod devices;
+mod hooks;
+mod ioctl;
+mod netlink;
+mod nldev;
+mod numa;
+mod sysfs;
+
+use std::collections::BTreeMap;
+use std::ffi::{c_int, c_void};
+use std::sync::{Arc, OnceLock};
+
+use crate::client::{self, Session};
+use crate::process::boundary::{self, uncancellable};
+use crate::process::elf::{self, SharedObject};
+use crate::process::fork::Global;
+use crate::process::logging;
+use crate::verbs::library::Libibverbs;
+
+/// libnl's NLE_FAILURE.
+const NL_FAILURE: c_int = -1;
+
+/// Stands in for libnl's function of this name, which libibverbs calls before every listing.
+///
+/// # Safety
+/// `socket` must be a live `nl_sock`.
+#[allow(unsafe_code)]
+#[unsafe(no_mangle)]
+#[unsafe(naked)]
+pub unsafe extern "C" fn nl_connect(socket: *mut c_void, protocol: c_int) -> c_int {
+    // The return address becomes a third argument.
+    #[cfg(target_arch = "x86_64")]
+    std::arch::naked_asm!("endbr64", "mov rdx, [rsp]", "jmp {}", sym connect_for);
+    #[cfg(target_arch = "aarch64")]
+    std::arch::naked_asm!("hint #34", "mov x2, x30", "b {}", sym connect_for);
+}
+
+#[allow(unsafe_code)]
+unsafe extern "C" fn connect_for(socket: *mut c_void, protocol: c_int, caller: usize) -> c_int {
+    let connect = || {
+        let Some(real) = netlink::real_connect(caller) else { return NL_FAILURE };
+        // SAFETY: the caller's arguments go to the function that they were meant for.
+        let result = unsafe { real(socket, protocol) };
+        let errno = nix::errno::Errno::last();
+        // SAFETY: the socket is the caller's, and valid.
+        if protocol == libc::NETLINK_RDMA && activate() && unsafe { netlink::attach(socket) } {
+            return 0;
+        }
+        errno.set();
+        result
+    };
+    boundary::guard(|| Ok(uncancellable(connect))).unwrap_or(NL_FAILURE)
+}
+
+#[allow(unsafe_code)]
+#[used]
+#[unsafe(link_section = ".init_array")]
+static CONSTRUCTOR: extern "C" fn() = on_load;
+
+/// Runs in every process that preloads the library, so there it only looks at its own file name:
+/// libibverbs always loads a plugin as NAME-rdmavNN.so.
+extern "C" fn on_load() {
+    boundary::status(|| {
+        let own = elf::file_name_at(on_load as *const c_void).unwrap_or_default();
+        if own.contains("-rdmav") && !other_copy_is_preloaded(own) {
+            uncancellable(|| match std::env::var_os("SYSFS_PATH") {
+                Some(_) => _ = activate(),
+                None => serve_adopted_only(),
+            });
+        }
+        Ok(())
+    });
+}
+
+/// An installed plugin is loaded into every program on the kernel's devices, and cannot list its
+/// own there. So it holds no connection, and never speaks unasked.
+fn serve_adopted_only() {
+    logging::init();
+    for library in libibverbs_copies().iter().filter(|_| crate::shim::adopted::is_daemon_there()) {
+        if let Err(reason) = hooks::install(library) {
+            log::warn!("cannot serve adopted devices in {}: {reason}", library.path());
+        }
+    }
+}
+
+fn libibverbs_copies() -> Vec<SharedObject> {
+    SharedObject::defining(c"_verbs_init_and_alloc_context")
+}
+
+/// Whether, say, a build tree's library is preloaded and this is the installed one. Two copies may
+/// have equal names, but each has a string of its own.
+fn other_copy_is_preloaded(own: &str) -> bool {
+    elf::file_name_at(elf::global_symbol(c"nl_connect"))
+        .is_some_and(|name| name.starts_with("libuhca") && !std::ptr::eq(name, own))
+}
+
+/// Makes the provider known to each libibverbs, once. Returns whether any knows it, and a daemon is
+/// there.
+fn activate() -> bool {
+    logging::init();
+    let copies = libibverbs_copies();
+    if copies.is_empty() || Session::current().map_err(client::report).is_err() {
+        return false;
+    }
+    let is_active = copies.iter().filter(|object| serve(object)).count() > 0;
+    // This is done each time, since librdmacm may have been loaded since the last.
+    if is_active {
+        cm_hooks::install();
+    }
+    is_active
+}
+
+fn serve(object: &SharedObject) -> bool {
+    /// Whether each copy could be served, by its address.
+    static SERVED: Global<BTreeMap<usize, Arc<OnceLock<bool>>>> = Global::new(BTreeMap::new());
+    let outcome = SERVED.with(|all| all.entry(object.base()).or_default().clone());
+    *outcome.get_or_init(|| {
+        let installed = Libibverbs::load(object).and_then(|library| {
+            hooks::install(object)?;
+            devices::register(library);
+            Ok(())
+        });
+        let complain = |reason: &String| {
+            logging::complain(format_args!("cannot use {}: {reason}", object.path()));
+        };
+        installed.inspect_err(complain).is_ok()
+    })
+}

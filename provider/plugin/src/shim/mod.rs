@@ -1,0 +1,9 @@
+//! Stand-ins for the kernel.
+
+mod adopted;
+mod cm;
+mod libc_calls;
+mod loader;
+mod paths;
+mod umad;
+mod visible;

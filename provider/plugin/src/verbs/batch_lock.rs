@@ -1,0 +1,45 @@
+//! A lock that one verb takes and a later one releases, as `ibv_wr_start` and `ibv_wr_complete` do.
+
+#![allow(unsafe_code)]
+
+use std::cell::UnsafeCell;
+use std::sync::{Mutex, MutexGuard};
+
+use crate::process::fork::lock;
+
+#[derive(Default)]
+pub struct BatchLock<T: 'static> {
+    /// Only the thread that holds `value` touches this. It comes first, so that it is dropped
+    /// first.
+    held: UnsafeCell<Option<MutexGuard<'static, T>>>,
+    value: Mutex<T>,
+}
+
+impl<T> BatchLock<T> {
+    /// Waits until no other thread is inside.
+    #[inline]
+    pub fn enter(&'static self) {
+        let guard = lock(&self.value);
+        // SAFETY: this thread holds the lock now.
+        unsafe { *self.held.get() = Some(guard) };
+    }
+
+    /// Gives `None` to a caller that has not entered, if no other thread has.
+    ///
+    /// # Safety
+    /// No other thread may be inside, and `action` may not use this lock.
+    #[inline]
+    pub unsafe fn with<R>(&self, action: impl FnOnce(&mut T) -> R) -> Option<R> {
+        // SAFETY: the caller promises that no other thread is inside, and `action` does not
+        // reenter.
+        unsafe { (*self.held.get()).as_deref_mut() }.map(action)
+    }
+
+    /// # Safety
+    /// No other thread may be inside.
+    #[inline]
+    pub unsafe fn leave(&self) -> Option<MutexGuard<'static, T>> {
+        // SAFETY: the caller promises that no other thread is inside.
+        unsafe { (*self.held.get()).take() }
+    }
+}

@@ -1,0 +1,31 @@
+//! What the verbs objects make of the daemon's notices.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use nix::errno::Errno;
+use uhca_control::message::Notice;
+
+use super::{context, inventory};
+use crate::client::{Session, Subscriber};
+use crate::drivers;
+
+struct Objects(Arc<Session>);
+
+pub fn subscribe(session: &Arc<Session>) -> Result<(), Errno> {
+    // The drivers hear first, so that QPs are flushed before their channels end.
+    drivers::load(session)?;
+    session.subscriber(|| Objects(session.clone())).map(drop)
+}
+
+impl Subscriber for Objects {
+    fn on_notice(&self, notice: &Notice, fds: &[OwnedFd]) -> io::Result<()> {
+        match (notice, fds) {
+            (Notice::DeviceRemoved, _) => context::end_channels_of_removed(),
+            (Notice::Inventory, [socket]) => inventory::answer(&self.0, socket),
+            _ => {}
+        }
+        Ok(())
+    }
+}
