@@ -200,7 +200,7 @@ impl Reader<'_> {
         Ok(Reth { address: self.long()?, rkey: self.word()?, len: self.word()? })
     }
 
-    #[inline]
+    #[inline(always)]
     fn aeth(&mut self) -> Result<Aeth, Malformed> {
         let word = self.word()?;
         let syndrome = match (word >> 24) as u8 {
@@ -215,7 +215,7 @@ impl Reader<'_> {
         Ok(Aeth { syndrome, msn: word & 0xff_ffff })
     }
 
-    #[inline]
+    #[inline(always)]
     fn extensions(&mut self, opcode: u8) -> Result<(QpType, Operation), Malformed> {
         let code = opcode & 31;
         let qp_type = match (opcode >> 5, code) {
@@ -291,7 +291,7 @@ impl Header {
     }
 
     /// Reads the headers at the start of `bytes`.
-    #[inline]
+    #[inline(always)]
     pub fn parse(bytes: &[u8]) -> Result<Parsed, Malformed> {
         let mut reader = Reader(bytes);
         let first = reader.word()?;

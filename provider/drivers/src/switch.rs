@@ -114,7 +114,7 @@ impl Queue for Switch {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn flush(&mut self) {
         self.shm.flush();
         self.roce.flush();

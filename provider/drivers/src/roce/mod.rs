@@ -177,7 +177,7 @@ impl Queue for Roce {
         self.sender.push(route, route.port.ifindex(), header, payload)
     }
 
-    #[inline]
+    #[inline(always)]
     fn flush(&mut self) {
         if !self.sender.is_empty()
             && let Some(socket) = self.sender.flush()

@@ -43,7 +43,7 @@ pub fn while_in_place<T>(pieces: &[Memory], action: impl FnOnce() -> T) -> Optio
     table.as_ref().is_none_or(|table| is_in_place(&table.extents, pieces)).then(action)
 }
 
-#[inline]
+#[inline(always)]
 pub fn copy(to: &[Memory], from: &[Memory]) -> Result<(), Fault> {
     let pins = Pins::get().ok_or(Fault::Unmapped)?;
     {

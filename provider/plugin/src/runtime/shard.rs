@@ -152,7 +152,7 @@ impl Shard {
     }
 
     /// One round of work for a thread that polls a completion queue.
-    #[inline]
+    #[inline(always)]
     pub fn poll(&self) {
         self.count_poll();
         let mut endpoint = self.enter();
