@@ -24,7 +24,8 @@ enum {
 	BATCH = 100,
 	MAX_BATCHES = 1 << 14,
 	MAX_THREADS = 2,
-	CQ_SIZE = 4096,
+	/* It has room for every receive of 1,000 QPs, since the receiver may be kept from polling. */
+	CQ_SIZE = 1000 * RECEIVES + WINDOW,
 };
 
 static const double WARM_UP = 0.05, PERIOD = 0.3;

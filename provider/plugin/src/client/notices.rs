@@ -13,9 +13,9 @@ use nix::sys::socket::{Shutdown, shutdown};
 use uhca_control::message::Notice;
 
 use super::attachment::Attachment;
-use crate::process::boundary;
 use crate::process::fork::{Identity, Origin, identity, lock};
 use crate::process::thread::Thread;
+use crate::process::{boundary, scheduling};
 
 /// How soon a notice is looked at again if there was no file descriptor or memory for it.
 const SHORTAGE_PAUSE: Duration = Duration::from_millis(10);
@@ -84,6 +84,7 @@ impl NoticeThread {
         let own = reader.clone();
         let thread = Thread::spawn("uhca-notices", move || {
             let Some((attachment, socket)) = own.source.wait() else { return };
+            scheduling::ask_for_short_slices();
             while boundary::guard(|| own.turn(attachment, *socket)) != Err(Errno::EBADF) {}
         })?;
         Ok(Self { reader, thread: Some(thread) })

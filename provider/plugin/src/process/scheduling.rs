@@ -1,4 +1,4 @@
-//! How the kernel schedules the threads of the data path.
+//! How the kernel schedules the threads that a program's traffic waits for.
 
 #![allow(unsafe_code)]
 

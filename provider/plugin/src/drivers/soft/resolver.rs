@@ -16,9 +16,9 @@ use uhca_wire::{Gid, Qpn};
 
 use super::doorbells::Doorbells;
 use crate::client::{Attachment, Session};
-use crate::process::boundary;
 use crate::process::fork::lock;
 use crate::process::thread::Thread;
+use crate::process::{boundary, scheduling};
 
 /// How soon a question that has failed for now is put again.
 const RETRY_PAUSE: Duration = Duration::from_millis(5);
@@ -106,6 +106,7 @@ impl Resolver {
     }
 
     fn run(&self) {
+        scheduling::ask_for_short_slices();
         // So many questions are left until the next pause, once one has failed for now.
         let mut until_pause: Option<usize> = None;
         while let Some((queue, lookup)) = self.next_question() {
