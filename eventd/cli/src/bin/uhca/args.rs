@@ -2,18 +2,18 @@
 
 use std::ffi::OsString;
 use std::path::PathBuf;
-use std::time::Duration;
 
-use clap::{ArgGroup, Parser, Subcommand};
+use clap::{Parser, Subcommand};
 use uhca_ipoib::address::FULL_MEMBER;
 
 use crate::driver::args::{ChildCommand, DriverCommand};
 use crate::fabric::args::FabricCommand;
+use crate::inject::args::InjectCommand;
 use crate::ivshmem::args::IvshmemCommand;
-use crate::words;
-
-const ON_ADOPTED: &str = "On an adopted kernel device only the events and the reported state are \
-                          affected, not traffic.";
+use crate::link::args::LinkCommand;
+use crate::owner::ON_ADOPTED;
+use crate::run::RunArgs;
+use crate::selection::Selection;
 
 /// An RDMA adapter in user space.
 #[derive(Parser)]
@@ -26,16 +26,7 @@ pub struct Args {
 #[derive(Subcommand)]
 pub enum Command {
     /// Run a command with uhca's devices
-    Run {
-        #[command(flatten)]
-        selection: Selection,
-        /// Write the packets that the command sends and receives to this pcap file
-        #[arg(long, value_name = "FILE")]
-        capture: Option<PathBuf>,
-        /// The program and its arguments
-        #[arg(required = true, trailing_var_arg = true)]
-        command: Vec<OsString>,
-    },
+    Run(RunArgs),
     /// Print the environment that `run` sets; the daemon then stays until `uhca stop`
     Env {
         #[command(flatten)]
@@ -139,80 +130,6 @@ pub enum Command {
     },
 }
 
-/// Which of uhca's devices a program sees, and how they reach local peers.
-#[derive(clap::Args)]
-pub struct Selection {
-    /// Show only the device on this interface, made if there is none; may be repeated
-    #[arg(long = "netdev", value_name = "IF")]
-    pub netdevs: Vec<String>,
-    /// Show this HCA of the loaded fabric, named by description, id or GUID
-    #[arg(long, value_name = "NAME")]
-    pub node: Option<String>,
-    /// Reach peers on this host by RoCE v2 too, not through shared memory
-    #[arg(long)]
-    pub wire: bool,
-}
-
-#[derive(Subcommand)]
-pub enum LinkCommand {
-    /// Add a device with one port for each interface, or a device of a driver
-    #[command(override_usage = "uhca link add NAME netdev IF [netdev IF]...\n       \
-                                uhca link add NAME driver DRIVER [KEY VALUE]...")]
-    Add {
-        /// The name that programs will see
-        name: String,
-        /// `netdev` and an interface for each port; or `driver`, its name or path, and its options
-        #[arg(value_name = "WORD", allow_negative_numbers = true)]
-        words: Vec<String>,
-    },
-    /// Delete a device; programs that have it open get IBV_EVENT_DEVICE_FATAL
-    #[command(alias = "del")]
-    Delete { name: String },
-    /// Give a kernel RDMA device uhca's port events in place of the kernel's
-    Adopt {
-        /// The kernel's name for it, such as mlx5_0 or rxe0
-        #[arg(value_name = "DEVICE")]
-        name: String,
-    },
-    /// Let an adopted device have the kernel's own port events again
-    Release {
-        #[arg(value_name = "DEVICE")]
-        name: String,
-    },
-    /// List the ports of all devices, the kernel's too, or of one
-    Show {
-        #[arg(value_name = "NAME[/PORT]")]
-        only: Option<String>,
-    },
-    /// Hold a port down, let it follow its link again, or set its hold-down time
-    #[command(
-        subcommand_value_name = "SETTING",
-        subcommand_help_heading = "Settings",
-        disable_help_subcommand = true,
-        after_help = ON_ADOPTED
-    )]
-    Set {
-        #[arg(value_name = "NAME/PORT")]
-        port: String,
-        #[command(subcommand)]
-        setting: Setting,
-    },
-}
-
-#[derive(Subcommand)]
-pub enum Setting {
-    /// Hold the port down
-    Down,
-    /// Let it follow its link again
-    Up,
-    /// Set how long its link must have been up again before the port follows
-    HoldDown {
-        /// Such as 500ms or 2s; 0 for no wait
-        #[arg(value_parser = words::duration)]
-        duration: Duration,
-    },
-}
-
 #[derive(Subcommand)]
 pub enum ResourceCommand {
     /// List all objects, or those of one kind, device, port or process
@@ -230,73 +147,6 @@ pub enum StatisticCommand {
     Show {
         /// The word `link` and NAME[/PORT]
         filter: Vec<String>,
-    },
-}
-
-#[derive(Subcommand)]
-pub enum InjectCommand {
-    /// Cause one event; port-err holds the port down, and port-active releases it
-    #[command(after_help = ON_ADOPTED)]
-    Event {
-        #[arg(value_name = "NAME[/PORT]")]
-        target: String,
-        /// port-err, port-active, gid-change, lid-change, pkey-change, sm-change, client-reregister or device-fatal
-        event: String,
-        /// Send port-err or port-active without changing the port's state
-        #[arg(long)]
-        spurious: bool,
-    },
-    /// Take a port down and up
-    #[command(after_help = ON_ADOPTED)]
-    Flap {
-        #[arg(value_name = "NAME/PORT")]
-        port: String,
-        /// How many times
-        #[arg(long, value_name = "N", default_value = "1", value_parser = words::count)]
-        count: u32,
-        /// How long it stays down each time
-        #[arg(long, value_name = "DURATION", default_value = "1s", value_parser = words::duration)]
-        down: Duration,
-        /// How long it stays up in between
-        #[arg(long, value_name = "DURATION", default_value = "1s", value_parser = words::duration)]
-        up: Duration,
-    },
-    /// Lose, duplicate, reorder or delay the packets that a port sends, until cleared
-    #[command(group(ArgGroup::new("fault").required(true).multiple(true)))]
-    Packets {
-        #[arg(value_name = "NAME/PORT")]
-        port: String,
-        /// The chance that a packet is lost
-        #[arg(long, group = "fault", value_name = "P%", value_parser = words::chance)]
-        loss: Option<u32>,
-        /// The chance that it is sent twice
-        #[arg(long, group = "fault", value_name = "P%", value_parser = words::chance)]
-        duplicate: Option<u32>,
-        /// The chance that later ones overtake it
-        #[arg(long, group = "fault", value_name = "P%", value_parser = words::chance)]
-        reorder: Option<u32>,
-        /// How long every packet is held
-        #[arg(long, group = "fault", value_name = "DURATION", value_parser = words::delay)]
-        delay: Option<u32>,
-        /// Chooses the pattern
-        #[arg(long, value_name = "N", default_value = "0", value_parser = words::seed)]
-        seed: u64,
-        /// End the port's packet faults
-        #[arg(long, group = "fault")]
-        #[arg(conflicts_with_all = ["loss", "duplicate", "reorder", "delay", "seed"])]
-        clear: bool,
-    },
-    /// Play a file of timed steps, alone or beside a command
-    #[command(mut_arg("netdevs", |arg| arg.requires("command")))]
-    #[command(mut_arg("wire", |arg| arg.requires("command")))]
-    #[command(after_help = ON_ADOPTED)]
-    Script {
-        file: PathBuf,
-        #[command(flatten)]
-        selection: Selection,
-        /// A program and its arguments, to run as `uhca run` does
-        #[arg(last = true)]
-        command: Vec<OsString>,
     },
 }
 

@@ -15,8 +15,8 @@ use uhca_ipc::client::Error;
 use uhca_ipc::location::{DAEMON_DIR_VAR, DEVICES_VAR, HOLD_VAR, NODE_VAR, WIRE_VAR};
 use uhca_pages::device::DeviceInfo;
 
-use crate::args::Selection;
 use crate::daemon::Daemon;
+use crate::selection::Selection;
 use crate::{install, kernel, output};
 
 const PRELOAD_VAR: &str = "LD_PRELOAD";

@@ -20,8 +20,9 @@ use uhca_ipoib::driver::{Driver, Wake};
 use uhca_ipoib::interface::{HEADER, PathRecord};
 use uhca_pages::device::DeviceInfo;
 
-use crate::args::{IpoibArgs, Selection};
+use crate::args::IpoibArgs;
 use crate::daemon::Daemon;
+use crate::selection::Selection;
 use crate::{output, run};
 
 /// Set for the second run of the command, which has the environment of `uhca run`.

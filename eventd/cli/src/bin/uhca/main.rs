@@ -22,6 +22,7 @@ mod output;
 mod owner;
 mod resource;
 mod run;
+mod selection;
 mod statistic;
 mod stop;
 mod words;
@@ -41,9 +42,7 @@ fn main() -> ExitCode {
 
 fn execute(command: Command) -> anyhow::Result<ExitCode> {
     match command {
-        Command::Run { selection, capture, command } => {
-            run::run(&selection, capture.as_deref(), &command, &[])?;
-        }
+        Command::Run(args) => return run::execute(args),
         Command::Env { selection, json, plain } => environment::print(&selection, json, plain)?,
         Command::Link { command, json } => link::execute(command, json)?,
         Command::Resource { command, json } => resource::execute(command, json)?,

@@ -4,6 +4,9 @@ use anyhow::{Result, bail};
 
 use crate::output;
 
+pub const ON_ADOPTED: &str = "On an adopted kernel device only the events and the reported state are \
+                          affected, not traffic.";
+
 /// Whose device a name stands for.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Owner {

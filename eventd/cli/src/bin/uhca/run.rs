@@ -12,9 +12,25 @@ use uhca_ipc::location::{CAPTURE_VAR, DEVICES_VAR, NODE_VAR};
 use uhca_pages::device::LinkLayer;
 use uhca_wire::pcap::Format;
 
-use crate::args::Selection;
 use crate::daemon::Daemon;
 use crate::environment;
+use crate::selection::Selection;
+
+#[derive(clap::Args)]
+pub struct RunArgs {
+    #[command(flatten)]
+    selection: Selection,
+    /// Write the packets that the command sends and receives to this pcap file
+    #[arg(long, value_name = "FILE")]
+    capture: Option<PathBuf>,
+    /// The program and its arguments
+    #[arg(required = true, trailing_var_arg = true)]
+    command: Vec<OsString>,
+}
+
+pub fn execute(args: RunArgs) -> Result<ExitCode> {
+    run(&args.selection, args.capture.as_deref(), &args.command, &[]).map(|()| ExitCode::SUCCESS)
+}
 
 #[derive(Debug, thiserror::Error)]
 pub enum CannotExecute {

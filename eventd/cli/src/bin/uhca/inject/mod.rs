@@ -1,5 +1,6 @@
 //! `uhca inject`.
 
+pub mod args;
 mod child;
 mod player;
 mod script;
@@ -15,13 +16,14 @@ use uhca_control::admin::{AdminRequest, Lease};
 use uhca_pages::device::PortState;
 use uhca_pages::faults::PacketFaults;
 
+use self::args::InjectCommand;
 use self::child::Child;
 use self::player::{CommandEnded, Player};
 use self::step::{NO_PACKET_FAULTS, Step};
-use crate::args::{InjectCommand, Selection};
 use crate::daemon::{Daemon, owner_of};
 use crate::output;
 use crate::owner::Owner;
+use crate::selection::Selection;
 use crate::words::PortName;
 
 pub fn execute(command: InjectCommand) -> Result<ExitCode> {

@@ -1,12 +1,13 @@
 //! `uhca link`.
 
+pub mod args;
 mod show;
 
 use anyhow::{Context, Result, ensure};
 use uhca_control::admin::AdminRequest;
 use uhca_control::driver::DriverSpec;
 
-use crate::args::{LinkCommand, Setting};
+use self::args::{LinkCommand, Setting};
 use crate::daemon::Daemon;
 use crate::words::PortName;
 use crate::{kernel, output};

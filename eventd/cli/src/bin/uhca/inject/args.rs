@@ -1,0 +1,78 @@
+//! The arguments of `uhca inject`.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{ArgGroup, Subcommand};
+
+use crate::owner::ON_ADOPTED;
+use crate::selection::Selection;
+use crate::words;
+
+#[derive(Subcommand)]
+pub enum InjectCommand {
+    /// Cause one event; port-err holds the port down, and port-active releases it
+    #[command(after_help = ON_ADOPTED)]
+    Event {
+        #[arg(value_name = "NAME[/PORT]")]
+        target: String,
+        /// port-err, port-active, gid-change, lid-change, pkey-change, sm-change, client-reregister or device-fatal
+        event: String,
+        /// Send port-err or port-active without changing the port's state
+        #[arg(long)]
+        spurious: bool,
+    },
+    /// Take a port down and up
+    #[command(after_help = ON_ADOPTED)]
+    Flap {
+        #[arg(value_name = "NAME/PORT")]
+        port: String,
+        /// How many times
+        #[arg(long, value_name = "N", default_value = "1", value_parser = words::count)]
+        count: u32,
+        /// How long it stays down each time
+        #[arg(long, value_name = "DURATION", default_value = "1s", value_parser = words::duration)]
+        down: Duration,
+        /// How long it stays up in between
+        #[arg(long, value_name = "DURATION", default_value = "1s", value_parser = words::duration)]
+        up: Duration,
+    },
+    /// Lose, duplicate, reorder or delay the packets that a port sends, until cleared
+    #[command(group(ArgGroup::new("fault").required(true).multiple(true)))]
+    Packets {
+        #[arg(value_name = "NAME/PORT")]
+        port: String,
+        /// The chance that a packet is lost
+        #[arg(long, group = "fault", value_name = "P%", value_parser = words::chance)]
+        loss: Option<u32>,
+        /// The chance that it is sent twice
+        #[arg(long, group = "fault", value_name = "P%", value_parser = words::chance)]
+        duplicate: Option<u32>,
+        /// The chance that later ones overtake it
+        #[arg(long, group = "fault", value_name = "P%", value_parser = words::chance)]
+        reorder: Option<u32>,
+        /// How long every packet is held
+        #[arg(long, group = "fault", value_name = "DURATION", value_parser = words::delay)]
+        delay: Option<u32>,
+        /// Chooses the pattern
+        #[arg(long, value_name = "N", default_value = "0", value_parser = words::seed)]
+        seed: u64,
+        /// End the port's packet faults
+        #[arg(long, group = "fault")]
+        #[arg(conflicts_with_all = ["loss", "duplicate", "reorder", "delay", "seed"])]
+        clear: bool,
+    },
+    /// Play a file of timed steps, alone or beside a command
+    #[command(mut_arg("netdevs", |arg| arg.requires("command")))]
+    #[command(mut_arg("wire", |arg| arg.requires("command")))]
+    #[command(after_help = ON_ADOPTED)]
+    Script {
+        file: PathBuf,
+        #[command(flatten)]
+        selection: Selection,
+        /// A program and its arguments, to run as `uhca run` does
+        #[arg(last = true)]
+        command: Vec<OsString>,
+    },
+}
