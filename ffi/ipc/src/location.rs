@@ -177,6 +177,14 @@ pub const RDMA_DIRS: [(&str, &str); 3] = [
 
 /// As [`RDMA_DIRS`], but only a tree with an InfiniBand device has a stand-in for it.
 pub const MAD_DIR: (&str, &str) = ("/sys/class/infiniband_mad", "class/infiniband_mad");
+/// As [`RDMA_DIRS`], but only the entries in one of [`PCI_DOMAINS`] have stand-ins. The third
+/// string is what an entry's name has before the domain.
+pub const PCI_DIRS: [(&str, &str, &str); 2] =
+    [("/sys/devices", "devices", "pci"), ("/sys/bus/pci/devices", "bus/pci/devices", "")];
+/// The domain of the host's devices, and that of the fabric's HCAs. Real ones count from 0.
+pub const PCI_DOMAINS: [&str; 2] = ["7568", "7569"];
+/// What `dev` says in the verbs directory of one of uhca's devices, and of none of the kernel's.
+pub const NO_DEVICE_NUMBER: &str = "0:0";
 /// Below [`sysfs_root`], holds a tree of the same shape for each HCA in use.
 pub const HCA_TREES: &str = "hcas";
 /// An HCA's tree outlasts a connection on it by well over this time, unless the fabric is unloaded.

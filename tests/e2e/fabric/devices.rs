@@ -33,6 +33,11 @@ fn a_program_sees_its_own_hca_and_no_other() {
     let both = ["--node", "0x200000100000020", "--netdev", "lo"];
     assert_eq!(seen(&both, "ibv_devices"), "uhca_ib0 uhca0");
     assert_eq!(seen(&both, "ls /sys/class/infiniband"), "uhca0 uhca_ib0");
+    let script = "readlink -e /sys/class/infiniband_verbs/uverbs*/device/infiniband/*";
+    let real = fabric.sandbox.run_with(&both, ["sh", "-c", script]).succeed().stdout;
+    let expected = "/sys/devices/pci7569:01/7569:01:00.0/infiniband/uhca_ib0\n\
+                    /sys/devices/pci7568:";
+    assert!(real.contains(expected) && real.ends_with("/infiniband/uhca0\n"), "{real}");
     let files = fabric.on("node0002", "ls /sys/class/infiniband_mad").succeed();
     assert_eq!(files.stdout, "abi_version\nissm0\numad0\n");
 

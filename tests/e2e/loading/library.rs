@@ -75,6 +75,12 @@ fn a_plain_plugin_lists_the_device_and_delivers_its_events() {
     assert_eq!(plain(&["ibv_devinfo"]).succeed().field("state"), "PORT_ACTIVE (4)");
     assert_eq!(plain(&[&sandbox.program("tables")]).succeed().field("pkey"), "0xffff");
 
+    // The tree has the device under two names, and here both have a node.
+    let nodes = location::sysfs_root(&sandbox.runtime_dir()).join("nodes");
+    let script = "mount --bind \"$0\" /dev/infiniband && exec ibv_devices";
+    let both = plain(&["unshare", "-rm", "sh", "-c", script, nodes.to_str().unwrap()]);
+    assert_eq!(both.succeed().stdout, list.stdout);
+
     // Loaded both ways at once, it lists the same device, once.
     assert_eq!(plain(&["uhca", "run", "--", "ibv_devices"]).succeed().stdout, list.stdout);
 

@@ -33,6 +33,41 @@ fn ls_cat_and_the_shell_see_the_device() {
 }
 
 #[test]
+fn each_device_has_a_pci_function_and_a_uverbs_name_beside_the_kernels() {
+    let sandbox = Sandbox::isolated(&["bash", "ip", "mount"]);
+    sandbox.veth("near", "far");
+    let script = "uhca link add second netdev near
+        cd /sys/class/infiniband_verbs
+        cat /sys/class/infiniband_verbs/uverbs{0,1,2}/ibdev
+        test -c /dev/infiniband/uverbs2 -a uverbs2/device -ef /sys/class/infiniband/second/device
+        readlink -e $D/device
+        address=$(basename $(readlink /sys/class/infiniband/second/device))
+        cat $(realpath $D)/../../{vendor,device} /sys/bus/pci/devices/$address/numa_node
+        ls $D/device/infiniband $D/device/infiniband_verbs | grep ^u
+        uhca link delete second
+        ls /dev/infiniband";
+    let output = sandbox.run(["bash", "-ec", script]).env("D", DEVICE).with_mounts(
+        "mount -t tmpfs -o mode=755 none /sys/class
+         umask 022
+         mkdir -p /sys/class/infiniband_verbs/uverbs0
+         echo siw0 > /sys/class/infiniband_verbs/uverbs0/ibdev
+         echo 231:192 > /sys/class/infiniband_verbs/uverbs0/dev",
+    );
+    let expected = "siw0 uhca0 second /sys/devices/pci7568:01/7568:01:00.0 0x7568 0x0001 -1 \
+                    uhca0 uverbs1 rdma_cm uhca0 uverbs1 ";
+    assert_eq!(output.succeed().stdout.replace('\n', " "), expected);
+}
+
+#[test]
+fn a_copy_of_the_tree_stands_alone() {
+    let sandbox = Sandbox::new(&["bash"]);
+    let script = "cp -a $UHCA_DAEMON_DIR/sys copy
+        uhca link delete uhca0
+        cat copy/class/infiniband_verbs/*/device/infiniband/*/node_desc";
+    assert_eq!(shell(&sandbox, script), "uhca0\nuhca0\n");
+}
+
+#[test]
 fn the_files_agree_with_the_verbs() {
     let sandbox = Sandbox::new(&["bash", "ibv_devinfo"]);
     let info = sandbox.run(["ibv_devinfo", "-v"]).succeed();

@@ -46,9 +46,11 @@ impl Devices {
                 names.push(name.clone());
             }
         }
-        if let Some(hca) = hca.and_then(|id| self.get(id)) {
-            let linked = self.sysfs.link_beside(&hca.info, &names);
-            linked.map_err(Refusal::failed("write to its runtime directory"))?;
+        if let Some(hca) = hca.and_then(|id| self.all.get(&id)) {
+            for name in &names {
+                let linked = self.sysfs.link_beside(&hca.info, self.find(name)?);
+                linked.map_err(Refusal::failed("write to its runtime directory"))?;
+            }
         }
         Ok(names)
     }

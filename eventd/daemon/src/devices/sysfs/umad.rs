@@ -3,15 +3,15 @@
 use std::path::Path;
 use std::{fs, io};
 
-use uhca_ipc::location::{self, MAD_DIR, RDMA_DIRS};
+use uhca_ipc::location::{self, MAD_DIR};
 use uhca_pages::device::DeviceInfo;
 
+use super::classes::NODES;
 use super::write::{add_node, unless_missing, write};
 
 /// IB_USER_MAD_ABI_VERSION.
 const ABI_VERSION: &str = "5";
 const KINDS: [&str; 2] = ["umad", "issm"];
-const NODES: &str = RDMA_DIRS[2].1;
 
 /// Gives each port the lowest number that is free. An HCA of the fabric hides the kernel's entries,
 /// and a driver's device stands beside them.

@@ -8,8 +8,19 @@ use std::{fs, io};
 pub fn add_node(dir: &Path, name: &str) -> io::Result<()> {
     let node = dir.join(name);
     unless_missing(fs::remove_file(&node))?;
-    // A command written to /dev/full fails, where /dev/null would let it seem to succeed.
-    symlink(if Path::new("/dev/full").exists() { "/dev/full" } else { "/dev/null" }, node)
+    symlink(stand_in_node(), node)
+}
+
+/// A command written to /dev/full fails, where /dev/null would let it seem to succeed.
+pub fn stand_in_node() -> &'static Path {
+    Path::new(if Path::new("/dev/full").exists() { "/dev/full" } else { "/dev/null" })
+}
+
+/// Removes a directory as if at once, by moving it into `scratch` first.
+pub fn discard(dir: &Path, scratch: &Path) -> io::Result<()> {
+    let aside = scratch.join("old-dir");
+    fs::rename(dir, &aside)?;
+    fs::remove_dir_all(aside)
 }
 
 pub fn unless_missing(result: io::Result<()>) -> io::Result<()> {

@@ -4,7 +4,7 @@
 
 use std::path::{Path, PathBuf};
 
-use uhca_ipc::location::kernel_path;
+use uhca_ipc::location::{NO_DEVICE_NUMBER, kernel_path};
 
 use super::nldev::DeviceDescription;
 
@@ -22,7 +22,8 @@ fn describe(root: &Path, verbs: &Path) -> Option<DeviceDescription> {
         |dir: &Path, file| Some(std::fs::read_to_string(dir.join(file)).ok()?.trim().to_owned());
     let name = read(verbs, "ibdev")?;
     let device = root.join("class/infiniband").join(&name);
-    let number = read(verbs, "dev")?;
+    // `SYSFS_PATH` or a sandbox may show the daemon's tree.
+    let number = read(verbs, "dev").filter(|number| number != NO_DEVICE_NUMBER)?;
     let (major, minor) = number.split_once(':')?;
     let guid = read(&device, "node_guid").unwrap_or_default().replace(':', "");
     // It reads like "1: CA".
@@ -52,6 +53,8 @@ mod tests {
             ("infiniband_verbs/uverbs3/ibdev", "rxe0\n"),
             ("infiniband_verbs/uverbs3/dev", "231:195\n"),
             ("infiniband_verbs/uverbs3/abi_version", "2\n"),
+            ("infiniband_verbs/uverbs0/ibdev", "uhca0\n"),
+            ("infiniband_verbs/uverbs0/dev", "0:0\n"),
             ("infiniband/rxe0/node_type", "1: CA\n"),
             ("infiniband/rxe0/node_guid", "0200:aaff:fe00:0001\n"),
             ("infiniband/rxe0/ports/1/state", "4: ACTIVE\n"),

@@ -1,9 +1,9 @@
 //! Tells the paths in an RDMA directory from all others.
 
-use uhca_ipc::location::{MAD_DIR, RDMA_DIRS};
+use uhca_ipc::location::{MAD_DIR, PCI_DIRS, PCI_DOMAINS, RDMA_DIRS};
 
 /// The one of [`RDMA_DIRS`] and [`MAD_DIR`] that a path is or lies in, and how many of its bytes
-/// name that.
+/// name that. It may also be one of [`PCI_DIRS`], for a path that goes on into uhca's domains.
 ///
 /// `byte` gives the path's bytes, and is asked for none behind the first NUL.
 #[inline(always)]
@@ -12,7 +12,25 @@ pub fn directory(byte: impl Fn(usize) -> u8 + Copy) -> Option<(&'static str, usi
         return None;
     }
     let mut directories = RDMA_DIRS.iter().chain([&MAD_DIR]);
-    directories.find_map(|&(kernel, _)| Some((kernel, length_of(kernel, byte)?)))
+    directories.find_map(|&(kernel, _)| Some((kernel, length_of(kernel, byte)?))).or_else(|| {
+        PCI_DIRS.iter().find_map(|&(kernel, _, stem)| {
+            let length = length_of(kernel, byte)?;
+            names_our_domain(stem, |index| byte(length + index)).then_some((kernel, length))
+        })
+    })
+}
+
+/// Whether the next name in a path starts with `stem`, one of [`PCI_DOMAINS`] and a colon.
+#[inline(always)]
+fn names_our_domain(stem: &str, byte: impl Fn(usize) -> u8 + Copy) -> bool {
+    let mut start = 0;
+    while byte(start) == b'/' {
+        start += 1;
+    }
+    PCI_DOMAINS.iter().any(|domain| {
+        let expected = stem.bytes().chain(domain.bytes()).chain([b':']);
+        (start..).zip(expected).all(|(index, expected)| byte(index) == expected)
+    })
 }
 
 #[inline(always)]
@@ -50,6 +68,16 @@ mod tests {
             assert_eq!(split(other), None);
         }
         (0.."/sys/class/infiniband".len()).for_each(|end| assert_eq!(split(&verbs[..end]), None));
+    }
+
+    #[test]
+    fn of_the_pci_directories_only_our_domains_match() {
+        let bus = "/sys/devices/pci7568:01";
+        assert_eq!(split(bus), Some(("/sys/devices", "/pci7568:01")));
+        let functions = "/sys/bus/pci/devices";
+        assert_eq!(split("/sys/bus/pci/devices//7569:"), Some((functions, "//7569:")));
+        assert_eq!(split("/sys/devices/pci0000:00"), None);
+        (0..bus.len() - 2).for_each(|end| assert_eq!(split(&bus[..end]), None));
     }
 
     #[test]

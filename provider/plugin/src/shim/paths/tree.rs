@@ -8,7 +8,9 @@ use std::time::Instant;
 use uhca_control::admin::{AdminReply, AdminRequest};
 use uhca_control::message::{Reply, Request};
 use uhca_ipc::client::Client;
-use uhca_ipc::location::{self, DAEMON_DIR_VAR, MAD_DIR, RDMA_DIRS, TREE_STAYS};
+use uhca_ipc::location::{
+    self, DAEMON_DIR_VAR, MAD_DIR, PCI_DIRS, PCI_DOMAINS, RDMA_DIRS, TREE_STAYS,
+};
 
 use crate::process::fork::Global;
 use crate::shim::cm;
@@ -22,13 +24,16 @@ struct Confirmed {
     asked: (PathBuf, String),
     at: Instant,
     tree: PathBuf,
+    names: Vec<String>,
 }
 
 /// The up-to-date stand-in for `directory` followed by `rest`, if the daemon has one.
 pub fn stand_in(directory: &str, rest: &[u8]) -> Option<OsString> {
     std::env::var_os(DAEMON_DIR_VAR).filter(|dir| !dir.is_empty())?;
     let dir = location::provider_dir()?;
-    let (_, below) = RDMA_DIRS.into_iter().chain([MAD_DIR]).find(|it| it.0 == directory)?;
+    let pci_dirs = PCI_DIRS.map(|(kernel, ours, _)| (kernel, ours));
+    let (_, below) =
+        RDMA_DIRS.into_iter().chain([MAD_DIR]).chain(pci_dirs).find(|it| it.0 == directory)?;
     let mut names = rest.split(|&byte| byte == b'/').filter(|name| !name.is_empty());
     let entry = names.next().map(OsStr::from_bytes);
     if entry.is_some_and(|entry| entry == "rdma_cm" && !cm::is_ours()) {
@@ -36,11 +41,17 @@ pub fn stand_in(directory: &str, rest: &[u8]) -> Option<OsString> {
     }
     let is_counter = names.any(|name| name.ends_with(b"counters"));
     let is_kernels = |entry| location::kernel_path(directory).join(entry).exists();
-    let (ours, is_current) = match location::node() {
+    // A program on an HCA may have devices of the host too.
+    let is_hosts_function = pci_dirs.contains(&(directory, below))
+        && entry.is_some_and(|entry| entry.to_string_lossy().contains(PCI_DOMAINS[0]));
+    let (ours, is_current) = match location::node().filter(|_| !is_hosts_function) {
         // The kernel's entries are hidden, since it too numbers its umad files from 0.
         Some(node) => {
-            let ours = hca_tree(&dir, node).join(below);
-            let is_own = |entry| !ours.join(entry).is_symlink();
+            let (tree, names) = hca_tree(&dir, node);
+            let ours = tree.join(below);
+            let is_own = |entry: &OsStr| {
+                directory != RDMA_DIRS[0].0 || names.iter().any(|name| entry == name.as_str())
+            };
             if entry.is_some_and(|it| it.as_bytes().starts_with(b"uverbs") && is_kernels(it)) {
                 return None;
             }
@@ -75,20 +86,23 @@ pub fn stand_in(directory: &str, rest: &[u8]) -> Option<OsString> {
     Some(path)
 }
 
+/// Gives the tree and the names of its HCAs.
+///
 /// If the fabric has no such HCA, the path leads nowhere: a manager that is meant for the fabric
 /// must not find the host's real adapter instead.
-fn hca_tree(dir: &Path, node: String) -> PathBuf {
+fn hca_tree(dir: &Path, node: String) -> (PathBuf, Vec<String>) {
     let asked = (dir.to_owned(), node);
     let at = Instant::now();
     let known = CONFIRMED.with(|known| known.clone());
     if let Some(known) = known.filter(|it| it.asked == asked && at < it.at + TREE_STAYS) {
-        return known.tree;
+        return (known.tree, known.names);
     }
     let Ok(device) = Client::connect(dir).and_then(|mut client| client.use_node(&asked.1)) else {
         // The path is not below `dir`, which may have been refused as another user's.
-        return "/proc/no-such-hca".into();
+        return ("/proc/no-such-hca".into(), Vec::new());
     };
     let tree = location::sysfs_tree(dir, &device);
-    CONFIRMED.with(|known| *known = Some(Confirmed { asked, at, tree: tree.clone() }));
-    tree
+    let confirmed = Confirmed { asked, at, tree, names: vec![device.name] };
+    CONFIRMED.with(|known| *known = Some(confirmed.clone()));
+    (confirmed.tree, confirmed.names)
 }
