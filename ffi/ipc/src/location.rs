@@ -50,6 +50,8 @@ pub const FABRIC: &str = "fabric.jsonl";
 pub const NAMESPACE_LINK: &str = "uhca.netns";
 /// The runtime directory of the system's daemon.
 pub const SYSTEM_DIR: &str = "/run/uhca";
+/// In a sandbox, whose /sys and /dev lead to the stand-ins, this holds the kernel's `sys` and `dev`.
+pub const SANDBOX_KERNEL_ROOT: &str = "/run/uhca-kernel";
 
 /// A daemon's runtime directory, and how it was chosen.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -190,9 +192,11 @@ pub const HCA_TREES: &str = "hcas";
 /// An HCA's tree outlasts a connection on it by well over this time, unless the fabric is unloaded.
 pub const TREE_STAYS: Duration = Duration::from_millis(250);
 
-/// An absolute path, spelled so that a preloaded provider never leads it to a stand-in.
+/// A path in /sys or /dev, spelled so that neither a preloaded provider nor a sandbox leads it to a
+/// stand-in.
 pub fn kernel_path(path: &str) -> PathBuf {
-    format!("/.{path}").into()
+    let root = if Path::new(SANDBOX_KERNEL_ROOT).exists() { SANDBOX_KERNEL_ROOT } else { "/." };
+    format!("{root}{path}").into()
 }
 
 /// The stand-in for /sys in the runtime directory.

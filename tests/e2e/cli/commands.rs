@@ -188,7 +188,7 @@ fn each_mistake_gets_one_line() {
         ("link add dev netdev lo", 1, "\"dev\" is taken"),
         ("link add ../x netdev lo", 1, "not a valid device name"),
         ("link add x netdev nope", 1, "no netdev \"nope\""),
-        ("link add x netdev lo netdev lo", 1, "named twice"),
+        ("link add x netdev eth0 netdev eth0", 1, "named twice"),
         ("link add x lo", 1, "NAME netdev IF"),
         ("link delete x", 1, "no device \"x\""),
         ("link show dev/2", 1, "no port 2"),

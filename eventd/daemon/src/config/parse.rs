@@ -269,8 +269,8 @@ impl Text<'_> {
                 format!(
                     "{name:?} is not a netdev's name: 1 to 15 bytes, without '/', ':' or blanks"
                 )
-            } else if netdevs.contains(&name) {
-                format!("the netdev {name:?} is named twice; each port needs its own")
+            } else if name != "lo" && netdevs.contains(&name) {
+                format!("the netdev {name:?} is named twice; only lo may serve several ports")
             } else {
                 netdevs.push(name);
                 continue;

@@ -161,10 +161,12 @@ impl Devices {
 
     pub(super) fn check_new(&self, name: &str, netdevs: &[String]) -> Result<()> {
         self.check_new_name(name)?;
+        // Ports on a real netdev would share its wire, on which only the address tells them apart.
+        let real: Vec<_> = netdevs.iter().filter(|name| *name != DEFAULT_NETDEV).collect();
         let (errno, reason) = if !(1..=MAX_PORTS).contains(&netdevs.len()) {
             (Errno::EINVAL, format!("a device has 1 to {MAX_PORTS} ports, one for each netdev"))
-        } else if netdevs.iter().collect::<BTreeSet<_>>().len() < netdevs.len() {
-            (Errno::EINVAL, "a netdev is named twice; each port needs its own".to_owned())
+        } else if real.iter().collect::<BTreeSet<_>>().len() < real.len() {
+            (Errno::EINVAL, "a netdev is named twice; only lo may serve several ports".to_owned())
         } else {
             return Ok(());
         };

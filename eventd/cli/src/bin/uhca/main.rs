@@ -22,6 +22,7 @@ mod output;
 mod owner;
 mod resource;
 mod run;
+mod sandbox;
 mod selection;
 mod statistic;
 mod stop;

@@ -14,12 +14,15 @@ use uhca_wire::pcap::Format;
 
 use crate::daemon::Daemon;
 use crate::environment;
+use crate::sandbox::{self, SandboxArgs};
 use crate::selection::Selection;
 
 #[derive(clap::Args)]
 pub struct RunArgs {
     #[command(flatten)]
     selection: Selection,
+    #[command(flatten)]
+    sandbox: SandboxArgs,
     /// Write the packets that the command sends and receives to this pcap file
     #[arg(long, value_name = "FILE")]
     capture: Option<PathBuf>,
@@ -29,7 +32,15 @@ pub struct RunArgs {
 }
 
 pub fn execute(args: RunArgs) -> Result<ExitCode> {
-    run(&args.selection, args.capture.as_deref(), &args.command, &[]).map(|()| ExitCode::SUCCESS)
+    let become_command = || run(&args.selection, args.capture.as_deref(), &args.command, &[]);
+    if !args.sandbox.is_wanted {
+        return become_command().map(|()| ExitCode::SUCCESS);
+    }
+    ensure!(
+        args.selection.node.is_none(),
+        "a new sandbox has no fabric; run `uhca fabric load` and this `uhca run` inside it"
+    );
+    sandbox::run(&args.sandbox, become_command)
 }
 
 #[derive(Debug, thiserror::Error)]
