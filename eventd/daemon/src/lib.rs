@@ -30,6 +30,7 @@ mod umad;
 mod wire;
 
 pub use config::check_config;
+pub use hardware::node_spec;
 pub use lifetime::{AlreadyRunning, Mode, dependants, running_pid, stand_by};
 pub use server::{Daemon, Settings};
 pub use wire::udp_port;

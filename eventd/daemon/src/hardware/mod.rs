@@ -2,6 +2,7 @@
 
 mod calls;
 mod messages;
+mod node;
 mod opened;
 mod qp1;
 mod saved;
@@ -10,5 +11,6 @@ mod spec;
 mod thread;
 
 pub use calls::Output;
+pub use node::node_spec;
 pub use service::Hardware;
 pub use spec::check as check_spec;

@@ -8,7 +8,7 @@ use std::time::Instant;
 
 use nix::errno::Errno;
 use uhca_control::driver::DriverInfo;
-use uhca_control::fabric::{EndPort, NodeKind, NodeSpec};
+use uhca_control::fabric::{NodeKind, NodeSpec};
 use uhca_driver_host::{Info, Link, PortConfig};
 use uhca_link::netdev::Address;
 use uhca_link::port::{DeviceLink, Port};
@@ -18,6 +18,7 @@ use uhca_subnet::fabric::external::LinkMode;
 use uhca_wire::Gid;
 
 use super::messages::Command;
+use super::node::node_spec;
 use super::saved::Wanted;
 use super::spec;
 use super::thread::DeviceThread;
@@ -48,23 +49,12 @@ fn ethernet_port(info: &Info, number: u8, given: &[(u8, Address)], link: &Link) 
     Port::driven(addresses.collect(), device_link(link))
 }
 
-fn node_spec(name: &str, info: &Info) -> NodeSpec {
+fn hca_spec(name: &str, info: &Info) -> NodeSpec {
     // This is the description that rdma-ndd gives.
     let host = nix::unistd::gethostname().unwrap_or_default();
     let host = host.to_string_lossy();
-    let end_port = |number| EndPort { guid: info.port_guid(number), lid: 0, lmc: 0 };
-    NodeSpec {
-        kind: NodeKind::Hca,
-        id: name.to_owned(),
-        description: format!("{} {name}", host.split('.').next().unwrap_or_default()),
-        guid: info.guid,
-        system_guid: info.guid,
-        vendor_id: info.vendor_id,
-        device_id: info.vendor_part_id as u16,
-        ports: info.ports,
-        enhanced_port_0: false,
-        end_ports: (1..=info.ports).map(end_port).collect(),
-    }
+    let description = format!("{} {name}", host.split('.').next().unwrap_or_default());
+    node_spec(NodeKind::Hca, name, description, info)
 }
 
 fn check_addresses(info: &Info, addresses: &[(u8, Address)]) -> Result<()> {
@@ -102,7 +92,7 @@ impl Opened {
         };
         let mut configs = vec![PortConfig::default(); links.len()];
         let id = if info.is_infiniband {
-            let fabric = Fabric::external(node_spec(&wanted.name, &info), now)
+            let fabric = Fabric::external(hca_spec(&wanted.name, &info), now)
                 .map_err(|error| Refusal::new(Errno::EINVAL, error.to_string()))?;
             let ports = DrivenPorts::InfiniBand(fabric::hca_of(&fabric));
             let id = devices.add_driven(&wanted.name, info.guid, driver, ports)?;

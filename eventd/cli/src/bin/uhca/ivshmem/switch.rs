@@ -9,9 +9,10 @@ use std::time::Instant;
 use anyhow::{Context, Result};
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use uhca_control::fabric::{EndPort, NodeKind, NodeSpec};
+use uhca_control::fabric::NodeKind;
+use uhca_daemon::node_spec;
 use uhca_driver_host::sys::uhca_address;
-use uhca_driver_host::{Device, Info, Library, Link, PortConfig, Queue, address, locate};
+use uhca_driver_host::{Device, Library, Link, PortConfig, Queue, address, locate};
 use uhca_subnet::fabric::external::LinkMode;
 use uhca_subnet::fabric::{Fabric, Output};
 
@@ -50,7 +51,9 @@ impl Switch {
             device.set_port(number, &PortConfig { is_enabled: true, ..PortConfig::default() })?;
             ports.push(Port::default());
         }
-        let fabric = Fabric::external(node(&device.info), Instant::now())?;
+        let node =
+            node_spec(NodeKind::Switch, "switch", "uhca ivshmem switch".into(), &device.info);
+        let fabric = Fabric::external(node, Instant::now())?;
         Ok(Self { queue, device, fabric, ports, next_poll: Instant::now() })
     }
 
@@ -141,20 +144,5 @@ impl Switch {
             self.queue.acknowledge();
         }
         Ok(())
-    }
-}
-
-fn node(info: &Info) -> NodeSpec {
-    NodeSpec {
-        kind: NodeKind::Switch,
-        id: "switch".into(),
-        description: "uhca ivshmem switch".into(),
-        guid: info.guid,
-        system_guid: info.guid,
-        vendor_id: info.vendor_id,
-        device_id: info.vendor_part_id as u16,
-        ports: info.ports,
-        enhanced_port_0: false,
-        end_ports: vec![EndPort { guid: info.guid, lid: 0, lmc: 0 }],
     }
 }
