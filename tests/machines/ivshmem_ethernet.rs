@@ -36,13 +36,7 @@ fn two_guests_connect_through_pause_kill_and_unplug() {
     b.assert_sound();
 
     rig.step("kill");
-    on_b.expect_none_yet();
-    on_a.expect_prompt_error(|| b.qemu.kill());
-    drop(b);
-    let [mut b] = rig.boot([B]);
-    on_a.expect(&[PORT_ACTIVE]);
-    b.wait_for_state("PORT_ACTIVE");
-    let mut on_b = Events::watch(&b);
+    let (mut b, mut on_b) = rig.kill_and_reboot((b, on_b), B, &mut on_a);
     rping(&b, &a, "10.7.0.2");
 
     rig.step("unplug under a transfer");

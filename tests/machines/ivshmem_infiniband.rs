@@ -88,13 +88,7 @@ fn opensm_manages_two_guests_and_programs_run_by_lid() {
     b.assert_sound();
 
     rig.step("kill");
-    on_b.expect_none_yet();
-    on_a.expect_prompt_error(|| b.qemu.kill());
-    drop(b);
-    let [mut b] = rig.boot([B]);
-    on_a.expect(&[PORT_ACTIVE]);
-    b.wait_for_state("PORT_ACTIVE");
-    let mut on_b = Events::watch(&b);
+    let (mut b, mut on_b) = rig.kill_and_reboot((b, on_b), B, &mut on_a);
     let _interface = start_ipoib(&b, ADDRESSES[1]);
     ping(&b);
     check_pingpong(&pairs(&a, &b, &["ibv_rc_pingpong -e -c -n 20"])[0], &near, 20);

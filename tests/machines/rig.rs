@@ -5,6 +5,7 @@ use std::time::Instant;
 
 use uhca_tests::{Cores, Process, Sandbox, all_cores, require};
 
+use crate::events::{Events, PORT_ACTIVE};
 use crate::guest::Guest;
 use crate::qemu::{Qemu, VECTORS};
 
@@ -34,6 +35,24 @@ impl Rig {
         let bin = uhca.parent().unwrap();
         let booting = guests.map(|guest| (guest, Qemu::start(&self.socket, bin)));
         booting.map(|((name, options), qemu)| Guest::set_up(name, qemu, options))
+    }
+
+    /// Kills a guest and boots its successor, and checks that the peer sees the link go and return.
+    #[track_caller]
+    pub fn kill_and_reboot(
+        &self,
+        (mut guest, mut on_guest): (Guest, Events),
+        successor: (&'static str, &str),
+        on_peer: &mut Events,
+    ) -> (Guest, Events) {
+        on_guest.expect_none_yet();
+        on_peer.expect_prompt_error(|| guest.qemu.kill());
+        drop(guest);
+        let [guest] = self.boot([successor]);
+        on_peer.expect(&[PORT_ACTIVE]);
+        guest.wait_for_state("PORT_ACTIVE");
+        let on_guest = Events::watch(&guest);
+        (guest, on_guest)
     }
 
     /// Notes in the test's output how far it has come.
