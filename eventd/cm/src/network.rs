@@ -113,9 +113,13 @@ pub struct Lookup {
 pub(crate) struct Network(pub Vec<PortView>);
 
 impl Network {
-    /// The ports of these devices, in their order.
+    /// The ports of these devices, in their order. Within a device the active ones come first,
+    /// since its ports on lo have the same addresses.
     pub fn of<'a>(&'a self, devices: &'a [DeviceId]) -> impl Iterator<Item = &'a PortView> {
-        devices.iter().flat_map(|device| self.0.iter().filter(move |port| port.device == *device))
+        devices.iter().flat_map(|device| {
+            let ports = self.0.iter().filter(move |port| port.device == *device);
+            ports.clone().filter(|port| port.active).chain(ports.filter(|port| !port.active))
+        })
     }
 
     pub fn port(&self, route: &Route) -> Option<&PortView> {

@@ -2,6 +2,7 @@
 
 mod device_order;
 mod devices;
+mod loopback_ports;
 mod objects;
 mod operations;
 mod rdma_core_suite;

@@ -57,6 +57,11 @@ fn the_admin_group_is_a_name() {
 }
 
 #[test]
+fn lo_may_serve_several_ports() {
+    assert!(parse(SAMPLE.replace("['x', 'z']", "['lo', 'lo']").as_bytes()).is_ok());
+}
+
+#[test]
 fn only_kernel_devices_are_adopted_and_each_once() {
     let with = |list: &str| SAMPLE.replace("poll_interval_ms = 7", &format!("adopt = {list}"));
     let adopt = parse(with("['rxe0',\n'mlx5_0']").as_bytes()).unwrap().adopt;
