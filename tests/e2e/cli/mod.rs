@@ -7,3 +7,4 @@ mod doctor;
 mod inject;
 mod inspect;
 mod mistakes;
+mod sandbox;
