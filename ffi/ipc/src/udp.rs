@@ -3,17 +3,23 @@
 #![allow(unsafe_code)]
 
 use std::ffi::c_int;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd};
 
 use nix::errno::Errno;
-use nix::sys::socket::{self, AddressFamily, SockFlag, SockType};
+use nix::sys::socket;
 use zerocopy::{FromZeros, Immutable, IntoBytes};
 
 /// A non-blocking socket of one family alone.
+///
+/// It comes straight from the kernel, because a preloaded library may replace `socket`.
+/// librspreload would make it an rsocket, which itself needs the wire.
 pub fn socket(ipv6: bool) -> nix::Result<OwnedFd> {
-    let family = if ipv6 { AddressFamily::Inet6 } else { AddressFamily::Inet };
-    let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
-    let socket = socket::socket(family, SockType::Datagram, flags, None)?;
+    let family = if ipv6 { libc::AF_INET6 } else { libc::AF_INET };
+    let kind = libc::SOCK_DGRAM | libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK;
+    // SAFETY: no memory is involved.
+    let fd = Errno::result(unsafe { libc::syscall(libc::SYS_socket, family, kind, 0) })?;
+    // SAFETY: the descriptor is new, and nothing else owns it.
+    let socket = unsafe { OwnedFd::from_raw_fd(fd as RawFd) };
     if ipv6 {
         set(&socket, libc::IPPROTO_IPV6, libc::IPV6_V6ONLY, 1)?;
     }
