@@ -21,6 +21,17 @@ const MAX_PENDING: usize = 1024;
 /// A request that nobody listens for yet, and when it is to be rejected.
 pub(crate) type PendingRequest = (Duration, Route, Mad);
 
+/// How much a datagram concerns a manager that shares its port with others.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Interest {
+    None,
+    /// It asks for a service whose next listener may be about to come.
+    Serving,
+    Listening,
+    /// It belongs to an exchange that has begun.
+    Known,
+}
+
 fn rejection((remote_id, local_id): (u32, u32), about: u8, reason: u16) -> Message {
     Message::Rej(Rej {
         local_id,
@@ -72,6 +83,31 @@ impl Manager {
         let named = self.cm_ids.get(&ids_of(mad).1).into_iter();
         let known = named.chain(self.cm_ids.values()).map(|cm_id| cm_id.route).find(is_to_sender);
         Gid(known.map_or([0; 16], |route| route.dgid))
+    }
+
+    /// `back` is as for [`Self::receive_by`].
+    pub fn interest_in(&self, back: &Route, mad: &Mad) -> Interest {
+        let (theirs, ours) = ids_of(mad);
+        if self.cm_ids.contains_key(&ours) || self.by_peer.contains_key(&(Gid(back.dgid), theirs)) {
+            return Interest::Known;
+        }
+        let (service_id, private, transport) = match &mad.message {
+            Message::Req(req) if req.transport == 1 => {
+                (req.service_id, &req.private, Transport::Uc)
+            }
+            Message::Req(req) => (req.service_id, &req.private, Transport::Rc),
+            Message::SidrReq(req) => (req.service_id, &req.private, Transport::Ud),
+            _ => return Interest::None,
+        };
+        let listener = IpHeader::parse(private).and_then(|(header, _)| {
+            let own = Address { ip: header.destination, port: service_id as u16, scope: 0 };
+            self.listener((service_id >> 16) as u16, own, transport, *back)
+        });
+        match listener {
+            Some(_) => Interest::Listening,
+            None if self.is_serving(service_id) => Interest::Serving,
+            None => Interest::None,
+        }
     }
 
     /// Takes a datagram whose sender is at the end of the route `back`.

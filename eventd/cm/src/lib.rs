@@ -18,6 +18,7 @@ mod network;
 mod records;
 
 pub use id::Owner;
+pub use incoming::Interest;
 pub use manager::{Manager, Output};
 pub use network::{Lookup, Membership, PortView};
 pub use records::{RECORD_VERSION, Record};

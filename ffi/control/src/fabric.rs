@@ -1,6 +1,28 @@
 //! An InfiniBand fabric as the `uhca` command and the daemon tell each other of it.
 
 use borsh::{BorshDeserialize, BorshSerialize};
+use uhca_pages::device::DeviceInfo;
+
+/// A program runs on at most so many HCAs.
+pub const MAX_PLACED: usize = 32;
+
+/// Which HCAs a program runs on.
+#[derive(Debug, Clone, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
+pub enum Placement {
+    /// Each is named by description, id or GUID, and its device has the daemon's name for it.
+    Nodes(Vec<String>),
+    /// All whose description starts with this word. The next word names the device.
+    Host(String),
+}
+
+/// The HCAs of a [`Placement`].
+#[derive(Debug, Clone, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
+pub struct Placed {
+    /// They have the names, and are in the order, in which the program sees them.
+    pub devices: Vec<DeviceInfo>,
+    /// The tree that shows them, as a path below the stand-in for /sys.
+    pub tree: String,
+}
 
 /// A node's place in [`Topology::nodes`].
 #[derive(

@@ -113,12 +113,10 @@ pub enum Request {
     /// Gives [`Reply::Done`] with a [`FabricReport`](crate::fabric::FabricReport) in a sealed memfd,
     /// or ENOENT if no fabric is loaded.
     DescribeFabric,
-    /// Puts the connection on an HCA of the fabric, named by description, id or GUID. The HCA is a
-    /// device while the connection lasts. Gives [`Reply::Node`]. For the name of a driver's
-    /// InfiniBand device it gives that device, and changes nothing.
-    UseNode {
-        node: String,
-    },
+    /// Puts the connection on HCAs of the fabric, which are devices while it lasts. Its requests may
+    /// then name them as its program does. Gives [`Reply::Placed`]. For the names of drivers'
+    /// InfiniBand devices it gives those devices, and changes nothing.
+    Place(crate::fabric::Placement),
     /// Gives [`Reply::Umad`]. The files do not end with the connection, but with their sockets.
     Umad(UmadRequest),
     /// Gives the connection's HCA, or a driver's, the addresses of an interface, while the connection lasts. Carries
@@ -154,7 +152,7 @@ pub enum Reply {
         /// The numbers of the ports whose events the daemon supplies.
         followed: Vec<u8>,
     },
-    Node(DeviceInfo),
+    Placed(crate::fabric::Placed),
     Relayed,
     Umad(UmadReply),
     Driver(DriverInfo),

@@ -9,6 +9,7 @@ use borsh::{BorshDeserialize, BorshSerialize};
 use nix::errno::Errno;
 use nix::sys::socket::{self, AddressFamily, SockFlag, SockType, sockopt};
 use nix::sys::time::{TimeVal, TimeValLike};
+use uhca_control::fabric::{Placed, Placement};
 use uhca_control::message::{Reply, Request};
 use uhca_pages::device::DeviceInfo;
 use uhca_pages::version::{self, Mismatch};
@@ -129,12 +130,17 @@ impl Client {
         }
     }
 
-    /// Puts the connection on an HCA of the fabric, and gives its device.
-    pub fn use_node(&mut self, node: &str) -> Result<DeviceInfo, Error> {
-        match self.call(&Request::UseNode { node: node.to_owned() }, &[])?.0 {
-            Reply::Node(device) => Ok(device),
+    /// Puts the connection on HCAs of the fabric.
+    pub fn place(&mut self, placement: &Placement) -> Result<Placed, Error> {
+        match self.call(&Request::Place(placement.clone()), &[])?.0 {
+            Reply::Placed(placed) => Ok(placed),
             _ => Err(Error::Unexpected),
         }
+    }
+
+    /// Puts the connection on one HCA, and gives its device.
+    pub fn use_node(&mut self, node: &str) -> Result<DeviceInfo, Error> {
+        self.place(&Placement::Nodes(vec![node.to_owned()]))?.devices.pop().ok_or(Error::Unexpected)
     }
 }
 

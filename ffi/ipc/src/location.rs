@@ -11,7 +11,7 @@ use nix::fcntl::{OFlag, open};
 use nix::sys::socket::{self, AddressFamily, SockFlag, SockType, UnixAddr};
 use nix::sys::stat::Mode;
 use nix::unistd::geteuid;
-use uhca_pages::device::DeviceInfo;
+use uhca_control::fabric::Placement;
 
 /// Names the daemon's directory outright, for the `uhca` command and the provider alike.
 pub const RUNTIME_DIR_VAR: &str = "UHCA_RUNTIME_DIR";
@@ -22,8 +22,10 @@ pub const DAEMON_DIR_VAR: &str = "UHCA_DAEMON_DIR";
 pub const HOLD_VAR: &str = "UHCA_HOLD";
 /// The devices that a program sees, in order, with commas between them. Unset, it sees all.
 pub const DEVICES_VAR: &str = "UHCA_DEVICES";
-/// The HCA of the fabric that a program runs on.
+/// The HCA of the fabric that a program runs on, or the GUIDs of several with commas between them.
 pub const NODE_VAR: &str = "UHCA_NODE";
+/// The host of the fabric that a program runs on, unless [`NODE_VAR`] is set.
+pub const HOST_VAR: &str = "UHCA_HOST";
 /// Set to 1, a program reaches local peers by RoCE v2 too.
 pub const WIRE_VAR: &str = "UHCA_WIRE";
 /// Set to 0, a program does without UDP segmentation and receive offload.
@@ -187,8 +189,6 @@ pub const PCI_DIRS: [(&str, &str, &str); 2] =
 pub const PCI_DOMAINS: [&str; 2] = ["7568", "7569"];
 /// What `dev` says in the verbs directory of one of uhca's devices, and of none of the kernel's.
 pub const NO_DEVICE_NUMBER: &str = "0:0";
-/// Below [`sysfs_root`], holds a tree of the same shape for each HCA in use.
-pub const HCA_TREES: &str = "hcas";
 /// An HCA's tree outlasts a connection on it by well over this time, unless the fabric is unloaded.
 pub const TREE_STAYS: Duration = Duration::from_millis(250);
 
@@ -204,12 +204,6 @@ pub fn sysfs_root(dir: &Path) -> PathBuf {
     dir.join("sys")
 }
 
-/// The stand-in for /sys that holds a device.
-pub fn sysfs_tree(dir: &Path, device: &DeviceInfo) -> PathBuf {
-    let root = sysfs_root(dir);
-    if device.is_of_fabric() { root.join(HCA_TREES).join(&device.name) } else { root }
-}
-
 /// The stand-in for a device's directory under /sys/class/infiniband, in a tree.
 pub fn sysfs_device(tree: &Path, name: &str) -> PathBuf {
     tree.join(RDMA_DIRS[0].1).join(name)
@@ -222,9 +216,14 @@ pub fn provider_dir() -> Option<PathBuf> {
     variable(DAEMON_DIR_VAR).or_else(|| Location::find().ok().filter(is_usable).map(|it| it.dir))
 }
 
-/// The HCA that [`NODE_VAR`] names.
-pub fn node() -> Option<String> {
-    variable(NODE_VAR).map(|name| name.to_string_lossy().into_owned())
+/// The HCAs that [`NODE_VAR`] or [`HOST_VAR`] names.
+pub fn placement() -> Option<Placement> {
+    let text = |name| variable(name).map(|value| value.to_string_lossy().into_owned());
+    let Some(nodes) = text(NODE_VAR) else { return text(HOST_VAR).map(Placement::Host) };
+    // A description may have a comma too.
+    let is_list = nodes.split(',').all(|node| node.trim().starts_with("0x"));
+    let nodes = if is_list { nodes.split(',').map(str::to_owned).collect() } else { vec![nodes] };
+    Some(Placement::Nodes(nodes))
 }
 
 /// The file that [`CAPTURE_VAR`] names.

@@ -13,6 +13,7 @@ mod managers;
 mod multicast;
 mod packets;
 mod partitions;
+mod rails;
 mod traffic;
 mod umad;
 mod values;

@@ -178,8 +178,10 @@ pub fn sessions() -> [Vec<(Step, Vec<u8>)>; 2] {
         ),
     ];
     let node = || "node0001".to_owned();
-    let fabric =
-        vec![(Request::LoadFabric, vec![TOPOLOGY]), (Request::UseNode { node: node() }, vec![])];
+    let fabric = vec![
+        (Request::LoadFabric, vec![TOPOLOGY]),
+        (Request::Place(uhca_control::fabric::Placement::Nodes(vec![node()])), vec![]),
+    ];
     let on_hca = vec![
         (Request::Umad(UmadRequest::Open { node: node(), port: 1, kind: FileKind::Umad }), vec![]),
         (

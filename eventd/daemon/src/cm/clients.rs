@@ -8,9 +8,9 @@ use nix::errno::Errno;
 use uhca_cm::{Manager, Owner};
 use uhca_control::cm::{Action, CmEvent, CmRequest, Handle};
 use uhca_control::message::Notice;
-use uhca_pages::device::DeviceId;
 
 use super::format::{Entry, SavedClient};
+use super::host::Home;
 use crate::caller::Caller;
 use crate::os::process;
 use crate::peer::ConnectionId;
@@ -53,8 +53,8 @@ impl IdOwners {
         self.by_connection.get(&connection).copied()
     }
 
-    pub fn any_is_on(&self, device: DeviceId) -> bool {
-        self.all.values().any(|client| client.saved.home == Some(device))
+    pub fn any_is_on(&self, home: &Home) -> bool {
+        self.all.values().any(|client| client.saved.home.as_ref() == Some(home))
     }
 
     pub fn any_is_awaited(&self) -> bool {
@@ -62,26 +62,21 @@ impl IdOwners {
     }
 
     /// Checks that the caller may take that name, and says whether its ids are known on `home`.
-    pub fn recognises(
-        &self,
-        caller: &Caller,
-        owner: Owner,
-        home: Option<DeviceId>,
-    ) -> Result<bool> {
+    pub fn recognises(&self, caller: &Caller, owner: Owner, home: Option<&Home>) -> Result<bool> {
         let known = self.all.get(&owner);
         let is_anothers =
             |it: &Client| it.connection.is_some() || it.saved.user != caller.user.id();
         if known.is_some_and(is_anothers) || self.of(caller.id).is_some() {
             return Err(Refusal::new(Errno::EEXIST, "that name or connection is in use"));
         }
-        Ok(known.is_some_and(|client| client.saved.home == home))
+        Ok(known.is_some_and(|client| client.saved.home.as_ref() == home))
     }
 
-    pub fn connect(&mut self, caller: &Caller, owner: Owner, home: Option<DeviceId>) {
+    pub fn connect(&mut self, caller: &Caller, owner: Owner, home: Option<Home>) {
         let client = self.all.entry(owner).or_insert_with(|| {
             let saved =
                 SavedClient { user: caller.user.id(), pid: caller.pid as i32, home, serial: 0 };
-            self.unsaved.push(Entry::Client(owner, Some(saved)));
+            self.unsaved.push(Entry::Client(owner, Some(saved.clone())));
             Client::new(saved)
         });
         client.connection = Some((caller.id, caller.account.clone()));
@@ -189,7 +184,7 @@ impl IdOwners {
     pub fn snapshot(&self) -> Vec<Entry> {
         let mut entries = Vec::new();
         for (&owner, client) in &self.all {
-            entries.push(Entry::Client(owner, Some(client.saved)));
+            entries.push(Entry::Client(owner, Some(client.saved.clone())));
             for (serial, event) in &client.outbox {
                 entries.push(Entry::Event(owner, *serial, event.clone()));
             }

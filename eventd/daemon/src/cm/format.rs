@@ -5,19 +5,20 @@
 use borsh::{BorshDeserialize, BorshSerialize};
 use uhca_cm::{Owner, RECORD_VERSION, Record};
 use uhca_control::cm::CmEvent;
-use uhca_pages::device::DeviceId;
 use uhca_pages::version::STAMP;
 
-/// These are the versions of the protocol, whose types are in the file, of [`Record`] and of [`Entry`].
-const VERSIONS: (u64, u32, u32) = (STAMP, RECORD_VERSION, 1);
+use super::host::Home;
 
-#[derive(Debug, Clone, Copy, BorshSerialize, BorshDeserialize)]
+/// These are the versions of the protocol, whose types are in the file, of [`Record`] and of [`Entry`].
+const VERSIONS: (u64, u32, u32) = (STAMP, RECORD_VERSION, 2);
+
+#[derive(Debug, Clone, BorshSerialize, BorshDeserialize)]
 pub struct SavedClient {
     pub user: u32,
     /// This is 0 if the process is in a namespace that the daemon cannot see.
     pub pid: i32,
-    /// The HCA whose manager has the ids, or `None` for that of the Ethernet devices.
-    pub home: Option<DeviceId>,
+    /// The host whose manager has the ids, or `None` for that of the Ethernet devices.
+    pub home: Option<Home>,
     /// The serial number of the client's last event.
     pub serial: u64,
 }
@@ -27,8 +28,8 @@ pub enum Entry {
     Client(Owner, Option<SavedClient>),
     /// An event with its serial number, which the client may or may not have got.
     Event(Owner, u64, CmEvent),
-    /// A record of an HCA's manager, or else of that of the Ethernet devices.
-    Record(Option<DeviceId>, Record),
+    /// A record of a host's manager, or else of that of the Ethernet devices.
+    Record(Option<Home>, Record),
 }
 
 pub fn snapshot(entries: &[Entry]) -> Vec<u8> {

@@ -59,12 +59,15 @@ pub struct HcaPorts {
 }
 
 impl HcaPorts {
-    /// `in_use` has the partitions of the connections that there are already.
-    pub fn new(node: NodeId, info: DeviceInfo, in_use: impl Iterator<Item = Partition>) -> Self {
+    pub fn new(node: NodeId, info: DeviceInfo) -> Self {
         // Loopback addresses need no interface.
-        let partitions = (1..=info.ports).map(|port| Partition::new(port, DEFAULT_PKEY));
-        let partitions = partitions.chain(in_use).map(|partition| (partition, None)).collect();
-        Self { node, info, partitions, views: Vec::new() }
+        let partitions = (1..=info.ports).map(|port| (Partition::new(port, DEFAULT_PKEY), None));
+        Self { node, partitions: partitions.collect(), info, views: Vec::new() }
+    }
+
+    /// Adds a partition in which there is a connection already. [`Self::refresh`] must follow.
+    pub fn add_partition(&mut self, partition: Partition) {
+        self.partitions.entry(partition).or_default();
     }
 
     pub fn add_interface(&mut self, id: ConnectionId, spec: InterfaceSpec) -> Result<InterfaceId> {

@@ -1,19 +1,23 @@
-//! An HCA of the fabric as a host: it has a connection manager, and so port spaces, of its own.
+//! The HCAs that a program runs on, as a host: they have a connection manager, and so port spaces,
+//! of their own.
 
+use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
-use uhca_cm::{Lookup, Manager, Owner};
+use uhca_cm::{Lookup, Manager, Owner, PortView};
 use uhca_control::cm::{CmReply, CmRequest, Handle};
-use uhca_control::fabric::{NodeId, PortId};
-use uhca_pages::device::DeviceInfo;
+use uhca_pages::device::DeviceId;
 use uhca_subnet::fabric::Fabric;
 
-use super::hca_ports::{HcaPorts, Partition};
+use super::hca_ports::HcaPorts;
 use crate::refusal::{Refusal, Result};
 
 /// How often an address that nobody answers for is looked for again.
 pub const CHECK_INTERVAL: Duration = Duration::from_millis(50);
+
+/// A host's HCAs, in the order of their ids. One HCA may be in several hosts.
+pub type Home = Vec<DeviceId>;
 
 /// An address that is being looked for.
 pub struct Search {
@@ -23,32 +27,29 @@ pub struct Search {
     pub end: Instant,
 }
 
+pub struct Hca {
+    pub ports: HcaPorts,
+    /// Whether it is still a device of the loaded fabric.
+    pub is_present: bool,
+}
+
 pub struct Host {
     pub manager: Manager,
-    pub ports: HcaPorts,
-    /// Whether the HCA is still a device of the loaded fabric.
-    pub is_present: bool,
+    home: Home,
+    /// These are the ports as the manager was last shown them.
+    views: Vec<PortView>,
     pub searches: Vec<Search>,
 }
 
 impl Host {
-    pub fn new(manager: Manager, node: NodeId, info: DeviceInfo) -> Self {
-        let in_use = manager.routes().map(|it| Partition::new(it.port, it.pkey()));
-        let ports = HcaPorts::new(node, info, in_use);
-        Self { manager, ports, is_present: true, searches: Vec::new() }
+    pub fn new(manager: Manager, home: Home) -> Self {
+        Self { manager, home, views: Vec::new(), searches: Vec::new() }
     }
 
-    pub fn call(
-        &mut self,
-        owner: Owner,
-        request: CmRequest,
-        fabric: Option<&Fabric>,
-        now: Duration,
-    ) -> Result<CmReply> {
-        self.refresh(fabric, now);
+    pub fn call(&mut self, owner: Owner, request: CmRequest, now: Duration) -> Result<CmReply> {
         let reply = self.manager.call(owner, request, now);
         reply.map_err(|uhca_cm::Error(errno, reason)| match Errno::from_raw(errno) {
-            Errno::ENODEV if self.is_present => {
+            Errno::ENODEV if !self.views.is_empty() => {
                 let reason = "no interface of this node has that address; see `uhca ipoib`";
                 Refusal::new(Errno::EADDRNOTAVAIL, reason)
             }
@@ -56,16 +57,23 @@ impl Host {
         })
     }
 
-    pub fn fabric_port(&self, number: u8) -> Option<PortId> {
-        let exists = self.is_present && (1..=self.ports.info.ports).contains(&number);
-        exists.then_some(PortId { node: self.ports.node, number })
-    }
-
     /// Shows the manager the present ports and addresses, and says whether they are new.
-    pub fn refresh(&mut self, fabric: Option<&Fabric>, now: Duration) -> bool {
-        let is_new = self.ports.refresh(fabric.filter(|_| self.is_present));
+    pub fn refresh(
+        &mut self,
+        hcas: &mut BTreeMap<DeviceId, Hca>,
+        fabric: Option<&Fabric>,
+        now: Duration,
+    ) -> bool {
+        let mut views = Vec::new();
+        for device in &self.home {
+            let Some(hca) = hcas.get_mut(device) else { continue };
+            hca.ports.refresh(fabric.filter(|_| hca.is_present));
+            views.extend_from_slice(&hca.ports.views);
+        }
+        let is_new = views != self.views;
         if is_new {
-            self.manager.set_ports(self.ports.views.clone(), now);
+            self.manager.set_ports(views.clone(), now);
+            self.views = views;
         }
         is_new
     }

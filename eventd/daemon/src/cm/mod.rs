@@ -1,4 +1,4 @@
-//! The connection managers of this host and of each HCA of the fabric, and the owners of their ids.
+//! The connection managers of this host and of each host of the fabric, and the owners of their ids.
 
 mod attached;
 mod clients;

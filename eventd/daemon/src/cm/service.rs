@@ -9,7 +9,7 @@ use anyhow::Context;
 use nix::errno::Errno;
 use uhca_cm::{Lookup, Manager, Owner, PortView};
 use uhca_control::cm::{Action, CmReply, CmRequest, FoundPath, Handle, InterfaceSpec};
-use uhca_control::fabric::NodeId;
+use uhca_control::fabric::{MAX_PLACED, NodeId};
 use uhca_control::message::Notice;
 use uhca_link::netdev::Netdev;
 use uhca_link::port::Port;
@@ -22,7 +22,7 @@ use super::attached::{self, AttachedHcas};
 use super::clients::IdOwners;
 use super::format::{self, Entry};
 use super::hca_ports::{HcaPorts, InterfaceId};
-use super::host::Host;
+use super::host::{Home, Host};
 use super::hosts::Hosts;
 use crate::caller::Caller;
 use crate::devices::MAX_DEVICES;
@@ -62,10 +62,10 @@ pub struct Cm {
     ethernet: Vec<PortView>,
     attached: AttachedHcas,
     hosts: Hosts,
-    /// These are the managers of the last daemon's HCAs that nobody has used since.
-    dormant: BTreeMap<DeviceId, Manager>,
-    /// A connection stays with its HCA's host even if the fabric goes, so that it can end its ids.
-    homes: HashMap<ConnectionId, DeviceId>,
+    /// These are the managers of the last daemon's hosts that nobody has used since.
+    dormant: BTreeMap<Home, Manager>,
+    /// A connection stays with its host even if the fabric goes, so that it can end its ids.
+    homes: HashMap<ConnectionId, Home>,
     owners: IdOwners,
     /// The managers count their time from here.
     epoch: Instant,
@@ -156,13 +156,9 @@ impl Cm {
         self.ethernet = ports;
         self.attached.all.retain(|&device, _| exists(device));
         self.show_local_ports(now);
-        self.hosts.all.retain(|&device, host| {
-            host.is_present = exists(device);
-            host.refresh(fabric, now - self.epoch);
-            host.is_present
-                || self.homes.values().any(|home| *home == device)
-                || self.owners.any_is_on(device)
-        });
+        let is_used =
+            |home: &Home| self.homes.values().any(|it| it == home) || self.owners.any_is_on(home);
+        self.hosts.set_devices(exists, is_used, fabric, now);
     }
 
     fn show_local_ports(&mut self, now: Instant) {
@@ -173,7 +169,7 @@ impl Cm {
     /// Takes a driver's InfiniBand device as it is now. It is due after any change to its ports or
     /// to their interfaces.
     pub fn refresh_attached(&mut self, info: &DeviceInfo, fabric: &Fabric, now: Instant) {
-        let new = || HcaPorts::new(external::NODE, info.clone(), std::iter::empty());
+        let new = || HcaPorts::new(external::NODE, info.clone());
         if self.attached.all.entry(info.id).or_insert_with(new).refresh(Some(fabric)) {
             self.show_local_ports(now);
         }
@@ -188,28 +184,36 @@ impl Cm {
         self.attached.found(&mut self.local, from, path);
     }
 
-    /// Puts a connection's ids on the host of an HCA, unless it has a host already.
-    pub fn set_home(&mut self, connection: ConnectionId, node: NodeId, info: &DeviceInfo) {
-        self.homes.entry(connection).or_insert_with(|| {
-            self.hosts.all.entry(info.id).or_insert_with(|| {
-                let manager = self.dormant.remove(&info.id).unwrap_or_else(|| Manager::new(seed()));
-                Host::new(manager, node, info.clone())
-            });
-            info.id
-        });
+    /// Puts a connection's ids on the host of these HCAs, unless it has a host already.
+    pub fn set_home(&mut self, connection: ConnectionId, hcas: &[(NodeId, &DeviceInfo)]) {
+        if hcas.is_empty() || self.homes.contains_key(&connection) {
+            return;
+        }
+        let mut home: Home = hcas.iter().map(|(_, info)| info.id).collect();
+        home.sort();
+        if !self.hosts.all.contains_key(&home) {
+            let manager = self.dormant.remove(&home).unwrap_or_else(|| Manager::new(seed()));
+            self.hosts.add(home.clone(), manager, hcas);
+        }
+        self.homes.insert(connection, home);
     }
 
-    fn host_of(&mut self, connection: ConnectionId) -> Option<&mut Host> {
-        self.hosts.all.get_mut(self.homes.get(&connection)?)
+    fn host_of(
+        &mut self,
+        connection: ConnectionId,
+        fabric: Option<&Fabric>,
+        now: Instant,
+    ) -> Option<&mut Host> {
+        self.hosts.refreshed(self.homes.get(&connection)?, fabric, now)
     }
 
-    fn managers(&mut self) -> impl Iterator<Item = (Option<DeviceId>, &mut Manager)> {
-        let hosts = self.hosts.all.iter_mut().map(|(device, host)| (device, &mut host.manager));
-        let on_fabric = hosts.chain(&mut self.dormant).map(|(device, it)| (Some(*device), it));
+    fn managers(&mut self) -> impl Iterator<Item = (Option<&Home>, &mut Manager)> {
+        let hosts = self.hosts.all.iter_mut().map(|(home, host)| (home, &mut host.manager));
+        let on_fabric = hosts.chain(&mut self.dormant).map(|(home, it)| (Some(home), it));
         [(None, &mut self.local)].into_iter().chain(on_fabric)
     }
 
-    fn manager_at(&mut self, home: Option<DeviceId>) -> Option<&mut Manager> {
+    fn manager_at(&mut self, home: Option<&Home>) -> Option<&mut Manager> {
         self.managers().find(|(at, _)| *at == home).map(|(_, manager)| manager)
     }
 
@@ -222,20 +226,19 @@ impl Cm {
         fabric: Option<&Fabric>,
         now: Instant,
     ) -> Result<()> {
-        let home = self.homes.get(&caller.id).copied();
-        let is_known = self.owners.recognises(caller, owner, home)?;
+        let home = self.homes.get(&caller.id).cloned();
+        let is_known = self.owners.recognises(caller, owner, home.as_ref())?;
         if !is_known {
             self.release(owner, now);
             if again {
                 self.outputs.push(Output::IdsLost(caller.id));
             }
         }
-        self.owners.connect(caller, owner, home);
-        let time = now - self.epoch;
-        if let Some(host) = self.host_of(caller.id) {
-            host.refresh(fabric, time);
+        self.owners.connect(caller, owner, home.clone());
+        if let Some(home) = &home {
+            self.hosts.refreshed(home, fabric, now);
         }
-        if is_known && let Some(manager) = self.manager_at(home) {
+        if is_known && let Some(manager) = self.manager_at(home.as_ref()) {
             manager.remove_ids_without_device(owner);
             for handle in manager.handles_of(owner).collect::<Vec<_>>() {
                 self.owners.set_claim(owner, handle, caller.account.claim(Resource::CmIds, 1).ok());
@@ -252,8 +255,8 @@ impl Cm {
         now: Instant,
     ) -> Result<CmReply> {
         let claim = match &request {
-            // An HCA may come on top of the devices on netdevs.
-            CmRequest::Create { devices, .. } if devices.len() > MAX_DEVICES + 1 => {
+            // HCAs may come on top of the devices on netdevs.
+            CmRequest::Create { devices, .. } if devices.len() > MAX_DEVICES + MAX_PLACED => {
                 return Err(Refusal::new(
                     Errno::EINVAL,
                     "the id names more devices than there are",
@@ -275,8 +278,8 @@ impl Cm {
             self.owners.set_claim(owner, handle, None);
         }
         let time = now - self.epoch;
-        let reply = match self.host_of(caller.id) {
-            Some(host) => host.call(owner, request, fabric, time)?,
+        let reply = match self.host_of(caller.id, fabric, now) {
+            Some(host) => host.call(owner, request, time)?,
             None => self.call_local(caller.id, owner, request, now)?,
         };
         if let CmReply::Created(handle) = reply {
@@ -342,10 +345,11 @@ impl Cm {
         if let Some(ports) = self.attached.all.get_mut(&spec.device) {
             return ports.add_interface(owner, spec);
         }
-        let host = self.host_of(owner).filter(|host| host.is_present);
-        let host =
-            host.ok_or_else(|| Refusal::new(Errno::ENODEV, "the connection is on no HCA"))?;
-        host.ports.add_interface(owner, spec)
+        let is_own = self.homes.get(&owner).is_some_and(|home| home.contains(&spec.device));
+        let hca = self.hosts.hcas.get_mut(&spec.device).filter(|hca| is_own && hca.is_present);
+        let hca =
+            hca.ok_or_else(|| Refusal::new(Errno::ENODEV, "the connection is not on that HCA"))?;
+        hca.ports.add_interface(owner, spec)
     }
 
     pub fn set_netdev(
@@ -355,9 +359,9 @@ impl Cm {
         fabric: Option<&Fabric>,
         now: Instant,
     ) {
-        if let Some(host) = self.hosts.all.get_mut(&id.device) {
-            host.ports.set_netdev(id.partition, netdev);
-            host.refresh(fabric, now - self.epoch);
+        if let Some(hca) = self.hosts.hcas.get_mut(&id.device) {
+            hca.ports.set_netdev(id.partition, netdev);
+            self.hosts.refresh_hca(id.device, fabric, now);
         } else if let Some(ports) = self.attached.all.get_mut(&id.device) {
             ports.set_netdev(id.partition, netdev);
         }
@@ -368,9 +372,9 @@ impl Cm {
         if let Some(owner) = self.owners.of(id) {
             self.release(owner, now);
         }
-        if let Some(host) = self.homes.remove(&id).and_then(|home| self.hosts.all.get_mut(&home)) {
-            host.ports.remove_interfaces_of(id);
-            host.refresh(fabric, now - self.epoch);
+        for device in self.homes.remove(&id).unwrap_or_default() {
+            self.hosts.hcas.entry(device).and_modify(|hca| hca.ports.remove_interfaces_of(id));
+            self.hosts.refresh_hca(device, fabric, now);
         }
         for ports in self.attached.all.values_mut() {
             ports.remove_interfaces_of(id);
@@ -380,7 +384,7 @@ impl Cm {
     fn release(&mut self, owner: Owner, now: Instant) {
         let time = now - self.epoch;
         if let Some(client) = self.owners.remove(owner)
-            && let Some(manager) = self.manager_at(client.home)
+            && let Some(manager) = self.manager_at(client.home.as_ref())
         {
             manager.release(owner, time);
         }
@@ -461,7 +465,7 @@ impl Persistent for Cm {
         for (home, records) in records {
             let manager = Manager::restore(seed(), records, now - self.epoch);
             match home {
-                Some(device) => drop(self.dormant.insert(device, manager)),
+                Some(home) => drop(self.dormant.insert(home, manager)),
                 None => self.local = manager,
             }
         }
@@ -471,7 +475,9 @@ impl Persistent for Cm {
     fn take_changes(&mut self) -> Changes {
         let mut entries = std::mem::take(&mut self.owners.unsaved);
         for (home, manager) in self.managers() {
-            entries.extend(manager.take_changes().into_iter().map(|it| Entry::Record(home, it)));
+            entries.extend(
+                manager.take_changes().into_iter().map(|it| Entry::Record(home.cloned(), it)),
+            );
         }
         if entries.is_empty() { Changes::None } else { Changes::Append(format::batch(&entries)) }
     }
@@ -479,7 +485,8 @@ impl Persistent for Cm {
     fn snapshot(&mut self) -> Option<Vec<u8>> {
         let mut entries = self.owners.snapshot();
         for (home, manager) in self.managers() {
-            entries.extend(manager.records().into_iter().map(|it| Entry::Record(home, it)));
+            entries
+                .extend(manager.records().into_iter().map(|it| Entry::Record(home.cloned(), it)));
         }
         Some(format::snapshot(&entries))
     }

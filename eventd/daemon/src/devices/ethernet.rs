@@ -24,7 +24,7 @@ impl Devices {
         &mut self,
         caller: &Caller,
         netdevs: &[String],
-        hca: Option<DeviceId>,
+        is_on_hca: bool,
     ) -> Result<Vec<String>> {
         // All are checked first, so that a mistyped name leaves nothing behind.
         for netdev in netdevs.iter().filter(|netdev| self.on_netdev(netdev).is_none()) {
@@ -32,7 +32,7 @@ impl Devices {
             caller.require_admin(&format!("add a device on {netdev:?}"))?;
         }
         let has_any = self.ethernet().chain(self.driven()).next().is_some();
-        if netdevs.is_empty() && hca.is_none() && !has_any {
+        if netdevs.is_empty() && !is_on_hca && !has_any {
             self.add(None, &[DEFAULT_NETDEV.to_owned()])?;
         }
         let mut names = Vec::new();
@@ -44,12 +44,6 @@ impl Devices {
             let name = &self.all[&id].info.name;
             if !names.contains(name) {
                 names.push(name.clone());
-            }
-        }
-        if let Some(hca) = hca.and_then(|id| self.all.get(&id)) {
-            for name in &names {
-                let linked = self.sysfs.link_beside(&hca.info, self.find(name)?);
-                linked.map_err(Refusal::failed("write to its runtime directory"))?;
             }
         }
         Ok(names)

@@ -1,12 +1,12 @@
 //! The devices that stand for HCAs of the fabric.
 
 use nix::errno::Errno;
-use uhca_control::fabric::NodeSpec;
+use uhca_control::fabric::{NodeSpec, Placed};
 use uhca_link::port::Event;
 use uhca_pages::device::{DeviceId, DeviceInfo, LinkLayer, PortState};
 
 use super::device::{Device, Hca, Kind};
-use super::service::{Devices, MAX_PORTS, take_reports, warn_of_files};
+use super::service::{Devices, MAX_PORTS, is_the_kernels, take_reports, warn_of_files};
 use crate::refusal::{Refusal, Result};
 
 /// With as many other devices as there can be, the list of devices still fits a message.
@@ -34,6 +34,37 @@ impl Devices {
             return self.install(Device::new(info, Kind::Hca(hca))?);
         };
         Err(Refusal::new(errno, reason))
+    }
+
+    /// Shows these HCAs as the only ones of a host, under these names.
+    pub fn show_together<'a>(
+        &mut self,
+        hcas: impl Iterator<Item = (DeviceId, &'a str)>,
+    ) -> Result<Placed> {
+        let hcas: Vec<_> = hcas.filter_map(|(id, name)| Some((self.all.get(&id)?, name))).collect();
+        // libibverbs would list the real adapter in its place.
+        if let Some((_, name)) = hcas.iter().find(|(_, name)| is_the_kernels(name)) {
+            let reason = format!("the kernel has a device {name} too; give each HCA with --node");
+            return Err(Refusal::new(Errno::EEXIST, reason));
+        }
+        let tree = self.sysfs.show_together(&hcas).map_err(Refusal::failed("show the HCAs"))?;
+        let devices = hcas
+            .iter()
+            .map(|(device, name)| DeviceInfo { name: (*name).to_owned(), ..device.info.clone() });
+        Ok(Placed { devices: devices.collect(), tree })
+    }
+
+    /// Shows devices of this host beside the HCAs.
+    pub fn show_beside(&mut self, hcas: &Placed, names: &[String]) -> Result<()> {
+        for name in names {
+            if hcas.devices.iter().any(|hca| hca.name == *name) {
+                let reason = format!("an HCA has the name {name} too; give each HCA with --node");
+                return Err(Refusal::new(Errno::EEXIST, reason));
+            }
+            let linked = self.sysfs.link_beside(&hcas.tree, self.find(name)?);
+            linked.map_err(Refusal::failed("write to its runtime directory"))?;
+        }
+        Ok(())
     }
 
     /// Deletes a device that is out of use. The HCA lives on, so that is no event.

@@ -42,9 +42,7 @@ pub fn check_kernel_name(name: &str) -> Result<()> {
 
 /// A locally administered EUI-64 that is the same whenever this device is made on this netdev.
 pub fn guid(name: &str, mac: &[u8], is_taken: impl Fn(u64) -> bool) -> u64 {
-    // The hash is FNV-1a, since the standard library's hashes may change between releases.
-    let step = |hash: u64, byte: &u8| (hash ^ u64::from(*byte)).wrapping_mul(0x100_0000_01b3);
-    let mut hash = name.as_bytes().iter().chain(mac).fold(0xcbf2_9ce4_8422_2325, step);
+    let mut hash = fnv1a(name.as_bytes().iter().chain(mac));
     loop {
         let guid = 0x02 << 56 | hash & u64::MAX >> 8;
         if !is_taken(guid) {
@@ -52,6 +50,12 @@ pub fn guid(name: &str, mac: &[u8], is_taken: impl Fn(u64) -> bool) -> u64 {
         }
         hash = hash.wrapping_add(1);
     }
+}
+
+/// The standard library's hashes may change between releases, and this one does not.
+pub fn fnv1a<'a>(bytes: impl IntoIterator<Item = &'a u8>) -> u64 {
+    let step = |hash: u64, byte: &u8| (hash ^ u64::from(*byte)).wrapping_mul(0x100_0000_01b3);
+    bytes.into_iter().fold(0xcbf2_9ce4_8422_2325, step)
 }
 
 #[cfg(test)]

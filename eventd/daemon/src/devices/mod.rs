@@ -23,6 +23,7 @@ mod tests;
 pub use device::{Device, Hca, Origin};
 pub use driven::DrivenPorts;
 pub use event_socket::EventSocket;
+pub use identity::check_name;
 pub use saved::{SavedPort, apply_settings, saved_ports};
 pub use scan::{ScanRequest, ScanResult};
 pub use service::{Devices, MAX_DEVICES, MAX_PORTS, Output};

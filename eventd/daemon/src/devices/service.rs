@@ -396,6 +396,6 @@ fn deleted() -> Refusal {
     Refusal::new(Errno::ENODEV, "the device has been deleted")
 }
 
-fn is_the_kernels(name: &str) -> bool {
+pub(super) fn is_the_kernels(name: &str) -> bool {
     kernel_path("/sys/class/infiniband").join(name).exists()
 }

@@ -22,12 +22,21 @@ struct Usage {
     ends: Option<Instant>,
 }
 
+/// One of the HCAs that a connection is on.
+#[derive(Clone)]
+pub struct PlacedHca {
+    pub node: NodeId,
+    pub device: DeviceId,
+    /// The connection's program knows the device by this name.
+    pub name: String,
+}
+
 #[derive(Default)]
 pub struct Hcas {
     in_use: HashMap<NodeId, Usage>,
     nodes: HashMap<DeviceId, NodeId>,
-    /// Each open connection is on at most one HCA.
-    pub by_connection: HashMap<ConnectionId, NodeId>,
+    /// A connection stays on the HCAs that it has first been put on.
+    pub by_connection: HashMap<ConnectionId, Vec<PlacedHca>>,
     /// No device ends before this time.
     pub retire_at: Option<Instant>,
 }
@@ -51,7 +60,6 @@ impl Hcas {
         usage.users.insert(user);
         usage.ends = None;
         self.nodes.insert(device, node);
-        self.by_connection.insert(user, node);
     }
 
     /// Adds an HCA that is a device whether or not it is used.
@@ -61,10 +69,10 @@ impl Hcas {
         self.nodes.insert(device, node);
     }
 
-    /// Keeps the connection's HCA a device until the fabric is unloaded.
+    /// Keeps the connection's HCAs devices until the fabric is unloaded.
     pub fn keep(&mut self, user: ConnectionId) {
-        if let Some(usage) = self.by_connection.get(&user).and_then(|it| self.in_use.get_mut(it)) {
-            usage.is_kept = true;
+        for hca in self.by_connection.get(&user).into_iter().flatten() {
+            self.in_use.entry(hca.node).and_modify(|usage| usage.is_kept = true);
         }
     }
 

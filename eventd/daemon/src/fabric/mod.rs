@@ -7,6 +7,7 @@ mod format;
 mod hcas;
 mod names;
 mod output;
+mod placement;
 mod ports;
 mod reach;
 mod service;

@@ -1,8 +1,9 @@
-//! Finds the node that a user means.
+//! Finds the node or host that a user means.
 
 use nix::errno::Errno;
-use uhca_control::fabric::{NodeId, NodeSpec};
+use uhca_control::fabric::{MAX_PLACED, NodeId, NodeSpec};
 
+use crate::devices::check_name;
 use crate::refusal::{Refusal, Result};
 
 /// Of several nodes that fit, an error names this many.
@@ -35,6 +36,47 @@ pub fn find<'a>(nodes: impl Iterator<Item = &'a NodeSpec> + Clone, name: &str) -
     Err(Refusal::new(Errno::ENODEV, reason))
 }
 
+/// The HCAs whose description starts with this word, each with the next word if that can be the
+/// name of its device. rdma-ndd describes a node so, as in "node01 mlx5_0".
+pub fn find_host<'a>(
+    hcas: impl Iterator<Item = (NodeId, &'a NodeSpec)>,
+    host: &str,
+) -> Result<Vec<(NodeId, Option<String>)>> {
+    let host = host.trim();
+    let mut found = Vec::new();
+    for (node, spec) in hcas {
+        let mut words = spec.description.split_whitespace();
+        if let Some(first) = words.next().filter(|first| first.eq_ignore_ascii_case(host)) {
+            found.push((node, first, words.next()));
+        }
+    }
+    if found.iter().any(|(_, first, _)| *first == host) {
+        found.retain(|(_, first, _)| *first == host);
+    }
+    if found.is_empty() {
+        let reason = format!(
+            "no HCA's description starts with the word {host:?}; `uhca fabric show` lists them"
+        );
+        return Err(Refusal::new(Errno::ENODEV, reason));
+    }
+    if found.len() > MAX_PLACED {
+        let count = found.len();
+        let reason =
+            format!("{host:?} fits {count} HCAs, and a host has at most {MAX_PLACED}; use --node");
+        return Err(Refusal::new(Errno::EINVAL, reason));
+    }
+    // An HCA with no usable name keeps the daemon's, so no other may take one of those.
+    let is_usable = |name: &&str| {
+        let uses = found.iter().filter(|(.., other)| *other == Some(*name)).count();
+        uses == 1 && check_name(name).is_ok() && !name.starts_with("uhca_ib")
+    };
+    let mut named: Vec<_> =
+        found.iter().map(|(node, _, name)| (*node, name.filter(is_usable))).collect();
+    // The shorter come first, which puts mlx5_2 before mlx5_10.
+    named.sort_by_key(|(_, name)| (name.map_or(usize::MAX, str::len), *name));
+    Ok(named.into_iter().map(|(node, name)| (node, name.map(str::to_owned))).collect())
+}
+
 fn ambiguous(name: &str, found: &[(u32, &NodeSpec)]) -> Refusal {
     let examples = found.iter().take(EXAMPLES);
     let examples: Vec<_> =
@@ -62,9 +104,8 @@ mod tests {
 
     use super::*;
 
-    fn look_up(name: &str) -> std::result::Result<u32, String> {
-        let descriptions = ["n1 mlx5_0", "n1 mlx5_1", "n2 mlx5_0", "n3", "n3 mlx5_1", "N3"];
-        let nodes = (0..).zip(descriptions).map(|(index, description)| NodeSpec {
+    fn nodes(descriptions: &[&str]) -> Vec<NodeSpec> {
+        let nodes = (0..).zip(descriptions).map(|(index, &description)| NodeSpec {
             kind: NodeKind::Hca,
             id: format!("H-{index}"),
             description: description.into(),
@@ -76,7 +117,34 @@ mod tests {
             enhanced_port_0: false,
             end_ports: vec![EndPort { guid: 0xa01 + 2 * index, lid: 0, lmc: 0 }],
         });
-        find(nodes.collect::<Vec<_>>().iter(), name).map(|id| id.0).map_err(Refusal::into_reason)
+        nodes.collect()
+    }
+
+    fn look_up(name: &str) -> std::result::Result<u32, String> {
+        let nodes = nodes(&["n1 mlx5_0", "n1 mlx5_1", "n2 mlx5_0", "n3", "n3 mlx5_1", "N3"]);
+        find(nodes.iter(), name).map(|id| id.0).map_err(Refusal::into_reason)
+    }
+
+    fn host(descriptions: &[&str], name: &str) -> Result<String> {
+        let found = find_host((0..).map(NodeId).zip(&nodes(descriptions)), name)?;
+        let show = |(node, name): &(NodeId, Option<String>)| {
+            format!("{}={} ", node.0, name.as_deref().unwrap_or_default())
+        };
+        Ok(found.iter().map(show).collect())
+    }
+
+    #[test]
+    fn a_hosts_hcas_come_in_the_order_of_their_names() {
+        let all = ["a mlx5_10", "a", "b mlx5_0", "a mlx5_2 rail 2", "A mlx5_0", "ab mlx5_0"];
+        assert_eq!(host(&all, "a").unwrap(), "3=mlx5_2 0=mlx5_10 1= ");
+        assert_eq!(host(&all, "B").unwrap(), "2=mlx5_0 ");
+        assert!(host(&all, "c").is_err() && host(&["a"; MAX_PLACED + 1], "a").is_err());
+    }
+
+    #[test]
+    fn a_word_that_cannot_name_one_device_names_none() {
+        let all = ["a ../x", "a twice", "a twice", "a uverbs0", "a uhca_ib0"];
+        assert_eq!(host(&all, "a").unwrap(), "0= 1= 2= 3= 4= ");
     }
 
     #[test]

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Instant;
 
 use nix::errno::Errno;
-use uhca_control::fabric::{NodeId, Topology};
+use uhca_control::fabric::Topology;
 use uhca_control::umad::FileId;
 use uhca_ipc::location::FABRIC;
 use uhca_pages::device::DeviceId;
@@ -13,6 +13,7 @@ use uhca_subnet::fabric::Fabric;
 use super::attached::Attached;
 use super::changes::ChangeLog;
 use super::format::{self, Restored, Snapshot, VERSION};
+use super::hcas::PlacedHca;
 use super::output::Output;
 use super::subnet::Subnet;
 use crate::devices::Devices;
@@ -106,11 +107,10 @@ impl FabricService {
         self.subnet().map(|subnet| &mut subnet.fabric)
     }
 
-    /// Returns the HCA that a connection is on.
-    pub fn hca_of(&self, connection: ConnectionId) -> Option<(NodeId, DeviceId)> {
-        let hcas = &self.subnet.as_ref()?.hcas;
-        let node = *hcas.by_connection.get(&connection)?;
-        Some((node, hcas.device_of(node)?))
+    /// Returns the HCAs that a connection is on.
+    pub fn hcas_of(&self, connection: ConnectionId) -> &[PlacedHca] {
+        let placed = self.subnet.as_ref().and_then(|it| it.hcas.by_connection.get(&connection));
+        placed.map_or(&[], Vec::as_slice)
     }
 
     pub fn load(&mut self, topology: Topology, now: Instant) -> Result<()> {

@@ -157,7 +157,7 @@ impl Subnet {
         names::find(self.fabric.nodes().iter().map(|node| &node.spec), name)
     }
 
-    fn find_hca(&self, name: &str) -> Result<NodeId> {
+    pub(super) fn find_hca(&self, name: &str) -> Result<NodeId> {
         let node = self.find(name)?;
         let kind = match self.fabric.node(node).spec.kind {
             NodeKind::Hca => return Ok(node),
@@ -175,27 +175,12 @@ impl Subnet {
         port.map_err(|_| Refusal::new(Errno::ENOENT, format!("{node:?} has no port {number}")))
     }
 
-    /// Puts a connection on an HCA, which becomes a device if it is none yet.
-    pub fn use_node(
+    pub(super) fn make_device(
         &mut self,
-        user: ConnectionId,
-        name: &str,
+        id: NodeId,
         devices: &mut Devices,
         now: Instant,
     ) -> Result<DeviceId> {
-        let node = self.find_hca(name)?;
-        if self.hcas.by_connection.get(&user).is_some_and(|former| *former != node) {
-            return Err(Refusal::new(Errno::EBUSY, "the connection is on another HCA already"));
-        }
-        let device = match self.hcas.device_of(node) {
-            Some(device) => device,
-            None => self.make_device(node, devices, now)?,
-        };
-        self.hcas.add_user(node, device, user);
-        Ok(device)
-    }
-
-    fn make_device(&mut self, id: NodeId, devices: &mut Devices, now: Instant) -> Result<DeviceId> {
         let earlier = self.fabric.nodes()[..id.0 as usize].iter();
         let index = earlier.filter(|node| node.spec.kind == NodeKind::Hca).count();
         let node = self.fabric.node(id);

@@ -2,6 +2,7 @@ use std::time::{Duration, Instant};
 
 use uhca_control::admin::Cause;
 use uhca_control::event::EventKind;
+use uhca_control::fabric::Placement;
 use uhca_link::netdev::Netdevs;
 
 use super::output::Output;
@@ -21,7 +22,8 @@ fn a_pulled_cable_shows_as_state_and_then_an_event_and_an_unused_hca_ends() {
     let caller = Caller::admin(1);
     let subnet = fabric.require().unwrap();
     let name = subnet.fabric.nodes()[1].spec.id.clone();
-    let hca = subnet.use_node(caller.id, &name, &mut devices, now).unwrap();
+    let placement = Placement::Nodes(vec![name.clone()]);
+    let hca = subnet.place(caller.id, &placement, &mut devices, now).unwrap()[0].device;
     let port = subnet.find_port(&name, 1).unwrap();
     subnet.pull_cable(&caller, port, Scope::Connection(caller.id), true, now).unwrap();
     assert!(matches!(fabric.take_changes(), Changes::Append(_)));

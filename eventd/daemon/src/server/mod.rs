@@ -3,6 +3,7 @@
 mod counter_refresh;
 mod daemon;
 mod event_loop;
+mod placement;
 mod prerequisites;
 mod requests;
 

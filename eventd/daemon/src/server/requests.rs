@@ -133,10 +133,7 @@ impl Daemon {
                 let report = self.fabric.require()?.fabric.report();
                 file = Some(parcel::pack(&report).map_err(Refusal::failed("share a report"))?);
             }
-            Request::UseNode { node } => {
-                let device = self.use_node(caller, &node)?;
-                reply = Reply::Node(self.devices.require_own(device)?.info.clone());
-            }
+            Request::Place(placement) => reply = Reply::Placed(self.place(caller, &placement)?),
             Request::Umad(request) => {
                 let (reply, file) = self.umad.call(caller, request, fds, &mut self.fabric)?;
                 return Ok((Reply::Umad(reply), file));
@@ -174,21 +171,6 @@ impl Daemon {
         Ok((reply, file))
     }
 
-    fn use_node(&mut self, caller: &Caller, name: &str) -> Result<DeviceId> {
-        if let Some(device) = self.fabric.attached_named(name) {
-            return Ok(device);
-        }
-        if self.hardware.has(name) && !self.fabric.is_loaded() {
-            self.devices.find(name)?;
-            let reason = format!("{name} is an Ethernet device, and a node is on InfiniBand");
-            return Err(Refusal::new(Errno::EINVAL, reason));
-        }
-        let subnet = self.fabric.require()?;
-        let device = subnet.use_node(caller.id, name, &mut self.devices, Instant::now())?;
-        subnet.follow_flows(caller, self.endpoints.pages_of(caller.id));
-        Ok(device)
-    }
-
     /// Returns the members that get a copy of a packet through shared memory.
     fn members(&mut self, group: &[u8; 16], sender: GroupSender) -> Vec<Member> {
         let subnet = self.fabric.subnet();
@@ -201,14 +183,6 @@ impl Daemon {
             }
         });
         members
-    }
-
-    fn set_cm_home(&mut self, id: ConnectionId) {
-        if let Some((node, device)) = self.fabric.hca_of(id)
-            && let Some(device) = self.devices.get(device)
-        {
-            self.cm.set_home(id, node, &device.info);
-        }
     }
 
     /// Brings a device up to date with every link change that has been announced or asked for.
@@ -325,10 +299,11 @@ impl Daemon {
                 return self.prepare(caller, &netdevs, lease);
             }
             AdminRequest::DescribeDevice { name } => {
-                let device = self.devices.find(&name)?;
+                let device = self.find_device(caller, &name)?;
                 self.refresh(device);
                 let device = self.devices.require(device)?;
                 let mut report = device.report();
+                report.info.name = name;
                 if device.adoption().is_none() {
                     for port in &mut report.ports {
                         port.cannot_receive = self.wire.obstacle(port.ifindex);
@@ -359,7 +334,7 @@ impl Daemon {
                 )));
             }
             AdminRequest::CheckUdpPort { name } => {
-                let device = self.devices.require_own(self.devices.find(&name)?)?;
+                let device = self.devices.require_own(self.find_device(caller, &name)?)?;
                 self.wire.check_udp_port(device.info.id)?;
             }
             AdminRequest::GiveUpHold { hold } => return Ok(self.give_up_hold(caller.id, hold)),
@@ -402,7 +377,7 @@ impl Daemon {
             }
             AdminRequest::HoldWhileConnected { name, port, held } => {
                 let scope = Scope::Connection(caller.id);
-                match self.devices.require(self.devices.find(&name)?)?.fabric_port(port) {
+                match self.devices.require(self.find_device(caller, &name)?)?.fabric_port(port) {
                     Some(port) => self.fabric.require()?.pull_cable(
                         caller,
                         port,
@@ -473,15 +448,15 @@ impl Daemon {
         action: impl FnOnce(&mut Device) -> Result<()>,
     ) -> Result<()> {
         caller.require_admin("change a port or inject events")?;
-        let device = self.devices.find(name)?;
+        let device = self.find_device(caller, name)?;
         self.refresh(device);
         self.devices.change(device, action)
     }
 
     /// Writes a device's counters. A user who is not trusted gets a directory with its own in them.
     fn refresh_files(&mut self, caller: &Caller, name: &str) -> Result<AdminReply> {
-        let found = self.devices.own().find(|it| it.info.name == name).map(|it| it.info.id);
-        let Some(device) = found else { return Ok(AdminReply::Done) };
+        let found = self.find_device(caller, name).and_then(|id| self.devices.require_own(id));
+        let Ok(device) = found.map(|it| it.info.id) else { return Ok(AdminReply::Done) };
         self.refresh(device);
         let user = (!caller.is_trusted).then(|| caller.user.id());
         let own_dir = self.counters().1.write(device, user)?;
@@ -489,8 +464,12 @@ impl Daemon {
     }
 
     fn prepare(&mut self, caller: &Caller, netdevs: &[String], lease: Lease) -> Result<AdminReply> {
-        let hca = self.fabric.hca_of(caller.id).map(|(_, device)| device);
-        let devices = self.devices.prepare(caller, netdevs, hca)?;
+        let is_on_hca = !self.fabric.hcas_of(caller.id).is_empty();
+        let devices = self.devices.prepare(caller, netdevs, is_on_hca)?;
+        if is_on_hca {
+            let hcas = self.show_hcas_of(caller.id)?;
+            self.devices.show_beside(&hcas, &devices)?;
+        }
         let keep_connection = match lease {
             Lease::Hold(hold) => {
                 self.lifetime.hold(hold);
@@ -502,7 +481,7 @@ impl Daemon {
             Lease::Process => {
                 let socket = &*self.clients.serving(caller.id).channel;
                 let leased = self.lifetime.lease(caller, socket, &self.watcher);
-                leased.is_none() && (self.lifetime.mode == Mode::OnDemand || hca.is_some())
+                leased.is_none() && (self.lifetime.mode == Mode::OnDemand || is_on_hca)
             }
         };
         Ok(AdminReply::Prepared { devices, keep_connection })

@@ -99,8 +99,8 @@ impl Session {
     fn rejoin(&self, connection: &mut Connection, last: Incarnation) -> Result<(), Error> {
         let mut client = Client::connect(&self.dir)?;
         let daemon = greet(&mut client, Some(last))?;
-        match self.node.as_deref().map(|node| client.use_node(node)) {
-            // Without the HCA, its contexts end as those of any deleted device do.
+        match self.placement.as_ref().map(|it| client.place(it)) {
+            // Without the HCAs, their contexts end as those of any deleted device do.
             None | Some(Ok(_) | Err(Error::Refused { .. })) => {}
             Some(Err(error)) => return Err(error),
         }

@@ -40,13 +40,13 @@ impl Session {
     pub fn current() -> Result<Hold, Error> {
         uncancellable(|| {
             let dir = location::provider_dir().ok_or(Error::NoDaemon)?;
-            let node = location::node();
+            let placement = location::placement();
             loop {
                 let known = CURRENT.with(|current| current.clone());
-                if let Some(held) = known.upgrade().filter(|held| held.0.serves(&dir, &node)) {
+                if let Some(held) = known.upgrade().filter(|held| held.0.serves(&dir, &placement)) {
                     return Ok(Hold(held));
                 }
-                let held = Arc::new(Held(Arc::new(Self::connect(dir.clone(), node.clone())?)));
+                let held = Arc::new(Held(Arc::new(Self::connect(dir.clone(), placement.clone())?)));
                 // Of two threads that connect at once, the second takes the first one's session.
                 let is_first = CURRENT.with(|current| {
                     let is_first = current.ptr_eq(&known);

@@ -14,6 +14,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use nix::errno::Errno;
+use uhca_control::fabric::{Placed, Placement};
 use uhca_control::message::{Reply, Request};
 use uhca_ipc::client::{Client, Error};
 use uhca_pages::device::DeviceInfo;
@@ -33,31 +34,31 @@ use crate::process::logging;
 pub struct Session {
     connection: Mutex<Connection>,
     dir: PathBuf,
-    /// The HCA of the fabric that the process runs on.
-    node: Option<String>,
+    /// The HCAs of the fabric that the process runs on.
+    placement: Option<Placement>,
     origin: Origin,
     subscribers: Arc<Subscribers>,
     notice_thread: Mutex<Option<NoticeThread>>,
 }
 
 impl Session {
-    fn connect(dir: PathBuf, node: Option<String>) -> Result<Self, Error> {
+    fn connect(dir: PathBuf, placement: Option<Placement>) -> Result<Self, Error> {
         let mut client = Client::connect(&dir)?;
-        node.as_deref().map(|node| client.use_node(node)).transpose()?;
+        placement.as_ref().map(|it| client.place(it)).transpose()?;
         let connection = Mutex::new(Connection::new(client));
         Ok(Self {
             connection,
             dir,
-            node,
+            placement,
             origin: Origin::here(),
             subscribers: Arc::default(),
             notice_thread: Mutex::default(),
         })
     }
 
-    fn serves(&self, dir: &Path, node: &Option<String>) -> bool {
+    fn serves(&self, dir: &Path, placement: &Option<Placement>) -> bool {
         self.dir == dir
-            && self.node == *node
+            && self.placement == *placement
             && self.own_connection().is_some_and(|mut it| self.reconnect(&mut it))
     }
 
@@ -173,22 +174,24 @@ impl Session {
         })
     }
 
-    /// The HCA that the session is on, and then all devices that are not of the fabric.
+    /// The HCAs that the session is on. The daemon is asked each time, since the fabric may have
+    /// been unloaded, or loaded anew.
+    pub fn hcas(&self) -> Result<Option<Placed>, Error> {
+        let place = |it| self.with_connection(|connection| connection.client.place(it));
+        self.placement.as_ref().map(place).transpose()
+    }
+
+    /// The HCAs that the session is on, and then all devices that are not of the fabric.
     pub fn devices(&self) -> Result<Vec<DeviceInfo>, Error> {
         let Reply::Devices(mut devices) = self.call(&Request::ListDevices, &[])?.0 else {
             return Err(Error::Unexpected);
         };
         devices.retain(|device| !device.is_of_fabric());
-        // The daemon is asked each time, since the fabric may have been unloaded, or loaded anew.
-        match self
-            .node
-            .as_ref()
-            .map(|node| self.with_connection(|connection| connection.client.use_node(node)))
-        {
-            Some(Ok(hca)) => devices.insert(0, hca),
-            Some(Err(Error::Refused { reason, .. })) => log::warn!("{reason}"),
-            Some(Err(error)) => return Err(error),
-            None => {}
+        match self.hcas() {
+            Ok(Some(hcas)) => drop(devices.splice(..0, hcas.devices)),
+            Ok(None) => {}
+            Err(Error::Refused { reason, .. }) => log::warn!("{reason}"),
+            Err(error) => return Err(error),
         }
         Ok(devices)
     }

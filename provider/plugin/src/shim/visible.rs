@@ -13,7 +13,9 @@ pub fn devices(session: &Session) -> Result<Vec<DeviceInfo>, uhca_ipc::client::E
 /// The devices outside the fabric that the program sees, or `None` for all. On an HCA the default is none.
 pub fn wanted() -> Option<String> {
     let names = std::env::var_os(location::DEVICES_VAR);
-    names.map(|it| it.to_string_lossy().into_owned()).or(location::node().map(|_| String::new()))
+    names
+        .map(|it| it.to_string_lossy().into_owned())
+        .or(location::placement().map(|_| String::new()))
 }
 
 pub fn select(all: &[DeviceInfo], wanted: Option<&str>) -> Vec<DeviceInfo> {

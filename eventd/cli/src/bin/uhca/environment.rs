@@ -12,7 +12,7 @@ use anyhow::{Context, Result, ensure};
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 use uhca_control::admin::{AdminReply, AdminRequest, Lease};
 use uhca_ipc::client::Error;
-use uhca_ipc::location::{DAEMON_DIR_VAR, DEVICES_VAR, HOLD_VAR, NODE_VAR, WIRE_VAR};
+use uhca_ipc::location::{DAEMON_DIR_VAR, DEVICES_VAR, HOLD_VAR, HOST_VAR, NODE_VAR, WIRE_VAR};
 use uhca_pages::device::DeviceInfo;
 
 use crate::daemon::Daemon;
@@ -28,38 +28,36 @@ const SANITIZER_OPTIONS: [(&str, &str); 2] =
 /// The variables to set, and (with no value) to unset.
 pub type Variables = BTreeMap<&'static str, Option<OsString>>;
 
-/// Makes sure of the daemon and the devices. Gives the reply, and the HCA if one is chosen.
+/// Makes sure of the daemon and the devices. Gives the reply, and the HCAs that are chosen.
 pub fn take_lease(
     selection: &Selection,
     lease: Lease,
-) -> Result<(Daemon, AdminReply, Option<DeviceInfo>)> {
+) -> Result<(Daemon, AdminReply, Vec<DeviceInfo>)> {
     let request = AdminRequest::Prepare { netdevs: selection.netdevs.clone(), lease };
-    let Some(node) = &selection.node else {
-        return Daemon::start_and_ask(request).map(|(daemon, reply)| (daemon, reply, None));
+    let Some(placement) = selection.placement() else {
+        return Daemon::start_and_ask(request).map(|(daemon, reply)| (daemon, reply, Vec::new()));
     };
     let mut daemon =
         Daemon::running()?.context("no fabric is loaded; run `uhca fabric load FILE`")?;
-    let hca = daemon.client.use_node(node)?;
+    let hcas = daemon.client.place(&placement)?.devices;
     let reply = daemon.ask(request)?;
-    Ok((daemon, reply, Some(hca)))
+    Ok((daemon, reply, hcas))
 }
 
 /// The variables for a selection. Keep the connection until the program is executed.
 pub fn prepare(selection: &Selection, lease: Lease) -> Result<(Variables, Daemon)> {
     ensure!(
-        !selection.wire || selection.node.is_none() || !selection.netdevs.is_empty(),
+        !selection.wire || selection.placement().is_none() || !selection.netdevs.is_empty(),
         "--wire concerns RoCE, and an HCA of the fabric has none; leave it out, or add --netdev"
     );
     let library = install::preloadable_library()?;
-    let (mut daemon, reply, mut hca) = take_lease(selection, lease)?;
+    let (mut daemon, reply, mut hcas) = take_lease(selection, lease)?;
     let AdminReply::Prepared { mut devices, keep_connection } = reply else {
         return Err(Error::Unexpected.into());
     };
     selection.netdevs.iter().for_each(|netdev| kernel::note_connectx(netdev));
     // A driver's device is in this host, so choosing it only hides the others.
-    if let Some(device) = hca.take_if(|it| it.has_driver) {
-        devices.insert(0, device.name);
-    }
+    devices.splice(..0, hcas.extract_if(.., |it| it.has_driver).map(|it| it.name));
     if keep_connection {
         fcntl(daemon.client.as_fd(), FcntlArg::F_SETFD(FdFlag::empty()))?;
     }
@@ -72,10 +70,14 @@ pub fn prepare(selection: &Selection, lease: Lease) -> Result<(Variables, Daemon
     }
     // What an outer `uhca run` chose holds unless it is chosen anew, or is another daemon's.
     let is_elsewhere = env::var_os(DAEMON_DIR_VAR).is_some_and(|outer| outer != dir);
-    if is_elsewhere || hca.is_some() || !devices.is_empty() {
+    if is_elsewhere || !hcas.is_empty() || !devices.is_empty() {
         variables.insert(DEVICES_VAR, (!devices.is_empty()).then(|| devices.join(",").into()));
-        if hca.is_some() || env::var_os(NODE_VAR).is_some() {
-            variables.insert(NODE_VAR, hca.as_ref().map(|it| format!("{:#018x}", it.guid).into()));
+        let guids: Vec<_> = hcas.iter().map(|hca| format!("{:#018x}", hca.guid)).collect();
+        let nodes = (selection.host.is_none() && !guids.is_empty()).then(|| guids.join(","));
+        for (name, value) in [(NODE_VAR, nodes), (HOST_VAR, selection.host.clone())] {
+            if value.is_some() || env::var_os(name).is_some() {
+                variables.insert(name, value.map(OsString::from));
+            }
         }
     }
     if selection.wire {

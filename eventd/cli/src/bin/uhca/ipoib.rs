@@ -37,7 +37,7 @@ pub fn execute(args: IpoibArgs) -> Result<()> {
     let own = std::env::current_exe().context("cannot find this program's file")?;
     let words: Vec<OsString> =
         [own.into()].into_iter().chain(std::env::args_os().skip(1)).collect();
-    let selection = Selection { netdevs: Vec::new(), node: Some(args.node), wire: false };
+    let selection = Selection { nodes: vec![args.node], ..Selection::default() };
     run::run(&selection, args.capture.as_deref(), &words, &[(PREPARED_VAR, "1")])
 }
 

@@ -8,7 +8,7 @@ use std::{fs, io};
 
 use anyhow::{Context, Result, ensure};
 use uhca_control::admin::Lease;
-use uhca_ipc::location::{CAPTURE_VAR, DEVICES_VAR, NODE_VAR};
+use uhca_ipc::location::{CAPTURE_VAR, DEVICES_VAR, HOST_VAR, NODE_VAR};
 use uhca_pages::device::LinkLayer;
 use uhca_wire::pcap::Format;
 
@@ -37,7 +37,7 @@ pub fn execute(args: RunArgs) -> Result<ExitCode> {
         return become_command().map(|()| ExitCode::SUCCESS);
     }
     ensure!(
-        args.selection.node.is_none(),
+        args.selection.placement().is_none(),
         "a new sandbox has no fabric; run `uhca fabric load` and this `uhca run` inside it"
     );
     sandbox::run(&args.sandbox, become_command)
@@ -70,7 +70,7 @@ fn start_capture(file: &Path, format: Format) -> Result<PathBuf> {
 
 /// A file holds the packets of one link layer, which is that of the program's first device.
 fn capture_format(variables: &environment::Variables, daemon: &mut Daemon) -> Result<Format> {
-    if variables.get(NODE_VAR).is_some_and(Option::is_some) {
+    if [NODE_VAR, HOST_VAR].iter().any(|name| variables.get(name).is_some_and(Option::is_some)) {
         return Ok(Format::Erf);
     }
     let chosen =

@@ -1,15 +1,27 @@
 //! The options that choose a program's devices.
 
+use uhca_control::fabric::Placement;
+
 /// Which of uhca's devices a program sees, and how they reach local peers.
-#[derive(clap::Args)]
+#[derive(clap::Args, Default)]
 pub struct Selection {
     /// Show only the device on this interface, made if there is none; may be repeated
     #[arg(long = "netdev", value_name = "IF")]
     pub netdevs: Vec<String>,
-    /// Show this HCA of the loaded fabric, named by description, id or GUID
-    #[arg(long, value_name = "NAME")]
-    pub node: Option<String>,
+    /// Show this HCA of the loaded fabric, named by description, id or GUID; may be repeated
+    #[arg(long = "node", value_name = "NAME")]
+    pub nodes: Vec<String>,
+    /// Show all HCAs of this host of the loaded fabric, under their names in the topology
+    #[arg(long, value_name = "NAME", conflicts_with = "nodes")]
+    pub host: Option<String>,
     /// Reach peers on this host by RoCE v2 too, not through shared memory
     #[arg(long)]
     pub wire: bool,
+}
+
+impl Selection {
+    pub fn placement(&self) -> Option<Placement> {
+        let nodes = (!self.nodes.is_empty()).then(|| Placement::Nodes(self.nodes.clone()));
+        nodes.or_else(|| self.host.clone().map(Placement::Host))
+    }
 }

@@ -1,4 +1,4 @@
-//! The trees: the host's own, and one for each HCA of the fabric. All links within them are
+//! The trees: the host's own, and one for each HCA or set of HCAs in use. All links within them are
 //! relative, so that they work wherever they are mounted.
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
@@ -19,10 +19,17 @@ use super::write::{add_node, discard, unless_missing, write};
 use super::{counters, pci};
 use crate::counters::Totals;
 use crate::devices::device::Device;
+use crate::devices::identity::fnv1a;
 
 /// Marks the tree as the daemon's own, and so as safe to remove.
 const MARKER: &str = "uhca-version";
 
+/// Holds a tree for each HCA in use.
+const HCAS: &str = "hcas";
+/// Holds a tree for each set of HCAs, or of names for them, that a program has asked for.
+const HOSTS: &str = "hosts";
+/// Those trees have at most so many devices between them.
+const MAX_ON_HOSTS: usize = 1024;
 /// Holds the counters of each user who is no administrator, for the last so many that were read.
 const USERS: &str = "users";
 const MAX_USERS_COUNTERS: usize = 256;
@@ -31,7 +38,6 @@ const MAX_USERS_COUNTERS: usize = 256;
 pub type Reader = (u32, DeviceId);
 
 pub struct Sysfs {
-    runtime_dir: PathBuf,
     root: PathBuf,
     /// A device's first directory is the one under its own name.
     directories: HashMap<DeviceId, Vec<Directory>>,
@@ -49,7 +55,6 @@ impl Sysfs {
         fs::write(root.join(MARKER), format!("{VERSION}\n"))?;
         make_tree(&root)?;
         Ok(Self {
-            runtime_dir: runtime_dir.to_owned(),
             root,
             directories: HashMap::new(),
             beside: HashMap::new(),
@@ -59,8 +64,9 @@ impl Sysfs {
 
     pub fn add(&mut self, device: &Device) -> io::Result<()> {
         let info = &device.info;
-        let tree = self.tree(info);
+        let mut tree = self.root.clone();
         if info.is_of_fabric() {
+            tree.push(hca_tree(info));
             // Each HCA has a tree of its own, as each host has.
             make_fresh_tree(&tree)?;
         } else {
@@ -182,13 +188,44 @@ impl Sysfs {
         discard(tree, &self.root)
     }
 
-    fn tree(&self, info: &DeviceInfo) -> PathBuf {
-        location::sysfs_tree(&self.runtime_dir, info)
+    /// Makes sure of a tree that has just these HCAs, under these names, and gives its path below
+    /// the root. It lasts as long as all of them do, and has the same path under the next daemon.
+    pub fn show_together(&mut self, hcas: &[(&Device, &str)]) -> io::Result<String> {
+        if let [(only, name)] = hcas
+            && only.info.name == *name
+        {
+            return Ok(hca_tree(&only.info));
+        }
+        let key: String =
+            hcas.iter().map(|(it, name)| format!("{} {name} ", it.info.name)).collect();
+        let below = format!("{HOSTS}/{:016x}", fnv1a(key.as_bytes()));
+        let tree = self.root.join(&below);
+        if tree.exists() {
+            return Ok(below);
+        }
+        let on_hosts: usize = self.directories.values().map(|it| it.len() - 1).sum();
+        if on_hosts + hcas.len() > MAX_ON_HOSTS {
+            let reason =
+                format!("hosts have {MAX_ON_HOSTS} HCAs in use already; end some programs");
+            return Err(io::Error::other(reason));
+        }
+        make_tree(&tree).and_then(|()| self.fill(&tree, hcas)).inspect_err(|_| {
+            let _ = self.discard_tree(&tree);
+        })?;
+        Ok(below)
     }
 
-    /// Lists a device of the host in the tree of an HCA too.
-    pub fn link_beside(&mut self, hca: &DeviceInfo, device: DeviceId) -> io::Result<()> {
-        let tree = self.tree(hca);
+    fn fill(&mut self, tree: &Path, hcas: &[(&Device, &str)]) -> io::Result<()> {
+        for (device, name) in hcas {
+            let directory = Directory::create(tree, device, name)?;
+            self.directories.entry(device.info.id).or_default().push(directory);
+        }
+        Ok(())
+    }
+
+    /// Lists a device of the host in a tree from [`Self::show_together`] too.
+    pub fn link_beside(&mut self, below: &str, device: DeviceId) -> io::Result<()> {
+        let tree = self.root.join(below);
         let Some([own, ..]) = self.directories.get(&device).map(Vec::as_slice) else {
             return Ok(());
         };
@@ -199,6 +236,10 @@ impl Sysfs {
         }
         Ok(())
     }
+}
+
+fn hca_tree(info: &DeviceInfo) -> String {
+    format!("{HCAS}/{}", info.name)
 }
 
 fn users_dir((user, device): Reader) -> String {
@@ -224,7 +265,7 @@ pub fn remove_tree(runtime_dir: &Path) -> io::Result<()> {
     let root = location::sysfs_root(runtime_dir);
     if root.join(MARKER).exists() {
         // The marker outlasts the bulk, in case this is cut short.
-        for bulk in ["class", pci::BUSES, location::HCA_TREES, FORMER, USERS] {
+        for bulk in ["class", pci::BUSES, HCAS, HOSTS, FORMER, USERS] {
             unless_missing(fs::remove_dir_all(root.join(bulk)))?;
         }
         return fs::remove_dir_all(root);

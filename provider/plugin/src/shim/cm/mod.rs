@@ -133,7 +133,7 @@ fn refused(error: uhca_ipc::client::Error) -> Errno {
 }
 
 fn lack_of_device(is_loopback: bool) -> Mistake {
-    if location::node().is_some() {
+    if location::placement().is_some() {
         Mistake::NoIpoibForAddress
     } else if is_loopback {
         Mistake::LoopbackDown

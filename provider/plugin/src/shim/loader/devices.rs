@@ -149,8 +149,12 @@ unsafe extern "C" fn alloc_device(found: *mut verbs_sysfs_dev) -> *mut verbs_dev
 fn sysfs_path(device: &DeviceInfo, room: usize) -> Result<PathBuf, Errno> {
     let session = Session::current().map_err(client::report)?;
     let dir = std::path::absolute(session.dir()).map_err(|error| boundary::errno_of(&error))?;
+    let mut tree = String::new();
+    if device.is_of_fabric() {
+        tree = session.hcas().map_err(client::report)?.ok_or(Errno::ENODEV)?.tree;
+    }
     let below =
-        |dir: &Path| location::sysfs_device(&location::sysfs_tree(dir, device), &device.name);
+        |dir: &Path| location::sysfs_device(&location::sysfs_root(dir).join(&tree), &device.name);
     let path = below(&dir);
     if path.as_os_str().len() < room {
         return Ok(path);

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use uhca_control::admin::{AdminReply, AdminRequest};
+use uhca_control::fabric::Placement;
 use uhca_control::message::{Reply, Request};
 use uhca_ipc::client::Client;
 use uhca_ipc::location::{
@@ -15,13 +16,13 @@ use uhca_ipc::location::{
 use crate::process::fork::Global;
 use crate::shim::cm;
 
-/// The tree of the HCA as the daemon last named it. libibumad reads hundreds of files in a row.
+/// The tree of the HCAs as the daemon last named it. libibumad reads hundreds of files in a row.
 static CONFIRMED: Global<Option<Confirmed>> = Global::new(None);
 
 #[derive(Clone)]
 struct Confirmed {
-    /// The runtime directory and the node.
-    asked: (PathBuf, String),
+    /// The runtime directory and the HCAs.
+    asked: (PathBuf, Placement),
     at: Instant,
     tree: PathBuf,
     names: Vec<String>,
@@ -44,10 +45,11 @@ pub fn stand_in(directory: &str, rest: &[u8]) -> Option<OsString> {
     // A program on an HCA may have devices of the host too.
     let is_hosts_function = pci_dirs.contains(&(directory, below))
         && entry.is_some_and(|entry| entry.to_string_lossy().contains(PCI_DOMAINS[0]));
-    let (ours, is_current) = match location::node().filter(|_| !is_hosts_function) {
+    let placement = location::placement().filter(|_| !is_hosts_function);
+    let (ours, is_current) = match &placement {
         // The kernel's entries are hidden, since it too numbers its umad files from 0.
-        Some(node) => {
-            let (tree, names) = hca_tree(&dir, node);
+        Some(placement) => {
+            let (tree, names) = hca_tree(&dir, placement);
             let ours = tree.join(below);
             let is_own = |entry: &OsStr| {
                 directory != RDMA_DIRS[0].0 || names.iter().any(|name| entry == name.as_str())
@@ -73,7 +75,12 @@ pub fn stand_in(directory: &str, rest: &[u8]) -> Option<OsString> {
         // is not kept: a shell takes all file descriptors to be its own.
         let name = entry.map(|name| name.to_string_lossy().into_owned());
         let refresh = Request::Admin(AdminRequest::RefreshFiles { name });
-        let (reply, _) = Client::connect(&dir).ok()?.call(&refresh, &[]).ok()?;
+        let mut client = Client::connect(&dir).ok()?;
+        if let Some(host @ Placement::Host(_)) = &placement {
+            // Only then does the daemon know the name. A refusal leaves the path leading nowhere.
+            let _ = client.place(host);
+        }
+        let (reply, _) = client.call(&refresh, &[]).ok()?;
         // A user who is no administrator has counters of its own.
         if is_counter && let Reply::Admin(AdminReply::Names(own)) = reply {
             let below_device = Path::new(OsStr::from_bytes(rest)).components().skip(2);
@@ -90,19 +97,20 @@ pub fn stand_in(directory: &str, rest: &[u8]) -> Option<OsString> {
 ///
 /// If the fabric has no such HCA, the path leads nowhere: a manager that is meant for the fabric
 /// must not find the host's real adapter instead.
-fn hca_tree(dir: &Path, node: String) -> (PathBuf, Vec<String>) {
-    let asked = (dir.to_owned(), node);
+fn hca_tree(dir: &Path, placement: &Placement) -> (PathBuf, Vec<String>) {
+    let asked = (dir.to_owned(), placement.clone());
     let at = Instant::now();
     let known = CONFIRMED.with(|known| known.clone());
     if let Some(known) = known.filter(|it| it.asked == asked && at < it.at + TREE_STAYS) {
         return (known.tree, known.names);
     }
-    let Ok(device) = Client::connect(dir).and_then(|mut client| client.use_node(&asked.1)) else {
+    let Ok(placed) = Client::connect(dir).and_then(|mut client| client.place(placement)) else {
         // The path is not below `dir`, which may have been refused as another user's.
         return ("/proc/no-such-hca".into(), Vec::new());
     };
-    let tree = location::sysfs_tree(dir, &device);
-    let confirmed = Confirmed { asked, at, tree, names: vec![device.name] };
+    let tree = location::sysfs_root(dir).join(placed.tree);
+    let names = placed.devices.into_iter().map(|device| device.name).collect();
+    let confirmed = Confirmed { asked, at, tree, names };
     CONFIRMED.with(|known| *known = Some(confirmed.clone()));
     (confirmed.tree, confirmed.names)
 }

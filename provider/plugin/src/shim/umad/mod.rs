@@ -17,6 +17,7 @@ use std::os::fd::{AsFd, AsRawFd, IntoRawFd, OwnedFd, RawFd};
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, FdFlag, OFlag, fcntl};
 use nix::sys::socket::{MsgFlags, recv};
+use uhca_control::fabric::Placement;
 use uhca_control::message::{Reply, Request};
 use uhca_control::umad::{FileKind, UmadReply, UmadRequest};
 use uhca_ipc::client::{Client, Error};
@@ -32,10 +33,13 @@ pub fn open(name: &[u8], flags: c_int) -> Option<Result<RawFd, Errno>> {
     if flags.intersects(OFlag::O_PATH | OFlag::O_DIRECTORY) {
         return None;
     }
-    let (node, port) = location::node().map(|node| (node, port)).or_else(|| driver_port(name))?;
+    let found = match location::placement() {
+        Some(placement) => fabric_port(placement, port),
+        None => Ok(driver_port(name)?),
+    };
     logging::init();
-    let opened = ask(UmadRequest::Open { node: node.clone(), port, kind });
-    Some(opened.map_err(report).and_then(|reply| {
+    Some(found.map_err(report).and_then(|(node, port)| {
+        let reply = ask(UmadRequest::Open { node: node.clone(), port, kind }).map_err(report)?;
         let (UmadReply::Opened(id), Some(socket)) = reply else { return Err(Errno::EPROTO) };
         fcntl(&socket, FcntlArg::F_SETFL(OFlag::empty()))?;
         let has_libibumad = hooks::install();
@@ -60,6 +64,23 @@ pub fn open(name: &[u8], flags: c_int) -> Option<Result<RawFd, Errno>> {
     }))
 }
 
+/// Gives the node and the number there of a port, where all the program's ports count from 1.
+fn fabric_port(placement: Placement, port: u8) -> Result<(String, u8), Error> {
+    if let Placement::Nodes(nodes) = &placement
+        && let [node] = &nodes[..]
+    {
+        return Ok((node.clone(), port));
+    }
+    let dir = location::provider_dir().ok_or(Error::NoDaemon)?;
+    let hcas = Client::connect(&dir)?.place(&placement)?.devices;
+    let mut ports = hcas.iter().flat_map(|hca| (1..=hca.ports).map(|number| (hca.guid, number)));
+    let (guid, number) = ports.nth(usize::from(port - 1)).ok_or_else(|| Error::Refused {
+        errno: libc::ENOENT,
+        reason: format!("the HCAs have fewer than {port} ports"),
+    })?;
+    Ok((format!("{guid:#018x}"), number))
+}
+
 /// Gives the device and port that a file stands for, if the daemon lists it for a driver's device.
 fn driver_port(name: &[u8]) -> Option<(String, u8)> {
     std::env::var_os(DAEMON_DIR_VAR)?;
@@ -73,7 +94,7 @@ fn driver_port(name: &[u8]) -> Option<(String, u8)> {
     Some((read("ibdev")?, read("port")?.parse().ok()?))
 }
 
-/// The kind of file, and the number of its port on an HCA of the fabric.
+/// The kind of file, and the number of its port among those on the fabric.
 fn parse(name: &[u8], flags: OFlag) -> Option<(FileKind, u8)> {
     let (stem, digits) = str::from_utf8(name).ok()?.trim_start_matches('/').split_at_checked(4)?;
     let index = digits.parse::<u8>().ok().filter(|index| index.to_string() == digits)?;

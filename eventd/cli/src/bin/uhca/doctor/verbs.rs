@@ -4,7 +4,9 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-use uhca_ipc::location::{CAPTURE_VAR, DEVICES_VAR, NODE_VAR, RUNTIME_DIR_VAR, UDP_PORT_VAR};
+use uhca_ipc::location::{
+    CAPTURE_VAR, DEVICES_VAR, HOST_VAR, NODE_VAR, RUNTIME_DIR_VAR, UDP_PORT_VAR,
+};
 
 use super::probe::{self, Verbs};
 use super::{Check, RELEASE, plugin};
@@ -49,7 +51,7 @@ fn list() -> Result<(Verbs, Option<String>)> {
     let scratch = tempfile::tempdir().context("cannot make a directory in TMPDIR")?;
     let uhca = || -> Result<Command> {
         let mut command = probe::uhca()?;
-        for name in [CAPTURE_VAR, DEVICES_VAR, NODE_VAR, UDP_PORT_VAR, "UHCA_LOG"] {
+        for name in [CAPTURE_VAR, DEVICES_VAR, HOST_VAR, NODE_VAR, UDP_PORT_VAR, "UHCA_LOG"] {
             command.env_remove(name);
         }
         command.env(RUNTIME_DIR_VAR, scratch.path());

@@ -44,7 +44,8 @@ impl Child {
         let program = env::current_exe().context("cannot find uhca itself; mount /proc")?;
         let mut words: Vec<OsString> = vec![program.into(), "run".into()];
         words.extend(selection.netdevs.iter().map(|netdev| format!("--netdev={netdev}").into()));
-        words.extend(selection.node.iter().map(|node| format!("--node={node}").into()));
+        words.extend(selection.nodes.iter().map(|node| format!("--node={node}").into()));
+        words.extend(selection.host.iter().map(|host| format!("--host={host}").into()));
         words.extend(selection.wire.then(|| "--wire".into()));
         words.push("--".into());
         words.extend_from_slice(command);
