@@ -239,6 +239,19 @@ fn sandboxes_side_by_side_and_within_each_other_share_no_port() {
 }
 
 #[test]
+fn a_fabric_works_inside_and_its_host_does_not_reach_into_a_further_sandbox() {
+    let host = outside(&["ibv_devinfo"]);
+    let script = "uhca fabric generate --hcas 2 >tree.topo; uhca fabric load tree.topo
+        for choice in --node --host; do
+            uhca run $choice node0001 -- sh -ec 'ibv_devinfo; uhca run --sandbox -- ibv_devinfo'
+        done";
+    let output = sandboxed(&host, "", script).succeed();
+    let layers = output.stdout.lines().filter_map(|line| line.trim().strip_prefix("link_layer:"));
+    let layers: Vec<_> = layers.map(str::trim).collect();
+    assert_eq!(layers, ["InfiniBand", "Ethernet"].repeat(2), "{output}");
+}
+
+#[test]
 fn root_keeps_its_reach_and_leaves_no_mount_on_a_shared_tree() {
     require_root("have a sandbox with no user namespace");
     let host = Sandbox::isolated(&["mount"]);
@@ -274,7 +287,8 @@ fn options_that_make_no_sense_are_refused() {
         ("--sandbox --devices 0", "1..=64"),
         ("--sandbox --ports 17", "1..=16"),
         ("--sandbox --devices 64 --ports 16", "at most 64 ports"),
-        ("--sandbox --node a", "uhca fabric load"),
+        ("--sandbox --node a", "a new sandbox has no fabric"),
+        ("--sandbox --host a", "a new sandbox has no fabric"),
         ("--sandbox --netdev eth1", "no netdev \"eth1\""),
     ] {
         assert_refused(&host.run_with(options.split(' '), ["echo", "ran"]).output(), remedy);

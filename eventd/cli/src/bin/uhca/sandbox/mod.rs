@@ -17,7 +17,7 @@ use anyhow::{Result, ensure};
 use clap::value_parser;
 use uhca_control::admin::AdminRequest;
 use uhca_ipc::location::{
-    DAEMON_DIR_VAR, DEVICES_VAR, HOLD_VAR, NODE_VAR, RUNTIME_DIR_VAR, SYSTEM_DIR,
+    DAEMON_DIR_VAR, DEVICES_VAR, HOLD_VAR, HOST_VAR, NODE_VAR, RUNTIME_DIR_VAR, SYSTEM_DIR,
 };
 
 use self::processes::Side;
@@ -70,7 +70,7 @@ pub fn run(args: &SandboxArgs, become_command: impl FnOnce() -> Result<()>) -> R
 fn leave_outer_daemon() {
     // SAFETY: this process has just been forked, so it has no other thread.
     unsafe {
-        for name in [DAEMON_DIR_VAR, DEVICES_VAR, HOLD_VAR, NODE_VAR] {
+        for name in [DAEMON_DIR_VAR, DEVICES_VAR, HOLD_VAR, HOST_VAR, NODE_VAR] {
             env::remove_var(name);
         }
         env::set_var(RUNTIME_DIR_VAR, SYSTEM_DIR);
