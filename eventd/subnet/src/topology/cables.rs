@@ -17,6 +17,11 @@ pub fn join(draft: &mut Draft) -> Result<Vec<Cable>, Remark> {
         let Some(far) = peers[near] else { continue };
         let one = &draft.ends[near];
         let other = &draft.ends[far];
+        if near == far {
+            let cause = format!("{} leads to itself, and is left open", draft.name(one.port));
+            draft.warn(one.location, cause);
+            continue;
+        }
         let is_by_alias = matches!((&one.far, &other.far), (Far::Alias(_), Far::Open));
         match peers[far] {
             Some(back) if back == near => {}
@@ -38,7 +43,7 @@ pub fn join(draft: &mut Draft) -> Result<Vec<Cable>, Remark> {
             let ends = [one.port.min(other.port), one.port.max(other.port)];
             cables.push(Cable { ends, width, speed });
         }
-        note_far_guid(draft, near, far)?;
+        note_far_guid(draft, near, far);
     }
     cables.sort_by_key(|cable| cable.ends);
     Ok(cables)
@@ -72,25 +77,23 @@ fn far_end(draft: &Draft, end: &End) -> Result<Option<usize>, String> {
             })?
         }
     };
-    if draft.ends[far].port == end.port {
-        return Err(format!("{} leads to itself", from()));
-    }
     Ok(Some(far))
 }
 
-/// Both lines of a cable may give a port's GUID.
-fn note_far_guid(draft: &mut Draft, near: usize, far: usize) -> Result<(), Remark> {
-    let End { location, far_guid, .. } = &draft.ends[near];
+/// Both lines of a cable may give a port's GUID. If they differ, the port's own line is right.
+fn note_far_guid(draft: &mut Draft, near: usize, far: usize) {
+    let End { location, far_guid, .. } = draft.ends[near];
     let port = draft.ends[far].port;
-    let Some(guid) = *far_guid else { return Ok(()) };
+    let Some(guid) = far_guid else { return };
     let spec = &mut draft.records[port.node.0 as usize].spec;
     let known = &mut spec.end_ports[end_index(spec.kind, port.number)].guid;
-    let old = std::mem::replace(known, guid);
-    if old != 0 && old != guid {
+    if *known == 0 {
+        *known = guid;
+    } else if *known != guid {
+        let old = *known;
         let name = draft.name(port);
         let there = draft.cite(draft.ends[far].location);
         let cause = format!("{name} has the GUID {guid:#x} here, but {old:#x} at {there}");
-        return Err(draft.remark(*location, cause));
+        draft.warn(location, cause);
     }
-    Ok(())
 }

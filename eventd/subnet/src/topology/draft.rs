@@ -4,10 +4,10 @@ use std::collections::HashMap;
 
 use uhca_control::fabric::{NodeId, NodeSpec, PortId};
 
-use super::Remark;
 use super::numbering::Origin;
 use super::rate::Limits;
 use super::text::printable;
+use super::{MAX_WARNINGS, Remark};
 
 #[derive(Debug, Clone, Copy)]
 pub struct SourceLine {
@@ -50,6 +50,8 @@ pub struct Draft {
     pub by_port: HashMap<PortId, usize>,
     pub aliases: HashMap<String, usize>,
     pub warnings: Vec<Remark>,
+    /// This counts the warnings that there was no room for.
+    pub more_warnings: usize,
 }
 
 impl Draft {
@@ -57,9 +59,23 @@ impl Draft {
         Remark { file: self.files[location.file].clone(), line: Some(location.line), cause }
     }
 
+    pub fn warn(&mut self, location: SourceLine, cause: String) {
+        if self.warnings.len() < MAX_WARNINGS {
+            self.warnings.push(self.remark(location, cause));
+        } else {
+            self.more_warnings += 1;
+        }
+    }
+
     /// `FILE:LINE`, for the other line of two that conflict.
     pub fn cite(&self, location: SourceLine) -> String {
         format!("{}:{}", printable(&self.files[location.file]), location.line)
+    }
+
+    /// A port with no line of its own has its node's.
+    pub fn line_of(&self, port: PortId) -> SourceLine {
+        let header = self.records[port.node.0 as usize].location;
+        self.by_port.get(&port).map_or(header, |&index| self.ends[index].location)
     }
 
     pub fn spec(&self, id: NodeId) -> &NodeSpec {

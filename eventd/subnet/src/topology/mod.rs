@@ -69,6 +69,11 @@ pub fn parse(source: Source, include: Include) -> Result<Parsed, Remark> {
     let mut draft = Reader::new(include).read_all(source)?;
     let cables = cables::join(&mut draft)?;
     guids::complete(&mut draft)?;
+    if draft.more_warnings > 0 {
+        let cause = format!("{} more lines are ignored, whole or in part", draft.more_warnings);
+        let file = draft.files[0].clone();
+        draft.warnings.insert(MAX_WARNINGS, Remark { file, line: None, cause });
+    }
     let nodes = draft.records.into_iter().map(|record| record.spec).collect();
     Ok(Parsed { topology: Topology { nodes, cables }, warnings: draft.warnings })
 }

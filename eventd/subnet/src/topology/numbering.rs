@@ -5,6 +5,8 @@ use uhca_control::fabric::NodeKind;
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Origin {
     Written,
+    /// A GUID that is taken from an id gives way to any other that is the same.
+    InId,
     /// A GUID that was counted gives way to one that is written.
     Counted,
 }
@@ -50,7 +52,7 @@ impl Numbering {
         let used = if kind == NodeKind::Switch { 1 } else { u64::from(ports) + 1 };
         series.next = guid.wrapping_add(used);
         match guid_in(id) {
-            Some(guid) if origin == Origin::Counted => (guid, None, Origin::Written),
+            Some(guid) if origin == Origin::Counted => (guid, None, Origin::InId),
             _ => (guid, series.port.take(), origin),
         }
     }

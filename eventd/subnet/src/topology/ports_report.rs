@@ -44,7 +44,9 @@ pub fn is_report<'a>(lines: impl Iterator<Item = &'a str>) -> bool {
     for text in lines {
         if is_line(text) {
             has_port = true;
-        } else if let Ok(Statement::Header(_) | Statement::Include(_)) = syntax::line(text) {
+        } else if let Ok(Statement::Header(_) | Statement::Include(_)) =
+            syntax::line(text, &mut Vec::new())
+        {
             return false;
         }
     }

@@ -11,18 +11,21 @@ use super::rate::Masks;
 use super::syntax::{self, Header, PortLine, Statement};
 use super::text::{self, excerpt, printable};
 use super::{
-    Include, MAX_BYTES, MAX_INCLUDE_DEPTH, MAX_INCLUDES, MAX_LINE, MAX_NODES, MAX_PORTS,
-    MAX_WARNINGS, Remark, Source, UNICAST_LIDS, end_index,
+    Include, MAX_BYTES, MAX_INCLUDE_DEPTH, MAX_INCLUDES, MAX_LINE, MAX_NODES, MAX_PORTS, Remark,
+    Source, UNICAST_LIDS, end_index,
 };
 
 /// ibsim's limit. Each name in a module repeats it.
 const MAX_MODULE: usize = 20;
+const NO_HEADER: &str = "a port's line must follow a Switch, Ca, Hca or Rt line";
 
 pub struct Reader<'a> {
     include: Include<'a>,
     draft: Draft,
     /// The node that port lines belong to.
     open: Option<NodeId>,
+    /// ibsim reads no more lines of a node than that has ports.
+    lines_left: u8,
     /// Only a file from `ibnetdiscover -p` has this.
     report: Option<PortsReport>,
     numbering: Numbering,
@@ -34,7 +37,6 @@ pub struct Reader<'a> {
     device_id: u16,
     bytes: usize,
     ports: usize,
-    ignored: usize,
 }
 
 impl<'a> Reader<'a> {
@@ -43,6 +45,7 @@ impl<'a> Reader<'a> {
             include,
             draft: Default::default(),
             open: None,
+            lines_left: 0,
             report: None,
             numbering: Default::default(),
             module: Default::default(),
@@ -52,7 +55,6 @@ impl<'a> Reader<'a> {
             device_id: 0,
             bytes: 0,
             ports: 0,
-            ignored: 0,
         }
     }
 
@@ -60,15 +62,10 @@ impl<'a> Reader<'a> {
         let file = source.name.clone();
         let whole = |cause| Remark { file: file.clone(), line: None, cause };
         self.read(source, 0)?;
-        let Self { mut draft, ignored, .. } = self;
+        let mut draft = self.draft;
         if draft.records.is_empty() {
             let cause = "it has no Switch or Ca line; give the output of ibnetdiscover";
             return Err(whole(format!("{cause}, without -l")));
-        }
-        if ignored > MAX_WARNINGS {
-            draft
-                .warnings
-                .push(whole(format!("{} more lines are ignored", ignored - MAX_WARNINGS)));
         }
         let is_switch = |id| draft.spec(id).kind == NodeKind::Switch;
         let lids = draft.ids.values().filter(|&&id| is_switch(id)).count()
@@ -119,7 +116,18 @@ impl<'a> Reader<'a> {
         if let Some(report) = self.report.as_mut().filter(|_| ports_report::is_line(text)) {
             return report.take(&mut self.draft, text, location).map(|()| None);
         }
-        let line = syntax::line(text)?;
+        let mut warnings = Vec::new();
+        let line = syntax::line(text, &mut warnings);
+        if syntax::is_port_line(text)
+            && let Some(why) = self.why_not_read(&line)
+        {
+            self.ignore(text, location, why);
+            return Ok(None);
+        }
+        let line = line?;
+        if !warnings.is_empty() {
+            self.draft.warn(location, warnings.join("; "));
+        }
         if !matches!(line, Statement::Nothing | Statement::Port(_)) {
             self.open = None;
         }
@@ -128,7 +136,9 @@ impl<'a> Reader<'a> {
             Statement::Header(header) => self.add_node(header, location)?,
             Statement::Port(line) => self.add_port(line, location)?,
             Statement::Guid { kind, value, is_relative, port } => {
-                self.numbering.set(kind, value, is_relative, port)?;
+                if let Err(why) = self.numbering.set(kind, value, is_relative, port) {
+                    self.ignore(text, location, &why);
+                }
             }
             Statement::SystemGuid(guid) => self.system_guid = guid,
             Statement::Vendor(id) => self.vendor_id = id,
@@ -139,19 +149,22 @@ impl<'a> Reader<'a> {
             }
             Statement::Module(name) => self.module = name.to_owned(),
             Statement::Include(name) => return self.fetch(name, location, depth).map(Some),
-            Statement::Do => self.ignore(text, location, "ibsim's console commands are not run"),
-            Statement::Unknown => self.ignore(text, location, "it is no line of a topology"),
+            Statement::Ignored(why) => self.ignore(text, location, &why),
         }
         Ok(None)
     }
 
+    /// Says why a port's line is ignored, if it is of no use and stands where ibsim reads none.
+    fn why_not_read(&self, line: &Result<Statement, String>) -> Option<&'static str> {
+        let Some(node) = self.open else { return Some(NO_HEADER) };
+        let is_of_use = matches!(line, Ok(Statement::Port(PortLine { number, .. }))
+            if *number <= self.draft.spec(node).ports
+                && !self.draft.by_port.contains_key(&PortId { node, number: *number }));
+        (self.lines_left == 0 && !is_of_use).then_some("the node has a line for each port already")
+    }
+
     fn ignore(&mut self, text: &str, location: SourceLine, why: &str) {
-        self.ignored += 1;
-        if self.ignored <= MAX_WARNINGS {
-            let warning =
-                self.draft.remark(location, format!("{} is ignored: {why}", excerpt(text)));
-            self.draft.warnings.push(warning);
-        }
+        self.draft.warn(location, format!("{} is ignored: {why}", excerpt(text)));
     }
 
     fn fetch(&mut self, name: &str, location: SourceLine, depth: usize) -> Result<Source, String> {
@@ -202,14 +215,16 @@ impl<'a> Reader<'a> {
         };
         self.draft.records.push(NodeRecord { spec, location, origin });
         self.open = Some(node);
+        self.lines_left = ports;
         Ok(())
     }
 
     fn add_port(&mut self, line: PortLine, location: SourceLine) -> Result<(), String> {
         let PortLine { number, name, far_guid, details, .. } = line;
-        let node = self.open.ok_or("a port's line must follow a Switch, Ca, Hca or Rt line")?;
+        let node = self.open.ok_or(NO_HEADER)?;
+        self.lines_left = self.lines_left.saturating_sub(1);
         let port = PortId { node, number };
-        let index = self.draft.ends.len();
+        let index = *self.draft.by_port.entry(port).or_insert(self.draft.ends.len());
         let spec = &mut self.draft.records[node.0 as usize].spec;
         if number > spec.ports {
             return Err(format!("{:?} has no port {number}, only {}", spec.id, spec.ports));
@@ -217,9 +232,10 @@ impl<'a> Reader<'a> {
             spec.end_ports[end_index(spec.kind, number)] =
                 EndPort { guid: line.guid.unwrap_or(0), lid: details.lid, lmc: details.lmc };
         }
-        if let Some(first) = self.draft.by_port.insert(port, index) {
-            let first = self.draft.cite(self.draft.ends[first].location);
-            return Err(format!("{} has a line already, at {first}", self.draft.name(port)));
+        if let Some(first) = self.draft.ends.get(index) {
+            let first = self.draft.cite(first.location);
+            let cause = format!("this line replaces that of {} at {first}", self.draft.name(port));
+            self.draft.warn(location, cause);
         }
         let far = if line.is_alias {
             match self.draft.aliases.entry(format!("{}@{name}", self.module)) {
@@ -239,7 +255,11 @@ impl<'a> Reader<'a> {
             Far::Port(self.full_id(name), line.far_number.unwrap_or(1))
         };
         let limits = details.rate.or(details.masks.over(self.defaults));
-        self.draft.ends.push(End { port, location, far, far_guid, limits });
+        let end = End { port, location, far, far_guid, limits };
+        match self.draft.ends.get_mut(index) {
+            Some(first) => *first = end,
+            None => self.draft.ends.push(end),
+        }
         Ok(())
     }
 }

@@ -1,4 +1,7 @@
 //! What one line says.
+//!
+//! ibsim picks numbers and quoted names out of a line, and passes over all else. What it would pass
+//! over is a warning here.
 
 use uhca_control::fabric::NodeKind;
 
@@ -25,9 +28,8 @@ pub enum Statement<'a> {
     Default(Mask, u64),
     Module(&'a str),
     Include(&'a str),
-    /// A command for ibsim's console.
-    Do,
-    Unknown,
+    /// The line is ignored for this reason.
+    Ignored(String),
 }
 
 pub struct Header<'a> {
@@ -59,39 +61,81 @@ pub struct Details {
     pub masks: Masks,
 }
 
+const NO_LINE: &str = "it is no line of a topology";
+/// ibsim takes any line that starts with one of these for a header.
+const HEADERS: [(&str, NodeKind); 4] = [
+    ("Switch", NodeKind::Switch),
+    ("Hca", NodeKind::Hca),
+    ("Ca", NodeKind::Hca),
+    ("Rt", NodeKind::Router),
+];
+
 /// `text` has no space around it.
-pub fn line(text: &str) -> Result<Statement<'_>> {
+pub fn line<'a>(text: &'a str, warnings: &mut Vec<String>) -> Result<Statement<'a>> {
     let mut rest = Cursor(text);
     if text.is_empty() || text.starts_with('#') {
         return Ok(Statement::Nothing);
-    } else if text.starts_with(['[', '@']) {
-        return port(rest).map(Statement::Port);
+    } else if is_port_line(text) {
+        return port(rest, warnings).map(Statement::Port);
     }
-    let keyword = rest.take(|c| c.is_ascii_alphabetic() || c == '-').to_ascii_lowercase();
+    let word = rest.take(|c| c.is_ascii_alphabetic() || c == '-');
+    let has_name = text.contains('"');
+    let has_value = text.contains('=');
+    if let Some(&(_, kind)) = HEADERS.iter().find(|(it, _)| it.eq_ignore_ascii_case(word))
+        && (has_name || HEADERS.iter().any(|(it, _)| *it == word))
+    {
+        return header(kind, rest, warnings);
+    }
+    let keyword = word.to_ascii_lowercase();
     let line = match keyword.as_str() {
-        "switch" => return header(NodeKind::Switch, rest),
-        "ca" | "hca" => return header(NodeKind::Hca, rest),
-        "rt" => return header(NodeKind::Router, rest),
         "chassis" | "non-chassis" | "hostname" | "pdebug" => return Ok(Statement::Nothing),
-        "do" => return Ok(Statement::Do),
-        "switchguid" | "switchguids" => guid(NodeKind::Switch, &mut rest)?,
-        "caguid" | "caguids" | "hcaguid" | "hcaguids" => guid(NodeKind::Hca, &mut rest)?,
-        "rtguid" | "rtguids" => guid(NodeKind::Router, &mut rest)?,
-        "sysimgguid" => Statement::SystemGuid(rest.assigned(&keyword, u64::MAX)?),
-        "vendid" => Statement::Vendor(rest.assigned(&keyword, 0xff_ffff)? as u32),
-        "devid" => Statement::Device(rest.assigned(&keyword, 0xffff)? as u16),
-        "width" => Statement::Default(Mask::Width, rest.assigned(&keyword, u64::MAX)?),
-        "speed" => Statement::Default(Mask::Speed, rest.assigned(&keyword, u64::MAX)?),
-        "extspeed" => Statement::Default(Mask::ExtendedSpeed, rest.assigned(&keyword, u64::MAX)?),
+        "do" => return Ok(Statement::Ignored("ibsim's console commands are not run".into())),
+        "switchguid" | "switchguids" => guid(NodeKind::Switch, &mut rest),
+        "caguid" | "caguids" | "hcaguid" | "hcaguids" => guid(NodeKind::Hca, &mut rest),
+        "rtguid" | "rtguids" => guid(NodeKind::Router, &mut rest),
+        "sysimgguid" => rest.assigned(&keyword, u64::MAX).map(Statement::SystemGuid),
+        "vendid" => rest.assigned(&keyword, 0xff_ffff).map(|id| Statement::Vendor(id as u32)),
+        "devid" => rest.assigned(&keyword, 0xffff).map(|id| Statement::Device(id as u16)),
+        _ if word != keyword && !has_name && !has_value => Err(NO_LINE.into()),
+        "width" => Ok(Statement::Default(Mask::Width, rest.assigned(&keyword, u64::MAX)?)),
+        "speed" => Ok(Statement::Default(Mask::Speed, rest.assigned(&keyword, u64::MAX)?)),
+        "extspeed" => {
+            Ok(Statement::Default(Mask::ExtendedSpeed, rest.assigned(&keyword, u64::MAX)?))
+        }
         "module" => {
             rest.eat("=");
-            Statement::Module(rest.quoted("the module's name")?)
+            Ok(Statement::Module(rest.quoted("the module's name", warnings)?))
         }
-        "include" => Statement::Include(rest.quoted("the file's name")?),
-        _ => return Ok(Statement::Unknown),
+        "include" => Ok(Statement::Include(rest.quoted("the file's name", warnings)?)),
+        _ => Err(NO_LINE.into()),
     };
-    rest.comment()?;
-    Ok(line)
+    match line {
+        Ok(line) => {
+            rest.comment(warnings);
+            Ok(line)
+        }
+        Err(why) => Ok(longer_header(text, warnings).unwrap_or(Statement::Ignored(why))),
+    }
+}
+
+pub fn is_port_line(text: &str) -> bool {
+    text.starts_with(['[', '@'])
+}
+
+/// Reads a header whose first word only starts as it should.
+fn longer_header<'a>(text: &'a str, warnings: &mut Vec<String>) -> Option<Statement<'a>> {
+    let (rest, kind) =
+        HEADERS.iter().find_map(|(it, kind)| Some((text.strip_prefix(it)?, *kind)))?;
+    let mut own = Vec::new();
+    let header = header(kind, Cursor(rest), &mut own).ok()?;
+    warnings.append(&mut own);
+    Some(header)
+}
+
+fn pass_over(text: &str, warnings: &mut Vec<String>) {
+    if !text.trim().is_empty() {
+        warnings.push(format!("{} is ignored: it means nothing there", excerpt(text.trim())));
+    }
 }
 
 fn guid(kind: NodeKind, rest: &mut Cursor) -> Result<Statement<'static>> {
@@ -100,19 +144,27 @@ fn guid(kind: NodeKind, rest: &mut Cursor) -> Result<Statement<'static>> {
         return Err(rest.expected("`=`"));
     }
     let value = rest.number("the GUID", 0, u64::MAX)?;
-    Ok(Statement::Guid { kind, value, is_relative, port: rest.port_guid()? })
+    Ok(Statement::Guid { kind, value, is_relative, port: rest.port_guid() })
 }
 
-fn header(kind: NodeKind, mut rest: Cursor<'_>) -> Result<Statement<'_>> {
-    let ports = rest.number("the number of ports", 1, MAX_NODE_PORTS.into())? as u8;
-    let id = rest.quoted("the node's id")?;
+fn header<'a>(
+    kind: NodeKind,
+    mut rest: Cursor<'a>,
+    warnings: &mut Vec<String>,
+) -> Result<Statement<'a>> {
+    pass_over(rest.take(|c| !c.is_ascii_digit() && c != '"'), warnings);
+    let ports = rest.count("the number of ports")?;
+    let id = rest.quoted("the node's id", warnings)?;
     if id.is_empty() || id.contains(['#', '@']) {
         return Err(format!("the id {id:?} must not be empty, or hold `#` or `@`"));
     }
-    let comment = rest.comment()?;
+    let comment = rest.comment(warnings);
     let (description, after) = match comment.strip_prefix('"') {
         // ibnetdiscover does not escape a quotation mark.
-        Some(quoted) => quoted.rsplit_once('"').ok_or("the description has no closing `\"`")?,
+        Some(quoted) => quoted.rsplit_once('"').unwrap_or_else(|| {
+            warnings.push("the description has no closing `\"`".into());
+            (quoted, "")
+        }),
         None => {
             let ends = [" enhanced port ", " base port ", " lid ", " lmc "];
             let end = ends.iter().filter_map(|end| comment.find(end)).min();
@@ -120,69 +172,88 @@ fn header(kind: NodeKind, mut rest: Cursor<'_>) -> Result<Statement<'_>> {
         }
     };
     let mut details = Details::default();
-    details.read(after, true)?;
+    details.read(after, true, warnings)?;
     Ok(Statement::Header(Header { kind, ports, id, description, details }))
 }
 
-fn port(mut rest: Cursor<'_>) -> Result<PortLine<'_>> {
+fn port<'a>(mut rest: Cursor<'a>, warnings: &mut Vec<String>) -> Result<PortLine<'a>> {
     let is_alias = rest.eat("@");
     let number = rest.port_number()?.ok_or_else(|| rest.expected("`[`"))?;
-    let guid = rest.port_guid()?;
-    let name = rest.quoted(if is_alias { "the alias" } else { "the id of the far node" })?;
+    let guid = rest.port_guid();
+    let name =
+        rest.quoted(if is_alias { "the alias" } else { "the id of the far node" }, warnings)?;
     let far_number = rest.port_number()?;
-    let far_guid = rest.port_guid()?;
+    let far_guid = rest.port_guid();
     let (options, comment) = rest.0.split_once('#').unwrap_or((rest.0, ""));
     let is_option = |word: &str| word.contains('=') || is_rate(&word.to_ascii_lowercase());
-    if let Some(word) = options.split_whitespace().find(|word| !is_option(word)) {
-        return Err(Cursor(word).expected("an option such as `w=2` or `4xEDR`, or `#`"));
-    }
+    let stray: Vec<_> = options.split_whitespace().filter(|word| !is_option(word)).collect();
+    pass_over(&stray.join(" "), warnings);
     // The far node's description separates this port's LID from that node's.
     let own = comment.split_once('"').map_or(comment, |it| it.0);
     let far = comment.rsplit_once('"').map_or("", |it| it.1);
     let mut details = Details::default();
     for (words, is_own) in [(options, false), (own, true), (far, false)] {
-        details.read(words, is_own)?;
+        details.read(words, is_own, warnings)?;
     }
     Ok(PortLine { is_alias, number, guid, name, far_number, far_guid, details })
 }
 
 impl Details {
     /// Words that mean nothing are a comment.
-    fn read(&mut self, text: &str, mut has_own_lid: bool) -> Result<()> {
+    fn read(
+        &mut self,
+        text: &str,
+        mut has_own_lid: bool,
+        warnings: &mut Vec<String>,
+    ) -> Result<()> {
         let text = text.to_ascii_lowercase();
         let mut words = text.split_whitespace().peekable();
         let is_number = |word: &&str| word.starts_with(|c: char| c.is_ascii_digit());
         while let Some(word) = words.next() {
-            match word.split_once('=').unwrap_or((word, "")) {
-                ("enhanced", "") => self.is_enhanced = true,
+            let outcome = match word.split_once('=').unwrap_or((word, "")) {
+                ("enhanced", "") => {
+                    self.is_enhanced = true;
+                    Ok(())
+                }
                 ("lid", "") => {
                     let Some(value) = words.next_if(is_number) else { continue };
-                    let lid = number(value, "the LID", 0, 0xffff)?;
-                    // Some adapters report the permissive LID until they are given one.
-                    if std::mem::take(&mut has_own_lid) && lid != 0xffff {
-                        self.lid = number(value, "the LID", 0, UNICAST_LIDS as u64)? as u16;
-                    }
+                    if std::mem::take(&mut has_own_lid) { self.set_lid(value) } else { Ok(()) }
                 }
                 ("lmc", "") => {
                     let Some(value) = words.next_if(is_number) else { continue };
-                    self.lmc = number(value, "the LMC", 0, 7)? as u8;
+                    number(value, "the LMC", 0, 7).map(|lmc| self.lmc = lmc as u8)
                 }
                 ("w", bits) if word != "w" => self.mask(Mask::Width, bits)?,
                 ("s", bits) if word != "s" => self.mask(Mask::Speed, bits)?,
                 ("e", bits) if word != "e" => self.mask(Mask::ExtendedSpeed, bits)?,
-                _ if is_rate(word) => self.rate = Limits::of_text(word)?,
-                _ => {}
+                _ if is_rate(word) => Limits::of_text(word).map(|rate| self.rate = rate),
+                _ => Ok(()),
+            };
+            if let Err(why) = outcome {
+                warnings.push(format!("{} is ignored: {why}", excerpt(word)));
             }
         }
         Ok(())
     }
 
-    fn mask(&mut self, mask: Mask, bits: &str) -> Result<()> {
+    fn set_lid(&mut self, text: &str) -> Result<()> {
+        // Some adapters report the permissive LID until they are given one.
+        if number(text, "the LID", 0, u64::MAX)? != 0xffff {
+            self.lid = number(text, "the LID", 0, UNICAST_LIDS as u64)? as u16;
+        }
+        Ok(())
+    }
+
+    /// A mask that is out of range is an error, as in ibsim. The inner error is only a warning.
+    fn mask(&mut self, mask: Mask, bits: &str) -> Result<Result<()>> {
         // Behind a rate, the masks of ibnetdiscover -f only repeat it.
         if self.rate != Limits::default() {
-            return Ok(());
+            return Ok(Ok(()));
         }
-        self.masks.set(mask, number(bits, "the mask", 0, u64::MAX)?)
+        match number(bits, "the mask", 0, u64::MAX) {
+            Ok(bits) => self.masks.set(mask, bits).map(Ok),
+            Err(why) => Ok(Err(why)),
+        }
     }
 }
 
@@ -207,6 +278,7 @@ fn hex_digits(text: &str) -> Option<&str> {
 }
 
 /// The rest of a line. Space before a token is skipped.
+#[derive(Clone, Copy)]
 struct Cursor<'a>(&'a str);
 
 impl<'a> Cursor<'a> {
@@ -239,12 +311,27 @@ impl<'a> Cursor<'a> {
         }
     }
 
+    /// A port's number, or a number of ports. It ends with its digits.
+    fn count(&mut self, what: &str) -> Result<u8> {
+        let text = match hex_digits(self.0.trim_start()) {
+            Some(_) => self.take(char::is_alphanumeric),
+            None => self.take(|c| c.is_ascii_digit()),
+        };
+        if text.is_empty() {
+            return Err(self.expected(what));
+        }
+        Ok(number(text, what, 1, MAX_NODE_PORTS.into())? as u8)
+    }
+
     fn assigned(&mut self, name: &str, most: u64) -> Result<u64> {
         self.require("=")?;
         self.number(name, 0, most)
     }
 
-    fn quoted(&mut self, what: &str) -> Result<&'a str> {
+    fn quoted(&mut self, what: &str, warnings: &mut Vec<String>) -> Result<&'a str> {
+        if self.0.contains('"') {
+            pass_over(self.take(|c| c != '"'), warnings);
+        }
         if !self.eat("\"") {
             return Err(self.expected(&format!("{what} between two `\"`")));
         }
@@ -258,34 +345,33 @@ impl<'a> Cursor<'a> {
         if !self.eat("[") {
             return Ok(None);
         }
-        let number = self.number("the port's number", 1, MAX_NODE_PORTS.into())?;
-        self.require("]")?;
-        if self.eat("[") {
-            self.take(char::is_alphabetic);
-            self.number("the external port's number", 0, u64::MAX)?;
-            self.require("]")?;
+        let number = self.count("the port's number")?;
+        self.eat("]");
+        let mut ahead = *self;
+        if ahead.eat("[") {
+            ahead.take(char::is_alphabetic);
+            if !ahead.take(|c| c.is_ascii_digit()).is_empty() && ahead.eat("]") {
+                *self = ahead;
+            }
         }
-        Ok(Some(number as u8))
+        Ok(Some(number))
     }
 
     /// `(HEX)`. Zero is no GUID.
-    fn port_guid(&mut self) -> Result<Option<u64>> {
-        if !self.eat("(") {
-            return Ok(None);
-        }
-        let text = self.take(char::is_alphanumeric);
-        let guid = u64::from_str_radix(hex_digits(text).unwrap_or(text), 16)
-            .map_err(|_| format!("the port GUID {} is not up to 16 hex digits", excerpt(text)))?;
-        self.require(")")?;
-        Ok((guid != 0).then_some(guid))
+    fn port_guid(&mut self) -> Option<u64> {
+        let mut ahead = *self;
+        ahead.require("(").ok()?;
+        let text = ahead.take(char::is_alphanumeric);
+        let guid = u64::from_str_radix(hex_digits(text).unwrap_or(text), 16).ok()?;
+        ahead.require(")").ok()?;
+        *self = ahead;
+        (guid != 0).then_some(guid)
     }
 
-    /// What follows `#`. Nothing else may be left.
-    fn comment(&mut self) -> Result<&'a str> {
-        if self.eat("#") || self.0.trim().is_empty() {
-            Ok(self.0.trim())
-        } else {
-            Err(self.expected("`#` or the end of the line"))
-        }
+    /// What follows `#`.
+    fn comment(self, warnings: &mut Vec<String>) -> &'a str {
+        let (stray, comment) = self.0.split_once('#').unwrap_or((self.0, ""));
+        pass_over(stray, warnings);
+        comment.trim()
     }
 }

@@ -13,21 +13,15 @@ const CASES: &[(&str, &str)] = &[
     ("Ca 1 a", "t:1: expected the node's id between two `\"`, but found `a`"),
     ("Ca 1 'a", "t:1: the node's id has no closing"),
     ("Ca 1 'a@b'", "t:1: the id \"a@b\" must not"),
-    ("Ca 1 'a' 'b'", "t:1: expected `#` or the end of the line"),
-    ("Ca 1 'a' # 'b", "t:1: the description has no closing"),
     ("Ca 1 'a';;Ca 1 'a'", "t:3: the node \"a\" is defined already, at t:1"),
-    ("Ca 2 'a';Swtich 2 'b';[1] 'a'", "t:3: a port's line must follow a Switch"),
+    (
+        "Ca 2 'a';[1] 'b';Swtich 2 'b';[1] 'a'",
+        "t:2: \"a\"[1] leads to the node \"b\", which is not",
+    ),
     ("Ca 1 'a';[0] 'b'", "t:2: the port's number must be from 1 to 254"),
     ("Ca 1 'a';[2] 'b'", "t:2: \"a\" has no port 2, only 1"),
-    ("Ca 1 'a';[1] 'b' 2", "t:2: expected an option such as"),
     ("Ca 1 'a';[1] 'b' w=99", "t:2: the width is a mask from 1 to 31, and not 99"),
-    ("Ca 1 'a';[1] 'b' # 'b' lid 1 3xEDR", "t:2: `3xedr` is no link rate"),
-    ("Ca 1 'a';[1] 'b' # lid 49152", "t:2: the LID must be from 0 to 49151"),
-    ("Ca 1 'a';[1] 'b' # lid 1 lmc 8", "t:2: the LMC must be from 0 to 7"),
-    ("Ca 1 'a';[1](xyz) 'b'", "t:2: the port GUID `xyz` is not"),
-    ("Ca 1 'a';[1] 'b';[1] 'b'", "t:3: \"a\"[1] has a line already, at t:2"),
     ("Ca 1 'a';[1] 'b'", "t:2: \"a\"[1] leads to the node \"b\", which is not defined"),
-    ("Ca 1 'a';[1] 'a'", "t:2: \"a\"[1] leads to itself"),
     ("Ca 1 'a';[1] 'b'[2];Ca 1 'b'", "t:2: \"b\" has no port 2, only 1"),
     ("Ca 1 'a';[1] 'b';Ca 1 'b'", "t:2: \"a\"[1] leads to \"b\"[1], but the node at t:3 has no"),
     ("Ca 2 'a';[1] 'b';[2] 'b';Ca 1 'b';[1] 'a'", "but at t:5 that port leads to \"a\"[1]"),
@@ -35,19 +29,12 @@ const CASES: &[(&str, &str)] = &[
     ("Ca 3 'a';@[1] 'x';[2] '@x';[3] '@x'", "t:4: \"a\"[3] leads to \"a\"[1], but at t:2"),
     ("Ca 2 'a';@[1] 'x';@[2] 'x'", "t:3: the alias \"x\" is defined already, at t:2"),
     ("Ca 1 'a';[1] '@x'", "t:2: no port has the alias \"@x\""),
-    ("Ca 1 'a';[1] 'b' 3xEDR", "t:2: `3xedr` is no link rate"),
     ("CA 1 1", "t:1: expected CA, SW or RT, a LID, a port and a GUID, but found `CA 1 1`"),
     ("SW 1 0 0x2", "t:1: the port's number must be from 1 to 254"),
     ("SW 1 1 0x2 4x EDR - XX 2 1 0x5", "t:1: expected CA, SW or RT"),
     ("SW 1 1 0x2 4x FAST - CA 2 1 0x5", "t:1: `4xFAST` is no link rate"),
-    ("SW 1 1 0x2 4x EDR - SW 1 1 0x2", "t:1: \"S-0000000000000002\"[1] leads to itself"),
     ("SW 1 1 0x2 4x EDR - CA 2 1 0x5;SW 1 2 0x2 4x EDR - CA 2 1 0x5", "has another cable, at t:1"),
-    ("caguid=0", "t:1: a GUID must not be 0"),
-    ("caguid=2c903", "t:1: expected the GUID, in decimal or behind 0x"),
-    ("vendid=0x1000000", "t:1: vendid must be from 0 to 16777215"),
     ("caguid=5;Ca 1 'a';rtguid=5;Rt 1 'b'", "t:4: the GUID 0x5 is also that of \"a\", at t:2"),
-    ("Ca 1 'a';[1](7) 'b';Ca 1 'b';[1](7) 'a'", "t:4: the port GUID 0x7 is also that of \"a\"[1]"),
-    ("Ca 1 'a';[1] 'b'(8);Ca 1 'b';[1](7) 'a'", "t:2: \"b\"[1] has the GUID 0x8 here, but 0x7"),
     (";include 'none'", "t:2: cannot include \"none\": no such file"),
     ("include 'bad'", "bad:2: expected the number of ports"),
     ("include 'loop'", "loop:1: includes nest over 16 deep"),
@@ -76,5 +63,11 @@ fn the_limits_hold() {
     assert!(error(nodes(16_000, 254)).starts_with("t:15749: a fabric may have up to"));
     let warnings = parse_with(nodes(50_000, 1) + &"?\n".repeat(15), &[]).unwrap().warnings;
     let last: Vec<_> = warnings[MAX_WARNINGS..].iter().map(Remark::to_string).collect();
-    assert_eq!(last, ["t: 5 more lines are ignored", "t: it needs 50000 LIDs; a subnet has 49151"]);
+    assert_eq!(
+        last,
+        [
+            "t: 5 more lines are ignored, whole or in part",
+            "t: it needs 50000 LIDs; a subnet has 49151"
+        ]
+    );
 }

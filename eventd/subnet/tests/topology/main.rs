@@ -2,6 +2,7 @@
 
 mod errors;
 mod forms;
+mod lenient;
 mod properties;
 
 use uhca_control::fabric::Topology;
