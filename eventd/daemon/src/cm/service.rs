@@ -35,6 +35,8 @@ use crate::state::{Changes, LogFile, Persistent};
 
 #[derive(Debug, PartialEq)]
 pub enum Output {
+    /// [`Cm::refresh_attached`] is due for each InfiniBand device of a driver.
+    RefreshAttached,
     /// An id is about to need QP1, so a UDP port that was taken is worth another try.
     OpenQp1,
     Send {
@@ -155,6 +157,7 @@ impl Cm {
     ) {
         self.ethernet = ports;
         self.attached.all.retain(|&device, _| exists(device));
+        self.outputs.push_once(Output::RefreshAttached);
         self.show_local_ports(now);
         let is_used =
             |home: &Home| self.homes.values().any(|it| it == home) || self.owners.any_is_on(home);
@@ -166,8 +169,7 @@ impl Cm {
         self.local.set_ports(ports.collect(), now - self.epoch);
     }
 
-    /// Takes a driver's InfiniBand device as it is now. It is due after any change to its ports or
-    /// to their interfaces.
+    /// Takes a driver's InfiniBand device as it is now. It is due after any change to its ports.
     pub fn refresh_attached(&mut self, info: &DeviceInfo, fabric: &Fabric, now: Instant) {
         let new = || HcaPorts::new(external::NODE, info.clone());
         if self.attached.all.entry(info.id).or_insert_with(new).refresh(Some(fabric)) {
@@ -343,6 +345,7 @@ impl Cm {
         spec: InterfaceSpec,
     ) -> Result<InterfaceId> {
         if let Some(ports) = self.attached.all.get_mut(&spec.device) {
+            self.outputs.push_once(Output::RefreshAttached);
             return ports.add_interface(owner, spec);
         }
         let is_own = self.homes.get(&owner).is_some_and(|home| home.contains(&spec.device));
@@ -364,6 +367,7 @@ impl Cm {
             self.hosts.refresh_hca(id.device, fabric, now);
         } else if let Some(ports) = self.attached.all.get_mut(&id.device) {
             ports.set_netdev(id.partition, netdev);
+            self.outputs.push_once(Output::RefreshAttached);
         }
     }
 
@@ -378,6 +382,7 @@ impl Cm {
         }
         for ports in self.attached.all.values_mut() {
             ports.remove_interfaces_of(id);
+            self.outputs.push_once(Output::RefreshAttached);
         }
     }
 

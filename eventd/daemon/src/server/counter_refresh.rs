@@ -22,28 +22,23 @@ pub struct CounterSources<'a> {
     pub fabric: &'a mut FabricService,
 }
 
-/// This timer serves readers that the daemon does not hear of: those that keep a file open, and
-/// those that read the runtime directory.
-#[derive(Default)]
-pub struct CounterTimer {
-    pub deadline: Option<Instant>,
-}
-
-impl CounterTimer {
-    /// Call this whenever the daemon has been awake, since it may then have counted something.
-    pub fn run(&mut self, mut sources: CounterSources, now: Instant) {
-        if self.deadline.take_if(|time| *time <= now).is_some() {
-            sources.write_all();
-            // Endpoints count without waking the daemon.
-            if sources.endpoints.is_empty() && !sources.devices.files().counters_lag() {
-                return;
+impl CounterSources<'_> {
+    /// Writes all counters if that is `due`, and gives the next time. This serves readers that the
+    /// daemon does not hear of: those that keep a file open, and those that read the runtime
+    /// directory. Call it whenever the daemon has been awake, since it may then have counted something.
+    pub fn write_if_due(&mut self, due: Option<Instant>, now: Instant) -> Option<Instant> {
+        match due {
+            None => Some(now + INTERVAL),
+            Some(time) if now < time => due,
+            Some(_) => {
+                self.write_all();
+                // Endpoints count without waking the daemon.
+                let may_change = !self.endpoints.is_empty() || self.devices.files().counters_lag();
+                may_change.then_some(now + INTERVAL)
             }
         }
-        self.deadline.get_or_insert(now + INTERVAL);
     }
-}
 
-impl CounterSources<'_> {
     /// Writes a device's counters for someone who is about to read them. A `user` who is not
     /// trusted gets a directory with its own in them, and that is returned.
     pub fn write(&mut self, device: DeviceId, user: Option<u32>) -> Result<Option<String>> {
@@ -60,16 +55,18 @@ impl CounterSources<'_> {
     fn write_all(&mut self) {
         self.fabric.subnets().for_each(|subnet| subnet.account_flows());
         let totals = self.totals(None, None);
+        let mut agents = BTreeMap::new();
         for device in Vec::from_iter(self.devices.own().map(|device| device.info.id)) {
             let agent = self.agent_counters(device);
             self.devices.write_counters(device, &totals, &agent);
+            agents.insert(device, agent);
         }
         let mut of_users = BTreeMap::new();
         for (user, device) in self.devices.files().readers() {
             let totals = of_users.entry(user).or_insert_with(|| self.totals(None, Some(user)));
-            let agent = self.agent_counters(device);
+            let agent = agents.get(&device).map_or(&[][..], Vec::as_slice);
             // The user's next look-up gets the refusal.
-            let _ = self.devices.write_users_counters((user, device), totals, &agent);
+            let _ = self.devices.write_users_counters((user, device), totals, agent);
         }
     }
 

@@ -19,7 +19,7 @@ use uhca_link::watchdog::DEFAULT_INTERVAL;
 use uhca_pages::counters::CounterPage;
 use uhca_pages::device::DevicePort;
 
-use super::counter_refresh::{CounterSources, CounterTimer};
+use super::counter_refresh::CounterSources;
 use crate::clients::Clients;
 use crate::cm::{self, Cm};
 use crate::config::ConfigFile;
@@ -86,7 +86,6 @@ pub struct Daemon {
     pub(super) config: Option<ConfigFile>,
 
     pub(super) standby: Option<Standby>,
-    pub(super) counter_timer: CounterTimer,
     pub(super) is_restart: bool,
     pub(super) expects_clients_until: Option<Instant>,
     pub(super) retry_at: Option<Instant>,
@@ -155,7 +154,6 @@ impl Daemon {
             standby: standby.map(Standby::new),
             is_restart,
             expects_clients_until: is_restart.then(|| now + EXPECTS_CLIENTS),
-            counter_timer: CounterTimer::default(),
             retry_at: None,
             throttled: BTreeSet::new(),
             stopping: None,
@@ -187,9 +185,9 @@ impl Daemon {
         (store, [lifetime, devices, endpoints, wire, fabric, hardware, cm])
     }
 
-    pub(super) fn counters(&mut self) -> (&mut CounterTimer, CounterSources<'_>) {
-        let Self { counter_timer, devices, endpoints, fabric, .. } = self;
-        (counter_timer, CounterSources { devices, endpoints, fabric })
+    pub(super) fn counters(&mut self) -> CounterSources<'_> {
+        let Self { devices, endpoints, fabric, .. } = self;
+        CounterSources { devices, endpoints, fabric }
     }
 
     fn restore(&mut self, now: Instant) {
@@ -237,6 +235,7 @@ impl Daemon {
                 fabric::Output::PortState { device, port, state } => {
                     self.hardware.set_lids(DevicePort { device, number: port }, &state);
                     self.devices.set_hca_port(device, port, *state);
+                    // This cannot wait for `dispatch`, since the next output may be a datagram.
                     self.show_attached_to_cm();
                     // This ends the grants that were made under the port's earlier LID or P_Keys.
                     self.endpoints.directory().advance_generation();
@@ -260,7 +259,7 @@ impl Daemon {
         }
     }
 
-    pub(super) fn show_attached_to_cm(&mut self) {
+    fn show_attached_to_cm(&mut self) {
         for device in self.devices.driven() {
             if let Some(subnet) = self.fabric.attached(device.info.id) {
                 self.cm.refresh_attached(&device.info, subnet.model(), Instant::now());
@@ -274,6 +273,7 @@ impl Daemon {
         while let Some(output) = self.cm.output(self.fabric.model_mut(), Instant::now()) {
             had_output = true;
             match output {
+                cm::Output::RefreshAttached => self.show_attached_to_cm(),
                 cm::Output::OpenQp1 => self.wire.open_qp1(),
                 cm::Output::Send { ifindex, path, mad } => match cm::driver_port(ifindex) {
                     Some(port) => self.hardware.send_mad(port, &path, &mad),
@@ -348,7 +348,6 @@ impl Daemon {
         self.hardware.save_settings(&self.devices);
         let views = self.devices.own().flat_map(|it| cm::port_views(&it.info, it.ports()));
         self.cm.set_devices(views.collect(), exists, self.fabric.model(), Instant::now());
-        self.show_attached_to_cm();
         // The ids of a deleted device tell their peers through its sockets, so those close last.
         self.dispatch_cm();
         let ports = self.devices.ethernet().flat_map(|device| {
@@ -388,7 +387,6 @@ impl Daemon {
         self.hardware.release_connection(id);
         self.interfaces.release_connection(id);
         self.cm.release_connection(id, self.fabric.model(), now);
-        self.show_attached_to_cm();
         self.wire.set_forced(id, false);
         if has_endpoints {
             // The peers of its ids are told before the sockets that it had borrowed close.

@@ -36,6 +36,7 @@ impl Daemon {
         }
         self.dispatch();
         let mut events = Events::with_capacity(256);
+        let mut counters_due = None;
         let mut next_round = Some(Instant::now());
         loop {
             let now = Instant::now();
@@ -49,9 +50,8 @@ impl Daemon {
                 self.update_standby();
                 next_round = self.next_round(now);
             }
-            let (timer, sources) = self.counters();
-            timer.run(sources, now);
-            let deadlines = timer.deadline.into_iter().chain(self.deadline_after(next_round));
+            counters_due = self.counters().write_if_due(counters_due, now);
+            let deadlines = counters_due.into_iter().chain(self.deadline_after(next_round));
             let timeout = deadlines.min().map(|time| time - Instant::now());
             match self.poll.poll(&mut events, timeout) {
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
@@ -278,7 +278,6 @@ impl Daemon {
                 for reading in readings {
                     if let Some((id, netdev)) = self.interfaces.end_reading(reading) {
                         self.cm.set_netdev(id, netdev, self.fabric.model(), now);
-                        self.show_attached_to_cm();
                     }
                 }
             }

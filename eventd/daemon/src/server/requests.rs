@@ -146,7 +146,6 @@ impl Daemon {
                 let interface = ForeignInterfaces::open(id, sockets, ifindex, &self.watcher)?;
                 self.set_cm_home(id);
                 self.interfaces.insert(self.cm.add_interface(id, spec)?, interface);
-                self.show_attached_to_cm();
             }
             Request::FoundPath(path) => self.cm.found_path(id, path),
             Request::Cm(request) => {
@@ -459,7 +458,7 @@ impl Daemon {
         let Ok(device) = found.map(|it| it.info.id) else { return Ok(AdminReply::Done) };
         self.refresh(device);
         let user = (!caller.is_trusted).then(|| caller.user.id());
-        let own_dir = self.counters().1.write(device, user)?;
+        let own_dir = self.counters().write(device, user)?;
         Ok(own_dir.map_or(AdminReply::Done, |dir| AdminReply::Names(vec![dir])))
     }
 
