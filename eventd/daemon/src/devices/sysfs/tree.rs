@@ -1,6 +1,7 @@
 //! The trees: the host's own, and one for each HCA or set of HCAs in use. All links within them are
 //! relative, so that they work wherever they are mounted.
 
+use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
@@ -230,9 +231,9 @@ impl Sysfs {
             return Ok(());
         };
         let trees = self.beside.entry(device).or_default();
-        if !trees.contains_key(&tree) {
-            let uverbs = own.link_into(&tree)?;
-            trees.insert(tree, uverbs);
+        if let Entry::Vacant(entry) = trees.entry(tree) {
+            let uverbs = own.link_into(entry.key())?;
+            entry.insert(uverbs);
         }
         Ok(())
     }
