@@ -65,7 +65,7 @@ pub struct IbCmId {
     pub effects: Vec<Effect>,
     service_id: u64,
     remote_guid: u64,
-    local_qpn: u32,
+    pub local_qpn: u32,
     transaction: u64,
     /// What is sent again on a timeout or a duplicate.
     last: Option<[u8; cm::MAD_LEN]>,

@@ -16,12 +16,14 @@ mod incoming;
 mod manager;
 mod network;
 mod records;
+mod reports;
 
 pub use id::Owner;
 pub use incoming::Interest;
 pub use manager::{Manager, Output};
 pub use network::{Lookup, Membership, PortView};
 pub use records::{RECORD_VERSION, Record};
+pub use reports::report_ids;
 
 /// Why a call is refused: an error number, and the reason for the log.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

@@ -62,7 +62,11 @@ impl Fixture {
         started.recv().unwrap();
         let mut this =
             Self { admin: Client::connect(dir.path()).unwrap(), dir, thread: Some(thread) };
-        this.ask(AdminRequest::AddDevice { name: "dev".into(), netdevs: vec!["lo".into()] });
+        this.ask(AdminRequest::AddDevice {
+            name: "dev".into(),
+            netdevs: vec!["lo".into()],
+            gid_order: Default::default(),
+        });
         this
     }
 
@@ -286,7 +290,11 @@ fn an_absent_kernel_device_keeps_its_name_and_is_none_of_uhcas_own() {
 
     let mut ask = |request| outcome(daemon.admin.call(&Request::Admin(request), &[]));
     let names = |names| Ok(Reply::Admin(AdminReply::Names(names)));
-    let add = || AdminRequest::AddDevice { name: name(), netdevs: vec!["lo".into()] };
+    let add = || AdminRequest::AddDevice {
+        name: name(),
+        netdevs: vec!["lo".into()],
+        gid_order: Default::default(),
+    };
     assert_eq!(ask(AdminRequest::ListAdopted), names(vec![name()]));
     assert_eq!(ask(add()), Err(Errno::EEXIST));
     assert_eq!(ask(AdminRequest::DeleteDevice { name: name() }), Err(Errno::EOPNOTSUPP));

@@ -1,24 +1,25 @@
 //! The state of a port that follows a netdev. No I/O: changes go in, events come out.
 
 mod driven;
+mod gids;
 mod hardware;
 
-use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
 use uhca_control::admin::Cause;
 use uhca_control::event::EventKind;
+use uhca_control::gid_order::GidOrder;
 use uhca_pages::device::{Carrier, PortState};
 
 use crate::flaps::Flaps;
 use crate::netdev::{Change, Netdev};
 pub use driven::DeviceLink;
+use gids::NO_GID;
 use hardware::DriverState;
 
 /// The most that surrounds a payload: IPv6, UDP, BTH, XRCETH, AtomicETH and ICRC. The kernel
 /// counts the same, so both arrive at one MTU for one link.
 const ROCE_HEADERS: u32 = 40 + 8 + 12 + 4 + 28 + 4;
-const NO_GID: [u8; 16] = [0; 16];
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Event {
@@ -31,6 +32,7 @@ pub struct Port {
     /// The netdev as last seen. Once it is gone only its name is left, with index 0.
     netdev: Netdev,
     flaps: Flaps,
+    gid_order: GidOrder,
     held: bool,
     hold_down: Duration,
     /// When the link came back and why, while the port waits out its hold-down time.
@@ -45,10 +47,21 @@ impl Port {
         Self::with_driver_state(netdev, None)
     }
 
+    pub fn with_gid_order(netdev: &Netdev, gid_order: GidOrder) -> Self {
+        let mut port = Self { gid_order, ..Self::new(netdev) };
+        port.keep_gid_indexes(std::iter::empty());
+        port
+    }
+
+    pub fn gid_order(&self) -> GidOrder {
+        self.gid_order
+    }
+
     fn with_driver_state(netdev: &Netdev, driver_state: Option<DriverState>) -> Self {
         let mut port = Self {
             netdev: netdev.clone(),
             flaps: Flaps::default(),
+            gid_order: GidOrder::default(),
             held: false,
             hold_down: Duration::ZERO,
             returned: None,
@@ -220,33 +233,8 @@ impl Port {
         events
     }
 
-    /// QPs refer to GIDs by index, so an entry never moves. New ones take the lowest free slots,
-    /// IPv4 first. Tells whether the table changed.
     fn update_gids(&mut self) -> bool {
-        let mut ips: Vec<_> = self.netdev.addresses.iter().map(|address| address.ip).collect();
-        ips.sort_by_key(IpAddr::is_ipv6);
-        let wanted: Vec<_> = ips.into_iter().map(gid).collect();
-        let table = &mut self.state.gids;
-        let mut changed = false;
-        for slot in table.iter_mut().filter(|slot| **slot != NO_GID && !wanted.contains(slot)) {
-            *slot = NO_GID;
-            changed = true;
-        }
-        for gid in wanted {
-            let Some(free) = table.iter().position(|slot| *slot == NO_GID) else { break };
-            if !table.contains(&gid) {
-                table[free] = gid;
-                changed = true;
-            }
-        }
-        changed
-    }
-}
-
-fn gid(ip: IpAddr) -> [u8; 16] {
-    match ip {
-        IpAddr::V4(ip) => ip.to_ipv6_mapped().octets(),
-        IpAddr::V6(ip) => ip.octets(),
+        gids::update(&mut self.state.gids, &self.netdev, self.gid_order)
     }
 }
 

@@ -1,16 +1,18 @@
 //! The kernel's own RDMA devices, from RDMA netlink (`rdma/rdma_netlink.h`).
 
 use std::io;
+use std::os::fd::{AsRawFd, OwnedFd};
 
 use netlink_packet_core::{
     DefaultNla, Emitable, NLM_F_ACK, NLM_F_DUMP, NLM_F_REQUEST, NetlinkHeader, parse_u8, parse_u32,
     parse_u64,
 };
-use netlink_sys::Socket;
+use nix::sys::socket::{MsgFlags, recv, send};
+use uhca_ipc::descriptor::kernel_netlink;
 use uhca_ipc::location::kernel_path;
 
 use crate::rtnetlink::{Message, messages, text};
-use crate::source::{DATAGRAM, receive};
+use crate::source::DATAGRAM;
 
 /// A message's type is its client, RDMA_NL_NLDEV, above ten bits of command.
 const NLDEV: u16 = 5 << 10;
@@ -48,7 +50,7 @@ pub struct KernelPort {
 }
 
 /// Puts questions to the kernel's RDMA subsystem. While it lives, ib_core cannot be unloaded.
-pub struct Rdma(Socket);
+pub struct Rdma(OwnedFd);
 
 impl Rdma {
     /// `None` if the kernel has no RDMA subsystem at present.
@@ -57,7 +59,7 @@ impl Rdma {
         if !kernel_path("/sys/class/infiniband").exists() {
             return Ok(None);
         }
-        match Socket::new(libc::NETLINK_RDMA as isize) {
+        match kernel_netlink(libc::NETLINK_RDMA) {
             // A sandbox may show the host's sysfs without its netlink families.
             Err(error) if error.raw_os_error() == Some(libc::EPROTONOSUPPORT) => Ok(None),
             socket => Ok(Some(Self(socket?))),
@@ -108,12 +110,13 @@ impl Rdma {
 
     /// Reads an answer to its end, so that nothing is left over for the next question.
     fn ask<T>(&self, request: &[u8], parse: fn(&Message) -> Option<T>) -> io::Result<Vec<T>> {
-        self.0.send(request, 0)?;
-        let mut buffer = Vec::with_capacity(DATAGRAM);
+        send(self.0.as_raw_fd(), request, MsgFlags::empty())?;
+        let mut buffer = vec![0; DATAGRAM];
         let mut found = Vec::new();
         loop {
-            receive(&self.0, &mut buffer)?;
-            for message in messages(&buffer) {
+            // The kernel has answered by the time that `send` returns, so this never waits.
+            let len = recv(self.0.as_raw_fd(), &mut buffer, MsgFlags::empty())?;
+            for message in messages(&buffer[..len]) {
                 if let Some(outcome) = message.outcome() {
                     return outcome.map(|()| found);
                 }

@@ -6,7 +6,8 @@ use borsh::{BorshDeserialize, BorshSerialize};
 
 use crate::driver::DriverSpec;
 use crate::event::EventKind;
-use crate::inventory::ProcessReport;
+use crate::gid_order::GidOrder;
+use crate::inventory::{CmIdReport, ProcessReport};
 use uhca_pages::device::{DeviceId, DeviceInfo};
 use uhca_pages::faults::PacketFaults;
 
@@ -25,7 +26,7 @@ pub enum AdminRequest {
     /// also covers the HCA that the connection is on. Gives [`AdminReply::Prepared`].
     Prepare { netdevs: Vec<String>, lease: Lease },
     /// Gives [`AdminReply::Done`]. The device has one port for each netdev.
-    AddDevice { name: String, netdevs: Vec<String> },
+    AddDevice { name: String, netdevs: Vec<String>, gid_order: GidOrder },
     /// Gives [`AdminReply::Done`].
     DeleteDevice { name: String },
     /// Gives [`AdminReply::Done`] if the device can have its UDP port.
@@ -79,6 +80,12 @@ pub enum AdminRequest {
     AddDriverDevice { name: String, spec: DriverSpec },
     /// Gives [`AdminReply::Names`] of the devices that their drivers cannot open at present.
     ListAbsent,
+    /// Gives [`AdminReply::CmIds`]: the next few on the device that the asker may see, from this
+    /// handle on.
+    ListCmIds { device: DeviceId, from: u32 },
+    /// As [`Self::Monitor`], for a [`Notice::Registration`](crate::message::Notice::Registration) of
+    /// every device and netdev that comes or goes.
+    MonitorRegistrations,
 }
 
 /// How long an on-demand daemon has to stay.
@@ -113,6 +120,7 @@ pub enum AdminReply {
     /// For each port, every counter with its name.
     Counters(Vec<Vec<(String, u64)>>),
     Processes(Vec<ProcessReport>),
+    CmIds(Vec<CmIdReport>),
     Names(Vec<String>),
     Users {
         is_on_demand: bool,
@@ -135,6 +143,8 @@ pub struct DeviceReport {
     /// Made by [`AdminRequest::Prepare`], not by hand.
     pub automatic: bool,
     pub driver: Option<String>,
+    /// Only a device on netdevs has one.
+    pub gid_order: Option<GidOrder>,
     pub ports: Vec<PortReport>,
     pub contexts: u32,
     /// Events left out because a context had fallen too far behind, summed over all contexts.
@@ -157,6 +167,9 @@ pub struct PortReport {
     pub gids: Vec<(u16, [u8; 16])>,
     /// A port of the fabric has its base LID and its manager's LID here, each 0 for none.
     pub lids: Option<(u16, u16)>,
+    pub lmc: u8,
+    /// PortInfo's CapabilityMask, with CapabilityMask2 above it.
+    pub capabilities: u64,
     /// Why it gets no packets from other hosts, if it does not.
     pub cannot_receive: Option<String>,
 }
@@ -193,4 +206,14 @@ pub struct EventReport {
     pub cause: Cause,
     /// Reports before this one that the monitor was too slow for.
     pub missed: u64,
+}
+
+/// What the kernel would announce to `rdma monitor`.
+#[derive(Debug, Clone, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
+pub enum Registration {
+    Register,
+    Unregister,
+    NetdevAttach { port: u8, ifindex: u32, netdev: String },
+    NetdevRename { port: u8, ifindex: u32, netdev: String },
+    NetdevDetach { port: u8 },
 }

@@ -9,6 +9,8 @@ use borsh::{BorshDeserialize, BorshSerialize};
 
 use uhca_pages::device::DeviceId;
 
+use crate::cm::{Address, Handle, Transport};
+
 /// A connection with open contexts, as the daemon knows it.
 #[derive(Debug, Clone, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
 pub struct ProcessReport {
@@ -17,7 +19,7 @@ pub struct ProcessReport {
     pub pid: u32,
     pub command: String,
     pub devices: Vec<DeviceId>,
-    /// Whether it has a progress thread to ask. Without one it has no QP, CQ or region.
+    /// Whether it has a thread to ask. Without one it has no objects.
     pub attached: bool,
 }
 
@@ -37,6 +39,10 @@ impl Inventory {
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
 pub struct Objects {
+    /// The context's number in its process.
+    pub context: u64,
+    pub pds: Vec<PdReport>,
+    pub srqs: Vec<SrqReport>,
     pub qps: Vec<QpReport>,
     pub cqs: Vec<CqReport>,
     pub mrs: Vec<MrReport>,
@@ -69,6 +75,8 @@ pub struct CqReport {
     pub handle: u32,
     pub size: u32,
     pub waiting: u32,
+    /// How many queues complete on it.
+    pub users: u64,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
@@ -80,4 +88,45 @@ pub struct MrReport {
     /// Numbered as in `enum ibv_access_flags`.
     pub access: u32,
     pub pd: u64,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
+pub struct PdReport {
+    pub number: u64,
+    /// How many objects belong to it.
+    pub users: u64,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
+pub struct SrqReport {
+    pub handle: u32,
+    pub pd: u64,
+}
+
+/// An `rdma_cm_id`, which the daemon holds for a process.
+#[derive(Debug, Clone, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
+pub struct CmIdReport {
+    pub handle: Handle,
+    pub pid: u32,
+    /// A listener on the wildcard address has none.
+    pub port: Option<u8>,
+    pub port_space: u16,
+    pub transport: Transport,
+    pub state: CmIdState,
+    pub qpn: Option<u32>,
+    pub source: Option<Address>,
+    pub destination: Option<Address>,
+}
+
+/// The numbers are those of the kernel's `enum rdma_cm_state`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
+#[borsh(use_discriminant = true)]
+pub enum CmIdState {
+    AddrQuery = 1,
+    AddrResolved = 2,
+    RouteResolved = 4,
+    Connect = 5,
+    Disconnect = 6,
+    AddrBound = 7,
+    Listen = 8,
 }

@@ -7,7 +7,7 @@
 
 use borsh::{BorshDeserialize, BorshSerialize};
 
-use crate::admin::{AdminReply, AdminRequest, EventReport};
+use crate::admin::{AdminReply, AdminRequest, EventReport, Registration};
 use crate::cm::{CmEvent, CmReply, CmRequest, FoundPath, InterfaceSpec};
 use crate::driver::{DriverInfo, DriverRequest};
 use crate::fabric::{MadTrace, NodeLabel};
@@ -162,7 +162,10 @@ pub enum Reply {
 #[derive(Debug, Clone, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
 pub enum Notice {
     /// Carries the memory of a [`Request::Link`], and the doorbell of its maker.
-    Link { from: Peer, to: EndpointId },
+    Link {
+        from: Peer,
+        to: EndpointId,
+    },
     /// A device on which the connection has a context or a queue was deleted.
     DeviceRemoved,
     /// A netdev has come or gone, or the wire is now forced: other sockets may be needed.
@@ -178,6 +181,7 @@ pub enum Notice {
     NoDaemon,
     /// A port or device event, for a connection that has asked to monitor them.
     Event(EventReport),
+    Registration(DeviceInfo, Registration),
     /// The connection has an interface over a driver's port, and is to look for this address behind
     /// it. The question is repeated until a [`Request::FoundPath`] answers it, or its time is up.
     FindPath(std::net::IpAddr),

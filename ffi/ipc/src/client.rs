@@ -9,6 +9,7 @@ use borsh::{BorshDeserialize, BorshSerialize};
 use nix::errno::Errno;
 use nix::sys::socket::{self, AddressFamily, SockFlag, SockType, sockopt};
 use nix::sys::time::{TimeVal, TimeValLike};
+use uhca_control::admin::{AdminReply, AdminRequest};
 use uhca_control::fabric::{Placed, Placement};
 use uhca_control::message::{Reply, Request};
 use uhca_pages::device::DeviceInfo;
@@ -127,6 +128,13 @@ impl Client {
                 }
                 answer => return Ok(answer),
             }
+        }
+    }
+
+    pub fn ask(&mut self, request: AdminRequest) -> Result<AdminReply, Error> {
+        match self.call(&Request::Admin(request), &[])?.0 {
+            Reply::Admin(reply) => Ok(reply),
+            _ => Err(Error::Unexpected),
         }
     }
 

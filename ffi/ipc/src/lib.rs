@@ -10,5 +10,6 @@ pub mod descriptor;
 pub mod location;
 pub mod owner;
 pub mod parcel;
+pub mod survey;
 pub mod udp;
 pub mod vault;

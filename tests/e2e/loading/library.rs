@@ -38,6 +38,13 @@ fn preloaded(sandbox: &Sandbox, kind: &str, argv: &[&str]) -> Cmd {
     on_kernel(sandbox, kind, sandbox.command(argv)).env("LD_PRELOAD", both)
 }
 
+/// As [`on_kernel`] under `uhca run`, where the kernel has to lie behind the library.
+fn run_on_kernel(sandbox: &Sandbox, kind: &str, argv: &[&str]) -> Cmd {
+    let behind = r#"LD_PRELOAD="$LD_PRELOAD $0" exec "$@""#;
+    let command = sandbox.run(["sh", "-c", behind, &sandbox.program("mock_kernel")]).args(argv);
+    on_kernel(sandbox, kind, command).env_remove("LD_PRELOAD")
+}
+
 /// The names in the output of ibv_devices.
 fn names(list: &Output) -> Vec<&str> {
     list.stdout.lines().skip(2).filter_map(|line| line.split_whitespace().next()).collect()
@@ -108,7 +115,7 @@ fn a_plain_plugin_fails_requests_for_unmapped_memory_and_spares_its_owner() {
 fn the_device_is_listed_whether_or_not_the_kernel_has_rdma() {
     let sandbox = Sandbox::new(&["ibv_devices"]);
     for kind in ["absent", "empty"] {
-        let command = on_kernel(&sandbox, kind, sandbox.run(["ibv_devices"]));
+        let command = run_on_kernel(&sandbox, kind, &["ibv_devices"]);
         let list = command.env("SYSFS_PATH", sandbox.dir()).succeed();
         assert_eq!(names(&list), ["uhca0"], "{kind}");
     }
@@ -116,14 +123,16 @@ fn the_device_is_listed_whether_or_not_the_kernel_has_rdma() {
 
 #[test]
 fn a_device_of_the_kernel_stays_listed_and_usable() {
-    let sandbox = Sandbox::isolated(&["ibv_devices", "mount"]);
+    let sandbox = Sandbox::isolated(&["ibv_devices", "mount", "rdma"]);
     sandbox.uhca(["link", "add", "uhca0", "netdev", "lo"]).succeed();
-    let list = on_kernel(&sandbox, "siw", sandbox.run(["ibv_devices"])).succeed();
+    let list = run_on_kernel(&sandbox, "siw", &["ibv_devices"]).succeed();
     assert_eq!(names(&list), ["siw0", "uhca0"]);
     list.assert_contains("0211223344556677");
+    let shown = run_on_kernel(&sandbox, "siw", &["rdma", "-j", "dev"]).succeed().json();
+    assert_eq!([&shown[0]["ifname"], &shown[1]["ifname"]], ["siw0", "uhca0"]);
 
     let program = sandbox.program("kernel_device");
-    let used = on_kernel(&sandbox, "siw", sandbox.run([&program, "uhca0"])).succeed();
+    let used = run_on_kernel(&sandbox, "siw", &[&program, "uhca0"]).succeed();
     let from_the_kernel =
         "index: 7\nfork: safe\nfirmware: 1.2.3\nevent: LID change\nchannel: kernel's\n";
     assert_eq!((&*used.stdout, &*used.stderr), (from_the_kernel, ""));
@@ -189,9 +198,9 @@ fn a_later_release_that_moves_the_ops_is_served() {
 #[test]
 fn a_later_release_that_changes_an_op_is_refused_in_one_line() {
     let sandbox = Sandbox::new(&["ibv_devices"]);
-    let preload = ["libibverbs_future", "mock_kernel"].map(|name| sandbox.program(name));
-    let command = on_kernel(&sandbox, "empty", sandbox.run(["ibv_devices"]));
-    let list = command.env("LD_PRELOAD", preload.join(" ")).env("CHANGED_OP", "1").succeed();
+    let future = sandbox.program("libibverbs_future");
+    let command = run_on_kernel(&sandbox, "empty", &["ibv_devices"]);
+    let list = command.env("LD_PRELOAD", future).env("CHANGED_OP", "1").succeed();
     // The stock library behind it is served all the same.
     assert_eq!(names(&list), ["uhca0"]);
     assert_eq!(list.stderr.lines().count(), 1, "{list}");
@@ -208,10 +217,10 @@ fn a_library_is_known_by_its_symbols_and_each_copy_of_libibverbs_is_served() {
     assert_eq!(sandbox.run([&program, "second_copy"]).succeed().stderr, "");
 
     // As pyverbs has them. Preloaded, they come before the real ones.
-    let stranger = std::fs::read(sandbox.program("mock_kernel")).unwrap();
+    let stranger = std::fs::read(sandbox.program("hollow_driver")).unwrap();
     let names = ["libibverbs_enums.so", "librdmacm_enums.so"];
     let paths = names.map(|name| sandbox.write(name, &stranger).display().to_string());
-    let command = on_kernel(&sandbox, "absent", sandbox.run([&program, "pre_fork"]));
+    let command = run_on_kernel(&sandbox, "absent", &[&program, "pre_fork"]);
     assert_eq!(command.env("LD_PRELOAD", paths.join(" ")).succeed().stderr, "");
 }
 
@@ -221,8 +230,10 @@ fn the_library_exports_only_its_hooks_and_needs_only_the_c_runtime() {
     let inspect =
         |argv: &[&str]| sandbox.command(argv).arg(sandbox.product("libuhca.so")).succeed();
     let exports = inspect(&["nm", "--dynamic", "--defined-only", "--format=just-symbols"]).stdout;
-    // Listing, the sanitizers' tests and tests/e2e/memory/pinning.rs show the need for these.
-    let others = "nl_connect __asan_default_options
+    // The tests of netlink and of the sanitizers, and tests/e2e/memory/pinning.rs show the need for these.
+    let others = "uhca_library __asan_default_options
+        socket bind connect getsockname setsockopt send sendto sendmsg
+        recv recvfrom recvmsg __recv_chk __recvfrom_chk
         mmap mmap64 munmap mremap madvise mprotect pkey_mprotect shmat shmdt brk sbrk";
     let lookups = "
         open open64 openat openat64 __open_2 __open64_2 __openat_2 __openat64_2

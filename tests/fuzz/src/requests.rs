@@ -173,7 +173,11 @@ pub fn sessions() -> [Vec<(Step, Vec<u8>)>; 2] {
         (Request::Admin(Admin::AddDriverDevice { name: "hw".into(), spec }), vec![]),
         (Request::Admin(Admin::RefreshFiles { name: Some(name()) }), vec![]),
         (
-            Request::Admin(Admin::AddDevice { name: "two".into(), netdevs: vec!["lo".into()] }),
+            Request::Admin(Admin::AddDevice {
+                name: "two".into(),
+                netdevs: vec!["lo".into()],
+                gid_order: Default::default(),
+            }),
             vec![],
         ),
     ];

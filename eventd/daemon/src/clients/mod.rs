@@ -3,8 +3,10 @@
 mod connection;
 mod in_flight;
 mod inventory;
+mod registrations;
 mod table;
 
 pub use connection::Answer;
 pub use inventory::{ask_for_inventory, processes};
+pub use registrations::Registrations;
 pub use table::Clients;

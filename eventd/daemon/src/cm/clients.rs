@@ -13,7 +13,7 @@ use super::format::{Entry, SavedClient};
 use super::host::Home;
 use crate::caller::Caller;
 use crate::os::process;
-use crate::peer::ConnectionId;
+use crate::peer::{ConnectionId, User};
 use crate::quota::{Account, Claim, Resource};
 use crate::refusal::{Refusal, Result};
 use crate::state::RECONNECT_GRACE;
@@ -55,6 +55,13 @@ impl IdOwners {
 
     pub fn any_is_on(&self, home: &Home) -> bool {
         self.all.values().any(|client| client.saved.home.as_ref() == Some(home))
+    }
+
+    /// Gives the owner's process, unless it is hidden from `asker`.
+    pub fn pid_for(&self, owner: Owner, asker: User) -> Option<u32> {
+        let saved = self.all.get(&owner)?.saved;
+        (asker.is_admin() || asker.is_same_as(User::with_id(saved.user)))
+            .then_some(saved.pid as u32)
     }
 
     pub fn any_is_awaited(&self) -> bool {

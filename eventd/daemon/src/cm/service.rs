@@ -10,6 +10,7 @@ use nix::errno::Errno;
 use uhca_cm::{Lookup, Manager, Owner, PortView};
 use uhca_control::cm::{Action, CmReply, CmRequest, FoundPath, Handle, InterfaceSpec};
 use uhca_control::fabric::{MAX_PLACED, NodeId};
+use uhca_control::inventory::CmIdReport;
 use uhca_control::message::Notice;
 use uhca_link::netdev::Netdev;
 use uhca_link::port::Port;
@@ -322,6 +323,21 @@ impl Cm {
     /// Takes a datagram that has come to QP1 of an Ethernet port.
     pub fn receive(&mut self, path: &Path, mad: Mad, now: Instant) {
         self.local.receive(path, mad, now - self.epoch);
+    }
+
+    /// Gives the first ids on a device from the handle `from` on, as many as fit a message.
+    pub fn report(&mut self, caller: &Caller, device: DeviceId, from: u32) -> Vec<CmIdReport> {
+        const PAGE: usize = 512;
+        let owners = std::mem::take(&mut self.owners);
+        let mut ids = Vec::new();
+        for (_, manager) in self.managers() {
+            ids.extend(uhca_cm::report_ids(manager, device, |it| owners.pid_for(it, caller.user)));
+        }
+        self.owners = owners;
+        ids.retain(|id| id.handle.0 >= from);
+        ids.sort_unstable_by_key(|id| id.handle);
+        ids.truncate(PAGE);
+        ids
     }
 
     pub fn is_resolving(&self, handle: Handle) -> bool {

@@ -67,7 +67,9 @@ impl ConfigFile {
                 let ports = device.ports().iter();
                 let netdevs = ports.clone().map(|port| port.netdev_name().to_owned()).collect();
                 let hold_downs = ports.map(|port| port.hold_down()).collect();
-                let made = DeviceConfig { name, line: 0, netdevs, hold_downs, driver: None };
+                let gid_order = device.gid_order().unwrap_or_default();
+                let made =
+                    DeviceConfig { name, line: 0, netdevs, gid_order, hold_downs, driver: None };
                 self.made.insert(device.info.id, made);
             }
         }
@@ -175,7 +177,7 @@ impl ConfigFile {
     ) -> crate::refusal::Result<()> {
         let id = match self.made.iter().find(|(_, old)| old.is_same_device(&new)) {
             Some((&id, _)) => id,
-            None => devices.add_configured(&new.name, &new.netdevs)?,
+            None => devices.add_configured(&new.name, &new.netdevs, new.gid_order)?,
         };
         let fresh =
             || DeviceConfig { hold_downs: vec![Duration::ZERO; new.netdevs.len()], ..new.clone() };

@@ -7,6 +7,7 @@ use serde::Deserialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
 use toml::{Spanned, Value};
 use uhca_control::driver::DriverSpec;
+use uhca_control::gid_order::GidOrder;
 use uhca_link::watchdog::DEFAULT_INTERVAL;
 
 use crate::devices::identity;
@@ -33,6 +34,7 @@ pub struct DeviceConfig {
     /// The name stands on this line.
     pub line: usize,
     pub netdevs: Vec<String>,
+    pub gid_order: GidOrder,
     /// Each netdev has one hold-down time.
     pub hold_downs: Vec<Duration>,
     /// A device has either this or netdevs.
@@ -42,7 +44,9 @@ pub struct DeviceConfig {
 impl DeviceConfig {
     /// Whether one can become the other without being made anew.
     pub fn is_same_device(&self, other: &Self) -> bool {
-        self.name == other.name && self.netdevs == other.netdevs
+        self.name == other.name
+            && self.netdevs == other.netdevs
+            && self.gid_order == other.gid_order
     }
 }
 
@@ -79,6 +83,7 @@ struct Document {
 struct DeviceTable {
     name: Spanned<String>,
     netdevs: Option<Spanned<Vec<Spanned<String>>>>,
+    gid_order: Option<Spanned<String>>,
     hold_down_ms: Option<Spanned<Value>>,
     driver: Option<Spanned<String>>,
     options: Option<Spanned<toml::Table>>,
@@ -203,6 +208,16 @@ impl Text<'_> {
             return Err(self.mistake(span, format!("a daemon holds at most {MAX_DEVICES} devices")));
         }
         let line = line_at(self.0.as_bytes(), span.start);
+        let gid_order = match table.gid_order {
+            Some(order) if table.driver.is_some() => {
+                let reason = format!("{name} has a driver, and only `netdevs` have a `gid_order`");
+                return Err(self.mistake(order.span(), reason));
+            }
+            Some(order) => {
+                order.get_ref().parse().map_err(|why| self.mistake(order.span(), why))?
+            }
+            None => GidOrder::default(),
+        };
         let reason = match (table.netdevs, table.driver, table.options, table.hold_down_ms) {
             (Some(netdevs), None, None, hold_down) => {
                 let netdevs = self.netdevs(netdevs)?;
@@ -210,12 +225,19 @@ impl Text<'_> {
                     Some(value) => self.hold_downs(&value, netdevs.len())?,
                     None => vec![Duration::ZERO; netdevs.len()],
                 };
-                return Ok(DeviceConfig { name, line, netdevs, hold_downs, driver: None });
+                return Ok(DeviceConfig {
+                    name,
+                    line,
+                    netdevs,
+                    gid_order,
+                    hold_downs,
+                    driver: None,
+                });
             }
             (None, Some(driver), options, None) => {
                 let driver = Some(self.driver(driver, options)?);
                 let (netdevs, hold_downs) = Default::default();
-                return Ok(DeviceConfig { name, line, netdevs, hold_downs, driver });
+                return Ok(DeviceConfig { name, line, netdevs, gid_order, hold_downs, driver });
             }
             (None, None, ..) => "has no ports; give it `netdevs`, or a `driver`",
             (Some(_), Some(_), ..) => "has both `netdevs` and a `driver`; keep one",

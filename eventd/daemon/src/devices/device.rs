@@ -9,6 +9,7 @@ use uhca_control::admin::{Cause, DeviceReport, EventReport, PortReport};
 use uhca_control::driver::DriverInfo;
 use uhca_control::event::{EventKind, EventRecord};
 use uhca_control::fabric::{NodeId, NodeSpec, PortId};
+use uhca_control::gid_order::GidOrder;
 use uhca_control::restart::ReportedState;
 use uhca_link::netdev::{Change, Netdevs};
 use uhca_link::port::{Event, Port};
@@ -105,6 +106,10 @@ impl Device {
             Kind::Ethernet { origin, .. } => Some(origin),
             Kind::Adopted(_) | Kind::Hca(_) | Kind::Driven(_) => None,
         }
+    }
+
+    pub fn gid_order(&self) -> Option<GidOrder> {
+        self.origin().and(self.ports().first()).map(Port::gid_order)
     }
 
     pub fn adoption(&self) -> Option<&Adoption> {
@@ -424,6 +429,9 @@ impl Device {
             faults: self.page().faults(number).1,
             gids: Vec::new(),
             lids: None,
+            lmc: state.subnet.lmc,
+            capabilities: u64::from(state.subnet.capability_mask2) << 32
+                | u64::from(state.subnet.capability_mask),
             cannot_receive: None,
         };
         let on_netdevs = (1..=self.info.ports).zip(self.ports()).map(|(number, port)| PortReport {
@@ -444,6 +452,7 @@ impl Device {
             info: self.info.clone(),
             automatic: self.origin() == Some(Origin::Run) || self.info.is_of_fabric(),
             driver: self.driver.as_ref().map(|driver| driver.name.clone()),
+            gid_order: self.gid_order(),
             ports: on_netdevs.chain(on_fabric).collect(),
             contexts: self.contexts() as u32,
             dropped_events: self.subscribers.dropped(),

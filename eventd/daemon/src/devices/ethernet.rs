@@ -3,9 +3,10 @@
 use std::collections::BTreeSet;
 
 use nix::errno::Errno;
+use uhca_control::gid_order::GidOrder;
 use uhca_link::netdev::Netdev;
 use uhca_link::port::Port;
-use uhca_pages::device::{DeviceId, DevicePort};
+use uhca_pages::device::{DeviceId, DeviceInfo, DevicePort};
 use uhca_wire::Gid;
 
 use super::device::{Device, Kind, Origin, ethernet_info};
@@ -33,13 +34,13 @@ impl Devices {
         }
         let has_any = self.ethernet().chain(self.driven()).next().is_some();
         if netdevs.is_empty() && !is_on_hca && !has_any {
-            self.add(None, &[DEFAULT_NETDEV.to_owned()])?;
+            self.add(None, &[DEFAULT_NETDEV.to_owned()], GidOrder::Uhca)?;
         }
         let mut names = Vec::new();
         for netdev in netdevs {
             let id = match self.on_netdev(netdev) {
                 Some(device) => device.info.id,
-                None => self.add(None, std::slice::from_ref(netdev))?,
+                None => self.add(None, std::slice::from_ref(netdev), GidOrder::Uhca)?,
             };
             let name = &self.all[&id].info.name;
             if !names.contains(name) {
@@ -50,20 +51,40 @@ impl Devices {
     }
 
     /// Makes a device. Without a name it is one for `uhca run`, and gets the first free `uhcaN`.
-    pub fn add(&mut self, name: Option<&str>, netdevs: &[String]) -> Result<DeviceId> {
+    pub fn add(
+        &mut self,
+        name: Option<&str>,
+        netdevs: &[String],
+        order: GidOrder,
+    ) -> Result<DeviceId> {
         let origin = if name.is_some() { Origin::Hand } else { Origin::Run };
         let name = name.map_or_else(|| self.free_name(), str::to_owned);
         self.check_new(&name, netdevs)?;
         for netdev in netdevs {
             self.netdev(netdev)?;
         }
-        self.insert(name, netdevs, origin)
+        self.insert(name, netdevs, order, origin)
     }
 
     /// Makes a device whose netdevs need not exist yet. A port is down until its netdev does.
-    pub fn add_configured(&mut self, name: &str, netdevs: &[String]) -> Result<DeviceId> {
+    pub fn add_configured(
+        &mut self,
+        name: &str,
+        netdevs: &[String],
+        order: GidOrder,
+    ) -> Result<DeviceId> {
         self.check_new(name, netdevs)?;
-        self.insert(name.to_owned(), netdevs, Origin::Configuration)
+        self.insert(name.to_owned(), netdevs, order, Origin::Configuration)
+    }
+
+    /// Lists uhca's own devices for programs, in the order of their making. A script for Soft-RoCE
+    /// expects the device that it has added to be the first, so then those of `uhca run` go last.
+    pub fn listing(&self) -> Vec<DeviceInfo> {
+        let mut devices: Vec<_> = self.own().collect();
+        if devices.iter().any(|device| device.gid_order() == Some(GidOrder::Rxe)) {
+            devices.sort_by_key(|device| device.origin() == Some(Origin::Run));
+        }
+        devices.into_iter().map(|device| device.info.clone()).collect()
     }
 
     /// Notes which of the last daemon's devices this daemon's configuration file stands for.
@@ -138,14 +159,20 @@ impl Devices {
             .unwrap_or_else(|_| Netdev { name: name.into(), ..Netdev::default() })
     }
 
-    fn insert(&mut self, name: String, netdevs: &[String], origin: Origin) -> Result<DeviceId> {
+    fn insert(
+        &mut self,
+        name: String,
+        netdevs: &[String],
+        order: GidOrder,
+        origin: Origin,
+    ) -> Result<DeviceId> {
         let netdevs: Vec<_> = netdevs.iter().map(|name| self.netdev_or_stand_in(name)).collect();
         let guid = identity::guid(&name, &netdevs[0].mac, |guid| {
             self.own().any(|device| device.info.guid == guid)
         });
         let id = self.new_id();
         let info = ethernet_info(id, name, guid, netdevs.len() as u8);
-        let ports = netdevs.iter().map(Port::new).collect();
+        let ports = netdevs.iter().map(|netdev| Port::with_gid_order(netdev, order)).collect();
         self.install(Device::new(info, Kind::Ethernet { origin, ports })?)
     }
 

@@ -42,8 +42,9 @@ impl Devices {
     fn restore_ethernet(&mut self, saved: &SavedDevice) -> Result<()> {
         let netdevs: Vec<_> = saved.ports.iter().map(|port| port.netdev.clone()).collect();
         self.check_new(&saved.name, &netdevs)?;
+        let order = saved.gid_order;
         let port = |saved: &SavedPort| {
-            let mut port = Port::new(&self.netdev_or_stand_in(&saved.netdev));
+            let mut port = Port::with_gid_order(&self.netdev_or_stand_in(&saved.netdev), order);
             port.keep_gid_indexes(saved.gids.iter().map(|(index, gid)| (*index, gid.octets())));
             port
         };

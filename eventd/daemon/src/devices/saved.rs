@@ -4,6 +4,7 @@ use std::net::Ipv6Addr;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use uhca_control::gid_order::GidOrder;
 use uhca_link::port::Port;
 use uhca_pages::faults::PacketFaults;
 
@@ -33,6 +34,8 @@ pub struct SavedDevice {
     pub id: u32,
     pub name: String,
     pub guid: u64,
+    #[serde(default)]
+    pub gid_order: GidOrder,
     pub made_by: Origin,
     pub ports: Vec<SavedPort>,
 }
@@ -88,7 +91,15 @@ impl Entry {
         match &device.kind {
             Kind::Ethernet { origin, .. } => {
                 let guid = device.info.guid;
-                Some(Self::Ethernet(SavedDevice { id, name, guid, made_by: *origin, ports }))
+                let gid_order = device.gid_order().unwrap_or_default();
+                Some(Self::Ethernet(SavedDevice {
+                    id,
+                    name,
+                    guid,
+                    gid_order,
+                    made_by: *origin,
+                    ports,
+                }))
             }
             Kind::Adopted(adoption) => {
                 let made_by =

@@ -57,7 +57,7 @@ fn outputs(devices: &mut Devices) -> Vec<Output> {
 #[test]
 fn a_context_gets_a_loss_of_carrier_and_a_deletion() {
     let (_dir, mut devices) = with_a_netdev();
-    let id = devices.add(Some("a"), &["v0".into()]).unwrap();
+    let id = devices.add(Some("a"), &["v0".into()], Default::default()).unwrap();
     let events = Events::default();
     devices.open_context(id, (CLIENT, ContextId(1)), Box::new(events.clone()), &[]);
     assert_eq!(devices.links_in_use(), [2]);
@@ -76,7 +76,7 @@ fn a_context_gets_a_loss_of_carrier_and_a_deletion() {
 #[test]
 fn a_connections_hold_ends_with_it_and_only_a_permanent_one_is_saved() {
     let (_dir, mut devices) = with_a_netdev();
-    let id = devices.add(Some("a"), &["v0".into()]).unwrap();
+    let id = devices.add(Some("a"), &["v0".into()], Default::default()).unwrap();
     devices.take_changes();
     devices.change(id, |device| device.hold(1, Scope::Connection(CLIENT), true)).unwrap();
     assert!(!devices.get(id).unwrap().page().is_active(1));

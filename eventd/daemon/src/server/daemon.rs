@@ -20,7 +20,7 @@ use uhca_pages::counters::CounterPage;
 use uhca_pages::device::DevicePort;
 
 use super::counter_refresh::CounterSources;
-use crate::clients::Clients;
+use crate::clients::{Clients, Registrations};
 use crate::cm::{self, Cm};
 use crate::config::ConfigFile;
 use crate::devices::{self, Devices, Origin};
@@ -69,6 +69,7 @@ pub struct Daemon {
     pub(super) listener: Watched<UnixListener>,
     pub(super) signals: Watched<SignalFd>,
     pub(super) clients: Clients,
+    pub(super) registrations: Registrations,
     pub(super) umad: UmadSockets,
     pub(super) links: LinkMonitor,
     pub(super) interfaces: ForeignInterfaces,
@@ -137,6 +138,7 @@ impl Daemon {
             listener: watcher.watch(RuntimeDir::unbound_listener()?, Wake::Listener)?,
             signals: watcher.watch(signals, Wake::Signal)?,
             clients: Clients::new(getrlimit(Resource::RLIMIT_NOFILE)?.0),
+            registrations: Registrations::default(),
             umad: UmadSockets::new(watcher.clone()),
             interfaces: ForeignInterfaces::default(),
             queries: Queries::new(&watcher)?,
@@ -313,7 +315,10 @@ impl Daemon {
 
     fn on_devices_output(&mut self, output: devices::Output) {
         match output {
-            devices::Output::Changed => self.publish_devices(),
+            devices::Output::Changed => {
+                self.publish_devices();
+                self.registrations.announce(&self.devices, &mut self.clients);
+            }
             devices::Output::LinksInUseChanged => self.poll_links_in_use(),
             devices::Output::AdoptionsChanged => {
                 self.links.listen_to_uevents(self.devices.adopted().count() > 0, &self.watcher);

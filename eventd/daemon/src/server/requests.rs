@@ -47,7 +47,7 @@ impl Daemon {
         let mut reply = Reply::Done;
         match request {
             Request::ListDevices => {
-                reply = Reply::Devices(self.devices.own().map(|it| it.info.clone()).collect());
+                reply = Reply::Devices(self.devices.listing());
             }
             Request::OpenContext { context, device } => {
                 let [socket] = exactly(fds)?;
@@ -332,6 +332,12 @@ impl Daemon {
                     &present,
                 )));
             }
+            AdminRequest::ListCmIds { device, from } => {
+                return Ok(AdminReply::CmIds(self.cm.report(caller, device, from)));
+            }
+            AdminRequest::MonitorRegistrations => {
+                self.registrations.add_monitor(caller.id, &self.devices, &mut self.clients);
+            }
             AdminRequest::CheckUdpPort { name } => {
                 let device = self.devices.require_own(self.find_device(caller, &name)?)?;
                 self.wire.check_udp_port(device.info.id)?;
@@ -353,9 +359,9 @@ impl Daemon {
                 caller.require_admin("stop it")?;
                 self.stopping = Some(Stop::Final);
             }
-            AdminRequest::AddDevice { name, netdevs } => {
+            AdminRequest::AddDevice { name, netdevs, gid_order } => {
                 caller.require_admin("add a device")?;
-                self.devices.add(Some(&name), &netdevs)?;
+                self.devices.add(Some(&name), &netdevs, gid_order)?;
                 self.lifetime.is_released = false;
             }
             AdminRequest::DeleteDevice { name } => {

@@ -53,11 +53,6 @@ impl Image {
         start..start + segment.p_memsz as usize
     }
 
-    fn holds(&self, address: usize) -> bool {
-        let mut loaded = self.segments.iter().filter(|segment| segment.p_type == libc::PT_LOAD);
-        loaded.any(|segment| self.addresses(segment).contains(&address))
-    }
-
     /// The value of a tag of the dynamic segment.
     fn value(&self, tag: usize) -> Option<usize> {
         let dynamic = self.segment(libc::PT_DYNAMIC)?;
@@ -95,11 +90,6 @@ impl SharedObject {
     pub fn defining(symbol: &CStr) -> Vec<Self> {
         // SAFETY: the dynamic linker holds its lock while an image is tested.
         Self::select(&|image| image.tables().is_some_and(|tables| unsafe { tables.define(symbol) }))
-    }
-
-    /// The object whose code or data lies at `address`.
-    pub fn holding(address: usize) -> Option<Self> {
-        Self::select(&|image| image.holds(address)).pop()
     }
 
     fn select(test: &dyn Fn(&Image) -> bool) -> Vec<Self> {

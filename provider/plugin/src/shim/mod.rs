@@ -4,6 +4,7 @@ mod adopted;
 mod cm;
 mod libc_calls;
 mod loader;
+mod netlink;
 mod paths;
 mod umad;
 mod visible;

@@ -16,6 +16,7 @@ use uhca_pages::device::{DeviceInfo, DevicePage, DevicePort, PortState};
 use uhca_pages::shared::{Page, Rights};
 use uhca_verbs::{ContextOps, ibv_context, ibv_device, verbs_context};
 
+use super::census::Census;
 use super::owned::Owned;
 use crate::client::events::{EventQueue, ReadEnd};
 use crate::client::{self, Hold, Session};
@@ -42,9 +43,10 @@ pub struct Context {
     pub page: Arc<Page>,
     pub events: Arc<EventQueue>,
     pub capabilities: Capabilities,
+    pub census: Arc<Census>,
     owned: OnceLock<Owned>,
     pub runtime: Arc<Runtime>,
-    _entry: DaemonEntry,
+    entry: DaemonEntry,
     pub session: Hold,
 }
 
@@ -96,8 +98,9 @@ impl Context {
                 events,
                 capabilities,
                 runtime,
+                census: Arc::default(),
                 owned: OnceLock::new(),
-                _entry: entry,
+                entry,
             },
             end,
         ))
@@ -167,6 +170,10 @@ impl Context {
         if let Some(context) = all_open().iter().find(|it| Arc::ptr_eq(&it.events, &queue)) {
             context.current();
         }
+    }
+
+    pub fn id(&self) -> ContextId {
+        self.entry.1
     }
 
     pub fn with_cmd_fd(fd: RawFd) -> Option<Arc<Self>> {

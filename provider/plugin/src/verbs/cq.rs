@@ -12,6 +12,7 @@ use uhca_verbs::*;
 use uhca_wire::Extra;
 
 use super::batch_lock::BatchLock;
+use super::census::{Counted, Entry};
 use super::channel;
 use super::context::Context;
 use super::object::{
@@ -35,6 +36,7 @@ pub struct Cq {
     pub origin: Origin,
     adapter: &'static Adapter,
     channel: Option<Arc<EventQueue>>,
+    _entry: Entry,
 }
 
 /// Every CQ has the room of an extended one, which starts like a plain one.
@@ -148,6 +150,8 @@ pub unsafe fn create(
         let listener = listener(address, context.events.clone(), channel.clone());
         let queue = Arc::new(uhca_engine::Cq::new(entries, clock, listener).map_err(refuse)?);
         let handle = NEXT_HANDLE.fetch_add(1, Ordering::Relaxed);
+        let users = Users::default();
+        let _entry = context.census.enter(Counted::Cq { handle }, &users)?;
         let mut cqs = lock(&owned.cqs);
         make_room(&mut cqs)?;
         cqs.insert(handle, queue.clone());
@@ -156,12 +160,13 @@ pub unsafe fn create(
             public,
             Cq {
                 queue,
-                users: Users::default(),
+                users,
                 shards: AtomicU32::new(0),
                 current: BatchLock::default(),
                 origin: Origin::here(),
                 adapter,
                 channel,
+                _entry,
             },
         ))
     })

@@ -1,18 +1,22 @@
-//! The answer to `uhca resource`. Nothing is recorded for it beforehand.
+//! The answer to `uhca resource` and `rdma resource`. The data path records nothing for it.
 
+use std::collections::HashMap;
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
 use nix::sys::memfd::{MFdFlags, memfd_create};
-use uhca_control::inventory::{CqReport, Inventory, MrReport, Objects, QpReport, ReportedQpType};
+use uhca_control::inventory::{
+    CqReport, Inventory, MrReport, Objects, PdReport, QpReport, ReportedQpType, SrqReport,
+};
 use uhca_engine::qp::{Qp, State};
 use uhca_ipc::channel::Channel;
 use uhca_pages::version;
 use uhca_wire::QpType;
 
-use super::context;
+use super::census::Counted;
+use super::context::{self, Context};
 use super::owned::{KeyKind, Owned};
 use crate::client::Session;
 use crate::process::fork::lock;
@@ -31,14 +35,29 @@ fn send(session: &Arc<Session>, asker: &Channel) -> io::Result<()> {
     // A process that was stopped may find many questions whose askers have left. This fails for
     // those, before any work is done.
     asker.try_send(&version::STAMP, &[])?;
-    let contexts = context::all_open().into_iter().filter_map(|context| {
-        let owned = context.owned().ok().filter(|_| Arc::ptr_eq(&context.session, session))?;
-        Some((context.device.id, Objects { qps: qps(owned), cqs: cqs(owned), mrs: mrs(owned) }))
-    });
-    let inventory = Inventory(contexts.collect());
+    let contexts = context::all_open().into_iter().filter(|it| Arc::ptr_eq(&it.session, session));
+    let inventory = Inventory(contexts.map(|it| (it.device.id, objects(&it))).collect());
     let file = File::from(memfd_create("uhca-inventory", MFdFlags::MFD_CLOEXEC)?);
     inventory.write_to(&file)?;
     asker.try_send(&version::STAMP, &[file.as_fd()])
+}
+
+fn objects(context: &Context) -> Objects {
+    let census = context.census.take();
+    let mut objects = Objects { context: context.id().0, ..Objects::default() };
+    for (&object, &users) in &census {
+        match object {
+            Counted::Pd { number } => objects.pds.push(PdReport { number, users }),
+            Counted::Srq { handle, pd } => objects.srqs.push(SrqReport { handle, pd }),
+            Counted::Cq { .. } => {}
+        }
+    }
+    match context.owned() {
+        Ok(owned) => {
+            Objects { qps: qps(owned), cqs: cqs(owned, &census), mrs: mrs(owned), ..objects }
+        }
+        Err(_) => objects,
+    }
 }
 
 fn qps(owned: &Owned) -> Vec<QpReport> {
@@ -78,11 +97,15 @@ fn describe(qp: &Qp) -> QpReport {
     }
 }
 
-fn cqs(owned: &Owned) -> Vec<CqReport> {
+fn cqs(owned: &Owned, census: &HashMap<Counted, u64>) -> Vec<CqReport> {
     let cqs = lock(&owned.cqs);
-    cqs.iter()
-        .map(|(&handle, cq)| CqReport { handle, size: cq.capacity(), waiting: cq.len() as u32 })
-        .collect()
+    let reports = cqs.iter().map(|(&handle, cq)| CqReport {
+        handle,
+        size: cq.capacity(),
+        waiting: cq.len() as u32,
+        users: census.get(&Counted::Cq { handle }).copied().unwrap_or(0),
+    });
+    reports.collect()
 }
 
 fn mrs(owned: &Owned) -> Vec<MrReport> {

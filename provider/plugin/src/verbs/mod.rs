@@ -2,6 +2,7 @@
 
 mod ah;
 mod batch_lock;
+mod census;
 pub mod channel;
 pub mod context;
 mod cq;

@@ -6,7 +6,7 @@ use std::cell::UnsafeCell;
 use std::collections::HashMap;
 use std::ffi::c_int;
 use std::hash::Hash;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use nix::errno::Errno;
 use uhca_engine::{Error, Event, Listener};
@@ -58,7 +58,20 @@ pub trait Object: Sized {
 #[derive(Debug, Clone, Default)]
 pub struct Users(Arc<()>);
 
+/// Counts the users without being one.
+pub struct WeakUsers(Weak<()>);
+
+impl WeakUsers {
+    pub fn count(&self) -> u64 {
+        self.0.strong_count().saturating_sub(1) as u64
+    }
+}
+
 impl Users {
+    pub fn downgrade(&self) -> WeakUsers {
+        WeakUsers(Arc::downgrade(&self.0))
+    }
+
     pub fn check_none(&self, what: &'static str) -> Result<(), Errno> {
         if Arc::strong_count(&self.0) == 1 { Ok(()) } else { Err(refuse(Error::Busy(what))) }
     }

@@ -7,6 +7,7 @@ use std::ffi::c_int;
 use uhca_engine::keys::ProtectionDomain;
 use uhca_verbs::*;
 
+use super::census::{Counted, Entry};
 use super::context::Context;
 use super::object::{Object, Users, control, creation, require};
 
@@ -15,6 +16,8 @@ pub struct Pd {
     pub users: Users,
     /// What a parent domain was made of.
     _uses: Vec<Users>,
+    /// A parent domain is no object of the device, and has none.
+    _entry: Option<Entry>,
 }
 
 impl Object for Pd {
@@ -24,8 +27,14 @@ impl Object for Pd {
 pub unsafe extern "C" fn alloc_pd(context: *mut ibv_context) -> *mut ibv_pd {
     creation(|| {
         // SAFETY: libibverbs passes an open context.
-        unsafe { Context::from_raw(context) }.check_present()?;
-        let pd = Pd { id: ProtectionDomain::unique(), users: Users::default(), _uses: Vec::new() };
+        let open = unsafe { Context::from_raw(context) };
+        open.check_present()?;
+        // Only an attached process can be asked for its objects. A PD works without that.
+        let _ = open.session.attach();
+        let id = ProtectionDomain::unique();
+        let users = Users::default();
+        let _entry = Some(open.census.enter(Counted::Pd { number: id.number() }, &users)?);
+        let pd = Pd { id, users, _uses: Vec::new(), _entry };
         Pd::create(|_| Ok((ibv_pd { context, handle: pd.id.number() as u32 }, pd)))
     })
 }
@@ -97,6 +106,7 @@ pub unsafe extern "C" fn alloc_parent_domain(
             id: base.id,
             users: Users::default(),
             _uses: uses.into_iter().flatten().cloned().collect(),
+            _entry: None,
         };
         Pd::create(|_| Ok((*pd, parent)))
     })

@@ -73,7 +73,8 @@ fn limits() -> ibv_device_attr_ex {
     }
 }
 
-fn device_attr(device: &DeviceInfo, capabilities: &Capabilities) -> ibv_device_attr_ex {
+/// What does not depend on the device's driver.
+pub fn common_attr(device: &DeviceInfo) -> ibv_device_attr_ex {
     let mut attr = limits();
     attr.phys_port_cnt_ex = device.ports.into();
     if device.link_layer == LinkLayer::InfiniBand {
@@ -81,6 +82,11 @@ fn device_attr(device: &DeviceInfo, capabilities: &Capabilities) -> ibv_device_a
         attr.orig_attr.device_cap_flags |= IBV_DEVICE_BAD_PKEY_CNTR | IBV_DEVICE_BAD_QKEY_CNTR;
     }
     attr.device_cap_flags_ex |= u64::from(attr.orig_attr.device_cap_flags);
+    attr
+}
+
+fn device_attr(device: &DeviceInfo, capabilities: &Capabilities) -> ibv_device_attr_ex {
+    let mut attr = common_attr(device);
     let base = &mut attr.orig_attr;
     for (slot, byte) in base.fw_ver.iter_mut().zip(capabilities.fw_ver.bytes()) {
         *slot = byte as c_char;

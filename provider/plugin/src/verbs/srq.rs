@@ -4,10 +4,12 @@
 
 use std::ffi::c_int;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
 
 use nix::errno::Errno;
 use uhca_verbs::*;
 
+use super::census::{Counted, Entry};
 use super::context::Context;
 use super::object::{
     Object, Users, check_own, control, creation, listener, refuse, require, retire_events, support,
@@ -16,11 +18,14 @@ use super::pd::Pd;
 use super::post::{each_receive, post_list};
 use crate::process::fork::Origin;
 
+static NEXT_HANDLE: AtomicU32 = AtomicU32::new(1);
+
 pub struct Srq {
     pub queue: Arc<uhca_engine::Srq>,
     pub users: Users,
     pub origin: Origin,
     _pd: Users,
+    _entry: Entry,
 }
 
 impl Object for Srq {
@@ -47,10 +52,15 @@ unsafe fn create(
         let (max_wr, max_sge, _) = queue.query();
         attr.max_wr = max_wr;
         attr.max_sge = max_sge;
-        let public = ibv_srq { context: raw_context, srq_context, pd, ..Default::default() };
+        let handle = NEXT_HANDLE.fetch_add(1, Ordering::Relaxed);
+        let users = Users::default();
+        let _entry =
+            context.census.enter(Counted::Srq { handle, pd: own_pd.id.number() }, &users)?;
+        let public =
+            ibv_srq { context: raw_context, srq_context, pd, handle, ..Default::default() };
         let queue = Arc::new(queue);
         let _pd = own_pd.users.clone();
-        Ok((public, Srq { queue, users: Users::default(), origin: Origin::here(), _pd }))
+        Ok((public, Srq { queue, users, origin: Origin::here(), _pd, _entry }))
     })
 }
 

@@ -80,10 +80,7 @@ impl Daemon {
     }
 
     pub fn ask(&mut self, request: AdminRequest) -> Result<AdminReply, Error> {
-        match self.client.call(&Request::Admin(request), &[])?.0 {
-            Reply::Admin(reply) => Ok(reply),
-            _ => Err(Error::Unexpected),
-        }
+        self.client.ask(request)
     }
 
     pub fn devices(&mut self) -> Result<Vec<DeviceInfo>, Error> {

@@ -61,6 +61,11 @@ pub fn index(device: &DeviceInfo) -> u32 {
     FIRST_INDEX | device.id.0 & 0xff_ffff
 }
 
+/// Whether a netlink index is of the range that [`index`] gives.
+pub fn is_index(index: u32) -> bool {
+    index & !0xff_ffff == FIRST_INDEX
+}
+
 /// Whether `path` is where the device node of one of our devices would be.
 pub fn is_node(path: &CStr) -> bool {
     let name = path.to_bytes().strip_prefix(b"/dev/infiniband/");

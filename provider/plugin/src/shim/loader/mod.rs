@@ -1,6 +1,6 @@
 //! How the provider gets into a program; docs/internals/loading.md gives the outline.
 //!
-//! There are two ways in. Preloaded, the library's `nl_connect` is called when libibverbs looks for
+//! There are two ways in. Preloaded, the library's `socket` is called when libibverbs looks for
 //! devices. As a plain plugin, libibverbs loads it and its constructor runs. Neither changes
 //! anything unless a daemon answers.
 
@@ -8,13 +8,12 @@ mod cm_hooks;
 mod devices;
 mod hooks;
 mod ioctl;
-mod netlink;
-mod nldev;
+pub mod listing;
 mod numa;
 mod sysfs;
 
 use std::collections::BTreeMap;
-use std::ffi::{c_int, c_void};
+use std::ffi::c_void;
 use std::sync::{Arc, OnceLock};
 
 use crate::client::{self, Session};
@@ -24,40 +23,10 @@ use crate::process::fork::Global;
 use crate::process::logging;
 use crate::verbs::library::Libibverbs;
 
-/// libnl's NLE_FAILURE.
-const NL_FAILURE: c_int = -1;
-
-/// Stands in for libnl's function of this name, which libibverbs calls before every listing.
-///
-/// # Safety
-/// `socket` must be a live `nl_sock`.
+/// The first definition in the process tells which copy of the library is preloaded.
 #[allow(unsafe_code)]
 #[unsafe(no_mangle)]
-#[unsafe(naked)]
-pub unsafe extern "C" fn nl_connect(socket: *mut c_void, protocol: c_int) -> c_int {
-    // The return address becomes a third argument.
-    #[cfg(target_arch = "x86_64")]
-    std::arch::naked_asm!("endbr64", "mov rdx, [rsp]", "jmp {}", sym connect_for);
-    #[cfg(target_arch = "aarch64")]
-    std::arch::naked_asm!("hint #34", "mov x2, x30", "b {}", sym connect_for);
-}
-
-#[allow(unsafe_code)]
-unsafe extern "C" fn connect_for(socket: *mut c_void, protocol: c_int, caller: usize) -> c_int {
-    let connect = || {
-        let Some(real) = netlink::real_connect(caller) else { return NL_FAILURE };
-        // SAFETY: the caller's arguments go to the function that they were meant for.
-        let result = unsafe { real(socket, protocol) };
-        let errno = nix::errno::Errno::last();
-        // SAFETY: the socket is the caller's, and valid.
-        if protocol == libc::NETLINK_RDMA && activate() && unsafe { netlink::attach(socket) } {
-            return 0;
-        }
-        errno.set();
-        result
-    };
-    boundary::guard(|| Ok(uncancellable(connect))).unwrap_or(NL_FAILURE)
-}
+extern "C" fn uhca_library() {}
 
 #[allow(unsafe_code)]
 #[used]
@@ -97,24 +66,24 @@ fn libibverbs_copies() -> Vec<SharedObject> {
 /// Whether, say, a build tree's library is preloaded and this is the installed one. Two copies may
 /// have equal names, but each has a string of its own.
 fn other_copy_is_preloaded(own: &str) -> bool {
-    elf::file_name_at(elf::global_symbol(c"nl_connect"))
+    elf::file_name_at(elf::global_symbol(c"uhca_library"))
         .is_some_and(|name| name.starts_with("libuhca") && !std::ptr::eq(name, own))
 }
 
-/// Makes the provider known to each libibverbs, once. Returns whether any knows it, and a daemon is
-/// there.
-fn activate() -> bool {
+/// Makes the provider known to each libibverbs, once. Returns whether uhca's devices may be
+/// listed: a daemon is there, and the process has either no libibverbs or one that is served.
+pub fn activate() -> bool {
     logging::init();
-    let copies = libibverbs_copies();
-    if copies.is_empty() || Session::current().map_err(client::report).is_err() {
+    if Session::current().map_err(client::report).is_err() {
         return false;
     }
+    let copies = libibverbs_copies();
     let is_active = copies.iter().filter(|object| serve(object)).count() > 0;
     // This is done each time, since librdmacm may have been loaded since the last.
     if is_active {
         cm_hooks::install();
     }
-    is_active
+    is_active || copies.is_empty()
 }
 
 fn serve(object: &SharedObject) -> bool {

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use uhca_ipc::location::{NO_DEVICE_NUMBER, kernel_path};
 
-use super::nldev::DeviceDescription;
+use super::listing::DeviceDescription;
 
 pub fn kernel_devices() -> Vec<DeviceDescription> {
     scan(&std::env::var_os("SYSFS_PATH").map_or_else(|| kernel_path("/sys"), PathBuf::from))

@@ -10,8 +10,10 @@ use crate::words;
 #[derive(Subcommand)]
 pub enum LinkCommand {
     /// Add a device with one port for each interface, or a device of a driver
-    #[command(override_usage = "uhca link add NAME netdev IF [netdev IF]...\n       \
-                                uhca link add NAME driver DRIVER [KEY VALUE]...")]
+    #[command(
+        override_usage = "uhca link add NAME netdev IF [netdev IF]... [gid-order uhca|rxe|mlx5]\n       \
+                                uhca link add NAME driver DRIVER [KEY VALUE]..."
+    )]
     Add {
         /// The name that programs will see
         name: String,

@@ -3,9 +3,10 @@
 pub mod args;
 mod show;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use uhca_control::admin::AdminRequest;
 use uhca_control::driver::DriverSpec;
+use uhca_control::gid_order::GidOrder;
 
 use self::args::{LinkCommand, Setting};
 use crate::daemon::Daemon;
@@ -19,8 +20,8 @@ pub fn execute(command: Option<LinkCommand>, json: bool) -> Result<()> {
             Daemon::start_and_ask(AdminRequest::AddDriverDevice { name, spec })?;
         }
         LinkCommand::Add { name, words } => {
-            let netdevs = parse_netdevs(&words)?;
-            let request = AdminRequest::AddDevice { name: name.clone(), netdevs };
+            let (netdevs, gid_order) = parse_netdevs(&words)?;
+            let request = AdminRequest::AddDevice { name: name.clone(), netdevs, gid_order };
             let ports = Daemon::start_and_ask(request)?.0.describe(&name)?.ports;
             for (number, port) in (1..).zip(ports) {
                 kernel::note_connectx(&port.netdev);
@@ -82,13 +83,20 @@ fn parse_driver(words: &[String]) -> Result<DriverSpec> {
     Ok(DriverSpec { driver, options })
 }
 
-fn parse_netdevs(words: &[String]) -> Result<Vec<String>> {
-    let pairs = words.chunks(2).map(|pair| match pair {
-        [keyword, netdev] if keyword == "netdev" => Some(netdev.clone()),
-        _ => None,
-    });
-    (pairs.collect::<Option<Vec<_>>>().filter(|netdevs| !netdevs.is_empty())).context(
-        "each port needs an interface; write `uhca link add NAME netdev IF [netdev IF]...`, \
-         or `uhca link add NAME driver DRIVER [KEY VALUE]...`",
-    )
+fn parse_netdevs(words: &[String]) -> Result<(Vec<String>, GidOrder)> {
+    let usage = "each port needs an interface; write `uhca link add NAME netdev IF [netdev IF]... \
+                 [gid-order ORDER]`, or `uhca link add NAME driver DRIVER [KEY VALUE]...`";
+    let mut netdevs = Vec::new();
+    let mut order = GidOrder::default();
+    for pair in words.chunks(2) {
+        match pair {
+            [key, netdev] if key == "netdev" => netdevs.push(netdev.clone()),
+            [key, name] if key == "gid-order" => {
+                order = name.parse().map_err(anyhow::Error::msg)?
+            }
+            _ => bail!(usage),
+        }
+    }
+    ensure!(!netdevs.is_empty(), usage);
+    Ok((netdevs, order))
 }

@@ -7,6 +7,7 @@ use anyhow::{Context, Result, ensure};
 use nix::errno::Errno;
 use serde::Serialize;
 use uhca_control::admin::{AdminRequest, DeviceReport, PortReport};
+use uhca_control::gid_order::GidOrder;
 use uhca_ipc::client::Error;
 use uhca_link::rdma::{KernelDevice, KernelPort};
 use uhca_pages::faults::PacketFaults;
@@ -113,6 +114,7 @@ struct Device {
     adopted: bool,
     guid: String,
     automatic: bool,
+    gid_order: Option<GidOrder>,
     driver: Option<String>,
     contexts: u32,
     dropped_events: u64,
@@ -157,11 +159,22 @@ struct Gid {
 
 impl Device {
     fn new(report: DeviceReport) -> Self {
-        let DeviceReport { info, automatic, driver, ports, contexts, dropped_events } = report;
+        let DeviceReport { info, automatic, driver, gid_order, ports, contexts, dropped_events } =
+            report;
         let ports = (1..).zip(ports).map(|(number, port)| Port::new(number, port)).collect();
         let name = info.name;
         let guid = guid(info.guid);
-        Self { name, guid, automatic, driver, contexts, dropped_events, ports, ..Self::default() }
+        Self {
+            name,
+            guid,
+            automatic,
+            gid_order,
+            driver,
+            contexts,
+            dropped_events,
+            ports,
+            ..Self::default()
+        }
     }
 
     /// `report` is the daemon's, if it has adopted the device.
@@ -182,6 +195,7 @@ impl Device {
             adopted,
             guid: guid(device.guid),
             automatic: false,
+            gid_order: None,
             driver: None,
             contexts,
             dropped_events,

@@ -1,11 +1,11 @@
 //! `uhca resource`.
 
 mod objects;
-mod survey;
 
 use anyhow::Result;
 use serde::Serialize;
 use uhca_control::inventory::{Inventory, ProcessReport};
+use uhca_ipc::survey::survey;
 use uhca_pages::device::DeviceInfo;
 
 use self::objects::{Cq, Mr, Qp};
@@ -65,7 +65,7 @@ pub fn execute(command: Option<ResourceCommand>, json: bool) -> Result<()> {
 impl Listing {
     fn gather(filter: &Filter) -> Result<Self> {
         let Some((mut daemon, devices)) = filter.devices()? else { return Ok(Self::default()) };
-        let answers = survey::survey(&mut daemon, |process| {
+        let answers = survey(&mut daemon.client, |process| {
             filter.pid.is_none_or(|pid| pid == process.pid)
                 && devices.iter().any(|device| process.devices.contains(&device.id))
         })?;

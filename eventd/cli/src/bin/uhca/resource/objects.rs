@@ -75,7 +75,7 @@ pub struct Cq {
 }
 
 impl Cq {
-    pub fn new(device: &str, CqReport { handle, size, waiting }: CqReport) -> Self {
+    pub fn new(device: &str, CqReport { handle, size, waiting, .. }: CqReport) -> Self {
         Self { device: device.to_owned(), cqn: handle, cqe: size, waiting }
     }
 

@@ -6,18 +6,16 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::FileExt;
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, fcntl};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use uhca_control::admin::{AdminReply, AdminRequest};
 use uhca_control::inventory::{Inventory, ProcessReport};
 use uhca_control::message::Request;
-use uhca_ipc::channel::Channel;
-use uhca_ipc::client::Error;
 use uhca_pages::version;
 
-use crate::daemon::Daemon;
+use crate::channel::Channel;
+use crate::client::{Client, Error};
 
 /// How long a process may take to begin its answer, and then to finish it.
 const TO_BEGIN: Duration = Duration::from_secs(1);
@@ -27,9 +25,9 @@ const MAX_BYTES: u64 = 256 << 20;
 
 /// The processes that are `wanted`, each with its inventory if it answered.
 pub fn survey(
-    daemon: &mut Daemon,
+    daemon: &mut Client,
     wanted: impl Fn(&ProcessReport) -> bool,
-) -> Result<Vec<(ProcessReport, Option<Inventory>)>> {
+) -> Result<Vec<(ProcessReport, Option<Inventory>)>, Error> {
     let mut found = Vec::new();
     let mut from = 0;
     loop {
@@ -57,7 +55,7 @@ pub fn survey(
     }
 }
 
-fn list(daemon: &mut Daemon, from: u64) -> Result<Vec<ProcessReport>, Error> {
+fn list(daemon: &mut Client, from: u64) -> Result<Vec<ProcessReport>, Error> {
     match daemon.ask(AdminRequest::ListProcesses { from })? {
         AdminReply::Processes(page) => Ok(page),
         _ => Err(Error::Unexpected),
@@ -65,17 +63,17 @@ fn list(daemon: &mut Daemon, from: u64) -> Result<Vec<ProcessReport>, Error> {
 }
 
 /// The socket on which the answer comes, unless the daemon cannot reach the process.
-fn ask(daemon: &mut Daemon, process: &ProcessReport) -> Result<Option<Channel>> {
+fn ask(daemon: &mut Client, process: &ProcessReport) -> Result<Option<Channel>, Error> {
     let (near, far) = Channel::pair()?;
     let request = Request::AskForInventory { connection: process.connection };
-    match daemon.client.call(&request, &[far.as_fd()]) {
+    match daemon.call(&request, &[far.as_fd()]) {
         Ok(_) => Ok(Some(near)),
         Err(Error::Refused { errno, .. })
             if matches!(Errno::from_raw(errno), Errno::ENOENT | Errno::EAGAIN) =>
         {
             Ok(None)
         }
-        Err(error) => Err(error.into()),
+        Err(error) => Err(error),
     }
 }
 
