@@ -101,6 +101,8 @@ pub struct PdReport {
 pub struct SrqReport {
     pub handle: u32,
     pub pd: u64,
+    /// The numbers of the QPs that receive from it, in rising order.
+    pub qps: Vec<u32>,
 }
 
 /// An `rdma_cm_id`, which the daemon holds for a process.

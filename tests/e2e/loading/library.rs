@@ -38,10 +38,12 @@ fn preloaded(sandbox: &Sandbox, kind: &str, argv: &[&str]) -> Cmd {
     on_kernel(sandbox, kind, sandbox.command(argv)).env("LD_PRELOAD", both)
 }
 
+/// A script that preloads its first argument last, and runs the others.
+const BEHIND: &str = r#"LD_PRELOAD="$LD_PRELOAD $0" exec "$@""#;
+
 /// As [`on_kernel`] under `uhca run`, where the kernel has to lie behind the library.
 fn run_on_kernel(sandbox: &Sandbox, kind: &str, argv: &[&str]) -> Cmd {
-    let behind = r#"LD_PRELOAD="$LD_PRELOAD $0" exec "$@""#;
-    let command = sandbox.run(["sh", "-c", behind, &sandbox.program("mock_kernel")]).args(argv);
+    let command = sandbox.run(["sh", "-c", BEHIND, &sandbox.program("mock_kernel")]).args(argv);
     on_kernel(sandbox, kind, command).env_remove("LD_PRELOAD")
 }
 
@@ -89,7 +91,8 @@ fn a_plain_plugin_lists_the_device_and_delivers_its_events() {
     assert_eq!(both.succeed().stdout, list.stdout);
 
     // Loaded both ways at once, it lists the same device, once.
-    assert_eq!(plain(&["uhca", "run", "--", "ibv_devices"]).succeed().stdout, list.stdout);
+    let both = plain(&["uhca", "run", "sh", "-c", BEHIND, &sandbox.program("mock_kernel")]);
+    assert_eq!(both.env_remove("LD_PRELOAD").arg("ibv_devices").succeed().stdout, list.stdout);
 
     let mut watch = plain(&["ibv_asyncwatch"]).spawn();
     watch.wait_for("async event FD");
@@ -217,7 +220,7 @@ fn a_library_is_known_by_its_symbols_and_each_copy_of_libibverbs_is_served() {
     assert_eq!(sandbox.run([&program, "second_copy"]).succeed().stderr, "");
 
     // As pyverbs has them. Preloaded, they come before the real ones.
-    let stranger = std::fs::read(sandbox.program("hollow_driver")).unwrap();
+    let stranger = std::fs::read(sandbox.program("small_buffers")).unwrap();
     let names = ["libibverbs_enums.so", "librdmacm_enums.so"];
     let paths = names.map(|name| sandbox.write(name, &stranger).display().to_string());
     let command = run_on_kernel(&sandbox, "absent", &[&program, "pre_fork"]);

@@ -34,7 +34,7 @@ fn devices_and_links_are_those_of_verbs() {
         "link two/2 state DOWN physical_state POLLING netdev near",
     ];
     assert_eq!(Vec::from_iter(links.lines().map(str::trim_end)), expected);
-    assert_eq!(rdma(&sandbox, "system")[0]["copy-on-fork"], "on");
+    sandbox.run(["rdma", "system"]).succeed().assert_contains("copy-on-fork on");
     let renamed = sandbox.run(["rdma", "dev", "set", "two", "name", "other"]).output();
     renamed.assert_contains("Operation not supported");
 }
@@ -57,8 +57,9 @@ fn resources_and_statistics_are_those_of_a_running_connection() {
     wait_until("the listener", || count("cm_id") == 1);
     let listener = &rdma(&sandbox, "resource show cm_id")[0];
     assert_eq!((&listener["state"], &listener["comm"]), (&json!("LISTEN"), &json!("rping")));
-    let mut client = sandbox.run(["rping", "-c", "-a", "127.0.0.1", "-p", "7174", "-v"]).spawn();
-    client.wait_for("ping data");
+    let mut client = sandbox.run(["rping", "-c", "-a", "127.0.0.1", "-p", "7174"]).spawn();
+    let packets = || rdma(&sandbox, "statistic")[0]["tx_packets"].as_u64();
+    wait_until("some pings", || packets() > Some(20));
 
     let counts = ["pd", "cq", "qp", "cm_id", "mr", "ctx", "srq"].map(count);
     // librdmacm keeps a PD of its own beside rping's. The client has one region more than the server.
@@ -73,8 +74,8 @@ fn resources_and_statistics_are_those_of_a_running_connection() {
     assert_eq!(of("cq", client.pid())[0]["users"], 2);
     assert!(of("mr", client.pid()).as_array().unwrap().iter().all(|mr| mr["pdn"] == near["pdn"]));
     let id = &of("cm_id", client.pid())[0];
-    assert_eq!((&id["lqpn"], &id["dst-addr"]), (&near["lqpn"], &json!("127.0.0.1")), "{id}");
-    assert_eq!((&id["state"], &id["dst-port"]), (&json!("CONNECT"), &json!(7174)), "{id}");
+    assert_eq!((&id["lqpn"], &id["dst-addr"]), (&near["lqpn"], &json!("127.0.0.1:7174")), "{id}");
+    assert_eq!(id["state"], "CONNECT");
 
     for side in [&mut client, &mut server] {
         side.signal(Signal::SIGKILL);

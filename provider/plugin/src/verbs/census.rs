@@ -12,7 +12,8 @@ use crate::process::fork::{Origin, lock};
 pub enum Counted {
     Pd { number: u64 },
     Cq { handle: u32 },
-    Srq { handle: u32, pd: u64 },
+    /// QPs know an SRQ by the address of its queue.
+    Srq { handle: u32, pd: u64, queue: usize },
 }
 
 #[derive(Default)]

@@ -45,22 +45,28 @@ fn send(session: &Arc<Session>, asker: &Channel) -> io::Result<()> {
 fn objects(context: &Context) -> Objects {
     let census = context.census.take();
     let mut objects = Objects { context: context.id().0, ..Objects::default() };
+    let mut by_srq = HashMap::new();
+    if let Ok(owned) = context.owned() {
+        objects.qps = qps(owned, &mut by_srq);
+        objects.cqs = cqs(owned, &census);
+        objects.mrs = mrs(owned);
+    }
     for (&object, &users) in &census {
         match object {
             Counted::Pd { number } => objects.pds.push(PdReport { number, users }),
-            Counted::Srq { handle, pd } => objects.srqs.push(SrqReport { handle, pd }),
+            Counted::Srq { handle, pd, queue } => {
+                let mut qps = by_srq.remove(&queue).unwrap_or_default();
+                qps.sort_unstable();
+                objects.srqs.push(SrqReport { handle, pd, qps });
+            }
             Counted::Cq { .. } => {}
         }
     }
-    match context.owned() {
-        Ok(owned) => {
-            Objects { qps: qps(owned), cqs: cqs(owned, &census), mrs: mrs(owned), ..objects }
-        }
-        Err(_) => objects,
-    }
+    objects
 }
 
-fn qps(owned: &Owned) -> Vec<QpReport> {
+/// Also enters each QP's number under the address of its SRQ.
+fn qps(owned: &Owned, by_srq: &mut HashMap<usize, Vec<u32>>) -> Vec<QpReport> {
     let all: Vec<_> =
         lock(&owned.qps).iter().map(|(number, qp)| (*number, qp.shard.bit())).collect();
     let mut reports = Vec::with_capacity(all.len());
@@ -69,7 +75,12 @@ fn qps(owned: &Owned) -> Vec<QpReport> {
         for chunk in here.chunks(QPS_AT_ONCE) {
             let _ = shard.with(|endpoint| {
                 let found = chunk.iter().filter_map(|(number, _)| endpoint.engine.qp(*number).ok());
-                reports.extend(found.map(describe));
+                for qp in found {
+                    reports.push(describe(qp));
+                    if let Some(srq) = &qp.init().srq {
+                        by_srq.entry(Arc::as_ptr(srq).addr()).or_default().push(qp.number().get());
+                    }
+                }
             });
         }
     }

@@ -54,11 +54,12 @@ unsafe fn create(
         attr.max_sge = max_sge;
         let handle = NEXT_HANDLE.fetch_add(1, Ordering::Relaxed);
         let users = Users::default();
+        let queue = Arc::new(queue);
+        let counted = Counted::Srq { handle, pd: own_pd.id.number(), queue: Arc::as_ptr(&queue).addr() };
         let _entry =
-            context.census.enter(Counted::Srq { handle, pd: own_pd.id.number() }, &users)?;
+            context.census.enter(counted, &users)?;
         let public =
             ibv_srq { context: raw_context, srq_context, pd, handle, ..Default::default() };
-        let queue = Arc::new(queue);
         let _pd = own_pd.users.clone();
         Ok((public, Srq { queue, users, origin: Origin::here(), _pd, _entry }))
     })

@@ -6,7 +6,21 @@ use std::path::{Path, PathBuf};
 
 use uhca_ipc::location::{NO_DEVICE_NUMBER, kernel_path};
 
-use super::listing::DeviceDescription;
+/// A device, as libibverbs needs to know it.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct DeviceDescription {
+    /// None for a kernel device that only sysfs shows.
+    pub index: Option<u32>,
+    pub name: String,
+    pub guid: u64,
+    pub ports: u32,
+    pub node_type: u8,
+    /// Its name in /dev/infiniband.
+    pub node: String,
+    /// The node's major and minor number. Zeros match any.
+    pub number: (u32, u32),
+    pub abi: u64,
+}
 
 pub fn kernel_devices() -> Vec<DeviceDescription> {
     scan(&std::env::var_os("SYSFS_PATH").map_or_else(|| kernel_path("/sys"), PathBuf::from))

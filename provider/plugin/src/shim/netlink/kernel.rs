@@ -7,7 +7,7 @@ use std::io::IoSlice;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 
 use nix::errno::Errno;
-use nix::sys::socket::{MsgFlags, NetlinkAddr, recv, sendmsg};
+use nix::sys::socket::{MsgFlags, NetlinkAddr, bind, recv, sendmsg};
 
 use super::message::{Message, messages};
 use crate::process::next::Next;
@@ -43,7 +43,9 @@ pub fn ask(request: Message) -> Result<Option<Vec<Vec<u8>>>, Errno> {
         Err(errno @ (Errno::EMFILE | Errno::ENFILE | Errno::ENOMEM)) => return Err(errno),
         Err(_) => return Ok(None),
     };
+    // Port 0 is the kernel's, and binding to it picks a free one.
     let kernel = NetlinkAddr::new(0, 0);
+    bind(socket.as_raw_fd(), &kernel)?;
     sendmsg(socket.as_raw_fd(), &[IoSlice::new(request.0)], &[], MsgFlags::empty(), Some(&kernel))?;
     // The kernel answers within the send, and goes on with a dump within each receive.
     take_waiting(&socket).map(Some)

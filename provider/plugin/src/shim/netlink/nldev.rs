@@ -93,7 +93,7 @@ fn kernel_dump(request: Message) -> Result<Option<Replies>, Errno> {
 
 fn list(request: Message, listed: &mut Vec<DeviceDescription>) -> Result<Replies, Refusal> {
     let kernel = kernel_dump(request)?;
-    *listed = if kernel.is_some() { Vec::new() } else { listing::foreign_sysfs_devices() };
+    *listed = if kernel.is_some() { Vec::new() } else { listing::kernel_devices() };
     let kernel = kernel.unwrap_or_default();
     let mut parts: Vec<_> = listed.iter().map(devices::identify).collect();
     for device in listing::refresh() {
@@ -129,7 +129,7 @@ fn system(request: Message) -> Result<Attributes, Refusal> {
                 .fold(Attributes::default(), |all, (kind, value)| all.bytes(kind, value)),
             None => {
                 // uhca's regions survive a fork, but only the kernel can speak for its own devices.
-                let is_fork_safe = replies.is_none() && listing::foreign_sysfs_devices().is_empty();
+                let is_fork_safe = replies.is_none() && listing::kernel_devices().is_empty();
                 (Attributes::default().u8(RDMA_NLDEV_SYS_ATTR_NETNS_MODE, 1))
                     .u8(ATTR_PRIVILEGED_QKEY_MODE, 1)
                     .u8(RDMA_NLDEV_SYS_ATTR_COPY_ON_FORK, is_fork_safe.into())

@@ -16,6 +16,8 @@ use super::message::{Attributes, Message, Refusal};
 
 /// libmnl reads a page at a time.
 const TABLE_BYTES: usize = 3584;
+/// So many ranges of an SRQ's QP numbers fit a table.
+const MAX_RANGES: usize = 128;
 
 struct Kind {
     name: &'static str,
@@ -149,12 +151,21 @@ fn add_context(all: &mut Vec<Resource>, process: &ProcessReport, objects: &Objec
         add(RDMA_NLDEV_ATTR_RES_MRN, unique((mr.key >> 8).into()), None, details);
     }
     for srq in &objects.srqs {
-        let details = in_pd(srq.pd).u8(RDMA_NLDEV_ATTR_RES_TYPE, IBV_SRQT_BASIC as u8);
+        let details = in_pd(srq.pd).u8(RDMA_NLDEV_ATTR_RES_TYPE, IBV_SRQT_BASIC as u8).table(RDMA_NLDEV_ATTR_RES_QP, RDMA_NLDEV_ATTR_RES_QP_ENTRY, qp_ranges(&srq.qps));
         add(RDMA_NLDEV_ATTR_RES_SRQN, unique(srq.handle.into()), None, details);
     }
     for qp in &objects.qps {
         add(RDMA_NLDEV_ATTR_RES_LQPN, qp.number, qp.port, in_pd(qp.pd).and(&qp_details(qp)));
     }
+}
+
+fn qp_ranges(numbers: &[u32]) -> impl Iterator<Item = Attributes> {
+    let ranges = numbers.chunk_by(|low, high| low + 1 == *high).take(MAX_RANGES);
+    ranges.map(|range| match *range {
+        [low, .., high] => (Attributes::default().u32(RDMA_NLDEV_ATTR_MIN_RANGE, low))
+            .u32(RDMA_NLDEV_ATTR_MAX_RANGE, high),
+        _ => Attributes::default().u32(RDMA_NLDEV_ATTR_RES_LQPN, range[0]),
+    })
 }
 
 fn qp_details(qp: &QpReport) -> Attributes {

@@ -60,7 +60,11 @@ pub fn run(args: &SandboxArgs, become_command: impl FnOnce() -> Result<()>) -> R
     namespaces::pass_on_network_capabilities()?;
     for device in 0..devices {
         let netdevs = (0..ports).map(|port| network::netdev(device * ports + port)).collect();
-        Daemon::start_and_ask(AdminRequest::AddDevice { name: format!("uhca{device}"), netdevs })?;
+        Daemon::start_and_ask(AdminRequest::AddDevice {
+            name: format!("uhca{device}"),
+            netdevs,
+            gid_order: Default::default(),
+        })?;
     }
     init.run(become_command)
 }
