@@ -156,6 +156,15 @@ fn a_monitor_hears_of_devices_and_their_netdevs() {
 }
 
 #[test]
+fn a_script_for_soft_roce_runs_in_a_sandbox() {
+    let sandbox = Sandbox::new(&["rdma"]);
+    let script = "rdma link add rxe0 type rxe netdev eth0 && rdma link show rxe0/1
+        cat /sys/class/infiniband/rxe0/ports/1/gids/1";
+    let output = sandbox.run_with(["--sandbox"], ["sh", "-ec", script]).succeed();
+    output.assert_contains("ACTIVE").assert_contains("ffff:c000:0201");
+}
+
+#[test]
 fn uhca_itself_does_not_take_its_devices_for_the_kernels() {
     let sandbox = Sandbox::new(&[]);
     let listed = sandbox.run([sandbox.product("uhca")]).args(["link", "--json"]).succeed().json();

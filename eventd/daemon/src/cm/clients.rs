@@ -59,7 +59,7 @@ impl IdOwners {
 
     /// Gives the owner's process, unless it is hidden from `asker`.
     pub fn pid_for(&self, owner: Owner, asker: User) -> Option<u32> {
-        let saved = self.all.get(&owner)?.saved;
+        let saved = &self.all.get(&owner)?.saved;
         (asker.is_admin() || asker.is_same_as(User::with_id(saved.user)))
             .then_some(saved.pid as u32)
     }

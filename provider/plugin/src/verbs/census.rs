@@ -10,10 +10,18 @@ use crate::process::fork::{Origin, lock};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Counted {
-    Pd { number: u64 },
-    Cq { handle: u32 },
+    Pd {
+        number: u64,
+    },
+    Cq {
+        handle: u32,
+    },
     /// QPs know an SRQ by the address of its queue.
-    Srq { handle: u32, pd: u64, queue: usize },
+    Srq {
+        handle: u32,
+        pd: u64,
+        queue: usize,
+    },
 }
 
 #[derive(Default)]

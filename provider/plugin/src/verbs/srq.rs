@@ -55,9 +55,9 @@ unsafe fn create(
         let handle = NEXT_HANDLE.fetch_add(1, Ordering::Relaxed);
         let users = Users::default();
         let queue = Arc::new(queue);
-        let counted = Counted::Srq { handle, pd: own_pd.id.number(), queue: Arc::as_ptr(&queue).addr() };
-        let _entry =
-            context.census.enter(counted, &users)?;
+        let counted =
+            Counted::Srq { handle, pd: own_pd.id.number(), queue: Arc::as_ptr(&queue).addr() };
+        let _entry = context.census.enter(counted, &users)?;
         let public =
             ibv_srq { context: raw_context, srq_context, pd, handle, ..Default::default() };
         let _pd = own_pd.users.clone();

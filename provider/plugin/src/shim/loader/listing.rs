@@ -19,4 +19,3 @@ pub fn describe(device: &DeviceInfo) -> DeviceDescription {
         abi: 1,
     }
 }
-

@@ -3,6 +3,7 @@
 use nix::errno::Errno;
 use uhca_control::admin::{AdminReply, AdminRequest, Counted, DeviceReport, PortReport};
 use uhca_control::gid_order::GidOrder;
+use uhca_control::message::{Reply, Request};
 use uhca_ipc::client::{Client, Error};
 use uhca_ipc::location;
 use uhca_pages::device::{DeviceInfo, LinkLayer};
@@ -31,8 +32,17 @@ impl Daemon {
         visible::devices(&self.session)
     }
 
+    /// A host's HCAs have other names in the daemon than in its programs.
+    fn name_of(&mut self, device: &DeviceInfo) -> Result<String, Error> {
+        let Reply::Devices(all) = self.client.call(&Request::ListDevices, &[])?.0 else {
+            return Err(Error::Unexpected);
+        };
+        Ok(all.iter().find(|it| it.id == device.id).unwrap_or(device).name.clone())
+    }
+
     fn report(&mut self, device: &DeviceInfo) -> Result<DeviceReport, Error> {
-        match self.client.ask(AdminRequest::DescribeDevice { name: device.name.clone() })? {
+        let name = self.name_of(device)?;
+        match self.client.ask(AdminRequest::DescribeDevice { name })? {
             AdminReply::Device(report) => Ok(report),
             _ => Err(Error::Unexpected),
         }
@@ -67,7 +77,10 @@ pub fn describe(device: &DeviceInfo) -> Attributes {
 }
 
 fn firmware(device: &DeviceInfo) -> Option<String> {
-    let tree = location::sysfs_tree(&location::provider_dir()?, device);
+    if !device.has_driver {
+        return Some(env!("CARGO_PKG_VERSION").into());
+    }
+    let tree = location::sysfs_root(&location::provider_dir()?);
     std::fs::read_to_string(location::sysfs_device(&tree, &device.name).join("fw_ver")).ok()
 }
 
@@ -181,5 +194,6 @@ pub fn add_soft_roce(request: Message) -> Result<(), Refusal> {
 }
 
 pub fn delete(daemon: &mut Daemon, device: &DeviceInfo) -> Result<(), Refusal> {
-    Ok(daemon.client.ask(AdminRequest::DeleteDevice { name: device.name.clone() }).map(drop)?)
+    let name = daemon.name_of(device)?;
+    Ok(daemon.client.ask(AdminRequest::DeleteDevice { name }).map(drop)?)
 }

@@ -151,7 +151,11 @@ fn add_context(all: &mut Vec<Resource>, process: &ProcessReport, objects: &Objec
         add(RDMA_NLDEV_ATTR_RES_MRN, unique((mr.key >> 8).into()), None, details);
     }
     for srq in &objects.srqs {
-        let details = in_pd(srq.pd).u8(RDMA_NLDEV_ATTR_RES_TYPE, IBV_SRQT_BASIC as u8).table(RDMA_NLDEV_ATTR_RES_QP, RDMA_NLDEV_ATTR_RES_QP_ENTRY, qp_ranges(&srq.qps));
+        let details = in_pd(srq.pd).u8(RDMA_NLDEV_ATTR_RES_TYPE, IBV_SRQT_BASIC as u8).table(
+            RDMA_NLDEV_ATTR_RES_QP,
+            RDMA_NLDEV_ATTR_RES_QP_ENTRY,
+            qp_ranges(&srq.qps),
+        );
         add(RDMA_NLDEV_ATTR_RES_SRQN, unique(srq.handle.into()), None, details);
     }
     for qp in &objects.qps {
