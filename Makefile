@@ -18,7 +18,7 @@ RUFF_VERSION = 0.17.8
 RUFF_VENV = $(TARGET_DIR)/ruff-$(RUFF_VERSION)
 RUFF = "$(RUFF_VENV)/bin/ruff"
 
-.PHONY: all deps demo test test-guest soak fuzz bench lint clean
+.PHONY: all deps demo test test-guest test-current soak fuzz bench lint clean
 .PHONY: install uninstall check-config packages test-packages
 .NOTPARALLEL:
 
@@ -53,6 +53,13 @@ test-guest:
 	$(GUEST_TEST) -- $(TESTS)
 	GUEST_SUITE=$(NEWEST_SUITE) $(GUEST_TEST) -- $(or $(TESTS),adoption::)
 	$(CARGO) test --locked --workspace --profile $(PROFILE) --test machines -- $(TESTS)
+
+# Debian 13's and conda-forge's programs on the built tree. `make test-packages` runs the same on the
+# DEBs. TESTS=suite runs only that part; tests/packages/current lists them.
+test-current:
+	@$(INSTALL_DEPENDENCIES) build demo test test-packages
+	$(CARGO_BUILD)
+	tests/packages/current "$(BIN)" $(TESTS)
 
 # BENCH names the sections to run, such as BENCH=events. Without it, all run. BENCH=host:send_lat
 # picks rows of host or wire by a part of their name, and ROUNDS=9 sets how often each of those runs.
