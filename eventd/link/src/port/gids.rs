@@ -37,7 +37,7 @@ pub fn update(table: &mut [[u8; 16]], netdev: &Netdev, order: GidOrder) -> bool 
     before != table
 }
 
-fn gid(ip: IpAddr) -> [u8; 16] {
+pub(super) fn gid(ip: IpAddr) -> [u8; 16] {
     match ip {
         IpAddr::V4(ip) => ip.to_ipv6_mapped().octets(),
         IpAddr::V6(ip) => ip.octets(),

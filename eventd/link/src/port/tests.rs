@@ -3,6 +3,7 @@ use std::collections::BTreeSet;
 use proptest::prelude::*;
 use uhca_pages::device::GID_TABLE_LEN;
 
+use super::gids::gid;
 use super::*;
 use crate::netdev::Address;
 

@@ -17,6 +17,7 @@ fn a_file_reads_the_same_however_it_was_saved() {
         line,
         netdevs: netdevs.map(str::to_owned).into(),
         hold_downs: millis.map(Duration::from_millis).into(),
+        gid_order: GidOrder::default(),
         driver: None,
     };
     let devices = vec![device("a", 4, ["x", "y"], [5, 0]), device("b", 8, ["x", "z"], [9, 9])];
