@@ -269,6 +269,6 @@ fn file_name(path: &CStr) -> Option<&str> {
 /// Whether this library's exports stand before libc's.
 pub fn is_preloaded() -> bool {
     let own = file_name_at(is_preloaded as *const c_void);
-    let global = file_name_at(global_symbol(c"nl_connect"));
+    let global = file_name_at(global_symbol(c"uhca_library"));
     own.zip(global).is_some_and(|(own, global)| std::ptr::eq(own, global))
 }
