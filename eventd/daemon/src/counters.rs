@@ -29,6 +29,18 @@ impl Totals {
         }
     }
 
+    pub fn subtract(&mut self, other: &Self) {
+        for (port, sums) in &mut self.0 {
+            let less = other.sums(port.0, port.1);
+            sums.iter_mut().zip(less).for_each(|(sum, less)| *sum = sum.saturating_sub(*less));
+        }
+    }
+
+    /// Takes the sums of `other` for the ports that are `wanted`.
+    pub fn take_from(&mut self, other: Self, wanted: impl Fn(DeviceId, u8) -> bool) {
+        self.0.extend(other.0.into_iter().filter(|((device, port), _)| wanted(*device, *port)));
+    }
+
     pub fn count(&mut self, device: DeviceId, port: u8, counter: Counter) {
         let sum =
             &mut self.0.entry((device, port)).or_insert([0; Counter::ALL.len()])[counter as usize];

@@ -86,6 +86,11 @@ pub enum AdminRequest {
     /// As [`Self::Monitor`], for a [`Notice::Registration`](crate::message::Notice::Registration) of
     /// every device and netdev that comes or goes.
     MonitorRegistrations,
+    /// Tells the monitors of a fault that has been set, cleared or met. `device` may be empty and
+    /// `port` 0. Gives [`AdminReply::Done`].
+    ReportFault { device: String, port: u8, text: String },
+    /// Has [`Self::ReadCounters`] count from zero, on one port or on all. Gives [`AdminReply::Done`].
+    ResetCounters { device: DeviceId, port: Option<u8> },
 }
 
 /// How long an on-demand daemon has to stay.
@@ -206,6 +211,22 @@ pub struct EventReport {
     pub cause: Cause,
     /// Reports before this one that the monitor was too slow for.
     pub missed: u64,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
+pub struct FaultReport {
+    /// The time since the Unix epoch.
+    pub nanos: u64,
+    pub device: String,
+    pub port: u8,
+    pub text: String,
+    /// Reports before this one that the monitor was too slow for.
+    pub missed: u64,
+}
+
+impl FaultReport {
+    /// A longer name or text is cut to so many characters.
+    pub const MAX_TEXT: usize = 256;
 }
 
 /// What the kernel would announce to `rdma monitor`.

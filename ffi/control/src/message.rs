@@ -7,7 +7,7 @@
 
 use borsh::{BorshDeserialize, BorshSerialize};
 
-use crate::admin::{AdminReply, AdminRequest, EventReport, Registration};
+use crate::admin::{AdminReply, AdminRequest, EventReport, FaultReport, Registration};
 use crate::cm::{CmEvent, CmReply, CmRequest, FoundPath, InterfaceSpec};
 use crate::driver::{DriverInfo, DriverRequest};
 use crate::fabric::{MadTrace, NodeLabel};
@@ -181,6 +181,7 @@ pub enum Notice {
     NoDaemon,
     /// A port or device event, for a connection that has asked to monitor them.
     Event(EventReport),
+    Fault(FaultReport),
     Registration(DeviceInfo, Registration),
     /// The connection has an interface over a driver's port, and is to look for this address behind
     /// it. The question is repeated until a [`Request::FoundPath`] answers it, or its time is up.

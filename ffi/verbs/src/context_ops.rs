@@ -9,6 +9,7 @@ macro_rules! context_ops {
     ($($op:ident($($argument:ty),*) $(-> $result:ty)?;)*) => {
         /// The part of `verbs_context_ops` that uhca fills. The fields are in no release's order:
         /// [`Layout`](crate::ops::Layout) finds the slot of each.
+        #[derive(Clone, Copy)]
         pub struct ContextOps {
             $(pub $op: unsafe extern "C" fn($($argument),*) $(-> $result)?,)*
         }

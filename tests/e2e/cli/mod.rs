@@ -8,3 +8,4 @@ mod inject;
 mod inspect;
 mod mistakes;
 mod sandbox;
+mod wait;

@@ -23,7 +23,7 @@ pub fn run(input: &[u8]) {
     let mut file = File::from(memfd_create("input", MFdFlags::MFD_CLOEXEC).unwrap());
     file.write_all(input).unwrap();
     let path = PathBuf::from(format!("/proc/self/fd/{}", file.as_raw_fd()));
-    _ = script::read(&path).map_err(check);
+    _ = script::read(&path, |_| Ok(())).map_err(check);
     _ = uhca_daemon::check_config(&path).map_err(check);
 }
 

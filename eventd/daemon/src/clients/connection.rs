@@ -9,7 +9,6 @@ use std::sync::Arc;
 use nix::errno::Errno;
 use nix::sys::socket::{AddressFamily, Shutdown, UnixCredentials, shutdown};
 use nix::unistd::Gid;
-use uhca_control::admin::EventReport;
 use uhca_control::message::{ContextId, Notice, Reply, Request};
 use uhca_ipc::channel::Channel;
 use uhca_pages::device::DeviceId;
@@ -206,11 +205,10 @@ impl Connection {
         }
     }
 
-    /// Passes a report on, if this is a monitor.
-    pub fn report(&mut self, report: &EventReport) {
+    /// Passes a report on, if this is a monitor. `notice` is told how many it has missed.
+    pub fn report(&mut self, notice: impl FnOnce(u64) -> Notice) {
         if let (Some(missed), Some(notices)) = (&mut self.missed_reports, &mut self.notices) {
-            let notice = Notice::Event(EventReport { missed: *missed, ..report.clone() });
-            *missed = if notices.send(notice).is_ok() { 0 } else { *missed + 1 };
+            *missed = if notices.send(notice(*missed)).is_ok() { 0 } else { *missed + 1 };
         }
     }
 }

@@ -8,7 +8,7 @@ use std::time::Instant;
 
 use nix::errno::Errno;
 use nix::sys::socket::{getsockopt, sockopt};
-use uhca_control::admin::EventReport;
+use uhca_control::admin::{EventReport, FaultReport};
 use uhca_control::fabric::{MadTrace, NodeLabel};
 use uhca_control::message::{Notice, Peer, Reply};
 use uhca_pages::directory::EndpointId;
@@ -126,7 +126,16 @@ impl Clients {
 
     pub fn report_event(&mut self, report: &EventReport) {
         for connection in self.all.values_mut() {
-            connection.report(report);
+            connection.report(|missed| Notice::Event(EventReport { missed, ..report.clone() }));
+        }
+    }
+
+    pub fn report_fault(&mut self, device: &str, port: u8, text: &str) {
+        let [device, text] =
+            [device, text].map(|it| it.chars().take(FaultReport::MAX_TEXT).collect());
+        let report = FaultReport { nanos: epoch_nanos(), device, port, text, missed: 0 };
+        for connection in self.all.values_mut() {
+            connection.report(|missed| Notice::Fault(FaultReport { missed, ..report.clone() }));
         }
     }
 

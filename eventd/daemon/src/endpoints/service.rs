@@ -1,5 +1,6 @@
 //! The endpoints, their blocks of QP numbers, and the directory page that publishes the owners.
 
+use std::collections::BTreeSet;
 use std::collections::HashMap;
 use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
@@ -50,6 +51,7 @@ pub struct Endpoints {
     retired: Retired,
     /// What the endpoints that have ended had counted, by [`Endpoint::counts_for`].
     ended: HashMap<Option<u32>, Totals>,
+    at_reset: HashMap<Option<u32>, Totals>,
     groups: Groups,
     directory: Page,
     directory_fd: OwnedFd,
@@ -90,6 +92,7 @@ impl Endpoints {
             grace_ends: None,
             retired: Retired::default(),
             ended: HashMap::new(),
+            at_reset: HashMap::new(),
             groups: Groups::default(),
             directory,
             directory_fd,
@@ -252,9 +255,32 @@ impl Endpoints {
         totals
     }
 
+    /// As [`Self::totals`], but since each port's last reset.
+    pub fn totals_since_reset(
+        &self,
+        device: DeviceId,
+        wanted: impl Fn(Option<u32>) -> bool,
+    ) -> Totals {
+        let mut totals = self.totals(Some(device), &wanted);
+        self.at_reset
+            .iter()
+            .filter(|(user, _)| wanted(**user))
+            .for_each(|(_, it)| totals.subtract(it));
+        totals
+    }
+
+    pub fn reset_counters(&mut self, device: DeviceId, port: Option<u8>) {
+        let living = self.all.values().map(|endpoint| endpoint.counts_for);
+        for user in BTreeSet::from_iter(self.ended.keys().copied().chain(living)) {
+            let now = self.totals(Some(device), |it| it == user);
+            let is_reset = |at, number| at == device && port.is_none_or(|port| port == number);
+            self.at_reset.entry(user).or_default().take_from(now, is_reset);
+        }
+    }
+
     /// Drops the counts of devices that have been deleted.
     pub fn forget_deleted(&mut self, exists: impl Fn(DeviceId) -> bool) {
-        for totals in self.ended.values_mut() {
+        for totals in self.ended.values_mut().chain(self.at_reset.values_mut()) {
             totals.retain(&exists);
         }
     }

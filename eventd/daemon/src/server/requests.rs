@@ -312,7 +312,7 @@ impl Daemon {
             }
             AdminRequest::ReadCounters { device, of } => {
                 let ports = 1..=self.devices.require_own(device)?.info.ports;
-                let totals = self.endpoints.totals(Some(device), |user| match of {
+                let totals = self.endpoints.totals_since_reset(device, |user| match of {
                     Counted::Trusted => user.is_none_or(|user| user == caller.user.id()),
                     Counted::User(wanted) => user == Some(wanted),
                     Counted::Everybody => true,
@@ -331,6 +331,13 @@ impl Daemon {
                     from,
                     &present,
                 )));
+            }
+            AdminRequest::ResetCounters { device, port } => {
+                caller.require_admin("reset counters")?;
+                self.endpoints.reset_counters(self.devices.require_own(device)?.info.id, port);
+            }
+            AdminRequest::ReportFault { device, port, text } => {
+                self.clients.report_fault(&device, port, &text);
             }
             AdminRequest::ListCmIds { device, from } => {
                 return Ok(AdminReply::CmIds(self.cm.report(caller, device, from)));

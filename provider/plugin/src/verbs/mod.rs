@@ -26,8 +26,13 @@ mod wr;
 
 use uhca_verbs::ContextOps;
 
+/// The table for a new context. Only a process that asks for checks or failures pays for them.
+pub fn ops() -> ContextOps {
+    OPS
+}
+
 /// libibverbs answers all other ops with EOPNOTSUPP.
-pub const OPS: ContextOps = ContextOps {
+const OPS: ContextOps = ContextOps {
     free_context: context::free_context,
     query_device_ex: query::query_device_ex,
     query_port: query::query_port,

@@ -14,6 +14,7 @@ use crate::link::args::LinkCommand;
 use crate::owner::ON_ADOPTED;
 use crate::run::RunArgs;
 use crate::selection::Selection;
+use crate::wait::WaitArgs;
 
 /// An RDMA adapter in user space.
 #[derive(Parser)]
@@ -82,6 +83,8 @@ pub enum Command {
         #[command(subcommand)]
         command: InjectCommand,
     },
+    /// Wait for a port's state, an open device, connected QPs or traffic
+    Wait(WaitArgs),
     /// Load, show and change an InfiniBand fabric
     Fabric {
         #[command(subcommand)]
@@ -145,6 +148,12 @@ pub enum StatisticCommand {
     /// Print the counters of all ports, of one device or of one port
     #[command(override_usage = "uhca statistic show [link NAME[/PORT]]")]
     Show {
+        /// The word `link` and NAME[/PORT]
+        filter: Vec<String>,
+    },
+    /// Start them from zero
+    #[command(override_usage = "uhca statistic reset [link NAME[/PORT]]")]
+    Reset {
         /// The word `link` and NAME[/PORT]
         filter: Vec<String>,
     },

@@ -5,12 +5,12 @@ use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use uhca_control::admin::{AdminReply, AdminRequest, DeviceReport, PortReport};
+use uhca_control::admin::{AdminReply, AdminRequest, Counted, DeviceReport, PortReport};
 use uhca_control::message::{Reply, Request};
 use uhca_daemon::running_pid;
 use uhca_ipc::client::{Client, Error};
 use uhca_ipc::location::{Location, LocationKind, RUNTIME_DIR_VAR, UDP_PORT_VAR};
-use uhca_pages::device::DeviceInfo;
+use uhca_pages::device::{DeviceId, DeviceInfo};
 
 use crate::owner::Owner;
 use crate::words::PortName;
@@ -81,6 +81,23 @@ impl Daemon {
 
     pub fn ask(&mut self, request: AdminRequest) -> Result<AdminReply, Error> {
         self.client.ask(request)
+    }
+
+    /// Has `uhca monitor` show a fault. `device` may be empty, and `port` 0.
+    pub fn report_fault(&mut self, device: &str, port: u8, text: String) -> Result<(), Error> {
+        self.ask(AdminRequest::ReportFault { device: device.into(), port, text }).map(drop)
+    }
+
+    /// Gives each port's counters, with their names.
+    pub fn counters(
+        &mut self,
+        device: DeviceId,
+        of: Counted,
+    ) -> Result<Vec<Vec<(String, u64)>>, Error> {
+        match self.ask(AdminRequest::ReadCounters { device, of })? {
+            AdminReply::Counters(ports) => Ok(ports),
+            _ => Err(Error::Unexpected),
+        }
     }
 
     pub fn devices(&mut self) -> Result<Vec<DeviceInfo>, Error> {

@@ -26,6 +26,7 @@ mod sandbox;
 mod selection;
 mod statistic;
 mod stop;
+mod wait;
 mod words;
 
 use std::process::ExitCode;
@@ -51,6 +52,7 @@ fn execute(command: Command) -> anyhow::Result<ExitCode> {
         Command::Monitor { mads: true, json, .. } => monitor::mads::run(json)?,
         Command::Monitor { only, json, .. } => monitor::run(only.as_deref(), json)?,
         Command::Inject { command } => return inject::execute(command),
+        Command::Wait(args) => wait::execute(args)?,
         Command::Fabric { command } => fabric::execute(command)?,
         Command::Driver { command } => return driver::execute(command),
         Command::DriverChild { command } => driver::execute_child(command)?,

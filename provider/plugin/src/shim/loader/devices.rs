@@ -185,7 +185,7 @@ unsafe extern "C" fn alloc_context(
             let own = device.cast::<Device>();
             let library = &(*(*own).verbs.ops.cast::<Provider>()).library;
             let cmd_fd = OwnedFd::from_raw_fd(cmd_fd);
-            context::open(library, device, &(*own).info, cmd_fd, &verbs::OPS, notices::subscribe)
+            context::open(library, device, &(*own).info, cmd_fd, &verbs::ops(), notices::subscribe)
         })
     })
 }

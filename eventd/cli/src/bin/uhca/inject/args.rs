@@ -6,9 +6,27 @@ use std::time::Duration;
 
 use clap::{ArgGroup, Subcommand};
 
+use super::fault::Fault;
 use crate::owner::ON_ADOPTED;
 use crate::selection::Selection;
 use crate::words;
+
+const SCRIPT_FORMAT: &str = "\
+A script starts with the line `uhca-script 1`, and has one step a line. `#` starts a comment.
+
+  sleep DURATION
+  down NAME/PORT
+  up NAME/PORT
+  flap NAME/PORT [count N] down DURATION up DURATION
+  packets NAME/PORT [loss P%] [duplicate P%] [reorder P%] [delay DURATION] [seed N]
+  packets NAME/PORT clear
+  event NAME[/PORT] EVENT [spurious]
+
+`uhca wait` and the other faults of `uhca inject` are steps too, and need no dashes there:
+
+  wait qps uhca0 count 2 timeout 10s
+
+The status is the command's, or 1 if it succeeds before the script's first fault.";
 
 #[derive(Subcommand)]
 pub enum InjectCommand {
@@ -63,11 +81,14 @@ pub enum InjectCommand {
         #[arg(conflicts_with_all = ["loss", "duplicate", "reorder", "delay", "seed"])]
         clear: bool,
     },
+    #[command(flatten)]
+    Fault(Fault),
     /// Play a file of timed steps, alone or beside a command
     #[command(mut_arg("netdevs", |arg| arg.requires("command")))]
     #[command(mut_arg("wire", |arg| arg.requires("command")))]
-    #[command(after_help = ON_ADOPTED)]
+    #[command(after_help = format!("{SCRIPT_FORMAT}\n\n{ON_ADOPTED}"))]
     Script {
+        /// The script, or - for standard input
         file: PathBuf,
         #[command(flatten)]
         selection: Selection,

@@ -2,6 +2,9 @@
 
 pub mod args;
 mod child;
+mod command_step;
+mod fault;
+mod packets;
 mod player;
 mod script;
 mod step;
@@ -18,8 +21,9 @@ use uhca_pages::faults::PacketFaults;
 
 use self::args::InjectCommand;
 use self::child::Child;
+use self::command_step::{CommandStep, Step};
 use self::player::{CommandEnded, Player};
-use self::step::{NO_PACKET_FAULTS, Step};
+use self::step::NO_PACKET_FAULTS;
 use crate::daemon::{Daemon, owner_of};
 use crate::output;
 use crate::owner::Owner;
@@ -30,7 +34,7 @@ pub fn execute(command: InjectCommand) -> Result<ExitCode> {
     match command {
         InjectCommand::Event { target, event, spurious } => {
             let step = Step::event(&target, &event, spurious)?;
-            let name = step.device().context("no device was named")?;
+            let (name, _) = step.target().context("no device was named")?;
             let (daemon, owner) = Daemon::with_device(name)?;
             single(daemon, &step)?;
             owner.note_limits(name);
@@ -46,17 +50,16 @@ pub fn execute(command: InjectCommand) -> Result<ExitCode> {
             Player::new(daemon).play(&Step::Flap { port, count, down, up }, None)?;
         }
         InjectCommand::Packets { port, loss, duplicate, reorder, delay, seed, clear: _ } => {
-            let PortName { device: name, number: port } = PortName::parse(&port)?;
+            let port = PortName::parse(&port)?;
             let [loss, duplicate, reorder, delay_micros] =
                 [loss, duplicate, reorder, delay].map(Option::unwrap_or_default);
             let faults = PacketFaults { loss, duplicate, reorder, delay_micros, seed };
-            let mut daemon = Daemon::with_own_device(&name, NO_PACKET_FAULTS)?;
-            daemon.ask(AdminRequest::SetPacketFaults {
-                name,
-                port,
-                faults,
-                while_connected: false,
-            })?;
+            let mut daemon = Daemon::with_own_device(&port.device, NO_PACKET_FAULTS)?;
+            packets::set(&mut daemon, &port, faults, false)?;
+        }
+        InjectCommand::Fault(fault) => {
+            let mut daemon = Daemon::running()?.context("no daemon runs, so nothing can fail")?;
+            fault.apply(&mut daemon, false)?;
         }
         InjectCommand::Script { file, selection, command } => {
             return run_script(&file, &selection, &command);
@@ -97,11 +100,14 @@ fn check<'a>(
     daemon: &mut Daemon,
     owners: &mut BTreeMap<&'a str, Owner>,
 ) -> Result<()> {
-    let Some(name) = step.device() else { return Ok(()) };
+    let Some((name, _)) = step.target() else { return Ok(()) };
     if !owners.contains_key(name) {
         owners.insert(name, owner_of(name, Some(daemon))?);
     }
     match step {
+        Step::Command(CommandStep::Fault(_)) => {
+            owners[name].ensure_ours(name, "this fault needs a device of uhca")?
+        }
         Step::Packets(..) => owners[name].ensure_ours(name, NO_PACKET_FAULTS)?,
         _ => owners[name].ensure_followed(name)?,
     }
@@ -109,7 +115,7 @@ fn check<'a>(
 }
 
 fn run_script(file: &Path, selection: &Selection, command: &[OsString]) -> Result<ExitCode> {
-    let steps = script::read(file).with_context(|| format!("{file:?}"))?;
+    let steps = script::read(file, CommandStep::read).with_context(|| format!("{file:?}"))?;
     let location = |line| format!("{file:?}: line {line}");
     let mut daemon = if command.is_empty() {
         Daemon::running()?.context(
@@ -143,16 +149,24 @@ fn run_script(file: &Path, selection: &Selection, command: &[OsString]) -> Resul
         }
     }
     let ending = child.as_mut().map(Child::wait).transpose();
+    let has_missed = !player.has_fired && steps.iter().any(|(_, step)| step.is_fault());
     player.release();
-    Ok(ending?.map_or(ExitCode::SUCCESS, child::Ending::pass_on))
+    let ending = ending?;
+    ensure!(
+        !(has_missed && matches!(ending, Some(child::Ending::Exited(0)))),
+        "the command succeeded before any fault had fired, so nothing was tested; let it run longer"
+    );
+    Ok(ending.map_or(ExitCode::SUCCESS, child::Ending::pass_on))
 }
 
 /// Makes sure that what the step names exists.
 fn check_exists(step: &Step, daemon: &mut Daemon) -> Result<()> {
-    if let Some(port) = step.port() {
-        daemon.port(port)?;
-    } else if let Some(device) = step.device() {
-        daemon.describe(device)?;
+    match step.target() {
+        Some((device, Some(number))) => {
+            _ = daemon.port(&PortName { device: device.into(), number })?
+        }
+        Some((device, None)) => _ = daemon.describe(device)?,
+        None => {}
     }
     Ok(())
 }

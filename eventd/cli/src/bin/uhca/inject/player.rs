@@ -1,25 +1,23 @@
 //! Carries out steps on time.
 
-use std::collections::BTreeSet;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, ppoll};
+use nix::sys::socket::{MsgFlags, Shutdown, recv, shutdown};
 use uhca_control::admin::AdminRequest;
 use uhca_control::event::EventKind;
 use uhca_pages::device::PortState;
-use uhca_pages::faults::PacketFaults;
 
 use super::child::Child;
-use super::step::Step;
+use super::command_step::{CommandStep, Step};
+use super::packets;
 use crate::daemon::Daemon;
 use crate::output;
+use crate::wait::{self, Watch};
 use crate::words::PortName;
-
-/// How often `wait open` asks.
-const OPEN_INTERVAL: Duration = Duration::from_millis(5);
 
 #[derive(Debug, thiserror::Error)]
 #[error("the command ended before this step was done")]
@@ -29,35 +27,29 @@ pub struct Player {
     daemon: Daemon,
     /// When the next action is due. Times add to this, not to the present, so delays do not add up.
     due: Instant,
-    held: BTreeSet<PortName>,
-    /// The ports that have been given packet faults.
-    faulty: BTreeSet<PortName>,
+    /// Whether any fault has been caused.
+    pub has_fired: bool,
 }
 
 impl Player {
     pub fn new(daemon: Daemon) -> Self {
-        Self { daemon, due: Instant::now(), held: BTreeSet::new(), faulty: BTreeSet::new() }
+        Self { daemon, due: Instant::now(), has_fired: false }
     }
 
     pub fn play(&mut self, step: &Step, mut child: Option<&mut Child>) -> Result<()> {
         self.pause(Duration::ZERO, &mut child)?;
+        self.has_fired |= step.is_fault();
         match step {
             Step::Sleep(time) => self.pause(*time, &mut child)?,
-            Step::WaitOpen { device, contexts, timeout } => {
-                let start = Instant::now();
-                loop {
-                    let open = self.daemon.describe(device)?.contexts;
+            Step::Command(CommandStep::Wait(wait)) => {
+                let mut watch = Watch::new(&wait.condition, wait.timeout);
+                while !watch.is_met(Some(&mut self.daemon))? {
                     self.due = Instant::now();
-                    if open >= *contexts {
-                        break;
-                    }
-                    ensure!(
-                        timeout.is_none_or(|timeout| start.elapsed() < timeout),
-                        "timed out with {open} of {contexts} contexts open on {device}"
-                    );
-                    self.pause(OPEN_INTERVAL, &mut child)?;
+                    self.pause(wait::INTERVAL, &mut child)?;
                 }
+                self.due = Instant::now();
             }
+            Step::Command(CommandStep::Fault(fault)) => fault.apply(&mut self.daemon, true)?,
             Step::Down(port) => {
                 self.note_if_down(port)?;
                 self.hold(port, true)?;
@@ -74,46 +66,24 @@ impl Player {
                     self.due += *up;
                 }
             }
-            Step::Packets(port, faults) => {
-                self.set_faults(port, *faults)?;
-                self.faulty.insert(port.clone());
-            }
+            Step::Packets(port, faults) => packets::set(&mut self.daemon, port, *faults, true)?,
             Step::PortEvent(port, kind) => self.send(&port.device, port.number, *kind)?,
             Step::DeviceEvent(device, kind) => self.send(device, 0, *kind)?,
         }
         Ok(())
     }
 
-    /// Closing the connection does this too, but possibly after the caller's next command.
-    pub fn release(mut self) {
-        while let Some(port) = self.held.pop_first() {
-            // A device or a daemon that is gone holds nothing.
-            let _ = self.hold(&port, false);
+    /// Ends all that the script has set. The daemon closes its end once it has undone that.
+    pub fn release(self) {
+        let socket = self.daemon.client.as_fd().as_raw_fd();
+        if shutdown(socket, Shutdown::Write).is_ok() {
+            while recv(socket, &mut [0], MsgFlags::empty()) == Err(Errno::EINTR) {}
         }
-        while let Some(port) = self.faulty.pop_first() {
-            let _ = self.set_faults(&port, PacketFaults::default());
-        }
-    }
-
-    fn set_faults(&mut self, port: &PortName, faults: PacketFaults) -> Result<()> {
-        let name = port.device.clone();
-        let port = port.number;
-        self.daemon.ask(AdminRequest::SetPacketFaults {
-            name,
-            port,
-            faults,
-            while_connected: true,
-        })?;
-        Ok(())
     }
 
     fn hold(&mut self, port: &PortName, held: bool) -> Result<()> {
         let name = port.device.clone();
         self.daemon.ask(AdminRequest::HoldWhileConnected { name, port: port.number, held })?;
-        match held {
-            true => self.held.insert(port.clone()),
-            false => self.held.remove(port),
-        };
         Ok(())
     }
 

@@ -16,16 +16,22 @@ const VERSION: &str = "1";
 const MAX_BYTES: u64 = 16 << 20;
 
 /// Each step with the number of its line.
-pub type Steps = Vec<(usize, Step)>;
+pub type Steps<C> = Vec<(usize, Step<C>)>;
+/// Reads the words of a line that has none of the steps below.
+type ReadCommand<C> = fn(&[&str]) -> Result<C>;
 
-pub fn read(path: &Path) -> Result<Steps> {
+pub fn read<C>(path: &Path, command: ReadCommand<C>) -> Result<Steps<C>> {
     let mut bytes = Vec::new();
-    File::open(path)?.take(MAX_BYTES + 1).read_to_end(&mut bytes)?;
+    let source: Box<dyn Read> = match path == Path::new("-") {
+        true => Box::new(std::io::stdin()),
+        false => Box::new(File::open(path)?),
+    };
+    source.take(MAX_BYTES + 1).read_to_end(&mut bytes)?;
     ensure!(bytes.len() as u64 <= MAX_BYTES, "a script may have at most 16 MiB");
-    parse(&bytes)
+    parse(&bytes, command)
 }
 
-fn parse(bytes: &[u8]) -> Result<Steps> {
+fn parse<C>(bytes: &[u8], command: ReadCommand<C>) -> Result<Steps<C>> {
     // A byte order mark overrides UTF-8. Only comments can hold more than ASCII, so bytes of an
     // unknown encoding do no harm there, and make an error elsewhere.
     let (text, ..) = encoding_rs::UTF_8.decode(bytes);
@@ -47,27 +53,17 @@ fn parse(bytes: &[u8]) -> Result<Steps> {
     let mut held = BTreeSet::new();
     lines
         .map(|(number, words)| {
-            let step = step(&words).and_then(|step| track_holds(&mut held, step));
+            let step = step(&words, command).and_then(|step| track_holds(&mut held, step));
             Ok((number, step.with_context(|| format!("line {number}"))?))
         })
         .collect()
 }
 
-fn step(line: &[&str]) -> Result<Step> {
+fn step<C>(line: &[&str], command: ReadCommand<C>) -> Result<Step<C>> {
     let is = str::eq_ignore_ascii_case;
     Ok(match (line[0].to_ascii_lowercase().as_str(), &line[1..]) {
         ("sleep", [time]) => Step::Sleep(words::duration(time)?),
         ("sleep", _) => bail!("write `sleep DURATION`, such as `sleep 250ms`"),
-        ("wait", [what, device, rest @ ..]) if is(what, "open") => {
-            ensure!(!device.contains('/'), "a program opens a whole device; leave out the port");
-            let [contexts, timeout] = options(rest, ["contexts", "timeout"])?;
-            Step::WaitOpen {
-                device: (*device).to_owned(),
-                contexts: contexts.map_or(Ok(1), words::count)?,
-                timeout: timeout.map(words::duration).transpose()?,
-            }
-        }
-        ("wait", _) => bail!("write `wait open NAME [contexts N] [timeout DURATION]`, or `sleep`"),
         ("down", [port]) => Step::Down(PortName::parse(port)?),
         ("up", [port]) => Step::Up(PortName::parse(port)?),
         (verb @ ("down" | "up"), _) => bail!("write `{verb} NAME/PORT`"),
@@ -98,10 +94,7 @@ fn step(line: &[&str]) -> Result<Step> {
             Step::event(target, event, true)?
         }
         ("event", _) => bail!("write `event NAME[/PORT] EVENT [spurious]`"),
-        _ => bail!(
-            "{:?} is not a step; write sleep, wait, down, up, flap, packets or event",
-            line[0]
-        ),
+        _ => Step::Command(command(line)?),
     })
 }
 
@@ -135,7 +128,7 @@ fn options<'a, const N: usize>(words: &[&'a str], keys: [&str; N]) -> Result<[Op
 }
 
 /// Refuses a step that could give no event.
-fn track_holds(held: &mut BTreeSet<PortName>, step: Step) -> Result<Step> {
+fn track_holds<C>(held: &mut BTreeSet<PortName>, step: Step<C>) -> Result<Step<C>> {
     match &step {
         Step::Down(port) | Step::Flap { port, .. } if held.contains(port) => {
             bail!("the script holds {port} down already; put `up {port}` before this")
@@ -155,6 +148,10 @@ mod tests {
 
     use super::*;
 
+    fn parse(bytes: &[u8]) -> Result<Steps<String>> {
+        super::parse(bytes, |words| Ok(words.join(" ").to_lowercase()))
+    }
+
     const SAMPLE: &str = "# café\nuhca-script 1\n\nwait open a timeout 2s\ndown a/1 # why\n\
         sleep 5ms\nevent a/1 port-active\nflap a/2 up 1ms count 3 down 2ms\n\
         event a/1 port-err spurious\nevent a device-fatal\n\
@@ -172,7 +169,7 @@ mod tests {
             seed: 5,
         };
         let expected = [
-            (4, Step::WaitOpen { device: "a".into(), contexts: 1, timeout: Some(ms(2000)) }),
+            (4, Step::Command("wait open a timeout 2s".to_owned())),
             (5, Step::Down(port(1))),
             (6, Step::Sleep(ms(5))),
             (7, Step::Up(port(1))),
@@ -211,7 +208,6 @@ mod tests {
         assert!(error("uhca-script 2").contains("version 1, not \"2\""));
         assert!(error("u\0h\0").contains("UTF-8"));
         for (line, cause) in [
-            ("jump a/1", "\"jump\" is not a step"),
             ("sleep 5", "\"5\" is not a duration"),
             ("down a", "\"a\" names no port"),
             ("down a/2 now", "write `down NAME/PORT`"),
@@ -224,7 +220,6 @@ mod tests {
             ("packets a/1", "write `packets"),
             ("packets a/1 loss 5", "\"5\" is not a chance"),
             ("packets a/1 seed 5", "a seed alone does nothing"),
-            ("wait open a timeout", "\"timeout\" needs a value"),
             ("event a/1 device-fatal", "device-fatal concerns a whole device"),
         ] {
             let error = error(&format!("uhca-script 1\ndown a/1\n{line}"));

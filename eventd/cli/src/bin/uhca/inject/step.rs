@@ -10,14 +10,11 @@ use crate::words::{self, PortName};
 
 pub const NO_PACKET_FAULTS: &str = "packet faults need traffic that passes through uhca";
 
+/// `C` is a step that is written as its command is.
 #[derive(Debug, PartialEq, Eq)]
-pub enum Step {
+pub enum Step<C> {
     Sleep(Duration),
-    WaitOpen {
-        device: String,
-        contexts: u32,
-        timeout: Option<Duration>,
-    },
+    Command(C),
     Down(PortName),
     Up(PortName),
     Flap {
@@ -32,7 +29,7 @@ pub enum Step {
     DeviceEvent(String, EventKind),
 }
 
-impl Step {
+impl<C> Step<C> {
     /// PORT_ERR and PORT_ACTIVE come from a true change of state, unless they are `spurious`.
     pub fn event(target: &str, event: &str, spurious: bool) -> Result<Self> {
         let kind = words::event(event)?;
@@ -47,20 +44,5 @@ impl Step {
             EventKind::PortActive if !spurious => Self::Up(port),
             _ => Self::PortEvent(port, kind),
         })
-    }
-
-    pub fn device(&self) -> Option<&str> {
-        match self {
-            Self::WaitOpen { device, .. } | Self::DeviceEvent(device, _) => Some(device),
-            _ => self.port().map(|port| port.device.as_str()),
-        }
-    }
-
-    pub fn port(&self) -> Option<&PortName> {
-        match self {
-            Self::Down(port) | Self::Up(port) | Self::Packets(port, _) => Some(port),
-            Self::Flap { port, .. } | Self::PortEvent(port, _) => Some(port),
-            Self::Sleep(_) | Self::WaitOpen { .. } | Self::DeviceEvent(..) => None,
-        }
     }
 }

@@ -8,7 +8,7 @@ use std::time::SystemTime;
 
 use anyhow::Result;
 use serde::Serialize;
-use uhca_control::admin::{AdminRequest, Cause, EventReport};
+use uhca_control::admin::{AdminRequest, Cause, EventReport, FaultReport};
 use uhca_control::message::Notice;
 
 use self::arrivals::{Arrivals, Change};
@@ -28,6 +28,7 @@ pub fn run(only: Option<&str>, json: bool) -> Result<()> {
         }
         let print = |notice| match notice {
             Notice::Event(report) => printer.print(Event::new(report)),
+            Notice::Fault(report) => printer.print(Event::of_fault(report)),
             _ => Ok(()),
         };
         if feed.wait(arrivals.trigger(), Some(arrivals.timeout()), print)?.is_break() {
@@ -49,7 +50,7 @@ impl Printer<'_> {
         self.missed += event.missed;
         if let Some((device, port)) = self.only {
             let other_port = port.zip(event.port).is_some_and(|(wanted, port)| wanted != port);
-            if device != event.device || other_port {
+            if device != event.device && !event.device.is_empty() || other_port {
                 return Ok(());
             }
         }
@@ -67,6 +68,8 @@ struct Event {
     port: Option<u8>,
     event: &'static str,
     cause: &'static str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    fault: Option<String>,
     missed: u64,
 }
 
@@ -88,8 +91,14 @@ impl Event {
                 Cause::Manager => "manager",
                 Cause::Cable => "cable",
             },
+            fault: None,
             missed,
         }
+    }
+
+    fn of_fault(FaultReport { nanos, device, port, text, missed }: FaultReport) -> Self {
+        let (time, port) = (timestamp_of(nanos), (port != 0).then_some(port));
+        Self { time, device, port, event: "FAULT", cause: "injected", fault: Some(text), missed }
     }
 
     fn of_kernel(device: String, change: Change) -> Self {
@@ -98,14 +107,24 @@ impl Event {
             Change::Added => ("DEVICE_ADDED", "added"),
             Change::Removed => ("DEVICE_REMOVED", "removed"),
         };
-        Self { time: timestamp(SystemTime::now()), device, port: None, event, cause, missed: 0 }
+        Self {
+            time: timestamp(SystemTime::now()),
+            device,
+            port: None,
+            event,
+            cause,
+            fault: None,
+            missed: 0,
+        }
     }
 
     fn text(&self) -> String {
-        let Self { time, device, port, event, cause, missed } = self;
+        let Self { time, device, port, event, cause, fault, missed } = self;
         let port = port.map(|port| format!("/{port}")).unwrap_or_default();
         let missed = if *missed > 0 { format!(" missed {missed}") } else { String::new() };
-        format!("{time} {}{port} {event} cause {cause}{missed}", device.escape_debug())
+        let device = if device.is_empty() { "-" } else { device }.escape_debug();
+        let fault = fault.as_ref().map(|text| format!(" {text:?}")).unwrap_or_default();
+        format!("{time} {device}{port} {event} cause {cause}{fault}{missed}")
     }
 }
 
