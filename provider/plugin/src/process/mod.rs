@@ -2,6 +2,7 @@
 
 pub mod advice;
 pub mod boundary;
+pub mod callers;
 pub mod elf;
 pub mod fork;
 pub mod logging;

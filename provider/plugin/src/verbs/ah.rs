@@ -18,6 +18,7 @@ use crate::process::advice::{self, Mistake};
 pub struct Ah {
     path: Path,
     _pd: Users,
+    _census: Users,
 }
 
 impl Object for Ah {
@@ -88,7 +89,7 @@ pub unsafe extern "C" fn create_ah(pd: *mut ibv_pd, attr: *mut ibv_ah_attr) -> *
         let path = path(context, attr)?;
         // Datagrams keep the program's hop limit, as on mlx5.
         hop_limit(context, attr.port_num, &path)?;
-        let handle = Ah { path, _pd: pd.users.clone() };
+        let handle = Ah { path, _pd: pd.users.clone(), _census: context.census.ahs.clone() };
         Ah::create(|_| Ok((ibv_ah::default(), handle)))
     })
 }

@@ -1,11 +1,13 @@
 //! The objects of a context that only a listing looks for, and how many others depend on each.
 
 use std::collections::HashMap;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
 use nix::errno::Errno;
 
 use super::object::{Users, WeakUsers, make_room};
+use crate::process::callers;
 use crate::process::fork::{Origin, lock};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -24,8 +26,38 @@ pub enum Counted {
     },
 }
 
-#[derive(Default)]
-pub struct Census(Mutex<HashMap<Counted, WeakUsers>>);
+pub struct Census {
+    objects: Mutex<HashMap<Counted, WeakUsers>>,
+    /// Each address handle keeps a clone.
+    pub ahs: Users,
+    /// The context is not the program's to close: it is librdmacm's, or a parent process's.
+    is_context_borrowed: AtomicBool,
+    /// librdmacm keeps one PD for each of its contexts.
+    librdmacm_pd: Mutex<Option<u64>>,
+}
+
+static TELLS_LIBRDMACM_APART: AtomicBool = AtomicBool::new(false);
+
+/// From now on, notes what librdmacm makes for itself. That takes a walk of the stack.
+pub fn tell_librdmacm_apart() {
+    TELLS_LIBRDMACM_APART.store(true, Ordering::Relaxed);
+}
+
+fn is_for_librdmacm() -> bool {
+    TELLS_LIBRDMACM_APART.load(Ordering::Relaxed) && callers::include_librdmacm()
+}
+
+impl Default for Census {
+    /// The census of the context that this thread is opening.
+    fn default() -> Self {
+        Self {
+            objects: Mutex::default(),
+            ahs: Users::default(),
+            is_context_borrowed: is_for_librdmacm().into(),
+            librdmacm_pd: Mutex::default(),
+        }
+    }
+}
 
 /// Keeps an object in its context's census.
 pub struct Entry {
@@ -36,15 +68,32 @@ pub struct Entry {
 
 impl Census {
     pub fn enter(self: &Arc<Self>, object: Counted, users: &Users) -> Result<Entry, Errno> {
-        let mut objects = lock(&self.0);
+        if let Counted::Pd { number } = object
+            && is_for_librdmacm()
+        {
+            *lock(&self.librdmacm_pd) = Some(number);
+        }
+        let mut objects = lock(&self.objects);
         make_room(&mut objects)?;
         objects.insert(object, users.downgrade());
         Ok(Entry { census: self.clone(), object, origin: Origin::here() })
     }
 
+    pub fn mark_context_borrowed(&self) {
+        self.is_context_borrowed.store(true, Ordering::Relaxed);
+    }
+
+    pub fn is_context_borrowed(&self) -> bool {
+        self.is_context_borrowed.load(Ordering::Relaxed)
+    }
+
+    pub fn is_librdmacm_pd(&self, number: u64) -> bool {
+        *lock(&self.librdmacm_pd) == Some(number)
+    }
+
     /// Gives each object with the number of its users.
     pub fn take(&self) -> HashMap<Counted, u64> {
-        lock(&self.0).iter().map(|(object, users)| (*object, users.count())).collect()
+        lock(&self.objects).iter().map(|(object, users)| (*object, users.count())).collect()
     }
 }
 
@@ -52,7 +101,7 @@ impl Drop for Entry {
     fn drop(&mut self) {
         // Another thread of the parent may have held the lock at the fork.
         if !self.origin.is_inherited() {
-            lock(&self.census.0).remove(&self.object);
+            lock(&self.census.objects).remove(&self.object);
         }
     }
 }

@@ -136,6 +136,7 @@ impl Context {
     #[cold]
     fn reopen(&self) -> Result<(), Errno> {
         let (context, end) = Self::new(self.library, &self.device, self.subscribe)?;
+        context.census.mark_context_borrowed();
         let context = Arc::new(context);
         let raw = self.raw.load(Ordering::Relaxed);
         context.raw.store(raw, Ordering::Relaxed);

@@ -8,6 +8,8 @@ pub mod context;
 mod cq;
 mod cq_ex;
 mod inventory;
+#[allow(dead_code)]
+pub mod leftovers;
 pub mod library;
 mod mr;
 mod multicast;

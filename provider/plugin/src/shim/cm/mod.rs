@@ -26,6 +26,7 @@ use crate::client::{self, Hold, Session};
 use crate::process::advice::{self, Mistake};
 use crate::process::fork::{Global, lock};
 use crate::verbs;
+use crate::verbs::leftovers::{self, Leftovers};
 
 pub const NODE: &std::ffi::CStr = c"/dev/infiniband/rdma_cm";
 
@@ -150,6 +151,19 @@ fn call(session: &Session, request: CmRequest) -> Result<CmReply, Errno> {
     }
 }
 
+fn count_leftovers(left: &mut Leftovers) {
+    let channels: Vec<_> = CHANNELS.with(|channels| channels.values().cloned().collect());
+    for channel in channels.iter().filter(|it| !it.session.is_inherited()) {
+        let ids = lock(&channel.owner.ids);
+        let unread = ids.all.values().flat_map(|id| &id.waiting);
+        let unread: Vec<_> = unread.filter_map(|(event, _)| event.new_handle).collect();
+        // The program does not know the id of a request until it has read the event.
+        let known = channel.own_ids(&ids).filter(|handle| !unread.contains(handle));
+        left.add("rdma_cm id", known.count() as u64);
+        left.add("rdma_cm event channel", 1);
+    }
+}
+
 impl EventChannel {
     /// Makes a channel, and returns the file descriptor for the program.
     pub fn open() -> Result<RawFd, Errno> {
@@ -159,6 +173,7 @@ impl EventChannel {
         let owner = session
             .subscriber(|| Owner { session: Arc::clone(&session), ids: Mutex::default() })?;
         session.attach().and_then(|_| session.own_ids()).map_err(client::report)?;
+        leftovers::count_cm_with(count_leftovers);
         let (queue, end) = EventQueue::new()?;
         let fd = queue.publish(end);
         let watch = Arc::new(ReaderWatch::new(fd));
