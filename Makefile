@@ -15,8 +15,9 @@ GUEST_TEST = $(CARGO) test --locked --workspace --profile $(PROFILE) --test gues
 NEWEST_SUITE ?= trixie-backports
 # Debian 12 has no ruff, and its rules change from one release to the next.
 RUFF_VERSION = 0.17.8
-RUFF_VENV = $(TARGET_DIR)/ruff-$(RUFF_VERSION)
-RUFF = "$(RUFF_VENV)/bin/ruff"
+MYPY_VERSION = 2.5.0
+LINT_VENV = $(TARGET_DIR)/ruff-$(RUFF_VERSION)-mypy-$(MYPY_VERSION)
+RUFF = "$(LINT_VENV)/bin/ruff"
 
 .PHONY: all deps demo test test-guest test-current soak fuzz bench lint clean
 .PHONY: install uninstall check-config packages test-packages
@@ -108,10 +109,12 @@ lint:
 	$(CARGO) clippy --manifest-path tests/fuzz/libfuzzer/Cargo.toml --target-dir "$(TARGET_DIR)" \
 		--no-default-features -- -D warnings
 	git grep -lzE --untracked '^#!.*[/ ](ba)?sh$$' -- ':!*.md' ':!*.rs' | xargs -0 shellcheck -x
-	test -x "$(RUFF_VENV)/bin/ruff" || { python3 -m venv --clear "$(RUFF_VENV)" && \
-		"$(RUFF_VENV)/bin/python" -m pip install --quiet --only-binary :all: ruff==$(RUFF_VERSION); }
+	test -x "$(LINT_VENV)/bin/ruff" || { python3 -m venv --clear "$(LINT_VENV)" && \
+		"$(LINT_VENV)/bin/python" -m pip install --quiet --only-binary :all: \
+		ruff==$(RUFF_VERSION) mypy==$(MYPY_VERSION) pytest; }
 	git ls-files -zco --exclude-standard '*.py' | xargs -0 $(RUFF) check --no-cache
 	git ls-files -zco --exclude-standard '*.py' | xargs -0 $(RUFF) format --check --no-cache
+	"$(LINT_VENV)/bin/mypy" --strict --cache-dir=/dev/null packaging/vendor.py examples/pytest/conftest.py
 
 clean:
 	$(CARGO) clean

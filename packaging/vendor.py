@@ -46,10 +46,10 @@ class Crate:
     authors: list[str]
     directory: Path
 
-    def licence_names(self):
+    def licence_names(self) -> set[str]:
         return set(re.findall(r"[\w.+-]+", self.licence)) - {"AND", "OR"}
 
-    def licence_texts(self):
+    def licence_texts(self) -> list[str]:
         names = re.compile(r"(un)?licen[cs]e|copying|copyright|notice", re.IGNORECASE)
         files = sorted(
             path for path in self.directory.iterdir() if names.match(path.name)
@@ -58,7 +58,7 @@ class Crate:
             path.read_text(encoding="utf-8").strip() for path in files if path.is_file()
         ]
 
-    def holders(self):
+    def holders(self) -> list[str]:
         notices = {
             line.strip()
             for text in self.licence_texts()
@@ -67,14 +67,14 @@ class Crate:
         return sorted(notices) or self.authors or [f"The authors of {self.name}"]
 
 
-def cargo(source, *arguments):
+def cargo(source: Path, *arguments: str) -> str:
     command = ["cargo", *arguments, "--locked", "--quiet"]
     return subprocess.run(
         command, cwd=source, check=True, stdout=subprocess.PIPE
     ).stdout.decode()
 
 
-def needed(source, edges):
+def needed(source: Path, edges: str) -> set[tuple[str, ...]]:
     """The names and versions that the product reaches by these kinds of dependency."""
     targets = [f"--target={cpu}-unknown-linux-gnu" for cpu in ("x86_64", "aarch64")]
     tree = cargo(
@@ -91,7 +91,7 @@ def needed(source, edges):
     return set(re.findall(r"^(\S+) v(\S+)", tree, re.MULTILINE))
 
 
-def plain_licence(expression):
+def plain_licence(expression: str) -> str:
     """In SPDX's syntax, and without a choice that only adds permissions to one that remains."""
     return re.sub(
         r"(Apache-2\.0) WITH LLVM-exception OR \1",
@@ -100,7 +100,7 @@ def plain_licence(expression):
     )
 
 
-def vendor(source):
+def vendor(source: Path) -> list[Crate]:
     cargo(source, "vendor", "--versioned-dirs")
     packages = json.loads(cargo(source, "metadata", "--format-version=1"))["packages"]
     (source / ".cargo").mkdir(exist_ok=True)
@@ -119,7 +119,7 @@ def vendor(source):
     ]
 
 
-def trim(crate, is_built):
+def trim(crate: Crate, is_built: bool) -> None:
     """Cargo wants every crate of the lock file, but only a manifest of one that it never builds."""
     sums = crate.directory / ".cargo-checksum.json"
     package_sum = json.loads(sums.read_text())["package"]
@@ -137,7 +137,7 @@ def trim(crate, is_built):
     sums.write_text(json.dumps({"files": {}, "package": package_sum}))
 
 
-def licence_text(name, crates):
+def licence_text(name: str, crates: list[Crate]) -> str:
     words = LICENCES[name]
     if words is None:
         return APACHE
@@ -148,7 +148,7 @@ def licence_text(name, crates):
     return NOTICE.sub("", min(texts, key=len)).strip()
 
 
-def debian_copyright(crates):
+def debian_copyright(crates: list[Crate]) -> str:
     paragraphs = []
     for crate in crates:
         licence = re.sub(r"\((.*)\) AND", r"\1, AND", crate.licence)
@@ -162,8 +162,8 @@ def debian_copyright(crates):
     return "".join(f"\n{paragraph}\n" for paragraph in paragraphs)
 
 
-def third_party(crates):
-    users = {}
+def third_party(crates: list[Crate]) -> str:
+    users: dict[str, list[str]] = {}
     for crate in crates:
         fallback = f"{crate.licence}\nCopyright {', '.join(crate.holders())}"
         for text in crate.licence_texts() or [fallback]:
@@ -176,7 +176,7 @@ def third_party(crates):
     )
 
 
-def rpm_tags(crates):
+def rpm_tags(crates: list[Crate]) -> str:
     terms = set()
     for crate in crates:
         for term in crate.licence.split(" AND "):
@@ -189,7 +189,7 @@ def rpm_tags(crates):
     return "\n".join(lines) + "\n"
 
 
-def main(source, out):
+def main(source: Path, out: Path) -> None:
     built_ids, linked_ids = (
         needed(source, "normal,build"),
         needed(source, "normal,no-proc-macro"),

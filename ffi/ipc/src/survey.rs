@@ -10,8 +10,9 @@ use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, fcntl};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use uhca_control::admin::{AdminReply, AdminRequest};
-use uhca_control::inventory::{Inventory, ProcessReport};
+use uhca_control::inventory::{CmIdReport, Inventory, ProcessReport};
 use uhca_control::message::Request;
+use uhca_pages::device::DeviceId;
 use uhca_pages::version;
 
 use crate::channel::Channel;
@@ -53,6 +54,20 @@ pub fn survey(
             }
         }
     }
+}
+
+/// The `rdma_cm` ids on a device, which the daemon holds for the processes.
+pub fn cm_ids(daemon: &mut Client, device: DeviceId) -> Result<Vec<CmIdReport>, Error> {
+    let mut all = Vec::new();
+    let mut next = Some(0);
+    while let Some(from) = next {
+        let AdminReply::CmIds(page) = daemon.ask(AdminRequest::ListCmIds { device, from })? else {
+            return Err(Error::Unexpected);
+        };
+        next = page.last().and_then(|id| id.handle.0.checked_add(1));
+        all.extend(page);
+    }
+    Ok(all)
 }
 
 fn list(daemon: &mut Client, from: u64) -> Result<Vec<ProcessReport>, Error> {

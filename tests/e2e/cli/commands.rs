@@ -114,7 +114,7 @@ fn link_commands_make_change_and_list_devices() {
     let guid = &listed[0]["guid"];
     let device = json!({
         "name": "two", "guid": guid, "automatic": false, "contexts": 0, "dropped_events": 0,
-        "kind": "uhca", "adopted": false, "driver": null, "ports": [port],
+        "kind": "uhca", "adopted": false, "driver": null, "gid_order": "uhca", "ports": [port],
     });
     assert_eq!(listed, json!([device]));
 

@@ -211,11 +211,12 @@ while True: print(s.sigwaitinfo(wanted).si_signo, flush=True)";
 
 #[test]
 fn a_shell_has_the_terminal_and_its_caller_gets_that_back() {
-    let host = outside(&["bash", "script"]);
+    let host = outside(&["awk", "bash", "script"]);
     let line = "uhca run --sandbox -- bash --norc; echo status $?; read line; echo got $line";
     let mut terminal = host.command(["script", "-qec", line, "/dev/null"]).spawn();
-    terminal
-        .send_line("script -qec 'test -t 0' /dev/null && sh -c 'echo $((6 * 7)); exec sleep 600'");
+    // A shell could lose the interrupt between its output and its next command.
+    let job = "awk 'BEGIN { print 6 * 7; fflush(); while (1); }'";
+    terminal.send_line(&format!("script -qec 'test -t 0' /dev/null && {job}"));
     terminal.wait_for("42");
     terminal.send_line("\x03");
     terminal.send_line("exit 3");

@@ -1,7 +1,7 @@
 //! `uhca wait`, and the other glue of a failover test.
 
 use nix::sys::signal::Signal;
-use uhca_tests::{Cmd, Sandbox};
+use uhca_tests::{Cmd, Sandbox, repository};
 
 fn uhca(sandbox: &Sandbox, line: &str) -> Cmd {
     sandbox.uhca(line.split(' '))
@@ -29,6 +29,7 @@ fn each_wait_ends_when_its_condition_holds_and_else_says_how_things_stand() {
     waits.into_iter().for_each(|wait| drop(wait.succeed()));
     times_out(&sandbox, "qps uhca0 --count 3", "2 of 3 QPs connected on uhca0");
     times_out(&sandbox, "port uhca0/1 down", "uhca0/1 ACTIVE");
+    times_out(&sandbox, "listener uhca0", "no such listener");
     times_out(&sandbox, "open other", "no device \"other\"");
     uhca(&sandbox, "wait traffic uhca0/2").output().assert_contains("has no port 2");
 
@@ -77,4 +78,18 @@ fn the_monitor_shows_packet_faults() {
     monitor.wait_for("listening");
     uhca(&sandbox, "inject packets uhca0/1 --loss 1.5%").succeed();
     monitor.wait_for("uhca0/1 FAULT cause injected \"packets loss 1.5%\"");
+}
+
+#[test]
+fn the_recipe_for_pytest_passes() {
+    let sandbox = Sandbox::new(&["ib_write_bw", "python3"]);
+    for name in ["conftest.py", "test_failover.py"] {
+        sandbox
+            .write(name, std::fs::read(repository().join("examples/pytest").join(name)).unwrap());
+    }
+    // The distribution's Python has pyverbs.
+    let pytest = ["/usr/bin/python3", "-B", "-m", "pytest", "-p", "no:cacheprovider"];
+    let tests = sandbox.dir().join("test_failover.py");
+    sandbox.run_with(["--sandbox"], pytest).arg(&tests).succeed().assert_contains("2 passed");
+    sandbox.command(pytest).arg(&tests).output().assert_contains("start these tests with");
 }

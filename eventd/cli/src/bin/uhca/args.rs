@@ -83,7 +83,7 @@ pub enum Command {
         #[command(subcommand)]
         command: InjectCommand,
     },
-    /// Wait for a port's state, an open device, connected QPs or traffic
+    /// Wait for a port's state, an open device, a listener, connected QPs or traffic
     Wait(WaitArgs),
     /// Load, show and change an InfiniBand fabric
     Fabric {

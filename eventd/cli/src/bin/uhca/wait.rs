@@ -6,8 +6,9 @@ use anyhow::{Result, bail, ensure};
 use clap::{Subcommand, ValueEnum};
 use nix::errno::Errno;
 use uhca_control::admin::{Counted, DeviceReport};
+use uhca_control::inventory::{CmIdReport, CmIdState};
 use uhca_ipc::client::Error;
-use uhca_ipc::survey::survey;
+use uhca_ipc::survey::{cm_ids, survey};
 
 use crate::daemon::Daemon;
 use crate::words::{self, PortName};
@@ -43,6 +44,14 @@ pub enum Condition {
         /// How many contexts
         #[arg(long, value_name = "N", default_value = "1", value_parser = words::count)]
         contexts: u32,
+    },
+    /// Until a program listens with rdma_cm
+    Listener {
+        #[arg(value_name = "NAME", value_parser = whole_device)]
+        device: String,
+        /// On this port number
+        #[arg(long, value_name = "N")]
+        service: Option<u16>,
     },
     /// Until RC or UC QPs are connected and ready to send; each end counts
     Qps {
@@ -97,7 +106,7 @@ impl Condition {
     pub fn target(&self) -> (&str, Option<u8>) {
         match self {
             Self::Port { port, .. } => (&port.device, Some(port.number)),
-            Self::Open { device, .. } => (device, None),
+            Self::Open { device, .. } | Self::Listener { device, .. } => (device, None),
             Self::Qps { target, .. } | Self::Traffic { target, .. } => {
                 (&target.device, target.port)
             }
@@ -163,6 +172,14 @@ impl<'a> Watch<'a> {
             }
             Condition::Open { contexts, .. } => {
                 short_of(*contexts, device.contexts.into(), "contexts open")
+            }
+            Condition::Listener { service, .. } => {
+                let ids = cm_ids(&mut daemon.client, device.info.id)?;
+                let is_wanted = |id: &CmIdReport| {
+                    id.state == CmIdState::Listen
+                        && (service.is_none() || id.source.map(|it| it.port) == *service)
+                };
+                (!ids.iter().any(is_wanted)).then(|| format!("no such listener on {name}"))
             }
             Condition::Qps { target, count } => {
                 short_of(*count, connected_qps(daemon, device, target)?, "QPs connected")

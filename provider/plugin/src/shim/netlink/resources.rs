@@ -3,11 +3,10 @@
 use std::net::IpAddr;
 
 use nix::errno::Errno;
-use uhca_control::admin::{AdminReply, AdminRequest};
 use uhca_control::cm::{Address, Transport};
 use uhca_control::inventory::{CmIdReport, Objects, ProcessReport, QpReport, ReportedQpType};
 use uhca_ipc::client::Error;
-use uhca_ipc::survey::survey;
+use uhca_ipc::survey::{self, survey};
 use uhca_pages::device::DeviceInfo;
 use uhca_verbs::*;
 
@@ -190,17 +189,7 @@ fn qp_details(qp: &QpReport) -> Attributes {
 }
 
 fn cm_ids(daemon: &mut Daemon, device: &DeviceInfo) -> Result<Vec<Resource>, Error> {
-    let mut all = Vec::new();
-    let mut from = Some(0);
-    while let Some(first) = from {
-        let request = AdminRequest::ListCmIds { device: device.id, from: first };
-        let AdminReply::CmIds(page) = daemon.client.ask(request)? else {
-            return Err(Error::Unexpected);
-        };
-        from = page.last().and_then(|id| id.handle.0.checked_add(1));
-        all.extend(page.iter().map(cm_id));
-    }
-    Ok(all)
+    Ok(survey::cm_ids(&mut daemon.client, device.id)?.iter().map(cm_id).collect())
 }
 
 fn cm_id(id: &CmIdReport) -> Resource {
