@@ -85,3 +85,22 @@ fn monitor_follows_arrival_and_removal() {
     rdma("link delete rxe0");
     monitor.wait_for(" rxe0 DEVICE_REMOVED cause removed");
 }
+
+#[test]
+fn the_rdma_tool_shows_the_kernels_device_as_before_and_uhcas_beside_it() {
+    let rig = Rig::on_veth();
+    let listing = |line: &str| {
+        let argv = || ["rdma", "-j", "-d"].into_iter().chain(line.split(' '));
+        let kernels = rig.command(argv()).succeed().json();
+        let both = rig.run(argv()).succeed().json();
+        assert_eq!((&both[0], &both[1]["ifname"]), (&kernels[0], &"uhca0".into()), "{line}");
+    };
+    ["dev", "link", "resource", "statistic"].into_iter().for_each(listing);
+
+    rig.run(["rdma", "link", "add", "twin", "type", "rxe", "netdev", NETDEV]).succeed();
+    for index in 0..2 {
+        let gid = rig.run(["cat", &format!("/sys/class/infiniband/twin/ports/1/gids/{index}")]);
+        assert_eq!(gid.succeed().stdout.trim(), read(&format!("{RXE_PORT}/gids/{index}")));
+    }
+    rig.run(["rdma", "link", "delete", "twin"]).succeed();
+}
