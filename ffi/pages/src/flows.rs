@@ -3,6 +3,17 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+/// What the cables on one way through the subnet lose, all together.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct RouteLoss {
+    /// The chance is for each packet, in parts of a million.
+    pub chance: u32,
+    pub seed: u32,
+}
+
 /// The packets that take one way through the subnet.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Flow {
@@ -33,12 +44,21 @@ pub struct Totals {
     pub bytes: u64,
 }
 
+impl Totals {
+    #[inline(always)]
+    fn add_to(self, packets: &AtomicU64, bytes: &AtomicU64) {
+        for (word, amount) in [(packets, self.packets), (bytes, self.bytes)] {
+            word.store(word.load(Ordering::Relaxed).wrapping_add(amount), Ordering::Relaxed);
+        }
+    }
+}
+
 /// Where a flow is counted.
 #[derive(Debug, Clone, Copy)]
 pub struct FlowSlot(u16);
 
-/// A key, packets and bytes.
-const ENTRY_WORDS: usize = 3;
+/// A key, packets and bytes, and then the packets and bytes that cables have lost.
+const ENTRY_WORDS: usize = 5;
 /// The writer's hash table of entry numbers, which is never more than half full.
 const INDEX: usize = 1 + FlowTable::FLOWS * ENTRY_WORDS;
 const INDEX_WORDS: usize = 2 * FlowTable::FLOWS;
@@ -56,7 +76,7 @@ impl<'a> FlowTable<'a> {
     pub fn iter(self) -> impl Iterator<Item = (Flow, Totals)> + 'a {
         let len = self.0[0].load(Ordering::Acquire).min(Self::FLOWS as u64) as usize;
         (0..len).map(move |place| {
-            let [key, packets, bytes] =
+            let [key, packets, bytes, ..] =
                 self.entry(place).each_ref().map(|word| word.load(Ordering::Relaxed));
             let [inbound, row, dlid, pkey] = [48, 32, 16, 0].map(|shift| (key >> shift) as u16);
             (Flow { row, dlid, pkey, inbound: inbound != 0 }, Totals { packets, bytes })
@@ -65,10 +85,20 @@ impl<'a> FlowTable<'a> {
 
     #[inline(always)]
     pub fn add(self, FlowSlot(place): FlowSlot, more: Totals) {
-        let [_, packets, bytes] = self.entry(place.into());
-        for (word, amount) in [(packets, more.packets), (bytes, more.bytes)] {
-            word.store(word.load(Ordering::Relaxed).wrapping_add(amount), Ordering::Relaxed);
-        }
+        let [_, packets, bytes, ..] = self.entry(place.into());
+        more.add_to(packets, bytes);
+    }
+
+    /// Notes what a cable loses of a flow. It is [added](Self::add) as well, a little later.
+    pub fn add_lost(self, FlowSlot(place): FlowSlot, more: Totals) {
+        let [.., packets, bytes] = self.entry(place.into());
+        more.add_to(packets, bytes);
+    }
+
+    /// What cables have lost of the flow that has this place in [`Self::iter`].
+    pub fn lost(self, place: usize) -> Totals {
+        let [.., packets, bytes] = self.entry(place);
+        Totals { packets: packets.load(Ordering::Relaxed), bytes: bytes.load(Ordering::Relaxed) }
     }
 
     #[inline(always)]

@@ -16,6 +16,8 @@ use uhca_hal::{
     memory,
 };
 
+use crate::cable_loss::CableLoss;
+
 /// No burst is taken once so many packets are held: for one flow, and for all. The first bound
 /// keeps a peer that takes nothing from using up the room of the others.
 const FLOW_ROOM: usize = 2048;
@@ -29,6 +31,8 @@ struct Impairment {
     lost: bool,
     doubled: bool,
     late: bool,
+    /// The packet leaves the port, and a cable of the subnet loses it.
+    lost_on_cable: bool,
 }
 
 /// The settings of one port, and how far their pattern has come.
@@ -55,7 +59,7 @@ impl Injector {
         let PacketFaults { loss, duplicate, reorder, .. } = self.faults;
         let [lost, doubled, late] = [loss, duplicate, reorder]
             .map(|chance| self.random.u32(..PacketFaults::CERTAIN) < chance);
-        Impairment { lost, doubled: doubled && !lost, late: late && !lost }
+        Impairment { lost, doubled: doubled && !lost, late: late && !lost, lost_on_cable: false }
     }
 }
 
@@ -146,6 +150,7 @@ pub struct Faults<Q> {
     inner: Q,
     clock: Box<dyn Fn() -> Duration + Send>,
     injectors: Vec<Injector>,
+    cables: CableLoss,
     /// The flows by source and destination QP. An empty flow is removed.
     flows: BTreeMap<(u32, u32), Flow>,
     packets: usize,
@@ -161,6 +166,7 @@ impl<Q: Queue> Faults<Q> {
             inner,
             clock: Box::new(clock),
             injectors: Vec::new(),
+            cables: CableLoss::default(),
             flows: BTreeMap::new(),
             packets: 0,
             has_refused: false,
@@ -227,8 +233,11 @@ impl<Q: Queue> Faults<Q> {
         let now = (self.clock)();
         let injector = self.injector(&route.port);
         let due = now + injector.faults.delay();
-        let impairments: Vec<_> =
+        let mut impairments: Vec<_> =
             (0..route.mtu.packets(bytes.len())).map(|_| injector.draw()).collect();
+        for impairment in impairments.iter_mut().filter(|it| !it.lost) {
+            impairment.lost_on_cable = self.cables.loses(route);
+        }
 
         let mtu = route.mtu.bytes();
         let mut end = 0;
@@ -248,6 +257,10 @@ impl<Q: Queue> Faults<Q> {
                 part: start * mtu..bytes.len().min(end * mtu),
                 bytes: bytes.clone(),
             };
+            if impairment.lost_on_cable {
+                route.count_cable_loss(&burst.header, burst.part.len());
+                continue;
+            }
             for copy in std::iter::repeat_n(burst, 1 + usize::from(impairment.doubled)) {
                 self.packets += copy.packets();
                 self.flows.entry(ends).or_default().hold(due, copy, impairment.late);
@@ -287,7 +300,8 @@ impl<Q: Queue> Queue for Faults<Q> {
     #[inline]
     fn route_limits(&mut self, route: &mut Route) -> RouteLimits {
         let mut route_limits = self.inner.route_limits(route);
-        route_limits.lossy |= route.port.has_faults() && self.upsets_sequence(&route.port);
+        route_limits.lossy |= route.has_faults()
+            && (route.cable_loss().chance != 0 || self.upsets_sequence(&route.port));
         route_limits
     }
 
@@ -298,7 +312,7 @@ impl<Q: Queue> Queue for Faults<Q> {
         header: &Header,
         payload: &[Memory],
     ) -> Result<(), TxError> {
-        if route.port.has_faults() {
+        if route.has_faults() {
             return self.hold(route, header, payload);
         }
         self.inner.transmit(route, header, payload)
@@ -330,13 +344,13 @@ impl<Q: Queue> Queue for Faults<Q> {
 
     #[inline]
     fn direct(&mut self, route: &mut Route, peer: Qpn) -> Option<&mut dyn Direct> {
-        if route.port.has_faults() { None } else { self.inner.direct(route, peer) }
+        if route.has_faults() { None } else { self.inner.direct(route, peer) }
     }
 
     fn inquire(&mut self, route: &mut Route, peer: Qpn) -> Inquiry {
         let mut inquiry = self.inner.inquire(route, peer);
         // The peer may be behind, but not with anything that this port has sent.
-        if route.port.injected_loss() == PacketFaults::CERTAIN {
+        if route.injected_loss() == PacketFaults::CERTAIN {
             inquiry.responder = Responder::Gone;
         }
         inquiry

@@ -3,6 +3,7 @@
 #![deny(unsafe_code)]
 
 mod burst;
+mod cable_loss;
 pub mod capture;
 mod exit_receipts;
 pub mod faults;

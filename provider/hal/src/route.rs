@@ -1,7 +1,7 @@
 //! Where a queue pair's packets go, and whether an InfiniBand subnet takes them there.
 
 use uhca_pages::device::{DEFAULT_PKEY, FULL_MEMBER};
-use uhca_pages::flows::{FlowSlot, Totals};
+use uhca_pages::flows::{FlowSlot, RouteLoss, Totals};
 use uhca_wire::{Header, Lrh, Mtu, Path, Qpn, native, padding};
 
 use crate::Port;
@@ -121,11 +121,52 @@ impl Route {
         self.path.lrh.is_some_and(|lrh| reach(lrh) >> self.port_cache.pkey_index & 1 != 0)
     }
 
+    /// Whether the port's packet faults or a lossy cable lie on this route.
+    #[inline(always)]
+    pub fn has_faults(&self) -> bool {
+        self.port.has_faults() && self.meets_faults()
+    }
+
+    #[cold]
+    fn meets_faults(&self) -> bool {
+        self.port.page().has_packet_faults(self.port.number()) || self.cable_loss().chance != 0
+    }
+
+    /// What the subnet's cables lose on the way to the DLID.
+    pub fn cable_loss(&self) -> RouteLoss {
+        let loss = |lrh: Lrh| self.port.page().route_loss(self.port.number(), lrh.dlid);
+        self.path.lrh.map(loss).unwrap_or_default()
+    }
+
+    /// The greater of the chances that the port's faults and the cables lose a packet.
+    pub fn injected_loss(&self) -> u32 {
+        self.port.injected_loss().max(self.cable_loss().chance)
+    }
+
     /// Notes a burst with `len` bytes of payload for the counters of the subnet's ports. One that
     /// is `inbound` comes the other way, from a peer that takes no part in it.
     #[inline(always)]
     pub fn count_flow(&mut self, header: &Header, len: usize, inbound: bool) {
-        let Some(lrh) = &self.path.lrh else { return };
+        if let Some((place, totals)) = self.flow_of(header, len, inbound) {
+            self.port.flows().add(place, totals);
+        }
+    }
+
+    /// Notes that a cable loses a packet, for the error counter of the port at its far end.
+    pub fn count_cable_loss(&mut self, header: &Header, len: usize) {
+        if let Some((place, totals)) = self.flow_of(header, len, false) {
+            self.port.flows().add_lost(place, totals);
+        }
+    }
+
+    #[inline(always)]
+    fn flow_of(
+        &mut self,
+        header: &Header,
+        len: usize,
+        inbound: bool,
+    ) -> Option<(FlowSlot, Totals)> {
+        let lrh = self.path.lrh.as_ref()?;
         let packets = self.mtu.packets(len) as usize;
         let bytes = packets * lrh.overhead() + native::extension_len(header) + len + padding(len);
         let totals = Totals { packets: packets as u64, bytes: bytes as u64 };
@@ -133,8 +174,6 @@ impl Route {
         if flow.is_none() {
             *flow = self.port.enter_flow(lrh.dlid, self.port_cache.pkey, inbound);
         }
-        if let Some(place) = *flow {
-            self.port.flows().add(place, totals);
-        }
+        Some(((*flow)?, totals))
     }
 }

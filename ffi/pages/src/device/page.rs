@@ -4,9 +4,15 @@ use std::sync::atomic::{AtomicU64, Ordering, fence};
 
 use super::{Carrier, PortState, SubnetState};
 use crate::faults::PacketFaults;
+use crate::flows::RouteLoss;
 
 /// The LIDs below the first multicast LID.
 const UNICAST_LIDS: usize = 0xc000;
+/// A port has a table of what it reaches, and one of what is lost on the way.
+const TABLE_WORDS: usize = 2 * UNICAST_LIDS;
+/// These bits of the fault status word lie below its generation.
+const PACKET_FAULTS: u64 = 1;
+const LOSSY_ROUTES: u64 = 2;
 const STATE_WORDS: usize = size_of::<PortState>() / 8;
 const FAULT_WORDS: usize = size_of::<PacketFaults>() / 8;
 /// The two status words come first, side by side, since the data path loads both.
@@ -24,8 +30,9 @@ const FIRST_PORT: usize = 2;
 /// so a reader never waits for a daemon that died in the middle of a write. Its
 /// [`PacketFaults`] are kept in the same way, under a status word of their own.
 ///
-/// The page of an InfiniBand device ends with a table for each port, the first port's last, of
-/// what the port [reaches](Self::reach). Only the parts that are used take memory.
+/// The page of an InfiniBand device ends with tables for each port, the first port's last, of
+/// what the port [reaches](Self::reach) and [loses](Self::route_loss). Only the parts that are used
+/// take memory.
 ///
 /// Ports count from 1. Methods panic on a port that the page has no room for.
 #[derive(Clone, Copy)]
@@ -38,7 +45,7 @@ impl<'a> DevicePage<'a> {
     }
 
     pub const fn infiniband_words(ports: u8) -> usize {
-        Self::words(ports) + ports as usize * UNICAST_LIDS
+        Self::words(ports) + ports as usize * TABLE_WORDS
     }
 
     /// The entries of an InfiniBand port's P_Key table, as a mask, under which the subnet takes
@@ -57,7 +64,38 @@ impl<'a> DevicePage<'a> {
 
     #[inline]
     fn reach_table(self, port: u8) -> &'a [AtomicU64] {
-        &self.0[self.0.len() - usize::from(port) * UNICAST_LIDS..][..UNICAST_LIDS]
+        &self.0[self.0.len() - usize::from(port) * TABLE_WORDS..][..UNICAST_LIDS]
+    }
+
+    /// What the cables between an InfiniBand port and the unicast `dlid` lose.
+    pub fn route_loss(self, port: u8, dlid: u16) -> RouteLoss {
+        if !self.has_lossy_routes(port) {
+            return RouteLoss::default();
+        }
+        let word = self.loss_table(port).get(usize::from(dlid));
+        zerocopy::transmute!(word.map_or(0, |it| it.load(Ordering::Relaxed)))
+    }
+
+    /// This counts only while the port [has lossy routes](Self::set_lossy_routes).
+    pub fn set_route_loss(self, port: u8, dlid: u16, loss: RouteLoss) {
+        if let Some(word) = self.loss_table(port).get(usize::from(dlid)) {
+            word.store(zerocopy::transmute!(loss), Ordering::Relaxed);
+        }
+    }
+
+    fn has_lossy_routes(self, port: u8) -> bool {
+        self.fault_status(port).load(Ordering::Acquire) & LOSSY_ROUTES != 0
+    }
+
+    pub fn set_lossy_routes(self, port: u8, any: bool) {
+        // A store would take the line out of the cache of every sender.
+        if any != self.has_lossy_routes(port) {
+            self.fault_status(port).fetch_xor(LOSSY_ROUTES, Ordering::Release);
+        }
+    }
+
+    fn loss_table(self, port: u8) -> &'a [AtomicU64] {
+        &self.0[self.0.len() - usize::from(port) * TABLE_WORDS..][UNICAST_LIDS..TABLE_WORDS]
     }
 
     /// Whether the device has been deleted.
@@ -157,15 +195,19 @@ impl<'a> DevicePage<'a> {
         store(&self.0[Self::words(port - 1) + CARRIER..], &words);
     }
 
-    /// Whether the port has packet faults. One load, for the data path.
+    /// Whether the port has packet faults or a lossy route. One load, for the data path.
     #[inline]
     pub fn has_faults(self, port: u8) -> bool {
-        self.fault_status(port).load(Ordering::Relaxed) & 1 != 0
+        self.fault_status(port).load(Ordering::Relaxed) & (PACKET_FAULTS | LOSSY_ROUTES) != 0
+    }
+
+    pub fn has_packet_faults(self, port: u8) -> bool {
+        self.fault_status(port).load(Ordering::Relaxed) & PACKET_FAULTS != 0
     }
 
     /// A number that changes whenever the port's packet faults are set, even to what they were.
     pub fn faults_generation(self, port: u8) -> u64 {
-        self.fault_status(port).load(Ordering::Acquire) >> 1
+        self.fault_status(port).load(Ordering::Acquire) >> 2
     }
 
     /// Gives the generation of the port's packet faults, and the faults.
@@ -182,7 +224,8 @@ impl<'a> DevicePage<'a> {
         let words: [u64; FAULT_WORDS] = zerocopy::transmute!(faults);
         store(self.fault_copy(port, generation), &words);
         let any = u64::from(!faults.is_none());
-        self.fault_status(port).store(generation << 1 | any, Ordering::Release);
+        let routes = self.fault_status(port).load(Ordering::Relaxed) & LOSSY_ROUTES;
+        self.fault_status(port).store(generation << 2 | routes | any, Ordering::Release);
     }
 
     #[inline]

@@ -220,9 +220,9 @@ impl Responder {
         if route.port.is_infiniband() && !route.reaches() {
             return false;
         }
-        if route.port.has_faults() {
+        if route.has_faults() {
             let acknowledged_on_exit =
-                landing.or(Some(done)).filter(|_| route.port.injected_loss() == 0);
+                landing.or(Some(done)).filter(|_| route.injected_loss() == 0);
             let receipt = Receipt { acknowledged_on_exit, ..Receipt::default() };
             book.leave(route, qp.attributes.destination, receipt);
             return false;
