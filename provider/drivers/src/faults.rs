@@ -55,10 +55,11 @@ impl Injector {
     }
 
     /// Always draws three numbers, so that one chance does not shift the pattern of another.
-    fn draw(&mut self) -> Impairment {
+    fn draw(&mut self, is_lost_by_qp: bool) -> Impairment {
         let PacketFaults { loss, duplicate, reorder, .. } = self.faults;
         let [lost, doubled, late] = [loss, duplicate, reorder]
             .map(|chance| self.random.u32(..PacketFaults::CERTAIN) < chance);
+        let lost = lost || is_lost_by_qp;
         Impairment { lost, doubled: doubled && !lost, late: late && !lost, lost_on_cable: false }
     }
 }
@@ -207,7 +208,7 @@ impl<Q: Queue> Faults<Q> {
     #[cold]
     fn upsets_sequence(&mut self, port: &Port) -> bool {
         let faults = self.injector(port).faults;
-        faults.loss != 0 || faults.reorder != 0
+        port.injected_loss() != 0 || faults.reorder != 0
     }
 
     #[cold]
@@ -232,9 +233,11 @@ impl<Q: Queue> Faults<Q> {
         route.flight.last = None;
         let now = (self.clock)();
         let injector = self.injector(&route.port);
-        let due = now + injector.faults.delay();
-        let mut impairments: Vec<_> =
-            (0..route.mtu.packets(bytes.len())).map(|_| injector.draw()).collect();
+        let of_qp = route.port.qp_faults();
+        let due = now + injector.faults.delay() + of_qp.map_or(Duration::ZERO, |it| it.delay);
+        let mut impairments: Vec<_> = (0..route.mtu.packets(bytes.len()))
+            .map(|_| injector.draw(of_qp.is_some_and(|it| it.loses_packet())))
+            .collect();
         for impairment in impairments.iter_mut().filter(|it| !it.lost) {
             impairment.lost_on_cable = self.cables.loses(route);
         }

@@ -167,6 +167,15 @@ impl Cq {
         state.notify = state.notify.max(notify);
     }
 
+    /// Has the CQ overrun although it has room. Returns false if it had overrun before.
+    pub fn inject_overrun(&self) -> bool {
+        let is_new = !std::mem::replace(&mut lock(&self.state).overrun, true);
+        if is_new {
+            (self.listener)(Event::InjectedCqError);
+        }
+        is_new
+    }
+
     /// Returns false if the CQ has overrun, now or before.
     #[inline(always)]
     pub(crate) fn push(&self, mut completion: Completion, solicited: bool) -> bool {

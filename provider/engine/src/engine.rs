@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 use uhca_hal::direct::Scope;
-use uhca_hal::{Arrival, Port, PortCache, Queue};
+use uhca_hal::{Arrival, Port, PortCache, QpFaults, Queue};
 use uhca_pages::counters::Counter;
 use uhca_sys::heap;
 use uhca_wire::{Gid, QpType, Qpn};
@@ -166,6 +166,19 @@ impl Engine {
     pub fn fail_removed(&mut self) {
         for qp in self.qps.values_mut().filter(|qp| qp.port().page().is_removed()) {
             qp.fail_fatally(&mut self.common);
+        }
+    }
+
+    /// Puts a queue pair into the error state, with `IBV_EVENT_QP_FATAL`. Returns whether there was
+    /// one that could fail.
+    pub fn inject_error(&mut self, number: Qpn) -> bool {
+        self.qps.get_mut(&number).is_some_and(|qp| qp.inject_error(&mut self.common))
+    }
+
+    /// Replaces the faults of the packets that a queue pair sends.
+    pub fn set_faults(&mut self, number: Qpn, faults: Option<Arc<QpFaults>>) {
+        if let Some(qp) = self.qps.get_mut(&number) {
+            qp.set_faults(faults, &mut self.common);
         }
     }
 

@@ -5,6 +5,8 @@
 pub enum Event {
     Completion,
     CqError,
+    /// The program sees this as it sees [`Self::CqError`], but is not to blame for it.
+    InjectedCqError,
     QpFatal,
     QpRequestError,
     QpAccessError,

@@ -9,6 +9,8 @@ use uhca_pages::pending_acks::PendingAcks;
 use uhca_pages::shared::Page;
 use uhca_wire::{Gid, Mtu};
 
+use crate::QpFaults;
+
 /// A port's live state, and the counters that one endpoint keeps for it.
 #[derive(Debug, Clone)]
 pub struct Port {
@@ -17,6 +19,11 @@ pub struct Port {
     is_infiniband: bool,
     counters: Arc<Page>,
     row: usize,
+    /// Only the copy in a queue pair's route has these.
+    qp_faults: Option<Arc<QpFaults>>,
+    /// The low byte is the port's number, and the high byte says whether there are `qp_faults`. So
+    /// the data path gets both with the load that it needs for the number.
+    fault_key: u16,
 }
 
 impl PartialEq for Port {
@@ -32,7 +39,15 @@ impl Port {
     pub fn new(device: Arc<Page>, id: DevicePort, counters: Arc<Page>, row: usize) -> Self {
         CounterPage(&counters).row(row).label(id);
         let is_infiniband = DevicePage(&device).is_infiniband(id.number);
-        Self { device, id, is_infiniband, counters, row }
+        Self {
+            device,
+            id,
+            is_infiniband,
+            counters,
+            row,
+            qp_faults: None,
+            fault_key: id.number.into(),
+        }
     }
 
     #[inline(always)]
@@ -62,7 +77,17 @@ impl Port {
 
     #[inline(always)]
     pub fn has_faults(&self) -> bool {
-        self.page().has_faults(self.id.number)
+        let [number, has_qp_faults] = self.fault_key.to_le_bytes();
+        self.page().has_faults(number) | (has_qp_faults != 0)
+    }
+
+    pub fn qp_faults(&self) -> Option<&Arc<QpFaults>> {
+        self.qp_faults.as_ref()
+    }
+
+    pub fn set_qp_faults(&mut self, faults: Option<Arc<QpFaults>>) {
+        self.fault_key = u16::from_le_bytes([self.id.number, faults.is_some().into()]);
+        self.qp_faults = faults;
     }
 
     /// The index of the port's netdev, or 0 while it has none.
@@ -105,9 +130,10 @@ impl Port {
         CounterPage(&self.counters).pending_acks()
     }
 
-    /// The chance that injected faults lose a packet, out of `PacketFaults::CERTAIN`.
+    /// The greater of the port's and the QP's chance to lose a packet, out of `PacketFaults::CERTAIN`.
     pub fn injected_loss(&self) -> u32 {
-        self.page().faults(self.id.number).1.loss
+        let of_qp = self.qp_faults().map_or(0, |faults| faults.loss);
+        self.page().faults(self.id.number).1.loss.max(of_qp)
     }
 
     pub fn counted(&self, counter: Counter) -> u64 {

@@ -121,7 +121,7 @@ impl Route {
         self.path.lrh.is_some_and(|lrh| reach(lrh) >> self.port_cache.pkey_index & 1 != 0)
     }
 
-    /// Whether the port's packet faults or a lossy cable lie on this route.
+    /// Whether the port's or the QP's packet faults or a lossy cable lie on this route.
     #[inline(always)]
     pub fn has_faults(&self) -> bool {
         self.port.has_faults() && self.meets_faults()
@@ -129,7 +129,9 @@ impl Route {
 
     #[cold]
     fn meets_faults(&self) -> bool {
-        self.port.page().has_packet_faults(self.port.number()) || self.cable_loss().chance != 0
+        self.port.page().has_packet_faults(self.port.number())
+            || self.port.qp_faults().is_some()
+            || self.cable_loss().chance != 0
     }
 
     /// What the subnet's cables lose on the way to the DLID.

@@ -15,7 +15,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub use attributes::{Attributes, Change, Mask, State};
-use uhca_hal::{Arrival, Port, Queue, memory};
+use uhca_hal::{Arrival, Port, QpFaults, Queue, memory};
 use uhca_pages::counters::Counter;
 use uhca_pages::device::PKEY_TABLE_LEN;
 use uhca_wire::{Operation, QpType, Qpn};
@@ -182,7 +182,8 @@ impl Qp {
             !change.mask.contains(Mask::AV) || new.path.lrh.is_some() == is_infiniband,
             "the address vector is for another link layer",
         )?;
-        if let Some(port) = change.port {
+        if let Some(mut port) = change.port {
+            port.set_qp_faults(qp.route.port.qp_faults().cloned());
             qp.route.port = port;
         }
         if change.mask.intersects(Mask::AV | Mask::PORT) {
@@ -242,6 +243,24 @@ impl Qp {
             self.context.abort();
             self.propagate_failure(common);
         }
+    }
+
+    /// Fails as for a local work queue catastrophic error. Returns false in RESET and ERR.
+    pub(crate) fn inject_error(&mut self, common: &mut Common) -> bool {
+        let is_live = !matches!(self.context.attributes.state, State::Reset | State::Error);
+        if is_live {
+            self.context.raise(Event::QpFatal);
+            self.fail_fatally(common);
+        }
+        is_live
+    }
+
+    pub(crate) fn set_faults(&mut self, faults: Option<Arc<QpFaults>>, common: &mut Common) {
+        if faults.is_some() {
+            // With a grant the peer would need no answer from this QP.
+            self.context.revoke(common);
+        }
+        self.context.route.port.set_qp_faults(faults);
     }
 
     /// Ends each entry point. Failures are handled here, where no work queue is half changed.

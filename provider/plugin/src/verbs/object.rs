@@ -165,7 +165,7 @@ pub fn listener(
                 }
                 return;
             }
-            Event::CqError => IBV_EVENT_CQ_ERR,
+            Event::CqError | Event::InjectedCqError => IBV_EVENT_CQ_ERR,
             Event::QpFatal => IBV_EVENT_QP_FATAL,
             Event::QpRequestError => IBV_EVENT_QP_REQ_ERR,
             Event::QpAccessError => IBV_EVENT_QP_ACCESS_ERR,
