@@ -9,6 +9,7 @@ mod drivers;
 mod events;
 mod fabric;
 mod faults;
+mod inject;
 mod ipoib;
 mod layers;
 mod loading;

@@ -1,6 +1,7 @@
 //! One side of the CM protocol for one connection, or for one SIDR request. Linux has this as an
 //! `ib_cm_id`, below the `rdma_cm_id`.
 
+mod injected;
 mod receive;
 
 use std::time::Duration;

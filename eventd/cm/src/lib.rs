@@ -10,6 +10,7 @@
 
 mod bindings;
 mod calls;
+mod faults;
 mod ib_cm;
 mod id;
 mod incoming;
@@ -18,6 +19,7 @@ mod network;
 mod records;
 mod reports;
 
+pub use faults::End;
 pub use id::Owner;
 pub use incoming::Interest;
 pub use manager::{Manager, Output};

@@ -42,6 +42,8 @@ pub struct Manager {
     pub(crate) now: Duration,
     pub(crate) outputs: VecDeque<Output>,
     pub(crate) changes: Changes,
+    /// This is set during a call that an injected fault is to fail.
+    pub(crate) loses_datagrams: bool,
     /// Datagrams on their way to a port of this daemon.
     local: VecDeque<(Path, Mad)>,
     timers: BTreeSet<(Duration, u32)>,
@@ -72,6 +74,7 @@ impl Manager {
             timers: Default::default(),
             last_handle,
             changes: Changes::default(),
+            loses_datagrams: false,
         }
     }
 
@@ -263,6 +266,9 @@ impl Manager {
 
     /// A port that is down loses the datagram.
     pub(crate) fn send(&mut self, route: &Route, mad: Mad) {
+        if self.loses_datagrams {
+            return;
+        }
         let Some(port) = self.network.port(route).filter(|port| port.active) else { return };
         // A peer on this host gets private data padded too.
         let Some(mad) = Mad::parse(&mad.emit()) else { return };

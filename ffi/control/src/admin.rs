@@ -8,6 +8,7 @@ use crate::driver::DriverSpec;
 use crate::event::EventKind;
 use crate::gid_order::GidOrder;
 use crate::inventory::{CmIdReport, ProcessReport};
+use crate::object_fault::{ConnectionFault, Selector};
 use uhca_pages::device::{DeviceId, DeviceInfo};
 use uhca_pages::faults::PacketFaults;
 
@@ -89,6 +90,12 @@ pub enum AdminRequest {
     /// Tells the monitors of a fault that has been set, cleared or met. `device` may be empty and
     /// `port` 0. Gives [`AdminReply::Done`].
     ReportFault { device: String, port: u8, text: String },
+    /// Gives [`AdminReply::Done`], or ENOENT if there is no connection to cut. With `while_connected`
+    /// an armed fault ends with the asker's connection.
+    FailConnections { selector: Selector, fault: ConnectionFault, while_connected: bool },
+    /// Gives [`AdminReply::Done`] if an attempt to connect has met a fault that was armed
+    /// `while_connected` by the asker, and else ENOENT.
+    CheckFaultMet,
     /// Has [`Self::ReadCounters`] count from zero, on one port or on all. Gives [`AdminReply::Done`].
     ResetCounters { device: DeviceId, port: Option<u8> },
 }

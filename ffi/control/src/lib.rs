@@ -10,5 +10,6 @@ pub mod fabric;
 pub mod gid_order;
 pub mod inventory;
 pub mod message;
+pub mod object_fault;
 pub mod restart;
 pub mod umad;

@@ -11,6 +11,7 @@ use crate::admin::{AdminReply, AdminRequest, EventReport, FaultReport, Registrat
 use crate::cm::{CmEvent, CmReply, CmRequest, FoundPath, InterfaceSpec};
 use crate::driver::{DriverInfo, DriverRequest};
 use crate::fabric::{MadTrace, NodeLabel};
+use crate::object_fault::{ObjectFault, Selector};
 use crate::restart::{Incarnation, ReportedState, RestartRequest};
 use crate::umad::{UmadReply, UmadRequest};
 use uhca_pages::device::{DeviceId, DeviceInfo, DevicePort};
@@ -127,6 +128,14 @@ pub enum Request {
     /// Answers a [`Notice::FindPath`]. Gives [`Reply::Done`].
     FoundPath(FoundPath),
     Driver(DriverRequest),
+    /// Carries a socket, which the daemon hands on to that connection in a [`Notice::Inject`].
+    /// Gives [`Reply::Done`].
+    InjectInProcess {
+        connection: u64,
+        selector: Selector,
+        fault: ObjectFault,
+        while_connected: bool,
+    },
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
@@ -188,6 +197,15 @@ pub enum Notice {
     FindPath(std::net::IpAddr),
     /// Carries a socket on which to send an [`Inventory`](crate::inventory::Inventory).
     Inventory,
+    /// Carries a socket, on which to send the version stamp before causing the fault and
+    /// [`Affected`](crate::object_fault::Affected) after it.
+    Inject {
+        selector: Selector,
+        fault: ObjectFault,
+        script: Option<u64>,
+    },
+    /// The faults of this script are to end.
+    ScriptEnded(u64),
     /// A management datagram, for a connection that has asked to monitor them.
     Mad {
         /// The time since the Unix epoch.

@@ -1,4 +1,4 @@
-//! Asks processes for their inventories.
+//! Asks processes for their inventories, and to fail their objects.
 
 use std::fs::File;
 use std::io::{self, ErrorKind};
@@ -12,6 +12,7 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use uhca_control::admin::{AdminReply, AdminRequest};
 use uhca_control::inventory::{CmIdReport, Inventory, ProcessReport};
 use uhca_control::message::Request;
+use uhca_control::object_fault::{Affected, ObjectFault, Selector};
 use uhca_pages::device::DeviceId;
 use uhca_pages::version;
 
@@ -21,6 +22,8 @@ use crate::client::{Client, Error};
 /// How long a process may take to begin its answer, and then to finish it.
 const TO_BEGIN: Duration = Duration::from_secs(1);
 const TO_FINISH: Duration = Duration::from_secs(10);
+/// A fault that misses a process is an error, so a busy one gets longer.
+const TO_BEGIN_FAULT: Duration = Duration::from_secs(3);
 /// Room for millions of objects.
 const MAX_BYTES: u64 = 256 << 20;
 
@@ -29,6 +32,40 @@ pub fn survey(
     daemon: &mut Client,
     wanted: impl Fn(&ProcessReport) -> bool,
 ) -> Result<Vec<(ProcessReport, Option<Inventory>)>, Error> {
+    ask_each(daemon, wanted, |connection| Request::AskForInventory { connection }, receive)
+}
+
+/// Has the processes that match cause a fault. Gives each, with what it has affected if it answered.
+pub fn inject(
+    daemon: &mut Client,
+    selector: &Selector,
+    fault: ObjectFault,
+    while_connected: bool,
+) -> Result<Vec<(ProcessReport, Option<Affected>)>, Error> {
+    let wanted = |process: &ProcessReport| {
+        process.devices.contains(&selector.device)
+            && selector.has_process(process.pid, || process.command.clone().into())
+    };
+    let request = |connection| Request::InjectInProcess {
+        connection,
+        selector: selector.clone(),
+        fault,
+        while_connected,
+    };
+    ask_each(daemon, wanted, request, |socket, start| {
+        next_message(socket, start + TO_BEGIN_FAULT)?;
+        await_message(socket, start + TO_FINISH)?;
+        Ok(socket.try_receive()?.0)
+    })
+}
+
+/// `request` is given a process's connection. A process without objects has the default answer.
+fn ask_each<T: Default>(
+    daemon: &mut Client,
+    wanted: impl Fn(&ProcessReport) -> bool,
+    request: impl Fn(u64) -> Request,
+    receive: impl Fn(&Channel, Instant) -> io::Result<T>,
+) -> Result<Vec<(ProcessReport, Option<T>)>, Error> {
     let mut found = Vec::new();
     let mut from = 0;
     loop {
@@ -39,18 +76,18 @@ pub fn survey(
         let mut asked = Vec::new();
         for process in page.into_iter().filter(&wanted) {
             if process.attached {
-                asked.push((ask(daemon, &process)?, process));
+                asked.push((ask(daemon, &request(process.connection))?, process));
             } else {
-                found.push((process, Some(Inventory::default())));
+                found.push((process, Some(T::default())));
             }
         }
         let start = Instant::now();
         for (socket, process) in asked {
-            let inventory = socket.and_then(|socket| receive(&socket, start).ok());
+            let answer = socket.and_then(|socket| receive(&socket, start).ok());
             // A process that has ended meanwhile is left out.
             let is_same = |now: &ProcessReport| now.connection == process.connection;
-            if inventory.is_some() || list(daemon, process.connection)?.iter().any(is_same) {
-                found.push((process, inventory));
+            if answer.is_some() || list(daemon, process.connection)?.iter().any(is_same) {
+                found.push((process, answer));
             }
         }
     }
@@ -78,10 +115,9 @@ fn list(daemon: &mut Client, from: u64) -> Result<Vec<ProcessReport>, Error> {
 }
 
 /// The socket on which the answer comes, unless the daemon cannot reach the process.
-fn ask(daemon: &mut Client, process: &ProcessReport) -> Result<Option<Channel>, Error> {
+fn ask(daemon: &mut Client, request: &Request) -> Result<Option<Channel>, Error> {
     let (near, far) = Channel::pair()?;
-    let request = Request::AskForInventory { connection: process.connection };
-    match daemon.call(&request, &[far.as_fd()]) {
+    match daemon.call(request, &[far.as_fd()]) {
         Ok(_) => Ok(Some(near)),
         Err(Error::Refused { errno, .. })
             if matches!(Errno::from_raw(errno), Errno::ENOENT | Errno::EAGAIN) =>
@@ -103,9 +139,14 @@ fn receive(socket: &Channel, start: Instant) -> io::Result<Inventory> {
     Inventory::parse(&bytes)
 }
 
-fn next_message(socket: &Channel, deadline: Instant) -> io::Result<Vec<OwnedFd>> {
+fn await_message(socket: &Channel, deadline: Instant) -> io::Result<()> {
     let left = PollTimeout::try_from(deadline.saturating_duration_since(Instant::now()));
     poll(&mut [PollFd::new(socket.as_fd(), PollFlags::POLLIN)], left.map_err(io::Error::other)?)?;
+    Ok(())
+}
+
+fn next_message(socket: &Channel, deadline: Instant) -> io::Result<Vec<OwnedFd>> {
+    await_message(socket, deadline)?;
     let (stamp, fds) = socket.try_receive()?;
     version::check(stamp).map_err(io::Error::other)?;
     Ok(fds)

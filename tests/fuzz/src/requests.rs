@@ -9,6 +9,7 @@ use uhca_control::cm::{Action, Address, CmRequest, Handle, InterfaceSpec, Transp
 use uhca_control::driver::{DriverRequest, DriverSpec};
 use uhca_control::fabric::{Speed, Width};
 use uhca_control::message::{ContextId, Listen, Reply, Request};
+use uhca_control::object_fault::{AttemptFault, ConnectionFault, ObjectFault, Selector};
 use uhca_control::restart::RestartRequest;
 use uhca_control::umad::{FileKind, UmadRequest};
 use uhca_ipc::channel::Channel;
@@ -121,6 +122,8 @@ pub fn sessions() -> [Vec<(Step, Vec<u8>)>; 2] {
             devices: vec![device],
         })
     };
+    let selector =
+        || Selector { device, port: None, pid: None, comm: None, qpn: None, peer: None, count: 1 };
     let process = |first: Vec<(Request, Vec<u8>)>, last: Vec<(Request, Vec<u8>)>| {
         let common = [
             (Request::Admin(Admin::Prepare { netdevs: Vec::new(), lease: Lease::Hold(1) }), vec![]),
@@ -150,6 +153,23 @@ pub fn sessions() -> [Vec<(Step, Vec<u8>)>; 2] {
                     timeout_millis: 1,
                 }),
                 vec![],
+            ),
+            (
+                Request::Admin(Admin::FailConnections {
+                    selector: selector(),
+                    fault: ConnectionFault::Arm(AttemptFault::Timeout),
+                    while_connected: false,
+                }),
+                vec![],
+            ),
+            (
+                Request::InjectInProcess {
+                    connection: 0,
+                    selector: selector(),
+                    fault: ObjectFault::QpError,
+                    while_connected: true,
+                },
+                vec![SOCKET],
             ),
             (Request::Admin(Admin::ReadCounters { device, of: Counted::Trusted }), vec![]),
         ];

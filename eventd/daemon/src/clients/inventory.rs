@@ -1,4 +1,5 @@
-//! The daemon's part in `uhca resource`: it names the processes, and passes questions on to them.
+//! The daemon's part in `uhca resource` and `uhca inject qp`: it names the processes, and passes
+//! requests on to them.
 
 use std::collections::BTreeSet;
 use std::os::fd::AsFd;
@@ -12,6 +13,7 @@ use super::connection::Connection;
 use super::table::Clients;
 use crate::caller::Caller;
 use crate::os::client_fd::ClientFd;
+use crate::os::process;
 use crate::peer::{ConnectionId, User};
 use crate::refusal::{Refusal, Result};
 
@@ -31,19 +33,21 @@ pub fn processes(
     found.into_iter().take(PAGE).map(|(id, connection)| report(id, connection, present)).collect()
 }
 
-pub fn ask_for_inventory(
+/// Hands a notice to a process, with the socket on which it answers.
+pub fn ask_process(
     clients: &mut Clients,
     caller: &Caller,
     of: ConnectionId,
+    notice: Notice,
     socket: ClientFd,
 ) -> Result<()> {
     let notices = (clients.get(of).filter(|it| is_listed(it, caller.user)))
         .and_then(|connection| connection.notices.as_mut())
         .ok_or_else(|| Refusal::new(Errno::ENOENT, "the process has gone"))?;
-    notices.pass_on(Notice::Inventory, &[socket.as_fd()], &caller.account)
+    notices.pass_on(notice, &[socket.as_fd()], &caller.account)
 }
 
-/// An inventory holds keys and addresses, so it is not for other users.
+/// An inventory holds keys and addresses, so it is not for other users. Nor are faults.
 fn is_listed(connection: &Connection, asker: User) -> bool {
     connection.has_contexts()
         && !connection.adopted
@@ -56,12 +60,11 @@ fn report(
     present: &BTreeSet<DeviceId>,
 ) -> ProcessReport {
     let pid = connection.pid;
-    let name = std::fs::read(format!("/proc/{pid}/comm")).unwrap_or_default();
     let devices: BTreeSet<_> = connection.contexts().map(|(_, device)| device).collect();
     ProcessReport {
         connection: id.0,
         pid,
-        command: String::from_utf8_lossy(name.strip_suffix(b"\n").unwrap_or(&name)).into_owned(),
+        command: String::from_utf8_lossy(&process::comm(pid)).into_owned(),
         devices: devices.intersection(present).copied().collect(),
         attached: connection.notices.is_some(),
     }

@@ -7,6 +7,6 @@ mod registrations;
 mod table;
 
 pub use connection::Answer;
-pub use inventory::{ask_for_inventory, processes};
+pub use inventory::{ask_process, processes};
 pub use registrations::Registrations;
 pub use table::Clients;

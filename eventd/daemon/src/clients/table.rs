@@ -1,6 +1,6 @@
 //! All open connections.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
@@ -30,6 +30,8 @@ pub struct Clients {
     closed: ClosedSockets,
     /// For each monitor of MADs, this counts those that it has missed since the last that it got.
     mad_monitors: HashMap<ConnectionId, u64>,
+    /// Each pair is a script, and a process whose faults end with it.
+    scripted: BTreeSet<(ConnectionId, ConnectionId)>,
 }
 
 fn peer_gone() -> Refusal {
@@ -45,6 +47,7 @@ impl Clients {
             closers: HashMap::new(),
             closed: ClosedSockets::default(),
             mad_monitors: HashMap::new(),
+            scripted: BTreeSet::new(),
         }
     }
 
@@ -68,9 +71,21 @@ impl Clients {
 
     pub fn remove(&mut self, id: ConnectionId) {
         self.mad_monitors.remove(&id);
+        for (script, process) in std::mem::take(&mut self.scripted) {
+            if script == id {
+                self.notify(process, Notice::ScriptEnded(id.0));
+            } else if process != id {
+                self.scripted.insert((script, process));
+            }
+        }
         if let Some(connection) = self.all.remove(&id) {
             connection.close(&mut self.closed);
         }
+    }
+
+    /// Has `process` told when `script` ends.
+    pub fn note_script(&mut self, script: ConnectionId, process: ConnectionId) {
+        self.scripted.insert((script, process));
     }
 
     /// Returns how many connections there have ever been.

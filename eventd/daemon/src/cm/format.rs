@@ -7,10 +7,11 @@ use uhca_cm::{Owner, RECORD_VERSION, Record};
 use uhca_control::cm::CmEvent;
 use uhca_pages::version::STAMP;
 
+use super::armed::Armed;
 use super::host::Home;
 
 /// These are the versions of the protocol, whose types are in the file, of [`Record`] and of [`Entry`].
-const VERSIONS: (u64, u32, u32) = (STAMP, RECORD_VERSION, 2);
+const VERSIONS: (u64, u32, u32) = (STAMP, RECORD_VERSION, 3);
 
 #[derive(Debug, Clone, BorshSerialize, BorshDeserialize)]
 pub struct SavedClient {
@@ -30,6 +31,8 @@ pub enum Entry {
     Event(Owner, u64, CmEvent),
     /// A record of a host's manager, or else of that of the Ethernet devices.
     Record(Option<Home>, Record),
+    /// All the faults that wait for attempts to connect.
+    Armed(Vec<Armed>),
 }
 
 pub fn snapshot(entries: &[Entry]) -> Vec<u8> {

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use nix::errno::Errno;
 use uhca_cm::{Lookup, Manager, Owner, PortView};
 use uhca_control::cm::{CmReply, CmRequest, Handle};
+use uhca_control::object_fault::AttemptFault;
 use uhca_pages::device::DeviceId;
 use uhca_subnet::fabric::Fabric;
 
@@ -46,8 +47,14 @@ impl Host {
         Self { manager, home, views: Vec::new(), searches: Vec::new() }
     }
 
-    pub fn call(&mut self, owner: Owner, request: CmRequest, now: Duration) -> Result<CmReply> {
-        let reply = self.manager.call(owner, request, now);
+    pub fn call(
+        &mut self,
+        owner: Owner,
+        request: CmRequest,
+        fault: Option<AttemptFault>,
+        now: Duration,
+    ) -> Result<CmReply> {
+        let reply = self.manager.call_with_fault(owner, request, fault, now);
         reply.map_err(|uhca_cm::Error(errno, reason)| match Errno::from_raw(errno) {
             Errno::ENODEV if !self.views.is_empty() => {
                 let reason = "no interface of this node has that address; see `uhca ipoib`";

@@ -1,5 +1,6 @@
 //! The connection managers of this host and of each host of the fabric, and the owners of their ids.
 
+mod armed;
 mod attached;
 mod clients;
 mod format;

@@ -1,5 +1,7 @@
 //! Passes each call to the manager that it is for, and collects what the managers yield.
 
+mod faults;
+
 use std::collections::{BTreeMap, HashMap};
 use std::hash::{BuildHasher, RandomState};
 use std::net::{IpAddr, UdpSocket};
@@ -12,6 +14,7 @@ use uhca_control::cm::{Action, CmReply, CmRequest, FoundPath, Handle, InterfaceS
 use uhca_control::fabric::{MAX_PLACED, NodeId};
 use uhca_control::inventory::CmIdReport;
 use uhca_control::message::Notice;
+use uhca_control::object_fault::AttemptFault;
 use uhca_link::netdev::Netdev;
 use uhca_link::port::Port;
 use uhca_pages::device::{DeviceId, DeviceInfo, DevicePort, PortState};
@@ -19,6 +22,7 @@ use uhca_subnet::fabric::{Fabric, Packet, external};
 use uhca_wire::cm::Mad;
 use uhca_wire::{Gid, Path};
 
+use super::armed::ArmedFaults;
 use super::attached::{self, AttachedHcas};
 use super::clients::IdOwners;
 use super::format::{self, Entry};
@@ -57,6 +61,8 @@ pub enum Output {
     FindPath(ConnectionId, IpAddr),
     /// The connection's process had ids that this daemon has not got.
     IdsLost(ConnectionId),
+    /// The monitors are to hear of a fault. The port is 0 for a whole device.
+    Fault(DevicePort, String),
 }
 
 pub struct Cm {
@@ -70,6 +76,7 @@ pub struct Cm {
     /// A connection stays with its host even if the fabric goes, so that it can end its ids.
     homes: HashMap<ConnectionId, Home>,
     owners: IdOwners,
+    armed: ArmedFaults,
     /// The managers count their time from here.
     epoch: Instant,
     outputs: Outputs<Output>,
@@ -126,6 +133,7 @@ impl Cm {
             dormant: BTreeMap::new(),
             homes: HashMap::new(),
             owners: IdOwners::default(),
+            armed: ArmedFaults::default(),
             epoch: now,
             outputs: Outputs::default(),
         }
@@ -281,10 +289,15 @@ impl Cm {
             self.owners.set_claim(owner, handle, None);
         }
         let time = now - self.epoch;
+        let due = self.fault_for(caller, &request);
+        let fault = due.map(|due| due.fault);
         let reply = match self.host_of(caller.id, fabric, now) {
-            Some(host) => host.call(owner, request, time)?,
-            None => self.call_local(caller.id, owner, request, now)?,
+            Some(host) => host.call(owner, request, fault, time)?,
+            None => self.call_local(caller.id, owner, request, fault, now)?,
         };
+        if let Some(due) = due {
+            self.use_up(due, caller.pid);
+        }
         if let CmReply::Created(handle) = reply {
             self.owners.set_claim(owner, handle, claim);
         }
@@ -296,6 +309,7 @@ impl Cm {
         connection: ConnectionId,
         owner: Owner,
         request: CmRequest,
+        fault: Option<AttemptFault>,
         now: Instant,
     ) -> Result<CmReply> {
         let bound = match &request {
@@ -306,7 +320,7 @@ impl Cm {
         if let CmRequest::On(_, Action::Listen { .. } | Action::ResolveAddress { .. }) = request {
             self.outputs.push(Output::OpenQp1);
         }
-        let reply = self.local.call(owner, request, now - self.epoch);
+        let reply = self.local.call_with_fault(owner, request, fault, now - self.epoch);
         if let Some((handle, lookup)) = self.local.take_lookup()
             && !self.attached.look_up(handle, lookup, now)
         {
@@ -389,6 +403,7 @@ impl Cm {
 
     /// Ends the ids and interfaces of a connection that has closed.
     pub fn release_connection(&mut self, id: ConnectionId, fabric: Option<&Fabric>, now: Instant) {
+        self.armed.release_connection(id);
         if let Some(owner) = self.owners.of(id) {
             self.release(owner, now);
         }
@@ -480,6 +495,7 @@ impl Persistent for Cm {
                 Entry::Event(owner, serial, event) => {
                     self.owners.restore_event(owner, serial, event)
                 }
+                Entry::Armed(lasting) => self.armed = ArmedFaults::restore(lasting),
                 Entry::Record(home, record) => records.entry(home).or_default().push(record),
             }
         }
@@ -495,6 +511,9 @@ impl Persistent for Cm {
 
     fn take_changes(&mut self) -> Changes {
         let mut entries = std::mem::take(&mut self.owners.unsaved);
+        if std::mem::take(&mut self.armed.is_unsaved) {
+            entries.push(Entry::Armed(self.armed.lasting()));
+        }
         for (home, manager) in self.managers() {
             entries.extend(
                 manager.take_changes().into_iter().map(|it| Entry::Record(home.cloned(), it)),
@@ -505,6 +524,7 @@ impl Persistent for Cm {
 
     fn snapshot(&mut self) -> Option<Vec<u8>> {
         let mut entries = self.owners.snapshot();
+        entries.push(Entry::Armed(self.armed.lasting()));
         for (home, manager) in self.managers() {
             entries
                 .extend(manager.records().into_iter().map(|it| Entry::Record(home.cloned(), it)));

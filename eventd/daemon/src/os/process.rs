@@ -85,3 +85,10 @@ pub fn unread_bytes(socket: std::os::fd::BorrowedFd) -> usize {
     // A message that is being freed counts as one byte while the sender is woken.
     if bytes > 1 { bytes as usize } else { 0 }
 }
+
+/// Gives the name of a process's command, which is empty if the daemon cannot see it.
+pub fn comm(pid: u32) -> Vec<u8> {
+    let mut name = std::fs::read(format!("/proc/{pid}/comm")).unwrap_or_default();
+    name.pop_if(|last| *last == b'\n');
+    name
+}

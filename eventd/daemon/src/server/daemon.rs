@@ -292,6 +292,10 @@ impl Daemon {
                 cm::Output::FindPath(id, address) => {
                     _ = self.clients.notify(id, Notice::FindPath(address))
                 }
+                cm::Output::Fault(at, text) => {
+                    let name = self.devices.get(at.device).map_or("", |it| &it.info.name);
+                    self.clients.report_fault(name, at.number, &text);
+                }
                 cm::Output::IdsLost(id) => _ = self.clients.notify(id, Notice::CmLost),
             }
         }

@@ -103,7 +103,18 @@ impl Daemon {
             Request::AskForInventory { connection } => {
                 let [socket] = exactly(fds)?;
                 let of = ConnectionId(connection);
-                clients::ask_for_inventory(&mut self.clients, caller, of, socket.socket(Unix)?)?;
+                let socket = socket.socket(Unix)?;
+                clients::ask_process(&mut self.clients, caller, of, Notice::Inventory, socket)?;
+            }
+            Request::InjectInProcess { connection, selector, fault, while_connected } => {
+                let [socket] = exactly(fds)?;
+                let of = ConnectionId(connection);
+                let notice =
+                    Notice::Inject { selector, fault, script: while_connected.then_some(id.0) };
+                clients::ask_process(&mut self.clients, caller, of, notice, socket.socket(Unix)?)?;
+                if while_connected {
+                    self.clients.note_script(id, of);
+                }
             }
             Request::FindNeighbour { dgid, .. } if self.devices.gids().any(|gid| gid == dgid) => {
                 reply = Reply::Neighbour(Some(DEFAULT_HOP_LIMIT));
@@ -339,6 +350,12 @@ impl Daemon {
             AdminRequest::ReportFault { device, port, text } => {
                 self.clients.report_fault(&device, port, &text);
             }
+            AdminRequest::FailConnections { selector, fault, while_connected } => {
+                self.devices.require_own(selector.device)?;
+                let script = while_connected.then_some(caller.id);
+                self.cm.inject(caller, selector, fault, script, Instant::now())?;
+            }
+            AdminRequest::CheckFaultMet => self.cm.check_fault_met(caller.id)?,
             AdminRequest::ListCmIds { device, from } => {
                 return Ok(AdminReply::CmIds(self.cm.report(caller, device, from)));
             }

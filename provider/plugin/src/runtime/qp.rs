@@ -4,9 +4,9 @@ use std::collections::hash_map::Entry;
 use std::sync::{Arc, MutexGuard};
 
 use nix::errno::Errno;
-use uhca_engine::qp::{Capacity, Change, InitAttributes, Mask, State};
+use uhca_engine::qp::{Capacity, Change, InitAttributes, Mask, Qp, State};
 use uhca_engine::{Engine, Error};
-use uhca_hal::{Destination, Port};
+use uhca_hal::{Destination, Port, QpFaults};
 use uhca_pages::device::DevicePort;
 use uhca_pages::shared::Page;
 use uhca_wire::{Gid, QpType, Qpn};
@@ -110,6 +110,33 @@ impl QpHandle {
             self.leave_unused(&mut claims, group);
         }
         outcome
+    }
+
+    /// Gives `None` if the QP has been destroyed.
+    pub fn inspect<T>(&self, look: impl FnOnce(&Qp) -> T) -> Option<T> {
+        self.shard.endpoint().ok()?.engine.qp(self.number).ok().map(look)
+    }
+
+    /// Fails the QP as a fault in the adapter would, and returns whether it could.
+    pub fn inject_error(&self) -> bool {
+        let failed = self.shard.with(|endpoint| {
+            endpoint.catch_up_for(self.number);
+            endpoint.engine.inject_error(self.number)
+        });
+        failed == Ok(true)
+    }
+
+    /// Replaces the faults of the QP's packets, and returns whether the QP is still there.
+    pub fn change_faults(
+        &self,
+        change: impl FnOnce(Option<&Arc<QpFaults>>) -> Option<Arc<QpFaults>>,
+    ) -> bool {
+        let changed = self.with_engine(|engine| {
+            let faults = change(engine.qp(self.number)?.port().qp_faults());
+            engine.set_faults(self.number, faults);
+            Ok(())
+        });
+        changed.is_ok()
     }
 
     pub fn destroy(&self) -> Result<(), QpError> {

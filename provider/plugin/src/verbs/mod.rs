@@ -16,6 +16,7 @@ mod multicast;
 mod mw;
 pub mod notices;
 pub mod object;
+mod object_faults;
 mod owned;
 mod pd;
 mod post;

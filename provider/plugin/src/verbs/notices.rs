@@ -7,7 +7,7 @@ use std::sync::Arc;
 use nix::errno::Errno;
 use uhca_control::message::Notice;
 
-use super::{context, inventory};
+use super::{context, inventory, object_faults};
 use crate::client::{Session, Subscriber};
 use crate::drivers;
 
@@ -24,6 +24,20 @@ impl Subscriber for Objects {
         match (notice, fds) {
             (Notice::DeviceRemoved, _) => context::end_channels_of_removed(),
             (Notice::Inventory, [socket]) => inventory::answer(&self.0, socket),
+            (Notice::Inject { selector, fault, script }, [socket]) => {
+                if let Err(error) =
+                    object_faults::inject(&self.0, selector, *fault, *script, socket)
+                {
+                    log::info!("cannot answer `uhca inject`: {error}");
+                }
+            }
+            (Notice::ScriptEnded(script), _) => {
+                object_faults::end_scripts(&self.0, |it| it == *script)
+            }
+            // No script outlives its daemon.
+            (Notice::Restarted | Notice::NoDaemon, _) => {
+                object_faults::end_scripts(&self.0, |_| true)
+            }
             _ => {}
         }
         Ok(())

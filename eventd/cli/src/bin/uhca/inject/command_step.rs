@@ -57,6 +57,11 @@ impl Step {
         }
     }
 
+    /// Whether the step only prepares a fault, which a later attempt to connect may meet.
+    pub fn arms(&self) -> bool {
+        matches!(self, Self::Command(CommandStep::Fault(Fault::Connection(it))) if it.is_armed())
+    }
+
     pub fn is_fault(&self) -> bool {
         !matches!(self, Self::Sleep(_) | Self::Command(CommandStep::Wait(_)))
     }

@@ -3,20 +3,38 @@
 use anyhow::Result;
 use clap::Subcommand;
 
+use super::connection::ConnectionFault;
+use super::cq::CqFault;
+use super::qp::QpFault;
 use crate::daemon::Daemon;
 
 #[derive(Debug, Clone, PartialEq, Eq, Subcommand)]
-pub enum Fault {}
+pub enum Fault {
+    /// Fail QPs of running programs, or lose or delay their packets
+    Qp(QpFault),
+    /// Overrun CQs of running programs
+    Cq(CqFault),
+    /// Reject, time out or cut connections of rdma_cm
+    Connection(ConnectionFault),
+}
 
 impl Fault {
     /// Gives the device and the port that a script must find before anything runs.
     pub fn target(&self) -> Option<(&str, Option<u8>)> {
-        match *self {}
+        match self {
+            Self::Qp(fault) => Some(fault.selector.target()),
+            Self::Cq(fault) => Some(fault.selector.target()),
+            Self::Connection(fault) => Some(fault.selector.target()),
+        }
     }
 
     /// Causes the fault, and shows it to `uhca monitor`. What a script sets lasts only
     /// `while_connected`.
-    pub fn apply(&self, _daemon: &mut Daemon, _while_connected: bool) -> Result<()> {
-        match *self {}
+    pub fn apply(&self, daemon: &mut Daemon, while_connected: bool) -> Result<()> {
+        match self {
+            Self::Qp(fault) => fault.apply(daemon, while_connected),
+            Self::Cq(fault) => fault.apply(daemon),
+            Self::Connection(fault) => fault.apply(daemon, while_connected),
+        }
     }
 }

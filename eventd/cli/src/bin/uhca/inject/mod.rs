@@ -3,10 +3,14 @@
 pub mod args;
 mod child;
 mod command_step;
+mod connection;
+mod cq;
 mod fault;
 mod packets;
 mod player;
+mod qp;
 mod script;
+mod selector;
 mod step;
 
 use std::collections::BTreeMap;
@@ -129,9 +133,15 @@ fn run_script(file: &Path, selection: &Selection, command: &[OsString]) -> Resul
         check(step, &mut daemon, &mut owners).with_context(|| location(line))?;
     }
     owners.iter().for_each(|(name, owner)| owner.note_limits(name));
-    let mut child = (!command.is_empty()).then(|| Child::spawn(selection, command)).transpose()?;
     let mut player = Player::new(daemon);
-    for (line, step) in &steps {
+    // The command may connect at once, so what the first steps arm must be waiting for it.
+    let (first, rest) = steps.split_at(steps.iter().take_while(|(_, step)| step.arms()).count());
+    for (line, step) in first {
+        player.play(step, None).with_context(|| location(line))?;
+    }
+    let mut child = (!command.is_empty()).then(|| Child::spawn(selection, command)).transpose()?;
+    player.start_clock();
+    for (line, step) in rest {
         match player.play(step, child.as_mut()) {
             Ok(()) => continue,
             Err(error) if error.is::<CommandEnded>() => {
@@ -149,7 +159,7 @@ fn run_script(file: &Path, selection: &Selection, command: &[OsString]) -> Resul
         }
     }
     let ending = child.as_mut().map(Child::wait).transpose();
-    let has_missed = !player.has_fired && steps.iter().any(|(_, step)| step.is_fault());
+    let has_missed = !player.has_fired() && steps.iter().any(|(_, step)| step.is_fault());
     player.release();
     let ending = ending?;
     ensure!(

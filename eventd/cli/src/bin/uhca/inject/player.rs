@@ -28,7 +28,7 @@ pub struct Player {
     /// When the next action is due. Times add to this, not to the present, so delays do not add up.
     due: Instant,
     /// Whether any fault has been caused.
-    pub has_fired: bool,
+    has_fired: bool,
 }
 
 impl Player {
@@ -36,9 +36,19 @@ impl Player {
         Self { daemon, due: Instant::now(), has_fired: false }
     }
 
+    /// Has the times of the steps that follow count from now.
+    pub fn start_clock(&mut self) {
+        self.due = Instant::now();
+    }
+
+    /// Whether any fault has been caused, or one that was armed has been met.
+    pub fn has_fired(&mut self) -> bool {
+        self.has_fired || self.daemon.ask(AdminRequest::CheckFaultMet).is_ok()
+    }
+
     pub fn play(&mut self, step: &Step, mut child: Option<&mut Child>) -> Result<()> {
         self.pause(Duration::ZERO, &mut child)?;
-        self.has_fired |= step.is_fault();
+        self.has_fired |= step.is_fault() && !step.arms();
         match step {
             Step::Sleep(time) => self.pause(*time, &mut child)?,
             Step::Command(CommandStep::Wait(wait)) => {

@@ -1,0 +1,4 @@
+//! The faults of `uhca inject` that are also steps of a script.
+
+mod connections;
+mod objects;
