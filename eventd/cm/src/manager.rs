@@ -282,6 +282,7 @@ impl Manager {
             flow_label,
             traffic_class,
             hop_limit,
+            sgid_index: 0,
             lrh: None,
         };
         if self.network.0.iter().any(|port| port.has_on_ethernet(path.dgid)) {

@@ -14,6 +14,7 @@ use uhca_pages::device::{Carrier, PortState};
 use crate::flaps::Flaps;
 use crate::netdev::{Change, Netdev};
 pub use driven::DeviceLink;
+pub use gids::GidMove;
 use gids::NO_GID;
 use hardware::DriverState;
 
@@ -134,6 +135,18 @@ impl Port {
             }
         }
         self.update_gids();
+    }
+
+    /// Moves the GID at `from` to `to`, or to the lowest free slot, or says why it cannot.
+    pub fn move_gid(&mut self, from: u8, to: Option<u8>) -> Result<GidMove, String> {
+        let planned = GidMove::plan(&self.state.gids, self.gid_order, from, to)?;
+        planned.apply(&mut self.state.gids);
+        Ok(planned)
+    }
+
+    /// Says whether the GID could go back.
+    pub fn undo_gid_move(&mut self, done: GidMove) -> bool {
+        done.undo(&mut self.state.gids)
     }
 
     /// Takes in news of any netdev. Gives the events, or `None` if it concerns another port.

@@ -11,6 +11,7 @@ use crate::inventory::{CmIdReport, ProcessReport};
 use crate::object_fault::{ConnectionFault, Selector};
 use uhca_pages::device::{DeviceId, DeviceInfo};
 use uhca_pages::faults::PacketFaults;
+use uhca_pages::speed::LinkSpeed;
 
 #[derive(Debug, Clone, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
 pub enum AdminRequest {
@@ -56,6 +57,13 @@ pub enum AdminRequest {
     /// Replaces all packet faults of a port. With `while_connected` they only cover the others, until
     /// the connection ends or sets none. Gives [`AdminReply::Done`].
     SetPacketFaults { name: String, port: u8, faults: PacketFaults, while_connected: bool },
+    /// Has a port report this speed, or with `None` its own. `while_connected` is as for
+    /// [`Self::SetPacketFaults`]. Gives [`AdminReply::Done`].
+    SetSpeed { name: String, port: u8, speed: Option<LinkSpeed>, while_connected: bool },
+    /// Moves a GID to the index `to`, or to the lowest free one. Gives [`AdminReply::Done`].
+    MoveGid { name: String, port: u8, from: u8, to: Option<u8>, while_connected: bool },
+    /// Undoes all moves of a port's GIDs, or only the connection's. Gives [`AdminReply::Done`].
+    RestoreGids { name: String, port: u8, while_connected: bool },
     /// Brings the stand-in for sysfs up to date: the files of the device of this name, if there is
     /// one, or without a name the listings. Gives [`AdminReply::Done`], or [`AdminReply::Names`] with
     /// a directory below the stand-in that has the device's counters as this user sees them.
@@ -175,6 +183,7 @@ pub struct PortReport {
     pub held: bool,
     pub hold_down_millis: u32,
     pub faults: PacketFaults,
+    pub injected_speed: Option<LinkSpeed>,
     /// The slots in use, each with its index.
     pub gids: Vec<(u16, [u8; 16])>,
     /// A port of the fabric has its base LID and its manager's LID here, each 0 for none.

@@ -15,6 +15,8 @@ pub enum EventKind {
     SmChange = 13,
     ClientReregister = 17,
     GidChange = 18,
+    /// It names no port. A libibverbs that does not know it passes it on all the same.
+    DeviceSpeedChange = 20,
 }
 
 /// One event, laid out as the kernel's `ib_uverbs_async_event_desc` with its padding put to use.

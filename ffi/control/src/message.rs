@@ -50,6 +50,10 @@ pub enum Request {
     AddEndpoint {
         endpoint: EndpointId,
     },
+    /// Gives [`Reply::Done`] with the page of the port clocks of the endpoint's user.
+    SharePortClocks {
+        endpoint: EndpointId,
+    },
     /// Gives [`Reply::Block`], already entered in the directory.
     AllocateBlock {
         endpoint: EndpointId,

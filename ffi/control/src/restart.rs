@@ -7,6 +7,7 @@ use crate::event::EventKind;
 use crate::message::{ContextId, Listen};
 use uhca_pages::device::{Carrier, DeviceId, DevicePage, PortState, SubnetState};
 use uhca_pages::directory::{Block, EndpointId};
+use uhca_pages::speed::LinkSpeed;
 
 /// One run of a daemon. A random number.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
@@ -40,6 +41,7 @@ pub enum RestartRequest {
 pub struct ReportedState {
     pub is_active: bool,
     pub carrier: Carrier,
+    pub injected_speed: Option<LinkSpeed>,
     /// A hash of the state behind each of [`CHANGES`].
     digests: [u64; 4],
 }
@@ -57,6 +59,7 @@ impl ReportedState {
         Self {
             is_active: state.state == PortState::ACTIVE,
             carrier: page.carrier(port),
+            injected_speed: page.injected_speed(port),
             digests: parts.map(digest),
         }
     }

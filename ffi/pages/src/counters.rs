@@ -60,10 +60,11 @@ counters! {
     DroppedBadQkey = "dropped_bad_qkey",
     DroppedMalformed = "dropped_malformed",
     DroppedBadIcrc = "dropped_bad_icrc",
-    /// Packets that `uhca inject packets` dropped, sent twice and held back.
+    /// Packets that `uhca inject packets` dropped, sent twice, held back and damaged.
     InjectedLosses = "injected_losses",
     InjectedDuplicates = "injected_duplicates",
     InjectedReorders = "injected_reorders",
+    InjectedCorruptions = "injected_corruptions",
     /// Congestion notification packets. They change no rate.
     CnpsIgnored = "rp_cnp_ignored",
 }

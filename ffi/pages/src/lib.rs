@@ -13,5 +13,7 @@ pub mod faults;
 pub mod flows;
 pub mod link;
 pub mod pending_acks;
+pub mod port_clocks;
 pub mod shared;
+pub mod speed;
 pub mod version;

@@ -27,6 +27,7 @@ context_ops! {
     free_context(*mut ibv_context);
     query_device_ex(*mut ibv_context, *const ibv_query_device_ex_input, *mut ibv_device_attr_ex, usize) -> c_int;
     query_port(*mut ibv_context, u8, *mut ibv_port_attr) -> c_int;
+    query_port_speed(*mut ibv_context, u32, *mut u64) -> c_int;
     query_rt_values(*mut ibv_context, *mut ibv_values_ex) -> c_int;
     alloc_pd(*mut ibv_context) -> *mut ibv_pd;
     dealloc_pd(*mut ibv_pd) -> c_int;

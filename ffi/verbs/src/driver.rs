@@ -106,3 +106,4 @@ pub type verbs_set_ops = unsafe extern "C" fn(*mut verbs_context, *const usize);
 pub type verbs_uninit_context = unsafe extern "C" fn(*mut verbs_context);
 pub type ibv_open_device = unsafe extern "C" fn(*mut ibv_device) -> *mut ibv_context;
 pub type ibv_close_device = unsafe extern "C" fn(*mut ibv_context) -> c_int;
+pub type ibv_query_port_speed = unsafe extern "C" fn(*mut ibv_context, u32, *mut u64) -> c_int;

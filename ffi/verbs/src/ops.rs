@@ -12,7 +12,7 @@ use std::mem::offset_of;
 
 use crate::{
     ContextOps, ibv_close_device, ibv_context, ibv_context_ops, ibv_cq_init_attr_ex,
-    verbs_context_tail,
+    ibv_query_port_speed, verbs_context_tail,
 };
 
 /// The private ABI numbers that are looked for: the N of `verbs_register_driver_N`.
@@ -72,6 +72,9 @@ const VISIBLE: &[(&str, isize)] = &[
     ("resize_cq", place!(ops._compat_resize_cq)),
 ];
 
+/// This op came with rdma-core 62. A library that lacks its function has no slot for it.
+const QUERY_PORT_SPEED: &str = "query_port_speed";
+
 thread_local! {
     static CALLED: Cell<Option<usize>> = const { Cell::new(None) };
 }
@@ -104,10 +107,11 @@ impl Layout {
     /// Fails with the name of an op that has no slot of its own.
     ///
     /// # Safety
-    /// The context must be open, and have [`markers`] as its ops. `close` must be its library's.
+    /// The context must be open, and have [`markers`] as its ops. The functions must be its library's.
     pub unsafe fn probe(
         context: *mut ibv_context,
         close: ibv_close_device,
+        query_port_speed: Option<ibv_query_port_speed>,
     ) -> Result<Self, &'static str> {
         let markers = markers();
         // SAFETY: each place lies inside the public structures, which have them since rdma-core 39.
@@ -124,6 +128,10 @@ impl Layout {
             found.push(("create_cq_ex", CALLED.take()));
             (*tail).query_port.map(|query| query(context, 1, &mut Default::default(), 0));
             found.push(("query_port", CALLED.take()));
+            if let Some(query) = query_port_speed {
+                query(context, 1, &mut 0);
+                found.push((QUERY_PORT_SPEED, CALLED.take()));
+            }
             close(context);
             found.push(("free_context", CALLED.take()));
         }
@@ -148,8 +156,10 @@ impl Layout {
     fn place(&self, functions: &[(&str, usize)]) -> [usize; TABLE_LEN] {
         let mut table = [0; TABLE_LEN];
         for &(op, address) in functions {
-            let (_, slot) = self.0.iter().find(|(name, _)| *name == op).expect("a probed op");
-            table[*slot] = address;
+            match self.0.iter().find(|(name, _)| *name == op) {
+                Some(&(_, slot)) => table[slot] = address,
+                None => assert_eq!(op, QUERY_PORT_SPEED, "an op is not probed"),
+            }
         }
         table
     }

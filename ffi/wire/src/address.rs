@@ -57,6 +57,8 @@ pub struct Path {
     pub flow_label: u32,
     pub traffic_class: u8,
     pub hop_limit: u8,
+    /// Where the sender's port had `sgid`. No packet carries this.
+    pub sgid_index: u8,
     /// Only an InfiniBand packet has an LRH.
     pub lrh: Option<Lrh>,
 }

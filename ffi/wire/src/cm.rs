@@ -227,6 +227,7 @@ impl Req {
             flow_label,
             traffic_class,
             hop_limit,
+            sgid_index: 0,
             lrh: None,
         }
     }

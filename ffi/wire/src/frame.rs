@@ -102,6 +102,7 @@ mod tests {
             flow_label: 0xf_1234,
             traffic_class: 0xb9,
             hop_limit: 7,
+            sgid_index: 0,
             lrh: None,
         };
         let lrh = |is_global| Some(Lrh { slid: 3, dlid: 4, sl: 9, is_global });

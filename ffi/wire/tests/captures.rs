@@ -41,6 +41,7 @@ impl Captured {
                 flow_label: 0,
                 traffic_class: ip[1],
                 hop_limit: ip[8],
+                sgid_index: 0,
                 lrh: None,
             };
             (20, u16::from_be_bytes(field(ip, 4)), path)
@@ -48,7 +49,11 @@ impl Captured {
             let [sgid, dgid] = [8, 24].map(|at| Gid(field(ip, at)));
             let word = u32::from_be_bytes(field(ip, 0));
             let (flow_label, traffic_class) = (word & 0xf_ffff, (word >> 20) as u8);
-            (40, 0, Path { sgid, dgid, flow_label, traffic_class, hop_limit: ip[7], lrh: None })
+            (
+                40,
+                0,
+                Path { sgid, dgid, flow_label, traffic_class, hop_limit: ip[7], ..Path::default() },
+            )
         };
         let (ip_header, udp) = ip.split_at(len);
         assert_eq!(field(udp, 2), UDP_PORT.to_be_bytes());

@@ -66,7 +66,9 @@ impl<Q: Queue> Capture<Q> {
     #[cold]
     fn receive_and_record(&mut self, deliver: &mut dyn FnMut(&Arrival)) -> bool {
         self.inner.receive(&mut |arrival| {
-            record(&mut self.recorder, now(), Direction::Received, arrival);
+            if !arrival.is_corrupt() {
+                record(&mut self.recorder, now(), Direction::Received, arrival);
+            }
             deliver(arrival);
         })
     }
@@ -89,6 +91,16 @@ impl<Q: Queue> Queue for Capture<Q> {
             None => self.inner.transmit(route, header, payload),
             Some(_) => self.transmit_and_record(route, header, payload),
         }
+    }
+
+    /// A capture shows only sound packets, as one on an adapter does.
+    fn transmit_corrupt(
+        &mut self,
+        route: &mut Route,
+        header: &Header,
+        payload: &[Memory],
+    ) -> Result<(), TxError> {
+        self.inner.transmit_corrupt(route, header, payload)
     }
 
     #[inline(always)]

@@ -1,4 +1,6 @@
-//! Injected loss, duplication, reordering and delay, around any queue.
+//! Injected loss, corruption, duplication, reordering, delay and a limited rate, around any queue.
+
+mod pacer;
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -7,8 +9,10 @@ use std::time::Duration;
 
 use uhca_pages::counters::Counter;
 use uhca_pages::faults::PacketFaults;
-use uhca_wire::{Header, QpType, Qpn};
+use uhca_pages::shared::Page;
+use uhca_wire::{Header, Operation, QpType, Qpn};
 
+use self::pacer::Pacer;
 use uhca_hal::direct::Direct;
 use uhca_hal::receipt::{Inquiry, Responder};
 use uhca_hal::{
@@ -33,6 +37,7 @@ struct Impairment {
     late: bool,
     /// The packet leaves the port, and a cable of the subnet loses it.
     lost_on_cable: bool,
+    corrupt: bool,
 }
 
 /// The settings of one port, and how far their pattern has come.
@@ -41,16 +46,21 @@ struct Injector {
     generation: u64,
     faults: PacketFaults,
     random: fastrand::Rng,
+    /// Corruption has its own numbers, so that it leaves the pattern of the other faults alone.
+    random_corruption: fastrand::Rng,
+    pacer: Option<Pacer>,
 }
 
 impl Injector {
-    fn new(port: &Port) -> Self {
+    fn new(port: &Port, port_clocks: Option<&Arc<Page>>) -> Self {
         let (generation, faults) = port.page().faults(port.number());
         Self {
             port: port.clone(),
             generation,
             faults,
             random: fastrand::Rng::with_seed(faults.seed),
+            random_corruption: fastrand::Rng::with_seed(!faults.seed),
+            pacer: Pacer::new(faults.rate_kbit, port.id(), port_clocks),
         }
     }
 
@@ -60,7 +70,14 @@ impl Injector {
         let [lost, doubled, late] = [loss, duplicate, reorder]
             .map(|chance| self.random.u32(..PacketFaults::CERTAIN) < chance);
         let lost = lost || is_lost_by_qp;
-        Impairment { lost, doubled: doubled && !lost, late: late && !lost, lost_on_cable: false }
+        let corrupt = self.random_corruption.u32(..PacketFaults::CERTAIN) < self.faults.corrupt;
+        Impairment {
+            lost,
+            doubled: doubled && !lost,
+            late: late && !lost,
+            corrupt: corrupt && !lost,
+            lost_on_cable: false,
+        }
     }
 }
 
@@ -71,6 +88,7 @@ struct Burst {
     /// The payload is this part of a copy, which the other parts of its burst share.
     part: Range<usize>,
     bytes: Arc<Vec<u8>>,
+    is_corrupt: bool,
 }
 
 impl Burst {
@@ -84,11 +102,12 @@ impl Burst {
             self.route.port.count(Counter::DroppedPortDown, 1);
             return true;
         }
-        match queue.transmit(
-            &mut self.route,
-            &self.header,
-            &[Memory::of(&self.bytes[self.part.clone()])],
-        ) {
+        let payload = &[Memory::of(&self.bytes[self.part.clone()])];
+        let sent = match self.is_corrupt {
+            true => queue.transmit_corrupt(&mut self.route, &self.header, payload),
+            false => queue.transmit(&mut self.route, &self.header, payload),
+        };
+        match sent {
             Ok(()) => {}
             Err(TxError::Busy | TxError::Unresolved) => return false,
             Err(_) => self.route.port.count(Counter::DroppedNoRoute, 1),
@@ -152,6 +171,7 @@ pub struct Faults<Q> {
     clock: Box<dyn Fn() -> Duration + Send>,
     injectors: Vec<Injector>,
     cables: CableLoss,
+    port_clocks: Option<Arc<Page>>,
     /// The flows by source and destination QP. An empty flow is removed.
     flows: BTreeMap<(u32, u32), Flow>,
     packets: usize,
@@ -168,11 +188,18 @@ impl<Q: Queue> Faults<Q> {
             clock: Box::new(clock),
             injectors: Vec::new(),
             cables: CableLoss::default(),
+            port_clocks: None,
             flows: BTreeMap::new(),
             packets: 0,
             has_refused: false,
             deadline: None,
         }
+    }
+
+    /// Shares the rate of each port with the other queues that have this page of
+    /// [`PortClocks`](uhca_pages::port_clocks::PortClocks).
+    pub fn share_port_clocks(&mut self, page: Arc<Page>) {
+        self.port_clocks = Some(page);
     }
 
     /// Sends at once what is held of a queue pair that is going away. Its process may exit next,
@@ -192,23 +219,69 @@ impl<Q: Queue> Faults<Q> {
         let index =
             self.injectors.iter().position(|injector| injector.port == *port).unwrap_or_else(
                 || {
-                    self.injectors.push(Injector::new(port));
+                    self.injectors.push(Injector::new(port, self.port_clocks.as_ref()));
                     self.injectors.len() - 1
                 },
             );
         let injector = &mut self.injectors[index];
         if injector.generation != port.page().faults_generation(port.number()) {
-            *injector = Injector::new(port);
+            *injector = Injector::new(port, self.port_clocks.as_ref());
         }
         injector
     }
 
-    /// Whether the port's faults lose or reorder packets. Delay and duplicates do not count, since
-    /// a sender that expects loss would mistake a delay for one.
+    /// Delay and duplicates do not make a route lossy, since a sender that expects loss would
+    /// mistake a delay for one.
     #[cold]
-    fn upsets_sequence(&mut self, port: &Port) -> bool {
-        let faults = self.injector(port).faults;
-        port.injected_loss() != 0 || faults.reorder != 0
+    fn tighten(&mut self, route: &Route, mut limits: RouteLimits) -> RouteLimits {
+        let Injector { faults, pacer, .. } = self.injector(&route.port);
+        limits.lossy |= route.injected_loss() != 0 || faults.reorder != 0;
+        if let Some(pacer) = pacer {
+            limits.burst = limits.burst.min(pacer.burst(route.mtu));
+        }
+        limits
+    }
+
+    #[cold]
+    fn transmit_with_faults(
+        &mut self,
+        route: &mut Route,
+        header: &Header,
+        payload: &[Memory],
+    ) -> Result<(), TxError> {
+        if route.has_lost_gid() {
+            return Err(TxError::NoRoute);
+        }
+        // An adapter puts an ACK between two packets. Here it would wait for whole bursts, while the
+        // peer's timer runs.
+        if matches!(header.operation, Operation::Acknowledge(_)) {
+            return self.impair(route, header, payload);
+        }
+        let bytes = pacer::bytes_on_link(route, header, memory::total(payload));
+        let now = (self.clock)();
+        if let Some(pacer) = &mut self.injector(&route.port).pacer
+            && let Err(turn) = pacer.admit(bytes, now)
+        {
+            self.deadline = earlier(self.deadline, Some(turn));
+            return Err(TxError::Paced);
+        }
+        self.impair(route, header, payload)?;
+        if let Some(pacer) = &mut self.injector(&route.port).pacer {
+            pacer.on_sent(bytes);
+        }
+        Ok(())
+    }
+
+    fn impair(
+        &mut self,
+        route: &mut Route,
+        header: &Header,
+        payload: &[Memory],
+    ) -> Result<(), TxError> {
+        if self.flows.is_empty() && route.is_only_slowed() {
+            return self.inner.transmit(route, header, payload);
+        }
+        self.hold(route, header, payload)
     }
 
     #[cold]
@@ -251,6 +324,7 @@ impl<Q: Queue> Faults<Q> {
             route.port.count(Counter::InjectedLosses, impairment.lost.into());
             route.port.count(Counter::InjectedDuplicates, impairment.doubled.into());
             route.port.count(Counter::InjectedReorders, impairment.late.into());
+            route.port.count(Counter::InjectedCorruptions, impairment.corrupt.into());
             if impairment.lost {
                 continue;
             }
@@ -259,6 +333,7 @@ impl<Q: Queue> Faults<Q> {
                 header: header.part(start as u32, end == impairments.len()),
                 part: start * mtu..bytes.len().min(end * mtu),
                 bytes: bytes.clone(),
+                is_corrupt: impairment.corrupt,
             };
             if impairment.lost_on_cable {
                 route.count_cable_loss(&burst.header, burst.part.len());
@@ -290,6 +365,9 @@ impl<Q: Queue> Faults<Q> {
         if self.packets < before && std::mem::take(&mut self.has_refused) {
             self.deadline = Some(now);
         }
+        for pacer in self.injectors.iter_mut().filter_map(|it| it.pacer.as_mut()) {
+            self.deadline = earlier(self.deadline, pacer.take_deadline(now));
+        }
     }
 
     /// Whether [`Self::release`] has anything to do.
@@ -302,10 +380,8 @@ impl<Q: Queue> Faults<Q> {
 impl<Q: Queue> Queue for Faults<Q> {
     #[inline]
     fn route_limits(&mut self, route: &mut Route) -> RouteLimits {
-        let mut route_limits = self.inner.route_limits(route);
-        route_limits.lossy |= route.has_faults()
-            && (route.cable_loss().chance != 0 || self.upsets_sequence(&route.port));
-        route_limits
+        let limits = self.inner.route_limits(route);
+        if route.has_faults() { self.tighten(route, limits) } else { limits }
     }
 
     #[inline]
@@ -316,7 +392,7 @@ impl<Q: Queue> Queue for Faults<Q> {
         payload: &[Memory],
     ) -> Result<(), TxError> {
         if route.has_faults() {
-            return self.hold(route, header, payload);
+            return self.transmit_with_faults(route, header, payload);
         }
         self.inner.transmit(route, header, payload)
     }
@@ -353,7 +429,7 @@ impl<Q: Queue> Queue for Faults<Q> {
     fn inquire(&mut self, route: &mut Route, peer: Qpn) -> Inquiry {
         let mut inquiry = self.inner.inquire(route, peer);
         // The peer may be behind, but not with anything that this port has sent.
-        if route.injected_loss() == PacketFaults::CERTAIN {
+        if route.injected_loss() == PacketFaults::CERTAIN || route.has_lost_gid() {
             inquiry.responder = Responder::Gone;
         }
         inquiry

@@ -114,6 +114,28 @@ impl Queue for Switch {
         }
     }
 
+    fn transmit_corrupt(
+        &mut self,
+        route: &mut Route,
+        header: &Header,
+        payload: &[Memory],
+    ) -> Result<(), TxError> {
+        match self.medium(route) {
+            Medium::Shm => return self.shm.transmit_corrupt(route, header, payload),
+            Medium::Wire => self.roce.transmit(route, header, payload)?,
+            Medium::Loopback => self.roce.transmit_locally(route, header, payload)?,
+            Medium::Both if header.destination != Qpn::MULTICAST => return Err(TxError::NoRoute),
+            Medium::Both => {
+                self.shm.members(route, header)?;
+                self.roce.transmit(route, header, payload)?;
+                // The copy for the wire is staged, so the packet must not be offered again.
+                let _ = self.shm.transmit_corrupt(route, header, payload);
+            }
+        }
+        self.roce.corrupt_last();
+        Ok(())
+    }
+
     #[inline(always)]
     fn flush(&mut self) {
         self.shm.flush();

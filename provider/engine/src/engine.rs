@@ -257,7 +257,13 @@ impl Engine {
             Some(lrh) => PortCache::on(port, 0).has_lid(lrh.dlid),
             None => !port.is_infiniband() && port.has_gid(&arrival.path.dgid),
         };
-        if let Some(port) = self.ports.iter().find(is_addressed) {
+        let port = self.ports.iter().find(is_addressed);
+        if arrival.is_corrupt() {
+            let member = self.members(&arrival.path.dgid).first().and_then(|it| self.qps.get(it));
+            if let Some(port) = port.or(member.map(|qp| qp.port())) {
+                port.count(Counter::DroppedBadIcrc, 1);
+            }
+        } else if let Some(port) = port {
             port.count(Counter::DroppedUnknownQp, 1);
         }
     }

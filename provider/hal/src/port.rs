@@ -130,10 +130,12 @@ impl Port {
         CounterPage(&self.counters).pending_acks()
     }
 
-    /// The greater of the port's and the QP's chance to lose a packet, out of `PacketFaults::CERTAIN`.
+    /// The greatest of the port's and the QP's chances to lose or corrupt a packet, out of
+    /// `PacketFaults::CERTAIN`.
     pub fn injected_loss(&self) -> u32 {
         let of_qp = self.qp_faults().map_or(0, |faults| faults.loss);
-        self.page().faults(self.id.number).1.loss.max(of_qp)
+        let (_, faults) = self.page().faults(self.id.number);
+        faults.loss.max(faults.corrupt).max(of_qp)
     }
 
     pub fn counted(&self, counter: Counter) -> u64 {

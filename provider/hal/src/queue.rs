@@ -32,6 +32,17 @@ pub trait Queue {
         payload: &[Memory],
     ) -> Result<(), TxError>;
 
+    /// As [`Self::transmit`], for one packet that is to fail its receiver's check of the ICRC. It
+    /// is only lost where the device makes the ICRC.
+    fn transmit_corrupt(
+        &mut self,
+        _route: &mut Route,
+        _header: &Header,
+        _payload: &[Memory],
+    ) -> Result<(), TxError> {
+        Ok(())
+    }
+
     /// Ends a batch of [`Self::transmit`] calls: whatever was held back now goes out.
     fn flush(&mut self);
 
@@ -112,6 +123,9 @@ pub enum TxError {
     /// The driver is still resolving the route, and will have the caller try again. No datagram is
     /// dropped for this, however long it takes.
     Unresolved,
+    /// The port's rate lets nothing go before the queue's deadline. No datagram is dropped for this
+    /// either.
+    Paced,
     /// Nothing lies at the other end. The burst counts as lost.
     NoRoute,
     /// The payload could not be read.
@@ -139,6 +153,16 @@ pub struct Arrival<'a> {
     pub source: Option<Qpn>,
     /// Where a receipt for it can be left, if anywhere.
     pub receipts: Option<&'a dyn ReceiptBook>,
+}
+
+impl Arrival<'_> {
+    /// Shared memory has no ICRC. There a corrupt packet comes from and goes to this number, which
+    /// no QP of a program has, so that sound packets pay for no check.
+    pub const CORRUPT: Qpn = Qpn::new(0);
+
+    pub fn is_corrupt(&self) -> bool {
+        self.source == Some(Self::CORRUPT) && self.header.destination == Self::CORRUPT
+    }
 }
 
 /// The earlier of two deadlines.

@@ -121,7 +121,7 @@ impl Route {
         self.path.lrh.is_some_and(|lrh| reach(lrh) >> self.port_cache.pkey_index & 1 != 0)
     }
 
-    /// Whether the port's or the QP's packet faults or a lossy cable lie on this route.
+    /// Whether the port's or the QP's packet faults, a lossy cable or a moved GID bear on this route.
     #[inline(always)]
     pub fn has_faults(&self) -> bool {
         self.port.has_faults() && self.meets_faults()
@@ -132,6 +132,25 @@ impl Route {
         self.port.page().has_packet_faults(self.port.number())
             || self.port.qp_faults().is_some()
             || self.cable_loss().chance != 0
+            || self.port.page().has_moved_gids(self.port.number())
+    }
+
+    /// Whether the faults leave alone all packets that the port's rate lets pass.
+    #[cold]
+    pub fn is_only_slowed(&self) -> bool {
+        let (_, faults) = self.port.page().faults(self.port.number());
+        faults.is_rate_only()
+            && self.port.qp_faults().is_none()
+            && self.cable_loss().chance == 0
+            && !self.has_lost_gid()
+    }
+
+    /// An adapter knows a source GID only by its index, and the kernel empties that slot even while
+    /// QPs and address handles refer to it.
+    pub fn has_lost_gid(&self) -> bool {
+        let page = self.port.page();
+        let number = self.port.number();
+        page.has_moved_gids(number) && page.gid(number, self.path.sgid_index) != self.path.sgid.0
     }
 
     /// What the subnet's cables lose on the way to the DLID.

@@ -107,6 +107,7 @@ fn link_commands_make_change_and_list_devices() {
     let ifindex = &sandbox.ip("-json link show v0").json()[0]["ifindex"];
     let port = json!({
         "port": 1, "state": "ACTIVE", "physical_state": "LINK_UP", "held": false, "hold_down_ms": 0,
+        "injected_speed_mbit": null,
         "packet_faults": null, "cannot_receive": null, "lid": null, "sm_lid": null,
         "netdev": "v0", "netdev_index": ifindex, "active_mtu": 1024,
         "gids": [{"index": 0, "gid": "::ffff:192.0.2.1"}, {"index": 1, "gid": "2001:db8::1"}],

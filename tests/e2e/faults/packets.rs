@@ -131,7 +131,7 @@ fn faults_are_shown_and_bad_values_change_nothing() {
     }
     let expected = json!({
         "loss_percent": 0.5, "duplicate_percent": 0.0, "reorder_percent": 2.0,
-        "delay_us": 1000, "seed": 9,
+        "delay_us": 1000, "seed": 9, "corrupt_percent": 0.0, "rate_kbit": null,
     });
     assert_eq!(faults(&sandbox), expected);
     let listing = sandbox.uhca(["link", "show"]).succeed();

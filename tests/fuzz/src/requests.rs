@@ -188,6 +188,30 @@ pub fn sessions() -> [Vec<(Step, Vec<u8>)>; 2] {
             vec![],
         ),
         (Request::Admin(Admin::HoldPort { name: name(), port: 1, held: true }), vec![]),
+        (Request::SharePortClocks { endpoint }, vec![]),
+        (
+            Request::Admin(Admin::SetSpeed {
+                name: name(),
+                port: 1,
+                speed: Some(uhca_pages::speed::LinkSpeed::NOMINAL),
+                while_connected: false,
+            }),
+            vec![],
+        ),
+        (
+            Request::Admin(Admin::MoveGid {
+                name: name(),
+                port: 1,
+                from: 0,
+                to: Some(5),
+                while_connected: true,
+            }),
+            vec![],
+        ),
+        (
+            Request::Admin(Admin::RestoreGids { name: name(), port: 1, while_connected: false }),
+            vec![],
+        ),
         (Request::Admin(Admin::SetHoldDown { name: name(), port: 1, millis: 1 }), vec![]),
         (Request::Driver(DriverRequest::CreateQueue { device }), vec![]),
         (Request::Admin(Admin::AddDriverDevice { name: "hw".into(), spec }), vec![]),

@@ -1,5 +1,8 @@
 //! One device: its ports, its page, and the contexts that get its events.
 
+mod gid_moves;
+mod speed;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
@@ -12,11 +15,12 @@ use uhca_control::fabric::{NodeId, NodeSpec, PortId};
 use uhca_control::gid_order::GidOrder;
 use uhca_control::restart::ReportedState;
 use uhca_link::netdev::{Change, Netdevs};
-use uhca_link::port::{Event, Port};
+use uhca_link::port::{Event, GidMove, Port};
 use uhca_link::rdma::KernelDevice;
 use uhca_pages::device::{DeviceId, DeviceInfo, DevicePage, LinkLayer, PortState};
 use uhca_pages::faults::PacketFaults;
 use uhca_pages::shared::{Page, Rights};
+use uhca_pages::speed::LinkSpeed;
 
 use super::adoption::Adoption;
 use super::subscribers::{ContextKey, Subscribers};
@@ -63,6 +67,8 @@ pub struct Device {
     link_downed: BTreeMap<u8, u64>,
     /// Of the entries for one port, the last is in force.
     faults: Vec<(u8, Scope, PacketFaults)>,
+    speeds: Vec<(u8, Scope, LinkSpeed)>,
+    gid_moves: Vec<(u8, Scope, GidMove)>,
     page: Page,
     page_fd: OwnedFd,
 }
@@ -85,6 +91,8 @@ impl Device {
             holds: BTreeSet::new(),
             link_downed: BTreeMap::new(),
             faults: Vec::new(),
+            speeds: Vec::new(),
+            gid_moves: Vec::new(),
             page,
             page_fd,
         };
@@ -171,9 +179,11 @@ impl Device {
         self.subscribers.len()
     }
 
-    /// Whether the user has held a port, or given one a hold-down time or packet faults.
+    /// Whether the user has held a port, or given one a hold-down time or a fault.
     pub fn has_settings(&self) -> bool {
         !self.faults.is_empty()
+            || !self.speeds.is_empty()
+            || !self.gid_moves.is_empty()
             || self.ports().iter().any(|it| it.is_held() || !it.hold_down().is_zero())
     }
 
@@ -277,7 +287,10 @@ impl Device {
         self.check_own("its packets do not pass through uhca and can have no faults")?;
         self.check_port(number)?;
         if !faults.is_in_range() {
-            return Err(Refusal::new(Errno::EINVAL, "a chance or the delay is out of range"));
+            return Err(Refusal::new(
+                Errno::EINVAL,
+                "a chance, the delay or the rate is out of range",
+            ));
         }
         let is_replaced = |other| scope == Scope::Permanent || scope == other;
         self.faults.retain(|&(port, other, _)| port != number || !is_replaced(other));
@@ -294,7 +307,7 @@ impl Device {
         found.map(|(.., faults)| *faults)
     }
 
-    /// Ends a connection's packet faults and holds, and says whether it held a port.
+    /// Ends a connection's faults and holds, and says whether a port's state may have changed.
     pub(super) fn end_scope(&mut self, connection: ConnectionId) -> bool {
         let ended = Scope::Connection(connection);
         for (number, scope, _) in self.faults.clone() {
@@ -306,7 +319,9 @@ impl Device {
         for &(number, scope) in &held {
             let _ = self.hold(number, scope, false);
         }
-        !held.is_empty()
+        let had_speeds = self.end_speeds(ended);
+        let had_moves = self.end_gid_moves(ended);
+        !held.is_empty() || had_speeds || had_moves
     }
 
     /// Tells a context of an earlier daemon how its ports differ from what it has been told.
@@ -317,6 +332,9 @@ impl Device {
             let flaps =
                 port.map_or(0, |port| port.flaps_since(reported.carrier, reported.is_active));
             self.subscribers.send_to(context, reported.events_until(now, flaps), number.into());
+            if reported.injected_speed != now.injected_speed {
+                self.subscribers.send_to(context, std::iter::once(EventKind::DeviceSpeedChange), 0);
+            }
         }
     }
 
@@ -427,6 +445,7 @@ impl Device {
             held: self.is_held(number),
             hold_down_millis: 0,
             faults: self.page().faults(number).1,
+            injected_speed: self.page().injected_speed(number),
             gids: Vec::new(),
             lids: None,
             lmc: state.subnet.lmc,

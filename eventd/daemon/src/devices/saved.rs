@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use uhca_control::gid_order::GidOrder;
 use uhca_link::port::Port;
 use uhca_pages::faults::PacketFaults;
+use uhca_pages::speed::LinkSpeed;
 
 use super::device::{Device, Kind, Origin};
 use crate::peer::Scope;
@@ -56,8 +57,21 @@ pub struct SavedPort {
     pub held: bool,
     pub hold_down_ms: u64,
     pub faults: Option<SavedFaults>,
-    /// Each GID has its index, by which QPs know it.
+    /// Each GID has its index, by which QPs know it, from before any move.
     pub gids: Vec<(u16, Ipv6Addr)>,
+    /// Each move has the old and the new index.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub gid_moves: Vec<(u8, u8)>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub speed: Option<SavedSpeed>,
+}
+
+/// The width and the speed are as in `ibv_port_attr`.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct SavedSpeed {
+    pub width: u8,
+    pub speed: u8,
+    pub mbit: u32,
 }
 
 /// The chances are in parts of a million.
@@ -68,6 +82,14 @@ pub struct SavedFaults {
     pub reorder: u32,
     pub delay_us: u32,
     pub seed: u64,
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub corrupt: u32,
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub rate_kbit: u32,
+}
+
+fn is_zero(number: &u32) -> bool {
+    *number == 0
 }
 
 impl Row for Entry {
@@ -122,11 +144,26 @@ pub fn saved_ports(device: &Device) -> Vec<SavedPort> {
             reorder: it.reorder,
             delay_us: it.delay_micros,
             seed: it.seed,
+            corrupt: it.corrupt,
+            rate_kbit: it.rate_kbit,
         }),
-        gids: port.into_iter().flat_map(Port::gids).map(|(at, gid)| (at, gid.into())).collect(),
+        gids: port.map(|port| unmoved_gids(device, number, port)).unwrap_or_default(),
+        gid_moves: (device.gid_moves(number).filter(|(scope, _)| *scope == Scope::Permanent))
+            .map(|(_, done)| (done.from, done.to))
+            .collect(),
+        speed: (device.permanent_speed(number))
+            .map(|LinkSpeed { width, speed, mbit }| SavedSpeed { width, speed, mbit }),
     };
     let port = |number| (number, device.ports().get(usize::from(number - 1)));
     (1..=device.info.ports).map(port).map(saved).collect()
+}
+
+fn unmoved_gids(device: &Device, number: u8, port: &Port) -> Vec<(u16, Ipv6Addr)> {
+    let mut table = port.state().gids;
+    for (_, done) in device.gid_moves(number).rev() {
+        done.undo(&mut table);
+    }
+    (0..).zip(table.map(Ipv6Addr::from)).filter(|(_, gid)| !gid.is_unspecified()).collect()
 }
 
 pub fn apply_settings(device: &mut Device, ports: &[SavedPort]) -> Result<()> {
@@ -137,9 +174,26 @@ pub fn apply_settings(device: &mut Device, ports: &[SavedPort]) -> Result<()> {
         if port.hold_down_ms != 0 {
             device.set_hold_down(number, Duration::from_millis(port.hold_down_ms))?;
         }
-        if let Some(SavedFaults { loss, duplicate, reorder, delay_us, seed }) = port.faults {
-            let faults = PacketFaults { loss, duplicate, reorder, delay_micros: delay_us, seed };
+        if let Some(SavedFaults { loss, duplicate, reorder, delay_us, seed, corrupt, rate_kbit }) =
+            port.faults
+        {
+            let faults = PacketFaults {
+                loss,
+                duplicate,
+                reorder,
+                delay_micros: delay_us,
+                seed,
+                corrupt,
+                rate_kbit,
+            };
             device.set_faults(number, Scope::Permanent, faults)?;
+        }
+        if let Some(SavedSpeed { width, speed, mbit }) = port.speed {
+            device.set_speed(number, Scope::Permanent, Some(LinkSpeed { width, speed, mbit }))?;
+        }
+        for &(from, to) in &port.gid_moves {
+            // The address may have gone meanwhile.
+            let _ = device.move_gid(number, Scope::Permanent, from, Some(to));
         }
     }
     // No context was open, so there is nothing to report.

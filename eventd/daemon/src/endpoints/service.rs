@@ -13,6 +13,7 @@ use uhca_control::message::Member;
 use uhca_pages::counters::{Counter, CounterPage};
 use uhca_pages::device::DeviceId;
 use uhca_pages::directory::{Block, Directory, EndpointId};
+use uhca_pages::port_clocks::PortClocks;
 use uhca_pages::shared::{Page, Rights};
 
 use super::blocks::FreeBlocks;
@@ -40,6 +41,8 @@ struct Endpoint {
     claims: Vec<Claim>,
     blocks: Vec<Block>,
     counters: Rc<Page>,
+    /// The endpoints of one user have the same page, which ends with the last of them.
+    port_clocks: Option<Rc<OwnedFd>>,
 }
 
 pub struct Endpoints {
@@ -130,9 +133,31 @@ impl Endpoints {
         let counts_for = (!is_trusted).then_some(user.id());
         self.all.insert(
             id,
-            Endpoint { owner, user, counts_for, account, claims, blocks: Vec::new(), counters },
+            Endpoint {
+                owner,
+                user,
+                counts_for,
+                account,
+                claims,
+                blocks: Vec::new(),
+                counters,
+                port_clocks: None,
+            },
         );
         Ok(())
+    }
+
+    pub fn share_port_clocks(&mut self, id: EndpointId) -> Result<OwnedFd> {
+        let user = self.all.get(&id).map(|endpoint| endpoint.user.id());
+        let mut of_user = self.all.values().filter(|it| Some(it.user.id()) == user);
+        let page = match of_user.find_map(|it| it.port_clocks.clone()) {
+            Some(page) => page,
+            None => Page::create("uhca-port-clocks", PortClocks::WORDS, Rights::ReadWrite)
+                .map(|(_, fd)| Rc::new(fd))
+                .map_err(Refusal::failed("make a page"))?,
+        };
+        self.all.entry(id).and_modify(|endpoint| endpoint.port_clocks = Some(page.clone()));
+        page.try_clone().map_err(Refusal::failed("share a page"))
     }
 
     pub fn owner(&self, id: EndpointId) -> Option<ConnectionId> {

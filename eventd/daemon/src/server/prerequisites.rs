@@ -43,6 +43,7 @@ pub fn prerequisite<'a>(
             | Admin::HoldWhileConnected { name, .. }
             | Admin::SetHoldDown { name, .. }
             | Admin::Inject { name, .. }
+            | Admin::MoveGid { name, .. }
             | Admin::SetPacketFaults { name, .. },
         ) => links(named(name), true),
         Request::Admin(

@@ -30,6 +30,10 @@ use crate::refusal::{Refusal, Result};
 /// So many process ids fit one message.
 const MAX_PIDS: usize = 8192;
 
+fn scope_of(caller: &Caller, while_connected: bool) -> Scope {
+    if while_connected { Scope::Connection(caller.id) } else { Scope::Permanent }
+}
+
 impl Daemon {
     pub(super) fn caller(&mut self, id: ConnectionId) -> Caller {
         let admin_group = self.config.as_ref().and_then(|file| file.admin_group.clone());
@@ -81,6 +85,10 @@ impl Daemon {
                 for subnet in self.fabric.subnets() {
                     subnet.follow_flows(caller, self.endpoints.pages_of(id));
                 }
+            }
+            Request::SharePortClocks { endpoint } => {
+                self.endpoints.check_owner(id, endpoint)?;
+                file = Some(self.endpoints.share_port_clocks(endpoint)?);
             }
             Request::AllocateBlock { endpoint } => {
                 reply = Reply::Block(self.endpoints.allocate_block(id, endpoint)?);
@@ -425,9 +433,20 @@ impl Daemon {
                 self.change(caller, &name, |device| device.inject(port, kind))?;
             }
             AdminRequest::SetPacketFaults { name, port, faults, while_connected } => {
-                let scope =
-                    if while_connected { Scope::Connection(caller.id) } else { Scope::Permanent };
+                let scope = scope_of(caller, while_connected);
                 self.change(caller, &name, |device| device.set_faults(port, scope, faults))?;
+            }
+            AdminRequest::SetSpeed { name, port, speed, while_connected } => {
+                let scope = scope_of(caller, while_connected);
+                self.change(caller, &name, |device| device.set_speed(port, scope, speed))?;
+            }
+            AdminRequest::MoveGid { name, port, from, to, while_connected } => {
+                let scope = scope_of(caller, while_connected);
+                self.change(caller, &name, |device| device.move_gid(port, scope, from, to))?;
+            }
+            AdminRequest::RestoreGids { name, port, while_connected } => {
+                let scope = scope_of(caller, while_connected);
+                self.change(caller, &name, |device| device.restore_gids(port, scope))?;
             }
             AdminRequest::Adopt { name } => {
                 caller.require_admin("adopt a device")?;

@@ -8,14 +8,14 @@ use crate::netdev::Netdev;
 
 pub const NO_GID: [u8; 16] = [0; 16];
 
-/// QPs refer to GIDs by index, so an entry never moves. New ones take the lowest free slots, IPv4
+/// QPs refer to GIDs by index, so no entry moves by itself. New ones take the lowest free slots, IPv4
 /// first. Tells whether the table changed.
 pub fn update(table: &mut [[u8; 16]], netdev: &Netdev, order: GidOrder) -> bool {
     let before = table.to_vec();
     let mut ips: Vec<_> = netdev.addresses.iter().map(|address| address.ip).collect();
     ips.sort_by_key(IpAddr::is_ipv6);
     let mut wanted: Vec<_> = ips.into_iter().map(gid).collect();
-    let copies = if order == GidOrder::Mlx5 { 2 } else { 1 };
+    let copies = copies(order);
     let mut addresses = &mut *table;
     if order != GidOrder::Uhca {
         let default = default_gid(&netdev.mac);
@@ -35,6 +35,61 @@ pub fn update(table: &mut [[u8; 16]], netdev: &Netdev, order: GidOrder) -> bool 
         }
     }
     before != table
+}
+
+/// How many slots each GID takes.
+fn copies(order: GidOrder) -> usize {
+    if order == GidOrder::Mlx5 { 2 } else { 1 }
+}
+
+/// A GID's move to another index, as when its address goes and comes back while QPs hold its slot.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct GidMove {
+    /// Each index is the first of the GID's slots.
+    pub from: u8,
+    pub to: u8,
+    gid: [u8; 16],
+    copies: usize,
+}
+
+impl GidMove {
+    pub(super) fn plan(
+        table: &[[u8; 16]],
+        order: GidOrder,
+        from: u8,
+        to: Option<u8>,
+    ) -> Result<Self, String> {
+        let copies = copies(order);
+        let first_slot = |index: u8| index - index % copies as u8;
+        let is_reserved = |index| order != GidOrder::Uhca && first_slot(index) == 0;
+        let is_free = |index| !is_reserved(index) && table.get(usize::from(index)) == Some(&NO_GID);
+        let Some(&gid) = table.get(usize::from(from)).filter(|gid| **gid != NO_GID) else {
+            return Err(format!("index {from} has no GID"));
+        };
+        if is_reserved(from) {
+            return Err(format!("index {from} has the default GID, which never moves"));
+        }
+        let to = to.or_else(|| (0..=u8::MAX).find(|&it| is_free(it))).ok_or("the table is full")?;
+        if !is_free(to) {
+            return Err(format!("index {to} is not a free one of the table's {}", table.len()));
+        }
+        Ok(Self { from: first_slot(from), to: first_slot(to), gid, copies })
+    }
+
+    pub(super) fn apply(self, table: &mut [[u8; 16]]) {
+        table[self.from.into()..][..self.copies].fill(NO_GID);
+        table[self.to.into()..][..self.copies].fill(self.gid);
+    }
+
+    /// Moves the GID back, unless it has gone or another has its slot. Says whether it did.
+    pub fn undo(self, table: &mut [[u8; 16]]) -> bool {
+        let can =
+            table[usize::from(self.to)] == self.gid && table[usize::from(self.from)] == NO_GID;
+        if can {
+            Self { from: self.to, to: self.from, ..self }.apply(table);
+        }
+        can
+    }
 }
 
 pub(super) fn gid(ip: IpAddr) -> [u8; 16] {
@@ -76,6 +131,29 @@ mod tests {
         assert!(update(&mut table, &netdev(&[DEFAULT, "fd00::1", "192.0.2.1"]), GidOrder::Rxe));
         assert_eq!(text(table), [DEFAULT, "192.0.2.1", "fd00::1", "::"]);
         assert!(!update(&mut table, &netdev(&["fd00::1", "192.0.2.1"]), GidOrder::Rxe));
+    }
+
+    #[test]
+    fn a_moved_gid_stays_in_its_new_slots_in_each_order() {
+        let netdev = netdev(&["10.0.0.1"]);
+        for (order, from, to) in
+            [(GidOrder::Uhca, 0, 1), (GidOrder::Rxe, 1, 2), (GidOrder::Mlx5, 3, 4)]
+        {
+            let mut table = [NO_GID; 6];
+            update(&mut table, &netdev, order);
+            let before = table;
+            assert_eq!(GidMove::plan(&table, order, 0, None).is_ok(), order == GidOrder::Uhca);
+            for (from, to) in [(from, Some(from)), (from, Some(6)), (5, None), (200, None)] {
+                assert!(GidMove::plan(&table, order, from, to).is_err());
+            }
+            let planned = GidMove::plan(&table, order, from, None).unwrap();
+            planned.apply(&mut table);
+            assert!(!update(&mut table, &netdev, order));
+            let slots = (0..6).filter(|&at| text(table)[at] == "10.0.0.1");
+            assert!(slots.eq(to..to + copies(order)), "{order:?}");
+            assert!(planned.undo(&mut table) && !planned.undo(&mut table));
+            assert_eq!(table, before);
+        }
     }
 
     #[test]

@@ -20,6 +20,7 @@ pub fn packet(port: &Port, header: &Header, mad: Mad) -> Packet {
     packet.grh = (header.grh_present != 0).then(|| Path {
         sgid: gid(port, port.guids().get(usize::from(header.gid_index)).copied().unwrap_or(0)),
         dgid: Gid(header.gid),
+        sgid_index: 0,
         lrh: None,
         flow_label: header.flow_label.get() & 0xf_ffff,
         traffic_class: header.traffic_class,

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering, fence};
 use super::{Carrier, PortState, SubnetState};
 use crate::faults::PacketFaults;
 use crate::flows::RouteLoss;
+use crate::speed::LinkSpeed;
 
 /// The LIDs below the first multicast LID.
 const UNICAST_LIDS: usize = 0xc000;
@@ -13,13 +14,15 @@ const TABLE_WORDS: usize = 2 * UNICAST_LIDS;
 /// These bits of the fault status word lie below its generation.
 const PACKET_FAULTS: u64 = 1;
 const LOSSY_ROUTES: u64 = 2;
+const MOVED_GIDS: u64 = 4;
 const STATE_WORDS: usize = size_of::<PortState>() / 8;
 const FAULT_WORDS: usize = size_of::<PacketFaults>() / 8;
 /// The two status words come first, side by side, since the data path loads both.
 const STATES: usize = 2;
 const FAULTS: usize = STATES + 2 * STATE_WORDS;
 const CARRIER: usize = FAULTS + 2 * FAULT_WORDS;
-const PORT_WORDS: usize = CARRIER + 2;
+const SPEED: usize = CARRIER + 2;
+const PORT_WORDS: usize = SPEED + 1;
 const REMOVED: usize = 1;
 const FIRST_PORT: usize = 2;
 
@@ -152,6 +155,13 @@ impl<'a> DevicePage<'a> {
         self.inspect(port, |copy| copy[0].load(Ordering::Relaxed)).to_ne_bytes()
     }
 
+    /// One slot of the port's GID table, without copying the rest. Beyond the table it is empty.
+    pub fn gid(self, port: u8, index: u8) -> [u8; 16] {
+        let start = std::mem::offset_of!(PortState, gids) / 8 + 2 * usize::from(index);
+        let slot = |copy: &[AtomicU64]| copy.get(start..start + 2).map_or([0; 2], load::<2>);
+        zerocopy::transmute!(self.inspect(port, slot))
+    }
+
     /// Whether the port's GID table holds `gid`, without copying the table.
     pub fn has_gid(self, port: u8, gid: &[u8; 16]) -> bool {
         let wanted: [u64; 2] = zerocopy::transmute!(*gid);
@@ -195,10 +205,40 @@ impl<'a> DevicePage<'a> {
         store(&self.0[Self::words(port - 1) + CARRIER..], &words);
     }
 
-    /// Whether the port has packet faults or a lossy route. One load, for the data path.
+    /// The speed that the port reports.
+    pub fn speed(self, port: u8) -> LinkSpeed {
+        let SubnetState { width, speed, .. } = self.subnet(port);
+        let is_on_netdev = width == 0 && !self.is_infiniband(port);
+        let own = if is_on_netdev { LinkSpeed::NOMINAL } else { LinkSpeed::of_lanes(width, speed) };
+        self.injected_speed(port).unwrap_or(own)
+    }
+
+    pub fn injected_speed(self, port: u8) -> Option<LinkSpeed> {
+        LinkSpeed::from_word(self.0[Self::words(port - 1) + SPEED].load(Ordering::Acquire))
+    }
+
+    pub fn set_injected_speed(self, port: u8, speed: Option<LinkSpeed>) {
+        let word = speed.map_or(0, LinkSpeed::to_word);
+        self.0[Self::words(port - 1) + SPEED].store(word, Ordering::Release);
+    }
+
+    /// Whether a GID has been moved, so that a sender has to check the index of its own.
+    pub fn has_moved_gids(self, port: u8) -> bool {
+        self.fault_status(port).load(Ordering::Acquire) & MOVED_GIDS != 0
+    }
+
+    pub fn set_moved_gids(self, port: u8, any: bool) {
+        let others = self.fault_status(port).load(Ordering::Relaxed) & !MOVED_GIDS;
+        let bit = if any { MOVED_GIDS } else { 0 };
+        self.fault_status(port).store(others | bit, Ordering::Release);
+    }
+
+    /// Whether the port has packet faults, a lossy route or a moved GID. One load, for the data path.
     #[inline]
     pub fn has_faults(self, port: u8) -> bool {
-        self.fault_status(port).load(Ordering::Relaxed) & (PACKET_FAULTS | LOSSY_ROUTES) != 0
+        self.fault_status(port).load(Ordering::Relaxed)
+            & (PACKET_FAULTS | LOSSY_ROUTES | MOVED_GIDS)
+            != 0
     }
 
     pub fn has_packet_faults(self, port: u8) -> bool {
@@ -207,7 +247,7 @@ impl<'a> DevicePage<'a> {
 
     /// A number that changes whenever the port's packet faults are set, even to what they were.
     pub fn faults_generation(self, port: u8) -> u64 {
-        self.fault_status(port).load(Ordering::Acquire) >> 2
+        self.fault_status(port).load(Ordering::Acquire) >> 3
     }
 
     /// Gives the generation of the port's packet faults, and the faults.
@@ -224,8 +264,8 @@ impl<'a> DevicePage<'a> {
         let words: [u64; FAULT_WORDS] = zerocopy::transmute!(faults);
         store(self.fault_copy(port, generation), &words);
         let any = u64::from(!faults.is_none());
-        let routes = self.fault_status(port).load(Ordering::Relaxed) & LOSSY_ROUTES;
-        self.fault_status(port).store(generation << 2 | routes | any, Ordering::Release);
+        let others = self.fault_status(port).load(Ordering::Relaxed) & (LOSSY_ROUTES | MOVED_GIDS);
+        self.fault_status(port).store(generation << 3 | others | any, Ordering::Release);
     }
 
     #[inline]

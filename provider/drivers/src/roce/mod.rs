@@ -144,6 +144,11 @@ impl Roce {
         }
     }
 
+    /// Spoils the ICRC of the packet that has just been taken.
+    pub fn corrupt_last(&mut self) {
+        self.sender.corrupt_last();
+    }
+
     /// As [`Queue::transmit`], for an address of this host: no netdev leads there.
     pub fn transmit_locally(
         &mut self,

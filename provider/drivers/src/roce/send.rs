@@ -168,6 +168,14 @@ impl Sender {
         Ok(())
     }
 
+    /// Spoils the ICRC of the last staged packet. The payload stays sound, since a receiver that has
+    /// to guess IPv4's identification field lets a few wrong ICRCs pass.
+    pub fn corrupt_last(&mut self) {
+        if let Some(run) = self.runs.back() {
+            self.stage[run.bytes.end - 1] ^= 0xff;
+        }
+    }
+
     /// Seals the packet at `bytes`, and adds it to the last run or starts another.
     fn append(
         &mut self,

@@ -306,6 +306,27 @@ impl Queue for Shm {
         self.send_to(to, route, header, payload)
     }
 
+    fn transmit_corrupt(
+        &mut self,
+        route: &mut Route,
+        header: &Header,
+        _: &[Memory],
+    ) -> Result<(), TxError> {
+        let marked_route = &mut Route { source: Arrival::CORRUPT, ..route.clone() };
+        let marked = Header { destination: Arrival::CORRUPT, ..*header };
+        if header.destination == Qpn::MULTICAST {
+            let members = self.members(route, header)?;
+            return self.multicast(&members, marked_route, &marked, &[]);
+        }
+        let to = self
+            .endpoint(route, header.destination, header.qp_type != QpType::Ud)
+            .ok_or(TxError::NoRoute)?;
+        if !self.has_link(to) {
+            return Err(self.want_link(to, header.destination));
+        }
+        self.send_to(to, marked_route, &marked, &[])
+    }
+
     #[inline]
     fn flush(&mut self) {
         while let Some(index) = self.touched.pop() {

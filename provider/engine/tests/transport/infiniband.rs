@@ -55,7 +55,15 @@ fn a_datagram_has_a_grh_only_if_it_was_sent_with_one() {
     assert_eq!(pair.b.read(0, 47), [&[9; 40][..], b"payload"].concat());
 
     let lrh = Some(Lrh { is_global: true, ..lrh });
-    let global = Path { sgid, dgid, flow_label: 0x12345, traffic_class: 0xab, hop_limit: 3, lrh };
+    let global = Path {
+        sgid,
+        dgid,
+        flow_label: 0x12345,
+        traffic_class: 0xab,
+        hop_limit: 3,
+        sgid_index: 0,
+        lrh,
+    };
     assert!(exchange(&mut pair, datagram(global, QP)).unwrap().grh);
     let grh = [&[0x6a, 0xb1, 0x23, 0x45, 0, 32, 0x1b, 3][..], &sgid.0, &dgid.0, b"payload"];
     assert_eq!(pair.b.read(0, 47), grh.concat());

@@ -18,6 +18,7 @@ use uhca_ipc::client::Error;
 use uhca_pages::counters::CounterPage;
 use uhca_pages::device::DevicePort;
 use uhca_pages::directory::EndpointId;
+use uhca_pages::port_clocks::PortClocks;
 use uhca_pages::shared::{Page, Rights};
 use uhca_wire::Gid;
 
@@ -151,8 +152,12 @@ impl Adapter {
         let id = EndpointId::new(uhca_sys::random(), index);
         let poller = self.progress.poller(index);
         let slot = ShardSlot { shards: &self.shards, index };
-        let pipeline = (self.open_queue)(id, slot, poller.clone())?;
+        let mut pipeline = (self.open_queue)(id, slot, poller.clone())?;
         let (counters, timer) = self.add_endpoint(id, &poller).map_err(client::report)?;
+        match self.port_clocks(id) {
+            Ok(page) => pipeline.share_port_clocks(Arc::new(page)),
+            Err(error) => log::warn!("a port's rate will not be shared with others: {error}"),
+        }
         let engine = Engine::new(self.keys.clone(), self.in_flight.clone(), Arc::new(super::now));
         let claims = Claims { queue: id, qpns: QpnPool::default(), groups: HashMap::new() };
         self.claims[index].get_or_init(|| Mutex::new(claims));
@@ -175,6 +180,12 @@ impl Adapter {
             replay.endpoints.push((endpoint, kept));
             Ok((counters, timer))
         })
+    }
+
+    fn port_clocks(&self, endpoint: EndpointId) -> Result<Page, Error> {
+        let (_, fds) = self.session.call(&Request::SharePortClocks { endpoint }, &[])?;
+        let fd = fds.first().ok_or(Error::Unexpected)?;
+        Ok(Page::open(fd.as_fd(), PortClocks::WORDS, Rights::ReadWrite)?)
     }
 
     /// Fails in a forked child.

@@ -3,6 +3,7 @@
 //! A post or a poll makes one indirect call to get here, and everything below that is inlined.
 
 use std::any::Any;
+use std::sync::Arc;
 use std::time::Duration;
 
 use uhca_drivers::capture::Capture;
@@ -10,6 +11,7 @@ use uhca_drivers::faults::Faults;
 use uhca_engine::{Caller, Engine};
 use uhca_hal::{LocalPeers, Queue};
 use uhca_ipc::location::capture_file;
+use uhca_pages::shared::Page;
 use uhca_wire::{Operation, Qpn};
 
 /// What one round of receiving came upon.
@@ -38,6 +40,7 @@ pub trait Pipeline: Send {
     fn local_peers(&mut self) -> Option<&mut dyn LocalPeers>;
     /// Sends at once what injected faults are delaying for a QP that ends.
     fn release_delayed(&mut self, source: Qpn);
+    fn share_port_clocks(&mut self, page: Arc<Page>);
     /// The driver's own queue, without the wrappers.
     fn queue(&mut self) -> &mut dyn Any;
 }
@@ -106,6 +109,10 @@ impl<Q: Queue + Send + 'static> Pipeline for Faults<Capture<Q>> {
 
     fn release_delayed(&mut self, source: Qpn) {
         Faults::release_delayed(self, source);
+    }
+
+    fn share_port_clocks(&mut self, page: Arc<Page>) {
+        Faults::share_port_clocks(self, page);
     }
 
     fn queue(&mut self) -> &mut dyn Any {

@@ -61,6 +61,7 @@ pub fn path(context: &Context, attr: &ibv_ah_attr) -> Result<Path, Errno> {
         flow_label,
         traffic_class: grh.traffic_class,
         hop_limit: grh.hop_limit,
+        sgid_index: grh.sgid_index,
         lrh,
     })
 }

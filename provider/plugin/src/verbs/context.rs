@@ -14,6 +14,7 @@ use uhca_hal::Capabilities;
 use uhca_ipc::client::Error;
 use uhca_pages::device::{DeviceInfo, DevicePage, DevicePort, PortState};
 use uhca_pages::shared::{Page, Rights};
+use uhca_pages::speed::LinkSpeed;
 use uhca_verbs::{ContextOps, ibv_context, ibv_device, verbs_context};
 
 use super::census::Census;
@@ -206,6 +207,12 @@ impl Context {
 
     pub fn port_id(&self, number: u8) -> DevicePort {
         DevicePort { device: self.device.id, number }
+    }
+
+    /// The speed of a port, with the errors of [`Self::port`].
+    pub fn speed(&self, number: impl Into<u32>) -> Result<LinkSpeed, Errno> {
+        let number = number.into();
+        self.port(number).map(|_| DevicePage(&self.page).speed(number as u8))
     }
 
     /// The present state of a port, whose number may come straight from the program.

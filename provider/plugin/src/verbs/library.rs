@@ -53,6 +53,7 @@ impl Libibverbs {
                 .layout(
                     required(object, c"ibv_open_device")?,
                     required(object, c"ibv_close_device")?,
+                    object.function(c"ibv_query_port_speed"),
                 )
                 .map_err(|part| unknown(&format!("the place of its {part}")))?;
             let qp_ex = QpExLayout::probe(required(object, c"ibv_qp_to_qp_ex")?)
@@ -153,6 +154,7 @@ impl Contexts {
         &self,
         open: ibv_open_device,
         close: ibv_close_device,
+        query_port_speed: Option<ibv_query_port_speed>,
     ) -> Result<Layout, &'static str> {
         extern "C" fn refuse() -> usize {
             0
@@ -178,7 +180,11 @@ impl Contexts {
             }
             (*scratch).context = outer;
             let is_open = open(scratch.cast()) == context;
-            let layout = if is_open { Layout::probe(context, close) } else { Err("alloc_context") };
+            let layout = if is_open {
+                Layout::probe(context, close, query_port_speed)
+            } else {
+                Err("alloc_context")
+            };
             self.destroy(outer);
             layout
         }

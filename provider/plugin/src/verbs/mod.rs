@@ -39,6 +39,7 @@ const OPS: ContextOps = ContextOps {
     free_context: context::free_context,
     query_device_ex: query::query_device_ex,
     query_port: query::query_port,
+    query_port_speed: query::query_port_speed,
     alloc_pd: pd::alloc_pd,
     dealloc_pd: pd::dealloc_pd,
     alloc_parent_domain: pd::alloc_parent_domain,

@@ -11,15 +11,12 @@ use uhca_hal::Capabilities;
 use uhca_pages::device::{
     DeviceInfo, GID_TABLE_LEN, INFINIBAND_GIDS, LinkLayer, PKEY_TABLE_LEN, PortState, SubnetState,
 };
+use uhca_pages::speed::LinkSpeed;
 use uhca_verbs::*;
 
 use super::context::Context;
 use crate::process::boundary;
 use crate::runtime::Shard;
-
-// A port on a netdev has no signalling rate, but programs size things by it. These say 4X EDR.
-const WIDTH_4X: u8 = 2;
-const SPEED_EDR: u8 = 32;
 
 /// The numeric limits and the capability flags.
 fn limits() -> ibv_device_attr_ex {
@@ -150,14 +147,13 @@ pub unsafe extern "C" fn query_port(
         let context = unsafe { Context::from_raw(context) };
         report_violations(context);
         let state = context.port(port)?;
+        let speed = context.speed(port)?;
         let (subnet, pkeys, link_layer, flags) = if state.link_layer == PortState::INFINIBAND {
             (state.subnet, PKEY_TABLE_LEN, IBV_LINK_LAYER_INFINIBAND, 0)
         } else {
             let nominal = SubnetState {
                 capability_mask: IBV_PORT_CM_SUP | IBV_PORT_IP_BASED_GIDS,
                 vl_cap: 1,
-                width: if context.device.has_driver { state.subnet.width } else { WIDTH_4X },
-                speed: if context.device.has_driver { state.subnet.speed } else { SPEED_EDR },
                 ..SubnetState::default()
             };
             (nominal, 1, IBV_LINK_LAYER_ETHERNET, IB_UVERBS_QPF_GRH_REQUIRED)
@@ -182,11 +178,25 @@ pub unsafe extern "C" fn query_port(
             (*out).sm_sl = subnet.sm_sl;
             (*out).subnet_timeout = subnet.subnet_timeout;
             (*out).max_vl_num = subnet.vl_cap;
-            (*out).active_width = subnet.width;
-            (*out).active_speed = subnet.speed;
+            (*out).active_width = speed.width;
+            (*out).active_speed = speed.speed;
             (*out).link_layer = link_layer as u8;
             (*out).flags = flags as u8;
         }
+        Ok(())
+    })
+}
+
+pub unsafe extern "C" fn query_port_speed(
+    context: *mut ibv_context,
+    port: u32,
+    out: *mut u64,
+) -> c_int {
+    boundary::status(|| {
+        // SAFETY: libibverbs passes an open context.
+        let speed = unsafe { Context::from_raw(context) }.speed(port)?;
+        // SAFETY: the program passes room for the answer.
+        unsafe { out.write((speed.mbit / LinkSpeed::STEP_MBIT).into()) };
         Ok(())
     })
 }

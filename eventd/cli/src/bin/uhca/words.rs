@@ -7,6 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 use uhca_control::event::EventKind;
 use uhca_pages::device::PortState;
 use uhca_pages::faults::PacketFaults;
+use uhca_pages::speed::LinkSpeed;
 
 /// Keeps deadlines far from overflow, and milliseconds within 32 bits.
 const LONGEST: Duration = Duration::from_secs(24 * 60 * 60);
@@ -21,6 +22,10 @@ const EVENTS: [EventKind; 8] = [
     EventKind::ClientReregister,
     EventKind::DeviceFatal,
 ];
+
+/// The units of a rate, as `tc` writes them, each in kbit/s.
+const RATE_UNITS: [(&str, u32); 4] =
+    [("tbit", 1_000_000_000), ("gbit", 1_000_000), ("mbit", 1000), ("kbit", 1)];
 
 /// `NAME/PORT`.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
@@ -64,6 +69,7 @@ pub fn event_name(kind: EventKind) -> &'static str {
         EventKind::SmChange => "SM_CHANGE",
         EventKind::ClientReregister => "CLIENT_REREGISTER",
         EventKind::GidChange => "GID_CHANGE",
+        EventKind::DeviceSpeedChange => "DEVICE_SPEED_CHANGE",
     }
 }
 
@@ -141,6 +147,37 @@ pub fn delay(text: &str) -> Result<u32> {
     Ok(time.as_nanos().div_ceil(1000).try_into()?)
 }
 
+fn kbit(text: &str) -> Option<u32> {
+    let text = text.to_ascii_lowercase();
+    let (number, unit) = RATE_UNITS.iter().find_map(|it| Some((text.strip_suffix(it.0)?, it.1)))?;
+    // The cast saturates, and gives 0 for what is negative or no number.
+    Some((number.parse::<f64>().ok()? * f64::from(unit)).round() as u32)
+}
+
+/// The limit on a port's rate, in kbit/s.
+pub fn rate(text: &str) -> Result<u32> {
+    kbit(text).filter(|it| PacketFaults::RATES_KBIT.contains(it)).with_context(|| {
+        format!("{text:?} is not a rate; write 100kbit to 1tbit, such as 100mbit or 2.5gbit")
+    })
+}
+
+/// The inverse of [`rate`].
+pub fn rate_name(kbit: u32) -> String {
+    let (name, unit) = RATE_UNITS.into_iter().find(|it| kbit >= it.1).unwrap_or(("kbit", 1));
+    format!("{}{name}", f64::from(kbit) / f64::from(unit))
+}
+
+pub fn speed(text: &str) -> Result<LinkSpeed> {
+    let mbit = kbit(text).filter(|it| it.is_multiple_of(1000)).map(|it| it / 1000);
+    let speed = LinkSpeed::named(text).or(mbit.map(LinkSpeed::of_mbit));
+    speed.filter(|it| it.is_in_range()).with_context(|| {
+        format!(
+            "{text:?} is not a speed; write 100mbit to 1.2tbit in steps of 100mbit, such as 25gbit, \
+             or lanes from 1xSDR to 12xNDR"
+        )
+    })
+}
+
 pub fn seed(text: &str) -> Result<u64> {
     text.parse().ok().with_context(|| {
         format!("{text:?} is not a seed; write a whole number from 0 to {}", u64::MAX)
@@ -168,6 +205,18 @@ mod tests {
         for text in ["0.1", "%", "", "-1%", "100.1%", "1,5%", "nan%", "inf%", "0.00001%", "5%%"] {
             assert!(chance(text).is_err(), "{text}");
         }
+    }
+
+    #[test]
+    fn a_rate_and_a_speed_have_a_unit_and_a_range() {
+        for (text, kbit) in [("100kbit", 100), ("2.5gbit", 2_500_000), ("1tbit", 1_000_000_000)] {
+            assert_eq!((rate(text).unwrap(), rate_name(kbit).as_str()), (kbit, text));
+        }
+        for text in ["100", "mbit", "99kbit", "0mbit", "-1gbit", "nangbit", "infgbit", "9tbit"] {
+            assert!(rate(text).is_err() && speed(text).is_err(), "{text}");
+        }
+        assert_eq!(speed("100GBit").unwrap(), speed("4Xedr").unwrap());
+        assert!(speed("150mbit").is_err() && speed("3xEDR").is_err());
     }
 
     #[test]

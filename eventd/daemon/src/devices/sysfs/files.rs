@@ -52,13 +52,14 @@ pub fn fixed_files(device: &Device) -> Files {
 
 pub fn changing_files(device: &Device) -> Files {
     let mut files = device.hca().map(hca::changing_files).unwrap_or_default();
+    for number in 1..=device.info.ports {
+        files.insert(format!("ports/{number}/rate"), device.page().speed(number).to_string());
+    }
     for (number, port) in (1..).zip(device.ports()) {
         let mut put = |path: &str, line| files.insert(format!("ports/{number}/{path}"), line);
         for (name, line) in state_files(port.state()) {
             put(name, line.into());
         }
-        let rate = device.driver.as_ref().map(|_| hca::rate(&port.state().subnet));
-        put("rate", rate.unwrap_or_else(|| "100 Gb/sec (4X EDR)".into()));
         for (index, gid) in port.state().gids.iter().enumerate() {
             put(&format!("gids/{index}"), hex_groups(gid));
         }

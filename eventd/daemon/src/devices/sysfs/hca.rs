@@ -1,6 +1,6 @@
 //! The files of an InfiniBand device.
 
-use uhca_pages::device::{INFINIBAND_GIDS, PortState, SubnetState};
+use uhca_pages::device::{INFINIBAND_GIDS, PortState};
 
 use super::format::{Files, hex_groups, state_files};
 use crate::devices::device::Hca;
@@ -35,7 +35,6 @@ pub fn changing_files(hca: &Hca) -> Files {
         put("sm_lid", format!("{:#x}", subnet.sm_lid));
         put("sm_sl", subnet.sm_sl.to_string());
         put("cap_mask", format!("{:#010x}", subnet.capability_mask));
-        put("rate", rate(subnet));
         for (index, gid) in gids[..INFINIBAND_GIDS].iter().enumerate() {
             put(&format!("gids/{index}"), hex_groups(gid));
         }
@@ -44,38 +43,4 @@ pub fn changing_files(hca: &Hca) -> Files {
         }
     }
     files
-}
-
-pub fn rate(&SubnetState { width, speed, .. }: &SubnetState) -> String {
-    let lanes = match width {
-        2 => 4,
-        4 => 8,
-        8 => 12,
-        16 => 2,
-        _ => 1,
-    };
-    let (name, tenths) = match speed {
-        2 => ("DDR", 50),
-        4 => ("QDR", 100),
-        8 => ("FDR10", 100),
-        16 => ("FDR", 140),
-        32 => ("EDR", 250),
-        64 => ("HDR", 500),
-        128 => ("NDR", 1000),
-        _ => ("SDR", 25),
-    };
-    format!("{} Gb/sec ({lanes}X {name})", f64::from(lanes * tenths) / 10.0)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_rate_reads_like_the_kernels() {
-        let rate = |width, speed| rate(&SubnetState { width, speed, ..SubnetState::default() });
-        assert_eq!(rate(1, 1), "2.5 Gb/sec (1X SDR)");
-        assert_eq!(rate(2, 16), "56 Gb/sec (4X FDR)");
-        assert_eq!(rate(16, 64), "100 Gb/sec (2X HDR)");
-    }
 }

@@ -119,7 +119,7 @@ impl Requester {
         common: &mut Common,
     ) -> bool {
         let was_unresolved = self.is_unresolved;
-        self.is_unresolved = tx_error == TxError::Unresolved;
+        self.is_unresolved = matches!(tx_error, TxError::Unresolved | TxError::Paced);
         if !self.is_unresolved {
             if self.shedding.sheds(destination, len) {
                 qp.count(Counter::DroppedNoReceive);

@@ -220,9 +220,10 @@ impl Responder {
         if route.port.is_infiniband() && !route.reaches() {
             return false;
         }
-        if route.has_faults() {
-            let acknowledged_on_exit =
-                landing.or(Some(done)).filter(|_| route.injected_loss() == 0);
+        if route.has_faults() && !route.is_only_slowed() {
+            let acknowledged_on_exit = landing
+                .or(Some(done))
+                .filter(|_| route.injected_loss() == 0 && !route.has_lost_gid());
             let receipt = Receipt { acknowledged_on_exit, ..Receipt::default() };
             book.leave(route, qp.attributes.destination, receipt);
             return false;

@@ -18,7 +18,8 @@ A script starts with the line `uhca-script 1`, and has one step a line. `#` star
   down NAME/PORT
   up NAME/PORT
   flap NAME/PORT [count N] down DURATION up DURATION
-  packets NAME/PORT [loss P%] [duplicate P%] [reorder P%] [delay DURATION] [seed N]
+  packets NAME/PORT [loss P%] [corrupt P%] [duplicate P%] [reorder P%] [delay DURATION]
+          [rate RATE] [seed N]
   packets NAME/PORT clear
   event NAME[/PORT] EVENT [spurious]
 
@@ -56,7 +57,7 @@ pub enum InjectCommand {
         #[arg(long, value_name = "DURATION", default_value = "1s", value_parser = words::duration)]
         up: Duration,
     },
-    /// Lose, duplicate, reorder or delay the packets that a port sends, until cleared
+    /// Lose, corrupt, duplicate, reorder, delay or slow the packets that a port sends, until cleared
     #[command(group(ArgGroup::new("fault").required(true).multiple(true)))]
     Packets {
         #[arg(value_name = "NAME/PORT")]
@@ -64,6 +65,9 @@ pub enum InjectCommand {
         /// The chance that a packet is lost
         #[arg(long, group = "fault", value_name = "P%", value_parser = words::chance)]
         loss: Option<u32>,
+        /// The chance that it arrives with a bad ICRC
+        #[arg(long, group = "fault", value_name = "P%", value_parser = words::chance)]
+        corrupt: Option<u32>,
         /// The chance that it is sent twice
         #[arg(long, group = "fault", value_name = "P%", value_parser = words::chance)]
         duplicate: Option<u32>,
@@ -73,12 +77,15 @@ pub enum InjectCommand {
         /// How long every packet is held
         #[arg(long, group = "fault", value_name = "DURATION", value_parser = words::delay)]
         delay: Option<u32>,
+        /// The most that the port sends, such as 100mbit
+        #[arg(long, group = "fault", value_parser = words::rate)]
+        rate: Option<u32>,
         /// Chooses the pattern
         #[arg(long, value_name = "N", default_value = "0", value_parser = words::seed)]
         seed: u64,
         /// End the port's packet faults
         #[arg(long, group = "fault")]
-        #[arg(conflicts_with_all = ["loss", "duplicate", "reorder", "delay", "seed"])]
+        #[arg(conflicts_with_all = ["loss", "corrupt", "duplicate", "reorder", "delay", "rate", "seed"])]
         clear: bool,
     },
     #[command(flatten)]

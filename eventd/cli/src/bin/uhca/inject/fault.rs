@@ -6,6 +6,8 @@ use clap::Subcommand;
 use super::connection::ConnectionFault;
 use super::cq::CqFault;
 use super::qp::QpFault;
+use super::gid::GidArgs;
+use super::speed::SpeedArgs;
 use crate::daemon::Daemon;
 
 #[derive(Debug, Clone, PartialEq, Eq, Subcommand)]
@@ -16,6 +18,10 @@ pub enum Fault {
     Cq(CqFault),
     /// Reject, time out or cut connections of rdma_cm
     Connection(ConnectionFault),
+    /// Have a port report another speed, until cleared; `packets --rate` slows it
+    Speed(SpeedArgs),
+    /// Move a GID to another index, until cleared; what uses the old index can send no more
+    Gid(GidArgs),
 }
 
 impl Fault {
@@ -25,6 +31,9 @@ impl Fault {
             Self::Qp(fault) => Some(fault.selector.target()),
             Self::Cq(fault) => Some(fault.selector.target()),
             Self::Connection(fault) => Some(fault.selector.target()),
+            Self::Speed(SpeedArgs { port, .. }) | Self::Gid(GidArgs { port, .. }) => {
+                Some((&port.device, Some(port.number)))
+            }
         }
     }
 
@@ -35,6 +44,8 @@ impl Fault {
             Self::Qp(fault) => fault.apply(daemon, while_connected),
             Self::Cq(fault) => fault.apply(daemon),
             Self::Connection(fault) => fault.apply(daemon, while_connected),
+            Self::Speed(speed) => speed.apply(daemon, while_connected),
+            Self::Gid(gid) => gid.apply(daemon, while_connected),
         }
     }
 }

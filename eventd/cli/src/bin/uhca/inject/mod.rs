@@ -6,11 +6,13 @@ mod command_step;
 mod connection;
 mod cq;
 mod fault;
+mod gid;
 mod packets;
 mod player;
 mod qp;
 mod script;
 mod selector;
+mod speed;
 mod step;
 
 use std::collections::BTreeMap;
@@ -53,11 +55,22 @@ pub fn execute(command: InjectCommand) -> Result<ExitCode> {
             owner.note_limits(&port.device);
             Player::new(daemon).play(&Step::Flap { port, count, down, up }, None)?;
         }
-        InjectCommand::Packets { port, loss, duplicate, reorder, delay, seed, clear: _ } => {
+        InjectCommand::Packets {
+            port,
+            loss,
+            corrupt,
+            duplicate,
+            reorder,
+            delay,
+            rate,
+            seed,
+            clear: _,
+        } => {
             let port = PortName::parse(&port)?;
-            let [loss, duplicate, reorder, delay_micros] =
-                [loss, duplicate, reorder, delay].map(Option::unwrap_or_default);
-            let faults = PacketFaults { loss, duplicate, reorder, delay_micros, seed };
+            let [loss, corrupt, duplicate, reorder, delay_micros, rate_kbit] =
+                [loss, corrupt, duplicate, reorder, delay, rate].map(Option::unwrap_or_default);
+            let faults =
+                PacketFaults { loss, duplicate, reorder, delay_micros, seed, corrupt, rate_kbit };
             let mut daemon = Daemon::with_own_device(&port.device, NO_PACKET_FAULTS)?;
             packets::set(&mut daemon, &port, faults, false)?;
         }

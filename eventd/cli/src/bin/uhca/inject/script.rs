@@ -86,8 +86,8 @@ fn step<C>(line: &[&str], command: ReadCommand<C>) -> Result<Step<C>> {
             Step::Packets(PortName::parse(port)?, packet_faults(rest)?)
         }
         ("packets", _) => bail!(
-            "write `packets NAME/PORT [loss P%] [duplicate P%] [reorder P%] [delay DURATION] \
-             [seed N]`, or `packets NAME/PORT clear`"
+            "write `packets NAME/PORT [loss P%] [corrupt P%] [duplicate P%] [reorder P%] \
+             [delay DURATION] [rate RATE] [seed N]`, or `packets NAME/PORT clear`"
         ),
         ("event", [target, event]) => Step::event(target, event, false)?,
         ("event", [target, event, flag]) if is(flag, "spurious") => {
@@ -99,11 +99,11 @@ fn step<C>(line: &[&str], command: ReadCommand<C>) -> Result<Step<C>> {
 }
 
 fn packet_faults(pairs: &[&str]) -> Result<PacketFaults> {
-    let [loss, duplicate, reorder, delay, seed] =
-        options(pairs, ["loss", "duplicate", "reorder", "delay", "seed"])?;
+    let [loss, corrupt, duplicate, reorder, delay, rate, seed] =
+        options(pairs, ["loss", "corrupt", "duplicate", "reorder", "delay", "rate", "seed"])?;
     ensure!(
-        loss.or(duplicate).or(reorder).or(delay).is_some(),
-        "a seed alone does nothing; add loss, duplicate, reorder or delay"
+        loss.or(corrupt).or(duplicate).or(reorder).or(delay).or(rate).is_some(),
+        "a seed alone does nothing; add loss, corrupt, duplicate, reorder, delay or rate"
     );
     Ok(PacketFaults {
         loss: loss.map_or(Ok(0), words::chance)?,
@@ -111,6 +111,8 @@ fn packet_faults(pairs: &[&str]) -> Result<PacketFaults> {
         reorder: reorder.map_or(Ok(0), words::chance)?,
         delay_micros: delay.map_or(Ok(0), words::delay)?,
         seed: seed.map_or(Ok(0), words::seed)?,
+        corrupt: corrupt.map_or(Ok(0), words::chance)?,
+        rate_kbit: rate.map_or(Ok(0), words::rate)?,
     })
 }
 

@@ -136,6 +136,7 @@ struct Port {
     active_mtu: Option<u32>,
     gids: Vec<Gid>,
     packet_faults: Option<Faults>,
+    injected_speed_mbit: Option<u32>,
     cannot_receive: Option<String>,
     /// Whether the state is the daemon's word, not the kernel's.
     #[serde(skip)]
@@ -149,6 +150,8 @@ struct Faults {
     reorder_percent: f64,
     delay_us: u32,
     seed: u64,
+    corrupt_percent: f64,
+    rate_kbit: Option<u32>,
 }
 
 #[derive(Serialize)]
@@ -212,7 +215,7 @@ impl Device {
             let driver = self.driver.as_ref().map(|it| format!(" driver {}", it.escape_debug()));
             let lids = port.lid.zip(port.sm_lid).map(|(own, sm)| format!(" lid {own} sm_lid {sm}"));
             format!(
-                "link {}/{} state {} physical_state {}{}{}{}{}{}{}{}{}{}\n",
+                "link {}/{} state {} physical_state {}{}{}{}{}{}{}{}{}{}{}\n",
                 self.name.escape_debug(),
                 port.port,
                 port.state,
@@ -223,6 +226,7 @@ impl Device {
                 unless_zero("contexts", self.contexts, ""),
                 unless_zero("dropped_events", self.dropped_events, ""),
                 port.packet_faults.as_ref().map(Faults::words).unwrap_or_default(),
+                rate_words("speed", port.injected_speed_mbit.map(|mbit| mbit * 1000)),
                 if port.held { " held" } else { "" },
                 if port.cannot_receive.is_some() { " cannot-receive" } else { "" },
                 match self.kind {
@@ -247,19 +251,27 @@ impl Faults {
             reorder_percent: words::percent(faults.reorder),
             delay_us: faults.delay_micros,
             seed: faults.seed,
+            corrupt_percent: words::percent(faults.corrupt),
+            rate_kbit: (faults.rate_kbit != 0).then_some(faults.rate_kbit),
         })
     }
 
     fn words(&self) -> String {
         [
             unless_zero("loss", self.loss_percent, "%"),
+            unless_zero("corrupt", self.corrupt_percent, "%"),
             unless_zero("duplicate", self.duplicate_percent, "%"),
             unless_zero("reorder", self.reorder_percent, "%"),
             unless_zero("delay", self.delay_us, "us"),
+            rate_words("rate", self.rate_kbit),
             unless_zero("seed", self.seed, ""),
         ]
         .concat()
     }
+}
+
+fn rate_words(name: &str, kbit: Option<u32>) -> String {
+    kbit.map(|kbit| format!(" {name} {}", words::rate_name(kbit))).unwrap_or_default()
 }
 
 fn unless_zero<T: Default + Display + PartialEq>(name: &str, value: T, unit: &str) -> String {
@@ -275,6 +287,7 @@ impl Port {
             held: report.held,
             hold_down_ms: report.hold_down_millis,
             packet_faults: Faults::new(report.faults),
+            injected_speed_mbit: report.injected_speed.map(|speed| speed.mbit),
             netdev: Some(report.netdev).filter(|name| !name.is_empty()),
             netdev_index: (report.ifindex != 0).then_some(report.ifindex),
             lid: report.lids.map(|(lid, _)| lid),
