@@ -2,3 +2,4 @@
 
 mod connections;
 mod objects;
+mod port;

@@ -5,8 +5,8 @@ use clap::Subcommand;
 
 use super::connection::ConnectionFault;
 use super::cq::CqFault;
-use super::qp::QpFault;
 use super::gid::GidArgs;
+use super::qp::QpFault;
 use super::speed::SpeedArgs;
 use crate::daemon::Daemon;
 
