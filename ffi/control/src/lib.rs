@@ -7,6 +7,7 @@ pub mod cm;
 pub mod driver;
 pub mod event;
 pub mod fabric;
+pub mod failure;
 pub mod gid_order;
 pub mod inventory;
 pub mod message;

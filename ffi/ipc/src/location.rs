@@ -38,6 +38,10 @@ pub const DIRECT_VAR: &str = "UHCA_DIRECT";
 pub const UDP_PORT_VAR: &str = "UHCA_UDP_PORT";
 /// The pcap file to which a program appends its packets.
 pub const CAPTURE_VAR: &str = "UHCA_CAPTURE";
+/// The calls and send requests that are to fail, separated by commas.
+pub const FAIL_VAR: &str = "UHCA_FAIL";
+/// The directory of the sweep's run that the process is a part of.
+pub const SWEEP_VAR: &str = "UHCA_SWEEP";
 
 /// The control socket's name in the runtime directory.
 pub const SOCKET: &str = "control";

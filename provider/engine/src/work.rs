@@ -3,6 +3,7 @@
 use smallvec::SmallVec;
 use uhca_wire::{AtomicOp, Extra, Path, Qpn};
 
+use crate::Status;
 use crate::keys::Bind;
 use crate::sge::SgeList;
 
@@ -21,6 +22,8 @@ pub struct SendRequest {
     /// The request waits for all earlier reads and atomics.
     pub fence: bool,
     pub solicited: bool,
+    /// The request is made to end with this status. One of a peer's needs an RC QP.
+    pub injected: Option<Status>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]

@@ -1,5 +1,7 @@
 //! The faults of `uhca inject` that are also steps of a script.
 
+mod calls;
 mod connections;
 mod objects;
 mod port;
+mod sweep;

@@ -134,7 +134,7 @@ fn invent(
     }
     let inline = !is_rd_atomic && len <= 512 && random.bool();
     let data = if inline { Data::Inline(bytes.into()) } else { Data::Sges(sges.into()) };
-    SendRequest { id, opcode, data, signalled, fence, solicited: false }
+    SendRequest { id, opcode, data, signalled, fence, solicited: false, injected: None }
 }
 
 /// Returns how often the requesters went back.

@@ -251,7 +251,15 @@ impl Node {
 
 pub fn request(id: u64, opcode: Opcode, sges: &[Sge]) -> SendRequest {
     let data = Data::Sges(sges.into());
-    SendRequest { id, opcode, data, signalled: true, fence: false, solicited: false }
+    SendRequest {
+        id,
+        opcode,
+        data,
+        signalled: true,
+        fence: false,
+        solicited: false,
+        injected: None,
+    }
 }
 
 pub struct Pair {

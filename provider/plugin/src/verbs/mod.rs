@@ -7,8 +7,9 @@ pub mod channel;
 pub mod context;
 mod cq;
 mod cq_ex;
+pub mod failing;
+mod injected;
 mod inventory;
-#[allow(dead_code)]
 pub mod leftovers;
 pub mod library;
 mod mr;
@@ -31,7 +32,7 @@ use uhca_verbs::ContextOps;
 
 /// The table for a new context. Only a process that asks for checks or failures pays for them.
 pub fn ops() -> ContextOps {
-    OPS
+    failing::wrap(OPS)
 }
 
 /// libibverbs answers all other ops with EOPNOTSUPP.

@@ -13,7 +13,7 @@ use uhca_wire::{AtomicOp, Extra, QpType};
 
 use super::object::{array, check_memory, control, refuse};
 use super::qp::Qp;
-use super::{ah, mw};
+use super::{ah, injected, mw};
 use crate::process::{boundary, sanitizers};
 
 /// # Safety
@@ -66,10 +66,15 @@ pub fn send_request(
     const KNOWN: c_uint = IBV_SEND_FENCE | IBV_SEND_SIGNALED | IBV_SEND_SOLICITED | IBV_SEND_INLINE;
     // Only datagrams can carry IP, so hardware ignores this flag elsewhere.
     let ignored = if matches!(opcode, Opcode::Datagram { .. }) { 0 } else { IBV_SEND_IP_CSUM };
-    Error::check(flags & !(KNOWN | ignored) == 0, "unknown or unsupported send flags")?;
+    let injected = match flags & !(KNOWN | ignored) {
+        0 => None,
+        other => Some(
+            injected::unmark(other).ok_or(Error::Invalid("unknown or unsupported send flags"))?,
+        ),
+    };
     let [signalled, fence, solicited] =
         [IBV_SEND_SIGNALED, IBV_SEND_FENCE, IBV_SEND_SOLICITED].map(|flag| flags & flag != 0);
-    Ok(SendRequest { id, opcode, data, signalled, fence, solicited })
+    Ok(SendRequest { id, opcode, data, signalled, fence, solicited, injected })
 }
 
 /// # Safety

@@ -11,8 +11,11 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 use uhca_control::admin::{AdminReply, AdminRequest, Lease};
+use uhca_control::failure::Failure;
 use uhca_ipc::client::Error;
-use uhca_ipc::location::{DAEMON_DIR_VAR, DEVICES_VAR, HOLD_VAR, HOST_VAR, NODE_VAR, WIRE_VAR};
+use uhca_ipc::location::{
+    DAEMON_DIR_VAR, DEVICES_VAR, FAIL_VAR, HOLD_VAR, HOST_VAR, NODE_VAR, WIRE_VAR,
+};
 use uhca_pages::device::DeviceInfo;
 
 use crate::daemon::Daemon;
@@ -87,6 +90,11 @@ pub fn prepare(selection: &Selection, lease: Lease) -> Result<(Variables, Daemon
             variables.get(DEVICES_VAR).cloned().unwrap_or_else(inherited),
         )?;
         variables.insert(WIRE_VAR, Some("1".into()));
+    }
+    if !selection.failures.is_empty() {
+        let failures: Vec<_> = selection.failures.iter().map(Failure::to_string).collect();
+        ensure!(failures.len() <= Failure::MAX, "give --fail at most {} times", Failure::MAX);
+        variables.insert(FAIL_VAR, Some(failures.join(",").into()));
     }
     Ok((variables, daemon))
 }

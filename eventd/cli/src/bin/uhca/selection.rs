@@ -1,6 +1,7 @@
 //! The options that choose a program's devices.
 
 use uhca_control::fabric::Placement;
+use uhca_control::failure::Failure;
 
 /// Which of uhca's devices a program sees, and how they reach local peers.
 #[derive(clap::Args, Default)]
@@ -17,6 +18,9 @@ pub struct Selection {
     /// Reach peers on this host by RoCE v2 too, not through shared memory
     #[arg(long)]
     pub wire: bool,
+    /// Fail each process's Nth such call, or with completion:N[:STATUS] its Nth send request; @PROGRAM at the end spares other programs; may be repeated
+    #[arg(long = "fail", value_name = "VERB:N[:ERRNO]")]
+    pub failures: Vec<Failure>,
 }
 
 impl Selection {

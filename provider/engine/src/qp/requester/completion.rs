@@ -102,6 +102,7 @@ impl Requester {
     /// Ends the oldest request with an error. RC fails as a whole; UC and UD go on receiving.
     #[cold]
     pub(super) fn fail_send(&mut self, qp: &mut QpContext, status: Status, common: &mut Common) {
+        let status = self.reported_status(status);
         qp.count(match status {
             Status::LocalLength => Counter::LocalLengthErrors,
             Status::RetryExceeded => Counter::RetryExceeded,

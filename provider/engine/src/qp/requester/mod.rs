@@ -6,6 +6,7 @@ mod completion;
 mod direct;
 mod expiry;
 mod gather;
+mod injected;
 mod responses;
 mod retry;
 mod share;
@@ -213,7 +214,7 @@ impl Requester {
             Opcode::Datagram { .. } => (len, len <= qp.route.port.active_mtu().bytes() as u64),
             _ => (len, len <= limits::MAX_MESSAGE.into()),
         };
-        let failure = (!fits).then_some(Status::LocalLength);
+        let failure = if fits { request.injected } else { Some(Status::LocalLength) };
         self.sq.push_back(Wqe { request, len: len as u32, start: 0, end: 0, failure });
         if matches!(qp.attributes.state, State::Sqe | State::Error) && !qp.is_unflushed {
             self.flush_sends(qp);

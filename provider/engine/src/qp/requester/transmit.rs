@@ -2,7 +2,7 @@
 
 use uhca_hal::direct::{LEAST_LOAN, MAX_LOAN};
 use uhca_hal::{Queue, RouteLimits, TxError, memory};
-use uhca_wire::{Deth, Header, Operation, Position, QpType, Reth};
+use uhca_wire::{Deth, Extra, Header, Operation, Position, QpType, Reth};
 
 use super::gather::{memory_of, only_memory_of};
 use super::share::{WantedBurst, WindowShare};
@@ -43,8 +43,10 @@ impl Requester {
         {
             return turn;
         }
-        let outcome = match self.sq[self.cursor].failure {
+        let failure = self.sq[self.cursor].failure;
+        let outcome = match failure {
             None => self.send_burst(qp, queue, common),
+            Some(_) if self.spoil_for_peer() => Ok(Turn::Again),
             Some(status) => Err(status),
         };
         match outcome {
@@ -96,6 +98,11 @@ impl Requester {
 
     #[cold]
     fn change_keys(&mut self, qp: &mut QpContext, opcode: &Opcode, common: &mut Common) {
+        if self.sq[0].failure.is_some() {
+            // It is to fail, so it changes no key, and ends as a send would.
+            self.sq[0].request.opcode = Opcode::Send(Extra::None);
+            return;
+        }
         let keys = &common.checker.keys;
         let pd = qp.init.pd;
         let (result, failure) = match opcode {

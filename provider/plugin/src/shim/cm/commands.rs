@@ -13,7 +13,7 @@ use uhca_verbs::*;
 use uhca_wire::cm::REJECT_CONSUMER;
 use uhca_wire::{Gid, Qpn};
 
-use super::{EventChannel, Id, Membership, call, layout};
+use super::{EventChannel, Id, Membership, call, failing, layout};
 use crate::client;
 use crate::process::fork::lock;
 use crate::shim::visible;
@@ -72,6 +72,7 @@ pub unsafe fn execute(channel: &EventChannel, command: &[u8]) -> Result<Outcome,
     unsafe {
         let header: rdma_ucm_cmd_hdr = read(header);
         let response_buffer = |response| ResponseBuffer(response, header.out);
+        failing::check_command(header.cmd, || read::<rdma_ucm_accept>(body).conn_param.valid != 0)?;
         match header.cmd {
             RDMA_USER_CM_CMD_GET_EVENT => {
                 channel.watch.begins_read(!channel.queue.is_empty());
@@ -303,6 +304,7 @@ pub unsafe fn take_event(
     };
     let Some((event, about)) = id.waiting.pop_front() else { return false };
     id.reported += 1;
+    failing::note_event(event.kind);
     channel.watch.ends_read();
     let (uid, number) =
         match about.and_then(|number| Some((number, ids.memberships.get_mut(&number)?))) {

@@ -4,6 +4,7 @@
 //! each open file: the events that wait, and the count of those that the program has got.
 
 mod commands;
+mod failing;
 mod layout;
 mod notices;
 mod reader;
@@ -167,6 +168,7 @@ fn count_leftovers(left: &mut Leftovers) {
 impl EventChannel {
     /// Makes a channel, and returns the file descriptor for the program.
     pub fn open() -> Result<RawFd, Errno> {
+        failing::check_open()?;
         let session = Session::current().map_err(client::report)?;
         // `uhca resource` asks every process that is attached.
         verbs::notices::subscribe(&session)?;

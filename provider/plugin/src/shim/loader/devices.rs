@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 use nix::errno::Errno;
 use nix::fcntl::{OFlag, open};
 use nix::sys::stat::{Mode, stat};
+use uhca_control::failure::Call;
 use uhca_ipc::location;
 use uhca_pages::device::DeviceInfo;
 use uhca_verbs::*;
@@ -185,6 +186,7 @@ unsafe extern "C" fn alloc_context(
             let own = device.cast::<Device>();
             let library = &(*(*own).verbs.ops.cast::<Provider>()).library;
             let cmd_fd = OwnedFd::from_raw_fd(cmd_fd);
+            verbs::failing::check_on(&(*own).info.name, Call::OpenDevice)?;
             context::open(library, device, &(*own).info, cmd_fd, &verbs::ops(), notices::subscribe)
         })
     })

@@ -6,10 +6,11 @@
 use std::os::fd::RawFd;
 
 use nix::errno::Errno;
+use uhca_control::failure::Call;
 use uhca_verbs::*;
 
 use crate::verbs::context::Context;
-use crate::verbs::{channel, query};
+use crate::verbs::{channel, failing, query};
 
 /// Carries out a command for the context behind `fd`.
 ///
@@ -38,12 +39,14 @@ fn invoke_write(context: &Context, command: &mut Command) -> Result<(), Errno> {
     if command.input(UVERBS_ATTR_WRITE_CMD)? != IB_USER_VERBS_CMD_CREATE_COMP_CHANNEL.into() {
         return Err(Errno::EOPNOTSUPP);
     }
+    failing::check_on(&context.device.name, Call::CreateCompChannel)?;
     let out = command.output(UVERBS_ATTR_CORE_OUT)?;
     out.put(0, out.len, &channel::create(context.current())?);
     Ok(())
 }
 
 fn gid_entry(context: &Context, command: &mut Command) -> Result<(), Errno> {
+    failing::check_on(&context.device.name, Call::QueryGid)?;
     command.refuse_flags(UVERBS_ATTR_QUERY_GID_ENTRY_FLAGS)?;
     let port = command.input(UVERBS_ATTR_QUERY_GID_ENTRY_PORT)?;
     let index = command.input(UVERBS_ATTR_QUERY_GID_ENTRY_GID_INDEX)?;
@@ -54,6 +57,7 @@ fn gid_entry(context: &Context, command: &mut Command) -> Result<(), Errno> {
 }
 
 fn gid_table(context: &Context, command: &mut Command) -> Result<(), Errno> {
+    failing::check_on(&context.device.name, Call::QueryGidTable)?;
     command.refuse_flags(UVERBS_ATTR_QUERY_GID_TABLE_FLAGS)?;
     let size = command.input(UVERBS_ATTR_QUERY_GID_TABLE_ENTRY_SIZE)? as usize;
     let entries = query::gid_table(context)?;

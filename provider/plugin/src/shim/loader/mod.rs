@@ -6,6 +6,7 @@
 
 mod cm_hooks;
 mod devices;
+mod failing;
 mod hooks;
 mod ioctl;
 pub mod listing;
@@ -93,6 +94,7 @@ fn serve(object: &SharedObject) -> bool {
     *outcome.get_or_init(|| {
         let installed = Libibverbs::load(object).and_then(|library| {
             hooks::install(object)?;
+            failing::install(object)?;
             devices::register(library);
             Ok(())
         });

@@ -7,6 +7,7 @@ use std::time::Duration;
 use clap::{ArgGroup, Subcommand};
 
 use super::fault::Fault;
+use super::sweep::args::SweepArgs;
 use crate::owner::ON_ADOPTED;
 use crate::selection::Selection;
 use crate::words;
@@ -90,8 +91,11 @@ pub enum InjectCommand {
     },
     #[command(flatten)]
     Fault(Fault),
+    /// Run a command once for each call that can fail, and report crashes, hangs and leaks
+    Sweep(SweepArgs),
     /// Play a file of timed steps, alone or beside a command
     #[command(mut_arg("netdevs", |arg| arg.requires("command")))]
+    #[command(mut_arg("failures", |arg| arg.requires("command")))]
     #[command(mut_arg("wire", |arg| arg.requires("command")))]
     #[command(after_help = format!("{SCRIPT_FORMAT}\n\n{ON_ADOPTED}"))]
     Script {

@@ -41,15 +41,7 @@ pub enum Ending {
 impl Child {
     /// Starts `uhca run`, which becomes the command.
     pub fn spawn(selection: &Selection, command: &[OsString]) -> Result<Self> {
-        let program = env::current_exe().context("cannot find uhca itself; mount /proc")?;
-        let mut words: Vec<OsString> = vec![program.into(), "run".into()];
-        words.extend(selection.netdevs.iter().map(|netdev| format!("--netdev={netdev}").into()));
-        words.extend(selection.nodes.iter().map(|node| format!("--node={node}").into()));
-        words.extend(selection.host.iter().map(|host| format!("--host={host}").into()));
-        words.extend(selection.wire.then(|| "--wire".into()));
-        words.push("--".into());
-        words.extend_from_slice(command);
-        let words = c_strings(words)?;
+        let words = c_strings(run_words(selection, command)?)?;
         let variables =
             env::vars_os().map(|(name, value)| [name, value].join(&OsString::from("=")));
 
@@ -142,6 +134,27 @@ impl Ending {
             }
         }
     }
+}
+
+/// The command line of `uhca run` for this command.
+pub fn run_words(selection: &Selection, command: &[OsString]) -> Result<Vec<OsString>> {
+    let program = env::current_exe().context("cannot find uhca itself; mount /proc")?;
+    let mut words: Vec<OsString> = vec![program.into(), "run".into()];
+    words.extend(options(selection));
+    words.push("--".into());
+    words.extend_from_slice(command);
+    Ok(words)
+}
+
+/// The options that make this selection.
+pub fn options(selection: &Selection) -> Vec<OsString> {
+    let mut words: Vec<OsString> = Vec::new();
+    words.extend(selection.netdevs.iter().map(|netdev| format!("--netdev={netdev}").into()));
+    words.extend(selection.nodes.iter().map(|node| format!("--node={node}").into()));
+    words.extend(selection.host.iter().map(|host| format!("--host={host}").into()));
+    words.extend(selection.wire.then(|| "--wire".into()));
+    words.extend(selection.failures.iter().map(|it| format!("--fail={it}").into()));
+    words
 }
 
 fn c_strings(words: impl IntoIterator<Item = OsString>) -> Result<Vec<CString>> {

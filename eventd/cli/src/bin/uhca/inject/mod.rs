@@ -14,6 +14,7 @@ mod script;
 mod selector;
 mod speed;
 mod step;
+mod sweep;
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -78,6 +79,7 @@ pub fn execute(command: InjectCommand) -> Result<ExitCode> {
             let mut daemon = Daemon::running()?.context("no daemon runs, so nothing can fail")?;
             fault.apply(&mut daemon, false)?;
         }
+        InjectCommand::Sweep(args) => return sweep::execute(&args),
         InjectCommand::Script { file, selection, command } => {
             return run_script(&file, &selection, &command);
         }
