@@ -6,9 +6,11 @@ use borsh::{BorshDeserialize, BorshSerialize};
 
 use crate::driver::DriverSpec;
 use crate::event::EventKind;
+use crate::fabric::NodeFault;
 use crate::gid_order::GidOrder;
 use crate::inventory::{CmIdReport, ProcessReport};
 use crate::object_fault::{ConnectionFault, Selector};
+use crate::port_counters::{Counter, CounterFault};
 use uhca_pages::device::{DeviceId, DeviceInfo};
 use uhca_pages::faults::PacketFaults;
 use uhca_pages::speed::LinkSpeed;
@@ -80,6 +82,18 @@ pub enum AdminRequest {
     UnloadFabric,
     /// Pulls the cable from a port of any node, or puts it back. Gives [`AdminReply::Done`].
     SetCable { node: String, port: u8, up: bool },
+    /// Sets or ends up to [`NodeFault::BATCH`] faults in order, each with the name of its node. Gives
+    /// [`AdminReply::Done`].
+    SetNodeFaults { faults: Vec<(String, NodeFault)>, while_connected: bool },
+    /// Sets or ends the fault of a counter. `name` is that of a device, or else of a node. Gives
+    /// [`AdminReply::Done`].
+    SetCounterFault {
+        name: String,
+        port: u8,
+        counter: Counter,
+        fault: Option<CounterFault>,
+        while_connected: bool,
+    },
     /// As [`Self::Monitor`], for a [`Notice::Mad`](crate::message::Notice::Mad) of every management
     /// datagram. It also holds for a fabric that is loaded later.
     MonitorMads,

@@ -1,7 +1,10 @@
 //! An InfiniBand fabric as the `uhca` command and the daemon tell each other of it.
 
 use borsh::{BorshDeserialize, BorshSerialize};
+use serde::{Deserialize, Serialize};
 use uhca_pages::device::DeviceInfo;
+
+use crate::port_counters::{Counter, CounterFault};
 
 /// A program runs on at most so many HCAs.
 pub const MAX_PLACED: usize = 32;
@@ -135,6 +138,59 @@ pub struct FabricReport {
     pub ports: Vec<Vec<PortStatus>>,
 }
 
+/// What is lost of the packets that come to a port. The chances are in parts of a million.
+#[derive(
+    Debug,
+    Clone,
+    Copy,
+    Default,
+    PartialEq,
+    Eq,
+    BorshSerialize,
+    BorshDeserialize,
+    Serialize,
+    Deserialize,
+)]
+pub struct PortLoss {
+    pub data: u32,
+    pub mads: u32,
+    /// With an attribute, `mads` is only for the requests for it that the node's agents would take.
+    pub attribute: Option<u16>,
+    pub seed: u64,
+}
+
+/// A fault of one node, or the end of one.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
+pub enum NodeFault {
+    Counter {
+        port: u8,
+        counter: Counter,
+        fault: Option<CounterFault>,
+    },
+    /// The port's cable loses packets in both directions.
+    CableLoss {
+        port: u8,
+        loss: Option<PortLoss>,
+    },
+    /// One port, or with `None` each, loses what it receives.
+    PortLoss {
+        port: Option<u8>,
+        loss: Option<PortLoss>,
+    },
+    Cable {
+        port: u8,
+        is_pulled: bool,
+    },
+    Switch {
+        is_down: bool,
+    },
+}
+
+impl NodeFault {
+    /// So many go into one request.
+    pub const BATCH: usize = 256;
+}
+
 /// Why a packet did not arrive, or was not taken.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, BorshSerialize, BorshDeserialize, thiserror::Error)]
 pub enum Loss {
@@ -168,6 +224,10 @@ pub enum Loss {
     QueueFull,
     #[error("the RMPP transfer was aborted")]
     Aborted,
+    #[error("an injected fault of the cable corrupted it")]
+    Corrupted,
+    #[error("an injected fault of the port's agent dropped it")]
+    AgentFault,
 }
 
 /// How a monitor names a node, which may be of a fabric that has been unloaded since.

@@ -12,5 +12,6 @@ pub mod gid_order;
 pub mod inventory;
 pub mod message;
 pub mod object_fault;
+pub mod port_counters;
 pub mod restart;
 pub mod umad;

@@ -16,6 +16,7 @@ use crate::restart::{Incarnation, ReportedState, RestartRequest};
 use crate::umad::{UmadReply, UmadRequest};
 use uhca_pages::device::{DeviceId, DeviceInfo, DevicePort};
 use uhca_pages::directory::{Block, EndpointId};
+use uhca_pages::flows::RouteLoss;
 
 /// The largest encoded message.
 pub const MAX_MESSAGE: usize = 64 * 1024;
@@ -153,7 +154,7 @@ pub enum Reply {
     Devices(Vec<DeviceInfo>),
     Block(Block),
     Peer(Peer),
-    Members(Vec<Member>),
+    Members(Vec<Recipient>),
     /// The route's hop limit, or `None` as long as its first hop has not answered.
     Neighbour(Option<u8>),
     Cm(CmReply),
@@ -256,4 +257,11 @@ pub struct Listen {
     /// The socket gets this multicast group's packets, or with `None` the packets to the endpoint's
     /// QP numbers.
     pub group: Option<[u8; 16]>,
+}
+
+/// A member that a sender's packets reach, and what the subnet's cables lose on the way.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
+pub struct Recipient {
+    pub member: Member,
+    pub loss: RouteLoss,
 }

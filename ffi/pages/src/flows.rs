@@ -3,10 +3,23 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use borsh::{BorshDeserialize, BorshSerialize};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 /// What the cables on one way through the subnet lose, all together.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[derive(
+    Debug,
+    Clone,
+    Copy,
+    Default,
+    PartialEq,
+    Eq,
+    BorshSerialize,
+    BorshDeserialize,
+    FromBytes,
+    IntoBytes,
+    Immutable,
+)]
 #[repr(C)]
 pub struct RouteLoss {
     /// The chance is for each packet, in parts of a million.

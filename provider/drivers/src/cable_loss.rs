@@ -22,3 +22,10 @@ impl CableLoss {
         pattern.1.u32(..PacketFaults::CERTAIN) < loss.chance
     }
 }
+
+/// Draws for one copy of a multicast packet. Members behind the same cables miss the same packets.
+#[cold]
+pub fn loses_copy(loss: RouteLoss, packet: u64) -> bool {
+    let seed = (u64::from(loss.seed) << 32 ^ packet).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    fastrand::Rng::with_seed(seed).u32(..PacketFaults::CERTAIN) < loss.chance
+}

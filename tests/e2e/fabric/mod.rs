@@ -14,6 +14,6 @@ mod multicast;
 mod packets;
 mod partitions;
 mod rails;
-mod traffic;
+pub mod traffic;
 mod umad;
-mod values;
+pub mod values;

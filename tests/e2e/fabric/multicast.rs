@@ -70,5 +70,18 @@ fn a_datagram_reaches_the_ports_that_have_joined() {
     broadcast("left", [false, false, true]);
     let counters = fabric.query(&format!("perfquery --extended {last} 1"));
     assert_eq!(number(&counters, "PortMulticastRcvPkts"), 2);
+
+    // A lossy cable takes the copy of the member behind it, and no other.
+    change("join", &["node0002"], 7);
+    let inject = |fault: &str| {
+        fabric.sandbox.uhca(["inject", "cable", "node0004/1"]).args(fault.split(' ')).succeed()
+    };
+    for (fault, word) in [("--loss 100% --only data", "lost"), ("--clear", "found")] {
+        inject(fault);
+        assert_eq!(sender.ask(&format!("send {MLID} {GROUP_QPN} {word}")), "sent");
+        assert_eq!(others[0].ask("recv"), format!("{word} from {source} to the group"));
+    }
+    assert_eq!(others[2].ask("recv"), format!("found from {source} to the group"));
+    assert_eq!(number(&fabric.query(&format!("perfquery {last} 1")), "PortRcvErrors"), 1);
     manager.kill_without_errors();
 }

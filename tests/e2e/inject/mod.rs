@@ -2,6 +2,8 @@
 
 mod calls;
 mod connections;
+mod counters;
+mod fabric;
 mod objects;
 mod port;
 mod sweep;

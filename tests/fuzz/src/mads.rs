@@ -70,7 +70,7 @@ pub fn survey(fabric: &mut Fabric, from: PortId, dlid: u16, pkey: u16, traffic: 
     fabric.receivers(from, dlid, pkey);
     fabric.unicast_path(from, dlid, pkey);
     fabric.rate(from);
-    fabric.account(from, dlid, pkey, traffic);
+    fabric.account(from, dlid, pkey, traffic, traffic);
 }
 
 fn pump(Line { fabric, now, .. }: &mut Line, layer: &mut MadLayer) {

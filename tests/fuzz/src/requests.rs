@@ -7,9 +7,10 @@ use borsh::{BorshDeserialize, BorshSerialize};
 use uhca_control::admin::{AdminRequest as Admin, Counted, Lease};
 use uhca_control::cm::{Action, Address, CmRequest, Handle, InterfaceSpec, Transport};
 use uhca_control::driver::{DriverRequest, DriverSpec};
-use uhca_control::fabric::{Speed, Width};
+use uhca_control::fabric::{NodeFault, PortLoss, Speed, Width};
 use uhca_control::message::{ContextId, Listen, Reply, Request};
 use uhca_control::object_fault::{AttemptFault, ConnectionFault, ObjectFault, Selector};
+use uhca_control::port_counters::{Counter, CounterFault};
 use uhca_control::restart::RestartRequest;
 use uhca_control::umad::{FileKind, UmadRequest};
 use uhca_ipc::channel::Channel;
@@ -240,6 +241,32 @@ pub fn sessions() -> [Vec<(Step, Vec<u8>)>; 2] {
                 ifindex: Some(1),
             }),
             vec![NETLINK; 2],
+        ),
+        (
+            Request::Admin(Admin::SetNodeFaults {
+                faults: vec![
+                    (
+                        node(),
+                        NodeFault::CableLoss {
+                            port: 1,
+                            loss: Some(PortLoss { mads: 500_000, ..PortLoss::default() }),
+                        },
+                    ),
+                    (node(), NodeFault::Switch { is_down: true }),
+                ],
+                while_connected: true,
+            }),
+            vec![],
+        ),
+        (
+            Request::Admin(Admin::SetCounterFault {
+                name: node(),
+                port: 1,
+                counter: Counter::RcvErrors,
+                fault: Some(CounterFault { start: Some(1), per_hour: 1 }),
+                while_connected: false,
+            }),
+            vec![],
         ),
         (Request::Admin(Admin::SetCable { node: node(), port: 1, up: false }), vec![]),
     ];

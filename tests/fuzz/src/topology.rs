@@ -38,7 +38,7 @@ fn check(remark: &Remark) {
 
 pub fn run(input: &[u8]) {
     let files: Vec<_> = input.split(|&byte| byte == NEXT_FILE).collect();
-    let Ok(Parsed { topology, warnings }) = parse(&files).inspect_err(check) else { return };
+    let Ok(Parsed { topology, warnings, .. }) = parse(&files).inspect_err(check) else { return };
     warnings.iter().for_each(check);
     let text = topology::write(&topology);
     let again = parse(&[text.as_bytes()]).unwrap_or_else(|error| panic!("{error}\n{text}"));
@@ -48,7 +48,8 @@ pub fn run(input: &[u8]) {
 
 pub fn seeds() -> Vec<Vec<u8>> {
     let ibsim = "Switch 4 \"s\"\n[1] \"a\"[1] w=4 s=2\n[2] \"r\"[2]\n\ninclude \"1\"\n\x1c\
-                 Hca 2 \"a\"\n[1] \"s\"[1]\n\nRt 2 \"r\"\n[2] \"s\"[2]\ndo Baselid \"a\"[1] 5 1\n";
+                 Hca 2 \"a\"\n[1] \"s\"[1]\n\nRt 2 \"r\"\n[2] \"s\"[2]\ndo Baselid \"a\"[1] 5 1\n\
+                 do Error \"a\"[1] 5 17\ndo PerformanceSet \"s\"[1] PortCounters.VL15Dropped=1\n";
     let files = crate::files("tests/data/topologies", "topo").into_iter().map(|(_, bytes)| bytes);
     files.filter(|bytes| bytes.len() < 8192).chain([ibsim.into()]).collect()
 }

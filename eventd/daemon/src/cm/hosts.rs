@@ -8,16 +8,13 @@ use uhca_cm::{Lookup, Manager, Output, PortView};
 use uhca_control::cm::Route;
 use uhca_control::fabric::{NodeId, PortId};
 use uhca_pages::device::{DeviceId, DeviceInfo};
-use uhca_subnet::fabric::{Fabric, Traffic};
+use uhca_subnet::fabric::{Fabric, Packet};
 use uhca_wire::Gid;
-use uhca_wire::cm::{MAD_LEN, Mad};
+use uhca_wire::cm::Mad;
 
 use super::clients::IdOwners;
 use super::hca_ports::{HcaPorts, Partition};
 use super::host::{CHECK_INTERVAL, Hca, Home, Host, Search};
-
-/// The size includes the LRH, BTH, DETH and ICRC.
-const DATAGRAM: Traffic = Traffic { packets: 1, bytes: 8 + 12 + 8 + MAD_LEN as u64 + 4 };
 
 fn common_bits(one: IpAddr, other: IpAddr) -> u32 {
     let bits = |ip| u128::from_be_bytes(Gid::from(ip).0);
@@ -213,7 +210,10 @@ impl Hosts {
         now: Duration,
     ) -> Option<Home> {
         let (path, from) = route.subnet.zip(self.fabric_port(route.device, route.port))?;
-        fabric.account(from, path.dlid, path.pkey, DATAGRAM);
+        let packet = Packet::new(path.slid, path.dlid, uhca_wire::mad::Mad(mad.emit()));
+        if !fabric.lets_through(from, Packet { pkey: path.pkey, ..packet }) {
+            return None;
+        }
         let links = fabric.unicast_path(from, path.dlid, path.pkey)?;
         let PortId { node, number } = links.end;
         let (&device, _) =

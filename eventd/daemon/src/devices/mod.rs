@@ -27,4 +27,4 @@ pub use identity::check_name;
 pub use saved::{SavedPort, apply_settings, saved_ports};
 pub use scan::{ScanRequest, ScanResult};
 pub use service::{Devices, MAX_DEVICES, MAX_PORTS, Output};
-pub use sysfs::remove_tree as remove_sysfs_tree;
+pub use sysfs::{counted_by_device, remove_tree as remove_sysfs_tree};

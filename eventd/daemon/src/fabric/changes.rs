@@ -18,6 +18,8 @@ pub struct ChangeLog {
     unsaved: Vec<u8>,
     count: usize,
     has_gap: bool,
+    /// Something has changed that only a snapshot records.
+    pub is_stale: bool,
     pub snapshot_at: Option<Instant>,
 }
 
@@ -47,6 +49,9 @@ impl ChangeLog {
     }
 
     pub fn take(&mut self) -> Changes {
+        if std::mem::take(&mut self.is_stale) {
+            return Changes::Snapshot;
+        }
         if self.unsaved.is_empty() {
             return Changes::None;
         }

@@ -18,6 +18,7 @@ use crate::peer::ConnectionId;
 #[derive(Default)]
 struct Entered {
     flows: Vec<Totals>,
+    lost: Vec<Totals>,
     /// Each row has a count of packets with a wrong P_Key, and one of those with a wrong Q_Key.
     violations: Vec<[u64; 2]>,
 }
@@ -53,18 +54,17 @@ fn account(fabric: &mut Fabric, hcas: &Hcas, page: CounterPage, entered: &mut En
         let row = page.rows().nth(flow.row.into());
         let own = row.and_then(|(device, port, _)| port_of(fabric, device, port));
         let Some(own) = own else { continue };
-        let traffic = Traffic {
-            packets: now.packets.saturating_sub(before.packets),
-            bytes: now.bytes.saturating_sub(before.bytes),
-        };
+        let traffic = between(before, now);
+        let lost = page.flows().lost(slot);
+        let corrupted = between(replace_at(&mut entered.lost, slot, lost), lost);
         if fabric.is_external() {
             fabric.count_at(own, flow.inbound, is_multicast(flow.dlid), traffic);
         } else if !flow.inbound {
-            fabric.account(own, flow.dlid, flow.pkey, traffic);
+            fabric.account(own, flow.dlid, flow.pkey, traffic, corrupted);
         } else if let [peer] = fabric.receivers(own, flow.dlid, flow.pkey)[..] {
             let far = fabric.port(peer);
             let pkey = far.pkey_index(flow.pkey).map_or(flow.pkey, |index| far.pkeys()[index]);
-            fabric.account(peer, fabric.port(own).lid(), pkey, traffic);
+            fabric.account(peer, fabric.port(own).lid(), pkey, traffic, Traffic::default());
         }
     }
     for (slot, (device, number, row)) in page.rows().enumerate() {
@@ -76,6 +76,13 @@ fn account(fabric: &mut Fabric, hcas: &Hcas, page: CounterPage, entered: &mut En
         for (index, field) in [P_KEY_VIOLATIONS, Q_KEY_VIOLATIONS].into_iter().enumerate() {
             fabric.port_mut(port).count(field, now[index].saturating_sub(before[index]));
         }
+    }
+}
+
+fn between(before: Totals, now: Totals) -> Traffic {
+    Traffic {
+        packets: now.packets.saturating_sub(before.packets),
+        bytes: now.bytes.saturating_sub(before.bytes),
     }
 }
 

@@ -14,6 +14,7 @@ use uhca_subnet::fabric::Fabric;
 use uhca_subnet::fabric::image::{Image, SavedPortId};
 use uhca_subnet::fabric::replay::Write;
 
+use super::faults::{Faults, SavedFaults};
 use crate::state::check_version;
 
 pub const VERSION: u32 = 1;
@@ -26,6 +27,8 @@ pub struct Snapshot {
     pub pulls: Vec<SavedPortId>,
     /// Each HCA that has been a device, and that device's id.
     pub devices: Vec<(u32, u32)>,
+    #[serde(default)]
+    pub faults: SavedFaults,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -53,6 +56,7 @@ pub struct Restored {
     pub fabric: Fabric,
     pub pulls: BTreeSet<PortId>,
     pub devices: BTreeMap<NodeId, DeviceId>,
+    pub faults: Faults,
 }
 
 pub fn parse(bytes: &[u8], now: Instant) -> Result<Restored> {
@@ -62,6 +66,7 @@ pub fn parse(bytes: &[u8], now: Instant) -> Result<Restored> {
     check_version(first, VERSION)?;
     let snapshot: Snapshot = serde_json::from_slice(first)?;
     let mut fabric = Fabric::from_image(snapshot.fabric, now)?;
+    snapshot.faults.turn_off(&mut fabric, now)?;
     let mut pulls: BTreeSet<_> = snapshot.pulls.into_iter().map(PortId::from).collect();
     let mut devices = snapshot.devices;
     let mut has_gap = false;
@@ -86,6 +91,7 @@ pub fn parse(bytes: &[u8], now: Instant) -> Result<Restored> {
     }
     // What a connection held ends with it.
     fabric.replace_cables(|end| pulls.contains(&end), now);
+    let faults = snapshot.faults.restore(&mut fabric, now)?;
     if has_gap {
         tracing::warn!("the last daemon ended in a large sweep, so every link starts in Init");
         fabric.retrain_all(now);
@@ -94,7 +100,7 @@ pub fn parse(bytes: &[u8], now: Instant) -> Result<Restored> {
     let devices = devices.into_iter().map(|(node, id)| {
         Ok((fabric.check_port(PortId { node: NodeId(node), number: 1 })?.node, DeviceId(id)))
     });
-    Ok(Restored { devices: devices.collect::<Result<_>>()?, fabric, pulls })
+    Ok(Restored { devices: devices.collect::<Result<_>>()?, fabric, pulls, faults })
 }
 
 #[cfg(test)]
@@ -124,7 +130,7 @@ mod tests {
 
     #[test]
     fn the_changes_of_version_1_are_made() {
-        let Restored { fabric, pulls, devices } = read(VERSION_1).unwrap();
+        let Restored { fabric, pulls, devices, .. } = read(VERSION_1).unwrap();
         let states = [1, 2].map(|node| fabric.port(port(node, 1)).state());
         assert_eq!(states, [State::Active, State::Down]);
         assert_eq!(Vec::from_iter(pulls), [port(0, 2)]);

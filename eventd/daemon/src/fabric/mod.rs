@@ -2,9 +2,11 @@
 
 mod attached;
 mod changes;
+mod faults;
 mod flows;
 mod format;
 mod hcas;
+mod inject;
 mod names;
 mod output;
 mod placement;

@@ -94,6 +94,7 @@ impl Reach {
         lids.sort_unstable();
         lids.dedup();
         self.paths = 0;
+        let loses_data = fabric.loses_data();
         for (node, device) in open {
             let page = device.page();
             let filled = self.filled.entry(node).or_default();
@@ -101,6 +102,13 @@ impl Reach {
                 for &gone in filled.iter().filter(|lid| lids.binary_search(lid).is_err()) {
                     page.set_reach(from.number, gone, 0);
                 }
+                let mut is_lossy = false;
+                for &lid in lids.iter().filter(|_| loses_data) {
+                    let loss = fabric.route_loss(from, lid);
+                    page.set_route_loss(from.number, lid, loss);
+                    is_lossy |= loss.chance != 0;
+                }
+                page.set_lossy_routes(from.number, is_lossy);
                 for &lid in &lids {
                     let mask = fabric.reach(from, lid);
                     // A store would take the line out of the cache of every sender.

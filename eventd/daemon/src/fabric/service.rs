@@ -195,12 +195,13 @@ impl Persistent for FabricService {
     }
 
     fn restore(&mut self, log: &[u8], now: Instant) -> anyhow::Result<()> {
-        let Restored { fabric, pulls, devices } = format::parse(log, now)?;
+        let Restored { fabric, pulls, devices, faults } = format::parse(log, now)?;
         tracing::info!("took over a fabric of {} nodes", fabric.nodes().len());
         let subnet = self.subnet.insert(Subnet::new(fabric));
         subnet.pulls = pulls.into_iter().map(|end| (end, Scope::Permanent)).collect();
         subnet.reach.awaited = devices.keys().copied().collect();
         subnet.device_ids = devices;
+        subnet.faults = faults;
         subnet.await_managers(now);
         Ok(())
     }
@@ -222,6 +223,7 @@ impl Persistent for FabricService {
             fabric: subnet.fabric.image(),
             pulls: permanent.map(|&(end, _)| end.into()).collect(),
             devices: subnet.device_ids.iter().map(|(node, id)| (node.0, id.0)).collect(),
+            faults: subnet.faults.saved(),
         }))
     }
 }

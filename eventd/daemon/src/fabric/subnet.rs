@@ -12,6 +12,7 @@ use uhca_control::umad::{FileId, MAX_LEN};
 use uhca_link::port::Event;
 use uhca_pages::device::{DeviceId, DevicePort};
 use uhca_pages::directory::EndpointId;
+use uhca_pages::flows::RouteLoss;
 use uhca_pages::shared::Page;
 use uhca_subnet::counters::Counters;
 use uhca_subnet::fabric::{self, Fabric};
@@ -19,6 +20,7 @@ use uhca_subnet::umad::{Issm, MadLayer};
 use uhca_wire::mad::class;
 
 use super::changes::ChangeLog;
+use super::faults::Faults;
 use super::flows::Flows;
 use super::format::Change;
 use super::hcas::Hcas;
@@ -47,6 +49,7 @@ pub struct Subnet {
     pub(super) device_ids: BTreeMap<NodeId, DeviceId>,
     /// These cables are out, each named by its lesser end.
     pub(super) pulls: BTreeSet<(PortId, Scope)>,
+    pub(super) faults: Faults,
     pub(super) reach: Reach,
     flows: Flows,
     pub(super) changes: ChangeLog,
@@ -66,6 +69,7 @@ impl Subnet {
             managers_due: None,
             device_ids: BTreeMap::new(),
             pulls: BTreeSet::new(),
+            faults: Faults::default(),
             reach: Reach::default(),
             flows: Flows::default(),
             changes: ChangeLog::default(),
@@ -153,7 +157,7 @@ impl Subnet {
         self.outputs.pop()
     }
 
-    fn find(&self, name: &str) -> Result<NodeId> {
+    pub fn find(&self, name: &str) -> Result<NodeId> {
         names::find(self.fabric.nodes().iter().map(|node| &node.spec), name)
     }
 
@@ -244,13 +248,14 @@ impl Subnet {
         self.flows.account(&mut self.fabric, &self.hcas);
     }
 
-    /// Returns the ports that a multicast packet from `sender` reaches, its own included.
-    pub fn multicast_receivers(&self, sender: GroupSender) -> Vec<PortId> {
+    /// Returns the ports that a multicast packet from `sender` reaches, its own included, each with
+    /// what is lost on the way.
+    pub fn multicast_receivers(&self, sender: GroupSender) -> Vec<(PortId, RouteLoss)> {
         let DevicePort { device, number } = sender.port;
         let from = self.ports_of(device).into_iter().find(|it| it.number == number);
         let Some(from) = from else { return Vec::new() };
-        let mut ports = self.fabric.receivers(from, sender.mlid, sender.pkey);
-        ports.push(from);
+        let mut ports = self.fabric.multicast_receivers(from, sender.mlid, sender.pkey);
+        ports.insert(0, (from, RouteLoss::default()));
         ports
     }
 
@@ -274,19 +279,30 @@ impl Subnet {
         now: Instant,
     ) -> Result<()> {
         caller.require_admin("pull or replace a cable")?;
-        let peer = self.fabric.peer(port).ok_or_else(|| {
+        self.set_pull(port.min(self.require_peer(port)?), scope, pulled, now);
+        Ok(())
+    }
+
+    pub(super) fn require_peer(&self, port: PortId) -> Result<PortId> {
+        self.fabric.peer(port).ok_or_else(|| {
             let node = &self.fabric.node(port.node).spec.description;
             let reason = format!(
                 "port {} of {node:?} has no cable; `uhca fabric show` lists them",
                 port.number
             );
             Refusal::new(Errno::ENOENT, reason)
-        })?;
-        self.set_pull(port.min(peer), scope, pulled, now);
-        Ok(())
+        })
     }
 
-    fn set_pull(&mut self, end: PortId, scope: Scope, pulled: bool, now: Instant) {
+    /// Publishes what a change of the faults has done.
+    pub(super) fn follow_faults(&mut self, now: Instant) {
+        if !self.fabric.is_external() {
+            self.run_for(Cause::Cable, now);
+            self.reach.due = Some(now);
+        }
+    }
+
+    pub(super) fn set_pull(&mut self, end: PortId, scope: Scope, pulled: bool, now: Instant) {
         if pulled {
             self.pulls.insert((end, scope));
         } else {
@@ -308,6 +324,10 @@ impl Subnet {
         let own = self.pulls.iter().filter(|(_, scope)| *scope == Scope::Connection(id));
         for (end, scope) in own.copied().collect::<Vec<_>>() {
             self.set_pull(end, scope, false, now);
+        }
+        if self.faults.end(&mut self.fabric, id, now) {
+            self.changes.is_stale = true;
+            self.follow_faults(now);
         }
         self.hcas.by_connection.remove(&id);
         if !has_lease {

@@ -3,14 +3,19 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
+use nix::errno::Errno;
+use uhca_control::fabric::NodeFault;
+use uhca_control::port_counters::CounterFault;
 use uhca_pages::device::DeviceId;
 use uhca_subnet::counters::Counters;
 
+use crate::counter_faults::{CounterFaults, Key};
 use crate::counters::Totals;
-use crate::devices::Devices;
+use crate::devices::{Devices, counted_by_device};
 use crate::endpoints::Endpoints;
 use crate::fabric::FabricService;
-use crate::refusal::Result;
+use crate::peer::{ConnectionId, Scope};
+use crate::refusal::{Refusal, Result};
 
 /// An open file may need two updates, and both are to fall within a second.
 const INTERVAL: Duration = Duration::from_millis(400);
@@ -20,6 +25,7 @@ pub struct CounterSources<'a> {
     pub devices: &'a mut Devices,
     pub endpoints: &'a Endpoints,
     pub fabric: &'a mut FabricService,
+    pub faults: &'a mut CounterFaults,
 }
 
 impl CounterSources<'_> {
@@ -31,9 +37,10 @@ impl CounterSources<'_> {
             None => Some(now + INTERVAL),
             Some(time) if now < time => due,
             Some(_) => {
-                self.write_all();
+                let some_rise = self.write_all();
                 // Endpoints count without waking the daemon.
-                let may_change = !self.endpoints.is_empty() || self.devices.files().counters_lag();
+                let may_change =
+                    some_rise || !self.endpoints.is_empty() || self.devices.files().counters_lag();
                 may_change.then_some(now + INTERVAL)
             }
         }
@@ -52,7 +59,51 @@ impl CounterSources<'_> {
         self.devices.write_users_counters((user, device), &totals, &agent).map(Some)
     }
 
-    fn write_all(&mut self) {
+    /// Sets or ends the fault of a counter of a device.
+    pub fn set_fault(
+        &mut self,
+        key: Key,
+        scope: Scope,
+        fault: Option<CounterFault>,
+        now: Instant,
+    ) -> Result<()> {
+        let (device, port, counter) = key;
+        let info = &self.devices.require_own(device)?.info;
+        let name = &info.name;
+        if !(1..=info.ports).contains(&port) {
+            let reason = format!("{name} has no port {port}; `uhca link show` lists its ports");
+            return Err(Refusal::new(Errno::EINVAL, reason));
+        }
+        if let Some(subnet) = self.fabric.subnet_with_device(device)
+            && let Some(node) = subnet.hcas.node_of(device)
+        {
+            subnet.set_fault(node, NodeFault::Counter { port, counter, fault }, scope, now)?;
+        } else if counter.is_on_ethernet() {
+            self.faults.set(key, scope, fault, self.counted(key), now);
+        } else {
+            let reason = format!(
+                "{name} is on Ethernet, and only InfiniBand ports have {}",
+                counter.field()
+            );
+            return Err(Refusal::new(Errno::EINVAL, reason));
+        }
+        self.write(device, None).map(drop)
+    }
+
+    /// Ends the faults that a connection has set on Ethernet ports.
+    pub fn release_connection(&mut self, id: ConnectionId, now: Instant) {
+        for key in self.faults.end(id) {
+            self.faults.apply(key, self.counted(key), now);
+        }
+    }
+
+    fn counted(&self, (device, port, counter): Key) -> u64 {
+        let totals = self.totals(Some(device), None);
+        self.devices.get(device).map_or(0, |it| counted_by_device(it, &totals, port, counter))
+    }
+
+    /// Says whether a fault has some of them rise.
+    fn write_all(&mut self) -> bool {
         self.fabric.subnets().for_each(|subnet| subnet.account_flows());
         let totals = self.totals(None, None);
         let mut agents = BTreeMap::new();
@@ -68,6 +119,7 @@ impl CounterSources<'_> {
             // The user's next look-up gets the refusal.
             let _ = self.devices.write_users_counters((user, device), totals, agent);
         }
+        agents.values().flatten().any(Counters::rise)
     }
 
     fn totals(&self, device: Option<DeviceId>, reader: Option<u32>) -> Totals {
@@ -75,7 +127,9 @@ impl CounterSources<'_> {
     }
 
     fn agent_counters(&mut self, device: DeviceId) -> Vec<Counters> {
-        let subnet = self.fabric.subnet_with_device(device);
-        subnet.map(|it| it.agent_counters(device)).unwrap_or_default()
+        match self.fabric.subnet_with_device(device) {
+            Some(subnet) => subnet.agent_counters(device),
+            None => self.faults.of(device, self.devices.get(device).map_or(0, |it| it.info.ports)),
+        }
     }
 }

@@ -23,6 +23,7 @@ use super::counter_refresh::CounterSources;
 use crate::clients::{Clients, Registrations};
 use crate::cm::{self, Cm};
 use crate::config::ConfigFile;
+use crate::counter_faults::CounterFaults;
 use crate::devices::{self, Devices, Origin};
 use crate::endpoints::{self, Endpoints};
 use crate::fabric::{self, FabricService};
@@ -79,6 +80,7 @@ pub struct Daemon {
     pub(super) devices: Devices,
     pub(super) endpoints: Endpoints,
     pub(super) cm: Cm,
+    pub(super) counter_faults: CounterFaults,
     pub(super) fabric: FabricService,
     pub(super) hardware: Hardware,
     pub(super) wire: Wire,
@@ -147,6 +149,7 @@ impl Daemon {
                 .map_err(unusable)?,
             endpoints: Endpoints::new()?,
             cm: Cm::new(now),
+            counter_faults: CounterFaults::default(),
             fabric: FabricService::default(),
             hardware: Hardware::new(&watcher)?,
             wire: Wire::new(udp_port, watcher.clone()),
@@ -182,14 +185,17 @@ impl Daemon {
     }
 
     /// A service is saved and restored because it stands in this list.
-    fn persistent(&mut self) -> (&mut Store, [&mut dyn Persistent; 7]) {
+    fn persistent(&mut self) -> (&mut Store, [&mut dyn Persistent; 8]) {
         let Self { store, lifetime, devices, endpoints, wire, fabric, hardware, cm, .. } = self;
-        (store, [lifetime, devices, endpoints, wire, fabric, hardware, cm])
+        (
+            store,
+            [lifetime, devices, endpoints, wire, fabric, hardware, cm, &mut self.counter_faults],
+        )
     }
 
     pub(super) fn counters(&mut self) -> CounterSources<'_> {
         let Self { devices, endpoints, fabric, .. } = self;
-        CounterSources { devices, endpoints, fabric }
+        CounterSources { devices, endpoints, fabric, faults: &mut self.counter_faults }
     }
 
     fn restore(&mut self, now: Instant) {
@@ -351,6 +357,7 @@ impl Daemon {
     fn publish_devices(&mut self) {
         let exists = |id| self.devices.get(id).is_some();
         self.endpoints.forget_deleted(exists);
+        self.counter_faults.forget_deleted(exists);
         self.endpoints.directory().set_gids(self.devices.gids());
         self.endpoints.directory().advance_generation();
         self.fabric.follow_devices(&self.devices, Instant::now());
@@ -390,6 +397,7 @@ impl Daemon {
             self.devices.close_context(device, (id, context));
         }
         self.devices.release_connection(id);
+        self.counters().release_connection(id, now);
         for subnet in self.fabric.subnets() {
             subnet.release_connection(id, self.lifetime.has_lease(id), now);
         }

@@ -3,6 +3,7 @@
 mod counter_refresh;
 mod daemon;
 mod event_loop;
+mod fabric_faults;
 mod placement;
 mod prerequisites;
 mod requests;

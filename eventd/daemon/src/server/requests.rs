@@ -8,12 +8,13 @@ use nix::errno::Errno;
 use nix::sys::socket::AddressFamily::Unix;
 use uhca_control::admin::{AdminReply, AdminRequest, Counted, Lease};
 use uhca_control::driver::DriverRequest;
-use uhca_control::message::{ContextId, GroupSender, Member, Notice, Reply, Request};
+use uhca_control::message::{ContextId, GroupSender, Member, Notice, Recipient, Reply, Request};
 use uhca_control::restart::{ReportedState, RestartRequest};
 use uhca_ipc::parcel;
 use uhca_link::route::Lookup;
 use uhca_pages::device::DeviceId;
 use uhca_pages::directory::{Block, EndpointId};
+use uhca_pages::flows::RouteLoss;
 use uhca_wire::{DEFAULT_HOP_LIMIT, Gid};
 
 use super::daemon::{Daemon, Stop};
@@ -190,17 +191,22 @@ impl Daemon {
     }
 
     /// Returns the members that get a copy of a packet through shared memory.
-    fn members(&mut self, group: &[u8; 16], sender: GroupSender) -> Vec<Member> {
+    fn members(&mut self, group: &[u8; 16], sender: GroupSender) -> Vec<Recipient> {
         let subnet = self.fabric.subnet();
         let reached = subnet.map(|it| it.multicast_receivers(sender)).unwrap_or_default();
-        let mut members = self.endpoints.members(group);
-        members.retain(|&Member { port, .. }| {
-            match self.devices.get(port.device).and_then(|it| it.fabric_port(port.number)) {
-                Some(port) => reached.contains(&port),
-                None => self.devices.shares_network(sender.port, port, Gid(*group)),
-            }
-        });
-        members
+        let recipient = |member: Member| {
+            let port = member.port;
+            let loss =
+                match self.devices.get(port.device).and_then(|it| it.fabric_port(port.number)) {
+                    Some(port) => reached.iter().find(|it| it.0 == port)?.1,
+                    None if self.devices.shares_network(sender.port, port, Gid(*group)) => {
+                        RouteLoss::default()
+                    }
+                    None => return None,
+                };
+            Some(Recipient { member, loss })
+        };
+        self.endpoints.members(group).into_iter().filter_map(recipient).collect()
     }
 
     /// Brings a device up to date with every link change that has been announced or asked for.
@@ -476,6 +482,12 @@ impl Daemon {
                 let subnet = self.fabric.require()?;
                 let port = subnet.find_port(&node, port)?;
                 subnet.pull_cable(caller, port, Scope::Permanent, !up, Instant::now())?;
+            }
+            AdminRequest::SetNodeFaults { faults, while_connected } => {
+                self.set_node_faults(caller, &faults, while_connected)?;
+            }
+            AdminRequest::SetCounterFault { name, port, counter, fault, while_connected } => {
+                self.set_counter_fault(caller, (name, port, counter), fault, while_connected)?;
             }
             AdminRequest::MonitorMads => {
                 // Datagrams hold M_Keys and SM_Keys.

@@ -4,6 +4,7 @@ use std::time::Instant;
 
 use uhca_control::fabric::{Loss, MadTrace, NodeKind, PortId};
 use uhca_wire::cm::QP1_QKEY;
+use uhca_wire::mad::attributes::id;
 use uhca_wire::mad::attributes::port_info::{P_KEY_VIOLATIONS, Q_KEY_VIOLATIONS};
 use uhca_wire::mad::{MAD_LEN, Mad, Status, class, method, smp};
 use uhca_wire::{Path, Qpn};
@@ -57,6 +58,20 @@ impl Fabric {
         self.settle(now);
     }
 
+    /// Counts a datagram that its sender delivers by itself, and says whether it gets to its LID.
+    pub fn lets_through(&mut self, from: PortId, mut packet: Packet) -> bool {
+        packet.origin = Some(from);
+        let mut hops = Hops::new();
+        let arrival = self.travel(from, &mut packet, &mut hops);
+        let arrival = self.corrupt(&mut hops).and(arrival);
+        self.count(&hops, false, ONE_MAD);
+        if let Err((at, loss)) = arrival {
+            self.trace(at, &packet, Some(loss));
+            self.count_loss((at, loss), &hops, 1);
+        }
+        arrival.is_ok()
+    }
+
     /// Carries a datagram, and the reply if an agent gives one.
     pub(super) fn carry(&mut self, from: PortId, packet: Packet, now: Instant) {
         self.carry_from(from, packet, false, now);
@@ -80,7 +95,8 @@ impl Fabric {
                 has_arrived = false;
                 arrival
             } else {
-                self.travel(from, &mut packet, &mut hops)
+                let arrival = self.travel(from, &mut packet, &mut hops);
+                self.corrupt(&mut hops).and(arrival)
             };
             self.count(&hops, false, ONE_MAD);
             let verdict = arrival.map(|at| (at, self.arrive(at, &packet, now)));
@@ -120,6 +136,15 @@ impl Fabric {
         }
         let lane = if packet.mad.is_smp() { Lane::Management } else { Lane::Data(packet.pkey) };
         self.walk(from, packet.dlid, lane, hops)
+    }
+
+    /// Ends a datagram's way at the first cable that corrupts it, if one does.
+    fn corrupt(&mut self, hops: &mut Hops) -> Result<(), Lost> {
+        let Some(index) = hops.iter().position(|&[_, far]| self.losses.corrupts(far)) else {
+            return Ok(());
+        };
+        hops.truncate(index + 1);
+        Err((hops[index][1], Loss::Corrupted))
     }
 
     /// A directed route may have a leg by LID before it and one behind it.
@@ -174,6 +199,8 @@ impl Fabric {
         let port = node.port_mut(node.end_port(at.number));
         let verdict = if packet.destination.get() != u32::from(!mad.is_smp()) {
             Disposition::Refused(Loss::WrongQp)
+        } else if is_for_own_agent(mad) && self.losses.agent_drops(at, mad) {
+            Disposition::Refused(Loss::AgentFault)
         } else if mad.is_smp() {
             let verdict = self
                 .change(at.node, |node, effects| sma::handle(node, at.number, mad, now, effects));
@@ -191,7 +218,7 @@ impl Fabric {
             port.count(Q_KEY_VIOLATIONS, 1);
             Disposition::Refused(Loss::WrongQp)
         } else if mad.class() == class::PERFORMANCE {
-            pma::handle(node, mad)
+            pma::handle(node, mad, now)
         } else {
             Disposition::PassOn
         };
@@ -201,6 +228,16 @@ impl Fabric {
             verdict => verdict,
         }
     }
+}
+
+/// Whether the node itself answers the datagram, and not a program on it.
+fn is_for_own_agent(mad: &Mad) -> bool {
+    let is_agents = if mad.is_smp() {
+        mad.attribute() != id::SM_INFO
+    } else {
+        mad.class() == class::PERFORMANCE
+    };
+    is_agents && matches!(mad.method(), method::GET | method::SET)
 }
 
 /// What becomes of a datagram that no agent has registered for.

@@ -1,8 +1,10 @@
 //! The way of a packet through the switches, by LID.
 
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
 use uhca_control::fabric::{Loss, PortId};
+use uhca_pages::faults::PacketFaults;
+use uhca_pages::flows::RouteLoss;
 
 use super::Fabric;
 use crate::counters::Counter;
@@ -34,6 +36,21 @@ pub struct Traffic {
     pub bytes: u64,
 }
 
+impl Traffic {
+    /// Takes away so many packets of the average size, and returns them.
+    fn split_off(&mut self, packets: u64) -> Self {
+        let bytes = u128::from(self.bytes) * u128::from(packets) / u128::from(self.packets.max(1));
+        let part = Self { packets, bytes: bytes as u64 };
+        self.subtract(part);
+        part
+    }
+
+    fn subtract(&mut self, part: Self) {
+        self.packets = self.packets.saturating_sub(part.packets);
+        self.bytes = self.bytes.saturating_sub(part.bytes);
+    }
+}
+
 pub fn is_multicast(lid: u16) -> bool {
     (FIRST_MULTICAST_LID..PERMISSIVE_LID).contains(&lid)
 }
@@ -58,21 +75,80 @@ impl Fabric {
         ports
     }
 
-    /// Enters traffic that went from process to process into the counters along its way.
-    pub fn account(&mut self, from: PortId, dlid: u16, pkey: u16, traffic: Traffic) {
+    /// Returns what the cables lose of the data that goes to the unicast `dlid`.
+    pub fn route_loss(&self, from: PortId, dlid: u16) -> RouteLoss {
+        let mut hops = Hops::new();
+        _ = self.walk(from, dlid, Lane::Management, &mut hops);
+        self.loss_over(&hops)
+    }
+
+    fn loss_over(&self, hops: &[[PortId; 2]]) -> RouteLoss {
+        hops.iter().fold(RouteLoss::default(), |loss, &[_, far]| self.losses.after(loss, far))
+    }
+
+    /// As [`Self::receivers`] for a multicast LID, each port with what is lost on the way to it.
+    pub fn multicast_receivers(
+        &self,
+        from: PortId,
+        mlid: u16,
+        pkey: u16,
+    ) -> Vec<(PortId, RouteLoss)> {
+        let mut at_switches = FxHashMap::default();
+        let mut ports = Vec::new();
+        for [near, far] in self.flood(from, mlid, pkey) {
+            let before = at_switches.get(&near.node).copied().unwrap_or_default();
+            let loss = self.losses.after(before, far);
+            if self.node(far.node).is_switch() {
+                at_switches.entry(far.node).or_insert(loss);
+            } else {
+                ports.push((far, loss));
+            }
+        }
+        ports
+    }
+
+    /// Enters traffic that went from process to process into the counters along its way. Cables
+    /// have `corrupted` a part of it, which several of them share by their chances.
+    pub fn account(
+        &mut self,
+        from: PortId,
+        dlid: u16,
+        pkey: u16,
+        mut traffic: Traffic,
+        mut corrupted: Traffic,
+    ) {
         if is_multicast(dlid) {
-            let hops = self.flood(from, dlid, pkey);
-            return self.count(&hops, true, traffic);
+            return self.account_multicast(from, dlid, pkey, traffic);
         }
         let mut hops = Hops::new();
         let outcome = self.walk(from, dlid, Lane::Data(pkey), &mut hops);
-        self.count(&hops, false, traffic);
+        for (index, &[near, far]) in hops.iter().enumerate() {
+            self.count(&[[near, far]], false, traffic);
+            if corrupted.packets != 0 {
+                let ahead = self.loss_over(&hops[index..]).chance;
+                let lost = corrupted.split_off(self.losses.share(far, corrupted.packets, ahead));
+                self.count_loss((far, Loss::Corrupted), &hops, lost.packets);
+                traffic.subtract(lost);
+            }
+        }
         if let Err(lost) = outcome {
             self.count_loss(lost, &hops, traffic.packets);
         }
     }
 
-    pub(super) fn count(&mut self, hops: &Hops, is_multicast: bool, traffic: Traffic) {
+    /// A sender does not count the copies that are lost, so each cable's errors follow its chance.
+    fn account_multicast(&mut self, from: PortId, mlid: u16, pkey: u16, sent: Traffic) {
+        let mut at_nodes = FxHashMap::default();
+        for [near, far] in self.flood(from, mlid, pkey) {
+            let mut traffic = at_nodes.get(&near.node).copied().unwrap_or(sent);
+            self.count(&[[near, far]], true, traffic);
+            let lost = self.losses.share(far, traffic.packets, PacketFaults::CERTAIN);
+            self.count_loss((far, Loss::Corrupted), &[], traffic.split_off(lost).packets);
+            at_nodes.entry(far.node).or_insert(traffic);
+        }
+    }
+
+    pub(super) fn count(&mut self, hops: &[[PortId; 2]], is_multicast: bool, traffic: Traffic) {
         for &[near, far] in hops {
             self.count_at(near, false, is_multicast, traffic);
             self.count_at(far, true, is_multicast, traffic);
@@ -95,16 +171,22 @@ impl Fabric {
         counters.add(kind, traffic.packets);
     }
 
-    pub(super) fn count_loss(&mut self, (port, loss): Lost, hops: &Hops, packets: u64) {
+    pub(super) fn count_loss(&mut self, (port, loss): Lost, hops: &[[PortId; 2]], packets: u64) {
+        use Counter::*;
         let came_in = hops.last().is_some_and(|[_, far]| *far == port);
-        let counter = match loss {
-            Loss::NoRoute | Loss::Loop => Counter::RelayErrors,
-            Loss::Partition if came_in => Counter::RcvConstraintErrors,
-            Loss::Partition => Counter::XmitConstraintErrors,
-            Loss::LinkDown | Loss::NotActive if !came_in => Counter::XmitDiscards,
+        let counters: &[Counter] = match loss {
+            _ if packets == 0 => return,
+            Loss::Corrupted => &[RcvErrors, LocalPhysicalErrors],
+            Loss::NoRoute => &[RelayErrors, DlidMappingErrors],
+            Loss::Loop => &[RelayErrors, LoopingErrors],
+            Loss::Partition if came_in => &[RcvConstraintErrors],
+            Loss::Partition => &[XmitConstraintErrors],
+            Loss::LinkDown | Loss::NotActive if !came_in => &[XmitDiscards, InactiveDiscards],
             _ => return,
         };
-        self.port_mut(port).counters.add(counter, packets);
+        for &counter in counters {
+            self.port_mut(port).counters.add(counter, packets);
+        }
     }
 
     /// Sends a packet out of one port, and gives the port at the other end of its cable.

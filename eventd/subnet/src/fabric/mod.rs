@@ -4,7 +4,9 @@ mod datagrams;
 pub mod external;
 mod forwarding;
 pub mod image;
+mod losses;
 pub mod paths;
+mod power;
 pub mod replay;
 
 use std::collections::{BTreeSet, VecDeque};
@@ -12,7 +14,7 @@ use std::time::{Duration, Instant};
 
 use uhca_control::event::EventKind;
 use uhca_control::fabric::{
-    Cable, FabricReport, MadTrace, NodeId, NodeKind, PortId, PortStatus, Topology,
+    Cable, FabricReport, MadTrace, NodeId, NodeKind, PortId, PortLoss, PortStatus, Topology,
 };
 use uhca_wire::mad::attributes::capability;
 use uhca_wire::mad::attributes::port_info::{
@@ -21,6 +23,7 @@ use uhca_wire::mad::attributes::port_info::{
 
 pub use self::datagrams::{Packet, unclaimed};
 pub use self::forwarding::{Traffic, is_multicast};
+use self::losses::Losses;
 use crate::node::{Effect, Node};
 use crate::port::Port;
 
@@ -59,6 +62,8 @@ pub struct Fabric {
     peers: Vec<Vec<Option<PortId>>>,
     /// Both ends of each cable that is pulled.
     pulled: BTreeSet<PortId>,
+    powered_off: BTreeSet<NodeId>,
+    losses: Losses,
     /// The effects wait until the reply to what caused them has left.
     effects: VecDeque<(NodeId, Effect)>,
     outputs: VecDeque<Output>,
@@ -101,6 +106,8 @@ impl Fabric {
             cables,
             peers,
             pulled: Default::default(),
+            powered_off: Default::default(),
+            losses: Default::default(),
             effects: Default::default(),
             outputs: Default::default(),
             trapping: Default::default(),
@@ -161,6 +168,17 @@ impl Fabric {
             self.settle(now);
         }
         true
+    }
+
+    /// Replaces what is lost of the packets that come to a port.
+    pub fn set_loss(&mut self, id: PortId, loss: Option<PortLoss>) {
+        self.losses.set(id, loss);
+        self.edition += 1;
+    }
+
+    /// Whether any cable loses data.
+    pub fn loses_data(&self) -> bool {
+        self.losses.affect_data()
     }
 
     /// A subnet manager has started on the port, or ended.
@@ -226,6 +244,7 @@ impl Fabric {
         let comes_up = [(near, far), (far, near)].into_iter().all(|(own, peer)| {
             let peer = self.port(peer).info;
             !self.pulled.contains(&own)
+                && !self.powered_off.contains(&own.node)
                 && !self.port(own).is_disabled()
                 && self.port_mut(own).train(&peer)
         });

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use uhca_control::fabric::{NodeId, NodeSpec, PortId};
+use uhca_control::fabric::{NodeFault, NodeId, NodeSpec, PortId};
 
 use super::numbering::Origin;
 use super::rate::Limits;
@@ -49,6 +49,7 @@ pub struct Draft {
     /// These two give indexes into `ends`.
     pub by_port: HashMap<PortId, usize>,
     pub aliases: HashMap<String, usize>,
+    pub faults: Vec<(NodeId, NodeFault)>,
     pub warnings: Vec<Remark>,
     /// This counts the warnings that there was no room for.
     pub more_warnings: usize,

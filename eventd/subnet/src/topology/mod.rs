@@ -1,6 +1,7 @@
 //! Topology files of ibnetdiscover and ibsim. docs/reference/topologies.md has the format.
 
 mod cables;
+pub mod console;
 mod draft;
 mod generate;
 mod guids;
@@ -14,7 +15,7 @@ mod write;
 
 use std::fmt;
 
-use uhca_control::fabric::{NodeKind, PortId, Topology};
+use uhca_control::fabric::{NodeFault, NodeId, NodeKind, PortId, Topology};
 
 pub use self::generate::{Misfit, fat_tree};
 use self::reader::Reader;
@@ -27,6 +28,8 @@ pub const MAX_NODES: usize = 100_000;
 /// This limit is for all nodes together.
 pub const MAX_PORTS: usize = 4_000_000;
 pub const MAX_NODE_PORTS: u8 = 254;
+/// This limit is for the `do` lines that are run.
+pub const MAX_FAULTS: usize = 10_000;
 pub const MAX_INCLUDES: usize = 10_000;
 pub const MAX_INCLUDE_DEPTH: usize = 16;
 /// Later warnings are only counted.
@@ -62,6 +65,8 @@ impl fmt::Display for Remark {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Parsed {
     pub topology: Topology,
+    /// These come from the `do` lines, in their order.
+    pub faults: Vec<(NodeId, NodeFault)>,
     pub warnings: Vec<Remark>,
 }
 
@@ -75,7 +80,11 @@ pub fn parse(source: Source, include: Include) -> Result<Parsed, Remark> {
         draft.warnings.insert(MAX_WARNINGS, Remark { file, line: None, cause });
     }
     let nodes = draft.records.into_iter().map(|record| record.spec).collect();
-    Ok(Parsed { topology: Topology { nodes, cables }, warnings: draft.warnings })
+    Ok(Parsed {
+        topology: Topology { nodes, cables },
+        faults: draft.faults,
+        warnings: draft.warnings,
+    })
 }
 
 /// A cable as one of its ends sees it.

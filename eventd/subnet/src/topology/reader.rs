@@ -4,6 +4,7 @@ use std::collections::hash_map::Entry;
 
 use uhca_control::fabric::{EndPort, NodeId, NodeKind, NodeSpec, PortId};
 
+use super::console::Command;
 use super::draft::{Draft, End, Far, NodeRecord, SourceLine};
 use super::numbering::Numbering;
 use super::ports_report::{self, PortsReport};
@@ -11,8 +12,8 @@ use super::rate::Masks;
 use super::syntax::{self, Header, PortLine, Statement};
 use super::text::{self, excerpt, printable};
 use super::{
-    Include, MAX_BYTES, MAX_INCLUDE_DEPTH, MAX_INCLUDES, MAX_LINE, MAX_NODES, MAX_PORTS, Remark,
-    Source, UNICAST_LIDS, end_index,
+    Include, MAX_BYTES, MAX_FAULTS, MAX_INCLUDE_DEPTH, MAX_INCLUDES, MAX_LINE, MAX_NODES,
+    MAX_PORTS, Remark, Source, UNICAST_LIDS, end_index,
 };
 
 /// ibsim's limit. Each name in a module repeats it.
@@ -149,6 +150,11 @@ impl<'a> Reader<'a> {
             }
             Statement::Module(name) => self.module = name.to_owned(),
             Statement::Include(name) => return self.fetch(name, location, depth).map(Some),
+            Statement::Do(command) => {
+                if let Err(why) = self.add_fault(command) {
+                    self.ignore(text, location, &why);
+                }
+            }
             Statement::Ignored(why) => self.ignore(text, location, &why),
         }
         Ok(None)
@@ -181,6 +187,30 @@ impl<'a> Reader<'a> {
     fn full_id(&self, id: &str) -> String {
         let is_full = self.module.is_empty() || id.contains('#');
         printable(&if is_full { id.to_owned() } else { format!("{}#{id}", self.module) })
+    }
+
+    /// As in ibsim, a command knows only the nodes and aliases above it.
+    fn add_fault(&mut self, line: &str) -> Result<(), String> {
+        let mut command = Command::parse(line)?;
+        let unknown = || format!("no node or alias {} is defined above", excerpt(&command.node));
+        let node = if command.node.contains('@') {
+            let module = if command.node.starts_with('@') { &self.module } else { "" };
+            let alias = self.draft.aliases.get(&format!("{module}{}", command.node));
+            let port = self.draft.ends[*alias.ok_or_else(unknown)?].port;
+            command.port = Some(port.number);
+            port.node
+        } else {
+            *self.draft.ids.get(&self.full_id(&command.node)).ok_or_else(unknown)?
+        };
+        let spec = self.draft.spec(node);
+        let ports = u8::from(spec.kind != NodeKind::Switch)..=spec.ports;
+        if let Some(number) = command.port.filter(|number| !ports.contains(number)) {
+            return Err(format!("{:?} has no port {number}", spec.id));
+        } else if self.draft.faults.len() == MAX_FAULTS {
+            return Err(format!("a topology may inject up to {MAX_FAULTS} faults"));
+        }
+        self.draft.faults.push((node, command.fault()?));
+        Ok(())
     }
 
     fn add_node(&mut self, header: Header, location: SourceLine) -> Result<(), String> {

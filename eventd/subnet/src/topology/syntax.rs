@@ -28,6 +28,8 @@ pub enum Statement<'a> {
     Default(Mask, u64),
     Module(&'a str),
     Include(&'a str),
+    /// This is a command of ibsim's console.
+    Do(&'a str),
     /// The line is ignored for this reason.
     Ignored(String),
 }
@@ -89,7 +91,7 @@ pub fn line<'a>(text: &'a str, warnings: &mut Vec<String>) -> Result<Statement<'
     let keyword = word.to_ascii_lowercase();
     let line = match keyword.as_str() {
         "chassis" | "non-chassis" | "hostname" | "pdebug" => return Ok(Statement::Nothing),
-        "do" => return Ok(Statement::Ignored("ibsim's console commands are not run".into())),
+        "do" => return Ok(Statement::Do(rest.0)),
         "switchguid" | "switchguids" => guid(NodeKind::Switch, &mut rest),
         "caguid" | "caguids" | "hcaguid" | "hcaguids" => guid(NodeKind::Hca, &mut rest),
         "rtguid" | "rtguids" => guid(NodeKind::Router, &mut rest),

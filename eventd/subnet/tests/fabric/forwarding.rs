@@ -1,10 +1,12 @@
 //! Where packets get to, and what the counters say of them.
 
+use uhca_control::fabric::PortLoss;
+use uhca_subnet::counters::Counter;
 use uhca_subnet::fabric::Traffic;
 use uhca_wire::mad::attributes::{id, node_info, port_counters, port_info};
 use uhca_wire::mad::{Mad, class, method, smp};
 
-use crate::line::{A, B, Line, ROUTES};
+use crate::line::{A, B, Line, ROUTES, port};
 
 #[test]
 fn directed_routes_work_before_any_lid_and_only_over_cables() {
@@ -74,8 +76,30 @@ fn counters_show_traffic_on_its_way_and_stop_at_their_top() {
         [port_counters::XMIT_PKTS, port_counters::XMIT_DATA].map(|it| it.get(reply.smp_data()))
     };
     assert_eq!(counters(&mut line, method::SET), [0, 0]);
-    line.fabric.account(A, 4, 0xffff, Traffic { packets: 10, bytes: 4000 });
+    line.fabric.account(A, 4, 0xffff, Traffic { packets: 10, bytes: 4000 }, Traffic::default());
     assert_eq!(counters(&mut line, method::GET), [10, 1000]);
-    line.fabric.account(A, 4, 0xffff, Traffic { packets: 1, bytes: 1 << 40 });
+    line.fabric.account(A, 4, 0xffff, Traffic { packets: 1, bytes: 1 << 40 }, Traffic::default());
     assert_eq!(counters(&mut line, method::GET), [11, u32::MAX.into()]);
+}
+
+#[test]
+fn two_lossy_cables_share_the_errors_by_their_chances() {
+    let mut line = Line::managed();
+    let lossy = [port(1, 1), B];
+    for port in lossy {
+        line.fabric.set_loss(port, Some(PortLoss { data: 500_000, ..PortLoss::default() }));
+    }
+    assert_eq!(
+        [(A, 4), (B, 1)].map(|(from, lid)| line.fabric.route_loss(from, lid).chance),
+        [750_000, 0]
+    );
+    let arrived = |line: &Line| line.fabric.port(B).counters.counted(Counter::RcvPackets);
+    let before = arrived(&line);
+    let traffic = |packets| Traffic { packets, bytes: 100 * packets };
+    for _ in 0..100 {
+        line.fabric.account(A, 4, 0xffff, traffic(4), traffic(3));
+    }
+    let errors = lossy.map(|port| line.fabric.port(port).counters.counted(Counter::RcvErrors));
+    assert!(errors[0].abs_diff(200) <= 1 && errors[0] + errors[1] == 300, "{errors:?}");
+    assert_eq!(arrived(&line) - before, 400 - errors[0]);
 }

@@ -1,6 +1,7 @@
 //! What the parser takes, and what it makes of it.
 
 use uhca_control::fabric::{EndPort, NodeKind};
+use uhca_control::fabric::{NodeFault, NodeId};
 
 use super::*;
 
@@ -99,11 +100,11 @@ fn modules_repeat_an_included_file_and_aliases_name_their_ports() {
     let rack = "Switch 4 \"sw\"\n[1] \"h\"\n@[4] \"up\"\nHca 1 \"h\"\n[1] \"sw\"";
     let text = "Switch 2 \"top\"\n[1] \"a@up\"\nmodule=\"a\"\ninclude \"rack\"\n\
                 module=\"b\"\ninclude \"rack\"\nHca 1 \"x\"\n[1] \"@up\"\ndo Unlink \"top\"\nhello";
-    let Parsed { topology, warnings } = parse_with(text, &[("rack", rack)]).unwrap();
+    let Parsed { topology, warnings, .. } = parse_with(text, &[("rack", rack)]).unwrap();
     let expected = ["top/1 a#sw/4", "a#sw/1 a#h/1", "b#sw/1 b#h/1", "b#sw/4 b#x/1"];
     assert_eq!(cables(&topology), expected.map(|it| format!("{it} 4xSDR")));
     let expected = [
-        "t:9: `do Unlink \"top\"` is ignored: ibsim's console commands are not run",
+        "t:9: `do Unlink \"top\"` is ignored: of ibsim's commands only Error and PerformanceSet are run",
         "t:10: `hello` is ignored: it is no line of a topology",
     ];
     assert_eq!(Vec::from_iter(warnings.iter().map(Remark::to_string)), expected);
@@ -148,6 +149,17 @@ fn a_ports_report_gives_its_nodes_and_cables() {
 #[test]
 fn a_switchs_line_of_a_ports_report_is_ignored_beside_the_usual_form() {
     let line = PORTS_REPORT.lines().next().unwrap();
-    let Parsed { topology, warnings } = parse_with(format!("{line}\n{TWO_SPINE}"), &[]).unwrap();
+    let Parsed { topology, warnings, .. } =
+        parse_with(format!("{line}\n{TWO_SPINE}"), &[]).unwrap();
     assert_eq!((topology, warnings.len()), (parse(TWO_SPINE), 1));
+}
+
+#[test]
+fn do_lines_inject_faults_into_the_nodes_above_them() {
+    let text = "do Error \"m#s\" 1\nmodule=\"m\"\nSwitch 4 \"s\"\n@[3] \"up\"\nHca 1 \"h\"\n[1] \"@up\"\n\
+                do Error \"@up\" 0\ndo Error \"h\" 0\ndo Error \"h\"[0] 5";
+    let Parsed { faults, warnings, .. } = parse_with(text, &[]).unwrap();
+    let cleared = |port| NodeFault::PortLoss { port, loss: None };
+    assert_eq!(faults, [(NodeId(0), cleared(Some(3))), (NodeId(1), cleared(None))]);
+    assert_eq!(Vec::from_iter(warnings.iter().map(|it| it.line)), [Some(1), Some(9)]);
 }

@@ -43,7 +43,7 @@ fn file(case: &str) -> String {
 #[test]
 fn it_loads_with_a_warning_that_names_the_line() {
     for (text, expected) in CASES {
-        let Parsed { topology, warnings } = parse_with(file(text), &[]).expect(text);
+        let Parsed { topology, warnings, .. } = parse_with(file(text), &[]).expect(text);
         assert_eq!(cables(&topology), ["a/1 b/1 4xSDR"], "{text}");
         assert!(warnings[0].to_string().contains(expected), "{text}: {warnings:?}");
         assert_ne!(topology.nodes[0].end_ports[0].guid, topology.nodes[1].end_ports[0].guid);

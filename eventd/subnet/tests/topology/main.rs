@@ -21,7 +21,7 @@ fn parse_with(text: impl Into<Vec<u8>>, others: &[(&str, &str)]) -> Result<Parse
 
 #[track_caller]
 fn parse(text: impl Into<Vec<u8>>) -> Topology {
-    let Parsed { topology, warnings } = parse_with(text, &[]).unwrap();
+    let Parsed { topology, warnings, .. } = parse_with(text, &[]).unwrap();
     assert_eq!(warnings, []);
     topology
 }

@@ -19,8 +19,10 @@ pub mod id {
     pub const SM_INFO: u16 = 0x20;
     /// Mellanox's own attribute, which tells FDR10 from QDR.
     pub const EXTENDED_PORT_INFO: u16 = 0xff90;
-    /// This and the next are attributes of the performance class.
+    /// This and those below are attributes of the performance class.
     pub const PORT_COUNTERS: u16 = 0x12;
+    pub const PORT_RCV_ERROR_DETAILS: u16 = 0x15;
+    pub const PORT_XMIT_DISCARD_DETAILS: u16 = 0x16;
     pub const PORT_COUNTERS_EXTENDED: u16 = 0x1d;
 }
 
@@ -146,15 +148,40 @@ fields!(class_port_info {
 fields!(port_counters {
     PORT_SELECT = 8, 8;
     COUNTER_SELECT = 16, 16;
+    SYMBOL_ERRORS = 32, 16;
+    LINK_ERROR_RECOVERIES = 48, 8;
     LINK_DOWNED = 56, 8;
+    RCV_ERRORS = 64, 16;
+    RCV_REMOTE_PHYSICAL_ERRORS = 80, 16;
     RCV_SWITCH_RELAY_ERRORS = 96, 16;
     XMIT_DISCARDS = 112, 16;
     XMIT_CONSTRAINT_ERRORS = 128, 8;
     RCV_CONSTRAINT_ERRORS = 136, 8;
+    COUNTER_SELECT_2 = 144, 8;
+    LOCAL_LINK_INTEGRITY_ERRORS = 152, 4;
+    EXCESSIVE_BUFFER_OVERRUNS = 156, 4;
+    VL15_DROPPED = 176, 16;
     XMIT_DATA = 192, 32;
     RCV_DATA = 224, 32;
     XMIT_PKTS = 256, 32;
     RCV_PKTS = 288, 32;
+    XMIT_WAIT = 320, 32;
+});
+
+fields!(port_rcv_error_details {
+    LOCAL_PHYSICAL_ERRORS = 32, 16;
+    MALFORMED_PACKET_ERRORS = 48, 16;
+    BUFFER_OVERRUN_ERRORS = 64, 16;
+    DLID_MAPPING_ERRORS = 80, 16;
+    VL_MAPPING_ERRORS = 96, 16;
+    LOOPING_ERRORS = 112, 16;
+});
+
+fields!(port_xmit_discard_details {
+    INACTIVE_DISCARDS = 32, 16;
+    NEIGHBOR_MTU_DISCARDS = 48, 16;
+    SW_LIFETIME_LIMIT_DISCARDS = 64, 16;
+    SW_HOQ_LIFETIME_LIMIT_DISCARDS = 80, 16;
 });
 
 fields!(port_counters_extended {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
-use uhca_control::message::{GroupSender, Member};
+use uhca_control::message::{GroupSender, Recipient};
 use uhca_hal::TxError;
 use uhca_pages::directory::EndpointId;
 use uhca_wire::Gid;
@@ -37,7 +37,7 @@ enum Attempt {
 enum Group {
     Asked,
     /// The members hold for this generation of the directory.
-    Known(u64, Arc<[Member]>),
+    Known(u64, Arc<[Recipient]>),
 }
 
 pub(super) struct Lookups {
@@ -84,7 +84,7 @@ impl Lookups {
         group: Gid,
         sender: GroupSender,
         generation: u64,
-    ) -> Result<Arc<[Member]>, TxError> {
+    ) -> Result<Arc<[Recipient]>, TxError> {
         match self.groups.get(&(group, sender)) {
             Some(Group::Known(then, members)) if *then == generation => return Ok(members.clone()),
             Some(Group::Asked) => return Err(TxError::Unresolved),
@@ -102,7 +102,7 @@ impl Lookups {
         &mut self,
         group: Gid,
         sender: GroupSender,
-        answer: Option<(u64, Vec<Member>)>,
+        answer: Option<(u64, Vec<Recipient>)>,
     ) {
         match answer {
             Some((generation, members)) => {

@@ -14,7 +14,7 @@ use std::sync::Arc;
 use nix::unistd::Pid;
 use rustc_hash::{FxHashMap, FxHashSet};
 use slab::Slab;
-use uhca_control::message::{GroupSender, Member, Peer};
+use uhca_control::message::{GroupSender, Peer, Recipient};
 use uhca_pages::counters::Counter;
 use uhca_pages::directory::{Block, Directory, EndpointId};
 use uhca_pages::link::MAX_BURST;
@@ -26,6 +26,7 @@ use self::lending::GrantScope;
 pub use self::link::Link;
 use self::lookups::Lookups;
 pub use self::lookups::{Ask, Lookup};
+use crate::cable_loss;
 use uhca_hal::direct::{Direct, Grant, Scope};
 use uhca_hal::memory::memcheck;
 use uhca_hal::receipt::{Inquiry, Responder};
@@ -48,6 +49,8 @@ pub struct Shm {
     crossed: FxHashMap<EndpointId, usize>,
     /// The link that [`Queue::direct`] last agreed to.
     chosen: usize,
+    /// This numbers the multicast packets, for the pattern of their loss.
+    multicasts: u64,
     /// Links written to since the last flush.
     touched: Vec<usize>,
     /// Links whose peer has gone. They stay until all that it wrote has been read, and
@@ -70,6 +73,7 @@ impl Shm {
             outgoing: FxHashMap::default(),
             crossed: FxHashMap::default(),
             chosen: 0,
+            multicasts: 0,
             touched: Vec::new(),
             closing: Vec::new(),
             armed: false,
@@ -112,7 +116,7 @@ impl Shm {
         &mut self,
         group: Gid,
         sender: GroupSender,
-        answer: Option<(u64, Vec<Member>)>,
+        answer: Option<(u64, Vec<Recipient>)>,
     ) {
         self.lookups.set_members(group, sender, answer);
     }
@@ -228,14 +232,15 @@ impl Shm {
         &mut self,
         route: &Route,
         header: &Header,
-    ) -> Result<Arc<[Member]>, TxError> {
+    ) -> Result<Arc<[Recipient]>, TxError> {
         let mlid = route.path.lrh.map_or(0, |lrh| lrh.dlid);
         let sender = GroupSender { port: route.port.id(), mlid, pkey: header.pkey };
         let generation = Directory(&self.directory).generation();
         let members = self.lookups.members(route.path.dgid, sender, generation)?;
         let mut is_resolved = true;
-        for member in members.iter().filter(|it| !self.outgoing.contains_key(&it.endpoint)) {
-            is_resolved &= self.lookups.want_link(member.endpoint) != TxError::Unresolved;
+        let endpoints = members.iter().map(|it| it.member.endpoint);
+        for endpoint in endpoints.filter(|it| !self.outgoing.contains_key(it)) {
+            is_resolved &= self.lookups.want_link(endpoint) != TxError::Unresolved;
         }
         if is_resolved { Ok(members) } else { Err(TxError::Unresolved) }
     }
@@ -243,12 +248,16 @@ impl Shm {
     /// A member without room misses the packet, so that it cannot hold up the others.
     pub(crate) fn multicast(
         &mut self,
-        members: &[Member],
+        members: &[Recipient],
         route: &Route,
         header: &Header,
         payload: &[Memory],
     ) -> Result<(), TxError> {
-        for member in members {
+        self.multicasts += 1;
+        for Recipient { member, loss } in members {
+            if loss.chance != 0 && cable_loss::loses_copy(*loss, self.multicasts) {
+                continue;
+            }
             let Some(&index) = self.outgoing.get(&member.endpoint) else {
                 route.port.count(Counter::DroppedNoReceive, 1);
                 continue;

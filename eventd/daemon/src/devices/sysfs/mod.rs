@@ -13,4 +13,5 @@ mod tree;
 mod umad;
 mod write;
 
+pub use counters::counted_by_device;
 pub use tree::{Reader, Sysfs, remove_tree};

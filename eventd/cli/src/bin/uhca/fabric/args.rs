@@ -38,7 +38,7 @@ pub enum FabricCommand {
     Show(Format),
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub enum CableState {
     Down,
     Up,

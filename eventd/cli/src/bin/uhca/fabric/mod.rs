@@ -11,7 +11,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use nix::errno::Errno;
 use uhca_control::admin::AdminRequest;
-use uhca_control::fabric::FabricReport;
+use uhca_control::fabric::{FabricReport, NodeFault, NodeId};
 use uhca_control::message::Request;
 use uhca_ipc::client::Error;
 use uhca_ipc::parcel;
@@ -62,6 +62,11 @@ fn load(file: &Path) -> Result<()> {
     let parcel = parcel::pack(&parsed.topology).context("cannot hand the fabric to the daemon")?;
     let (mut daemon, _) = Daemon::start_and_call(&Request::ListDevices)?;
     daemon.client.call(&Request::LoadFabric, &[parcel.as_fd()])?;
+    for batch in parsed.faults.chunks(NodeFault::BATCH) {
+        let guid = |node: NodeId| format!("{:#x}", parsed.topology.nodes[node.0 as usize].guid);
+        let faults = batch.iter().map(|&(node, fault)| (guid(node), fault)).collect();
+        daemon.ask(AdminRequest::SetNodeFaults { faults, while_connected: false })?;
+    }
     parsed.warnings.iter().for_each(output::note);
     Ok(())
 }
@@ -76,7 +81,7 @@ fn running() -> Result<Daemon> {
 }
 
 /// A description may hold slashes of its own.
-fn node_and_port(text: &str) -> Result<(String, u8)> {
+pub fn node_and_port(text: &str) -> Result<(String, u8)> {
     let parts = text.rsplit_once('/').and_then(|(node, port)| Some((node, port.parse().ok()?)));
     let (node, port) = parts.with_context(|| {
         format!("{text:?} is not NODE/PORT; give a node and the number of a port, as in leaf01/3")

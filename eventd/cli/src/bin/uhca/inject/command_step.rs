@@ -27,7 +27,7 @@ impl CommandStep {
             line[0],
             names.join(", ")
         );
-        Self::try_parse_from(with_dashes(&command, line)).map_err(|error| {
+        let step = Self::try_parse_from(with_dashes(&command, line)).map_err(|error| {
             let text = error.render().to_string();
             let cause = text.split("\n\n").next().unwrap_or_default().trim_start_matches("error:");
             anyhow!(
@@ -37,7 +37,12 @@ impl CommandStep {
                     .collect::<Vec<_>>()
                     .join(" ")
             )
-        })
+        })?;
+        // A mistake must show before anything runs, and clap does not look into ibsim's words.
+        if let Self::Fault(Fault::Error(args) | Fault::PerformanceSet(args)) = &step {
+            args.parse(line[0])?;
+        }
+        Ok(step)
     }
 }
 
@@ -120,6 +125,7 @@ mod tests {
     fn an_error_is_one_line_that_names_its_cause() {
         for (line, cause) in [
             ("jump a/1", "\"jump\" is not a step"),
+            ("Error \"a\"[1] 101", "the error rate must be"),
             ("wait", "requires a subcommand"),
             ("wait open a timeout", "a value is required for '--timeout"),
             ("wait open a/1", "leave out the port"),

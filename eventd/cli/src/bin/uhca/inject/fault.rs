@@ -3,11 +3,15 @@
 use anyhow::Result;
 use clap::Subcommand;
 
+use super::cable::CableArgs;
 use super::connection::ConnectionFault;
+use super::counter::CounterArgs;
 use super::cq::CqFault;
 use super::gid::GidArgs;
+use super::ibsim::IbsimArgs;
 use super::qp::QpFault;
 use super::speed::SpeedArgs;
+use super::switch::SwitchArgs;
 use crate::daemon::Daemon;
 
 #[derive(Debug, Clone, PartialEq, Eq, Subcommand)]
@@ -22,6 +26,18 @@ pub enum Fault {
     Speed(SpeedArgs),
     /// Move a GID to another index, until cleared; what uses the old index can send no more
     Gid(GidArgs),
+    /// Set a port's counter or have it rise, in sysfs and for perfquery
+    Counter(CounterArgs),
+    /// Have a cable of the fabric lose packets until cleared, or pull it
+    Cable(CableArgs),
+    /// Take a whole switch of the fabric down, or bring it back
+    Switch(SwitchArgs),
+    /// As in ibsim, lose what a port receives: "NODE"[PORT] PERCENT [ATTRIBUTE]
+    #[command(name = "Error", alias = "error")]
+    Error(IbsimArgs),
+    /// As in ibsim, set a counter: "NODE"[PORT] ATTRIBUTE.FIELD=VALUE
+    #[command(name = "PerformanceSet", alias = "performanceset")]
+    PerformanceSet(IbsimArgs),
 }
 
 impl Fault {
@@ -34,6 +50,12 @@ impl Fault {
             Self::Speed(SpeedArgs { port, .. }) | Self::Gid(GidArgs { port, .. }) => {
                 Some((&port.device, Some(port.number)))
             }
+            // These may name a node of the fabric, which is no device.
+            Self::Counter(_)
+            | Self::Cable(_)
+            | Self::Switch(_)
+            | Self::Error(_)
+            | Self::PerformanceSet(_) => None,
         }
     }
 
@@ -46,6 +68,11 @@ impl Fault {
             Self::Connection(fault) => fault.apply(daemon, while_connected),
             Self::Speed(speed) => speed.apply(daemon, while_connected),
             Self::Gid(gid) => gid.apply(daemon, while_connected),
+            Self::Counter(args) => args.apply(daemon, while_connected),
+            Self::Cable(args) => args.apply(daemon, while_connected),
+            Self::Switch(args) => args.apply(daemon, while_connected),
+            Self::Error(args) => args.apply("Error", daemon, while_connected),
+            Self::PerformanceSet(args) => args.apply("PerformanceSet", daemon, while_connected),
         }
     }
 }

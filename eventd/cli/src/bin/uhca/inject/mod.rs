@@ -1,12 +1,16 @@
 //! `uhca inject`.
 
 pub mod args;
+mod cable;
 mod child;
 mod command_step;
 mod connection;
+mod counter;
 mod cq;
 mod fault;
 mod gid;
+mod ibsim;
+mod node_fault;
 mod packets;
 mod player;
 mod qp;
@@ -15,6 +19,7 @@ mod selector;
 mod speed;
 mod step;
 mod sweep;
+mod switch;
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
