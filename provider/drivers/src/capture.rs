@@ -103,6 +103,10 @@ impl<Q: Queue> Queue for Capture<Q> {
         self.inner.transmit_corrupt(route, header, payload)
     }
 
+    fn is_resolved(&mut self, route: &mut Route, header: &Header) -> bool {
+        self.inner.is_resolved(route, header)
+    }
+
     #[inline(always)]
     fn flush(&mut self) {
         self.inner.flush();

@@ -291,11 +291,15 @@ impl<Q: Queue> Faults<Q> {
         header: &Header,
         payload: &[Memory],
     ) -> Result<(), TxError> {
-        // Both errors are returned before the injector draws, or they would shift the pattern.
+        // All errors are returned before the injector draws, or they would shift the pattern.
         let ends = (route.source.get(), header.destination.get());
         if self.packets >= ROOM || self.flows.get(&ends).is_some_and(|it| it.packets >= FLOW_ROOM) {
             self.has_refused = true;
             return Err(TxError::Busy);
+        }
+        // A datagram completes once it is held, and its program may then end before the answer comes.
+        if !self.inner.is_resolved(route, header) {
+            return Err(TxError::Unresolved);
         }
         let bytes = Arc::new(memory::to_vec(payload)?);
         // What the inner queue notes on the copies of the route is lost, so let it look now.

@@ -136,6 +136,16 @@ impl Queue for Switch {
         Ok(())
     }
 
+    fn is_resolved(&mut self, route: &mut Route, header: &Header) -> bool {
+        match self.medium(route) {
+            Medium::Shm => self.shm.is_resolved(route, header),
+            Medium::Both if header.destination == Qpn::MULTICAST => {
+                self.shm.is_resolved(route, header)
+            }
+            Medium::Wire | Medium::Loopback | Medium::Both => true,
+        }
+    }
+
     #[inline(always)]
     fn flush(&mut self) {
         self.shm.flush();

@@ -43,6 +43,12 @@ pub trait Queue {
         Ok(())
     }
 
+    /// Says whether [`Self::transmit`] would be spared [`TxError::Unresolved`], and if not, starts
+    /// to resolve the route as that would.
+    fn is_resolved(&mut self, _route: &mut Route, _header: &Header) -> bool {
+        true
+    }
+
     /// Ends a batch of [`Self::transmit`] calls: whatever was held back now goes out.
     fn flush(&mut self);
 

@@ -101,6 +101,23 @@ fn the_receiver_drops_and_counts_each_corrupt_packet_and_rc_repairs_it() {
 }
 
 #[test]
+fn a_group_gets_or_counts_each_datagram_of_a_sender_that_ends_at_once() {
+    let sandbox = with_device(&["mckey", "stdbuf"]);
+    uhca(&sandbox, "inject packets uhca0/1 --corrupt 50%").succeed();
+    let mckey = run(&sandbox, None, "stdbuf -oL mckey -m 239.1.2.3 -b 127.0.0.1 -C 20");
+    let mut receiver = mckey.clone().spawn();
+    receiver.wait_for("joined dgid");
+    mckey.arg("-s").succeed();
+    let corrupt = sandbox.counter("injected_corruptions");
+    assert!((1..20).contains(&corrupt), "{corrupt}");
+    // The sender is a member too, and may have got its own copies.
+    wait_until("the receiver's counts", || {
+        let counters = sandbox.counters();
+        counters["dropped_bad_icrc"] >= corrupt && counters["rx_packets"] >= 20 - corrupt
+    });
+}
+
+#[test]
 fn a_new_speed_is_reported_once_and_everywhere() {
     let sandbox = with_device(&["ibv_asyncwatch", "ibv_devinfo"]);
     let mut watch = Watch::open(&sandbox, "uhca0");

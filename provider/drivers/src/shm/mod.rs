@@ -336,6 +336,15 @@ impl Queue for Shm {
         self.send_to(to, marked_route, &marked, &[])
     }
 
+    fn is_resolved(&mut self, route: &mut Route, header: &Header) -> bool {
+        if header.destination == Qpn::MULTICAST {
+            return self.members(route, header).err() != Some(TxError::Unresolved);
+        }
+        self.endpoint(route, header.destination, header.qp_type != QpType::Ud).is_none_or(|to| {
+            self.has_link(to) || self.want_link(to, header.destination) != TxError::Unresolved
+        })
+    }
+
     #[inline]
     fn flush(&mut self) {
         while let Some(index) = self.touched.pop() {

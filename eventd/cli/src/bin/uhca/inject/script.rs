@@ -157,7 +157,8 @@ mod tests {
     const SAMPLE: &str = "# café\nuhca-script 1\n\nwait open a timeout 2s\ndown a/1 # why\n\
         sleep 5ms\nevent a/1 port-active\nflap a/2 up 1ms count 3 down 2ms\n\
         event a/1 port-err spurious\nevent a device-fatal\n\
-        packets a/1 seed 5 delay 4us reorder 3% duplicate 2% loss 0.1%\npackets a/1 clear\n";
+        packets a/1 rate 7mbit corrupt 6% seed 5 delay 4us reorder 3% duplicate 2% loss 0.1%\n\
+        packets a/1 clear\n";
 
     #[test]
     fn every_kind_of_step_is_read() {
@@ -169,6 +170,8 @@ mod tests {
             reorder: 30_000,
             delay_micros: 4,
             seed: 5,
+            corrupt: 60_000,
+            rate_kbit: 7000,
         };
         let expected = [
             (4, Step::Command("wait open a timeout 2s".to_owned())),
