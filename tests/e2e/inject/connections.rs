@@ -1,6 +1,7 @@
 //! `uhca inject connection`, with librdmacm's stock programs.
 
-use uhca_tests::{Cmd, Process, Setting, Signal};
+use uhca_tests::ipoib::{Node, Rig};
+use uhca_tests::{Cmd, Process, Setting, Signal, wait_until};
 
 fn uhca(setting: &Setting, line: &str) -> Cmd {
     setting.sandbox.uhca(line.split(' '))
@@ -32,7 +33,7 @@ fn the_next_attempts_fail_also_after_a_restart_and_later_ones_succeed() {
 
     let old = setting.sandbox.daemon_pid();
     setting.sandbox.signal_daemon_alone(Signal::SIGKILL);
-    uhca_tests::wait_until("a new daemon", || {
+    wait_until("a new daemon", || {
         setting.sandbox.daemon_pid().is_some_and(|new| Some(new) != old)
     });
     uhca(&setting, "wait listener uhca0").succeed();
@@ -88,4 +89,32 @@ fn a_script_arms_before_its_command_starts_and_fails_if_nothing_connects() {
     play(&["true"]).output().assert_contains("nothing was tested");
     ucmatose(&setting).succeed();
     server.succeed();
+}
+
+#[test]
+fn connections_and_qps_fail_on_the_hcas_of_a_fabric() {
+    let rig = Rig::new(&["rping"]);
+    let [client, server] = [2, 3].map(|number| rig.node(number));
+    let interfaces = [&client, &server].map(|node| node.interface("ib0", 0, ""));
+    let uhca = |line: &str| rig.fabric.sandbox.uhca(line.split(' ')).succeed();
+    let rping = |node: &Node, role| {
+        node.run("sh -c").arg(format!("exec rping -{role} -a 10.0.0.3 2>&1"))
+    };
+    let listener = rping(&server, 's').spawn();
+    uhca("wait listener uhca_ib2");
+    uhca("inject connection uhca_ib1/1 --reject --peer 10.0.0.3");
+    rping(&client, 'c').output().assert_contains("RDMA_CM_EVENT_REJECTED, error 28");
+
+    let caller = rping(&client, 'c').spawn();
+    uhca("wait traffic uhca_ib1 --packets 100");
+    uhca("inject qp uhca_ib1 --comm rping --loss 5%");
+    wait_until("a loss", || {
+        let ports = uhca("statistic show link uhca_ib1 --json").json();
+        ports[0]["counters"]["injected_losses"] != 0
+    });
+    uhca("inject connection uhca_ib1 --cut");
+    for mut side in [listener, caller] {
+        side.wait_for("DISCONNECT EVENT");
+    }
+    rig.finish(interfaces);
 }

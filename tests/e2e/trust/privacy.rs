@@ -54,6 +54,23 @@ fn keys_and_first_qp_numbers_follow_no_pattern_and_are_listed_for_their_user() {
 }
 
 #[test]
+fn a_user_fails_only_their_own_objects_and_connections() {
+    let rig = Rig::new();
+    let mut holder = rig.run(ALICE, "holder").args(["0", "alices"]).spawn();
+    holder.next_line();
+    for words in ["inject qp uhca0 --error", "inject cq uhca0 --overrun"] {
+        rig.uhca(BOB, words).output().assert_contains("on uhca0 matches");
+        rig.uhca(ALICE, words).succeed();
+    }
+    uhca_tests::require(&["ucmatose"]);
+    let connect = |user| rig.uhca(user, "run -- ucmatose -s 127.0.0.1").output();
+    rig.uhca(BOB, "inject connection uhca0 --timeout").succeed();
+    rig.uhca(ALICE, "inject connection uhca0 --clear").succeed();
+    connect(ALICE).assert_contains("RDMA_CM_EVENT_REJECTED, error: 8");
+    connect(BOB).assert_contains("RDMA_CM_EVENT_UNREACHABLE");
+}
+
+#[test]
 fn an_ordinary_user_changes_no_device_and_sees_no_management_datagram() {
     let rig = Rig::new();
     for words in [
