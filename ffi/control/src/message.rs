@@ -202,8 +202,8 @@ pub enum Notice {
     FindPath(std::net::IpAddr),
     /// Carries a socket on which to send an [`Inventory`](crate::inventory::Inventory).
     Inventory,
-    /// Carries a socket, on which to send the version stamp before causing the fault and
-    /// [`Affected`](crate::object_fault::Affected) after it.
+    /// Carries a socket, on which to send the version stamp, then
+    /// [`Affected`](crate::object_fault::Affected), and the stamp again once the fault is in force.
     Inject {
         selector: Selector,
         fault: ObjectFault,

@@ -59,7 +59,7 @@ pub enum ObjectFault {
     },
 }
 
-/// A process's answer to an [`ObjectFault`], which is then in force.
+/// The objects of one process that an [`ObjectFault`] is for.
 #[derive(Debug, Clone, Default, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
 pub struct Affected {
     pub count: u32,
@@ -70,11 +70,10 @@ pub struct Affected {
 impl Affected {
     pub const MAX_NAMED: usize = 8;
 
-    pub fn add(&mut self, number: u32) {
-        self.count += 1;
-        if self.numbers.len() < Self::MAX_NAMED {
-            self.numbers.push(number);
-        }
+    pub fn of(mut numbers: Vec<u32>) -> Self {
+        let count = numbers.len() as u32;
+        numbers.truncate(Self::MAX_NAMED);
+        Self { count, numbers }
     }
 }
 

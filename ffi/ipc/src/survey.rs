@@ -53,10 +53,20 @@ pub fn inject(
         while_connected,
     };
     ask_each(daemon, wanted, request, |socket, start| {
-        next_message(socket, start + TO_BEGIN_FAULT)?;
-        await_message(socket, start + TO_FINISH)?;
-        Ok(socket.try_receive()?.0)
+        let mut affected = Affected::default();
+        match follow_fault(socket, start, &mut affected) {
+            // The process has ended, perhaps because of this very fault.
+            Err(error) if error.kind() == ErrorKind::UnexpectedEof => Ok(affected),
+            outcome => outcome.map(|()| affected),
+        }
     })
+}
+
+fn follow_fault(socket: &Channel, start: Instant, affected: &mut Affected) -> io::Result<()> {
+    next_message(socket, start + TO_BEGIN_FAULT)?;
+    await_message(socket, start + TO_FINISH)?;
+    *affected = socket.try_receive()?.0;
+    next_message(socket, start + TO_FINISH).map(drop)
 }
 
 /// `request` is given a process's connection. A process without objects has the default answer.

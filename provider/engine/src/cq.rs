@@ -167,13 +167,15 @@ impl Cq {
         state.notify = state.notify.max(notify);
     }
 
-    /// Has the CQ overrun although it has room. Returns false if it had overrun before.
-    pub fn inject_overrun(&self) -> bool {
-        let is_new = !std::mem::replace(&mut lock(&self.state).overrun, true);
-        if is_new {
+    /// Has the CQ overrun although it has room.
+    pub fn inject_overrun(&self) {
+        if !std::mem::replace(&mut lock(&self.state).overrun, true) {
             (self.listener)(Event::InjectedCqError);
         }
-        is_new
+    }
+
+    pub fn has_overrun(&self) -> bool {
+        lock(&self.state).overrun
     }
 
     /// Returns false if the CQ has overrun, now or before.

@@ -169,10 +169,11 @@ impl Engine {
         }
     }
 
-    /// Puts a queue pair into the error state, with `IBV_EVENT_QP_FATAL`. Returns whether there was
-    /// one that could fail.
-    pub fn inject_error(&mut self, number: Qpn) -> bool {
-        self.qps.get_mut(&number).is_some_and(|qp| qp.inject_error(&mut self.common))
+    /// Puts a queue pair into the error state, with `IBV_EVENT_QP_FATAL`.
+    pub fn inject_error(&mut self, number: Qpn) {
+        if let Some(qp) = self.qps.get_mut(&number) {
+            qp.inject_error(&mut self.common);
+        }
     }
 
     /// Replaces the faults of the packets that a queue pair sends.

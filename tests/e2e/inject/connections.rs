@@ -33,9 +33,7 @@ fn the_next_attempts_fail_also_after_a_restart_and_later_ones_succeed() {
 
     let old = setting.sandbox.daemon_pid();
     setting.sandbox.signal_daemon_alone(Signal::SIGKILL);
-    wait_until("a new daemon", || {
-        setting.sandbox.daemon_pid().is_some_and(|new| Some(new) != old)
-    });
+    wait_until("a new daemon", || setting.sandbox.daemon_pid().is_some_and(|new| Some(new) != old));
     uhca(&setting, "wait listener uhca0").succeed();
     let mut monitor = uhca(&setting, "monitor").spawn();
     monitor.wait_for("listening");
@@ -97,9 +95,8 @@ fn connections_and_qps_fail_on_the_hcas_of_a_fabric() {
     let [client, server] = [2, 3].map(|number| rig.node(number));
     let interfaces = [&client, &server].map(|node| node.interface("ib0", 0, ""));
     let uhca = |line: &str| rig.fabric.sandbox.uhca(line.split(' ')).succeed();
-    let rping = |node: &Node, role| {
-        node.run("sh -c").arg(format!("exec rping -{role} -a 10.0.0.3 2>&1"))
-    };
+    let rping =
+        |node: &Node, role| node.run("sh -c").arg(format!("exec rping -{role} -a 10.0.0.3 2>&1"));
     let listener = rping(&server, 's').spawn();
     uhca("wait listener uhca_ib2");
     uhca("inject connection uhca_ib1/1 --reject --peer 10.0.0.3");

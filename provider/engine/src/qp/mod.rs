@@ -245,14 +245,12 @@ impl Qp {
         }
     }
 
-    /// Fails as for a local work queue catastrophic error. Returns false in RESET and ERR.
-    pub(crate) fn inject_error(&mut self, common: &mut Common) -> bool {
-        let is_live = !matches!(self.context.attributes.state, State::Reset | State::Error);
-        if is_live {
+    /// Fails as for a local work queue catastrophic error.
+    pub(crate) fn inject_error(&mut self, common: &mut Common) {
+        if !matches!(self.context.attributes.state, State::Reset | State::Error) {
             self.context.raise(Event::QpFatal);
             self.fail_fatally(common);
         }
-        is_live
     }
 
     pub(crate) fn set_faults(&mut self, faults: Option<Arc<QpFaults>>, common: &mut Common) {

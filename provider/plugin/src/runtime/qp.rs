@@ -117,26 +117,24 @@ impl QpHandle {
         self.shard.endpoint().ok()?.engine.qp(self.number).ok().map(look)
     }
 
-    /// Fails the QP as a fault in the adapter would, and returns whether it could.
-    pub fn inject_error(&self) -> bool {
-        let failed = self.shard.with(|endpoint| {
+    /// Fails the QP as a fault in the adapter would.
+    pub fn inject_error(&self) {
+        let _ = self.shard.with(|endpoint| {
             endpoint.catch_up_for(self.number);
             endpoint.engine.inject_error(self.number)
         });
-        failed == Ok(true)
     }
 
-    /// Replaces the faults of the QP's packets, and returns whether the QP is still there.
+    /// Replaces the faults of the QP's packets.
     pub fn change_faults(
         &self,
         change: impl FnOnce(Option<&Arc<QpFaults>>) -> Option<Arc<QpFaults>>,
-    ) -> bool {
-        let changed = self.with_engine(|engine| {
+    ) {
+        let _ = self.with_engine(|engine| {
             let faults = change(engine.qp(self.number)?.port().qp_faults());
             engine.set_faults(self.number, faults);
             Ok(())
         });
-        changed.is_ok()
     }
 
     pub fn destroy(&self) -> Result<(), QpError> {

@@ -1,6 +1,6 @@
 //! What `uhca inject qp` and `uhca inject cq` have this process do to its objects.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::io;
 use std::net::{IpAddr, Ipv6Addr};
 use std::os::fd::OwnedFd;
@@ -20,7 +20,7 @@ use crate::client::Session;
 use crate::process::fork::lock;
 use crate::runtime::QpHandle;
 
-/// Causes the fault, and then says on `socket` which objects it has met.
+/// Says on `socket` which objects the fault is for, causes it, and says that it is in force.
 pub fn inject(
     session: &Arc<Session>,
     selector: &Selector,
@@ -33,23 +33,38 @@ pub fn inject(
     asker.try_send(&version::STAMP, &[])?;
     let mut contexts = contexts_of(session);
     contexts.retain(|context| context.device.id == selector.device);
-    let affected = match fault {
-        ObjectFault::QpError => on_qps(&contexts, selector, QpHandle::inject_error),
+    // The objects are named first, since a program may exit the moment that one of them fails.
+    let announce = |numbers: Vec<u32>| asker.try_send(&Affected::of(numbers), &[]);
+    let numbers = |qps: &[QpHandle]| qps.iter().map(|qp| qp.number.get()).collect();
+    match fault {
+        ObjectFault::QpError => {
+            let qps = choose_qps(&contexts, selector, |state| {
+                !matches!(state, State::Reset | State::Error)
+            });
+            announce(numbers(&qps))?;
+            qps.iter().for_each(QpHandle::inject_error);
+        }
         ObjectFault::QpPackets { loss, delay_micros, seed } => {
+            let qps = choose_qps(&contexts, selector, |_| true);
+            announce(numbers(&qps))?;
             let delay = Duration::from_micros(delay_micros.into());
-            on_qps(&contexts, selector, |qp| {
+            for qp in qps {
                 qp.change_faults(|old| {
                     let covered = script.and(old).and_then(QpFaults::lasting);
                     if loss == 0 && delay.is_zero() {
                         return covered;
                     }
                     Some(Arc::new(QpFaults { script, covered, ..QpFaults::new(loss, delay, seed) }))
-                })
-            })
+                });
+            }
         }
-        ObjectFault::CqOverrun { handle } => overrun(&contexts, selector, handle),
-    };
-    asker.try_send(&affected, &[])
+        ObjectFault::CqOverrun { handle } => {
+            let cqs = choose_cqs(&contexts, selector, handle);
+            announce(cqs.keys().copied().collect())?;
+            overrun(&contexts, &cqs);
+        }
+    }
+    asker.try_send(&version::STAMP, &[])
 }
 
 /// Ends the packet faults of the scripts for which `has_ended` holds.
@@ -88,56 +103,47 @@ fn cqs_of(qp: &Qp) -> Vec<*const Cq> {
     qp.init().send_cq.iter().chain(&qp.init().recv_cq).map(Arc::as_ptr).collect()
 }
 
-/// `action` says whether it has affected the QP.
-fn on_qps(
+fn choose_qps(
     contexts: &[Arc<Context>],
     selector: &Selector,
-    action: impl Fn(&QpHandle) -> bool,
-) -> Affected {
-    let mut affected = Affected::default();
-    for qp in qps_of(contexts) {
-        let is_wanted = affected.count < selector.count
-            && qp.inspect(|qp| is_selected(qp, selector)) == Some(true);
-        if is_wanted && action(&qp) {
-            affected.add(qp.number.get());
-        }
-    }
-    affected
+    suits: impl Fn(State) -> bool,
+) -> Vec<QpHandle> {
+    let is_wanted = |qp: &Qp| suits(qp.attributes().state) && is_selected(qp, selector);
+    let wanted = qps_of(contexts).into_iter().filter(|qp| qp.inspect(is_wanted) == Some(true));
+    wanted.take(selector.count as usize).collect()
 }
 
-fn overrun(contexts: &[Arc<Context>], selector: &Selector, handle: Option<u32>) -> Affected {
-    let qps = qps_of(contexts);
-    let names_qps = selector.port.is_some() || selector.qpn.is_some() || selector.peer.is_some();
-    let mut of_selected = HashSet::new();
-    for qp in &qps {
-        qp.inspect(|qp| {
-            if is_selected(qp, selector) {
-                of_selected.extend(cqs_of(qp));
-            }
-        });
+/// Gives the CQs by their handles.
+fn choose_cqs(
+    contexts: &[Arc<Context>],
+    selector: &Selector,
+    handle: Option<u32>,
+) -> BTreeMap<u32, Arc<Cq>> {
+    let mut cqs = BTreeMap::new();
+    for owned in contexts.iter().filter_map(|context| context.owned().ok()) {
+        cqs.extend(lock(&owned.cqs).clone());
     }
-    let mut affected = Affected::default();
-    let mut overrun = Vec::new();
+    cqs.retain(|number, cq| handle.is_none_or(|it| it == *number) && !cq.has_overrun());
+    if selector.port.is_some() || selector.qpn.is_some() || selector.peer.is_some() {
+        let qps = choose_qps(contexts, &Selector { count: u32::MAX, ..*selector }, |_| true);
+        let used: HashSet<_> = qps.iter().filter_map(|qp| qp.inspect(cqs_of)).flatten().collect();
+        cqs.retain(|_, cq| used.contains(&Arc::as_ptr(cq)));
+    }
+    cqs.into_iter().take(selector.count as usize).collect()
+}
+
+fn overrun(contexts: &[Arc<Context>], cqs: &BTreeMap<u32, Arc<Cq>>) {
     for owned in contexts.iter().filter_map(|context| context.owned().ok()) {
         // While this is held no CQ is destroyed, so no event can name one that has been freed.
-        let cqs = lock(&owned.cqs);
-        let mut cqs_in_order: Vec<_> = cqs.iter().collect();
-        cqs_in_order.sort_unstable_by_key(|(number, _)| **number);
-        for (&number, cq) in cqs_in_order {
-            let is_wanted = affected.count < selector.count
-                && handle.is_none_or(|handle| handle == number)
-                && (!names_qps || of_selected.contains(&Arc::as_ptr(cq)));
-            if is_wanted && cq.inject_overrun() {
-                affected.add(number);
-                overrun.push(cq.clone());
-            }
+        let live = lock(&owned.cqs);
+        for cq in cqs.keys().filter_map(|handle| live.get(handle)) {
+            cq.inject_overrun();
         }
     }
-    let addresses: HashSet<_> = overrun.iter().map(Arc::as_ptr).collect();
-    for qp in &qps {
+    let addresses: HashSet<_> = cqs.values().map(Arc::as_ptr).collect();
+    for qp in qps_of(contexts) {
         if qp.inspect(cqs_of).is_some_and(|cqs| cqs.iter().any(|cq| addresses.contains(cq))) {
             qp.inject_error();
         }
     }
-    affected
 }
