@@ -4,6 +4,7 @@
  *   calls                 The first of each call is to fail, and the second to work.
  *   completions STATUS... The second of every three send requests is to end with the next of these,
  *                         once for each opcode and interface.
+ *   later                 Allocates a PD for each line of its input, and says how that went.
  *   datagrams             The second send request is to fail.
  */
 // cc: -lrdmacm
@@ -276,6 +277,14 @@ int main(int argc, char **argv)
 	}
 	struct ibv_context *context = open_device(NULL);
 
+	if (!strcmp(argv[1], "later")) {
+		struct endpoint e = create_endpoint(context, 64, NULL);
+
+		connect_to(&e, address_of(&e));
+		SAY("ready");
+		while (next_line())
+			SAY("%s", ibv_alloc_pd(context) ? "allocated" : strerror(errno));
+	}
 	if (!strcmp(argv[1], "datagrams"))
 		datagrams(context);
 	for (int i = 2; i < argc; i++)

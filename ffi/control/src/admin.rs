@@ -115,7 +115,7 @@ pub enum AdminRequest {
     /// Gives [`AdminReply::Done`], or ENOENT if there is no connection to cut. With `while_connected`
     /// an armed fault ends with the asker's connection.
     FailConnections { selector: Selector, fault: ConnectionFault, while_connected: bool },
-    /// Gives [`AdminReply::Done`] if an attempt to connect has met a fault that was armed
+    /// Gives [`AdminReply::Done`] if a call or an attempt to connect has met a fault that was armed
     /// `while_connected` by the asker, and else ENOENT.
     CheckFaultMet,
     /// Has [`Self::ReadCounters`] count from zero, on one port or on all. Gives [`AdminReply::Done`].

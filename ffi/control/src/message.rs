@@ -102,6 +102,10 @@ pub enum Request {
     AskForInventory {
         connection: u64,
     },
+    /// The process has met a failure that this script had set. Gives [`Reply::Done`].
+    MetFault {
+        script: u64,
+    },
     /// As [`Self::OpenContext`], for the kernel's device of this name. Gives [`Reply::Adopted`]
     /// with the page, or ENODEV if the device is not adopted. The context is alone on its
     /// connection, which the daemon closes when the device is released.

@@ -5,6 +5,8 @@ use std::net::IpAddr;
 use borsh::{BorshDeserialize, BorshSerialize};
 use uhca_pages::device::DeviceId;
 
+use crate::failure::Call;
+
 /// An object must match all that is given.
 #[derive(Debug, Clone, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
 pub struct Selector {
@@ -56,6 +58,18 @@ pub enum ObjectFault {
     /// only processes.
     CqOverrun {
         handle: Option<u32>,
+    },
+    /// The process's `nth` such call from now fails.
+    Call {
+        call: Call,
+        errno: i32,
+        nth: u64,
+    },
+    /// Its `nth` send request from now ends with the [`SendStatus`](crate::failure::SendStatus) of
+    /// this number.
+    Completion {
+        status: Option<u8>,
+        nth: u64,
     },
 }
 

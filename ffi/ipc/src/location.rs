@@ -40,6 +40,8 @@ pub const UDP_PORT_VAR: &str = "UHCA_UDP_PORT";
 pub const CAPTURE_VAR: &str = "UHCA_CAPTURE";
 /// The calls and send requests that are to fail, separated by commas.
 pub const FAIL_VAR: &str = "UHCA_FAIL";
+/// Lets `uhca inject call` add failures, if it is 1.
+pub const FAIL_LATER_VAR: &str = "UHCA_FAIL_LATER";
 /// The directory of the sweep's run that the process is a part of.
 pub const SWEEP_VAR: &str = "UHCA_SWEEP";
 

@@ -1,4 +1,4 @@
-//! `uhca run --fail`.
+//! `uhca run --fail` and `uhca inject call`.
 
 use uhca_control::failure::SendStatus;
 use uhca_tests::{Sandbox, Setting};
@@ -57,4 +57,46 @@ fn env_and_script_take_failures_too_and_an_impossible_one_is_refused() {
     let refused = host.run_with(["--fail", "ibv_destroy_qp:1:ENOMEM"], ["true"]).output();
     assert!(!refused.status.success());
     refused.assert_contains("it can give EBUSY, EIO");
+}
+
+#[test]
+fn a_running_program_meets_a_failure_counted_from_now_if_it_has_agreed() {
+    let host = Sandbox::new(&[]);
+    let program = host.program("failing");
+    let inject = || host.uhca(["inject", "call", "uhca0", "ibv_alloc_pd:2:EIO"]);
+    let mut plain = host.run([&program, "later"]).spawn();
+    plain.wait_for("ready");
+    inject().output().assert_contains("--fail-later");
+    let mut willing = host.run_with(["--fail-later"], [&program, "later"]).spawn();
+    willing.wait_for("ready");
+    inject().succeed();
+    for answer in ["allocated", "Input/output error", "allocated"] {
+        assert_eq!(willing.ask(""), answer);
+        assert_eq!(plain.ask(""), "allocated");
+    }
+    let file = host.write("faults", "uhca-script 1\ncall uhca0 ibv_alloc_pd:1\n");
+    host.uhca(["inject", "script"]).arg(file).succeed();
+    // The process answers this only after it has heard of the script's end.
+    inject().succeed();
+    assert_eq!(willing.ask(""), "allocated");
+}
+
+#[test]
+fn a_script_has_tested_something_only_if_its_call_was_met() {
+    let host = Sandbox::new(&[]);
+    let _daemon = host.start_daemon();
+    let mut monitor = host.uhca(["monitor"]).spawn();
+    monitor.wait_for("listening");
+    for (nth, answer) in [(1, "Cannot allocate memory"), (2, "allocated")] {
+        let steps =
+            format!("uhca-script 1\nwait qps uhca0 count 1\ncall uhca0 ibv_alloc_pd:{nth}\n");
+        let script = host.uhca(["inject", "script"]).arg(host.write("faults", steps));
+        let mut script = script.args(["--", &host.program("failing"), "later"]).spawn();
+        script.wait_for("ready");
+        monitor.wait_for(&format!("call ibv_alloc_pd:{nth}:ENOMEM pid"));
+        assert_eq!(script.ask(""), answer);
+        let output = script.finish();
+        assert_eq!(output.status.success(), nth == 1, "{output}");
+        assert_eq!(output.stderr.contains("nothing was tested"), nth == 2, "{output}");
+    }
 }

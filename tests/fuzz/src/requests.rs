@@ -172,6 +172,7 @@ pub fn sessions() -> [Vec<(Step, Vec<u8>)>; 2] {
                 },
                 vec![SOCKET],
             ),
+            (Request::MetFault { script: 0 }, vec![]),
             (Request::Admin(Admin::ReadCounters { device, of: Counted::Trusted }), vec![]),
         ];
         let all = first.into_iter().chain(common).chain(last);

@@ -32,6 +32,8 @@ pub struct Clients {
     mad_monitors: HashMap<ConnectionId, u64>,
     /// Each pair is a script, and a process whose faults end with it.
     scripted: BTreeSet<(ConnectionId, ConnectionId)>,
+    /// The scripts of which a process has met a failure.
+    met: BTreeSet<ConnectionId>,
 }
 
 fn peer_gone() -> Refusal {
@@ -48,6 +50,7 @@ impl Clients {
             closed: ClosedSockets::default(),
             mad_monitors: HashMap::new(),
             scripted: BTreeSet::new(),
+            met: BTreeSet::new(),
         }
     }
 
@@ -71,6 +74,7 @@ impl Clients {
 
     pub fn remove(&mut self, id: ConnectionId) {
         self.mad_monitors.remove(&id);
+        self.met.remove(&id);
         for (script, process) in std::mem::take(&mut self.scripted) {
             if script == id {
                 self.notify(process, Notice::ScriptEnded(id.0));
@@ -86,6 +90,17 @@ impl Clients {
     /// Has `process` told when `script` ends.
     pub fn note_script(&mut self, script: ConnectionId, process: ConnectionId) {
         self.scripted.insert((script, process));
+    }
+
+    /// Only a process that the script has asked is believed.
+    pub fn note_met(&mut self, script: ConnectionId, process: ConnectionId) {
+        if self.scripted.contains(&(script, process)) {
+            self.met.insert(script);
+        }
+    }
+
+    pub fn was_met(&self, script: ConnectionId) -> bool {
+        self.met.contains(&script)
     }
 
     /// Returns how many connections there have ever been.

@@ -115,6 +115,7 @@ impl Daemon {
                 let socket = socket.socket(Unix)?;
                 clients::ask_process(&mut self.clients, caller, of, Notice::Inventory, socket)?;
             }
+            Request::MetFault { script } => self.clients.note_met(ConnectionId(script), id),
             Request::InjectInProcess { connection, selector, fault, while_connected } => {
                 let [socket] = exactly(fds)?;
                 let of = ConnectionId(connection);
@@ -369,6 +370,7 @@ impl Daemon {
                 let script = while_connected.then_some(caller.id);
                 self.cm.inject(caller, selector, fault, script, Instant::now())?;
             }
+            AdminRequest::CheckFaultMet if self.clients.was_met(caller.id) => {}
             AdminRequest::CheckFaultMet => self.cm.check_fault_met(caller.id)?,
             AdminRequest::ListCmIds { device, from } => {
                 return Ok(AdminReply::CmIds(self.cm.report(caller, device, from)));

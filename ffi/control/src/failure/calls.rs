@@ -1,11 +1,13 @@
 //! The calls that can be made to fail, and how they can.
 
+use borsh::{BorshDeserialize, BorshSerialize};
+
 /// An error number and its name.
 pub type NamedErrno = (&'static str, i32);
 
 macro_rules! calls {
     ($($call:ident $name:literal $(| $variant:literal)*: $($errno:ident)*;)*) => {
-        #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+        #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, BorshSerialize, BorshDeserialize)]
         pub enum Call {
             $($call,)*
         }

@@ -7,6 +7,7 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
+use uhca_control::failure::{Effect, SendStatus};
 use uhca_control::object_fault::{Affected, ObjectFault, Selector};
 use uhca_engine::Cq;
 use uhca_engine::qp::{Qp, State};
@@ -16,6 +17,7 @@ use uhca_pages::version;
 use uhca_wire::QpType;
 
 use super::context::{self, Context};
+use super::failing;
 use crate::client::Session;
 use crate::process::fork::lock;
 use crate::runtime::QpHandle;
@@ -36,6 +38,12 @@ pub fn inject(
     // The objects are named first, since a program may exit the moment that one of them fails.
     let announce = |numbers: Vec<u32>| asker.try_send(&Affected::of(numbers), &[]);
     let numbers = |qps: &[QpHandle]| qps.iter().map(|qp| qp.number.get()).collect();
+    let add_failure = |effect: Option<Effect>, nth| match effect.filter(|_| failing::has_room()) {
+        Some(effect) => {
+            announce(vec![std::process::id()]).map(|()| failing::add(effect, nth, script))
+        }
+        None => announce(Vec::new()),
+    };
     match fault {
         ObjectFault::QpError => {
             let qps = choose_qps(&contexts, selector, |state| {
@@ -63,12 +71,21 @@ pub fn inject(
             announce(cqs.keys().copied().collect())?;
             overrun(&contexts, &cqs);
         }
+        ObjectFault::Call { call, errno, nth } => {
+            let errno = call.errnos().iter().find(|(_, known)| *known == errno);
+            add_failure(errno.map(|errno| Effect::Call(call, *errno)), nth)?;
+        }
+        ObjectFault::Completion { status, nth } => {
+            let status = SendStatus::ALL.iter().copied().find(|it| Some(it.number) == status);
+            add_failure(Some(Effect::Completion(status)), nth)?;
+        }
     }
     asker.try_send(&version::STAMP, &[])
 }
 
-/// Ends the packet faults of the scripts for which `has_ended` holds.
+/// Ends the packet faults and the failures of the scripts for which `has_ended` holds.
 pub fn end_scripts(session: &Arc<Session>, has_ended: impl Fn(u64) -> bool) {
+    failing::end_scripts(&has_ended);
     for qp in qps_of(&contexts_of(session)) {
         qp.change_faults(|old| {
             let old = old?;

@@ -14,7 +14,7 @@ use uhca_control::admin::{AdminReply, AdminRequest, Lease};
 use uhca_control::failure::Failure;
 use uhca_ipc::client::Error;
 use uhca_ipc::location::{
-    DAEMON_DIR_VAR, DEVICES_VAR, FAIL_VAR, HOLD_VAR, HOST_VAR, NODE_VAR, WIRE_VAR,
+    DAEMON_DIR_VAR, DEVICES_VAR, FAIL_LATER_VAR, FAIL_VAR, HOLD_VAR, HOST_VAR, NODE_VAR, WIRE_VAR,
 };
 use uhca_pages::device::DeviceInfo;
 
@@ -90,6 +90,9 @@ pub fn prepare(selection: &Selection, lease: Lease) -> Result<(Variables, Daemon
             variables.get(DEVICES_VAR).cloned().unwrap_or_else(inherited),
         )?;
         variables.insert(WIRE_VAR, Some("1".into()));
+    }
+    if selection.fail_later {
+        variables.insert(FAIL_LATER_VAR, Some("1".into()));
     }
     if !selection.failures.is_empty() {
         let failures: Vec<_> = selection.failures.iter().map(Failure::to_string).collect();

@@ -4,7 +4,7 @@ use uhca_control::fabric::Placement;
 use uhca_control::failure::Failure;
 
 /// Which of uhca's devices a program sees, and how they reach local peers.
-#[derive(clap::Args, Default)]
+#[derive(clap::Args, Clone, Default)]
 pub struct Selection {
     /// Show only the device on this interface, made if there is none; may be repeated
     #[arg(long = "netdev", value_name = "IF")]
@@ -21,6 +21,9 @@ pub struct Selection {
     /// Fail each process's Nth such call, or with completion:N[:STATUS] its Nth send request; @PROGRAM at the end spares other programs; may be repeated
     #[arg(long = "fail", value_name = "VERB:N[:ERRNO]")]
     pub failures: Vec<Failure>,
+    /// Let `uhca inject call` fail calls while the program runs, as --fail does too
+    #[arg(long)]
+    pub fail_later: bool,
 }
 
 impl Selection {

@@ -10,4 +10,4 @@ mod record;
 mod sends;
 
 pub use ops::wrap;
-pub use plan::{check_alone, check_on, is_enabled, note_told};
+pub use plan::{add, check_alone, check_on, end_scripts, has_room, is_enabled, note_told};

@@ -10,16 +10,16 @@ use std::{env, fs};
 use nix::errno::Errno;
 use uhca_control::admin::AdminRequest;
 use uhca_control::failure::record::{POINT, Record};
-use uhca_control::failure::{Call, Effect, Failure, SendStatus};
+use uhca_control::failure::{Call, Effect, Failure};
 use uhca_control::message::Request;
-use uhca_ipc::location::{FAIL_VAR, SWEEP_VAR};
+use uhca_ipc::location::{FAIL_LATER_VAR, FAIL_VAR, SWEEP_VAR};
 use zerocopy::FromZeros;
 
 use super::identity::Identity;
 use super::record::{self, RecordFile};
 use crate::client::Session;
 use crate::process::boundary::{self, uncancellable};
-use crate::process::fork::{Global, Origin};
+use crate::process::fork::{Global, Origin, lock};
 use crate::process::logging;
 use crate::verbs::leftovers;
 
@@ -47,7 +47,8 @@ impl Settings {
         if sweep.is_some() {
             leftovers::at_exit(record::note_exit);
         }
-        (sweep.is_some() || !failures.is_empty()).then_some(Self { failures, sweep })
+        let takes_later = env::var_os(FAIL_LATER_VAR).is_some_and(|value| value == "1");
+        (takes_later || sweep.is_some() || !failures.is_empty()).then_some(Self { failures, sweep })
     }
 }
 
@@ -55,18 +56,20 @@ pub fn is_enabled() -> bool {
     Settings::get().is_some()
 }
 
-/// A send request that has yet to fail.
+/// A failure that has yet to be met.
 #[derive(Clone, Copy)]
-pub struct SendFailure {
+pub struct Pending {
+    pub effect: Effect,
     pub nth: u64,
-    pub status: Option<SendStatus>,
+    /// It ends with the script that has set it.
+    pub script: Option<u64>,
 }
 
 /// A forked child has a plan of its own, and counts from zero.
 pub struct Plan {
     pub record: &'static Record,
-    calls: Vec<(Call, u64, Errno)>,
-    pub sends: Mutex<Vec<SendFailure>>,
+    /// The counts in `record` change only under this lock.
+    pub pending: Mutex<Vec<Pending>>,
     program: String,
     origin: Origin,
 }
@@ -102,34 +105,30 @@ impl Plan {
         let is_meant = |failure: &&Failure| {
             failure.process.as_ref().is_none_or(|it| *it == identity.program || it == name)
         };
-        let mut calls = Vec::new();
-        let mut sends = Vec::new();
-        for &Failure { effect, nth, .. } in settings.failures.iter().filter(is_meant) {
-            match effect {
-                Effect::Call(call, (_, errno)) => calls.push((call, nth, Errno::from_raw(errno))),
-                Effect::Completion(status) => sends.push(SendFailure { nth, status }),
-            }
-        }
-        sends.sort_by_key(|failure| failure.nth);
+        let pending = settings.failures.iter().filter(is_meant);
+        let pending =
+            pending.map(|it| Pending { effect: it.effect, nth: it.nth, script: None }).collect();
         let unshared = || &*Box::leak(Box::new(Record::new_zeroed()));
         Self {
             record: file.map_or_else(unshared, |file| file.record),
-            calls,
-            sends: Mutex::new(sends),
+            pending: Mutex::new(pending),
             program: identity.program,
             origin: Origin::here(),
         }
     }
 
-    /// Tells the log, the sweep and `uhca monitor` that `what` has happened.
+    /// Tells the log, the sweep, the script and `uhca monitor` that `what` has happened.
     #[cold]
-    pub fn report(&self, device: &str, what: &str) {
+    pub fn report(&self, met: Pending, device: &str, what: &str) {
         self.record.has_failed.store(1, Ordering::Relaxed);
         let text = format!("{what} in {}[{}]", self.program, std::process::id());
         log::warn!("{text}, as was asked for");
         let report = AdminRequest::ReportFault { device: device.into(), port: 0, text };
-        let request = Request::Admin(report);
-        let _ = uncancellable(|| Session::current().and_then(|it| it.call(&request, &[])));
+        let Ok(session) = Session::current() else { return };
+        let to_script = met.script.map(|script| Request::MetFault { script });
+        for request in to_script.into_iter().chain([Request::Admin(report)]) {
+            let _ = session.call(&request, &[]);
+        }
     }
 }
 
@@ -138,10 +137,17 @@ impl Plan {
 pub fn check_on(device: &str, call: Call) -> Result<(), Errno> {
     boundary::guard(|| {
         let Some(plan) = Plan::own() else { return Ok(()) };
+        let mut pending = lock(&plan.pending);
         let count = plan.record.calls[call as usize].fetch_add(1, Ordering::Relaxed) + 1;
-        let due = plan.calls.iter().find(|(it, nth, _)| *it == call && *nth == count);
-        let Some(&(_, _, errno)) = due else { return Ok(()) };
-        plan.report(device, &format!("call {count} of {} fails with {errno:?}", call.name()));
+        let due = pending.iter().enumerate().find_map(|(place, it)| match it.effect {
+            Effect::Call(of, (_, errno)) if of == call && it.nth == count => Some((place, errno)),
+            _ => None,
+        });
+        let Some((place, errno)) = due else { return Ok(()) };
+        let met = pending.remove(place);
+        drop(pending);
+        let errno = Errno::from_raw(errno);
+        plan.report(met, device, &format!("call {count} of {} fails with {errno:?}", call.name()));
         Err(errno)
     })
 }
@@ -155,5 +161,29 @@ pub fn check_alone(call: Call) -> Result<(), Errno> {
 pub fn note_told() {
     if let Some(plan) = Plan::own() {
         plan.record.was_told.store(1, Ordering::Relaxed);
+    }
+}
+
+/// Whether the process takes a further failure.
+pub fn has_room() -> bool {
+    Plan::own().is_some_and(|plan| lock(&plan.pending).len() < Failure::MAX)
+}
+
+/// Has the `nth` call or send request from now fail.
+pub fn add(effect: Effect, nth: u64, script: Option<u64>) {
+    let Some(plan) = Plan::own() else { return };
+    let mut pending = lock(&plan.pending);
+    let so_far = match effect {
+        Effect::Call(call, _) => &plan.record.calls[call as usize],
+        Effect::Completion(_) => &plan.record.send_requests,
+    };
+    let nth = so_far.load(Ordering::Relaxed).saturating_add(nth.max(1));
+    pending.push(Pending { effect, nth, script });
+}
+
+/// Drops the failures of the scripts for which `has_ended` holds.
+pub fn end_scripts(has_ended: impl Fn(u64) -> bool) {
+    if let Some(plan) = Plan::own() {
+        lock(&plan.pending).retain(|failure| !failure.script.is_some_and(&has_ended));
     }
 }

@@ -5,7 +5,7 @@
 use std::ffi::c_int;
 use std::sync::atomic::Ordering;
 
-use uhca_control::failure::SendStatus;
+use uhca_control::failure::{Effect, SendStatus};
 use uhca_engine::Status;
 use uhca_verbs::*;
 
@@ -41,23 +41,25 @@ unsafe fn count(
     let (context, number, is_rc) =
         unsafe { ((*qp).context, (*qp).qp_num, (*qp).qp_type == IBV_QPT_RC) };
     let default = if is_rc { SendStatus::RETRY_EXC_ERR } else { SendStatus::LOC_QP_OP_ERR };
-    let mut pending = lock(&plan.sends);
+    let mut pending = lock(&plan.pending);
     let before = plan.record.send_requests.load(Ordering::Relaxed);
-    let due = pending.iter().enumerate().find_map(|(place, failure)| {
-        let status = failure.status.unwrap_or(default);
+    let due = pending.iter().enumerate().filter_map(|(place, failure)| {
+        let Effect::Completion(status) = failure.effect else { return None };
+        let status = status.unwrap_or(default);
         let index = (failure.nth - 1).saturating_sub(before) as usize;
         (index < len && (is_rc || !status.needs_rc)).then_some((place, index, status))
     });
+    let due = due.min_by_key(|(_, index, _)| *index);
     let target = due.and_then(|(_, index, status)| Some((index, injected::status(status.number)?)));
     let Posted { result, taken } = post(target);
     plan.record.send_requests.fetch_add(taken as u64, Ordering::Relaxed);
     if let Some((place, index, status)) = due.filter(|(_, index, _)| *index < taken) {
-        pending.remove(place);
+        let met = pending.remove(place);
         drop(pending);
         let nth = before + index as u64 + 1;
         let what = format!("send request {nth}, on QP {number}, ends with {}", status.name);
         // SAFETY: the context of a live QP is open.
-        plan.report(&unsafe { Context::without_reopening(context) }.device.name, &what);
+        plan.report(met, &unsafe { Context::without_reopening(context) }.device.name, &what);
     }
     result
 }

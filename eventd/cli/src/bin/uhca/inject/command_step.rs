@@ -67,6 +67,11 @@ impl Step {
         matches!(self, Self::Command(CommandStep::Fault(Fault::Connection(it))) if it.is_armed())
     }
 
+    /// Whether the step sets a failure, which a later call of a running process may meet.
+    pub fn fails_call(&self) -> bool {
+        matches!(self, Self::Command(CommandStep::Fault(Fault::Call(_))))
+    }
+
     pub fn is_fault(&self) -> bool {
         !matches!(self, Self::Sleep(_) | Self::Command(CommandStep::Wait(_)))
     }

@@ -4,6 +4,7 @@ use anyhow::Result;
 use clap::Subcommand;
 
 use super::cable::CableArgs;
+use super::call::CallFault;
 use super::connection::ConnectionFault;
 use super::counter::CounterArgs;
 use super::cq::CqFault;
@@ -16,6 +17,8 @@ use crate::daemon::Daemon;
 
 #[derive(Debug, Clone, PartialEq, Eq, Subcommand)]
 pub enum Fault {
+    /// Fail a coming call or send request of programs that run with --fail-later
+    Call(CallFault),
     /// Fail QPs of running programs, or lose or delay their packets
     Qp(QpFault),
     /// Overrun CQs of running programs
@@ -44,6 +47,7 @@ impl Fault {
     /// Gives the device and the port that a script must find before anything runs.
     pub fn target(&self) -> Option<(&str, Option<u8>)> {
         match self {
+            Self::Call(fault) => Some((&fault.device, None)),
             Self::Qp(fault) => Some(fault.selector.target()),
             Self::Cq(fault) => Some(fault.selector.target()),
             Self::Connection(fault) => Some(fault.selector.target()),
@@ -63,6 +67,7 @@ impl Fault {
     /// `while_connected`.
     pub fn apply(&self, daemon: &mut Daemon, while_connected: bool) -> Result<()> {
         match self {
+            Self::Call(fault) => fault.apply(daemon, while_connected),
             Self::Qp(fault) => fault.apply(daemon, while_connected),
             Self::Cq(fault) => fault.apply(daemon),
             Self::Connection(fault) => fault.apply(daemon, while_connected),

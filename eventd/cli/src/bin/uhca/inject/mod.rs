@@ -2,6 +2,7 @@
 
 pub mod args;
 mod cable;
+mod call;
 mod child;
 mod command_step;
 mod connection;
@@ -159,7 +160,9 @@ fn run_script(file: &Path, selection: &Selection, command: &[OsString]) -> Resul
     for (line, step) in first {
         player.play(step, None).with_context(|| location(line))?;
     }
-    let mut child = (!command.is_empty()).then(|| Child::spawn(selection, command)).transpose()?;
+    let mut selection = selection.clone();
+    selection.fail_later |= steps.iter().any(|(_, step)| step.fails_call());
+    let mut child = (!command.is_empty()).then(|| Child::spawn(&selection, command)).transpose()?;
     player.start_clock();
     for (line, step) in rest {
         match player.play(step, child.as_mut()) {

@@ -48,7 +48,7 @@ impl Player {
 
     pub fn play(&mut self, step: &Step, mut child: Option<&mut Child>) -> Result<()> {
         self.pause(Duration::ZERO, &mut child)?;
-        self.has_fired |= step.is_fault() && !step.arms();
+        self.has_fired |= step.is_fault() && !step.arms() && !step.fails_call();
         match step {
             Step::Sleep(time) => self.pause(*time, &mut child)?,
             Step::Command(CommandStep::Wait(wait)) => {

@@ -78,6 +78,7 @@ impl SelectorArgs {
             ObjectFault::QpError => ("qp", "QP outside RESET and ERR"),
             ObjectFault::QpPackets { .. } => ("qp", "QP"),
             ObjectFault::CqOverrun { .. } => ("cq", "CQ that has not overrun"),
+            ObjectFault::Call { .. } | ObjectFault::Completion { .. } => ("call", "process"),
         };
         let mut has_matched = false;
         let mut silent = None;
