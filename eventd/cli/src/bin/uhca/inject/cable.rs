@@ -18,6 +18,7 @@ enum Packets {
 
 #[derive(Debug, Clone, PartialEq, Eq, Args)]
 #[command(group(ArgGroup::new("fault").required(true)))]
+#[command(override_usage = "uhca inject cable [OPTIONS] <NODE/PORT> <STATE|--loss <P%>|--clear>")]
 pub struct CableArgs {
     /// Either end; a node is named by its description, id or GUID
     #[arg(value_name = "NODE/PORT", value_parser = node_and_port)]
