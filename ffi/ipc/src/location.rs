@@ -28,6 +28,8 @@ pub const NODE_VAR: &str = "UHCA_NODE";
 pub const HOST_VAR: &str = "UHCA_HOST";
 /// Set to 1, a program reaches local peers by RoCE v2 too.
 pub const WIRE_VAR: &str = "UHCA_WIRE";
+/// Set to 1, a program ends at its first misuse of verbs.
+pub const STRICT_VAR: &str = "UHCA_STRICT";
 /// Set to 0, a program does without UDP segmentation and receive offload.
 pub const OFFLOAD_VAR: &str = "UHCA_OFFLOAD";
 /// Whose connection manager librdmacm uses: `uhca` or `kernel`.

@@ -86,7 +86,11 @@ struct CqState {
     capacity: usize,
     notify: Notify,
     overrun: bool,
+    on_overrun: Option<OnOverrun>,
 }
+
+/// It gets the QP, the request's id and the opcode.
+type OnOverrun = Box<dyn Fn(Qpn, u64, CompletionOpcode) + Send>;
 
 pub struct Cq {
     state: Mutex<CqState>,
@@ -108,12 +112,18 @@ impl Cq {
         // All entries are allocated now: nobody could be told if a completion found no memory.
         let mut entries = VecDeque::new();
         heap::grow(|| entries.try_reserve_exact(capacity))?;
-        let state = CqState { entries, capacity, notify: Notify::Never, overrun: false };
+        let state =
+            CqState { entries, capacity, notify: Notify::Never, overrun: false, on_overrun: None };
         Ok(Self { state: Mutex::new(state), len: AtomicUsize::new(0), clock, listener })
     }
 
     pub fn capacity(&self) -> u32 {
         lock(&self.state).capacity as u32
+    }
+
+    /// Has `action` called, under the CQ's lock, with the first completion that finds no room.
+    pub fn on_overrun(&self, action: OnOverrun) {
+        lock(&self.state).on_overrun = Some(action);
     }
 
     pub fn resize(&self, entries: u32) -> Result<(), Error> {
@@ -185,6 +195,9 @@ impl Cq {
         if state.overrun || state.entries.len() == state.capacity {
             if !std::mem::replace(&mut state.overrun, true) {
                 log::warn!("QP {}: its CQ of {} entries overran", completion.qp, state.capacity);
+                if let Some(action) = &state.on_overrun {
+                    action(completion.qp, completion.id, completion.opcode);
+                }
                 (self.listener)(Event::CqError);
             }
             return false;

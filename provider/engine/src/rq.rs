@@ -47,7 +47,7 @@ struct SrqState {
 
 /// A shared receive queue.
 pub struct Srq {
-    pub(crate) pd: ProtectionDomain,
+    pub pd: ProtectionDomain,
     shared: Mutex<SrqState>,
     listener: Listener,
 }

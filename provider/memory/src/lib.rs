@@ -147,6 +147,11 @@ impl<'a> Memory<'a> {
         pin::while_in_place(&[*self], || ()).is_some()
     }
 
+    /// The first address whose pinned page the program has unmapped, emptied or moved away.
+    pub fn first_given_up(&self) -> Option<usize> {
+        pin::first_given_up(self)
+    }
+
     /// Whether only the kernel may touch the bytes, since they may be missing.
     pub fn is_guarded(&self) -> bool {
         self.guarded

@@ -1,13 +1,12 @@
 //! The check of key, domain, range and rights, and the report of what missed.
 
-use std::fmt;
 use std::sync::Arc;
 
 use uhca_hal::{Memory, Pieces};
 use uhca_wire::{Qpn, Reth};
 
 use super::table::KeyScope;
-use super::{Access, Keys, ProtectionDomain, Region};
+use super::{Access, KeyUse, Keys, ProtectionDomain, Region};
 use crate::Sge;
 
 const CACHED: usize = 64;
@@ -70,7 +69,8 @@ impl KeyChecker {
         let epoch = self.keys.epoch();
         let slot = &mut self.cache[(key >> 8) as usize % CACHED];
         if !slot.as_ref().is_some_and(|cached| cached.key == key && cached.epoch == epoch) {
-            *slot = self.keys.find(key).map(|(region, scope)| Cached { key, epoch, region, scope });
+            let found = self.keys.find(key).filter(|_| self.keys.observer.get().is_none());
+            *slot = found.map(|(region, scope)| Cached { key, epoch, region, scope });
         }
         slot.as_ref()
     }
@@ -107,9 +107,10 @@ impl KeyChecker {
             let address = sge.address;
             let len = sge.len.into();
             let access = MemoryAccess { pd, key, address, len, needs, peer_of: None };
-            pieces.push(self.check(&access).ok_or_else(|| {
-                self.report(format_args!("QP {qp}, request {id:#x}, entry {index}"), &access)
-            })?);
+            pieces.push(match self.check(&access) {
+                Some(memory) => memory,
+                None => self.check_uncached(qp, Some((id, index)), &access)?,
+            });
         }
         Ok(pieces)
     }
@@ -131,27 +132,70 @@ impl KeyChecker {
         let address = reth.address;
         let len = reth.len.into();
         let access = MemoryAccess { pd, key, address, len, needs, peer_of: Some(qp) };
-        let memory = self.check(&access).map(Memory::guarded);
-        memory.ok_or_else(|| self.report(format_args!("QP {qp}, a request of its peer"), &access))
+        match self.check(&access) {
+            Some(memory) => Ok(memory.guarded()),
+            None => self.check_uncached(qp, None, &access).map(Memory::guarded),
+        }
     }
 
     /// The region with this key. A window does not count: any thread can close it at any time.
+    /// Nor does a region of an observed table, which no peer may reach unseen.
     #[inline]
     pub fn region(&mut self, key: u32) -> Option<Region> {
         self.find(key).filter(|cached| cached.scope == KeyScope::All).map(|cached| cached.region)
     }
 
+    /// Serves an access that is denied, and every access to an observed table.
     #[cold]
-    fn report(&self, who: fmt::Arguments, access: &MemoryAccess) -> Denied {
-        if !log::log_enabled!(log::Level::Warn) {
-            return Denied;
+    fn check_uncached(
+        &self,
+        qp: Qpn,
+        entry: Option<(u64, usize)>,
+        access: &MemoryAccess,
+    ) -> Result<Memory<'static>, Denied> {
+        let observer = self.keys.observer.get();
+        let &MemoryAccess { key, address, len, needs, .. } = access;
+        let key_use = KeyUse { qp, entry, key, address, len, needs };
+        if let Some(memory) = self.keys.check(access) {
+            observer.inspect(|it| it.on_access(&key_use, memory));
+            return Ok(memory);
         }
+        if observer.is_some() || log::log_enabled!(log::Level::Warn) {
+            let cause = self.keys.explain(access);
+            match entry {
+                Some((id, index)) => log::warn!("QP {qp}, request {id:#x}, entry {index}: {cause}"),
+                None => log::warn!("QP {qp}, a request of its peer: {cause}"),
+            }
+            observer.inspect(|it| it.on_denial(&key_use, &cause));
+        }
+        Err(Denied)
+    }
+}
+
+impl Keys {
+    /// Gives the memory that an entry of a work request names now, or says why it names none.
+    pub fn check_entry(
+        &self,
+        pd: ProtectionDomain,
+        &Sge { address, len, lkey: key }: &Sge,
+        needs: Access,
+    ) -> Result<Memory<'static>, String> {
+        let access = MemoryAccess { pd, key, address, len: len.into(), needs, peer_of: None };
+        self.check(&access).ok_or_else(|| self.explain(&access))
+    }
+
+    fn check(&self, access: &MemoryAccess) -> Option<Memory<'static>> {
+        let (region, scope) = self.find(access.key)?;
+        access.validate(&region, scope).ok()
+    }
+
+    fn explain(&self, access: &MemoryAccess) -> String {
         let span = |start: u64, len: u64| {
             format!("{start:#x}..{:#x}", u128::from(start) + u128::from(len))
         };
         let key = access.key;
         let range = span(access.address, access.len);
-        let cause = match self.keys.find(key) {
+        let cause = match self.find(key) {
             None => format!("has key {key:#x}, which is stale or was never given out"),
             Some((region, scope)) => {
                 let how = access.validate(&region, scope).err().unwrap_or("missed");
@@ -160,12 +204,11 @@ impl KeyChecker {
                 format!("{how} region {key:#x} ({bounds}{})", rights.collect::<String>())
             }
         };
-        let hint = match self.keys.covering(access.pd, access.address, access.len) {
+        let hint = match self.covering(access.pd, access.address, access.len) {
             None => "; no region of the protection domain holds that range".to_owned(),
             Some(other) if other != key => format!("; region {other:#x} holds that range"),
             Some(_) => String::new(),
         };
-        log::warn!("{who}: {range} {cause}{hint}");
-        Denied
+        format!("{range} {cause}{hint}")
     }
 }

@@ -2,11 +2,13 @@
 
 mod check;
 mod numbering;
+mod observer;
 mod table;
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
 pub(crate) use check::KeyChecker;
+pub use observer::{KeyUse, Observer};
 pub use table::Keys;
 use uhca_hal::{Memory, Registered};
 

@@ -1,14 +1,14 @@
 //! All keys of a process. The upper 24 bits of a key find its entry, and all 32 must match.
 
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
+use std::sync::{OnceLock, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 use rustc_hash::FxHashMap;
 use uhca_sys::heap;
 use uhca_wire::Qpn;
 
 use super::numbering::Numbering;
-use super::{Access, Bind, ProtectionDomain, Region, WindowType};
+use super::{Access, Bind, Observer, ProtectionDomain, Region, WindowType};
 use crate::{Error, limits};
 
 /// Who may use a key.
@@ -97,6 +97,7 @@ impl Table {
 pub struct Keys {
     table: RwLock<Table>,
     epoch: AtomicU64,
+    pub(super) observer: OnceLock<Box<dyn Observer>>,
 }
 
 fn check_region(region: &Region) -> Result<(), Error> {
@@ -124,6 +125,11 @@ impl Keys {
     #[inline]
     pub(super) fn epoch(&self) -> u64 {
         self.epoch.load(Ordering::Acquire)
+    }
+
+    /// Sets the observer, unless there is one. It must come before the first key is used.
+    pub fn observe(&self, make: impl FnOnce() -> Box<dyn Observer>) {
+        self.observer.get_or_init(make);
     }
 
     pub(super) fn find(&self, key: u32) -> Option<(Region, KeyScope)> {

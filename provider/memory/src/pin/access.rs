@@ -35,6 +35,21 @@ fn is_piece_in_place(extents: &Extents, piece: &Memory) -> bool {
     true
 }
 
+/// As [`Memory::first_given_up`].
+pub fn first_given_up(piece: &Memory) -> Option<usize> {
+    let pin = piece.pin?;
+    let table = Pins::get()?.table.read();
+    let mut address = piece.address;
+    while address < piece.address + piece.len {
+        let extent = table.extents.find(pin, address)?;
+        if extent.place != extent.origin {
+            return Some(address);
+        }
+        address = extent.origin + extent.len;
+    }
+    None
+}
+
 /// Runs `action` if `pieces` are still at their addresses, and keeps them there meanwhile.
 /// `action` is bound by the rule at the top of [the module](super), so it copies no pinned memory.
 #[inline]

@@ -21,7 +21,7 @@ use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
 use std::sync::{Arc, Mutex};
 
 pub use self::access::while_in_place;
-pub(super) use self::access::{copy, update_word};
+pub(super) use self::access::{copy, first_given_up, update_word};
 use self::extents::Extents;
 pub use self::extents::PinId;
 use self::kernel::MappedVec;

@@ -62,7 +62,7 @@ pub fn complain(reason: Arguments) {
 }
 
 /// One `write`, so that lines of several threads or processes do not mix.
-fn write_line(text: Arguments) {
+pub fn write_line(text: Arguments) {
     let mut line = text.to_string().replace(char::is_control, " ");
     line.push('\n');
     let errno = Errno::last();

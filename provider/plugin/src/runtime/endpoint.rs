@@ -137,6 +137,14 @@ impl Endpoint {
         }
     }
 
+    /// Makes sure that requests which were posted without a transmission leave after `delay`.
+    pub fn transmit_within(&mut self, delay: Duration) {
+        let deadline = super::now() + delay;
+        if self.timer_due.is_none_or(|due| deadline < due) {
+            self.set_timer(deadline);
+        }
+    }
+
     #[cold]
     fn set_timer(&mut self, deadline: Duration) {
         let expiration = Expiration::OneShot(deadline.into());

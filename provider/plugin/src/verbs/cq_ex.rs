@@ -90,7 +90,7 @@ fn wall_clock(time: u64) -> u64 {
     (SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64).wrapping_sub(age)
 }
 
-unsafe extern "C" fn start_poll(raw: *mut ibv_cq_ex, attr: *mut ibv_poll_cq_attr) -> c_int {
+pub unsafe extern "C" fn start_poll(raw: *mut ibv_cq_ex, attr: *mut ibv_poll_cq_attr) -> c_int {
     // SAFETY: the program passes a live CQ, and attributes or null. A failure ends the batch.
     unsafe {
         if attr.as_ref().is_some_and(|attr| attr.comp_mask != 0) {
@@ -105,7 +105,7 @@ unsafe extern "C" fn start_poll(raw: *mut ibv_cq_ex, attr: *mut ibv_poll_cq_attr
     }
 }
 
-unsafe extern "C" fn next_poll(raw: *mut ibv_cq_ex) -> c_int {
+pub unsafe extern "C" fn next_poll(raw: *mut ibv_cq_ex) -> c_int {
     // SAFETY: the program passes a live CQ whose batch this thread has started.
     boundary::status(|| unsafe {
         let cq = Cq::from_raw(raw);

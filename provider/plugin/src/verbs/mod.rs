@@ -26,13 +26,14 @@ mod qp_attr;
 mod qp_create;
 pub mod query;
 mod srq;
+mod strict;
 mod wr;
 
 use uhca_verbs::ContextOps;
 
 /// The table for a new context. Only a process that asks for checks or failures pays for them.
 pub fn ops() -> ContextOps {
-    failing::wrap(OPS)
+    failing::wrap(strict::wrap(OPS))
 }
 
 /// libibverbs answers all other ops with EOPNOTSUPP.

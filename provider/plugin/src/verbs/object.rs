@@ -6,9 +6,11 @@ use std::cell::UnsafeCell;
 use std::collections::HashMap;
 use std::ffi::c_int;
 use std::hash::Hash;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
+use std::time::{Duration, SystemTime};
 
 use nix::errno::Errno;
+use nix::sys::time::TimeSpec;
 use uhca_engine::{Error, Event, Listener};
 use uhca_sys::heap::{self, OutOfMemory};
 use uhca_verbs::*;
@@ -178,6 +180,16 @@ pub fn listener(
     })
 }
 
+/// A limit on how long the destruction of an object waits for its events to be acknowledged.
+pub struct AckLimit {
+    pub wait: Duration,
+    /// It gets the object's address, and the number of events. If it returns, the wait goes on.
+    pub on_overdue: fn(usize, u32),
+}
+
+/// Without one the wait has no end, as with any provider.
+pub static ACK_LIMIT: OnceLock<AckLimit> = OnceLock::new();
+
 /// Removes the unread events of the object at `raw` from `queue`, and waits until the program has
 /// acknowledged the others, which libibverbs counts in `acknowledged`.
 ///
@@ -194,12 +206,28 @@ pub unsafe fn retire_events<T>(
     if delivered == 0 {
         return;
     }
+    let mut limit = ACK_LIMIT.get().map(|limit| {
+        let end = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default() + limit.wait;
+        (TimeSpec::from_duration(end), limit.on_overdue)
+    });
     // SAFETY: the caller promises that these are fields of a live object. libibverbs changes the
     // count only under this mutex.
     unsafe {
         libc::pthread_mutex_lock(mutex.cast());
-        while delivered.wrapping_sub(acknowledged.read()) as i32 > 0 {
-            libc::pthread_cond_wait(cond.cast(), mutex.cast());
+        let mut is_overdue = false;
+        while let missing @ 1.. = delivered.wrapping_sub(acknowledged.read()) as i32 {
+            match limit {
+                None => _ = libc::pthread_cond_wait(cond.cast(), mutex.cast()),
+                Some((_, on_overdue)) if is_overdue => {
+                    on_overdue(raw.addr(), missing as u32);
+                    limit = None;
+                }
+                Some((end, _)) => {
+                    let status =
+                        libc::pthread_cond_timedwait(cond.cast(), mutex.cast(), end.as_ref());
+                    is_overdue = status == libc::ETIMEDOUT;
+                }
+            }
         }
         libc::pthread_mutex_unlock(mutex.cast());
     }

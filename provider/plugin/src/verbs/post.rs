@@ -131,7 +131,7 @@ unsafe fn read_opcode(wr: *const ibv_send_wr, qp_type: QpType) -> Result<Opcode,
 /// # Safety
 /// As for [`read_opcode`].
 #[inline(always)]
-unsafe fn read_send(wr: *const ibv_send_wr, qp_type: QpType) -> Result<SendRequest, Error> {
+pub unsafe fn read_send(wr: *const ibv_send_wr, qp_type: QpType) -> Result<SendRequest, Error> {
     // SAFETY: the caller promises a request whose fields for its opcode are set. Inline entries are
     // the program's own buffers.
     unsafe {
@@ -224,29 +224,34 @@ pub unsafe extern "C" fn post_recv(
     }
 }
 
+/// The request that binds a window of type 1, and the key that the window then has.
+///
+/// # Safety
+/// `window` must be live, and the region in `bind` null or live.
+pub unsafe fn read_bind(
+    window: *mut ibv_mw,
+    bind: &ibv_mw_bind,
+) -> Result<(SendRequest, u32), Error> {
+    // SAFETY: the caller promises a live window, and a region that is null or live.
+    unsafe {
+        let rkey = (*window).rkey & !0xff | (*window).rkey.wrapping_add(1) & 0xff;
+        let opcode = mw::bind(window, rkey, &bind.bind_info, WindowType::One)?;
+        Ok((send_request(bind.wr_id, bind.send_flags, opcode, Data::Sges(SgeList::new()))?, rkey))
+    }
+}
+
 pub unsafe extern "C" fn bind_mw(
     raw: *mut ibv_qp,
     window: *mut ibv_mw,
-    request: *mut ibv_mw_bind,
+    bind: *mut ibv_mw_bind,
 ) -> c_int {
     // SAFETY: the program passes a live QP, a live window of type 1, and its request.
     control(|| unsafe {
         let qp = Qp::of(raw);
-        let request = &*request;
-        let rkey = (*window).rkey & !0xff | (*window).rkey.wrapping_add(1) & 0xff;
-        qp.with_engine(|engine| {
-            let opcode = mw::bind(window, rkey, &request.bind_info, WindowType::One)?;
-            engine.post_send(
-                qp.handle.number,
-                send_request(
-                    request.wr_id,
-                    request.send_flags,
-                    opcode,
-                    Data::Sges(SgeList::new()),
-                )?,
-            )
+        (*window).rkey = qp.with_engine(|engine| {
+            let (request, rkey) = read_bind(window, &*bind)?;
+            engine.post_send(qp.handle.number, request).map(|()| rkey)
         })?;
-        (*window).rkey = rkey;
         Ok(())
     })
 }

@@ -6,10 +6,11 @@
 #![allow(unsafe_code)]
 
 use std::ffi::{c_int, c_void};
+use std::vec::Drain;
 
 use nix::errno::Errno;
 use uhca_engine::keys::WindowType;
-use uhca_engine::{Data, Destination, Error, Opcode, Remote, SendRequest, SgeList, limits};
+use uhca_engine::{Data, Destination, Engine, Error, Opcode, Remote, SendRequest, SgeList, limits};
 use uhca_sys::heap;
 use uhca_verbs::*;
 use uhca_wire::{AtomicOp, Extra, Path, QpType, Qpn};
@@ -202,27 +203,49 @@ entry_points! {
     }
 }
 
-unsafe extern "C" fn complete(raw: *mut QpEx) -> c_int {
+/// Ends the batch, and hands `post` its requests, or the first thing that went wrong with them.
+///
+/// # Safety
+/// The QP must be live, and this thread inside its batch.
+#[inline(always)]
+pub unsafe fn complete_with(
+    raw: *mut QpEx,
+    post: impl FnOnce(&Qp, Option<Error>, Drain<SendRequest>) -> Result<(), Errno>,
+) -> c_int {
     boundary::status(|| {
         // SAFETY: the QP is live, and this thread is inside its batch.
         let (qp, batch) = unsafe { (Qp::from_raw(raw), Qp::from_raw(raw).batch.leave()) };
         let mut batch = batch.ok_or(Errno::EINVAL)?;
         let error = batch.error.take();
-        let mut requests = batch.requests.drain(..);
         crate::process::sanitizers::before_posting();
+        post(qp, error, batch.requests.drain(..))
+    })
+}
+
+/// If this succeeds, so does posting each of `requests`.
+#[inline(always)]
+pub fn prepare_batch(engine: &mut Engine, qp: Qpn, requests: &[SendRequest]) -> Result<(), Error> {
+    let queue = engine.qp(qp)?;
+    for (ahead, request) in requests.iter().enumerate() {
+        let is_lost =
+            matches!(request.opcode, Opcode::Datagram { to, .. } if to.path == Default::default());
+        Error::check(!is_lost, "a datagram needs ibv_wr_set_ud_addr")?;
+        queue.check_send(request, ahead)?;
+    }
+    if requests.len() > 1 {
+        engine.reserve_sends(qp, requests.len())?;
+    }
+    Ok(())
+}
+
+unsafe extern "C" fn complete(raw: *mut QpEx) -> c_int {
+    let post = |qp: &Qp, error: Option<Error>, mut requests: Drain<SendRequest>| {
         qp.with_engine(|engine| {
             error.map_or(Ok(()), Err)?;
-            let queue = engine.qp(qp.handle.number)?;
-            for (ahead, request) in requests.as_slice().iter().enumerate() {
-                let is_lost =
-                    matches!(request.opcode, Opcode::Datagram { to, .. } if to.path == Default::default());
-                Error::check(!is_lost, "a datagram needs ibv_wr_set_ud_addr")?;
-                queue.check_send(request, ahead)?;
-            }
-            if requests.len() > 1 {
-                engine.reserve_sends(qp.handle.number, requests.len())?;
-            }
+            prepare_batch(engine, qp.handle.number, requests.as_slice())?;
             requests.try_for_each(|request| engine.post_send(qp.handle.number, request))
         })
-    })
+    };
+    // SAFETY: the QP is live, and this thread is inside its batch.
+    unsafe { complete_with(raw, post) }
 }

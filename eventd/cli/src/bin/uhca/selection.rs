@@ -24,6 +24,9 @@ pub struct Selection {
     /// Let `uhca inject call` fail calls while the program runs, as --fail does too
     #[arg(long)]
     pub fail_later: bool,
+    /// End the program at its first misuse of verbs, with a report and status 66
+    #[arg(long)]
+    pub strict: bool,
 }
 
 impl Selection {
