@@ -17,6 +17,7 @@ mod memory;
 mod packaging;
 mod programs;
 mod restart;
+mod strict;
 mod trust;
 mod verbs;
 mod wire;

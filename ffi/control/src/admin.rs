@@ -118,6 +118,8 @@ pub enum AdminRequest {
     /// Gives [`AdminReply::Done`] if a call or an attempt to connect has met a fault that was armed
     /// `while_connected` by the asker, and else ENOENT.
     CheckFaultMet,
+    /// Shows monitors why the strict mode ends a program.
+    ReportMisuse { device: String, text: String },
     /// Has [`Self::ReadCounters`] count from zero, on one port or on all. Gives [`AdminReply::Done`].
     ResetCounters { device: DeviceId, port: Option<u8> },
 }
@@ -250,6 +252,8 @@ pub struct FaultReport {
     pub device: String,
     pub port: u8,
     pub text: String,
+    /// It is a program's misuse of verbs, and was not injected.
+    pub is_misuse: bool,
     /// Reports before this one that the monitor was too slow for.
     pub missed: u64,
 }

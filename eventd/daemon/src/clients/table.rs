@@ -161,9 +161,17 @@ impl Clients {
     }
 
     pub fn report_fault(&mut self, device: &str, port: u8, text: &str) {
+        self.report_text(device, port, text, false);
+    }
+
+    pub fn report_misuse(&mut self, device: &str, text: &str) {
+        self.report_text(device, 0, text, true);
+    }
+
+    fn report_text(&mut self, device: &str, port: u8, text: &str, is_misuse: bool) {
         let [device, text] =
             [device, text].map(|it| it.chars().take(FaultReport::MAX_TEXT).collect());
-        let report = FaultReport { nanos: epoch_nanos(), device, port, text, missed: 0 };
+        let report = FaultReport { nanos: epoch_nanos(), device, port, text, is_misuse, missed: 0 };
         for connection in self.all.values_mut() {
             connection.report(|missed| Notice::Fault(FaultReport { missed, ..report.clone() }));
         }

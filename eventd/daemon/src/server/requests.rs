@@ -372,6 +372,9 @@ impl Daemon {
             }
             AdminRequest::CheckFaultMet if self.clients.was_met(caller.id) => {}
             AdminRequest::CheckFaultMet => self.cm.check_fault_met(caller.id)?,
+            AdminRequest::ReportMisuse { device, text } => {
+                self.clients.report_misuse(&device, &text)
+            }
             AdminRequest::ListCmIds { device, from } => {
                 return Ok(AdminReply::CmIds(self.cm.report(caller, device, from)));
             }

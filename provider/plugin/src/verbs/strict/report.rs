@@ -94,7 +94,7 @@ impl Misuse {
             text.extend(sites.iter().map(|(what, site)| format!("  {what} at:\n{site}")));
             let _ = std::io::stderr().write_all(text.as_bytes());
 
-            let text = format!("misuse by process {pid}: {headline}: {}{detail}", subject.name);
+            let text = format!("process {pid}: {headline}: {}{detail}", subject.name);
             let subject = subject.clone();
             let (done, is_done) = mpsc::channel();
             let _thread = Thread::spawn("uhca-strict", move || {
@@ -124,7 +124,7 @@ fn wait_for_the_end() -> ! {
 
 /// It makes a connection of its own, since whoever has the session's may wait for the caller.
 fn tell_monitors(subject: &Subject, text: String) {
-    let request = AdminRequest::ReportFault { device: subject.device.clone(), port: 0, text };
+    let request = AdminRequest::ReportMisuse { device: subject.device.clone(), text };
     let _ = Client::connect_within(&subject.daemon_dir, PATIENCE / 4).map(|mut it| it.ask(request));
 }
 

@@ -96,9 +96,10 @@ impl Event {
         }
     }
 
-    fn of_fault(FaultReport { nanos, device, port, text, missed }: FaultReport) -> Self {
+    fn of_fault(FaultReport { nanos, device, port, text, is_misuse, missed }: FaultReport) -> Self {
         let (time, port) = (timestamp_of(nanos), (port != 0).then_some(port));
-        Self { time, device, port, event: "FAULT", cause: "injected", fault: Some(text), missed }
+        let (event, cause) = if is_misuse { ("MISUSE", "strict") } else { ("FAULT", "injected") };
+        Self { time, device, port, event, cause, fault: Some(text), missed }
     }
 
     fn of_kernel(device: String, change: Change) -> Self {
