@@ -80,6 +80,7 @@ cases! {
         outside_srq => reported("outside_srq", &[OUTSIDE, "\n  SRQ "]),
         overrun => reported("overrun", &["a CQ overran\n  CQ ", "send request 0x77 of QP"]),
         unacknowledged => reported("unacknowledged", &["events unacknowledged\n  CQ ", ": 1 read"]),
+        unacknowledged_cm => reported("unacknowledged_cm", &["unacknowledged\n  rdma_cm id "]),
         over_memlock => reported("over_memlock", &["RLIMIT_MEMLOCK\n  MR ", "786432 in all"]),
         paced_by_enomem => passes("paced_by_enomem"),
         on_demand => passes("on_demand"),
@@ -92,7 +93,7 @@ fn each_way_to_start_a_program_takes_the_option() {
     let sandbox = Sandbox::new(&[]);
     let argv = [&sandbox.program("misuse"), "freed"];
     assert_eq!(sandbox.run(argv).succeed().stderr, "");
-    sandbox.write("script", "");
+    sandbox.write("script", "uhca-script 1\n");
     let from_env = ["sh", "-c", "eval \"$(uhca env --strict)\" && exec \"$@\"", "sh"];
     for command in [
         sandbox.run_with(["--strict"], argv),

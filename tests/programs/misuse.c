@@ -2,6 +2,9 @@
  * Misuses of verbs, for `uhca run --strict`. With FIXED set, each case is its corrected twin.
  * A comment "WHAT: CASE..." marks the line that the report of those cases must name.
  */
+// cc: -lrdmacm
+#include <arpa/inet.h>
+#include <rdma/rdma_cma.h>
 #include <sys/resource.h>
 
 #include "operations.h"
@@ -195,7 +198,7 @@ static struct ibv_mr *register_large(struct endpoint *e, void *memory)
 	return region(e->pd, memory, LARGE, EVERY_RIGHT); /* registered: freed unmapped_for_peer unmapped_under_receive deregistered */
 }
 
-/* A registration cache that has missed a free. */
+/* A registration cache that has missed a free. The library must not have changed what malloc maps. */
 static void freed(void)
 {
 	open_pair(&a, &b);
@@ -328,6 +331,22 @@ static void *acknowledge_once_waited_for(void *cq)
 	return NULL;
 }
 
+static void unacknowledged_cm(void)
+{
+	struct sockaddr_in loopback = { .sin_family = AF_INET, .sin_addr = { htonl(INADDR_LOOPBACK) } };
+	struct rdma_event_channel *channel = rdma_create_event_channel();
+	struct rdma_cm_event *event;
+	struct rdma_cm_id *id;
+
+	CHECK(channel);
+	CHECK_OK(rdma_create_id(channel, &id, NULL, RDMA_PS_TCP));
+	CHECK_OK(rdma_resolve_addr(id, NULL, (struct sockaddr *)&loopback, 2000));
+	CHECK_OK(rdma_get_cm_event(channel, &event));
+	if (fixed)
+		CHECK_OK(rdma_ack_cm_event(event));
+	CHECK_OK(rdma_destroy_id(id)); /* destroyed: unacknowledged_cm */
+}
+
 static void unacknowledged(void)
 {
 	a = open_side();
@@ -389,4 +408,5 @@ CASES(CASE(never_signalled), CASE(never_signalled_ex), CASE(paced_by_enomem), CA
       CASE(changed_late), CASE(changed_ex), CASE(fair_reuse), CASE(freed), CASE(unmapped_for_peer),
       CASE(unmapped_under_receive), CASE(on_demand), CASE(deregistered), CASE(outside),
       CASE(outside_receive), CASE(outside_srq), CASE(refused_by_peer), CASE(overrun),
-      CASE(unacknowledged), CASE(over_memlock), CASE(left_behind), CASE(last_word))
+      CASE(unacknowledged), CASE(unacknowledged_cm), CASE(over_memlock),
+      CASE(left_behind), CASE(last_word))

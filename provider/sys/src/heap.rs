@@ -15,6 +15,8 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 /// Memory is no longer short once `malloc` can give this many bytes.
 const AMPLE: usize = 256 * 1024;
 const ALIGN: usize = 256;
+/// glibc may give a block of this size a mapping of its own, once it has added its header.
+const LEAST_MAPPED: usize = 127 * 1024;
 
 static HAS_FAILED: AtomicBool = AtomicBool::new(false);
 static SMALL: Slots<256, 1024> = Slots::new();
@@ -93,6 +95,8 @@ unsafe impl GlobalAlloc for Heap {
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
         match flag_of(block) {
             Some(taken) => taken.store(false, Release),
+            // SAFETY: the block is the system's, which has it from `malloc` or one of its kin.
+            None if layout.size() >= LEAST_MAPPED => unsafe { free_large(block.cast()) },
             // SAFETY: the block is the system's.
             None => unsafe { System.dealloc(block, layout) },
         }
@@ -118,6 +122,20 @@ unsafe impl GlobalAlloc for Heap {
     }
 }
 
+/// When glibc frees a mapped block, it takes all smaller ones from the heap from then on. `free` would
+/// then no longer unmap the program's buffers, which hides a stale registration. So it is shrunk first.
+///
+/// # Safety
+/// `block` must be from `malloc`, and not be used again.
+#[cold]
+unsafe fn free_large(block: *mut libc::c_void) {
+    // SAFETY: the caller gives the block up. A failed `realloc` leaves it as it was.
+    unsafe {
+        let shrunk = std::hint::black_box(libc::realloc(block, 1));
+        libc::free(if shrunk.is_null() { block } else { shrunk });
+    }
+}
+
 /// Whether an allocation has failed, and there is still little to be had.
 #[inline]
 pub fn is_short() -> bool {
@@ -133,10 +151,12 @@ fn has_recovered() -> bool {
 
 /// Whether `malloc` has that many bytes now.
 pub fn has_room(len: usize) -> bool {
-    // SAFETY: the block is freed unused, and `free` takes null.
+    // SAFETY: the block is freed unused.
     unsafe {
         let block = std::hint::black_box(libc::malloc(len));
-        libc::free(block);
+        if !block.is_null() {
+            free_large(block);
+        }
         !block.is_null()
     }
 }

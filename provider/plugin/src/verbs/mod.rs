@@ -26,7 +26,7 @@ mod qp_attr;
 mod qp_create;
 pub mod query;
 mod srq;
-mod strict;
+pub mod strict;
 mod wr;
 
 use uhca_verbs::ContextOps;

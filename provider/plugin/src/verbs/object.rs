@@ -187,6 +187,13 @@ pub struct AckLimit {
     pub on_overdue: fn(usize, u32),
 }
 
+impl AckLimit {
+    /// When a wait that begins now is overdue, by the clock of a condition variable.
+    pub fn end(&self) -> TimeSpec {
+        TimeSpec::from_duration(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default() + self.wait)
+    }
+}
+
 /// Without one the wait has no end, as with any provider.
 pub static ACK_LIMIT: OnceLock<AckLimit> = OnceLock::new();
 
@@ -206,10 +213,7 @@ pub unsafe fn retire_events<T>(
     if delivered == 0 {
         return;
     }
-    let mut limit = ACK_LIMIT.get().map(|limit| {
-        let end = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default() + limit.wait;
-        (TimeSpec::from_duration(end), limit.on_overdue)
-    });
+    let mut limit = ACK_LIMIT.get().map(|limit| (limit.end(), limit.on_overdue));
     // SAFETY: the caller promises that these are fields of a live object. libibverbs changes the
     // count only under this mutex.
     unsafe {

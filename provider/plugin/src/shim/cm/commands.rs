@@ -17,6 +17,7 @@ use super::{EventChannel, Id, Membership, call, failing, layout};
 use crate::client;
 use crate::process::fork::lock;
 use crate::shim::visible;
+use crate::verbs::strict::cm_events;
 
 /// Where a reply goes: an address in the program, and the bytes there.
 #[derive(Debug, Clone, Copy)]
@@ -87,6 +88,7 @@ pub unsafe fn execute(channel: &EventChannel, command: &[u8]) -> Result<Outcome,
             RDMA_USER_CM_CMD_DESTROY_ID => {
                 let destroy: rdma_ucm_destroy_id = read(body);
                 let handle = Handle(destroy.id);
+                cm_events::expect_wait("rdma_cm id", destroy.id);
                 response_buffer(destroy.response)
                     .put(&channel.destroy(channel.await_reader(handle), handle)?);
             }
@@ -169,10 +171,12 @@ pub unsafe fn execute(channel: &EventChannel, command: &[u8]) -> Result<Outcome,
             }
             RDMA_USER_CM_CMD_LEAVE_MCAST => {
                 let leave: rdma_ucm_destroy_id = read(body);
+                cm_events::expect_wait("rdma_cm multicast membership", leave.id);
                 response_buffer(leave.response).put(&channel.leave(leave.id)?);
             }
             RDMA_USER_CM_CMD_MIGRATE_ID => {
                 let migrate: rdma_ucm_migrate_id = read(body);
+                cm_events::expect_wait("migrating rdma_cm id", migrate.id);
                 response_buffer(migrate.response).put(&channel.adopt(Handle(migrate.id))?);
             }
             _ => return Err(Errno::EOPNOTSUPP),

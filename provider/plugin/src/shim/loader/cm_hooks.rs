@@ -15,6 +15,7 @@ use crate::process::elf::SharedObject;
 use crate::process::logging;
 use crate::shim::cm::{self, EventChannel, Outcome};
 use crate::shim::libc_calls::real;
+use crate::verbs::strict::{self, cm_events};
 
 /// Does nothing while librdmacm is not loaded, and may be called again.
 pub fn install() {
@@ -24,7 +25,7 @@ pub fn install() {
 }
 
 fn install_in(library: &SharedObject) {
-    let hooks = [
+    let mut hooks = vec![
         (c"close", close as *const ()),
         (c"open", open as *const ()),
         (c"open64", open as *const ()),
@@ -34,10 +35,13 @@ fn install_in(library: &SharedObject) {
         (c"__fxstat", fxstat as *const ()),
         (c"__fxstat64", fxstat as *const ()),
     ];
+    if strict::start() {
+        hooks.push((c"pthread_cond_wait", cm_events::cond_wait as *const ()));
+    }
+    let hooks: Vec<_> = hooks.into_iter().map(|(name, hook)| (name, hook as usize)).collect();
     // SAFETY: each hook has its namesake's signature. On the supported architectures, variadic
     // integer arguments are passed as fixed ones are.
-    if let Err(errno) = unsafe { library.rebind(&hooks.map(|(name, hook)| (name, hook as usize))) }
-    {
+    if let Err(errno) = unsafe { library.rebind(&hooks) } {
         logging::complain(format_args!(
             "cannot use {}: its imports cannot be rebound: {errno}",
             library.path()

@@ -5,6 +5,7 @@
 
 mod accesses;
 mod buffers;
+pub mod cm_events;
 mod ledger;
 mod memlock;
 mod objects;
@@ -25,17 +26,25 @@ use super::leftovers::{self, Leftovers};
 use super::object::ACK_LIMIT;
 use crate::process::logging;
 
-/// Gives `plain` unless the strict mode is asked for.
-pub fn wrap(plain: ContextOps) -> ContextOps {
+/// Returns whether the strict mode is asked for, and prepares it if so.
+pub fn start() -> bool {
     static STARTED: OnceLock<()> = OnceLock::new();
     if std::env::var_os(STRICT_VAR).is_none_or(|value| value != "1") {
-        return plain;
+        return false;
     }
     site::find_own_code();
     STARTED.get_or_init(|| {
         ACK_LIMIT.get_or_init(|| objects::ACK_LIMIT);
         leftovers::at_exit(at_exit);
     });
+    true
+}
+
+/// Gives `plain` unless the strict mode is asked for.
+pub fn wrap(plain: ContextOps) -> ContextOps {
+    if !start() {
+        return plain;
+    }
     ContextOps {
         free_context: objects::free_context,
         reg_mr: regions::reg_mr,

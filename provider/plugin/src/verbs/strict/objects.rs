@@ -23,6 +23,8 @@ use crate::verbs::object::AckLimit;
 use crate::verbs::qp::{self, Qp};
 use crate::verbs::{cq_ex, qp_attr, qp_create, srq};
 
+pub const UNACKNOWLEDGED: &str = "an object is destroyed with events unacknowledged";
+
 /// Another thread may be about to acknowledge the events, and has this long to do it.
 pub const ACK_LIMIT: AckLimit =
     AckLimit { wait: Duration::from_secs(2), on_overdue: on_unacknowledged };
@@ -35,7 +37,7 @@ fn on_unacknowledged(object: usize, count: u32) {
         ": {count} read and not acknowledged after {:?}, so the call would never return",
         ACK_LIMIT.wait
     );
-    Misuse::new("an object is destroyed with events unacknowledged", &subject, detail)
+    Misuse::new(UNACKNOWLEDGED, &subject, detail)
         .at("destroyed", Site::here())
         .at("created", subject.made_at)
         .end_program()

@@ -11,6 +11,7 @@ use std::time::Duration;
 
 use uhca_control::admin::AdminRequest;
 use uhca_ipc::client::Client;
+use uhca_ipc::location;
 
 use super::site::Site;
 use crate::process::boundary::uncancellable;
@@ -51,11 +52,23 @@ impl Subject {
             made_at: Site::here(),
         })
     }
+
+    /// Describes an object of librdmacm's, which may have no device.
+    pub fn of_rdma_cm(name: String) -> Arc<Self> {
+        Arc::new(Self {
+            name,
+            device: String::new(),
+            daemon_dir: location::provider_dir().unwrap_or_default(),
+            context: 0,
+            made_at: Site::default(),
+        })
+    }
 }
 
 impl fmt::Display for Subject {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        write!(out, "{} on {}", self.name, self.device)
+        let on = if self.device.is_empty() { "" } else { " on " };
+        write!(out, "{}{on}{}", self.name, self.device)
     }
 }
 
@@ -124,6 +137,9 @@ fn wait_for_the_end() -> ! {
 
 /// It makes a connection of its own, since whoever has the session's may wait for the caller.
 fn tell_monitors(subject: &Subject, text: String) {
+    if subject.daemon_dir.as_os_str().is_empty() {
+        return;
+    }
     let request = AdminRequest::ReportMisuse { device: subject.device.clone(), text };
     let _ = Client::connect_within(&subject.daemon_dir, PATIENCE / 4).map(|mut it| it.ask(request));
 }
