@@ -118,6 +118,21 @@ fn the_monitor_shows_a_misuse() {
 }
 
 #[test]
+fn an_injected_failure_is_no_misuse_but_may_lead_to_one() {
+    let sandbox = Sandbox::new(&[]);
+    let argv = [&sandbox.program("misuse"), "bad_error_path"];
+    let injected = ["--strict", "--fail", "completion:1:LOC_PROT_ERR"];
+    let output = sandbox.run_with(injected, argv).succeed();
+    assert_eq!(output.field("status"), "local protection error");
+    assert_no_report(&output);
+
+    let sweep = "inject sweep --strict --call ibv_reg_mr --allow-leaks --".split(' ');
+    let output = sandbox.uhca(sweep).args(argv).output();
+    output.assert_contains("misused verbs").assert_contains("--strict");
+    assert_eq!(output.status.code(), Some(1), "{output}");
+}
+
+#[test]
 fn objects_left_at_exit_are_listed_without_failing() {
     let setting = Setting::shared_memory(&[]);
     let listed = "strict: left at exit: 1 CQ, 1 MR, 1 PD, 1 QP, 1 context\n";

@@ -379,6 +379,18 @@ static void over_memlock(void)
 	}
 }
 
+/* It goes on with its old key if a second registration fails. */
+static void bad_error_path(void)
+{
+	open_pair(&a, &b);
+	struct ibv_sge sge = entry(a.mr, 0, 8);
+
+	CHECK_OK(ibv_dereg_mr(a.mr));
+	if ((a.mr = ibv_reg_mr(a.pd, a.buffer, SIZE, 0)))
+		sge = entry(a.mr, 0, 8);
+	SAY("status: %s", ibv_wc_status_str(perform(&a, IBV_WR_RDMA_WRITE, sge, remote_at(b.mr, 0))));
+}
+
 static void left_behind(void)
 {
 	a = create_endpoint(open_device(NULL), SIZE, NULL);
@@ -409,4 +421,4 @@ CASES(CASE(never_signalled), CASE(never_signalled_ex), CASE(paced_by_enomem), CA
       CASE(unmapped_under_receive), CASE(on_demand), CASE(deregistered), CASE(outside),
       CASE(outside_receive), CASE(outside_srq), CASE(refused_by_peer), CASE(overrun),
       CASE(unacknowledged), CASE(unacknowledged_cm), CASE(over_memlock),
-      CASE(left_behind), CASE(last_word))
+      CASE(bad_error_path), CASE(left_behind), CASE(last_word))

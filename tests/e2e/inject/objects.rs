@@ -114,7 +114,15 @@ fn a_scripts_faults_end_with_it_and_a_commands_outlast_the_daemon() {
 
 #[test]
 fn a_cq_overruns_and_takes_only_its_own_qps_with_it() {
-    let setting = Setting::shared_memory(&[]);
+    overrun_a_cq(Setting::shared_memory(&[]));
+}
+
+#[test]
+fn an_injected_overrun_is_no_misuse() {
+    overrun_a_cq(Setting { run_options: &["--strict"], ..Setting::shared_memory(&[]) });
+}
+
+fn overrun_a_cq(setting: Setting) {
     let [mut a, mut b] = connect(&setting);
     let mut monitor = uhca(&setting, "monitor").spawn();
     monitor.wait_for("listening");

@@ -31,6 +31,8 @@ pub struct Record {
     pub signal: AtomicU64,
     /// It has a handler of its own for SIGSEGV, so a crash leaves no signal here.
     pub handles_crashes: AtomicU64,
+    /// The strict mode has ended it.
+    pub has_misused: AtomicU64,
 }
 
 /// The signals by which a process crashes.

@@ -11,3 +11,4 @@ mod sends;
 
 pub use ops::wrap;
 pub use plan::{add, check_alone, check_on, end_scripts, has_room, is_enabled, note_told};
+pub use record::note_misuse;

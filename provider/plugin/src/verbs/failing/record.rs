@@ -78,6 +78,12 @@ pub fn note_exit(left: &Leftovers) {
     }
 }
 
+pub fn note_misuse() {
+    if let Some(own) = RecordFile::own() {
+        own.record.has_misused.store(1, Ordering::Relaxed);
+    }
+}
+
 /// Only a process's parent learns how it has ended, and a script need not tell. So under a sweep,
 /// and only there, the library handles those of the signals that the program leaves alone.
 fn watch_for_crashes(record: &Record) {

@@ -17,6 +17,7 @@ use super::site::Site;
 use crate::process::boundary::uncancellable;
 use crate::process::thread::Thread;
 use crate::verbs::context::Context;
+use crate::verbs::failing;
 
 /// ThreadSanitizer ends a program with the same status.
 const EXIT_STATUS: c_int = 66;
@@ -102,6 +103,7 @@ impl Misuse {
             if REPORTING.swap(pid, Ordering::SeqCst) == pid {
                 wait_for_the_end();
             }
+            failing::note_misuse();
             let Self { headline, subject, detail, sites } = self;
             let mut text = format!("uhca[{pid}]: strict: {headline}\n  {subject}{detail}\n");
             text.extend(sites.iter().map(|(what, site)| format!("  {what} at:\n{site}")));

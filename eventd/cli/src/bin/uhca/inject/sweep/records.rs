@@ -30,6 +30,7 @@ pub struct Process {
     pub has_failed: bool,
     pub was_told: bool,
     pub handles_crashes: bool,
+    pub has_misused: bool,
     pub crash: Option<Signal>,
     /// The number of objects of each kind that it left, if it has called `exit`.
     pub left: Option<BTreeMap<String, u64>>,
@@ -90,6 +91,7 @@ impl RunDir {
             has_failed: record.has_failed.into_inner() != 0,
             was_told: record.was_told.into_inner() != 0,
             handles_crashes: record.handles_crashes.into_inner() != 0,
+            has_misused: record.has_misused.into_inner() != 0,
             crash: Signal::try_from(record.signal.into_inner() as i32).ok(),
             left: exit.map(|text| text.lines().filter_map(kind).collect()),
         }))

@@ -73,6 +73,9 @@ pub fn crashes(run: &Run, first: &Run) -> Vec<String> {
         if let Some(signal) = process.crash {
             return Some(format!("`{line}` died of {signal}"));
         }
+        if process.has_misused {
+            return Some(format!("`{line}` misused verbs, and --strict ended it"));
+        }
         let has_vanished = !process.is_alive && process.left.is_none() && first.saw_exit(name);
         (has_vanished && process.has_failed && process.handles_crashes)
             .then(|| format!("`{line}` has a handler for crashes, and ended without calling exit"))
