@@ -64,7 +64,9 @@ fn version_1_is_taken_over_whole() {
     // lo has further addresses.
     let gids = devices[1]["ethernet"]["ports"][0]["gids"].as_array_mut().unwrap();
     gids.retain(|gid| gid[0] == 5);
-    assert_eq!(devices[1]["ethernet"], old["devices"][0]);
+    let mut expected = old["devices"][0].clone();
+    expected["gid_order"] = json!("uhca");
+    assert_eq!(devices[1]["ethernet"], expected);
     devices[2]["adopted"].as_object_mut().unwrap().remove("id");
     assert_eq!(devices[2]["adopted"], old["adopted"][0]);
     assert_eq!(json!(rows(dir, "blocks.jsonl")), old["blocks"]);
