@@ -11,6 +11,8 @@ BIN = $(TARGET_DIR)/$(if $(filter dev,$(PROFILE)),debug,$(PROFILE))
 CARGO_BUILD = $(CARGO) build --locked $(CRATES) --profile $(PROFILE)
 GUEST_TEST = $(CARGO) test --locked --workspace --profile $(PROFILE) --test guest \
 	--config 'target."cfg(unix)".runner="tests/guest/runner"'
+# `make test` leaves out the tests with these in their name, which put the machine under load.
+STRESS_TESTS = faults::memcheck faults::sanitizers faults::scarcity faults::slow_peers ten_thousand
 # The Debian suite with the newest kernel.
 NEWEST_SUITE ?= trixie-backports
 # Debian 12 has no ruff, and its rules change from one release to the next.
@@ -19,7 +21,7 @@ MYPY_VERSION = 2.5.0
 LINT_VENV = $(TARGET_DIR)/ruff-$(RUFF_VERSION)-mypy-$(MYPY_VERSION)
 RUFF = "$(LINT_VENV)/bin/ruff"
 
-.PHONY: all deps demo test test-guest test-current soak fuzz bench lint clean
+.PHONY: all deps demo test test-stress test-guest test-current soak fuzz bench lint clean
 .PHONY: install uninstall check-config packages test-packages
 .NOTPARALLEL:
 
@@ -43,7 +45,11 @@ test: export RUST_TEST_THREADS ?= $(shell echo $$(($$(nproc) + 2)))
 test:
 	@$(INSTALL_DEPENDENCIES) build demo test
 	$(CARGO_BUILD)
-	$(CARGO) test --locked --workspace --profile $(PROFILE) --no-fail-fast -- $(TESTS)
+	$(CARGO) test --locked --workspace --profile $(PROFILE) --no-fail-fast -- \
+		$(or $(TESTS),$(addprefix --skip ,$(STRESS_TESTS)))
+
+test-stress:
+	$(MAKE) test TESTS='$(STRESS_TESTS)'
 
 # Built here and run in a guest: all on the kernel of the host's Debian release, and those of adoption
 # again on the newest. TESTS=bond runs only the tests with that in their name, on both kernels.

@@ -234,7 +234,7 @@ fn the_library_exports_only_its_hooks_and_needs_only_the_c_runtime() {
         |argv: &[&str]| sandbox.command(argv).arg(sandbox.product("libuhca.so")).succeed();
     let exports = inspect(&["nm", "--dynamic", "--defined-only", "--format=just-symbols"]).stdout;
     // The tests of netlink and of the sanitizers, and tests/e2e/memory/pinning.rs show the need for these.
-    let others = "uhca_library __asan_default_options
+    let others = "__asan_default_options
         socket bind connect getsockname setsockopt send sendto sendmsg
         recv recvfrom recvmsg __recv_chk __recvfrom_chk
         mmap mmap64 munmap mremap madvise mprotect pkey_mprotect shmat shmdt brk sbrk";

@@ -53,6 +53,11 @@ impl Image {
         start..start + segment.p_memsz as usize
     }
 
+    fn holds(&self, address: usize) -> bool {
+        let mut loaded = self.segments.iter().filter(|segment| segment.p_type == libc::PT_LOAD);
+        loaded.any(|segment| self.addresses(segment).contains(&address))
+    }
+
     /// The value of a tag of the dynamic segment.
     fn value(&self, tag: usize) -> Option<usize> {
         let dynamic = self.segment(libc::PT_DYNAMIC)?;
@@ -90,6 +95,11 @@ impl SharedObject {
     pub fn defining(symbol: &CStr) -> Vec<Self> {
         // SAFETY: the dynamic linker holds its lock while an image is tested.
         Self::select(&|image| image.tables().is_some_and(|tables| unsafe { tables.define(symbol) }))
+    }
+
+    /// The object whose code or data lies at `address`.
+    pub fn holding(address: usize) -> Option<Self> {
+        Self::select(&|image| image.holds(address)).pop()
     }
 
     fn select(test: &dyn Fn(&Image) -> bool) -> Vec<Self> {
@@ -269,6 +279,10 @@ fn file_name(path: &CStr) -> Option<&str> {
 /// Whether this library's exports stand before libc's.
 pub fn is_preloaded() -> bool {
     let own = file_name_at(is_preloaded as *const c_void);
-    let global = file_name_at(global_symbol(c"uhca_library"));
-    own.zip(global).is_some_and(|(own, global)| std::ptr::eq(own, global))
+    own.zip(first_interposer()).is_some_and(|(own, first)| std::ptr::eq(own, first))
+}
+
+/// The file that is first to define an export which libc has too, and sanitizers have not.
+pub fn first_interposer() -> Option<&'static str> {
+    file_name_at(global_symbol(c"__readlinkat_chk"))
 }

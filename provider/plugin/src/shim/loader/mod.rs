@@ -24,11 +24,6 @@ use crate::process::fork::Global;
 use crate::process::logging;
 use crate::verbs::library::Libibverbs;
 
-/// The first definition in the process tells which copy of the library is preloaded.
-#[allow(unsafe_code)]
-#[unsafe(no_mangle)]
-extern "C" fn uhca_library() {}
-
 #[allow(unsafe_code)]
 #[used]
 #[unsafe(link_section = ".init_array")]
@@ -67,7 +62,7 @@ fn libibverbs_copies() -> Vec<SharedObject> {
 /// Whether, say, a build tree's library is preloaded and this is the installed one. Two copies may
 /// have equal names, but each has a string of its own.
 fn other_copy_is_preloaded(own: &str) -> bool {
-    elf::file_name_at(elf::global_symbol(c"uhca_library"))
+    elf::first_interposer()
         .is_some_and(|name| name.starts_with("libuhca") && !std::ptr::eq(name, own))
 }
 

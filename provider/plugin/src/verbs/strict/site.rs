@@ -22,8 +22,8 @@ static OWN_CODE: OnceLock<Vec<Range<usize>>> = OnceLock::new();
 /// It takes the dynamic linker's lock, so it is done before any of ours is held.
 pub fn find_own_code() {
     if OWN_CODE.get().is_none() {
-        let copies = SharedObject::defining(c"uhca_library");
-        let code = copies.iter().flat_map(SharedObject::code).map(|(addresses, _)| addresses);
+        let own = SharedObject::holding(find_own_code as *const () as usize);
+        let code = own.iter().flat_map(SharedObject::code).map(|(addresses, _)| addresses);
         let _ = OWN_CODE.set(code.collect());
     }
 }
