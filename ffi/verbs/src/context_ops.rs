@@ -46,10 +46,12 @@ context_ops! {
     poll_cq(*mut ibv_cq, c_int, *mut ibv_wc) -> c_int;
     req_notify_cq(*mut ibv_cq, c_int) -> c_int;
     resize_cq(*mut ibv_cq, c_int) -> c_int;
+    modify_cq(*mut ibv_cq, *mut ibv_modify_cq_attr) -> c_int;
     destroy_cq(*mut ibv_cq) -> c_int;
     create_qp(*mut ibv_pd, *mut ibv_qp_init_attr) -> *mut ibv_qp;
     create_qp_ex(*mut ibv_context, *mut ibv_qp_init_attr_ex) -> *mut ibv_qp;
     modify_qp(*mut ibv_qp, *mut ibv_qp_attr, c_int) -> c_int;
+    modify_qp_rate_limit(*mut ibv_qp, *mut ibv_qp_rate_limit_attr) -> c_int;
     query_qp(*mut ibv_qp, *mut ibv_qp_attr, c_int, *mut ibv_qp_init_attr) -> c_int;
     destroy_qp(*mut ibv_qp) -> c_int;
     post_send(*mut ibv_qp, *mut ibv_send_wr, *mut *mut ibv_send_wr) -> c_int;
@@ -60,6 +62,10 @@ context_ops! {
     query_srq(*mut ibv_srq, *mut ibv_srq_attr) -> c_int;
     post_srq_recv(*mut ibv_srq, *mut ibv_recv_wr, *mut *mut ibv_recv_wr) -> c_int;
     destroy_srq(*mut ibv_srq) -> c_int;
+    open_xrcd(*mut ibv_context, *mut ibv_xrcd_init_attr) -> *mut ibv_xrcd;
+    close_xrcd(*mut ibv_xrcd) -> c_int;
+    open_qp(*mut ibv_context, *mut ibv_qp_open_attr) -> *mut ibv_qp;
+    get_srq_num(*mut ibv_srq, *mut u32) -> c_int;
     create_ah(*mut ibv_pd, *mut ibv_ah_attr) -> *mut ibv_ah;
     destroy_ah(*mut ibv_ah) -> c_int;
     attach_mcast(*mut ibv_qp, *const ibv_gid, u16) -> c_int;

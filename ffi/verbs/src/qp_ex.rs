@@ -13,6 +13,8 @@ const TAIL_WORDS: usize = 8;
 pub type ibv_qp_to_qp_ex = unsafe extern "C" fn(*mut ibv_qp) -> *mut QpEx;
 /// Takes the rkey, the remote address and the eight bytes to write.
 pub type WrAtomicWrite = unsafe extern "C" fn(*mut QpEx, u32, u64, *const c_void);
+/// Takes the rkey, the remote address, the length, the placement type and the selectivity level.
+pub type WrFlush = unsafe extern "C" fn(*mut QpEx, u32, u64, usize, u8, u8);
 
 /// What every QP must start with, extended or not. By default it is not extended.
 #[derive(Default)]
@@ -61,7 +63,7 @@ impl QpExLayout {
         (0..TAIL_WORDS - 1).map(Self).find(|&layout| {
             // A second QP, all zero, is there for a library that looks beyond the first.
             let mut qps = [QpEx::default(), QpEx::default()];
-            qps[0].extend(layout, None);
+            qps[0].extend(layout, None, None);
             // SAFETY: the function only reads the mask.
             !unsafe { to_qp_ex(qps.as_mut_ptr().cast()) }.is_null()
         })
@@ -70,13 +72,25 @@ impl QpExLayout {
     pub fn has_atomic_write(self) -> bool {
         self.0 >= 1
     }
+
+    pub fn has_flush(self) -> bool {
+        self.0 >= 2
+    }
 }
 
 impl QpEx {
-    /// Makes `ibv_qp_to_qp_ex` accept this QP, and sets `wr_atomic_write` if the library has it.
-    pub fn extend(&mut self, layout: QpExLayout, atomic_write: Option<WrAtomicWrite>) {
+    /// Makes `ibv_qp_to_qp_ex` accept this QP, and sets the later functions that the library has.
+    pub fn extend(
+        &mut self,
+        layout: QpExLayout,
+        atomic_write: Option<WrAtomicWrite>,
+        flush: Option<WrFlush>,
+    ) {
         if layout.has_atomic_write() {
             self.tail[0] = atomic_write.map_or(0, |function| function as usize);
+        }
+        if layout.has_flush() {
+            self.tail[1] = flush.map_or(0, |function| function as usize);
         }
         let mut word = [0; size_of::<usize>()];
         word[..4].copy_from_slice(&VERBS_QP_EX.to_ne_bytes());

@@ -1,7 +1,8 @@
 //! Transport headers to and from bytes.
 
 use crate::{
-    Aeth, AtomicOp, Deth, Extra, Header, Nak, Operation, Position, Psn, QpType, Qpn, Reth, Syndrome,
+    Aeth, AtomicOp, Deth, Extra, Feth, Header, Nak, Operation, Position, Psn, QpType, Qpn, Reth,
+    Syndrome,
 };
 
 /// The longest run of transport headers: a BTH and an AtomicETH.
@@ -21,6 +22,7 @@ const COMPARE_SWAP: u8 = 0x13;
 const FETCH_ADD: u8 = 0x14;
 const SEND_LAST_INVALIDATE: u8 = 0x16;
 const SEND_ONLY_INVALIDATE: u8 = 0x17;
+const FLUSH: u8 = 0x1c;
 const ATOMIC_WRITE: u8 = 0x1d;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
@@ -165,6 +167,11 @@ impl Writer<'_> {
                 self.reth(reth);
                 ATOMIC_WRITE
             }
+            Operation::Flush(feth, reth) => {
+                self.word(u32::from(feth.selectivity & 3) << 4 | u32::from(feth.placement & 15));
+                self.reth(reth);
+                FLUSH
+            }
             Operation::Datagram { deth, immediate } => {
                 self.word(deth.qkey);
                 self.word(deth.source.get());
@@ -264,6 +271,11 @@ impl Reader<'_> {
                 position: Position { first: code == SEND_ONLY_INVALIDATE, last: true },
                 extra: Extra::Invalidate(self.word()?),
             },
+            FLUSH => {
+                let bits = self.word()? as u8;
+                let feth = Feth { placement: bits & 15, selectivity: bits >> 4 & 3 };
+                Operation::Flush(feth, self.reth()?)
+            }
             ATOMIC_WRITE => Operation::AtomicWrite(self.reth()?),
             _ => return Err(Malformed::Opcode(opcode)),
         };
@@ -283,7 +295,9 @@ impl Header {
         };
         let opcode = qp_type | writer.extensions(self.operation);
         let len = std::mem::take(&mut writer.len);
-        let flags = u32::from(self.solicited) << 7 | (padding(payload_len) as u32) << 4;
+        let flags = u32::from(self.solicited) << 7
+            | u32::from(self.migrated) << 6
+            | (padding(payload_len) as u32) << 4;
         writer.word(u32::from(opcode) << 24 | flags << 16 | u32::from(self.pkey));
         writer.word(self.destination.get());
         writer.word(u32::from(self.ack_request) << 31 | self.psn.get());
@@ -310,6 +324,7 @@ impl Header {
             pkey: first as u16,
             solicited: flags & 0x80 != 0,
             ack_request: sequence >> 31 != 0,
+            migrated: flags & 0x40 != 0,
         };
         Ok(Parsed {
             header,
@@ -341,9 +356,10 @@ mod tests {
             pkey: 0xffff,
             solicited: true,
             ack_request: true,
+            migrated: true,
         };
         let expected = [
-            0x0b, 0xb0, 0xff, 0xff, 0, 0, 0, 0x11, 0x80, 0, 1, 0, 0x11, 0x22, 0x33, 0x44, 0x55,
+            0x0b, 0xf0, 0xff, 0xff, 0, 0, 0, 0x11, 0x80, 0, 1, 0, 0x11, 0x22, 0x33, 0x44, 0x55,
             0x66, 0x77, 0x88, 0xaa, 0xbb, 0xcc, 0xdd, 0, 0, 0, 61, 1, 2, 3, 4,
         ];
         let mut bytes = [0; MAX_HEADER];
@@ -351,6 +367,21 @@ mod tests {
         assert_eq!(bytes[..len], expected);
         assert_eq!(Header::parse(&expected), Ok(Parsed { header, len, padding: 3 }));
         assert_eq!(Header::parse(&expected[..31]), Err(Malformed::Truncated));
+    }
+
+    #[test]
+    fn a_flush_has_its_feth_before_the_reth() {
+        let bytes = [
+            0x1c, 0, 0xff, 0xff, 0, 0, 0, 0x11, 0x80, 0, 0, 5, 0, 0, 0, 0x12, 0, 0, 0, 0, 0, 0, 1,
+            0, 0, 0, 0, 7, 0, 0, 0, 9,
+        ];
+        let header = Header::parse(&bytes).unwrap().header;
+        let feth = Feth { placement: Feth::PERSISTENT, selectivity: Feth::REGION };
+        assert_eq!(
+            header.operation,
+            Operation::Flush(feth, Reth { address: 256, rkey: 7, len: 9 })
+        );
+        assert_eq!(12 + crate::native::extension_len(&header), bytes.len());
     }
 
     proptest! {

@@ -21,6 +21,8 @@ pub struct Header {
     pub pkey: u16,
     pub solicited: bool,
     pub ack_request: bool,
+    /// MigReq: the sender's path migration state is Migrated.
+    pub migrated: bool,
 }
 
 /// Where a packet lies in its message.
@@ -65,6 +67,8 @@ pub enum Operation {
     },
     /// Has eight bytes of payload, and is answered by an empty read response.
     AtomicWrite(Reth),
+    /// Asks that earlier writes be placed, and is answered by an empty read response.
+    Flush(Feth, Reth),
     /// The one operation of UD.
     Datagram {
         deth: Deth,
@@ -93,6 +97,27 @@ pub struct Reth {
     pub address: u64,
     pub rkey: u32,
     pub len: u32,
+}
+
+/// Flush extended transport header.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Feth {
+    /// The placement type: four bits, of which [`Self::GLOBAL`] and [`Self::PERSISTENT`] are defined.
+    pub placement: u8,
+    /// The selectivity level: two bits, which may be [`Self::RANGE`] or [`Self::REGION`].
+    pub selectivity: u8,
+}
+
+impl Feth {
+    pub const GLOBAL: u8 = 1;
+    pub const PERSISTENT: u8 = 2;
+    pub const RANGE: u8 = 0;
+    pub const REGION: u8 = 1;
+
+    pub fn is_defined(self) -> bool {
+        (1..=Self::GLOBAL | Self::PERSISTENT).contains(&self.placement)
+            && self.selectivity <= Self::REGION
+    }
 }
 
 /// Datagram extended transport header.
@@ -255,6 +280,7 @@ mod tests {
             pkey: 0xffff,
             solicited: true,
             ack_request: true,
+            migrated: false,
         })
     }
 

@@ -18,6 +18,6 @@ pub mod roce;
 pub use address::{DEFAULT_HOP_LIMIT, Gid, Lrh, MULTICAST_LIDS, Path};
 pub use codec::{MAX_HEADER, Malformed, Parsed, padding};
 pub use header::{
-    Aeth, AtomicOp, Deth, Extra, Header, Nak, Operation, Position, QpType, Reth, Syndrome,
+    Aeth, AtomicOp, Deth, Extra, Feth, Header, Nak, Operation, Position, QpType, Reth, Syndrome,
 };
 pub use numbers::{Mtu, Psn, Qpn};

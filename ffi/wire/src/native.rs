@@ -30,6 +30,7 @@ pub fn extension_len(header: &Header) -> usize {
         Send { extra, .. } => 4 * usize::from(extra != Extra::None),
         Write { reth, immediate, .. } => reth.map_or(0, |_| 16) + immediate.map_or(0, |_| 4),
         ReadRequest(_) | AtomicWrite(_) => 16,
+        Flush(..) => 20,
         ReadResponse { position, .. } => 4 * usize::from(position.first || position.last),
         Acknowledge(_) => 4,
         Atomic { .. } => 28,

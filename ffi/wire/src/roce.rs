@@ -175,6 +175,7 @@ mod tests {
         pkey: 0xffff,
         solicited: false,
         ack_request: true,
+        migrated: false,
     };
 
     /// One over IPv4 and one over IPv6.

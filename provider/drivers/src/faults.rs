@@ -257,7 +257,7 @@ impl<Q: Queue> Faults<Q> {
         if matches!(header.operation, Operation::Acknowledge(_)) {
             return self.impair(route, header, payload);
         }
-        let bytes = pacer::bytes_on_link(route, header, memory::total(payload));
+        let bytes = route.bytes_on_link(header, memory::total(payload));
         let now = (self.clock)();
         if let Some(pacer) = &mut self.injector(&route.port).pacer
             && let Err(turn) = pacer.admit(bytes, now)

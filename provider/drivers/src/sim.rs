@@ -125,6 +125,7 @@ impl Wire {
         SimQueue {
             wire: self.clone(),
             gid,
+            second_gid: None,
             is_lossy: true,
             receive_buffer: None,
             takes_receipts: false,
@@ -160,6 +161,8 @@ impl Wire {
 
 /// The queue of one address on a [`Wire`].
 pub struct SimQueue {
+    /// The queue also receives for this address, which is that of another port.
+    pub second_gid: Option<Gid>,
     /// The queue's [`RouteLimits`] reports this and `receive_buffer`, whatever the impairments are.
     pub is_lossy: bool,
     pub receive_buffer: Option<usize>,
@@ -298,7 +301,7 @@ impl Queue for SimQueue {
             let due = state.in_flight.range(..=(state.now, u64::MAX));
             let is_ours = |frame: &Frame| match frame.path.lrh {
                 Some(_) => frame.sender != self.gid,
-                None => frame.path.dgid == self.gid,
+                None => frame.path.dgid == self.gid || Some(frame.path.dgid) == self.second_gid,
             };
             let keys: Vec<_> =
                 due.filter(|(_, frame)| is_ours(frame)).map(|(key, _)| *key).collect();

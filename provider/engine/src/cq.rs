@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
 
 use uhca_sys::heap;
 use uhca_wire::{Extra, Qpn};
@@ -38,6 +39,7 @@ pub enum CompletionOpcode {
     FetchAdd = 4,
     Bind = 5,
     Invalidate = 6,
+    Flush = 8,
     AtomicWrite = 9,
     Receive = 128,
     ReceiveWrite = 129,
@@ -81,12 +83,43 @@ pub enum Notify {
     Any,
 }
 
+/// A notification that is due waits for `count` completions or for `period`, whichever is first.
+#[derive(Debug, Default)]
+struct Moderation {
+    /// With 0 only the period counts.
+    count: u16,
+    /// With 0 nothing waits.
+    period: Duration,
+    /// The completions since a notification became due, and when it is to be given at the latest.
+    held: u32,
+    period_end: Option<Duration>,
+}
+
+/// What became of a completion.
+pub(crate) enum Pushed {
+    Done,
+    /// Its notification is held back, and the caller is to start the period.
+    Moderated,
+    /// The CQ has overrun, now or before.
+    Overrun,
+}
+
 struct CqState {
     entries: VecDeque<Completion>,
     capacity: usize,
     notify: Notify,
+    moderation: Moderation,
     overrun: bool,
     on_overrun: Option<OnOverrun>,
+}
+
+impl CqState {
+    /// Ends the request for a notification.
+    fn disarm(&mut self) {
+        self.notify = Notify::Never;
+        self.moderation.held = 0;
+        self.moderation.period_end = None;
+    }
 }
 
 /// It gets the QP, the request's id and the opcode.
@@ -112,8 +145,14 @@ impl Cq {
         // All entries are allocated now: nobody could be told if a completion found no memory.
         let mut entries = VecDeque::new();
         heap::grow(|| entries.try_reserve_exact(capacity))?;
-        let state =
-            CqState { entries, capacity, notify: Notify::Never, overrun: false, on_overrun: None };
+        let state = CqState {
+            entries,
+            capacity,
+            notify: Notify::Never,
+            moderation: Moderation::default(),
+            overrun: false,
+            on_overrun: None,
+        };
         Ok(Self { state: Mutex::new(state), len: AtomicUsize::new(0), clock, listener })
     }
 
@@ -177,6 +216,34 @@ impl Cq {
         state.notify = state.notify.max(notify);
     }
 
+    /// Withdraws the request, so that the listener is not called for it after this returns.
+    pub fn cancel_request(&self) {
+        lock(&self.state).disarm();
+    }
+
+    pub fn moderate(&self, count: u16, period_micros: u16) -> Result<(), Error> {
+        Error::check(period_micros <= limits::MAX_CQ_PERIOD, "cq_period is above max_cq_period")?;
+        let moderation = &mut lock(&self.state).moderation;
+        moderation.count = count;
+        moderation.period = Duration::from_micros(period_micros.into());
+        Ok(())
+    }
+
+    /// Gives the time for [`Self::end_period`], if a notification is held and has none yet.
+    pub(crate) fn start_period(&self, now: Duration) -> Option<Duration> {
+        let moderation = &mut lock(&self.state).moderation;
+        let is_new = moderation.held > 0 && moderation.period_end.is_none();
+        is_new.then(|| *moderation.period_end.insert(now + moderation.period))
+    }
+
+    pub(crate) fn end_period(&self, now: Duration) {
+        let mut state = lock(&self.state);
+        if state.moderation.period_end.is_some_and(|end| end <= now) {
+            state.disarm();
+            (self.listener)(Event::Completion);
+        }
+    }
+
     /// Has the CQ overrun although it has room.
     pub fn inject_overrun(&self) {
         if !std::mem::replace(&mut lock(&self.state).overrun, true) {
@@ -188,9 +255,8 @@ impl Cq {
         lock(&self.state).overrun
     }
 
-    /// Returns false if the CQ has overrun, now or before.
     #[inline(always)]
-    pub(crate) fn push(&self, mut completion: Completion, solicited: bool) -> bool {
+    pub(crate) fn push(&self, mut completion: Completion, solicited: bool) -> Pushed {
         let mut state = lock(&self.state);
         if state.overrun || state.entries.len() == state.capacity {
             if !std::mem::replace(&mut state.overrun, true) {
@@ -200,7 +266,7 @@ impl Cq {
                 }
                 (self.listener)(Event::CqError);
             }
-            return false;
+            return Pushed::Overrun;
         }
         if let Some(clock) = &self.clock {
             completion.time = clock().as_nanos() as u64;
@@ -208,12 +274,21 @@ impl Cq {
         let urgent = solicited || completion.status != Status::Success;
         state.entries.push_back(completion);
         self.len.store(state.entries.len(), Ordering::Release);
-        if state.notify >= if urgent { Notify::Solicited } else { Notify::Any } {
-            state.notify = Notify::Never;
-            drop(state);
-            (self.listener)(Event::Completion);
+        let is_due = state.notify >= if urgent { Notify::Solicited } else { Notify::Any };
+        if !is_due && state.moderation.held == 0 {
+            return Pushed::Done;
         }
-        true
+        let moderation = &mut state.moderation;
+        moderation.held += 1;
+        let is_full = (1..=moderation.held).contains(&moderation.count.into());
+        // An error waits for nothing, since a flush of the queues starts no timer.
+        if !is_full && !moderation.period.is_zero() && completion.status == Status::Success {
+            return if moderation.held == 1 { Pushed::Moderated } else { Pushed::Done };
+        }
+        state.disarm();
+        drop(state);
+        (self.listener)(Event::Completion);
+        Pushed::Done
     }
 
     /// Drops the completions of a QP that is reset or destroyed, as hardware's providers do.

@@ -140,7 +140,7 @@ impl Engine {
     }
 
     pub fn modify_qp(&mut self, number: Qpn, change: Change) -> Result<(), Error> {
-        if let Some(port) = &change.port {
+        for port in change.port.iter().chain(&change.alt_port) {
             self.note_port(port);
         }
         self.with_qp(number, |qp, common| qp.modify(change, common))
@@ -394,10 +394,11 @@ impl Engine {
     /// Acts on the deadlines that have passed. Receive first, or a late look is taken for a loss.
     pub fn expire(&mut self, queue: &mut impl Queue) {
         let now = self.common.timers.now();
-        while let Some(qp) =
-            self.common.timers.expired(now).and_then(|number| self.qps.get_mut(&number))
+        self.common.timers.end_moderation(now);
+        while let Some((number, timer)) = self.common.timers.expired(now)
+            && let Some(qp) = self.qps.get_mut(&number)
         {
-            qp.expire(now, queue, &mut self.common);
+            qp.expire(timer, now, queue, &mut self.common);
             self.run_queue.enqueue(qp);
         }
     }

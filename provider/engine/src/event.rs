@@ -12,6 +12,8 @@ pub enum Event {
     QpAccessError,
     CommunicationEstablished,
     SendQueueDrained,
+    PathMigrated,
+    PathMigrationError,
     LastWqeReached,
     SrqLimitReached,
 }

@@ -6,6 +6,8 @@ pub const MAX_QP_WR: u32 = 1 << 20;
 pub const MAX_SGE: u32 = 32;
 pub const MAX_INLINE: u32 = 1024;
 pub const MAX_CQE: u32 = (1 << 22) - 1;
+/// The longest period of a CQ's moderation in microseconds, as on mlx5.
+pub const MAX_CQ_PERIOD: u16 = 4095;
 pub const MAX_RD_ATOMIC: u8 = 128;
 pub const MAX_MESSAGE: u32 = 1 << 31;
 /// This limit holds for regions and for windows separately.

@@ -1,7 +1,7 @@
 //! Work requests.
 
 use smallvec::SmallVec;
-use uhca_wire::{AtomicOp, Extra, Path, Qpn};
+use uhca_wire::{AtomicOp, Extra, Feth, Path, Qpn};
 
 use crate::Status;
 use crate::keys::Bind;
@@ -68,6 +68,7 @@ pub enum Opcode {
     Read(Remote),
     Atomic(Remote, AtomicOp),
     AtomicWrite(Remote),
+    Flush { of: Remote, len: u32, feth: Feth },
     Bind(Bind),
     Invalidate(u32),
 }
@@ -76,7 +77,7 @@ impl Opcode {
     /// Whether only a response of its own completes the request, and no plain ACK.
     #[inline]
     pub(crate) fn awaits_response(&self) -> bool {
-        matches!(self, Self::Read(_) | Self::Atomic(..) | Self::AtomicWrite(_))
+        matches!(self, Self::Read(_) | Self::Atomic(..) | Self::AtomicWrite(_) | Self::Flush { .. })
     }
 
     /// Whether the request's SGEs are written to.

@@ -6,6 +6,10 @@ use uhca_wire::{Header, Lrh, Mtu, Path, Qpn, native, padding};
 
 use crate::Port;
 
+/// The gap, preamble, Ethernet header, UDP header, BTH, ICRC and FCS of a RoCE v2 packet.
+const ROCE_OVERHEAD: usize = 12 + 8 + 14 + 8 + 12 + 4 + 4;
+const VCRC_LEN: usize = 2;
+
 #[derive(Debug, Clone)]
 pub struct Route {
     pub port: Port,
@@ -97,6 +101,12 @@ impl Route {
         self.flight = Flight::default();
     }
 
+    /// Reads the port's LID and the P_Key at `pkey_index` anew, and follows `path` from there.
+    pub fn seat(&mut self, path: Path, pkey_index: u8) {
+        self.port_cache = PortCache::on(&self.port, pkey_index);
+        self.follow(path);
+    }
+
     /// Takes a path whose SLID holds only the source path bits.
     #[inline]
     pub fn follow(&mut self, path: Path) {
@@ -162,6 +172,19 @@ impl Route {
     /// The greater of the chances that the port's faults and the cables lose a packet.
     pub fn injected_loss(&self) -> u32 {
         self.port.injected_loss().max(self.cable_loss().chance)
+    }
+
+    /// The bytes that a burst with `len` bytes of payload takes on its link.
+    pub fn bytes_on_link(&self, header: &Header, len: usize) -> usize {
+        let overhead = match self.path.lrh {
+            Some(lrh) => lrh.overhead() + VCRC_LEN,
+            None if self.path.sgid.ip().is_ipv6() => ROCE_OVERHEAD + 40,
+            None => ROCE_OVERHEAD + 20,
+        };
+        self.mtu.packets(len) as usize * overhead
+            + native::extension_len(header)
+            + len
+            + padding(len)
     }
 
     /// Notes a burst with `len` bytes of payload for the counters of the subnet's ports. One that

@@ -3,7 +3,10 @@
 mod device_order;
 mod devices;
 mod loopback_ports;
+mod migration;
 mod objects;
 mod operations;
+mod pacing;
 mod rdma_core_suite;
 mod sends;
+mod xrc;

@@ -56,6 +56,7 @@ fn only_the_sound_packet_arrives(qp_type: QpType, [own, friend]: [&str; 2], stra
         pkey: 0xffff,
         solicited: false,
         ack_request: false,
+        migrated: false,
     };
     let spoilt = |header| packet(friend, own, &header, "spoilt packet");
     let whole = spoilt(sound);

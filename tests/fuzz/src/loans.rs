@@ -72,6 +72,7 @@ const SEND: Header = Header {
     pkey: 0xffff,
     solicited: false,
     ack_request: false,
+    migrated: false,
 };
 
 fn user_qp(second: bool) -> Qpn {

@@ -110,7 +110,16 @@ fn seed(kind: u8, qp_type: QpType, operations: &[Operation]) -> Vec<u8> {
             _ => {}
         }
         let (destination, pkey, solicited, ack_request) = (QP, 0xffff, false, true);
-        let header = Header { qp_type, operation, destination, psn, pkey, solicited, ack_request };
+        let header = Header {
+            qp_type,
+            operation,
+            destination,
+            psn,
+            pkey,
+            solicited,
+            ack_request,
+            migrated: true,
+        };
         let mut bytes = [0; MAX_HEADER];
         header.emit(0, &mut bytes);
         steps.push((Step::Burst { len, segment: 256 }, bytes.into()));

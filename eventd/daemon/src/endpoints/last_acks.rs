@@ -22,6 +22,7 @@ pub fn last_acks(page: CounterPage<'_>) -> impl Iterator<Item = (DevicePort, Pat
             pkey: pending.pkey,
             solicited: false,
             ack_request: false,
+            migrated: false,
         };
         (pending.port, path, header)
     })

@@ -15,6 +15,7 @@ pub fn frame(path: &Path, mad: &Mad) -> Vec<u8> {
         pkey: DEFAULT_PKEY,
         solicited: false,
         ack_request: false,
+        migrated: false,
     };
     frame::build(path, &header, &mad.emit())
 }

@@ -158,5 +158,6 @@ fn header(psn: Psn) -> Header {
         pkey: DEFAULT_PKEY,
         solicited: false,
         ack_request: false,
+        migrated: false,
     }
 }

@@ -180,6 +180,7 @@ impl Packet {
             pkey: self.pkey,
             solicited: false,
             ack_request: false,
+            migrated: false,
         };
         frame::build(&self.path(), &header, &self.mad.0)
     }

@@ -66,6 +66,7 @@ calls! {
     CreateCompChannel "ibv_create_comp_channel": EMFILE ENFILE ENOMEM EIO;
     CreateCq "ibv_create_cq" | "ibv_create_cq_ex": ENOMEM EAGAIN EINVAL EOPNOTSUPP EIO;
     ResizeCq "ibv_resize_cq": ENOMEM EINVAL EOPNOTSUPP EIO;
+    ModifyCq "ibv_modify_cq": EOPNOTSUPP EINVAL EIO;
     PollCq "ibv_poll_cq" | "ibv_start_poll": EINVAL EIO;
     ReqNotifyCq "ibv_req_notify_cq": EIO;
     GetCqEvent "ibv_get_cq_event": EINTR EIO;
@@ -73,6 +74,7 @@ calls! {
     CreateQp "ibv_create_qp" | "ibv_create_qp_ex" | "rdma_create_qp" | "rdma_create_qp_ex":
         ENOMEM EAGAIN EPERM EINVAL EOPNOTSUPP EIO;
     ModifyQp "ibv_modify_qp": EINVAL ETIMEDOUT ENETUNREACH ENODATA ENODEV ENOMEM EOPNOTSUPP EIO;
+    ModifyQpRateLimit "ibv_modify_qp_rate_limit": EOPNOTSUPP EINVAL ENOSPC ENOMEM EIO;
     QueryQp "ibv_query_qp": ENOMEM EINVAL EIO;
     DestroyQp "ibv_destroy_qp": EBUSY EIO;
     PostSend "ibv_post_send" | "rdma_post_send" | "rdma_post_read" | "rdma_post_write"
@@ -85,6 +87,9 @@ calls! {
     QuerySrq "ibv_query_srq": ENOMEM EIO;
     PostSrqRecv "ibv_post_srq_recv": ENOMEM EINVAL;
     DestroySrq "ibv_destroy_srq": EBUSY EIO;
+    OpenXrcd "ibv_open_xrcd": ENOMEM EOPNOTSUPP EAGAIN EINVAL EIO;
+    CloseXrcd "ibv_close_xrcd": EBUSY EIO;
+    OpenQp "ibv_open_qp": EINVAL ENOMEM EOPNOTSUPP EIO;
     CreateAh "ibv_create_ah" | "ibv_create_ah_from_wc":
         ENOMEM ETIMEDOUT ENETUNREACH ENODATA ENODEV EAGAIN EINVAL EIO;
     DestroyAh "ibv_destroy_ah": EIO;
@@ -107,6 +112,8 @@ calls! {
     InitQpAttr "rdma_init_qp_attr": EINVAL;
     JoinMulticast "rdma_join_multicast": ENOMEM ENODEV EADDRNOTAVAIL EINVAL;
     MigrateId "rdma_migrate_id": ENOENT EINVAL;
+    ResolveAddrinfo "rdma_resolve_addrinfo": ENOMEM EOPNOTSUPP EINVAL;
+    WriteCmEvent "rdma_write_cm_event": ENOMEM EINVAL;
     GetCmEvent "rdma_get_cm_event": EINTR ENOMEM;
 }
 

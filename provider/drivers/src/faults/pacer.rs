@@ -9,11 +9,10 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use uhca_hal::Route;
 use uhca_pages::device::DevicePort;
 use uhca_pages::port_clocks::PortClocks;
 use uhca_pages::shared::Page;
-use uhca_wire::{Header, Mtu, native, padding};
+use uhca_wire::Mtu;
 
 /// A burst takes the port for about this long at most, unless it is a single packet.
 const QUANTUM: Duration = Duration::from_millis(1);
@@ -21,9 +20,6 @@ const QUANTUM: Duration = Duration::from_millis(1);
 const SLACK: Duration = Duration::from_millis(4);
 /// A clock that is further ahead is taken for that of another time namespace.
 const LONGEST_QUEUE: Duration = Duration::from_secs(60);
-/// The gap, preamble, Ethernet header, UDP header, BTH, ICRC and FCS of a RoCE v2 packet.
-const ROCE_OVERHEAD: usize = 12 + 8 + 14 + 8 + 12 + 4 + 4;
-const VCRC_LEN: usize = 2;
 
 pub struct Pacer {
     rate_kbit: u64,
@@ -91,16 +87,6 @@ impl Pacer {
             clock.fetch_update(Relaxed, Relaxed, |it| Some(end(it).as_nanos() as u64));
         end(before)
     }
-}
-
-/// The bytes that a burst with `len` bytes of payload takes on its link.
-pub fn bytes_on_link(route: &Route, header: &Header, len: usize) -> usize {
-    let overhead = match route.path.lrh {
-        Some(lrh) => lrh.overhead() + VCRC_LEN,
-        None if route.path.sgid.ip().is_ipv6() => ROCE_OVERHEAD + 40,
-        None => ROCE_OVERHEAD + 20,
-    };
-    route.mtu.packets(len) as usize * overhead + native::extension_len(header) + len + padding(len)
 }
 
 #[cfg(test)]

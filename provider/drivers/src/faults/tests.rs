@@ -37,6 +37,7 @@ impl Rig {
             pkey: 0xffff,
             solicited: false,
             ack_request: false,
+            migrated: false,
         };
         let bytes: Vec<_> = (0..packets).flat_map(|n| [(self.next + n) as u8; MTU]).collect();
         self.queue.transmit(&mut self.route, &header, &[Memory::of(&bytes)])?;

@@ -21,6 +21,7 @@ fn header(qp_type: QpType, operation: Operation, index: u32) -> Header {
         pkey: 0x8001,
         solicited: index.is_multiple_of(2),
         ack_request: index.is_multiple_of(3),
+        migrated: index.is_multiple_of(2),
     }
 }
 

@@ -34,6 +34,7 @@ fn a_grant_holds_only_while_packets_would_pass_both_ways() {
         pkey: 0xffff,
         solicited: false,
         ack_request: false,
+        migrated: false,
     };
     user.transmit(&mut there, &header, &[]).unwrap();
     user.flush();

@@ -39,6 +39,8 @@ bitflags::bitflags! {
         const MW_BIND = 1 << 4;
         const ZERO_BASED = 1 << 5;
         const ON_DEMAND = 1 << 6;
+        const FLUSH_GLOBAL = 1 << 8;
+        const FLUSH_PERSISTENT = 1 << 9;
     }
 }
 
@@ -47,6 +49,9 @@ impl Access {
     pub const REMOTE_CHANGE: Self = Self::REMOTE_WRITE.union(Self::REMOTE_ATOMIC);
 
     pub fn check_for_region(self) -> Result<Self, crate::Error> {
+        if self.contains(Self::FLUSH_PERSISTENT) {
+            return Err(crate::Error::Unsupported("no memory is persistent"));
+        }
         crate::Error::check(
             self.contains(Self::LOCAL_WRITE) || !self.intersects(Self::REMOTE_CHANGE),
             "remote write and remote atomic access need local write access",

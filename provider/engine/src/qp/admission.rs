@@ -1,6 +1,6 @@
 //! Which packets a queue pair takes.
 
-use uhca_hal::Arrival;
+use uhca_hal::{Arrival, Route};
 use uhca_pages::counters::Counter;
 use uhca_wire::{Lrh, Operation, QpType, Qpn};
 
@@ -12,57 +12,77 @@ fn require(condition: bool, otherwise: Counter) -> Result<(), Counter> {
     if condition { Ok(()) } else { Err(otherwise) }
 }
 
+/// Whether a packet has come by the route's port, with its addresses and its partition.
+#[inline(always)]
+pub(super) fn is_on_route(
+    route: &Route,
+    qp_type: QpType,
+    arrival: &Arrival,
+) -> Result<(), Counter> {
+    require(route.port.is_active(), Counter::DroppedPortDown)?;
+    // The address is checked first: a packet for another port must not count as a bad key here.
+    let is_ours = match &arrival.path.lrh {
+        None => !route.port.is_infiniband() && has_ip_addresses(route, qp_type, arrival),
+        Some(lrh) => has_lids(route, qp_type, arrival, lrh),
+    };
+    require(is_ours, Counter::DroppedWrongAddress)?;
+    require(route.port_cache.admits(arrival.header.pkey), Counter::DroppedBadPkey)
+}
+
+#[inline(always)]
+fn has_ip_addresses(
+    route: &Route,
+    qp_type: QpType,
+    Arrival { header, path, .. }: &Arrival,
+) -> bool {
+    if qp_type != QpType::Ud {
+        (path.sgid, path.dgid) == (route.path.dgid, route.path.sgid)
+    } else if header.destination == Qpn::MULTICAST {
+        path.dgid.is_multicast()
+    } else {
+        route.port.has_gid(&path.dgid)
+    }
+}
+
+/// Whether the packet's LIDs suit the QP. An Ethernet port has no LID, so there they never do.
+#[inline(always)]
+fn has_lids(route: &Route, qp_type: QpType, arrival: &Arrival, lrh: &Lrh) -> bool {
+    if arrival.header.destination == Qpn::MULTICAST {
+        return route.port.is_infiniband();
+    }
+    route.port_cache.has_lid(lrh.dlid)
+        && (!lrh.is_global || route.port.has_gid(&arrival.path.dgid))
+        && (qp_type == QpType::Ud || route.path.lrh.is_some_and(|own| own.dlid == lrh.slid))
+}
+
 impl QpContext {
     #[inline(always)]
     pub(super) fn admit(&self, arrival: &Arrival) -> Result<(), Counter> {
-        let Arrival { header, path, source, .. } = arrival;
-        let port = &self.route.port;
-        let listening = !matches!(self.attributes.state, State::Reset | State::Init | State::Error);
+        require(self.listens_to(arrival), Counter::DroppedUnknownQp)?;
+        is_on_route(&self.route, self.init.qp_type, arrival)?;
+        let is_from_sender = if let Operation::Datagram { deth, .. } = arrival.header.operation {
+            require(deth.qkey == self.attributes.qkey, Counter::DroppedBadQkey)?;
+            arrival.source.is_none_or(|source| source == deth.source)
+        } else {
+            self.is_from_peer(arrival)
+        };
+        require(is_from_sender, Counter::DroppedWrongAddress)
+    }
+
+    /// Whether the QP's state and type suit the packet.
+    #[inline(always)]
+    pub(super) fn listens_to(&self, Arrival { header, .. }: &Arrival) -> bool {
         // The credit that a UC requester has asked for comes as an ACK.
         let is_credit = || {
             self.init.qp_type == QpType::Uc && matches!(header.operation, Operation::Acknowledge(_))
         };
-        let is_suited = header.qp_type == self.init.qp_type || is_credit();
-        require(listening && is_suited, Counter::DroppedUnknownQp)?;
-        require(port.is_active(), Counter::DroppedPortDown)?;
-        // The address is checked first: a packet for another port must not count as a bad key here.
-        let is_ours = match &path.lrh {
-            None => !port.is_infiniband() && self.has_ip_addresses(arrival),
-            Some(lrh) => self.has_lids(arrival, lrh),
-        };
-        require(is_ours, Counter::DroppedWrongAddress)?;
-        require(self.route.port_cache.admits(header.pkey), Counter::DroppedBadPkey)?;
-        let sender = if let Operation::Datagram { deth, .. } = header.operation {
-            require(deth.qkey == self.attributes.qkey, Counter::DroppedBadQkey)?;
-            deth.source
-        } else {
-            self.attributes.destination
-        };
-        require(source.is_none_or(|source| source == sender), Counter::DroppedWrongAddress)
+        !matches!(self.attributes.state, State::Reset | State::Init | State::Error)
+            && (header.qp_type == self.init.qp_type || is_credit())
     }
 
     #[inline(always)]
-    fn has_ip_addresses(&self, Arrival { header, path, .. }: &Arrival) -> bool {
-        if self.init.qp_type != QpType::Ud {
-            (path.sgid, path.dgid) == (self.route.path.dgid, self.route.path.sgid)
-        } else if header.destination == Qpn::MULTICAST {
-            path.dgid.is_multicast()
-        } else {
-            self.route.port.has_gid(&path.dgid)
-        }
-    }
-
-    /// Whether the packet's LIDs suit the QP. An Ethernet port has no LID, so there they never do.
-    #[inline(always)]
-    fn has_lids(&self, Arrival { header, path, .. }: &Arrival, lrh: &Lrh) -> bool {
-        let route = &self.route;
-        if header.destination == Qpn::MULTICAST {
-            return route.port.is_infiniband();
-        }
-        route.port_cache.has_lid(lrh.dlid)
-            && (!lrh.is_global || route.port.has_gid(&path.dgid))
-            && (self.init.qp_type == QpType::Ud
-                || route.path.lrh.is_some_and(|own| own.dlid == lrh.slid))
+    pub(super) fn is_from_peer(&self, arrival: &Arrival) -> bool {
+        arrival.source.is_none_or(|source| source == self.attributes.destination)
     }
 
     #[inline(always)]

@@ -3,6 +3,7 @@
 use uhca_hal::Port;
 use uhca_wire::{Mtu, Path, Psn, QpType, Qpn};
 
+use super::migration::{AltPath, MigState};
 use crate::keys::Access;
 use crate::{Error, limits};
 
@@ -48,7 +49,17 @@ bitflags::bitflags! {
         const PATH_MIG_STATE = 1 << 18;
         const CAP = 1 << 19;
         const DEST_QPN = 1 << 20;
+        const RATE_LIMIT = 1 << 25;
     }
+}
+
+/// How fast a send queue may send.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct RateLimit {
+    /// This counts the bits of whole frames, and 0 is no limit.
+    pub kbit: u32,
+    /// The most bytes that leave at once, or 0 to leave that to the device.
+    pub max_burst: u32,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -70,6 +81,9 @@ pub struct Attributes {
     pub max_rd_atomic: u8,
     pub max_dest_rd_atomic: u8,
     pub destination: Qpn,
+    pub mig_state: MigState,
+    pub alt_path: Option<AltPath>,
+    pub rate_limit: RateLimit,
 }
 
 impl Default for Attributes {
@@ -91,6 +105,9 @@ impl Default for Attributes {
             max_rd_atomic: 0,
             max_dest_rd_atomic: 0,
             destination: Qpn::default(),
+            mig_state: MigState::Migrated,
+            alt_path: None,
+            rate_limit: RateLimit::default(),
         }
     }
 }
@@ -103,6 +120,15 @@ pub struct Change {
     /// The state that the caller takes the queue pair to be in.
     pub assumed: State,
     pub port: Option<Port>,
+    /// The port of `to.alt_path`.
+    pub alt_port: Option<Port>,
+}
+
+impl Change {
+    /// A change that names no port, and assumes no state.
+    pub fn of(mask: Mask, to: Attributes) -> Self {
+        Self { mask, to, assumed: State::Reset, port: None, alt_port: None }
+    }
 }
 
 /// The attributes that a transition needs, and those that it allows besides.
@@ -130,8 +156,11 @@ fn rule(qp_type: QpType, from: State, to: State) -> Option<(Mask, Mask)> {
             for_qp_type(none, Mask::AV | Mask::PATH_MTU | Mask::DEST_QPN | Mask::RQ_PSN, responder),
             rights | Mask::PKEY_INDEX | for_qp_type(none, Mask::ALT_PATH, none),
         ),
-        (Rtr, Rts) => (Mask::SQ_PSN | for_qp_type(none, none, requester), running),
-        (Rts | Sqd, Rts) => (none, running),
+        (Rtr, Rts) => {
+            (Mask::SQ_PSN | for_qp_type(none, none, requester), running | Mask::RATE_LIMIT)
+        }
+        (Rts, Rts) => (none, running | Mask::RATE_LIMIT),
+        (Sqd, Rts) => (none, running),
         (Rts, Sqd) => (none, Mask::SQD_NOTIFY),
         (Sqd, Sqd) => {
             let path = for_qp_type(none, Mask::AV | migration, Mask::PORT | responder | requester);
@@ -157,7 +186,8 @@ impl Attributes {
             PATH_MTU => mtu, TIMEOUT => timeout, RETRY_CNT => retry_count, RNR_RETRY => rnr_retry,
             MIN_RNR_TIMER => min_rnr_timer, RQ_PSN => rq_psn, SQ_PSN => sq_psn,
             DEST_QPN => destination, MAX_RD_ATOMIC => max_rd_atomic,
-            MAX_DEST_RD_ATOMIC => max_dest_rd_atomic
+            MAX_DEST_RD_ATOMIC => max_dest_rd_atomic, ALT_PATH => alt_path,
+            RATE_LIMIT => rate_limit
         );
         if (from, self.state) == (State::Rts, State::Sqd) {
             self.notify_drained = mask.contains(Mask::SQD_NOTIFY) && change.to.notify_drained;
@@ -172,17 +202,37 @@ impl Attributes {
             (needed | allowed | Mask::STATE).contains(mask),
             "the mask has an attribute that the transition does not allow",
         )?;
-        if mask.contains(Mask::ALT_PATH) {
-            return Err(Error::Unsupported("alternate paths are not supported"));
+        if mask.contains(Mask::PATH_MIG_STATE) {
+            self.check_mig_state(change.to.mig_state)?;
         }
         let assumed = if mask.contains(Mask::CUR_STATE) { change.assumed } else { from };
         Error::check(assumed == from, "the QP is not in cur_qp_state")?;
-        Error::check(self.timeout.max(self.min_rnr_timer) < 32, "timer codes go up to 31")?;
+        let alt_timeout = self.alt_path.map_or(0, |alt| alt.timeout);
+        Error::check(
+            self.timeout.max(alt_timeout).max(self.min_rnr_timer) < 32,
+            "timer codes go up to 31",
+        )?;
         Error::check(self.retry_count.max(self.rnr_retry) < 8, "retry counts go up to 7")?;
         Error::check(
             self.max_rd_atomic.max(self.max_dest_rd_atomic) <= limits::MAX_RD_ATOMIC,
             "more outstanding reads than the device's limit",
         )?;
         Ok(self)
+    }
+
+    /// A program can rearm a QP and migrate an armed one. Only its peer can arm it.
+    fn check_mig_state(&self, to: MigState) -> Result<(), Error> {
+        match (self.mig_state, to) {
+            (_, MigState::Armed) => Err(Error::Invalid("only a packet of its peer arms a QP")),
+            (MigState::Rearm, MigState::Migrated) => {
+                Err(Error::Invalid("the QP cannot migrate before it is armed"))
+            }
+            (_, MigState::Migrated) => Ok(()),
+            (MigState::Armed, MigState::Rearm) => Err(Error::Invalid("the QP is armed already")),
+            (_, MigState::Rearm) => {
+                Error::check(self.alt_path.is_some(), "the QP has no alternate path")?;
+                Error::check(self.state == State::Rts, "only a QP in RTS can be rearmed")
+            }
+        }
     }
 }

@@ -1,10 +1,12 @@
 //! What the requester and the responder of one queue pair share.
 
-use uhca_hal::{Port, PortCache, Route};
+use uhca_hal::{Port, Route};
 use uhca_pages::counters::Counter;
-use uhca_wire::{Header, Operation, Psn, Qpn};
+use uhca_wire::{Header, Operation, Psn, QpType, Qpn};
 
+use super::migration::{Alternate, MigState};
 use super::{Attributes, Common, InitAttributes, State};
+use crate::cq::Pushed;
 use crate::{Completion, Cq, Event};
 
 bitflags::bitflags! {
@@ -17,6 +19,10 @@ bitflags::bitflags! {
         const ABANDON_RESPONSES = 1 << 1;
         /// A completion was lost to a CQ overrun, and the QP has yet to fail for it.
         const CQ_OVERRUN = 1 << 2;
+        /// The route has changed, so the requester is to send again what may be lost on the old one.
+        const MIGRATED = 1 << 3;
+        /// A CQ holds back its notification, and needs a timer for it.
+        const CQ_MODERATED = 1 << 4;
     }
 }
 
@@ -25,6 +31,7 @@ pub(super) struct QpContext {
     pub init: InitAttributes,
     pub attributes: Attributes,
     pub route: Route,
+    pub alternate: Option<Box<Alternate>>,
     pub pending: Pending,
     /// Whether the peer may be able to reach memory through a loan or a grant.
     pub is_exposed: bool,
@@ -43,6 +50,7 @@ impl QpContext {
             init,
             attributes: Attributes::default(),
             route: Route::new(port, number),
+            alternate: None,
             pending: Pending::empty(),
             is_exposed: false,
             is_unflushed: false,
@@ -92,9 +100,13 @@ impl QpContext {
 
     #[inline(always)]
     pub fn push_completion(&mut self, cq: &Cq, completion: Completion, solicited: bool) {
-        if !cq.push(completion, solicited) {
-            self.count(Counter::CqOverruns);
-            self.pending |= Pending::CQ_OVERRUN;
+        match cq.push(completion, solicited) {
+            Pushed::Done => {}
+            Pushed::Moderated => self.pending |= Pending::CQ_MODERATED,
+            Pushed::Overrun => {
+                self.count(Counter::CqOverruns);
+                self.pending |= Pending::CQ_OVERRUN;
+            }
         }
     }
 
@@ -115,8 +127,7 @@ impl QpContext {
 
     #[cold]
     pub fn refresh_seat(&mut self) {
-        self.route.port_cache = PortCache::on(&self.route.port, self.attributes.pkey_index as u8);
-        self.route.follow(self.attributes.path);
+        self.route.seat(self.attributes.path, self.attributes.pkey_index as u8);
     }
 
     #[inline]
@@ -129,6 +140,8 @@ impl QpContext {
             pkey: self.route.port_cache.pkey,
             solicited: false,
             ack_request: false,
+            migrated: self.attributes.mig_state == MigState::Migrated
+                && self.init.qp_type != QpType::Ud,
         }
     }
 

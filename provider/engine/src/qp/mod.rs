@@ -7,6 +7,7 @@ mod admission;
 mod attributes;
 mod common;
 mod context;
+mod migration;
 mod outlet;
 mod requester;
 mod responder;
@@ -14,22 +15,26 @@ mod responder;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub use attributes::{Attributes, Change, Mask, State};
+pub use attributes::{Attributes, Change, Mask, RateLimit, State};
+pub use migration::{AltPath, MigState};
 use uhca_hal::{Arrival, Port, QpFaults, Queue, memory};
 use uhca_pages::counters::Counter;
 use uhca_pages::device::PKEY_TABLE_LEN;
-use uhca_wire::{Operation, QpType, Qpn};
+use uhca_wire::{Operation, Path, QpType, Qpn};
 
 pub(crate) use self::common::Common;
 use self::context::{Pending, QpContext};
+use self::migration::Alternate;
 use self::requester::Requester;
 use self::responder::Responder;
 
 use crate::keys::ProtectionDomain;
 use crate::rq::RecvQueue;
+use crate::timers::Timer;
 use crate::{Cq, Error, Event, Listener, RecvRequest, SendRequest, Srq, limits};
 
 const NO_SEND_QUEUE: Error = Error::Invalid("the QP has no send queue");
+const NO_ALT_PATH: Error = Error::Invalid("the change lacks its alternate path");
 const NO_RECEIVE_QUEUE: Error = Error::Invalid("the QP has no receive queue");
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -62,6 +67,17 @@ pub(crate) enum Turn {
     Blocked,
     /// Something was done, and there is more.
     Again,
+}
+
+fn check_path(port: &Port, pkey_index: u16, path: Option<&Path>) -> Result<(), Error> {
+    Error::check(
+        usize::from(pkey_index) < if port.is_infiniband() { PKEY_TABLE_LEN } else { 1 },
+        "pkey_index lies beyond the port's P_Key table",
+    )?;
+    Error::check(
+        path.is_none_or(|path| path.lrh.is_some() == port.is_infiniband()),
+        "the address vector is for another link layer",
+    )
 }
 
 pub struct Qp {
@@ -122,6 +138,11 @@ impl Qp {
         &self.context.route.port
     }
 
+    /// The port of the alternate path.
+    pub fn alt_port(&self) -> Option<&Port> {
+        self.context.alternate.as_ref().map(|alternate| &alternate.port)
+    }
+
     /// The attributes, with the PSNs that come next.
     pub fn attributes(&self) -> Attributes {
         let mut attributes = self.context.attributes;
@@ -173,15 +194,13 @@ impl Qp {
             !is_draining || matches!(new.state, State::Rts | State::Reset | State::Error),
             "the send queue is still draining",
         )?;
-        let is_infiniband = change.port.as_ref().unwrap_or(&qp.route.port).is_infiniband();
-        Error::check(
-            usize::from(new.pkey_index) < if is_infiniband { PKEY_TABLE_LEN } else { 1 },
-            "pkey_index lies beyond the port's P_Key table",
-        )?;
-        Error::check(
-            !change.mask.contains(Mask::AV) || new.path.lrh.is_some() == is_infiniband,
-            "the address vector is for another link layer",
-        )?;
+        let port = change.port.as_ref().unwrap_or(&qp.route.port);
+        check_path(port, new.pkey_index, change.mask.contains(Mask::AV).then_some(&new.path))?;
+        if change.mask.contains(Mask::ALT_PATH) {
+            let (alt, port) = new.alt_path.zip(change.alt_port).ok_or(NO_ALT_PATH)?;
+            check_path(&port, alt.pkey_index, Some(&alt.path))?;
+            qp.alternate = Some(Box::new(Alternate { port, has_refused: false }));
+        }
         if let Some(mut port) = change.port {
             port.set_qp_faults(qp.route.port.qp_faults().cloned());
             qp.route.port = port;
@@ -200,8 +219,16 @@ impl Qp {
         {
             responder.set_expected_psn(new.rq_psn);
         }
-        if change.mask.intersects(Mask::ACCESS | Mask::AV | Mask::PORT | Mask::PKEY_INDEX) {
+        if change
+            .mask
+            .intersects(Mask::ACCESS | Mask::AV | Mask::PORT | Mask::PKEY_INDEX | Mask::ALT_PATH)
+        {
             qp.revoke(common);
+        }
+        if change.mask.contains(Mask::RATE_LIMIT)
+            && let Some(requester) = &mut self.requester
+        {
+            requester.set_rate_limit(qp, new.rate_limit, common);
         }
         match new.state {
             State::Reset => self.reset(common),
@@ -209,6 +236,9 @@ impl Qp {
             _ => {
                 qp.attributes = new;
                 qp.refresh_seat();
+                if change.mask.contains(Mask::PATH_MIG_STATE) && !qp.migrate() {
+                    qp.attributes.mig_state = change.to.mig_state;
+                }
             }
         }
         self.report_drained();
@@ -229,6 +259,7 @@ impl Qp {
         let qp = &mut self.context;
         qp.revoke(common);
         qp.attributes = Attributes::default();
+        qp.alternate = None;
         if let Some(requester) = &mut self.requester {
             requester.reset(qp, common);
         }
@@ -265,8 +296,30 @@ impl Qp {
     #[inline(always)]
     fn handle_pending(&mut self, common: &mut Common) {
         if !self.context.pending.is_empty() {
+            self.handle_migration(common);
             self.propagate_failure(common);
             self.handle_overrun(common);
+            self.handle_moderation(common);
+        }
+    }
+
+    #[cold]
+    fn handle_migration(&mut self, common: &mut Common) {
+        let qp = &mut self.context;
+        if qp.take_pending(Pending::MIGRATED) {
+            qp.revoke(common);
+            if let Some(requester) = &mut self.requester {
+                requester.on_migrated(qp, common);
+            }
+        }
+    }
+
+    fn handle_moderation(&mut self, common: &mut Common) {
+        if self.context.take_pending(Pending::CQ_MODERATED) {
+            let init = &self.context.init;
+            for cq in init.send_cq.iter().chain(&init.recv_cq) {
+                common.timers.moderate(cq);
+            }
         }
     }
 
@@ -341,6 +394,13 @@ impl Qp {
     /// Takes a burst that names this queue pair.
     #[inline]
     pub(crate) fn receive(&mut self, arrival: &Arrival, common: &mut Common) {
+        if self.context.attributes.mig_state != MigState::Migrated {
+            self.context.follow_port();
+            if !self.context.follow_peer(arrival) {
+                return self.context.count(Counter::DroppedWrongAddress);
+            }
+            self.handle_migration(common);
+        }
         let qp = &mut self.context;
         let len = memory::total(arrival.payload);
         let operation = &arrival.header.operation;
@@ -377,10 +437,19 @@ impl Qp {
         self.handle_pending(common);
     }
 
-    /// Acts on the requester's deadline, which has passed.
-    pub(crate) fn expire(&mut self, now: Duration, queue: &mut impl Queue, common: &mut Common) {
+    /// Acts on a deadline of the requester, which has passed.
+    pub(crate) fn expire(
+        &mut self,
+        timer: Timer,
+        now: Duration,
+        queue: &mut impl Queue,
+        common: &mut Common,
+    ) {
         if let Some(requester) = &mut self.requester {
-            requester.expire(&mut self.context, now, queue, common);
+            match timer {
+                Timer::Retry => requester.expire(&mut self.context, now, queue, common),
+                Timer::Pacing => requester.stop_pacing_timer(&self.context, common),
+            }
         }
         self.handle_pending(common);
     }

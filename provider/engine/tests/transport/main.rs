@@ -1,11 +1,15 @@
 //! The transports on the simulated wire, in virtual time.
 
+mod flush;
 mod halves;
 mod infiniband;
 mod late_reads;
 mod loans;
+mod migration;
 mod model;
+mod moderation;
 mod multicast;
+mod pacing;
 mod pair;
 mod protection;
 mod reliable;

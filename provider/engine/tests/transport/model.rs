@@ -7,11 +7,13 @@ use std::ops::Range;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use uhca_drivers::sim::{Impairments, Wire};
-use uhca_engine::qp::Attributes;
-use uhca_engine::{CompletionOpcode, Data, Opcode, SendRequest, Sge, Status};
+use uhca_engine::qp::{Attributes, MigState};
+use uhca_engine::{CompletionOpcode, Data, Event, Opcode, SendRequest, Sge, Status};
 use uhca_pages::counters::Counter;
+use uhca_pages::device::PortState;
 use uhca_wire::{AtomicOp, Extra, Mtu, Psn, QpType};
 
+use crate::migration::{self, Rails};
 use crate::pair::{IOVA, MEMORY, Node, Options, Pair, QP};
 
 /// A node's memory has four areas, so that the order of the two directions does not matter.
@@ -137,9 +139,39 @@ fn invent(
     SendRequest { id, opcode, data, signalled, fence, solicited: false, injected: None }
 }
 
-/// Returns how often the requesters went back.
-fn check(options: Options) -> u64 {
+/// Now and then, rearms the ends once both have migrated, or makes them migrate once both are armed.
+/// Returns whether it has done that.
+fn disturb(random: &mut fastrand::Rng, pair: &mut Pair, rails: &[Rails; 2]) -> bool {
+    let side = random.usize(..2);
+    match migration::mig_states(pair) {
+        [MigState::Migrated, MigState::Migrated] => {
+            // A packet that has long been under way on the other rail would ask to migrate back.
+            pair.run_for(Wire::LATENCY * 7);
+            rails[0].rearm(&mut pair.a);
+            rails[1].rearm(&mut pair.b);
+            false
+        }
+        [MigState::Armed, MigState::Armed] if random.bool() => {
+            let node = if side == 0 { &mut pair.a } else { &mut pair.b };
+            migration::set_mig_state(node, MigState::Migrated).unwrap();
+            true
+        }
+        [MigState::Armed, MigState::Armed] => {
+            let rail = rails[0].in_use(&pair.a);
+            rails[side].set(rail, PortState::DOWN);
+            pair.settle();
+            rails[side].set(rail, PortState::ACTIVE);
+            migration::mig_states(pair) != [MigState::Armed; 2]
+        }
+        _ => false,
+    }
+}
+
+/// Returns how often the requesters went back, and how often the connection migrated.
+fn check(options: Options, migrates: bool) -> (u64, usize) {
     let mut pair = Pair::new(options);
+    let rails = Rails::add_to(&mut pair);
+    let mut migrations = 0;
     let mut random = fastrand::Rng::with_seed(!options.seed);
     let [mut a, mut b] = [&pair.a, &pair.b].map(|node| {
         let mut memory = vec![0; MEMORY];
@@ -154,12 +186,16 @@ fn check(options: Options) -> u64 {
         };
         let request = invent(&mut random, id, [node, peer], models);
         node.engine.post_send(QP, request).unwrap();
+        let is_disturbed = migrates && id < 79 && random.u8(..4) == 0;
         for (node, model) in [(&mut pair.a, &mut a), (&mut pair.b, &mut b)] {
-            if id == 79 || random.u8(..3) == 0 {
+            if id == 79 || is_disturbed || random.u8(..3) == 0 {
                 for (id, sges) in model.unposted.drain(..) {
                     node.post_recv(id, &sges);
                 }
             }
+        }
+        if is_disturbed {
+            migrations += usize::from(disturb(&mut random, &mut pair, &rails));
         }
         pair.run_for(Wire::LATENCY * random.u32(..12));
     }
@@ -173,9 +209,18 @@ fn check(options: Options) -> u64 {
         assert_eq!((&sends, &receives), (&model.sends, &model.receives));
         let first_difference =
             node.read(0, MEMORY).iter().zip(&model.memory).position(|(a, b)| a != b);
-        assert_eq!((first_difference, node.events()), (None, vec![]));
+        let mut events = node.events();
+        // A packet from before its sender was rearmed may be overtaken, and is then refused.
+        events.retain(|event| !(migrates && *event == Event::PathMigrationError));
+        assert_eq!((first_difference, events), (None, vec![Event::PathMigrated; migrations]));
     }
-    pair.a.counted(Counter::Retries) + pair.b.counted(Counter::Retries)
+    (pair.a.counted(Counter::Retries) + pair.b.counted(Counter::Retries), migrations)
+}
+
+#[test]
+fn the_model_migrates_again_and_again() {
+    let (_, migrations) = check(Options::of(QpType::Rc), true);
+    assert!(migrations >= 5, "{migrations}");
 }
 
 proptest! {
@@ -191,6 +236,7 @@ proptest! {
         before_wrap in 0..600u32,
         mtu in 1..=5u8,
         reads in 1..=8u8,
+        migrates: bool,
     ) {
         let [loss, duplication, reordering, congestion, cohesion] = chances;
         let plain = Options::of(QpType::Rc);
@@ -204,7 +250,7 @@ proptest! {
             ..plain.attributes
         };
         let weather = Impairments { loss, duplication, reordering, congestion, cohesion };
-        let retries = check(Options { attributes, seed, weather, ..plain });
-        prop_assert!(loss < 0.05 || retries > 0);
+        let (retries, _) = check(Options { attributes, seed, weather, ..plain }, migrates);
+        prop_assert!(migrates || loss < 0.05 || retries > 0);
     }
 }

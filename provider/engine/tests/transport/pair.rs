@@ -23,7 +23,8 @@ pub const QP: Qpn = Qpn::new(0x1234);
 pub const LIDS: [u16; 2] = [4, 8];
 pub const QKEY: u32 = 0x1111;
 pub const SEND: Opcode = Opcode::Send(Extra::None);
-pub const RIGHTS: Access = Access::all().difference(Access::ZERO_BASED.union(Access::ON_DEMAND));
+pub const RIGHTS: Access = Access::all()
+    .difference(Access::ZERO_BASED.union(Access::ON_DEMAND).union(Access::FLUSH_PERSISTENT));
 
 #[derive(Clone, Copy)]
 pub struct Options {
@@ -150,7 +151,7 @@ impl Node {
     pub fn modify(&mut self, state: State, mask: Mask) -> Result<(), Error> {
         let to = Attributes { state, ..self.options.attributes };
         self.engine
-            .modify_qp(self.qp, Change { mask: mask | Mask::STATE, to, assumed: state, port: None })
+            .modify_qp(self.qp, Change { assumed: state, ..Change::of(mask | Mask::STATE, to) })
     }
 
     /// Resets the queue pair, and takes it as far as `goal`.

@@ -85,9 +85,14 @@ impl QpHandle {
         })?;
         let port = change.port.clone().unwrap_or(old_port);
         let state = change.mask.contains(Mask::STATE).then_some(change.to.state);
+        let is_named = change.mask.contains(Mask::DEST_QPN);
+        let qpn = if is_named { change.to.destination } else { destination };
+        // The peer may be the first to use the alternate path, so the queue listens there from now on.
+        if let Some((alt, alt_port)) = change.to.alt_path.as_ref().zip(change.alt_port.as_ref()) {
+            let to = Destination::Connected { path: &alt.path, qpn };
+            driver.resolve_route(claims.queue, alt_port, to)?;
+        }
         if change.mask.contains(Mask::AV) {
-            let is_named = change.mask.contains(Mask::DEST_QPN);
-            let qpn = if is_named { change.to.destination } else { destination };
             let to = Destination::Connected { path: &change.to.path, qpn };
             driver.resolve_route(claims.queue, &port, to)?;
         } else if qp_type == QpType::Ud && state == Some(State::Rtr) {

@@ -226,6 +226,21 @@ pub unsafe extern "C" fn resize_cq(raw: *mut ibv_cq, entries: c_int) -> c_int {
     })
 }
 
+pub unsafe extern "C" fn modify_cq(raw: *mut ibv_cq, attr: *mut ibv_modify_cq_attr) -> c_int {
+    control(|| {
+        // SAFETY: the program passes a live CQ of an open context, and its attributes.
+        let (context, cq, attr) =
+            unsafe { (Context::from_raw((*raw).context), Cq::of(raw), &*attr) };
+        check_own(cq.origin)?;
+        context.data_path()?;
+        require(attr.attr_mask & !IBV_CQ_ATTR_MODERATE == 0, "unknown attr_mask")?;
+        if attr.attr_mask == 0 {
+            return Ok(());
+        }
+        cq.queue.moderate(attr.moderate.cq_count, attr.moderate.cq_period).map_err(refuse)
+    })
+}
+
 pub unsafe extern "C" fn destroy_cq(raw: *mut ibv_cq) -> c_int {
     control(|| {
         // SAFETY: libibverbs passes a live CQ of an open context, which the program gives up.
@@ -235,6 +250,9 @@ pub unsafe extern "C" fn destroy_cq(raw: *mut ibv_cq) -> c_int {
             let mutex = &raw mut (*raw).mutex;
             let cond = &raw mut (*raw).cond;
             if let Some(channel) = &cq.channel {
+                if !cq.origin.is_inherited() {
+                    cq.queue.cancel_request();
+                }
                 retire_events(raw, channel, mutex, cond, &raw const (*raw).comp_events_completed);
             }
             let context = Context::without_reopening((*raw).context);

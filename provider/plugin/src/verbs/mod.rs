@@ -28,6 +28,7 @@ pub mod query;
 mod srq;
 pub mod strict;
 mod wr;
+mod xrc;
 
 use uhca_verbs::ContextOps;
 
@@ -58,6 +59,7 @@ const OPS: ContextOps = ContextOps {
     poll_cq: cq::poll_cq,
     req_notify_cq: cq::req_notify_cq,
     resize_cq: cq::resize_cq,
+    modify_cq: cq::modify_cq,
     destroy_cq: cq::destroy_cq,
     create_cq_ex: cq_ex::create_cq_ex,
     query_rt_values: cq_ex::query_rt_values,
@@ -65,6 +67,7 @@ const OPS: ContextOps = ContextOps {
     create_qp_ex: qp_create::create_qp_ex,
     destroy_qp: qp::destroy_qp,
     modify_qp: qp_attr::modify_qp,
+    modify_qp_rate_limit: qp_attr::modify_qp_rate_limit,
     query_qp: qp_attr::query_qp,
     post_send: post::post_send,
     post_recv: post::post_recv,
@@ -74,6 +77,10 @@ const OPS: ContextOps = ContextOps {
     query_srq: srq::query_srq,
     post_srq_recv: srq::post_srq_recv,
     destroy_srq: srq::destroy_srq,
+    open_xrcd: xrc::open_xrcd,
+    close_xrcd: xrc::close_xrcd,
+    open_qp: xrc::open_qp,
+    get_srq_num: xrc::get_srq_num,
     create_ah: ah::create_ah,
     destroy_ah: ah::destroy_ah,
     attach_mcast: multicast::attach_mcast,

@@ -70,8 +70,9 @@ pub unsafe fn bind(
         !window.is_null() && (!info.mr.is_null() || info.length == 0),
         "a bind needs a window and a region",
     )?;
-    let access =
-        Access::from_bits(info.mw_access_flags).ok_or(Error::Invalid("unknown access flags"))?;
+    let flush = Access::FLUSH_GLOBAL | Access::FLUSH_PERSISTENT;
+    let access = Access::from_bits(info.mw_access_flags).filter(|it| !it.intersects(flush));
+    let access = access.ok_or(Error::Invalid("those access flags are not a window's"))?;
     // SAFETY: the caller promises that the window and the region are live, if not null.
     let (window, lkey) =
         unsafe { (Mw::from_raw(window).first_key, info.mr.as_ref().map_or(0, |mr| mr.lkey)) };

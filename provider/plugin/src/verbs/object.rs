@@ -173,6 +173,8 @@ pub fn listener(
             Event::QpAccessError => IBV_EVENT_QP_ACCESS_ERR,
             Event::CommunicationEstablished => IBV_EVENT_COMM_EST,
             Event::SendQueueDrained => IBV_EVENT_SQ_DRAINED,
+            Event::PathMigrated => IBV_EVENT_PATH_MIG,
+            Event::PathMigrationError => IBV_EVENT_PATH_MIG_ERR,
             Event::LastWqeReached => IBV_EVENT_QP_LAST_WQE_REACHED,
             Event::SrqLimitReached => IBV_EVENT_SRQ_LIMIT_REACHED,
         };

@@ -120,8 +120,11 @@ unsafe fn read_opcode(wr: *const ibv_send_wr, qp_type: QpType) -> Result<Opcode,
                 let bind = &(*wr).__bindgen_anon_2.bind_mw;
                 mw::bind(bind.mw, bind.rkey, &bind.bind_info, WindowType::Two)?
             }
-            IBV_WR_TSO | IBV_WR_FLUSH => {
-                return Err(Error::Unsupported("the opcode is not supported"));
+            IBV_WR_TSO => return Err(Error::Unsupported("the opcode is not supported")),
+            IBV_WR_FLUSH => {
+                return Err(Error::Unsupported(
+                    "ibv_send_wr cannot describe a flush: use ibv_wr_flush",
+                ));
             }
             _ => return Err(Error::Invalid("no such opcode")),
         })

@@ -14,6 +14,7 @@ use uhca_wire::QpType;
 use super::batch_lock::BatchLock;
 use super::context::Context;
 use super::object::{Object, Users, control, refuse, refuse_qp, retire_events};
+use super::qp_attr::Addresses;
 use crate::runtime::QpHandle;
 
 /// The requests between `ibv_wr_start` and `ibv_wr_complete`.
@@ -27,8 +28,7 @@ pub struct Batch {
 pub struct Qp {
     pub handle: QpHandle,
     pub qp_type: QpType,
-    /// The address vector as the program gave it, for `ibv_query_qp`.
-    pub address: Mutex<ibv_ah_attr>,
+    pub addresses: Mutex<Addresses>,
     pub batch: BatchLock<Batch>,
     pub _uses: Vec<Users>,
 }

@@ -7,23 +7,72 @@ use std::ffi::c_int;
 use nix::errno::Errno;
 use uhca_engine::Error;
 use uhca_engine::keys::Access;
-use uhca_engine::qp::{Attributes, Change, Mask, State};
+use uhca_engine::qp::{AltPath, Attributes, Change, Mask, MigState, RateLimit, State};
 use uhca_verbs::*;
-use uhca_wire::{MULTICAST_LIDS, Mtu, Psn, QpType, Qpn};
+use uhca_wire::{MULTICAST_LIDS, Mtu, Path, Psn, QpType, Qpn};
 
-use super::ah;
 use super::context::Context;
-use super::object::{control, refuse, refuse_qp, require};
+use super::object::{control, refuse, refuse_qp, require, support};
 use super::qp::{Qp, public_capacity};
+use super::{ah, query};
 use crate::process::fork::lock;
+
+/// The address vectors as the program gave them, for `ibv_query_qp`.
+#[derive(Default)]
+pub struct Addresses {
+    primary: ibv_ah_attr,
+    /// With the path that was made of it.
+    alternate: Option<(ibv_ah_attr, Path)>,
+}
+
+impl Addresses {
+    /// Takes the alternate vector as the primary one if the QP has migrated to it.
+    fn follow(&mut self, qp: &uhca_engine::qp::Qp) {
+        let now = (qp.port().number(), qp.attributes().path);
+        if let Some((attr, _)) = self.alternate.filter(|(attr, path)| (attr.port_num, *path) == now)
+        {
+            self.primary = attr;
+        }
+    }
+}
+
+/// The path of a connection, with the hop limit of its route.
+fn connection_path(context: &Context, attr: &ibv_ah_attr, port: u8) -> Result<Path, Errno> {
+    let path = ah::path(context, attr)?;
+    require(
+        !path.dgid.is_multicast()
+            && !path.lrh.is_some_and(|lrh| MULTICAST_LIDS.contains(&lrh.dlid)),
+        "a connection cannot lead to a multicast group",
+    )?;
+    require(attr.port_num == port, "the address vector is of another port")?;
+    Ok(Path { hop_limit: ah::hop_limit(context, port, &path)?, ..path })
+}
+
+fn with_hop_limit(mut attr: ibv_ah_attr, path: &Path) -> ibv_ah_attr {
+    attr.grh.hop_limit = path.hop_limit;
+    attr
+}
+
+fn mig_state(code: ibv_mig_state) -> Result<MigState, Errno> {
+    match code {
+        IBV_MIG_MIGRATED => Ok(MigState::Migrated),
+        IBV_MIG_REARM => Ok(MigState::Rearm),
+        IBV_MIG_ARMED => Ok(MigState::Armed),
+        _ => Err(refuse(Error::Invalid("no such path migration state"))),
+    }
+}
 
 fn state(code: ibv_qp_state) -> Result<State, Errno> {
     State::ALL.get(code as usize).copied().ok_or_else(|| refuse(Error::Invalid("no such QP state")))
 }
 
 /// Takes the attributes that `mask` names. The others may not even be initialised.
-fn change(context: &Context, attr: &ibv_qp_attr, mask: Mask) -> Result<Change, Errno> {
-    let mut change = Change { mask, to: Attributes::default(), assumed: State::Reset, port: None };
+fn change(context: &Context, qp: &Qp, attr: &ibv_qp_attr, mask: Mask) -> Result<Change, Errno> {
+    let port = |number| {
+        context.port(number)?;
+        qp.handle.other_port(context.port_id(number), &context.page)
+    };
+    let mut change = Change::of(mask, Attributes::default());
     let to = &mut change.to;
     for bit in mask {
         match bit {
@@ -32,12 +81,27 @@ fn change(context: &Context, attr: &ibv_qp_attr, mask: Mask) -> Result<Change, E
             Mask::SQD_NOTIFY => to.notify_drained = attr.en_sqd_async_notify != 0,
             Mask::ACCESS => to.access = Access::from_bits_truncate(attr.qp_access_flags),
             Mask::PKEY_INDEX => to.pkey_index = attr.pkey_index,
-            Mask::PORT => _ = context.port(attr.port_num)?,
+            Mask::PORT => change.port = Some(port(attr.port_num)?),
             Mask::QKEY => to.qkey = attr.qkey,
-            Mask::AV => to.path = ah::path(context, &attr.ah_attr)?,
-            Mask::PATH_MIG_STATE if attr.path_mig_state != IBV_MIG_MIGRATED => {
-                return Err(refuse(Error::Unsupported("alternate paths are not supported")));
+            Mask::AV => {
+                let own = qp.handle.port().map_err(refuse_qp)?.number();
+                let own = if mask.contains(Mask::PORT) { attr.port_num } else { own };
+                to.path = connection_path(context, &attr.ah_attr, own)?;
             }
+            Mask::ALT_PATH => {
+                support(
+                    query::can_migrate(&context.device),
+                    "the device has no port to migrate to",
+                )?;
+                change.alt_port = Some(port(attr.alt_port_num)?);
+                to.alt_path = Some(AltPath {
+                    path: connection_path(context, &attr.alt_ah_attr, attr.alt_port_num)?,
+                    pkey_index: attr.alt_pkey_index,
+                    timeout: attr.alt_timeout,
+                });
+            }
+            Mask::PATH_MIG_STATE => to.mig_state = mig_state(attr.path_mig_state)?,
+            Mask::RATE_LIMIT => to.rate_limit.kbit = attr.rate_limit,
             Mask::PATH_MTU => {
                 let mtu = u8::try_from(attr.path_mtu).ok().and_then(Mtu::from_code);
                 to.mtu = mtu.ok_or_else(|| refuse(Error::Invalid("no such MTU")))?;
@@ -54,11 +118,6 @@ fn change(context: &Context, attr: &ibv_qp_attr, mask: Mask) -> Result<Change, E
             _ => {}
         }
     }
-    require(
-        !to.path.dgid.is_multicast()
-            && !to.path.lrh.is_some_and(|lrh| MULTICAST_LIDS.contains(&lrh.dlid)),
-        "a connection cannot lead to a multicast group",
-    )?;
     Ok(change)
 }
 
@@ -71,40 +130,56 @@ pub unsafe extern "C" fn modify_qp(raw: *mut ibv_qp, attr: *mut ibv_qp_attr, mas
         let mask = Mask::from_bits(mask as u32).ok_or_else(|| {
             refuse(Error::Unsupported("the mask names an attribute that is not supported"))
         })?;
-        let mut change = change(context, attr, mask)?;
-        let port = mask.contains(Mask::PORT).then_some(attr.port_num);
-        if mask.contains(Mask::AV) {
-            let own = port.unwrap_or(qp.handle.port().map_err(refuse_qp)?.number());
-            require(attr.ah_attr.port_num == own, "the address vector is of another port")?;
-            change.to.path.hop_limit = super::ah::hop_limit(context, own, &change.to.path)?;
-        }
-        let mut address = lock(&qp.address);
-        let hop_limit = change.to.path.hop_limit;
-        if let Some(port) = port {
-            change.port = Some(qp.handle.other_port(context.port_id(port), &context.page)?);
-        }
+        let change = change(context, qp, attr, mask)?;
+        let to = change.to;
+        let mut addresses = lock(&qp.addresses);
         qp.handle.modify(change).map_err(refuse_qp)?;
+        if addresses.alternate.is_some() {
+            qp.handle.inspect(|found| addresses.follow(found));
+        }
         if mask.contains(Mask::AV) {
-            *address = attr.ah_attr;
-            address.grh.hop_limit = hop_limit;
+            addresses.primary = with_hop_limit(attr.ah_attr, &to.path);
+        }
+        if let Some(AltPath { path, .. }) = to.alt_path {
+            addresses.alternate = Some((with_hop_limit(attr.alt_ah_attr, &path), path));
+        } else if mask.contains(Mask::STATE) && to.state == State::Reset {
+            addresses.alternate = None;
         }
         Ok(())
+    })
+}
+
+pub unsafe extern "C" fn modify_qp_rate_limit(
+    raw: *mut ibv_qp,
+    attr: *mut ibv_qp_rate_limit_attr,
+) -> c_int {
+    control(|| {
+        // SAFETY: the program passes a live QP of an open context, and its attributes.
+        let (context, qp, attr) =
+            unsafe { (Context::from_raw((*raw).context), Qp::of(raw), &*attr) };
+        context.data_path()?;
+        require(attr.comp_mask == 0, "unknown comp_mask")?;
+        // Each packet is charged by its own size, so the typical size is of no use.
+        let rate_limit = RateLimit { kbit: attr.rate_limit, max_burst: attr.max_burst_sz };
+        let to = Attributes { rate_limit, ..Attributes::default() };
+        qp.handle.modify(Change::of(Mask::RATE_LIMIT, to)).map_err(refuse_qp)
     })
 }
 
 pub unsafe extern "C" fn query_qp(
     raw: *mut ibv_qp,
     out: *mut ibv_qp_attr,
-    _mask: c_int,
+    mask: c_int,
     init: *mut ibv_qp_init_attr,
 ) -> c_int {
     control(|| {
         // SAFETY: libibverbs passes a live QP of an open context.
         let (context, qp) = unsafe { (Context::from_raw((*raw).context), Qp::of(raw)) };
         context.data_path()?;
-        let ah_attr = *lock(&qp.address);
+        let mut addresses = lock(&qp.addresses);
         let (attr, signal_all) = qp.with_engine(|engine| {
             let found = engine.qp(qp.handle.number)?;
+            addresses.follow(found);
             let now = found.attributes();
             let mtu = if qp.qp_type == QpType::Ud { found.port().active_mtu() } else { now.mtu };
             let attr = ibv_qp_attr {
@@ -117,7 +192,13 @@ pub unsafe extern "C" fn query_qp(
                 dest_qp_num: now.destination.get(),
                 qp_access_flags: now.access.bits(),
                 cap: public_capacity(found.init().capacity),
-                ah_attr,
+                ah_attr: addresses.primary,
+                path_mig_state: now.mig_state as u32,
+                alt_ah_attr: addresses.alternate.map(|(attr, _)| attr).unwrap_or_default(),
+                alt_pkey_index: now.alt_path.map_or(0, |alt| alt.pkey_index),
+                alt_port_num: found.alt_port().map_or(0, |port| port.number()),
+                alt_timeout: now.alt_path.map_or(0, |alt| alt.timeout),
+                rate_limit: now.rate_limit.kbit,
                 pkey_index: now.pkey_index,
                 en_sqd_async_notify: now.notify_drained.into(),
                 sq_draining: found.is_draining().into(),
@@ -128,15 +209,17 @@ pub unsafe extern "C" fn query_qp(
                 timeout: now.timeout,
                 retry_cnt: now.retry_count,
                 rnr_retry: now.rnr_retry,
-                ..Default::default()
             };
             Ok((attr, found.init().signal_all))
         })?;
         // SAFETY: the program passes room for both. Programs older than `rate_limit`, the last
-        // field, have no room for that.
+        // field, have no room for that, and do not ask for it.
         unsafe {
             out.cast::<u8>()
                 .copy_from((&raw const attr).cast(), std::mem::offset_of!(ibv_qp_attr, rate_limit));
+            if mask as u32 & IBV_QP_RATE_LIMIT != 0 {
+                (*out).rate_limit = attr.rate_limit;
+            }
             init.write(ibv_qp_init_attr {
                 qp_context: (*raw).qp_context,
                 send_cq: (*raw).send_cq,

@@ -157,7 +157,7 @@ unsafe fn create(
             Qp {
                 handle,
                 qp_type,
-                address: Mutex::default(),
+                addresses: Mutex::default(),
                 batch: BatchLock::default(),
                 _uses: uses,
             },

@@ -27,6 +27,7 @@ fn limits() -> ibv_device_attr_ex {
             | IBV_DEVICE_RC_RNR_NAK_GEN
             | IBV_DEVICE_CURR_QP_STATE_MOD
             | IBV_DEVICE_SRQ_RESIZE
+            | IBV_DEVICE_MEM_MGT_EXTENSIONS
             | IBV_DEVICE_MEM_WINDOW
             | IBV_DEVICE_MEM_WINDOW_TYPE_2B,
         max_qp_wr: limits::MAX_QP_WR as c_int,
@@ -64,10 +65,25 @@ fn limits() -> ibv_device_attr_ex {
     ibv_device_attr_ex {
         orig_attr,
         odp_caps,
+        device_cap_flags_ex: IB_UVERBS_DEVICE_FLUSH_GLOBAL,
+        cq_mod_caps: ibv_cq_moderation_caps {
+            max_cq_count: u16::MAX,
+            max_cq_period: limits::MAX_CQ_PERIOD,
+        },
+        packet_pacing_caps: ibv_packet_pacing_caps {
+            qp_rate_limit_min: 1,
+            qp_rate_limit_max: u32::MAX,
+            supported_qpts: 1 << IBV_QPT_RC | 1 << IBV_QPT_UC | 1 << IBV_QPT_UD,
+        },
         completion_timestamp_mask: u64::MAX,
         hca_core_clock: super::cq_ex::CLOCK_KHZ,
         ..Default::default()
     }
+}
+
+/// An InfiniBand port may have several LIDs, but an Ethernet device needs a second port to migrate to.
+pub fn can_migrate(device: &DeviceInfo) -> bool {
+    device.link_layer == LinkLayer::InfiniBand || device.ports > 1
 }
 
 /// What does not depend on the device's driver.
@@ -77,6 +93,9 @@ pub fn common_attr(device: &DeviceInfo) -> ibv_device_attr_ex {
     if device.link_layer == LinkLayer::InfiniBand {
         attr.orig_attr.max_pkeys = PKEY_TABLE_LEN as u16;
         attr.orig_attr.device_cap_flags |= IBV_DEVICE_BAD_PKEY_CNTR | IBV_DEVICE_BAD_QKEY_CNTR;
+    }
+    if can_migrate(device) {
+        attr.orig_attr.device_cap_flags |= IBV_DEVICE_AUTO_PATH_MIG;
     }
     attr.device_cap_flags_ex |= u64::from(attr.orig_attr.device_cap_flags);
     attr
@@ -114,7 +133,8 @@ pub unsafe extern "C" fn query_device_ex(
             return Err(Errno::EINVAL);
         }
         context.check_present()?;
-        let attr = device_attr(&context.device, &context.capabilities);
+        let mut attr = device_attr(&context.device, &context.capabilities);
+        super::xrc::advertise(context, &mut attr);
         // SAFETY: `out` has `size` bytes. The structure only ever grows at its end.
         unsafe {
             out.cast::<u8>().write_bytes(0, size);

@@ -13,7 +13,7 @@ use uhca_engine::keys::WindowType;
 use uhca_engine::{Data, Destination, Engine, Error, Opcode, Remote, SendRequest, SgeList, limits};
 use uhca_sys::heap;
 use uhca_verbs::*;
-use uhca_wire::{AtomicOp, Extra, Path, QpType, Qpn};
+use uhca_wire::{AtomicOp, Extra, Feth, Path, QpType, Qpn};
 
 use super::object::{Object, array};
 use super::post::{inline_data, send_request, sge_list};
@@ -35,7 +35,8 @@ pub fn operations(qp_type: QpType, library: &Libibverbs) -> u64 {
         | IBV_QP_EX_WITH_ATOMIC_CMP_AND_SWP
         | IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD
         | IBV_QP_EX_WITH_SEND_WITH_INV
-        | if library.qp_ex.has_atomic_write() { IBV_QP_EX_WITH_ATOMIC_WRITE } else { 0 };
+        | if library.qp_ex.has_atomic_write() { IBV_QP_EX_WITH_ATOMIC_WRITE } else { 0 }
+        | if library.qp_ex.has_flush() { IBV_QP_EX_WITH_FLUSH } else { 0 };
     u64::from(match qp_type {
         QpType::Ud => datagram,
         QpType::Uc => connected,
@@ -66,7 +67,7 @@ pub fn functions(library: &Libibverbs) -> QpEx {
         wr_set_inline_data_list: Some(set_inline_list),
         ..Default::default()
     };
-    public.extend(library.qp_ex, Some(atomic_write));
+    public.extend(library.qp_ex, Some(atomic_write), Some(flush));
     public
 }
 
@@ -174,6 +175,12 @@ entry_points! {
     fn atomic_write(raw, rkey: u32, address: u64, bytes: *const c_void) {
         add(raw, Ok(Opcode::AtomicWrite(Remote { address, rkey })));
         set_inline(raw, bytes.cast_mut(), 8);
+    }
+    fn flush(raw, rkey: u32, address: u64, len: usize, placement: u8, selectivity: u8) {
+        let len = if selectivity == Feth::REGION { Ok(0) } else { u32::try_from(len) };
+        let len = len.map_err(|_| Error::Invalid("the range of a flush is too long"));
+        let feth = Feth { placement, selectivity };
+        add(raw, len.map(|len| Opcode::Flush { of: Remote { address, rkey }, len, feth }));
     }
     fn bind(raw, window: *mut ibv_mw, rkey: u32, info: *const ibv_mw_bind_info) {
         add(raw, mw::bind(window, rkey, &*info, WindowType::Two));

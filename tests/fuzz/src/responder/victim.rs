@@ -122,6 +122,7 @@ impl Victim<'_> {
                 pkey: 0xffff,
                 solicited: false,
                 ack_request: false,
+                migrated: false,
             };
             let (path, header) = (&self.path(), &header);
             self.receive(&Arrival {

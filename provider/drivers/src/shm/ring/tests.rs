@@ -38,6 +38,7 @@ fn bursts_of_any_size_come_out_as_they_went_in() {
             pkey: 0xffff,
             solicited: false,
             ack_request: true,
+            migrated: false,
         };
         while writer.write(&ring, &route, &header, &[Memory::of(payload)], false).is_err() {
             refusals += 1;

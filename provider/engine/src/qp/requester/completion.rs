@@ -18,6 +18,7 @@ fn completion_opcode(opcode: &Opcode) -> CompletionOpcode {
         Opcode::Atomic(_, AtomicOp::CompareSwap { .. }) => CompletionOpcode::CompareSwap,
         Opcode::Atomic(_, AtomicOp::FetchAdd(_)) => CompletionOpcode::FetchAdd,
         Opcode::AtomicWrite(_) => CompletionOpcode::AtomicWrite,
+        Opcode::Flush { .. } => CompletionOpcode::Flush,
         Opcode::Bind(_) => CompletionOpcode::Bind,
         Opcode::Invalidate(_) => CompletionOpcode::Invalidate,
     }

@@ -29,7 +29,9 @@ impl Requester {
         // Larger messages are lent, so that both processes copy.
         let len = wqe.len as usize;
         let is_suited = qp.init.qp_type == QpType::Rc && (1..2 * LEAST_LOAN).contains(&len);
-        if !is_suited || wqe.failure.is_some() || !qp.route.port.is_active() {
+        // Pacing and path migration go by packets.
+        let needs_packets = self.pacer.is_some() || qp.alternate.is_some();
+        if !is_suited || needs_packets || wqe.failure.is_some() || !qp.route.port.is_active() {
             return false;
         }
         let peer = qp.attributes.destination;

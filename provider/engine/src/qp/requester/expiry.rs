@@ -121,7 +121,7 @@ impl Requester {
         self.go_back(qp, true, common);
     }
 
-    /// Retries or fails, since a whole period has passed without an answer.
+    /// Retries, migrates or fails, since a whole period has passed without an answer.
     fn time_out(
         &mut self,
         qp: &mut QpContext,
@@ -148,10 +148,10 @@ impl Requester {
             }
         }
         qp.count(Counter::AckTimeouts);
-        if is_exhausted {
-            self.fail_send(qp, Status::RetryExceeded, common);
-        } else {
+        if !is_exhausted {
             self.go_back(qp, self.share.is_some(), common);
+        } else if !qp.migrate() {
+            self.fail_send(qp, Status::RetryExceeded, common);
         }
     }
 }

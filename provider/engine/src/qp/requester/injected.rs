@@ -53,6 +53,7 @@ impl Wqe {
             {
                 to.rkey ^= 0x80
             }
+            Opcode::Flush { of, len: 1.., .. } => of.rkey ^= 0x80,
             _ => return false,
         }
         true

@@ -7,6 +7,7 @@ mod direct;
 mod expiry;
 mod gather;
 mod injected;
+mod pacer;
 mod responses;
 mod retry;
 mod share;
@@ -20,10 +21,12 @@ use std::time::Duration;
 use uhca_sys::heap;
 use uhca_wire::{Extra, Psn, QpType};
 
+use self::pacer::Pacer;
 use self::retry::RetryState;
 use self::share::WindowShare;
 use self::shedding::Shedding;
-use super::{Common, QpContext, State};
+use super::{Common, QpContext, RateLimit, State};
+use crate::timers::Timer;
 use crate::{Completion, Cq, Data, Error, Opcode, SendRequest, Status, limits};
 
 #[derive(Debug)]
@@ -64,6 +67,7 @@ pub(super) struct Requester {
     awaits_credit: bool,
     retry: RetryState,
     shedding: Shedding,
+    pacer: Option<Box<Pacer>>,
     /// The oldest WQE completes with this status when the send queue is flushed.
     first_error: Option<Status>,
     deadline: Option<Duration>,
@@ -93,6 +97,7 @@ impl Requester {
             awaits_credit: false,
             retry: RetryState::default(),
             shedding: Shedding::default(),
+            pacer: None,
             first_error: None,
             deadline: None,
             is_unresolved: false,
@@ -109,12 +114,24 @@ impl Requester {
     }
 
     fn set_deadline(&mut self, qp: &QpContext, time: Option<Duration>, common: &mut Common) {
-        common.timers.set(qp.number, &mut self.deadline, time);
+        common.timers.set(qp.number, Timer::Retry, &mut self.deadline, time);
     }
 
-    /// Stops the timer and leaves the congestion window, since nothing more will be sent.
+    pub fn set_rate_limit(&mut self, qp: &QpContext, limit: RateLimit, common: &mut Common) {
+        self.stop_pacing_timer(qp, common);
+        self.pacer = Pacer::new(limit).map(Box::new);
+    }
+
+    pub fn stop_pacing_timer(&mut self, qp: &QpContext, common: &mut Common) {
+        if let Some(pacer) = &mut self.pacer {
+            pacer.stop_timer(qp.number, &mut common.timers);
+        }
+    }
+
+    /// Stops the timers and leaves the congestion window, since nothing more will be sent.
     pub fn stop(&mut self, qp: &QpContext, common: &mut Common) {
         self.set_deadline(qp, None, common);
+        self.stop_pacing_timer(qp, common);
         self.leave_window(common);
     }
 
@@ -174,6 +191,10 @@ impl Requester {
         match (&request.data, opcode) {
             (data, Opcode::AtomicWrite(_)) => {
                 Error::check(data.len() == 8, "an atomic write has 8 bytes")?
+            }
+            (data, Opcode::Flush { feth, .. }) => {
+                Error::check(feth.is_defined(), "no such placement type or selectivity level")?;
+                Error::check(data.len() == 0, "a flush has no data")?
             }
             (Data::Sges(sges), _) => {
                 Error::check(

@@ -176,7 +176,11 @@ impl Requester {
         };
         match (operation, &wqe.request.opcode) {
             (Operation::ReadResponse { .. }, Opcode::Read(_)) if len == due => store(payload),
-            (Operation::ReadResponse { .. }, Opcode::AtomicWrite(_)) if len == 0 => Ok(true),
+            (Operation::ReadResponse { .. }, Opcode::AtomicWrite(_) | Opcode::Flush { .. })
+                if len == 0 =>
+            {
+                Ok(true)
+            }
             (Operation::AtomicAcknowledge { original, .. }, Opcode::Atomic(..)) => {
                 store(&[Memory::of(&original.to_ne_bytes())])
             }

@@ -145,6 +145,17 @@ impl Requester {
         }
     }
 
+    /// Starts afresh on the new path, with all its retries.
+    pub fn on_migrated(&mut self, qp: &QpContext, common: &mut Common) {
+        self.leave_window(common);
+        self.retry.timeouts = 0;
+        self.retry.probes = 0;
+        if qp.init.qp_type == QpType::Rc && self.awaits_ack() && !self.retry.is_rnr_waiting {
+            self.go_back(qp, false, common);
+            self.start_timer(qp, common);
+        }
+    }
+
     /// Retransmits, since the peer has shown that the oldest packet, or its response, was lost.
     pub(super) fn recover(&mut self, qp: &QpContext, common: &mut Common) {
         if self.acked == self.sent || self.retry.is_recovering {

@@ -228,6 +228,7 @@ impl Requester {
                 (Operation::Atomic { op, address, rkey }, false)
             }
             Opcode::AtomicWrite(to) => (Operation::AtomicWrite(reth(to, 8)), false),
+            Opcode::Flush { of, len, feth } => (Operation::Flush(feth, reth(of, len)), false),
             Opcode::Datagram { to, immediate } => {
                 destination = to.qpn;
                 let qkey = if to.qkey & OWN_QKEY == 0 { to.qkey } else { qp.attributes.qkey };
@@ -268,6 +269,11 @@ impl Requester {
         };
         if loan.is_some() {
             route_limits.burst = MAX_LOAN;
+        }
+        if let Some(pacer) = &mut self.pacer {
+            let admitted = pacer.admit(qp.number, qp.route.mtu, &mut common.timers);
+            let Some(most) = admitted else { return Ok(Turn::Idle) };
+            route_limits.burst = route_limits.burst.min(most);
         }
         let Some(packets) = self.burst_len(qp, wqe, route_limits) else { return Ok(Turn::Idle) };
         let fitting = match self.share {
@@ -317,6 +323,10 @@ impl Requester {
             && queue.direct(&mut qp.route, header.destination).is_some()
         {
             self.lent_read_end = self.lent_read_end.max(self.next + packets);
+        }
+        if let Some(pacer) = &mut self.pacer {
+            let sent = if self.sq[self.cursor].request.opcode.scatters() { 0 } else { len };
+            pacer.on_sent(qp.route.bytes_on_link(&header, sent));
         }
         self.on_burst_sent(qp, packets, charge, header.ack_request, common);
         Ok(Turn::Again)

@@ -1,7 +1,7 @@
 //! The memory that a peer's request names, and the checks that it passes.
 
 use uhca_hal::{Fault, Memory};
-use uhca_wire::Reth;
+use uhca_wire::{Feth, Reth};
 
 use super::{Rejection, require};
 use crate::keys::Access;
@@ -28,6 +28,27 @@ pub(super) fn update_word(
     let word = remote_memory(qp, reth, needs, common)?;
     require(word.address().is_multiple_of(8), MISALIGNED)?;
     word.update_word(&change).map_err(|fault| unmapped(qp, reth, fault))
+}
+
+/// Checks the rights for each type of placement, and the range unless the whole region is meant.
+pub(super) fn check_flush(
+    qp: &QpContext,
+    feth: Feth,
+    reth: &Reth,
+    common: &mut Common,
+) -> Result<(), Rejection> {
+    require(feth.is_defined(), "the flush has a reserved placement type or selectivity level")?;
+    let mut needs = Access::empty();
+    needs.set(Access::FLUSH_GLOBAL, feth.placement & Feth::GLOBAL != 0);
+    needs.set(Access::FLUSH_PERSISTENT, feth.placement & Feth::PERSISTENT != 0);
+    let mut range = *reth;
+    if feth.selectivity == Feth::REGION {
+        // The first byte stands for all of them.
+        let region = common.checker.keys.region(reth.rkey);
+        range.address = region.map_or(reth.address, |region| region.iova);
+        range.len = 1;
+    }
+    remote_memory(qp, &range, needs, common).map(drop)
 }
 
 /// The memory that a request names, if both the queue pair and the key give the right.

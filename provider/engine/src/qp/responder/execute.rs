@@ -3,7 +3,7 @@
 use uhca_hal::{Memory, memory};
 use uhca_wire::{AtomicOp, Extra, Header, Operation, Reth};
 
-use super::access::{rd_atomic_limit, remote_memory, unmapped, update_word};
+use super::access::{check_flush, rd_atomic_limit, remote_memory, unmapped, update_word};
 use super::{Message, Outcome, Rejection, Reply, Responder, require};
 use crate::keys::Access;
 use crate::qp::{Common, QpContext};
@@ -119,7 +119,7 @@ impl Responder {
         Ok(Outcome::Received { opcode, len: reth.len, extra })
     }
 
-    /// Executes a read or an atomic. A read is only checked here; its memory is read as the
+    /// Executes a read, an atomic or a flush. A read is only checked here; its memory is read as the
     /// response goes out.
     fn execute_rd_atomic(
         &mut self,
@@ -165,6 +165,10 @@ impl Responder {
                     common,
                 )?;
                 Ok(Reply::EMPTY)
+            }
+            // Each earlier write has been placed by the time that it was accepted.
+            Operation::Flush(feth, reth) if len == 0 => {
+                check_flush(qp, feth, &reth, common).map(|()| Reply::EMPTY)
             }
             _ => Err(Rejection::Invalid("the payload does not suit the opcode")),
         }

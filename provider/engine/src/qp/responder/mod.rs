@@ -71,7 +71,7 @@ enum Reply {
 }
 
 impl Reply {
-    /// The answer to an atomic write.
+    /// The answer to an atomic write or a flush.
     const EMPTY: Self = Self::Read(Reth { address: 0, rkey: 0, len: 0 });
 }
 

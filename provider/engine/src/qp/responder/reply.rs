@@ -83,7 +83,7 @@ impl Responder {
         let mtu = qp.route.mtu;
         let reply = match header.operation {
             Operation::ReadRequest(reth) => Reply::Read(reth),
-            Operation::AtomicWrite(_) => Reply::EMPTY,
+            Operation::AtomicWrite(_) | Operation::Flush(..) => Reply::EMPTY,
             Operation::Atomic { .. } => {
                 match self.atomics.iter().rfind(|(psn, _)| *psn == header.psn) {
                     Some(&(_, original)) => Reply::Atomic(original),
@@ -235,7 +235,8 @@ fn grant(qp: &mut QpContext, key: u32, queue: &mut impl Queue, common: &mut Comm
     let is_live = qp.init.qp_type == QpType::Rc && qp.attributes.state != State::Error;
     let Some(direct) = queue.direct(&mut qp.route, peer) else { return };
     let Some(region) = common.checker.region(key) else { return };
-    if !is_live || region.pd != qp.init.pd {
+    // A peer that sends no packets could not arm this QP, nor take it along when it migrates.
+    if !is_live || qp.alternate.is_some() || region.pd != qp.init.pd {
         return;
     }
     let rights = region.access & qp.attributes.access;

@@ -118,9 +118,12 @@ plain_wrappers! {
         = CreateCq on context;
     req_notify_cq(cq: Cq, solicited_only: c_int) -> c_int = ReqNotifyCq on (*cq).context;
     resize_cq(cq: Cq, size: c_int) -> c_int = ResizeCq on (*cq).context;
+    modify_cq(cq: Cq, attr: *mut ibv_modify_cq_attr) -> c_int = ModifyCq on (*cq).context;
     destroy_cq(cq: Cq) -> c_int = DestroyCq on (*cq).context;
     create_qp(pd: Pd, init: *mut ibv_qp_init_attr) -> Qp = CreateQp on (*pd).context;
     modify_qp(qp: Qp, attr: *mut ibv_qp_attr, mask: c_int) -> c_int = ModifyQp on (*qp).context;
+    modify_qp_rate_limit(qp: Qp, attr: *mut ibv_qp_rate_limit_attr) -> c_int
+        = ModifyQpRateLimit on (*qp).context;
     query_qp(qp: Qp, attr: *mut ibv_qp_attr, mask: c_int, init: *mut ibv_qp_init_attr) -> c_int
         = QueryQp on (*qp).context;
     destroy_qp(qp: Qp) -> c_int = DestroyQp on (*qp).context;
@@ -129,6 +132,9 @@ plain_wrappers! {
     modify_srq(srq: Srq, attr: *mut ibv_srq_attr, mask: c_int) -> c_int = ModifySrq on (*srq).context;
     query_srq(srq: Srq, attr: *mut ibv_srq_attr) -> c_int = QuerySrq on (*srq).context;
     destroy_srq(srq: Srq) -> c_int = DestroySrq on (*srq).context;
+    open_xrcd(context: Context, attr: *mut ibv_xrcd_init_attr) -> *mut ibv_xrcd = OpenXrcd on context;
+    close_xrcd(xrcd: *mut ibv_xrcd) -> c_int = CloseXrcd on (*xrcd).context;
+    open_qp(context: Context, attr: *mut ibv_qp_open_attr) -> Qp = OpenQp on context;
     create_ah(pd: Pd, attr: *mut ibv_ah_attr) -> *mut ibv_ah = CreateAh on (*pd).context;
     destroy_ah(ah: *mut ibv_ah) -> c_int = DestroyAh on (*ah).context;
     attach_mcast(qp: Qp, gid: *const ibv_gid, lid: u16) -> c_int = AttachMcast on (*qp).context;

@@ -26,6 +26,7 @@ impl fmt::Display for Posted {
             Opcode::Read(_) => "RDMA read",
             Opcode::Atomic(..) => "atomic",
             Opcode::AtomicWrite(_) => "atomic write",
+            Opcode::Flush { .. } => "flush",
             Opcode::Bind(_) => "bind",
             Opcode::Invalidate(_) => "invalidate",
         };

@@ -49,6 +49,7 @@ impl Route {
             pkey: 0xffff,
             solicited: false,
             ack_request: false,
+            migrated: false,
         };
         let mut payload = vec![0; payload_len];
         fastrand::Rng::with_seed(number.into()).fill(&mut payload);

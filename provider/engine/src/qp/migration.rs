@@ -1,0 +1,96 @@
+//! Automatic path migration.
+//!
+//! Every packet says in its MigReq bit whether its sender is Migrated. A QP in Rearm that gets one
+//! without the bit learns that its peer has an alternate path too, and is Armed. An Armed QP that
+//! gets one with the bit follows its peer.
+
+use uhca_hal::{Arrival, Port, Route};
+use uhca_wire::Path;
+
+use super::context::Pending;
+use super::{QpContext, admission};
+use crate::Event;
+
+/// Numbered as in `enum ibv_mig_state`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum MigState {
+    Migrated,
+    Rearm,
+    Armed,
+}
+
+/// What replaces the attributes of the same names when a QP migrates.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct AltPath {
+    pub path: Path,
+    pub pkey_index: u16,
+    pub timeout: u8,
+}
+
+/// What a QP that has an alternate path keeps beside its attributes.
+pub(super) struct Alternate {
+    pub port: Port,
+    /// A peer repeats a request to migrate with every packet, and the program hears of it once.
+    pub has_refused: bool,
+}
+
+impl QpContext {
+    fn alternate_route(&self) -> Option<Route> {
+        let alt = self.attributes.alt_path?;
+        let mut route = Route::new(self.alternate.as_ref()?.port.clone(), self.number);
+        route.port.set_qp_faults(self.route.port.qp_faults().cloned());
+        route.mtu = self.route.mtu;
+        route.seat(alt.path, alt.pkey_index as u8);
+        Some(route)
+    }
+
+    /// Makes the alternate path the primary one, if the QP is armed. Returns whether it was.
+    #[cold]
+    pub fn migrate(&mut self) -> bool {
+        let alt = self.attributes.alt_path.filter(|_| self.attributes.mig_state == MigState::Armed);
+        let Some((alt, route)) = alt.zip(self.alternate_route()) else { return false };
+        log::info!("QP {}: migrates to port {}", self.number, route.port.number());
+        self.route = route;
+        self.attributes.path = alt.path;
+        self.attributes.pkey_index = alt.pkey_index;
+        self.attributes.timeout = alt.timeout;
+        self.attributes.mig_state = MigState::Migrated;
+        self.pending |= Pending::MIGRATED;
+        self.raise(Event::PathMigrated);
+        true
+    }
+
+    /// Acts on the MigReq bit of a packet for a QP that is not Migrated. Returns false if the packet
+    /// is to be dropped, since it asks for a migration to another path than the alternate one.
+    #[cold]
+    pub(super) fn follow_peer(&mut self, arrival: &Arrival) -> bool {
+        match (self.attributes.mig_state, arrival.header.migrated) {
+            (MigState::Rearm, false) if self.admit(arrival).is_ok() => {
+                self.attributes.mig_state = MigState::Armed;
+            }
+            (MigState::Armed, true) if self.listens_to(arrival) && self.is_from_peer(arrival) => {
+                let Some(route) = self.alternate_route() else { return true };
+                if admission::is_on_route(&route, self.init.qp_type, arrival).is_ok() {
+                    return self.migrate();
+                }
+                // Shared memory brings packets that a port which is down would never have seen.
+                let has_arrived = route.port.is_active()
+                    || admission::is_on_route(&self.route, self.init.qp_type, arrival).is_ok();
+                if has_arrived {
+                    self.refuse_migration();
+                }
+                return false;
+            }
+            _ => {}
+        }
+        true
+    }
+
+    fn refuse_migration(&mut self) {
+        let Some(alternate) = &mut self.alternate else { return };
+        if !std::mem::replace(&mut alternate.has_refused, true) {
+            log::warn!("QP {}: its peer has not migrated to the alternate path", self.number);
+            self.raise(Event::PathMigrationError);
+        }
+    }
+}

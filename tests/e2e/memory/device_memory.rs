@@ -1,0 +1,1 @@
+//! Device memory, null regions, and regions on a descriptor.

@@ -1,0 +1,1 @@
+//! Imported contexts and objects.

@@ -1,0 +1,1 @@
+//! Extended reliable connections.
