@@ -3,6 +3,7 @@
 
 use std::collections::VecDeque;
 use std::ops::Range;
+use std::time::Duration;
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -139,7 +140,13 @@ fn invent(
     SendRequest { id, opcode, data, signalled, fence, solicited: false, injected: None }
 }
 
-/// Now and then, rearms the ends once both have migrated, or makes them migrate once both are armed.
+/// Where a quarter of the packets is lost, the work that is queued can take over ten seconds.
+fn finish(pair: &mut Pair) {
+    pair.run_for(Duration::from_secs(30));
+    pair.settle();
+}
+
+/// Rearms the ends once both have migrated, or makes them migrate once both are armed.
 /// Returns whether it has done that.
 fn disturb(random: &mut fastrand::Rng, pair: &mut Pair, rails: &[Rails; 2]) -> bool {
     let side = random.usize(..2);
@@ -159,7 +166,7 @@ fn disturb(random: &mut fastrand::Rng, pair: &mut Pair, rails: &[Rails; 2]) -> b
         [MigState::Armed, MigState::Armed] => {
             let rail = rails[0].in_use(&pair.a);
             rails[side].set(rail, PortState::DOWN);
-            pair.settle();
+            finish(pair);
             rails[side].set(rail, PortState::ACTIVE);
             migration::mig_states(pair) != [MigState::Armed; 2]
         }
@@ -199,7 +206,7 @@ fn check(options: Options, migrates: bool) -> (u64, usize) {
         }
         pair.run_for(Wire::LATENCY * random.u32(..12));
     }
-    pair.settle();
+    finish(&mut pair);
     for (node, model) in [(&pair.a, &a), (&pair.b, &b)] {
         let completions = node.completions();
         assert_eq!(completions.iter().find(|done| done.status != Status::Success), None);

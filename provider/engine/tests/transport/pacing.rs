@@ -20,6 +20,8 @@ fn limit(pair: &mut Pair, kbit: u32, max_burst: u32) {
 /// Starts a write of 1,000 packets after a long pause.
 fn paced(qp_type: QpType, max_burst: u32) -> Pair {
     let mut pair = Pair::of(qp_type);
+    // No congestion window is to cut the burst short.
+    pair.a.station.is_lossy = false;
     limit(&mut pair, KBIT, max_burst);
     pair.wire.advance(Duration::from_secs(100));
     let write = Opcode::Write { to: pair.b.remote(0), immediate: None };
