@@ -323,7 +323,6 @@ static void unsupported(void)
 	}
 	CHECK_REFUSED(ibv_open_xrcd(context, &xrcd), EOPNOTSUPP);
 	CHECK_REFUSED(ibv_create_srq_ex(context, &srq), EOPNOTSUPP);
-	CHECK_REFUSED(ibv_alloc_dm(context, &(struct ibv_alloc_dm_attr){ .length = 64 }), EOPNOTSUPP);
 	CHECK_REFUSED(ibv_create_flow(a.qp, &flow), EOPNOTSUPP);
 	CHECK_REFUSED(ibv_create_wq(context, &wq), EOPNOTSUPP);
 }

@@ -1,7 +1,8 @@
 //! The functions that a provider gives libibverbs, with the types that they have there.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::{c_int, c_uint, c_void};
 
+use crate::MrInitAttr;
 use crate::bindings::*;
 use crate::driver::verbs_mr;
 
@@ -31,13 +32,26 @@ context_ops! {
     query_rt_values(*mut ibv_context, *mut ibv_values_ex) -> c_int;
     alloc_pd(*mut ibv_context) -> *mut ibv_pd;
     dealloc_pd(*mut ibv_pd) -> c_int;
+    import_pd(*mut ibv_context, u32) -> *mut ibv_pd;
+    unimport_pd(*mut ibv_pd);
     alloc_parent_domain(*mut ibv_context, *mut ibv_parent_domain_init_attr) -> *mut ibv_pd;
     alloc_td(*mut ibv_context, *mut ibv_td_init_attr) -> *mut ibv_td;
     dealloc_td(*mut ibv_td) -> c_int;
     reg_mr(*mut ibv_pd, *mut c_void, usize, u64, c_int) -> *mut verbs_mr;
+    reg_mr_ex(*mut ibv_pd, *mut MrInitAttr) -> *mut verbs_mr;
+    reg_dmabuf_mr(*mut ibv_pd, u64, usize, u64, c_int, c_int) -> *mut verbs_mr;
+    reg_dm_mr(*mut ibv_pd, *mut ibv_dm, u64, usize, c_uint) -> *mut verbs_mr;
+    alloc_null_mr(*mut ibv_pd) -> *mut verbs_mr;
+    import_mr(*mut ibv_pd, u32) -> *mut verbs_mr;
+    unimport_mr(*mut verbs_mr);
     dereg_mr(*mut verbs_mr) -> c_int;
     rereg_mr(*mut verbs_mr, c_int, *mut ibv_pd, *mut c_void, usize, c_int) -> c_int;
     advise_mr(*mut ibv_pd, ib_uverbs_advise_mr_advice, u32, *mut ibv_sge, u32) -> c_int;
+    alloc_dm(*mut ibv_context, *mut ibv_alloc_dm_attr) -> *mut ibv_dm;
+    free_dm(*mut ibv_dm) -> c_int;
+    import_dm(*mut ibv_context, u32) -> *mut ibv_dm;
+    unimport_dm(*mut ibv_dm);
+    dm_export_dmabuf_fd(*mut ibv_dm) -> c_int;
     alloc_mw(*mut ibv_pd, ibv_mw_type) -> *mut ibv_mw;
     bind_mw(*mut ibv_qp, *mut ibv_mw, *mut ibv_mw_bind) -> c_int;
     dealloc_mw(*mut ibv_mw) -> c_int;

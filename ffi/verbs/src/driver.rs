@@ -86,6 +86,8 @@ impl Default for verbs_device {
 
 pub const IBV_MR_TYPE_MR: c_uint = 0;
 pub const IBV_MR_TYPE_NULL_MR: c_uint = 1;
+pub const IBV_MR_TYPE_IMPORTED_MR: c_uint = 2;
+pub const IBV_MR_TYPE_DMABUF_MR: c_uint = 3;
 
 /// What libibverbs takes every `ibv_mr` to be the start of.
 #[derive(Default)]
@@ -105,5 +107,5 @@ pub type verbs_init_and_alloc_context =
 pub type verbs_set_ops = unsafe extern "C" fn(*mut verbs_context, *const usize);
 pub type verbs_uninit_context = unsafe extern "C" fn(*mut verbs_context);
 pub type ibv_open_device = unsafe extern "C" fn(*mut ibv_device) -> *mut ibv_context;
-pub type ibv_close_device = unsafe extern "C" fn(*mut ibv_context) -> c_int;
-pub type ibv_query_port_speed = unsafe extern "C" fn(*mut ibv_context, u32, *mut u64) -> c_int;
+pub type ibv_get_device_list = unsafe extern "C" fn(*mut c_int) -> *mut *mut ibv_device;
+pub type ibv_free_device_list = unsafe extern "C" fn(*mut *mut ibv_device);

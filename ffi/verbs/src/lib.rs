@@ -14,12 +14,14 @@ mod bindings {
 }
 mod context_ops;
 mod driver;
+mod mr_init_attr;
 pub mod ops;
 mod qp_ex;
 
 pub use bindings::*;
 pub use context_ops::ContextOps;
 pub use driver::*;
+pub use mr_init_attr::MrInitAttr;
 pub use qp_ex::*;
 
 // Programs may use these although the headers of rdma-core 39 lack them.
@@ -29,6 +31,7 @@ pub const IBV_WC_ATOMIC_WRITE: ibv_wc_opcode = 9;
 pub const IBV_QP_EX_WITH_FLUSH: ibv_qp_create_send_ops_flags = 1 << 11;
 pub const IBV_QP_EX_WITH_ATOMIC_WRITE: ibv_qp_create_send_ops_flags = 1 << 12;
 pub const IB_UVERBS_DEVICE_FLUSH_GLOBAL: u64 = 1 << 38;
+pub const IBV_PARENT_DOMAIN_INIT_ATTR_ALLOW_CC_UNPROTECTED_ALLOC: u32 = 1 << 2;
 
 /// `_IOWR(RDMA_IOCTL_MAGIC, 1, struct ib_uverbs_ioctl_hdr)`, which bindgen cannot evaluate.
 pub const RDMA_VERBS_IOCTL: u32 =

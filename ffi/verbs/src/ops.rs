@@ -8,11 +8,12 @@
 //! programs, and `verbs_set_ops` promises to leave a `_compat_` pointer null if its op ever changes.
 
 use std::cell::Cell;
+use std::ffi::{CStr, CString, c_void};
 use std::mem::offset_of;
 
 use crate::{
-    ContextOps, ibv_close_device, ibv_context, ibv_context_ops, ibv_cq_init_attr_ex,
-    ibv_query_port_speed, verbs_context_tail,
+    ContextOps, MrInitAttr, ibv_context, ibv_context_ops, ibv_cq_init_attr_ex, ibv_dm, ibv_mr,
+    ibv_pd, verbs_context_tail,
 };
 
 /// The private ABI numbers that are looked for: the N of `verbs_register_driver_N`.
@@ -35,7 +36,9 @@ macro_rules! place {
 /// The ops that `verbs_set_ops` copies to where they can be seen.
 const VISIBLE: &[(&str, isize)] = &[
     ("advise_mr", place!(advise_mr)),
+    ("alloc_dm", place!(alloc_dm)),
     ("alloc_mw", place!(ops.alloc_mw)),
+    ("alloc_null_mr", place!(alloc_null_mr)),
     ("alloc_parent_domain", place!(alloc_parent_domain)),
     ("alloc_pd", place!(ops._compat_alloc_pd)),
     ("alloc_td", place!(alloc_td)),
@@ -59,6 +62,7 @@ const VISIBLE: &[(&str, isize)] = &[
     ("detach_mcast", place!(ops._compat_detach_mcast)),
     ("get_srq_num", place!(get_srq_num)),
     ("modify_cq", place!(modify_cq)),
+    ("free_dm", place!(free_dm)),
     ("modify_qp", place!(ops._compat_modify_qp)),
     ("modify_qp_rate_limit", place!(modify_qp_rate_limit)),
     ("modify_srq", place!(ops._compat_modify_srq)),
@@ -72,14 +76,20 @@ const VISIBLE: &[(&str, isize)] = &[
     ("query_qp", place!(ops._compat_query_qp)),
     ("query_rt_values", place!(query_rt_values)),
     ("query_srq", place!(ops._compat_query_srq)),
+    ("reg_dm_mr", place!(reg_dm_mr)),
     ("reg_mr", place!(ops._compat_reg_mr)),
     ("req_notify_cq", place!(ops.req_notify_cq)),
     ("rereg_mr", place!(ops._compat_rereg_mr)),
     ("resize_cq", place!(ops._compat_resize_cq)),
 ];
 
-/// This op came with rdma-core 62. A library that lacks its function has no slot for it.
-const QUERY_PORT_SPEED: &str = "query_port_speed";
+/// These ops came with rdma-core 59 and 62. A library that lacks the function has no slot for it.
+const LATER: [&str; 3] = ["reg_mr_ex", "dm_export_dmabuf_fd", "query_port_speed"];
+
+/// A public function of the library, as the probe calls it. Each has at most six arguments, all of
+/// them integers or pointers, and on the supported architectures those travel in registers.
+pub type PublicFunction =
+    unsafe extern "C" fn(*const c_void, *mut c_void, *mut u64, usize, usize, usize);
 
 thread_local! {
     static CALLED: Cell<Option<usize>> = const { Cell::new(None) };
@@ -113,11 +123,10 @@ impl Layout {
     /// Fails with the name of an op that has no slot of its own.
     ///
     /// # Safety
-    /// The context must be open, and have [`markers`] as its ops. The functions must be its library's.
+    /// The context must be open, and have [`markers`] as its ops. `function` must search its library.
     pub unsafe fn probe(
         context: *mut ibv_context,
-        close: ibv_close_device,
-        query_port_speed: Option<ibv_query_port_speed>,
+        function: impl Fn(&CStr) -> Option<PublicFunction>,
     ) -> Result<Self, &'static str> {
         let markers = markers();
         // SAFETY: each place lies inside the public structures, which have them since rdma-core 39.
@@ -134,12 +143,37 @@ impl Layout {
             found.push(("create_cq_ex", CALLED.take()));
             (*tail).query_port.map(|query| query(context, 1, &mut Default::default(), 0));
             found.push(("query_port", CALLED.take()));
-            if let Some(query) = query_port_speed {
-                query(context, 1, &mut 0);
-                found.push((QUERY_PORT_SPEED, CALLED.take()));
-            }
-            close(context);
-            found.push(("free_context", CALLED.take()));
+        }
+        let mut pd = ibv_pd { context, handle: 0 };
+        let mut mr = ibv_mr { context, ..Default::default() };
+        let mut dm = ibv_dm { context, ..Default::default() };
+        let (pd, mr, dm) = ((&raw mut pd).cast(), (&raw mut mr).cast(), (&raw mut dm).cast());
+        // The other ops are private, and show by a call of the public function of their name.
+        let objects: [(_, *mut c_void); _] = [
+            ("dm_export_dmabuf_fd", dm),
+            ("import_dm", context.cast()),
+            ("import_mr", pd),
+            ("import_pd", context.cast()),
+            ("query_port_speed", context.cast()),
+            ("reg_dmabuf_mr", pd),
+            ("reg_mr_ex", pd),
+            ("unimport_dm", dm),
+            ("unimport_mr", mr),
+            ("unimport_pd", pd),
+            ("free_context", context.cast()),
+        ];
+        for (op, object) in objects {
+            let name = if op == "free_context" { "close_device" } else { op };
+            let Some(call) = CString::new(format!("ibv_{name}")).ok().and_then(|it| function(&it))
+            else {
+                found.extend((!LATER.contains(&op)).then_some((op, None)));
+                continue;
+            };
+            // Only `ibv_reg_mr_ex` looks at its second argument, and this asks nothing of it.
+            let mut attr = MrInitAttr { comp_mask: MrInitAttr::FD, ..Default::default() };
+            // SAFETY: the function finds the context by the object, and goes on to a marker.
+            unsafe { call(object, (&raw mut attr).cast(), &mut 0, 0, 0, 0) };
+            found.push((op, CALLED.take()));
         }
         Self::of(found)
     }
@@ -164,7 +198,7 @@ impl Layout {
         for &(op, address) in functions {
             match self.0.iter().find(|(name, _)| *name == op) {
                 Some(&(_, slot)) => table[slot] = address,
-                None => assert_eq!(op, QUERY_PORT_SPEED, "an op is not probed"),
+                None => assert!(LATER.contains(&op), "{op} is not probed"),
             }
         }
         table

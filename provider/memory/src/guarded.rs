@@ -8,7 +8,7 @@ use nix::errno::Errno;
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use uhca_sys::cancel::uncancellable;
 
-use super::{Fault, Memory, OnStack, memcheck, parts, total};
+use super::{Backing, Fault, Memory, OnStack, memcheck, parts, total};
 
 /// Set once a seccomp filter has refused `process_vm_readv`.
 static REFUSED: AtomicBool = AtomicBool::new(false);
@@ -31,8 +31,12 @@ pub(super) fn copy(to: &[Memory], from: &[Memory]) -> Result<(), Fault> {
     if len == 0 {
         return Ok(());
     }
-    if !REFUSED.load(Ordering::Relaxed) {
-        match within_process(to, from) {
+    // The kernel pins the "remote" side piece by piece, so that role goes to the shorter list,
+    // unless that has memory which may be impossible to pin.
+    let can_pin = |pieces: &[Memory]| pieces.iter().all(|piece| piece.backing != Backing::Resident);
+    let is_source_remote = can_pin(from) && (from.len() <= to.len() || !can_pin(to));
+    if !REFUSED.load(Ordering::Relaxed) && (is_source_remote || can_pin(to)) {
+        match within_process(to, from, is_source_remote) {
             Err(Errno::EPERM | Errno::ENOSYS | Errno::EACCES) => {
                 REFUSED.store(true, Ordering::Relaxed)
             }
@@ -48,17 +52,16 @@ pub(super) fn copy(to: &[Memory], from: &[Memory]) -> Result<(), Fault> {
     uncancellable(|| through_file(to, &parts(from, 0, len).collect::<OnStack<_>>()))
 }
 
-fn within_process(to: &[Memory], from: &[Memory]) -> nix::Result<usize> {
+fn within_process(to: &[Memory], from: &[Memory], is_source_remote: bool) -> nix::Result<usize> {
     let to = iovecs(to);
     let from = iovecs(from);
     let to_count = to.len() as libc::c_ulong;
     let from_count = from.len() as libc::c_ulong;
     // SAFETY: the kernel writes only inside `to`, which is ours to write, and checks each page.
-    // It pins the "remote" side piece by piece, so that role goes to the shorter list.
     let copied = unsafe {
         // The process id names the main thread, which may have left.
         let pid = nix::unistd::gettid().as_raw();
-        if from.len() <= to.len() {
+        if is_source_remote {
             libc::process_vm_readv(pid, to.as_ptr(), to_count, from.as_ptr(), from_count, 0)
         } else {
             libc::process_vm_writev(pid, from.as_ptr(), from_count, to.as_ptr(), to_count, 0)

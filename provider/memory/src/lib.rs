@@ -8,8 +8,10 @@
 //!   making either is unsafe.
 //! - A copy is a `memmove`, unless a piece is guarded or lent. Then it is a system call.
 
+mod file_mapping;
 mod guarded;
 pub mod memcheck;
+mod null;
 pub mod pin;
 mod process;
 mod registered;
@@ -19,6 +21,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use smallvec::SmallVec;
 
+pub use self::file_mapping::FileMapping;
 pub use self::guarded::close_spare_files;
 use self::pin::PinId;
 pub use self::process::Process;
@@ -47,6 +50,17 @@ pub type Pieces<'a> = SmallVec<[Memory<'a>; 4]>;
 const MOST_PIECES: usize = 72;
 type OnStack<T> = SmallVec<[T; MOST_PIECES]>;
 
+/// What lies behind the addresses of a [`Memory`].
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Backing {
+    Ordinary,
+    /// A [`FileMapping`] whose pages cannot go away. It needs no guard, and the kernel may be unable
+    /// to pin it for one, as with most dma-bufs.
+    Resident,
+    /// Nothing lies there: it reads as zeros, and discards what is written.
+    Null,
+}
+
 /// A range of bytes in this process. It cannot be sent to another thread:
 ///
 /// ```compile_fail
@@ -60,6 +74,7 @@ pub struct Memory<'a> {
     len: usize,
     writable: bool,
     guarded: bool,
+    backing: Backing,
     /// Whether the range is part of a [`Registered`].
     registered: bool,
     /// If there is one, the range is the pages that this pin has had at these addresses.
@@ -99,6 +114,7 @@ impl<'a> Memory<'a> {
             len,
             writable,
             guarded: false,
+            backing: Backing::Ordinary,
             registered: false,
             pin: None,
             lender: None,
@@ -142,6 +158,12 @@ impl<'a> Memory<'a> {
         self.lender.is_some()
     }
 
+    /// Whether this is part of [`Registered::null`], whose addresses mean nothing.
+    #[inline]
+    pub fn is_null(&self) -> bool {
+        self.backing == Backing::Null
+    }
+
     /// Whether the bytes are at their addresses, where another process could find them.
     pub fn is_in_place(&self) -> bool {
         pin::while_in_place(&[*self], || ()).is_some()
@@ -173,7 +195,8 @@ impl<'a> Memory<'a> {
     /// Copies `source` here without a system call, if the page is that in which `written` ends.
     /// The kernel has just written `written`, which is as good as a probe.
     pub fn store_after(&self, written: &Self, source: Self) -> bool {
-        let is_safe = self.writable && self.continues_page_of(written) && !source.guarded;
+        let is_safe =
+            self.writable && !self.is_null() && self.continues_page_of(written) && !source.guarded;
         is_safe && copy_plain(self, &source) == self.len
     }
 
@@ -181,7 +204,7 @@ impl<'a> Memory<'a> {
     /// signal. It costs a system call.
     #[inline]
     pub fn guarded(self) -> Self {
-        Self { guarded: true, ..self }
+        Self { guarded: self.backing != Backing::Resident, ..self }
     }
 
     #[inline]
@@ -222,7 +245,7 @@ impl<'a> Memory<'a> {
     /// Replaces the aligned word that this is with `change` of it, atomically for all processes
     /// that map it, and returns what it held.
     pub fn update_word(&self, change: &dyn Fn(u64) -> u64) -> Result<u64, Fault> {
-        if self.len != 8 || !self.address.is_multiple_of(8) || !self.writable {
+        if self.len != 8 || !self.address.is_multiple_of(8) || !self.writable || self.is_null() {
             return Err(Fault::Unmapped);
         }
         if self.pin.is_some() {
@@ -337,6 +360,9 @@ fn copy_unpinned(to: &[Memory], from: &[Memory]) -> Result<(), Fault> {
 fn copy_lists(to: &[Memory], from: &[Memory]) -> Result<(), Fault> {
     if to.iter().any(|piece| !piece.writable) {
         return Err(Fault::Unmapped);
+    }
+    if to.iter().chain(from).any(Memory::is_null) {
+        return null::copy(to, from);
     }
     if let [source] = from
         && let Some(lender) = source.lender

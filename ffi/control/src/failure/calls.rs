@@ -43,6 +43,7 @@ macro_rules! calls {
 calls! {
     GetDeviceList "ibv_get_device_list": ENOMEM;
     OpenDevice "ibv_open_device": ENOMEM EMFILE ENFILE EACCES EPERM ENOENT ENODEV EINVAL EAGAIN EIO;
+    ImportDevice "ibv_import_device": ENOMEM EMFILE ENFILE ENODEV EOPNOTSUPP EINVAL EIO;
     QueryDevice "ibv_query_device" | "ibv_query_device_ex": EIO ENOMEM EINVAL;
     QueryPort "ibv_query_port": EIO ENOMEM EINVAL ENODEV;
     QueryGid "ibv_query_gid" | "ibv_query_gid_ex": EIO ENOMEM EINVAL ENODATA;
@@ -52,14 +53,26 @@ calls! {
     GetAsyncEvent "ibv_get_async_event": EINTR EIO;
     AllocPd "ibv_alloc_pd": ENOMEM EAGAIN EINVAL EIO;
     DeallocPd "ibv_dealloc_pd": EBUSY EIO;
+    ImportPd "ibv_import_pd": ENOMEM EOPNOTSUPP EIO;
     AllocParentDomain "ibv_alloc_parent_domain": ENOMEM EOPNOTSUPP EINVAL;
     AllocTd "ibv_alloc_td": ENOMEM EOPNOTSUPP EINVAL;
     DeallocTd "ibv_dealloc_td": EBUSY;
-    RegMr "ibv_reg_mr" | "ibv_reg_mr_iova" | "ibv_reg_mr_iova2" | "rdma_reg_msgs" | "rdma_reg_read"
-        | "rdma_reg_write": ENOMEM EFAULT EPERM EAGAIN EINVAL EOPNOTSUPP EIO;
+    RegMr "ibv_reg_mr" | "ibv_reg_mr_iova" | "ibv_reg_mr_iova2" | "ibv_reg_mr_ex" | "ibv_reg_buf_mr"
+        | "rdma_reg_msgs" | "rdma_reg_read" | "rdma_reg_write":
+        ENOMEM EFAULT EPERM EAGAIN EINVAL EOPNOTSUPP EIO;
+    RegDmabufMr "ibv_reg_dmabuf_mr": ENOMEM EOPNOTSUPP EPROTONOSUPPORT EINVAL EIO;
+    RegDmMr "ibv_reg_dm_mr": ENOMEM EOPNOTSUPP EINVAL EIO;
+    AllocNullMr "ibv_alloc_null_mr": ENOMEM EOPNOTSUPP;
+    ImportMr "ibv_import_mr": ENOMEM EOPNOTSUPP EIO;
     ReregMr "ibv_rereg_mr": ENOMEM EFAULT EPERM EBUSY EINVAL EOPNOTSUPP EIO;
     AdviseMr "ibv_advise_mr": EOPNOTSUPP ENOMEM EFAULT EPERM ENOENT EINVAL EIO;
     DeregMr "ibv_dereg_mr" | "rdma_dereg_mr": EBUSY EINVAL EIO;
+    AllocDm "ibv_alloc_dm": ENOMEM EOPNOTSUPP EINVAL EIO;
+    ImportDm "ibv_import_dm": ENOMEM EOPNOTSUPP EIO;
+    MemcpyToDm "ibv_memcpy_to_dm": EINVAL;
+    MemcpyFromDm "ibv_memcpy_from_dm": EINVAL;
+    DmExportDmabufFd "ibv_dm_export_dmabuf_fd": EMFILE ENFILE ENOMEM EOPNOTSUPP EIO;
+    FreeDm "ibv_free_dm": EBUSY EIO;
     AllocMw "ibv_alloc_mw": ENOMEM EOPNOTSUPP EINVAL EIO;
     BindMw "ibv_bind_mw": ENOMEM EOPNOTSUPP EINVAL;
     DeallocMw "ibv_dealloc_mw": EIO EINVAL;
@@ -126,13 +139,13 @@ impl Call {
     pub fn is_data_path(self) -> bool {
         use Call::*;
         matches!(self, PostSend | WrComplete | PostRecv | PostSrqRecv | BindMw)
-            || matches!(self, PollCq | ReqNotifyCq | GetCqEvent)
+            || matches!(self, PollCq | ReqNotifyCq | GetCqEvent | MemcpyToDm | MemcpyFromDm)
     }
 
     /// Whether an object has to stay if the call fails.
     pub fn releases(self) -> bool {
         use Call::*;
-        matches!(self, DeallocPd | DeallocTd | DeregMr | DeallocMw | DetachMcast)
+        matches!(self, DeallocPd | DeallocTd | DeregMr | FreeDm | DeallocMw | DetachMcast)
             || matches!(self, DestroyCq | DestroyQp | DestroySrq | DestroyAh)
     }
 }

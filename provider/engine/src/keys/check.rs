@@ -49,7 +49,8 @@ impl MemoryAccess {
             (_, Some(_)) => return Err("goes through a QP that did not bind"),
             (_, None) => return Err("is local, but the key is that of a window:"),
         }
-        if region.pd != self.pd {
+        // As on mlx5, the key of a null region is the device's, and serves in any domain.
+        if region.pd != self.pd && !region.memory.memory().is_null() {
             return Err("is in another protection domain than");
         }
         if !region.access.contains(self.needs) {

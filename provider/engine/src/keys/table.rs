@@ -259,7 +259,9 @@ impl Keys {
     /// The key of a region that holds the range, to name in a report.
     pub(super) fn covering(&self, pd: ProtectionDomain, address: u64, len: u64) -> Option<u32> {
         self.read().entries.values().find_map(|(key, entry)| match entry {
-            Entry::Region { region, .. } if region.pd == pd => {
+            Entry::Region { region, .. }
+                if region.pd == pd && !region.memory.memory().is_null() =>
+            {
                 region.slice(address, len).map(|_| *key)
             }
             _ => None,

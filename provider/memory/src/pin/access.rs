@@ -54,6 +54,9 @@ pub fn first_given_up(piece: &Memory) -> Option<usize> {
 /// `action` is bound by the rule at the top of [the module](super), so it copies no pinned memory.
 #[inline]
 pub fn while_in_place<T>(pieces: &[Memory], action: impl FnOnce() -> T) -> Option<T> {
+    if pieces.iter().any(Memory::is_null) {
+        return None;
+    }
     let table = Pins::get().map(|pins| pins.table.read());
     table.as_ref().is_none_or(|table| is_in_place(&table.extents, pieces)).then(action)
 }

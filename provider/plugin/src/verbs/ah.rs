@@ -87,6 +87,7 @@ pub unsafe extern "C" fn create_ah(pd: *mut ibv_pd, attr: *mut ibv_ah_attr) -> *
         // SAFETY: libibverbs passes a live PD of an open context, and the program's attributes.
         let (context, pd, attr) =
             unsafe { (Context::from_raw((*pd).context), Pd::from_raw(pd), &*attr) };
+        pd.check_allocated()?;
         let path = path(context, attr)?;
         // Datagrams keep the program's hop limit, as on mlx5.
         hop_limit(context, attr.port_num, &path)?;

@@ -4,7 +4,7 @@
 
 use std::collections::BTreeMap;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
-use std::sync::atomic::{AtomicPtr, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use nix::errno::Errno;
@@ -18,7 +18,9 @@ use uhca_pages::speed::LinkSpeed;
 use uhca_verbs::{ContextOps, ibv_context, ibv_device, verbs_context};
 
 use super::census::Census;
-use super::owned::Owned;
+use super::cmd_fd::CmdFd;
+use super::owned::{KeyKind, Owned};
+use super::ufile::Ufile;
 use crate::client::events::{EventQueue, ReadEnd};
 use crate::client::{self, Hold, Session};
 use crate::drivers;
@@ -28,8 +30,32 @@ use crate::process::fork::{self, Global, lock};
 use crate::runtime::Runtime;
 use crate::verbs::library::{self, Libibverbs};
 
-/// The open contexts by their `cmd_fd`, which is all that an ioctl tells of them.
-static OPEN: Global<BTreeMap<RawFd, Arc<Context>>> = Global::new(BTreeMap::new());
+static CONTEXTS: Global<Contexts> =
+    Global::new(Contexts { open: BTreeMap::new(), closed: Vec::new() });
+
+struct Contexts {
+    /// The open contexts by their `cmd_fd`, which is all that an ioctl tells of them.
+    open: BTreeMap<RawFd, Arc<Context>>,
+    /// As in the kernel, the objects of a context last while another on the same file is open.
+    closed: Vec<Arc<Context>>,
+}
+
+impl Contexts {
+    /// Takes out the contexts that end when the program closes `raw`.
+    fn close(&mut self, cmd_fd: RawFd, raw: *mut ibv_context) -> Vec<Arc<Context>> {
+        // In a child that has closed all descriptors, the number may be another context's.
+        if self.open.get(&cmd_fd).is_none_or(|it| it.raw.load(Ordering::Relaxed) != raw) {
+            return Vec::new();
+        }
+        let Some(context) = self.open.remove(&cmd_fd) else { return Vec::new() };
+        let ufile = Arc::as_ptr(&context.ufile);
+        self.closed.push(context);
+        if self.open.values().any(|it| Arc::as_ptr(&it.ufile) == ufile) {
+            return Vec::new();
+        }
+        self.closed.extract_if(.., |it| Arc::as_ptr(&it.ufile) == ufile).collect()
+    }
+}
 
 /// Has the verbs objects hear the notices of a session. A forked child calls it for its own.
 type Subscribe = fn(&Arc<Session>) -> Result<(), Errno>;
@@ -46,18 +72,33 @@ pub struct Context {
     pub capabilities: Capabilities,
     pub census: Arc<Census>,
     owned: OnceLock<Owned>,
+    pub ufile: Arc<Ufile>,
     pub runtime: Arc<Runtime>,
     entry: DaemonEntry,
     pub session: Hold,
 }
 
-/// The daemon's knowledge of a context, which ends with this value.
-struct DaemonEntry(Arc<Session>, ContextId);
+/// The daemon's knowledge of a context, which ends with this value at the latest.
+struct DaemonEntry {
+    session: Arc<Session>,
+    context: ContextId,
+    has_ended: AtomicBool,
+}
+
+impl DaemonEntry {
+    fn end(&self) {
+        let context = self.context;
+        if !self.has_ended.swap(true, Ordering::Relaxed) {
+            self.session.give_up(&Request::CloseContext { context }, |it| {
+                drop(it.contexts.remove(&context))
+            });
+        }
+    }
+}
 
 impl Drop for DaemonEntry {
     fn drop(&mut self) {
-        let context = self.1;
-        self.0.give_up(&Request::CloseContext { context }, |it| drop(it.contexts.remove(&context)));
+        self.end();
     }
 }
 
@@ -65,6 +106,7 @@ impl Context {
     fn new(
         library: &'static Libibverbs,
         listed: &DeviceInfo,
+        ufile: Arc<Ufile>,
         subscribe: Subscribe,
     ) -> Result<(Self, ReadEnd), Errno> {
         static NEXT_ID: AtomicU64 = AtomicU64::new(1);
@@ -79,7 +121,8 @@ impl Context {
         let (events, end) = EventQueue::for_context()?;
         let writer = events.writer()?;
         let id = ContextId(NEXT_ID.fetch_add(1, Ordering::Relaxed));
-        let entry = DaemonEntry(Arc::clone(&session), id);
+        let entry =
+            DaemonEntry { session: Arc::clone(&session), context: id, has_ended: false.into() };
         let request = Request::OpenContext { context: id, device: device.id };
         let page = session.call_and_keep(&request, &[writer.as_fd()], |replay, _, fds| {
             let page = fds.first().ok_or(Error::Unexpected)?;
@@ -101,6 +144,7 @@ impl Context {
                 runtime,
                 census: Arc::default(),
                 owned: OnceLock::new(),
+                ufile,
                 entry,
             },
             end,
@@ -129,14 +173,15 @@ impl Context {
     /// # Safety
     /// As for [`Self::from_raw`].
     pub unsafe fn without_reopening<'a>(context: *mut ibv_context) -> &'a Self {
-        // SAFETY: `open` or `reopen` put the pointer there, and its target is in `OPEN` or abandoned.
+        // SAFETY: `open` or `reopen` put the pointer there, and its target is in `CONTEXTS` or abandoned.
         unsafe { &*library::provider_word(context).load(Ordering::Acquire).cast() }
     }
 
     /// Puts a context of this process's own in the place of this inherited one.
     #[cold]
     fn reopen(&self) -> Result<(), Errno> {
-        let (context, end) = Self::new(self.library, &self.device, self.subscribe)?;
+        let ufile = Ufile::join(self.cmd_fd(), self.ufile.token);
+        let (context, end) = Self::new(self.library, &self.device, ufile, self.subscribe)?;
         context.census.mark_context_borrowed();
         let context = Arc::new(context);
         let raw = self.raw.load(Ordering::Relaxed);
@@ -144,9 +189,9 @@ impl Context {
         // SAFETY: the program's context is open while this one is in use.
         let (key, async_fd) = unsafe { ((*raw).cmd_fd, (*raw).async_fd) };
         // Of two threads that do this at once, one wins.
-        let inherited = OPEN.with(|open| {
-            let entry = open.get_mut(&key).filter(|known| std::ptr::eq(&***known, self))?;
-            // SAFETY: the program's context is open, and `OPEN` keeps the new one.
+        let inherited = CONTEXTS.with(|all| {
+            let entry = all.open.get_mut(&key).filter(|known| std::ptr::eq(&***known, self))?;
+            // SAFETY: the program's context is open, and `CONTEXTS` keeps the new one.
             unsafe { library::provider_word(raw) }
                 .store(Arc::as_ptr(&context).cast_mut().cast(), Ordering::Release);
             Some(std::mem::replace(entry, context.clone()))
@@ -175,11 +220,23 @@ impl Context {
     }
 
     pub fn id(&self) -> ContextId {
-        self.entry.1
+        self.entry.context
     }
 
     pub fn with_cmd_fd(fd: RawFd) -> Option<Arc<Self>> {
-        OPEN.with(|open| open.get(&fd).cloned())
+        CONTEXTS.with(|all| all.open.get(&fd).cloned())
+    }
+
+    /// The program must not have closed the context.
+    pub fn cmd_fd(&self) -> CmdFd {
+        // SAFETY: the program's context is open while this one is in use.
+        CmdFd(unsafe { (*self.raw.load(Ordering::Relaxed)).cmd_fd })
+    }
+
+    /// The program must not have closed the context.
+    pub fn async_fd(&self) -> RawFd {
+        // SAFETY: the program's context is open while this one is in use.
+        unsafe { (*self.raw.load(Ordering::Relaxed)).async_fd }
     }
 
     /// Fails as the kernel does once the device has been deleted.
@@ -187,13 +244,19 @@ impl Context {
         if DevicePage(&self.page).is_removed() { Err(Errno::EIO) } else { Ok(()) }
     }
 
-    /// The data path, for a verb that makes or changes an object.
-    pub fn data_path(&self) -> Result<&Owned, Errno> {
+    /// Fails unless this process can make objects on the context.
+    pub fn check_usable(&self) -> Result<(), Errno> {
         self.check_present()?;
         if self.session.is_inherited() {
             log::warn!("this forked child could not open its parent's device again");
             return Err(Errno::EIO);
         }
+        Ok(())
+    }
+
+    /// The data path, for a verb that makes or changes an object.
+    pub fn data_path(&self) -> Result<&Owned, Errno> {
+        self.check_usable()?;
         self.owned().or_else(|_| {
             let adapter = self.runtime.adapter()?;
             Ok(self.owned.get_or_init(|| Owned::new(adapter)))
@@ -235,9 +298,22 @@ impl Context {
     }
 }
 
-/// The open contexts. Closing one waits while it is held here.
+/// The contexts that may have objects. Closing one waits while it is held here.
 pub fn all_open() -> Vec<Arc<Context>> {
-    OPEN.with(|open| open.values().cloned().collect())
+    CONTEXTS.with(|all| all.open.values().chain(&all.closed).cloned().collect())
+}
+
+/// The state of the file with this token, for a context that is being imported on `fd`.
+pub fn ufile_for_import(fd: CmdFd, token: u64) -> Result<Arc<Ufile>, Errno> {
+    let is_own = |context: &Arc<Context>| !context.session.is_inherited();
+    if Context::with_cmd_fd(fd.0).as_ref().is_some_and(is_own) {
+        log::warn!("EINVAL: ibv_import_device needs a copy of cmd_fd, such as `dup` makes");
+        return Err(Errno::EINVAL);
+    }
+    match all_open().iter().find(|it| is_own(it) && it.ufile.token == Some(token)) {
+        Some(sibling) => sibling.check_present().map(|()| sibling.ufile.clone()),
+        None => Ok(Ufile::join(fd, Some(token))),
+    }
 }
 
 /// Wakes, with EIO, whoever waits on a completion channel of a deleted device.
@@ -262,10 +338,11 @@ pub unsafe fn open(
     device: *mut ibv_device,
     listed: &DeviceInfo,
     cmd_fd: OwnedFd,
+    ufile: Arc<Ufile>,
     ops: &ContextOps,
     subscribe: Subscribe,
 ) -> Result<*mut verbs_context, Errno> {
-    let (context, end) = Context::new(library, listed, subscribe)?;
+    let (context, end) = Context::new(library, listed, ufile, subscribe)?;
     let context = Arc::new(context);
     let key = cmd_fd.as_raw_fd();
     // SAFETY: the caller promises that `device` is live.
@@ -280,31 +357,44 @@ pub unsafe fn open(
     }
     context.raw.store(raw, Ordering::Relaxed);
     log::info!("opened {}", context.device.name);
-    if let Some(inherited) = OPEN.with(|open| open.insert(key, context)) {
+    if let Some(inherited) = CONTEXTS.with(|all| all.open.insert(key, context)) {
         fork::abandon(inherited);
     }
     Ok(outer)
+}
+
+/// Destroys the objects of the contexts on one file.
+fn end(contexts: Vec<Arc<Context>>) {
+    for context in contexts.iter().filter(|it| !it.session.is_inherited()) {
+        // The thread for notices may be looking at it, and its objects must end before this returns.
+        while Arc::strong_count(context) > 1 {
+            std::thread::sleep(std::time::Duration::from_micros(100));
+        }
+        // A window of one context may be bound to a region of another.
+        if let Ok(owned) = context.owned()
+            && contexts.len() > 1
+        {
+            let keys = lock(&owned.keys).clone();
+            for (key, kind) in keys.into_iter().filter(|(_, kind)| *kind == KeyKind::Window) {
+                let _ = owned.remove_key(key, kind);
+            }
+        }
+    }
 }
 
 pub unsafe extern "C" fn free_context(raw: *mut ibv_context) {
     boundary::status(|| {
         uncancellable(|| {
             // SAFETY: libibverbs passes a context that `open` made, for the last time.
-            let (key, library) =
-                unsafe { ((*raw).cmd_fd, Context::without_reopening(raw).library) };
-            let context = OPEN.with(|open| {
-                // In a child that has closed all descriptors, the number may be another context's.
-                let is_it = open.get(&key)?.raw.load(Ordering::Relaxed) == raw;
-                is_it.then(|| open.remove(&key))?
-            });
-            // The thread for notices may be looking at it, and its objects must end before this returns.
-            let is_held =
-                |it: &Arc<Context>| Arc::strong_count(it) > 1 && !it.session.is_inherited();
-            while context.as_ref().is_some_and(is_held) {
-                std::thread::sleep(std::time::Duration::from_micros(100));
-            }
+            let (key, context) = unsafe { ((*raw).cmd_fd, Context::without_reopening(raw)) };
+            let library = context.library;
+            let is_shared = Arc::strong_count(&context.ufile) > 1;
             // The daemon lets go of the event socket before its read end is closed.
-            drop(context);
+            if is_shared {
+                context.entry.end();
+                context.census.mark_context_borrowed();
+            }
+            end(CONTEXTS.with(|all| all.close(key, raw)));
             // SAFETY: the context is from `new_context`, and libibverbs does not use it again.
             unsafe { library.free_context(raw) };
         });

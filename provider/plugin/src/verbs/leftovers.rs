@@ -57,6 +57,7 @@ impl Leftovers {
             let open = lock(&owned.channels).iter().filter(|it| it.strong_count() > 0).count();
             self.add("completion channel", open as u64);
         }
+        self.add("DM", context.ufile.dms.count(|it| it.was_allocated_by(context.id())));
         self.add("AH", census.ahs.downgrade().count());
         for object in census.take().into_keys() {
             match object {

@@ -8,7 +8,7 @@ use std::os::fd::{IntoRawFd, OwnedFd, RawFd};
 use std::sync::atomic::AtomicPtr;
 
 use nix::errno::Errno;
-use uhca_verbs::ops::{ABIS, Layout, TABLE_LEN, markers};
+use uhca_verbs::ops::{ABIS, Layout, PublicFunction, TABLE_LEN, markers};
 use uhca_verbs::*;
 
 use crate::process::elf::SharedObject;
@@ -23,6 +23,8 @@ const SUPPORTED: &str = "this release of uhca is tested with rdma-core 39 to 65"
 
 pub struct Libibverbs {
     pub register_driver: verbs_register_driver,
+    pub get_device_list: ibv_get_device_list,
+    pub free_device_list: ibv_free_device_list,
     pub qp_ex: QpExLayout,
     contexts: Contexts,
     layout: Layout,
@@ -50,15 +52,13 @@ impl Libibverbs {
                 uninit: required(object, c"verbs_uninit_context")?,
             };
             let layout = contexts
-                .layout(
-                    required(object, c"ibv_open_device")?,
-                    required(object, c"ibv_close_device")?,
-                    object.function(c"ibv_query_port_speed"),
-                )
+                .layout(required(object, c"ibv_open_device")?, |name| object.function(name))
                 .map_err(|part| unknown(&format!("the place of its {part}")))?;
             let qp_ex = QpExLayout::probe(required(object, c"ibv_qp_to_qp_ex")?)
                 .ok_or_else(|| unknown("its layout of ibv_qp_ex"))?;
-            Self { register_driver, qp_ex, contexts, layout }
+            let get_device_list = required(object, c"ibv_get_device_list")?;
+            let free_device_list = required(object, c"ibv_free_device_list")?;
+            Self { register_driver, get_device_list, free_device_list, qp_ex, contexts, layout }
         };
         log::debug!("{}: {:?}, {:?}", object.path(), library.layout, library.qp_ex);
         Ok(library)
@@ -153,8 +153,7 @@ impl Contexts {
     fn layout(
         &self,
         open: ibv_open_device,
-        close: ibv_close_device,
-        query_port_speed: Option<ibv_query_port_speed>,
+        function: impl Fn(&CStr) -> Option<PublicFunction>,
     ) -> Result<Layout, &'static str> {
         extern "C" fn refuse() -> usize {
             0
@@ -180,11 +179,8 @@ impl Contexts {
             }
             (*scratch).context = outer;
             let is_open = open(scratch.cast()) == context;
-            let layout = if is_open {
-                Layout::probe(context, close, query_port_speed)
-            } else {
-                Err("alloc_context")
-            };
+            let layout =
+                if is_open { Layout::probe(context, function) } else { Err("alloc_context") };
             self.destroy(outer);
             layout
         }

@@ -4,9 +4,13 @@ mod ah;
 mod batch_lock;
 mod census;
 pub mod channel;
+pub mod cmd_fd;
 pub mod context;
 mod cq;
 mod cq_ex;
+mod device_memory;
+mod dm;
+mod dmabuf;
 pub mod failing;
 mod injected;
 mod inventory;
@@ -27,6 +31,7 @@ mod qp_create;
 pub mod query;
 mod srq;
 pub mod strict;
+pub mod ufile;
 mod wr;
 mod xrc;
 
@@ -45,13 +50,26 @@ const OPS: ContextOps = ContextOps {
     query_port_speed: query::query_port_speed,
     alloc_pd: pd::alloc_pd,
     dealloc_pd: pd::dealloc_pd,
+    import_pd: pd::import_pd,
+    unimport_pd: pd::unimport_pd,
     alloc_parent_domain: pd::alloc_parent_domain,
     alloc_td: pd::alloc_td,
     dealloc_td: pd::dealloc_td,
     reg_mr: mr::reg_mr,
+    reg_mr_ex: dmabuf::reg_mr_ex,
+    reg_dmabuf_mr: dmabuf::reg_dmabuf_mr,
+    reg_dm_mr: dm::reg_dm_mr,
+    alloc_null_mr: mr::alloc_null_mr,
+    import_mr: mr::import_mr,
+    unimport_mr: mr::unimport_mr,
     dereg_mr: mr::dereg_mr,
     rereg_mr: mr::rereg_mr,
     advise_mr: mr::advise_mr,
+    alloc_dm: dm::alloc_dm,
+    free_dm: dm::free_dm,
+    import_dm: dm::import_dm,
+    unimport_dm: dm::unimport_dm,
+    dm_export_dmabuf_fd: dm::dm_export_dmabuf_fd,
     alloc_mw: mw::alloc_mw,
     bind_mw: post::bind_mw,
     dealloc_mw: mw::dealloc_mw,

@@ -35,6 +35,7 @@ pub unsafe extern "C" fn alloc_mw(pd: *mut ibv_pd, type_: ibv_mw_type) -> *mut i
         };
         // SAFETY: the context of a live PD is open.
         let owned = unsafe { Context::from_raw(context) }.data_path()?;
+        own_pd.check_allocated()?;
         let rkey = owned.add_key(KeyKind::Window, |keys| keys.add_window(own_pd.id, kind))?;
         let public = ibv_mw { context, pd, rkey, handle: rkey >> 8, type_ };
         Mw::create(|_| {

@@ -3,21 +3,41 @@
 #![allow(unsafe_code)]
 
 use std::ffi::c_int;
+use std::ops::Deref;
+use std::sync::Arc;
 
+use nix::errno::Errno;
 use uhca_engine::keys::ProtectionDomain;
 use uhca_verbs::*;
 
-use super::census::{Counted, Entry};
+use super::census::Counted;
 use super::context::Context;
 use super::object::{Object, Users, control, creation, require};
+use super::ufile::Domain;
 
 pub struct Pd {
-    pub id: ProtectionDomain,
-    pub users: Users,
+    domain: Arc<Domain>,
+    /// A parent domain has none of its own.
+    handle: Option<u32>,
     /// What a parent domain was made of.
     _uses: Vec<Users>,
-    /// A parent domain is no object of the device, and has none.
-    _entry: Option<Entry>,
+}
+
+impl Deref for Pd {
+    type Target = Domain;
+
+    fn deref(&self) -> &Domain {
+        &self.domain
+    }
+}
+
+fn publish(
+    context: *mut ibv_context,
+    handle: u32,
+    domain: Arc<Domain>,
+) -> Result<*mut ibv_pd, Errno> {
+    let pd = Pd { domain, handle: Some(handle), _uses: Vec::new() };
+    Pd::create(|_| Ok((ibv_pd { context, handle }, pd)))
 }
 
 impl Object for Pd {
@@ -33,21 +53,52 @@ pub unsafe extern "C" fn alloc_pd(context: *mut ibv_context) -> *mut ibv_pd {
         let _ = open.session.attach();
         let id = ProtectionDomain::unique();
         let users = Users::default();
-        let _entry = Some(open.census.enter(Counted::Pd { number: id.number() }, &users)?);
-        let pd = Pd { id, users, _uses: Vec::new(), _entry };
-        Pd::create(|_| Ok((ibv_pd { context, handle: pd.id.number() as u32 }, pd)))
+        let entry = open.census.enter(Counted::Pd { number: id.number() }, &users)?;
+        let domain = Domain::new(id, users, Some(entry));
+        let handle = open.ufile.handle(id.number() as u32);
+        // A forked child that could not open the device again must not take its parent's locks.
+        if !open.session.is_inherited() {
+            open.ufile.pds.add(|| Ok((handle, domain.clone())))?;
+        }
+        publish(context, handle, domain)
     })
 }
 
 pub unsafe extern "C" fn dealloc_pd(raw: *mut ibv_pd) -> c_int {
     control(|| {
-        // SAFETY: libibverbs passes a live PD, which the program gives up.
-        unsafe {
-            Pd::from_raw(raw).users.check_none("the protection domain still has objects")?;
-            Pd::free(raw);
+        // SAFETY: libibverbs passes a live PD of an open context.
+        let (context, pd) =
+            unsafe { (Context::without_reopening((*raw).context), Pd::from_raw(raw)) };
+        pd.check_allocated()?;
+        pd.users.check_none("the protection domain still has objects")?;
+        if let Some(handle) = pd.handle.filter(|_| !pd.origin.is_inherited()) {
+            pd.deallocate();
+            if !context.session.is_inherited() {
+                context.ufile.pds.remove(handle);
+            }
         }
+        // SAFETY: the program gives it up.
+        unsafe { Pd::free(raw) };
         Ok(())
     })
+}
+
+pub unsafe extern "C" fn import_pd(context: *mut ibv_context, handle: u32) -> *mut ibv_pd {
+    creation(|| {
+        // SAFETY: libibverbs passes an open context.
+        let open = unsafe { Context::from_raw(context) };
+        open.check_usable()?;
+        let unknown = || open.ufile.refuse_import(open.cmd_fd(), "PD", handle);
+        publish(context, handle, open.ufile.pds.get(handle).ok_or_else(unknown)?)
+    })
+}
+
+pub unsafe extern "C" fn unimport_pd(raw: *mut ibv_pd) {
+    control(|| {
+        // SAFETY: libibverbs passes a live PD, which the program gives up.
+        unsafe { Pd::free(raw) };
+        Ok(())
+    });
 }
 
 /// A promise that one thread at a time uses some objects. They are safe without it.
@@ -80,7 +131,7 @@ pub unsafe extern "C" fn dealloc_td(raw: *mut ibv_td) -> c_int {
 }
 
 /// The program's allocators are for buffers that a device reaches by DMA. uhca has none, so it
-/// never calls them.
+/// never calls them, and no buffer needs to lie outside a confidential guest's protection.
 pub unsafe extern "C" fn alloc_parent_domain(
     context: *mut ibv_context,
     attr: *mut ibv_parent_domain_init_attr,
@@ -89,7 +140,9 @@ pub unsafe extern "C" fn alloc_parent_domain(
     creation(|| unsafe {
         let pd = (*attr).pd;
         let td = (*attr).td;
-        let known = IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS | IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT;
+        let known = IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS
+            | IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT
+            | IBV_PARENT_DOMAIN_INIT_ATTR_ALLOW_CC_UNPROTECTED_ALLOC;
         Context::from_raw(context).check_present()?;
         require((*attr).comp_mask & !known == 0, "unknown comp_mask")?;
         require(
@@ -101,12 +154,12 @@ pub unsafe extern "C" fn alloc_parent_domain(
             "the thread domain is of another context",
         )?;
         let base = Pd::from_raw(pd);
+        base.check_allocated()?;
         let uses = [Some(&base.users), (!td.is_null()).then(|| &Td::from_raw(td).0)];
         let parent = Pd {
-            id: base.id,
-            users: Users::default(),
+            domain: Domain::new(base.id, Users::default(), None),
+            handle: None,
             _uses: uses.into_iter().flatten().cloned().collect(),
-            _entry: None,
         };
         Pd::create(|_| Ok((*pd, parent)))
     })

@@ -78,6 +78,7 @@ unsafe fn create(
     let qp_type = parse_qp_type(attr.qp_type)?;
     // SAFETY: the caller promises that `pd` is live.
     let (raw_context, own_pd) = unsafe { ((*pd).context, Pd::from_raw(pd)) };
+    own_pd.check_allocated()?;
     let cq = |raw: *mut ibv_cq| {
         // SAFETY: the caller promises that a CQ that is not null is live. A CQ of this context is
         // one of this provider's.

@@ -75,6 +75,7 @@ fn limits() -> ibv_device_attr_ex {
             qp_rate_limit_max: u32::MAX,
             supported_qpts: 1 << IBV_QPT_RC | 1 << IBV_QPT_UC | 1 << IBV_QPT_UD,
         },
+        max_dm_size: super::device_memory::MAX_DM_SIZE as u64,
         completion_timestamp_mask: u64::MAX,
         hca_core_clock: super::cq_ex::CLOCK_KHZ,
         ..Default::default()

@@ -44,6 +44,7 @@ unsafe fn create(
     // SAFETY: the caller promises that `pd` is live. A live PD's context is open.
     let (raw_context, context, own_pd) =
         unsafe { ((*pd).context, Context::from_raw((*pd).context), Pd::from_raw(pd)) };
+    own_pd.check_allocated()?;
     context.data_path()?;
     Srq::create(|address| {
         let listener = listener(address, context.events.clone(), None);

@@ -20,7 +20,9 @@ use crate::client::{self, Session};
 use crate::process::boundary::{self, uncancellable};
 use crate::process::fork::Global;
 use crate::shim::visible::{select, wanted};
+use crate::verbs::cmd_fd::{CmdFd, Mark};
 use crate::verbs::library::Libibverbs;
+use crate::verbs::ufile::{self, Ufile};
 use crate::verbs::{self, context, notices};
 
 /// Our devices' netlink indexes start far above any that the kernel reaches.
@@ -97,7 +99,7 @@ pub fn register(library: Libibverbs) {
         static_providers: std::ptr::null(),
         match_device,
         alloc_context,
-        import_context: None,
+        import_context: Some(import_context),
         alloc_device,
         uninit_device,
     };
@@ -142,11 +144,8 @@ unsafe extern "C" fn alloc_device(found: *mut verbs_sysfs_dev) -> *mut verbs_dev
         for (slot, &byte) in found.ibdev_path.iter_mut().zip(path.as_os_str().as_bytes()) {
             *slot = byte as c_char;
         }
-        // ibv_import_device finds a device by the number of its node, and only then says that it
-        // cannot be imported. Without our hooks the node is whatever the administrator made.
-        if found.ibdev_idx != -1 {
-            found.sysfs_cdev = stat(stand_in_node()).map_or(0, |node| node.st_rdev);
-        }
+        // ibv_import_device finds a device by the number of its node.
+        found.sysfs_cdev = stat(stand_in_node()).map_or(0, |node| node.st_rdev);
         Ok(Box::into_raw(Box::new(Device { verbs: verbs_device::default(), info })).cast())
     })
 }
@@ -175,6 +174,14 @@ unsafe extern "C" fn uninit_device(device: *mut verbs_device) {
     drop(unsafe { Box::from_raw(device.cast::<Device>()) });
 }
 
+/// # Safety
+/// `device` must come from [`alloc_device`], and live for `'a`.
+unsafe fn parts<'a>(device: *mut ibv_device) -> (&'static Libibverbs, &'a DeviceInfo) {
+    let own = device.cast::<Device>();
+    // SAFETY: the caller promises a live device of ours. Its provider is never freed.
+    unsafe { (&(*(*own).verbs.ops.cast::<Provider>()).library, &(*own).info) }
+}
+
 unsafe extern "C" fn alloc_context(
     device: *mut ibv_device,
     cmd_fd: c_int,
@@ -183,11 +190,67 @@ unsafe extern "C" fn alloc_context(
     boundary::pointer(|| {
         // SAFETY: libibverbs passes a device from `alloc_device`, and hands over an open fd.
         uncancellable(|| unsafe {
-            let own = device.cast::<Device>();
-            let library = &(*(*own).verbs.ops.cast::<Provider>()).library;
-            let cmd_fd = OwnedFd::from_raw_fd(cmd_fd);
-            verbs::failing::check_on(&(*own).info.name, Call::OpenDevice)?;
-            context::open(library, device, &(*own).info, cmd_fd, &verbs::ops(), notices::subscribe)
+            let (library, info) = parts(device);
+            let file = OwnedFd::from_raw_fd(cmd_fd);
+            verbs::failing::check_on(&info.name, Call::OpenDevice)?;
+            let ufile = Ufile::open(CmdFd(cmd_fd), info);
+            context::open(library, device, info, file, ufile, &verbs::ops(), notices::subscribe)
         })
     })
+}
+
+/// All our devices have the same node, so libibverbs passes the first, whichever the file is of.
+unsafe extern "C" fn import_context(first: *mut ibv_device, cmd_fd: c_int) -> *mut verbs_context {
+    boundary::pointer(|| {
+        // SAFETY: libibverbs passes a device from `alloc_device`. The list keeps its devices live,
+        // and ends with null.
+        uncancellable(|| unsafe {
+            let (library, _) = parts(first);
+            let list = (library.get_device_list)(std::ptr::null_mut());
+            if list.is_null() {
+                return Err(Errno::last());
+            }
+            let all = (0..).map(|index| *list.add(index)).take_while(|device| !device.is_null());
+            let ops = |device: *mut ibv_device| (*device.cast::<verbs_device>()).ops;
+            let imported = import(all.filter(|&device| ops(device) == ops(first)), CmdFd(cmd_fd));
+            (library.free_device_list)(list);
+            imported
+        })
+    })
+}
+
+/// A descriptor that is refused for what it is stays the program's.
+///
+/// # Safety
+/// The devices must come from [`alloc_device`] and be live, and `cmd_fd` must be open.
+unsafe fn import(
+    mut devices: impl Iterator<Item = *mut ibv_device>,
+    cmd_fd: CmdFd,
+) -> Result<*mut verbs_context, Errno> {
+    let refuse = |errno: Errno, reason: &str| {
+        log::warn!("{errno:?}: cannot import descriptor {}: {reason}", cmd_fd.0);
+        errno
+    };
+    let marks = cmd_fd.marks().map_err(|error| match boundary::errno_of(&error) {
+        Errno::ENOENT => refuse(Errno::EOPNOTSUPP, "that needs /proc"),
+        errno => errno,
+    })?;
+    let token = marks.iter().find_map(|mark| match mark {
+        Mark::Token(token) => Some(*token),
+        _ => None,
+    });
+    let token =
+        token.ok_or_else(|| refuse(Errno::EINVAL, "it is no copy of a context's cmd_fd"))?;
+    // SAFETY: the caller promises live devices of ours, and an open fd, which passes to the context.
+    unsafe {
+        let device =
+            devices.find(|&it| marks.contains(&Mark::Device(ufile::device_tag(parts(it).1))));
+        let device =
+            device.ok_or_else(|| refuse(Errno::ENODEV, "its device is not listed here"))?;
+        let (library, info) = parts(device);
+        verbs::failing::check_on(&info.name, Call::ImportDevice)?;
+        let ufile = context::ufile_for_import(cmd_fd, token)?;
+        let file = OwnedFd::from_raw_fd(cmd_fd.0);
+        context::open(library, device, info, file, ufile, &verbs::ops(), notices::subscribe)
+    }
 }

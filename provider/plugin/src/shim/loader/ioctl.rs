@@ -1,5 +1,5 @@
-//! The commands that libibverbs sends to the kernel by itself: GID queries and the creation of
-//! completion channels.
+//! The commands that libibverbs sends to the kernel by itself: GID queries, and the creation of
+//! completion channels and of an imported context's `async_fd`.
 
 #![allow(unsafe_code)]
 
@@ -31,6 +31,12 @@ pub unsafe fn serve(fd: RawFd, header: *mut ib_uverbs_ioctl_hdr) -> Result<(), E
         (UVERBS_OBJECT_DEVICE, UVERBS_METHOD_INVOKE_WRITE) => invoke_write(&context, &mut command),
         (UVERBS_OBJECT_DEVICE, UVERBS_METHOD_QUERY_GID_ENTRY) => gid_entry(&context, &mut command),
         (UVERBS_OBJECT_DEVICE, UVERBS_METHOD_QUERY_GID_TABLE) => gid_table(&context, &mut command),
+        // The context has got its `async_fd` when it was made.
+        (UVERBS_OBJECT_ASYNC_EVENT, UVERBS_METHOD_ASYNC_EVENT_ALLOC) => {
+            let (attr, _) = command.attr(UVERBS_ATTR_ASYNC_EVENT_ALLOC_FD_HANDLE)?;
+            attr.__bindgen_anon_1.data = context.async_fd() as u64;
+            Ok(())
+        }
         _ => Err(Errno::EOPNOTSUPP),
     }
 }

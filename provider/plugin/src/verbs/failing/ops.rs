@@ -5,7 +5,7 @@
 
 #![allow(unsafe_code)]
 
-use std::ffi::{c_int, c_void};
+use std::ffi::{c_int, c_uint, c_void};
 use std::ptr::null_mut;
 use std::sync::OnceLock;
 
@@ -15,8 +15,8 @@ use uhca_verbs::*;
 
 use super::plan::{check_on, is_enabled, note_told};
 use super::sends::{self, WrComplete};
-use crate::verbs::context;
 use crate::verbs::object::array;
+use crate::verbs::{context, dm};
 
 type StartPoll = unsafe extern "C" fn(*mut ibv_cq_ex, *mut ibv_poll_cq_attr) -> c_int;
 type NextPoll = unsafe extern "C" fn(*mut ibv_cq_ex) -> c_int;
@@ -37,6 +37,9 @@ pub fn wrap(ops: ContextOps) -> ContextOps {
     }
     BENEATH.get_or_init(|| ops);
     ContextOps {
+        alloc_dm,
+        import_dm,
+        dm_export_dmabuf_fd,
         create_cq_ex,
         create_qp_ex,
         poll_cq,
@@ -89,6 +92,7 @@ macro_rules! plain_wrappers {
 
 type Context = *mut ibv_context;
 type Pd = *mut ibv_pd;
+type Dm = *mut ibv_dm;
 type Cq = *mut ibv_cq;
 type Qp = *mut ibv_qp;
 type Srq = *mut ibv_srq;
@@ -100,12 +104,21 @@ plain_wrappers! {
     query_rt_values(context: Context, values: *mut ibv_values_ex) -> c_int = QueryRtValues on context;
     alloc_pd(context: Context) -> Pd = AllocPd on context;
     dealloc_pd(pd: Pd) -> c_int = DeallocPd on (*pd).context;
+    import_pd(context: Context, handle: u32) -> Pd = ImportPd on context;
     alloc_parent_domain(context: Context, attr: *mut ibv_parent_domain_init_attr) -> Pd
         = AllocParentDomain on context;
     alloc_td(context: Context, attr: *mut ibv_td_init_attr) -> *mut ibv_td = AllocTd on context;
     dealloc_td(td: *mut ibv_td) -> c_int = DeallocTd on (*td).context;
     reg_mr(pd: Pd, address: *mut c_void, len: usize, iova: u64, access: c_int) -> *mut verbs_mr
         = RegMr on (*pd).context;
+    reg_mr_ex(pd: Pd, attr: *mut MrInitAttr) -> *mut verbs_mr = RegMr on (*pd).context;
+    reg_dmabuf_mr(pd: Pd, offset: u64, len: usize, iova: u64, fd: c_int, access: c_int)
+        -> *mut verbs_mr = RegDmabufMr on (*pd).context;
+    reg_dm_mr(pd: Pd, dm: Dm, offset: u64, len: usize, access: c_uint) -> *mut verbs_mr
+        = RegDmMr on (*pd).context;
+    alloc_null_mr(pd: Pd) -> *mut verbs_mr = AllocNullMr on (*pd).context;
+    import_mr(pd: Pd, handle: u32) -> *mut verbs_mr = ImportMr on (*pd).context;
+    free_dm(dm: Dm) -> c_int = FreeDm on (*dm).context;
     dereg_mr(mr: *mut verbs_mr) -> c_int = DeregMr on (*mr.cast::<ibv_mr>()).context;
     rereg_mr(mr: *mut verbs_mr, flags: c_int, pd: Pd, address: *mut c_void, len: usize,
         access: c_int) -> c_int = ReregMr on (*mr.cast::<ibv_mr>()).context;
@@ -139,6 +152,53 @@ plain_wrappers! {
     destroy_ah(ah: *mut ibv_ah) -> c_int = DestroyAh on (*ah).context;
     attach_mcast(qp: Qp, gid: *const ibv_gid, lid: u16) -> c_int = AttachMcast on (*qp).context;
     detach_mcast(qp: Qp, gid: *const ibv_gid, lid: u16) -> c_int = DetachMcast on (*qp).context;
+}
+
+/// Runs `make` unless the call is to fail, and has the copies of its result counted too.
+unsafe fn new_dm(call: Call, context: Context, make: impl FnOnce() -> Dm) -> Dm {
+    // SAFETY: the context is open, and no other thread knows the new object.
+    unsafe {
+        let raw = check(call, context).map_or(null_mut(), |()| make());
+        if let Some(dm) = raw.as_mut() {
+            dm.memcpy_to_dm = Some(memcpy_to_dm);
+            dm.memcpy_from_dm = Some(memcpy_from_dm);
+        }
+        raw
+    }
+}
+
+unsafe extern "C" fn alloc_dm(context: Context, attr: *mut ibv_alloc_dm_attr) -> Dm {
+    // SAFETY: the arguments are the op's.
+    unsafe { new_dm(Call::AllocDm, context, || (known(&BENEATH).alloc_dm)(context, attr)) }
+}
+
+unsafe extern "C" fn import_dm(context: Context, handle: u32) -> Dm {
+    // SAFETY: the arguments are the op's.
+    unsafe { new_dm(Call::ImportDm, context, || (known(&BENEATH).import_dm)(context, handle)) }
+}
+
+unsafe extern "C" fn memcpy_to_dm(raw: Dm, offset: u64, from: *const c_void, len: usize) -> c_int {
+    // SAFETY: the device memory is live, and the arguments are the function's.
+    unsafe {
+        check(Call::MemcpyToDm, (*raw).context)
+            .map_or_else(Convention::failed, |()| dm::memcpy_to_dm(raw, offset, from, len))
+    }
+}
+
+unsafe extern "C" fn memcpy_from_dm(to: *mut c_void, raw: Dm, offset: u64, len: usize) -> c_int {
+    // SAFETY: the device memory is live, and the arguments are the function's.
+    unsafe {
+        check(Call::MemcpyFromDm, (*raw).context)
+            .map_or_else(Convention::failed, |()| dm::memcpy_from_dm(to, raw, offset, len))
+    }
+}
+
+unsafe extern "C" fn dm_export_dmabuf_fd(raw: Dm) -> c_int {
+    // SAFETY: the device memory is live.
+    unsafe {
+        check(Call::DmExportDmabufFd, (*raw).context)
+            .map_or(-1, |()| (known(&BENEATH).dm_export_dmabuf_fd)(raw))
+    }
 }
 
 /// A post that fails has taken none of its requests.

@@ -68,6 +68,10 @@ fn writes(key_use: &KeyUse) -> bool {
 
 impl Observer for Accesses {
     fn on_access(&self, key_use: &KeyUse, memory: Memory<'static>) {
+        // Its addresses name no memory, though they may be those of a watched buffer.
+        if memory.is_null() {
+            return;
+        }
         ledger::with(|ledger| {
             if memory.first_given_up().is_some() {
                 self.judge(ledger, key_use, |usage| ledger.check_pages(usage, memory))?;

@@ -60,6 +60,9 @@ fn checksum(mut rest: Memory, scratch: &mut Vec<u8>) -> Option<u32> {
 
 impl Buffers {
     pub fn watch(&mut self, request: &Arc<Posted>, entry: usize, at: Memory) -> Option<BufferId> {
+        if at.is_null() {
+            return None;
+        }
         let checksum = checksum(at, &mut self.scratch)?;
         let memory = at.as_registered()?;
         self.longest = if self.watched.is_empty() { at.len() } else { self.longest.max(at.len()) };

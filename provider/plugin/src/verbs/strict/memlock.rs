@@ -5,13 +5,14 @@
 use std::os::unix::fs::MetadataExt;
 
 use nix::sys::resource::{Resource, getrlimit};
-use uhca_engine::keys::{Access, Region};
+use uhca_engine::keys::Region;
 use uhca_hal::memory::pin::page_size;
 
 /// The bytes that a region counts for: whole pages, even if another region has them too.
 pub fn locked_by(region: &Region) -> u64 {
     let memory = region.memory.memory();
-    if region.access.contains(Access::ON_DEMAND) {
+    // On-demand and null regions pin nothing, nor do those on a dma-buf or on device memory.
+    if memory.pin_id().is_none() {
         return 0;
     }
     (memory.address() % page_size() + memory.len()).next_multiple_of(page_size()) as u64

@@ -48,6 +48,10 @@ pub fn wrap(plain: ContextOps) -> ContextOps {
     ContextOps {
         free_context: objects::free_context,
         reg_mr: regions::reg_mr,
+        reg_mr_ex: regions::reg_mr_ex,
+        reg_dmabuf_mr: regions::reg_dmabuf_mr,
+        reg_dm_mr: regions::reg_dm_mr,
+        alloc_null_mr: regions::alloc_null_mr,
         rereg_mr: regions::rereg_mr,
         dereg_mr: regions::dereg_mr,
         create_cq: objects::create_cq,

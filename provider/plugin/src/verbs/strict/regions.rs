@@ -2,8 +2,9 @@
 
 #![allow(unsafe_code)]
 
-use std::ffi::{c_int, c_void};
+use std::ffi::{c_int, c_uint, c_void};
 
+use uhca_hal::Registered;
 use uhca_verbs::*;
 
 use super::buffers::addresses;
@@ -13,7 +14,7 @@ use super::site::Site;
 use super::{accesses, memlock};
 use crate::process::sanitizers::unobserved;
 use crate::verbs::context::Context;
-use crate::verbs::mr;
+use crate::verbs::{dm, dmabuf, mr};
 
 /// A report can say where a key was deregistered, if it is among so many latest ones.
 const REMEMBERED: usize = 1024;
@@ -49,21 +50,28 @@ unsafe fn enter(context: *mut ibv_context, key: u32) {
     });
 }
 
-pub unsafe extern "C" fn reg_mr(
-    pd: *mut ibv_pd,
-    address: *mut c_void,
-    len: usize,
-    iova: u64,
-    access: c_int,
-) -> *mut verbs_mr {
-    // SAFETY: libibverbs passes a live PD of an open context.
-    unsafe {
-        let raw = mr::reg_mr(pd, address, len, iova, access);
-        if !raw.is_null() {
-            enter((*pd).context, (*raw).ibv_mr.lkey);
+/// Each entry is `module::op(arguments after the PD)`, for an op that makes a region.
+macro_rules! registrations {
+    ($($module:ident::$op:ident($($a:ident: $A:ty),*);)*) => {$(
+        pub unsafe extern "C" fn $op(pd: *mut ibv_pd, $($a: $A),*) -> *mut verbs_mr {
+            // SAFETY: the PD is live and its context open, and the arguments are the op's.
+            unsafe {
+                let raw = $module::$op(pd, $($a),*);
+                if !raw.is_null() {
+                    enter((*pd).context, (*raw).ibv_mr.lkey);
+                }
+                raw
+            }
         }
-        raw
-    }
+    )*};
+}
+
+registrations! {
+    mr::reg_mr(address: *mut c_void, len: usize, iova: u64, access: c_int);
+    mr::alloc_null_mr();
+    dmabuf::reg_mr_ex(attr: *mut MrInitAttr);
+    dmabuf::reg_dmabuf_mr(offset: u64, len: usize, iova: u64, fd: c_int, access: c_int);
+    dm::reg_dm_mr(dm: *mut ibv_dm, offset: u64, len: usize, access: c_uint);
 }
 
 pub unsafe extern "C" fn rereg_mr(
@@ -77,9 +85,8 @@ pub unsafe extern "C" fn rereg_mr(
     // SAFETY: libibverbs passes a live region of an open context, and a live PD if it changes.
     unsafe {
         let ibv_mr { context, lkey, .. } = (*raw).ibv_mr;
-        if let Some(adapter) = adapter_of(context) {
-            ledger::note(|ledger| forget_buffers(ledger, (adapter, lkey)));
-        }
+        let memory = memory_of(context, lkey);
+        ledger::note(|ledger| forget_buffers(ledger, memory));
         let status = mr::rereg_mr(raw, changes, pd, address, len, access);
         if status == 0 {
             enter(context, lkey);
@@ -96,9 +103,20 @@ pub unsafe fn adapter_of(context: *mut ibv_context) -> Option<AdapterId> {
     Some(AdapterId::of(&owned.adapter.keys))
 }
 
+/// The ledger may not know the region any more, if it came from a context that is closed.
+///
+/// # Safety
+/// `context` must be open.
+unsafe fn memory_of(context: *mut ibv_context, key: u32) -> Option<Registered> {
+    // SAFETY: the caller promises an open context.
+    let open = unsafe { Context::without_reopening(context) };
+    let owned = open.owned().ok().filter(|_| !open.session.is_inherited())?;
+    unobserved(|| owned.adapter.keys.region(key)).map(|region| region.memory)
+}
+
 /// A request that has not been read yet is reported for its key instead.
-fn forget_buffers(ledger: &mut ledger::Ledger, key: (AdapterId, u32)) {
-    if let Some(memory) = ledger.regions.get(&key).map(|region| region.memory.memory()) {
+fn forget_buffers(ledger: &mut ledger::Ledger, region: Option<Registered>) {
+    if let Some(memory) = region.map(|it| it.memory()).filter(|it| !it.is_null()) {
         ledger.buffers.forget_within(&addresses(&memory), |it| it.pin_id() == memory.pin_id());
     }
 }
@@ -109,10 +127,15 @@ pub unsafe extern "C" fn dereg_mr(raw: *mut verbs_mr) -> c_int {
     // SAFETY: the argument is libibverbs' own.
     let deregister = || unsafe { mr::dereg_mr(raw) };
     let Some(key) = adapter.map(|adapter| (adapter, key)) else { return deregister() };
+    // SAFETY: the context is open.
+    let memory = unsafe { memory_of((*raw).ibv_mr.context, key.1) };
+    if memory.is_none() {
+        return deregister();
+    }
     // The call sends what has been held back, and that may have this key.
     let site = Site::here();
     ledger::note(|ledger| {
-        forget_buffers(ledger, key);
+        forget_buffers(ledger, memory);
         ledger.regions.entry(key).and_modify(|region| region.deregistered_at = Some(site));
     });
     let status = deregister();
