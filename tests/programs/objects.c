@@ -308,9 +308,8 @@ static void closed_context(void)
 
 static void unsupported(void)
 {
-	const enum ibv_qp_type types[] = { IBV_QPT_RAW_PACKET, IBV_QPT_XRC_SEND, IBV_QPT_XRC_RECV };
-	struct ibv_xrcd_init_attr xrcd = { IBV_XRCD_INIT_ATTR_FD | IBV_XRCD_INIT_ATTR_OFLAGS, -1, O_CREAT };
-	struct ibv_srq_init_attr_ex srq = { .attr = { 1, 1, 0 }, .srq_type = IBV_SRQT_XRC, .pd = a.pd,
+	const enum ibv_qp_type types[] = { IBV_QPT_RAW_PACKET, IBV_QPT_DRIVER };
+	struct ibv_srq_init_attr_ex srq = { .attr = { 1, 1, 0 }, .srq_type = IBV_SRQT_TM, .pd = a.pd,
 					    .comp_mask = IBV_SRQ_INIT_ATTR_TYPE | IBV_SRQ_INIT_ATTR_PD };
 	struct ibv_wq_init_attr wq = { .max_wr = 1, .max_sge = 1, .pd = a.pd, .cq = a.cq };
 	struct ibv_flow_attr flow = { .size = sizeof(flow), .port = 1 };
@@ -321,7 +320,6 @@ static void unsupported(void)
 
 		CHECK_REFUSED(ibv_create_qp(a.pd, &init), EOPNOTSUPP);
 	}
-	CHECK_REFUSED(ibv_open_xrcd(context, &xrcd), EOPNOTSUPP);
 	CHECK_REFUSED(ibv_create_srq_ex(context, &srq), EOPNOTSUPP);
 	CHECK_REFUSED(ibv_create_flow(a.qp, &flow), EOPNOTSUPP);
 	CHECK_REFUSED(ibv_create_wq(context, &wq), EOPNOTSUPP);

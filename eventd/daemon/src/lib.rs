@@ -30,6 +30,7 @@ mod server;
 mod state;
 mod umad;
 mod wire;
+mod xrc;
 
 pub use config::check_config;
 pub use hardware::node_spec;

@@ -57,7 +57,7 @@ impl Ledger {
         match resource {
             Resource::Files => self.files,
             // The kernel's longest BPF program can steer so many blocks to their sockets.
-            Resource::Endpoints | Resource::Blocks | Resource::Relays => 2046,
+            Resource::Endpoints | Resource::Blocks | Resource::Relays => 2040,
             Resource::CmIds => 1 << 18,
             Resource::Memberships => 1 << 17,
             Resource::Notices => 1 << 20,

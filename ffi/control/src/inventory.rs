@@ -53,6 +53,8 @@ pub enum ReportedQpType {
     Rc,
     Uc,
     Ud,
+    XrcSend,
+    XrcRecv,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
@@ -67,7 +69,8 @@ pub struct QpReport {
     pub peer: Option<(u32, [u8; 16])>,
     pub sq_psn: u32,
     pub rq_psn: u32,
-    pub pd: u64,
+    /// An XRC receive QP has none.
+    pub pd: Option<u64>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
@@ -103,6 +106,17 @@ pub struct SrqReport {
     pub pd: u64,
     /// The numbers of the QPs that receive from it, in rising order.
     pub qps: Vec<u32>,
+    pub xrc: Option<XrcSrqReport>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, BorshSerialize, BorshDeserialize)]
+pub struct XrcSrqReport {
+    /// The number that requests name it by.
+    pub number: u32,
+    /// The first of its domain's QP numbers.
+    pub domain: u32,
+    /// The handle of its CQ.
+    pub cq: u32,
 }
 
 /// An `rdma_cm_id`, which the daemon holds for a process.

@@ -15,3 +15,4 @@ pub mod object_fault;
 pub mod port_counters;
 pub mod restart;
 pub mod umad;
+pub mod xrc;

@@ -14,6 +14,7 @@ use crate::fabric::{MadTrace, NodeLabel};
 use crate::object_fault::{ObjectFault, Selector};
 use crate::restart::{Incarnation, ReportedState, RestartRequest};
 use crate::umad::{UmadReply, UmadRequest};
+use crate::xrc::XrcRequest;
 use uhca_pages::device::{DeviceId, DeviceInfo, DevicePort};
 use uhca_pages::directory::{Block, EndpointId};
 use uhca_pages::flows::RouteLoss;
@@ -145,6 +146,7 @@ pub enum Request {
         fault: ObjectFault,
         while_connected: bool,
     },
+    Xrc(XrcRequest),
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, BorshSerialize, BorshDeserialize)]

@@ -55,7 +55,8 @@ const WIRE_FORCED: usize = 3;
 /// How many slots of the GID table have ever been used.
 const GID_SLOTS_USED: usize = 4;
 const OWNERS: usize = 8;
-const GIDS: usize = OWNERS + Block::COUNT;
+const DOMAIN_USERS: usize = OWNERS + Block::COUNT;
+const GIDS: usize = DOMAIN_USERS + Block::COUNT;
 
 /// A view of the directory. The daemon writes it and providers map it read-only.
 #[derive(Clone, Copy)]
@@ -103,6 +104,17 @@ impl<'a> Directory<'a> {
 
     pub fn set_owner(self, block: Block, owner: Option<EndpointId>) {
         self.0[OWNERS + usize::from(block.0)].store(owner.map_or(0, |id| id.0), Ordering::Release);
+    }
+
+    /// The user whose XRC domain has the block. Any process of that user may answer for its QPs.
+    pub fn domain_user(self, block: Block) -> Option<u32> {
+        let word = self.0[DOMAIN_USERS + usize::from(block.0)].load(Ordering::Acquire);
+        word.checked_sub(1).map(|user| user as u32)
+    }
+
+    pub fn set_domain_user(self, block: Block, user: Option<u32>) {
+        let word = user.map_or(0, |user| u64::from(user) + 1);
+        self.0[DOMAIN_USERS + usize::from(block.0)].store(word, Ordering::Release);
     }
 
     /// Providers keep the daemon's answers about multicast groups until this number changes.

@@ -10,12 +10,8 @@ use std::ptr::{null, null_mut};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use nix::sys::time::TimeSpec;
-
+use crate::futex;
 use crate::shared::{Page, Rights};
-
-// A futex has 32 bits, which here are the low half of a word.
-const _: () = assert!(cfg!(target_endian = "little"));
 
 const RUNG: usize = 1;
 /// A robust futex: it holds the id of the thread in [`Doorbell::run_as_owner`], which the kernel replaces
@@ -51,20 +47,15 @@ impl Doorbell {
     /// Sets the bits. It wakes the owner even if some were set: whoever did that may be stopped.
     pub fn ring(&self, bits: u32) {
         self.0[RUNG].fetch_or(bits.into(), Ordering::Release);
-        self.futex(libc::FUTEX_WAKE, i32::MAX, null());
+        futex::wake_all(&self.0[RUNG]);
     }
 
     /// Takes the bits that have been rung. There are none if the time is up.
     pub fn wait(&self, longest: Duration) -> u32 {
         if !longest.is_zero() && self.0[RUNG].load(Ordering::Relaxed) == 0 {
-            self.futex(libc::FUTEX_WAIT, 0, TimeSpec::from(longest).as_ref());
+            futex::wait(&self.0[RUNG], 0, Some(longest));
         }
         self.0[RUNG].swap(0, Ordering::Acquire) as u32
-    }
-
-    fn futex(&self, operation: i32, value: i32, timeout: *const libc::timespec) {
-        // SAFETY: the kernel only reads the word, which is mapped, and the caller's timeout.
-        unsafe { libc::syscall(libc::SYS_futex, self.0[RUNG].as_ptr(), operation, value, timeout) };
     }
 
     /// Shows the process as alive while `body` runs. The kernel ends that at an exit, a kill or an

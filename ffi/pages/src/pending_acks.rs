@@ -9,7 +9,7 @@ use crate::device::DevicePort;
 
 const ENTRY_WORDS: usize = 7;
 
-/// An ACK of an RC QP.
+/// An ACK of an RC QP, or of an XRC receive QP.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct PendingAck {
     pub port: DevicePort,
@@ -21,6 +21,7 @@ pub struct PendingAck {
     pub dgid: [u8; 16],
     pub destination: u32,
     pub psn: u32,
+    pub is_xrc: bool,
 }
 
 /// A view of an endpoint's list. The endpoint writes it and the daemon reads.
@@ -44,7 +45,7 @@ impl PendingAcks<'_> {
 
     /// Adds an ACK, unless the list is full.
     pub fn push(self, ack: PendingAck) {
-        let PendingAck { port, lids, sl, pkey, sgid, dgid, destination, psn } = ack;
+        let PendingAck { port, lids, sl, pkey, sgid, dgid, destination, psn, is_xrc } = ack;
         let index = self.count();
         if index == Self::MOST {
             return;
@@ -52,7 +53,7 @@ impl PendingAcks<'_> {
         let [sgid, dgid] = [sgid, dgid].map(u128::from_be_bytes);
         let values = [
             port.to_word(),
-            u64::from(destination) << 32 | u64::from(psn),
+            u64::from(is_xrc) << 63 | u64::from(destination) << 32 | u64::from(psn),
             (sgid >> 64) as u64,
             sgid as u64,
             (dgid >> 64) as u64,
@@ -76,7 +77,8 @@ impl PendingAcks<'_> {
             lids: [slid, dlid],
             sl: sl as u8,
             pkey,
-            destination: (word(1) >> 32) as u32,
+            destination: (word(1) >> 32) as u32 & 0xff_ffff,
+            is_xrc: word(1) >> 63 != 0,
             psn: word(1) as u32,
             sgid: gid(2),
             dgid: gid(4),

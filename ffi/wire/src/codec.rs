@@ -5,8 +5,8 @@ use crate::{
     Syndrome,
 };
 
-/// The longest run of transport headers: a BTH and an AtomicETH.
-pub const MAX_HEADER: usize = 40;
+/// The longest run of transport headers: a BTH, an XRCETH and an AtomicETH, in whole 64-bit words.
+pub const MAX_HEADER: usize = 48;
 
 // The low five bits of an opcode. Sends and writes have six forms each, in the order of `form`.
 const SEND: u8 = 0x00;
@@ -223,14 +223,17 @@ impl Reader<'_> {
     }
 
     #[inline(always)]
-    fn extensions(&mut self, opcode: u8) -> Result<(QpType, Operation), Malformed> {
+    fn extensions(&mut self, opcode: u8) -> Result<(QpType, Qpn, Operation), Malformed> {
         let code = opcode & 31;
         let qp_type = match (opcode >> 5, code) {
             (0, _) => QpType::Rc,
             (1, ..READ_REQUEST) => QpType::Uc,
             (3, 4 | 5) => QpType::Ud,
+            (5, READ_RESPONSE_FIRST..=ATOMIC_ACKNOWLEDGE) => QpType::XrcRecv,
+            (5, _) => QpType::XrcSend,
             _ => return Err(Malformed::Opcode(opcode)),
         };
+        let srqn = Qpn::new(if qp_type == QpType::XrcSend { self.word()? } else { 0 });
         let operation = match code {
             _ if qp_type == QpType::Ud => Operation::Datagram {
                 deth: Deth { qkey: self.word()?, source: Qpn::new(self.word()?) },
@@ -279,7 +282,7 @@ impl Reader<'_> {
             ATOMIC_WRITE => Operation::AtomicWrite(self.reth()?),
             _ => return Err(Malformed::Opcode(opcode)),
         };
-        Ok((qp_type, operation))
+        Ok((qp_type, srqn, operation))
     }
 }
 
@@ -292,6 +295,11 @@ impl Header {
             QpType::Rc => 0x00,
             QpType::Uc => 0x20,
             QpType::Ud => 0x60,
+            QpType::XrcSend => {
+                writer.word(self.srqn.get());
+                0xa0
+            }
+            QpType::XrcRecv => 0xa0,
         };
         let opcode = qp_type | writer.extensions(self.operation);
         let len = std::mem::take(&mut writer.len);
@@ -315,11 +323,12 @@ impl Header {
         if flags & 0x0f != 0 {
             return Err(Malformed::Version);
         }
-        let (qp_type, operation) = reader.extensions(opcode)?;
+        let (qp_type, srqn, operation) = reader.extensions(opcode)?;
         let header = Self {
             qp_type,
             operation,
             destination: Qpn::new(destination),
+            srqn,
             psn: Psn::new(sequence),
             pkey: first as u16,
             solicited: flags & 0x80 != 0,
@@ -357,6 +366,7 @@ mod tests {
             solicited: true,
             ack_request: true,
             migrated: true,
+            srqn: Qpn::new(0),
         };
         let expected = [
             0x0b, 0xf0, 0xff, 0xff, 0, 0, 0, 0x11, 0x80, 0, 1, 0, 0x11, 0x22, 0x33, 0x44, 0x55,
@@ -384,6 +394,18 @@ mod tests {
         assert_eq!(12 + crate::native::extension_len(&header), bytes.len());
     }
 
+    #[test]
+    fn an_xrc_request_has_an_xrceth_behind_its_bth_and_a_response_has_none() {
+        let bth = [0, 0xff, 0xff, 0, 0, 0, 0x11, 0, 0, 1, 0];
+        let request = [&[0xb4], &bth[..], &[0, 0x12, 0x34, 0x56], &[7; 28]].concat();
+        let Parsed { header, len, .. } = Header::parse(&request).unwrap();
+        assert_eq!((header.qp_type, header.srqn, len), (QpType::XrcSend, Qpn::new(0x12_3456), 44));
+        assert!(matches!(header.operation, Operation::Atomic { rkey: 0x0707_0707, .. }));
+        let ack = [&[0xb1], &bth[..], &[0x1f, 0, 0, 5]].concat();
+        let Parsed { header, len, .. } = Header::parse(&ack).unwrap();
+        assert_eq!((header.qp_type, header.srqn, len), (QpType::XrcRecv, Qpn::new(0), 16));
+    }
+
     proptest! {
         #![proptest_config(ProptestConfig {
             cases: 4096, rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default()
@@ -391,7 +413,7 @@ mod tests {
 
         #[test]
         fn whatever_parses_is_emitted_to_parse_the_same(mut bytes: [u8; MAX_HEADER]) {
-            bytes[0] &= 0x7f;
+
             bytes[1] &= 0xf0;
             if let Ok(parsed) = Header::parse(&bytes) {
                 let mut again = [0; MAX_HEADER];

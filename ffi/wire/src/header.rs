@@ -9,14 +9,36 @@ pub enum QpType {
     Rc,
     Uc,
     Ud,
+    XrcSend,
+    XrcRecv,
+}
+
+impl QpType {
+    #[inline(always)]
+    pub fn is_reliable(self) -> bool {
+        !matches!(self, Self::Uc | Self::Ud)
+    }
+
+    /// The type of the QPs whose packets one of this type takes.
+    #[inline(always)]
+    pub fn peer(self) -> Self {
+        match self {
+            Self::XrcSend => Self::XrcRecv,
+            Self::XrcRecv => Self::XrcSend,
+            same => same,
+        }
+    }
 }
 
 /// The BTH and the extension headers that its opcode calls for.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Header {
+    /// The type of the sending QP.
     pub qp_type: QpType,
     pub operation: Operation,
     pub destination: Qpn,
+    /// The SRQ in the XRCETH, which only the packets of an XRC send QP have. It is 0 in all others.
+    pub srqn: Qpn,
     pub psn: Psn,
     pub pkey: u16,
     pub solicited: bool,
@@ -192,6 +214,12 @@ impl Operation {
 }
 
 impl Header {
+    /// The number by which the packet is steered to a process. SRQs are numbered among the QPs.
+    #[inline]
+    pub fn recipient(&self) -> Qpn {
+        if self.qp_type == QpType::XrcSend { self.srqn } else { self.destination }
+    }
+
     /// Takes this as the header of a run of packets of one message, and gives the header of a part
     /// of the run: the part starts `skip` packets in, and `to_end` says whether it ends the run.
     #[inline]
@@ -227,6 +255,7 @@ impl Header {
         let after = next.operation.position();
         let follows = !before.last
             && !after.first
+            && next.srqn == self.srqn
             && (next.psn, next.destination, next.qp_type, next.pkey)
                 == (self.psn + count, self.destination, self.qp_type, self.pkey);
         let position = Position { first: before.first, last: after.last };
@@ -281,6 +310,7 @@ mod tests {
             solicited: true,
             ack_request: true,
             migrated: false,
+            srqn: Qpn::new(0),
         })
     }
 
@@ -316,6 +346,7 @@ mod tests {
                 Header { destination: Qpn::new(9), ..next },
                 Header { qp_type: QpType::Uc, ..next },
                 Header { pkey: 0x7fff, ..next },
+                Header { srqn: Qpn::new(9), ..next },
             ] {
                 assert_eq!(front.joined(1, &stranger), None, "{stranger:?}");
             }

@@ -22,7 +22,13 @@ impl Lrh {
     }
 }
 
-/// The bytes of a burst's extension headers, which only one of its packets has.
+/// The bytes of the XRCETH, which every packet of a burst has if any does.
+#[inline(always)]
+pub fn xrceth_len(header: &Header) -> usize {
+    4 * usize::from(header.qp_type == crate::QpType::XrcSend)
+}
+
+/// The bytes of a burst's other extension headers, which only one of its packets has.
 #[inline(always)]
 pub fn extension_len(header: &Header) -> usize {
     use crate::{Extra, Operation::*};
@@ -41,7 +47,8 @@ pub fn extension_len(header: &Header) -> usize {
 
 /// The GRH of a packet with `len` bytes of payload.
 pub fn grh(path: &Path, header: &Header, len: usize) -> [u8; GRH_LEN] {
-    let following = BTH_LEN + extension_len(header) + len + padding(len) + ICRC_LEN;
+    let following =
+        BTH_LEN + xrceth_len(header) + extension_len(header) + len + padding(len) + ICRC_LEN;
     ip::ipv6_header(path, following, IBA_TRANSPORT)
 }
 
@@ -50,7 +57,7 @@ pub fn packet(path: &Path, lrh: &Lrh, header: &Header, payload: &[u8]) -> Vec<u8
     let mut headers = [0; MAX_HEADER];
     let headers_len = header.emit(payload.len(), &mut headers);
     let padding = padding(payload.len());
-    let words = (lrh.overhead() + extension_len(header) + payload.len() + padding) / 4;
+    let words = (lrh.overhead() + headers_len - BTH_LEN + payload.len() + padding) / 4;
     let next = if lrh.is_global { IBA_GLOBAL } else { IBA_LOCAL };
     let fields = [u16::from(lrh.sl << 4 | next), lrh.dlid, words as u16, lrh.slid];
     let mut packet = fields.map(u16::to_be_bytes).concat();

@@ -176,6 +176,7 @@ mod tests {
         solicited: false,
         ack_request: true,
         migrated: false,
+        srqn: Qpn::new(0),
     };
 
     /// One over IPv4 and one over IPv6.

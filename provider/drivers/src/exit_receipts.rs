@@ -2,7 +2,7 @@
 //! process that has ended.
 
 use uhca_pages::pending_acks::PendingAck;
-use uhca_wire::{Psn, Qpn};
+use uhca_wire::{Psn, QpType, Qpn};
 
 use uhca_hal::Route;
 use uhca_hal::receipt::{Receipt, ReceiptBook};
@@ -19,6 +19,7 @@ pub fn pending_ack(route: &Route, requester: Qpn, psn: Psn) -> PendingAck {
         dgid: route.path.dgid.0,
         destination: requester.get(),
         psn: psn.get(),
+        is_xrc: route.qp_type == QpType::XrcRecv,
     }
 }
 

@@ -10,7 +10,7 @@ use std::time::Duration;
 use uhca_pages::counters::Counter;
 use uhca_pages::faults::PacketFaults;
 use uhca_pages::shared::Page;
-use uhca_wire::{Header, Operation, QpType, Qpn};
+use uhca_wire::{Header, Operation, Qpn};
 
 use self::pacer::Pacer;
 use uhca_hal::direct::Direct;
@@ -304,7 +304,7 @@ impl<Q: Queue> Faults<Q> {
         let bytes = Arc::new(memory::to_vec(payload)?);
         // What the inner queue notes on the copies of the route is lost, so let it look now.
         self.inner.route_limits(route);
-        if header.qp_type == QpType::Rc && route.flight.before.is_none() {
+        if header.qp_type.is_reliable() && route.flight.before.is_none() {
             self.inner.inquire(route, header.destination);
         }
         route.flight.last = None;

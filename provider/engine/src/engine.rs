@@ -8,13 +8,15 @@ use rustc_hash::FxHashMap;
 use uhca_hal::direct::Scope;
 use uhca_hal::{Arrival, Port, PortCache, QpFaults, Queue};
 use uhca_pages::counters::Counter;
+use uhca_pages::directory::Block;
 use uhca_sys::heap;
-use uhca_wire::{Gid, QpType, Qpn};
+use uhca_wire::{Gid, Header, QpType, Qpn};
 
 use crate::congestion::{Totals, Windows};
 use crate::keys::{KeyChecker, Keys};
 use crate::qp::{Change, Common, InitAttributes, Qp, Turn};
 use crate::timers::Timers;
+use crate::xrc::{Member, XrcSrq};
 use crate::{Clock, Error, RecvRequest, SendRequest, limits};
 
 const NO_SUCH_QP: Error = Error::Invalid("no such QP");
@@ -54,6 +56,8 @@ pub enum Caller {
 pub struct Engine {
     qps: FxHashMap<Qpn, Box<Qp>>,
     groups: FxHashMap<Gid, Vec<Qpn>>,
+    domains: FxHashMap<Block, Arc<Member>>,
+    srqs: FxHashMap<Qpn, XrcSrq>,
     run_queue: RunQueue,
     common: Common,
     /// The ports in use, for counting packets that name no queue pair.
@@ -77,6 +81,8 @@ impl Engine {
         Self {
             qps: FxHashMap::default(),
             groups: FxHashMap::default(),
+            domains: FxHashMap::default(),
+            srqs: FxHashMap::default(),
             run_queue: RunQueue::default(),
             common,
             ports: Vec::new(),
@@ -91,13 +97,16 @@ impl Engine {
         port: Port,
     ) -> Result<&Qp, Error> {
         self.note_port(&port);
-        let qp = Box::new(Qp::new(number, init, port)?);
+        self.add_qp(Qp::new(number, init, port)?)
+    }
+
+    fn add_qp(&mut self, qp: Qp) -> Result<&Qp, Error> {
         let count = self.qps.len() + 1;
         heap::grow(|| self.qps.try_reserve(1))?;
         for list in [&mut self.run_queue.ready, &mut self.run_queue.blocked] {
             heap::grow(|| list.try_reserve(count - list.len()))?;
         }
-        Ok(self.qps.entry(number).or_insert(qp))
+        Ok(self.qps.entry(qp.number()).or_insert(Box::new(qp)))
     }
 
     fn note_port(&mut self, port: &Port) {
@@ -183,6 +192,60 @@ impl Engine {
         }
     }
 
+    /// From now on, answers for the receive QPs of an XRC domain.
+    pub fn join_domain(&mut self, member: Member) {
+        for port in &member.ports {
+            self.note_port(port);
+        }
+        self.domains.insert(member.domain.block, Arc::new(member));
+    }
+
+    /// The domain has no SRQ left here.
+    pub fn leave_domain(&mut self, block: Block) {
+        self.domains.remove(&block);
+        self.follow_domain(block);
+    }
+
+    /// Brings the replicas of a domain's QPs up to date, and drops those of QPs that have ended.
+    pub fn follow_domain(&mut self, block: Block) {
+        let member = self.domains.get(&block);
+        let mut ended = Vec::new();
+        for (&number, qp) in self.qps.iter_mut().filter(|(it, _)| Block::of(it.get()) == block) {
+            if member.is_some_and(|member| member.domain.has_qp(number)) {
+                qp.follow_domain(&mut self.common);
+            } else {
+                ended.push(number);
+            }
+        }
+        for number in ended {
+            let _ = self.destroy_qp(number);
+        }
+    }
+
+    /// Makes sure that the engine has a replica of this receive QP.
+    pub fn replicate(&mut self, number: Qpn) -> Result<(), Error> {
+        if self.qps.contains_key(&number) {
+            return Ok(());
+        }
+        let member =
+            self.domains.get(&Block::of(number.get())).filter(|it| it.domain.has_qp(number));
+        self.add_qp(Qp::replica_of(number, member.ok_or(NO_SUCH_QP)?.clone())).map(drop)
+    }
+
+    /// `number` is not in use, and the engine has joined the SRQ's domain.
+    pub fn add_srq(&mut self, number: Qpn, srq: XrcSrq) -> Result<(), Error> {
+        heap::grow(|| self.srqs.try_reserve(1))?;
+        self.srqs.insert(number, srq);
+        Ok(())
+    }
+
+    pub fn remove_srq(&mut self, number: Qpn) {
+        let Some(srq) = self.srqs.remove(&number) else { return };
+        for qp in self.qps.values_mut().filter(|qp| Block::of(qp.number().get()) == srq.domain) {
+            qp.forget_srq(&srq, &mut self.common);
+        }
+    }
+
     /// The queue pairs that are attached to a multicast group.
     pub fn members(&self, group: &Gid) -> &[Qpn] {
         self.groups.get(group).map_or(&[], Vec::as_slice)
@@ -229,7 +292,9 @@ impl Engine {
     #[inline]
     pub fn receive(&mut self, arrival: &Arrival) {
         let destination = arrival.header.destination;
-        if destination == Qpn::MULTICAST {
+        if arrival.header.qp_type == QpType::XrcSend {
+            self.receive_xrc(arrival);
+        } else if destination == Qpn::MULTICAST {
             self.receive_multicast(arrival);
         } else if let Some(qp) = self.qps.get_mut(&destination) {
             qp.receive(arrival, &mut self.common);
@@ -237,6 +302,23 @@ impl Engine {
         } else {
             self.count_unknown_qp(arrival);
         }
+    }
+
+    #[inline(never)]
+    fn receive_xrc(&mut self, arrival: &Arrival) {
+        let Header { destination, srqn, .. } = *arrival.header;
+        let block = Block::of(destination.get());
+        // A request is misled while its SRQ's process has no socket yet. It must then come again.
+        let is_misled = |member: &Arc<Member>| (member.is_elsewhere)(srqn);
+        if !self.srqs.contains_key(&srqn) && self.domains.get(&block).is_none_or(is_misled)
+            || self.replicate(destination).is_err()
+        {
+            return self.count_unknown_qp(arrival);
+        }
+        let Some(qp) = self.qps.get_mut(&destination) else { return };
+        let srq = self.srqs.get(&srqn).filter(|srq| srq.domain == block);
+        qp.receive_xrc(arrival, srq, &mut self.common);
+        self.run_queue.enqueue(qp);
     }
 
     /// Each port gets its own copy of a multicast packet, so other ports' members are skipped.

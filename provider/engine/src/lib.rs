@@ -19,6 +19,7 @@ mod rq;
 mod sge;
 mod timers;
 mod work;
+pub mod xrc;
 
 pub use congestion::Totals;
 pub use cq::{Completion, CompletionOpcode, Cq, LrhSource, Notify, Status};

@@ -19,6 +19,8 @@ pub struct Capabilities {
     pub fw_ver: String,
     pub max_qp: u32,
     pub max_mr_size: u64,
+    /// Whether an XRC request reaches the queue that has its SRQ's number.
+    pub has_xrc: bool,
 }
 
 /// Whom a QP is about to talk to.

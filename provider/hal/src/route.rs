@@ -2,7 +2,7 @@
 
 use uhca_pages::device::{DEFAULT_PKEY, FULL_MEMBER};
 use uhca_pages::flows::{FlowSlot, RouteLoss, Totals};
-use uhca_wire::{Header, Lrh, Mtu, Path, Qpn, native, padding};
+use uhca_wire::{Header, Lrh, Mtu, Path, QpType, Qpn, native, padding};
 
 use crate::Port;
 
@@ -15,6 +15,9 @@ pub struct Route {
     pub port: Port,
     pub path: Path,
     pub source: Qpn,
+    pub qp_type: QpType,
+    /// An XRC send QP's requests go to whoever has this SRQ. It stands for all of its block.
+    pub srqn: Option<Qpn>,
     pub mtu: Mtu,
     pub port_cache: PortCache,
     /// Where the packets that go, and those that come, are counted, once there have been any.
@@ -86,6 +89,8 @@ impl Route {
             port,
             path: Path::default(),
             source,
+            qp_type: QpType::Rc,
+            srqn: None,
             mtu: Mtu::MAX,
             port_cache,
             flows: [None; 2],
@@ -212,7 +217,8 @@ impl Route {
     ) -> Option<(FlowSlot, Totals)> {
         let lrh = self.path.lrh.as_ref()?;
         let packets = self.mtu.packets(len) as usize;
-        let bytes = packets * lrh.overhead() + native::extension_len(header) + len + padding(len);
+        let overhead = lrh.overhead() + native::xrceth_len(header);
+        let bytes = packets * overhead + native::extension_len(header) + len + padding(len);
         let totals = Totals { packets: packets as u64, bytes: bytes as u64 };
         let flow = &mut self.flows[usize::from(inbound)];
         if flow.is_none() {

@@ -57,6 +57,7 @@ fn only_the_sound_packet_arrives(qp_type: QpType, [own, friend]: [&str; 2], stra
         solicited: false,
         ack_request: false,
         migrated: false,
+        srqn: Qpn::new(0),
     };
     let spoilt = |header| packet(friend, own, &header, "spoilt packet");
     let whole = spoilt(sound);

@@ -73,6 +73,7 @@ const SEND: Header = Header {
     solicited: false,
     ack_request: false,
     migrated: false,
+    srqn: Qpn::new(0),
 };
 
 fn user_qp(second: bool) -> Qpn {

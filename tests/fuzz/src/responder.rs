@@ -119,6 +119,7 @@ fn seed(kind: u8, qp_type: QpType, operations: &[Operation]) -> Vec<u8> {
             solicited,
             ack_request,
             migrated: true,
+            srqn: uhca_wire::Qpn::new(0),
         };
         let mut bytes = [0; MAX_HEADER];
         header.emit(0, &mut bytes);

@@ -15,7 +15,7 @@ pub fn last_acks(page: CounterPage<'_>) -> impl Iterator<Item = (DevicePort, Pat
         let path =
             Path { sgid: Gid(pending.sgid), dgid: Gid(pending.dgid), lrh, ..Path::default() };
         let header = Header {
-            qp_type: QpType::Rc,
+            qp_type: if pending.is_xrc { QpType::XrcRecv } else { QpType::Rc },
             operation: Operation::Acknowledge(Aeth { syndrome: Syndrome::ACK, msn: 0 }),
             destination: Qpn::new(pending.destination),
             psn: Psn::new(pending.psn),
@@ -23,6 +23,7 @@ pub fn last_acks(page: CounterPage<'_>) -> impl Iterator<Item = (DevicePort, Pat
             solicited: false,
             ack_request: false,
             migrated: false,
+            srqn: Qpn::new(0),
         };
         (pending.port, path, header)
     })

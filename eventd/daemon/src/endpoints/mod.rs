@@ -9,4 +9,4 @@ mod service;
 mod tests;
 
 pub use last_acks::last_acks;
-pub use service::{Endpoints, Output};
+pub use service::{DomainName, Endpoints, Output};

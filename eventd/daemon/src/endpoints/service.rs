@@ -5,11 +5,12 @@ use std::collections::HashMap;
 use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::rc::Rc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
 use serde::{Deserialize, Serialize};
 use uhca_control::message::Member;
+use uhca_control::xrc::Inode;
 use uhca_pages::counters::{Counter, CounterPage};
 use uhca_pages::device::DeviceId;
 use uhca_pages::directory::{Block, Directory, EndpointId};
@@ -30,6 +31,8 @@ use crate::state::{Changes, LogFile, Persistent, RECONNECT_GRACE, Row, Table};
 
 /// An endpoint is of no use without a block, so there need be no more endpoints than blocks.
 const MAX_ENDPOINTS: usize = Block::COUNT;
+/// For so long after a restart, a file stays the name of the XRC domain that it had.
+const DOMAIN_GRACE: Duration = Duration::from_secs(1);
 
 struct Endpoint {
     owner: ConnectionId,
@@ -51,6 +54,9 @@ pub struct Endpoints {
     /// The free blocks that a client of the last daemon may still come back for.
     inherited: HashMap<Block, SavedBlock>,
     grace_ends: Option<Instant>,
+    domain_grace_ends: Option<Instant>,
+    /// The blocks of XRC domains. Each is shown as that of one member's endpoint.
+    domain_blocks: BTreeSet<Block>,
     retired: Retired,
     /// What the endpoints that have ended had counted, by [`Endpoint::counts_for`].
     ended: HashMap<Option<u32>, Totals>,
@@ -73,6 +79,15 @@ struct SavedBlock {
     block: u16,
     endpoint: u64,
     user: u32,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    domain: Option<DomainName>,
+}
+
+/// What an XRC domain is found by.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct DomainName {
+    pub device: u32,
+    pub inode: Option<Inode>,
 }
 
 impl Row for SavedBlock {
@@ -93,6 +108,8 @@ impl Endpoints {
             free: FreeBlocks::new(),
             inherited: HashMap::new(),
             grace_ends: None,
+            domain_grace_ends: None,
+            domain_blocks: BTreeSet::new(),
             retired: Retired::default(),
             ended: HashMap::new(),
             at_reset: HashMap::new(),
@@ -193,13 +210,66 @@ impl Endpoints {
     pub fn allocate_block(&mut self, asker: ConnectionId, id: EndpointId) -> Result<Block> {
         self.check_owner(asker, id)?;
         let claim = self.all[&id].account.claim(Resource::Blocks, 1)?;
-        // A free block that has an owner in the directory is kept for a client of the last daemon.
-        let directory = Directory(&self.directory);
-        let block = self.free.take(|it| directory.owner(it).is_none()).ok_or_else(|| {
-            Refusal::new(Errno::ENOSPC, "all QP numbers are in use; end some programs")
-        })?;
+        let block = self.take_block()?;
         self.assign(block, id, claim);
         Ok(block)
+    }
+
+    /// Takes a free block, which the caller then assigns.
+    pub fn take_block(&mut self) -> Result<Block> {
+        // A free block that has an owner in the directory is kept for a client of the last daemon.
+        let directory = Directory(&self.directory);
+        self.free.take(|it| directory.owner(it).is_none()).ok_or_else(|| {
+            Refusal::new(Errno::ENOSPC, "all QP numbers are in use; end some programs")
+        })
+    }
+
+    /// As [`Self::take_block`], for the block that one of the user's domains had from the last daemon.
+    pub fn take_domain_block_back(&mut self, user: User, block: Block) -> Result<()> {
+        let was_its = |it: &SavedBlock| it.domain.is_some() && it.user == user.id();
+        if self.inherited.get(&block).is_some_and(was_its) && self.free.take_this(block) {
+            Ok(())
+        } else {
+            Err(not_kept())
+        }
+    }
+
+    /// Whether the last daemon's clients may be about to bring this domain back.
+    pub fn expects_domain(&self, user: User, name: DomainName, now: Instant) -> bool {
+        name.inode.is_some()
+            && self.domain_grace_ends.is_some_and(|end| now < end)
+            && self.inherited.values().any(|it| it.domain == Some(name) && it.user == user.id())
+    }
+
+    /// Gives a domain a block that has been taken, or its block another `home`.
+    pub fn assign_to_domain(
+        &mut self,
+        block: Block,
+        name: DomainName,
+        user: User,
+        home: EndpointId,
+    ) {
+        if self.domain_blocks.insert(block) || self.directory().owner(block) != Some(home) {
+            self.show(SavedBlock {
+                block: block.0,
+                endpoint: home.0,
+                user: user.id(),
+                domain: Some(name),
+            });
+        }
+    }
+
+    pub fn free_domain_block(&mut self, block: Block) {
+        self.domain_blocks.remove(&block);
+        hide(Directory(&self.directory), block);
+        self.free.give_back(block);
+        self.saved.delete(&block.0);
+        self.outputs.push_once(Output::OwnersChanged);
+    }
+
+    /// Returns the blocks of the domains whose home the endpoint is.
+    pub fn domain_blocks(&self, id: EndpointId) -> impl Iterator<Item = Block> {
+        self.domain_blocks.iter().copied().filter(move |it| self.directory().owner(*it) == Some(id))
     }
 
     pub fn reclaim_block(
@@ -211,12 +281,10 @@ impl Endpoints {
         self.check_owner(asker, id)?;
         let claim = self.all[&id].account.claim(Resource::Blocks, 1)?;
         let user = self.all[&id].user.id();
-        let was_its = |it: &SavedBlock| it.endpoint == id.0 && it.user == user;
+        let was_its =
+            |it: &SavedBlock| it.endpoint == id.0 && it.user == user && it.domain.is_none();
         if !self.inherited.get(&block).is_some_and(was_its) || !self.free.take_this(block) {
-            return Err(Refusal::new(
-                Errno::EPERM,
-                "those QP numbers were not kept for this process",
-            ));
+            return Err(not_kept());
         }
         self.assign(block, id, claim);
         Ok(())
@@ -240,9 +308,17 @@ impl Endpoints {
         let endpoint = self.all.get_mut(&id).expect("its owner has been checked");
         endpoint.blocks.push(block);
         endpoint.claims.push(claim);
-        self.saved.put(SavedBlock { block: block.0, endpoint: id.0, user: endpoint.user.id() });
+        let user = endpoint.user.id();
+        self.show(SavedBlock { block: block.0, endpoint: id.0, user, domain: None });
+    }
+
+    /// Enters a block's owner into the directory and the log.
+    fn show(&mut self, saved: SavedBlock) {
+        let block = Block(saved.block);
+        self.saved.put(saved);
         self.inherited.remove(&block);
-        Directory(&self.directory).set_owner(block, Some(id));
+        self.directory().set_domain_user(block, saved.domain.map(|_| saved.user));
+        self.directory().set_owner(block, Some(EndpointId(saved.endpoint)));
         self.outputs.push_once(Output::OwnersChanged);
     }
 
@@ -257,7 +333,7 @@ impl Endpoints {
             return;
         }
         for &block in self.inherited.keys() {
-            Directory(&self.directory).set_owner(block, None);
+            hide(Directory(&self.directory), block);
             self.saved.delete(&block.0);
         }
         self.outputs.push_once(Output::OwnersChanged);
@@ -344,8 +420,11 @@ impl Persistent for Endpoints {
                 self.retired.add(EndpointId(saved.endpoint), saved.user);
                 self.directory().set_owner(Block(saved.block), Some(EndpointId(saved.endpoint)));
                 self.inherited.insert(Block(saved.block), saved);
+                self.directory()
+                    .set_domain_user(Block(saved.block), saved.domain.map(|_| saved.user));
                 self.saved.put(saved);
                 self.grace_ends = Some(now + RECONNECT_GRACE);
+                self.domain_grace_ends = Some(now + DOMAIN_GRACE);
             }
         }
         self.free.defer(|block| self.inherited.contains_key(block));
@@ -359,6 +438,15 @@ impl Persistent for Endpoints {
     fn snapshot(&mut self) -> Option<Vec<u8>> {
         Some(self.saved.snapshot())
     }
+}
+
+fn hide(directory: Directory, block: Block) {
+    directory.set_owner(block, None);
+    directory.set_domain_user(block, None);
+}
+
+fn not_kept() -> Refusal {
+    Refusal::new(Errno::EPERM, "those QP numbers were not kept for this process")
 }
 
 fn not_yours() -> Refusal {

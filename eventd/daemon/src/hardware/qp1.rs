@@ -16,6 +16,7 @@ pub fn frame(path: &Path, mad: &Mad) -> Vec<u8> {
         solicited: false,
         ack_request: false,
         migrated: false,
+        srqn: uhca_wire::Qpn::new(0),
     };
     frame::build(path, &header, &mad.emit())
 }

@@ -36,6 +36,7 @@ use crate::peer::ConnectionId;
 use crate::state::{Persistent, Store};
 use crate::umad::UmadSockets;
 use crate::wire::{self, EthernetPort, Wire};
+use crate::xrc::XrcDomains;
 
 /// What has failed for want of files or memory is tried again this much later.
 const RETRY_DELAY: Duration = Duration::from_millis(100);
@@ -79,6 +80,7 @@ pub struct Daemon {
 
     pub(super) devices: Devices,
     pub(super) endpoints: Endpoints,
+    pub(super) xrc: XrcDomains,
     pub(super) cm: Cm,
     pub(super) counter_faults: CounterFaults,
     pub(super) fabric: FabricService,
@@ -148,6 +150,7 @@ impl Daemon {
             devices: Devices::new(&location.dir, links.source.netdevs().clone())
                 .map_err(unusable)?,
             endpoints: Endpoints::new()?,
+            xrc: XrcDomains::default(),
             cm: Cm::new(now),
             counter_faults: CounterFaults::default(),
             fabric: FabricService::default(),
@@ -408,6 +411,7 @@ impl Daemon {
         if has_endpoints {
             // The peers of its ids are told before the sockets that it had borrowed close.
             self.dispatch_cm();
+            self.xrc.release_connection(id, &mut self.endpoints);
             self.endpoints.release(id);
             self.endpoints.forget_deleted(|device| self.devices.get(device).is_some());
         }

@@ -185,6 +185,9 @@ impl Daemon {
                 }
                 reply = self.hardware.call(caller, request, &self.devices, Instant::now())?;
             }
+            Request::Xrc(request) => {
+                return self.xrc.call(caller, request, fds, &mut self.endpoints);
+            }
             Request::Restart(request) => return self.answer_restart(caller, request, fds),
             Request::Admin(request) => reply = Reply::Admin(self.answer_admin(caller, request)?),
         }

@@ -8,18 +8,18 @@
 use std::net::{IpAddr, SocketAddr, SocketAddrV6};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
-use libc::{
-    BPF_ABS, BPF_ALU, BPF_AND, BPF_JEQ, BPF_JMP, BPF_K, BPF_LD, BPF_RET, BPF_RSH, BPF_W, SOL_SOCKET,
-};
+use libc::SOL_SOCKET;
 use nix::errno::Errno;
 use nix::sys::socket::{MsgFlags, recv};
 use serde::{Deserialize, Serialize};
 use uhca_ipc::udp;
 use uhca_ipc::vault::Vault;
 use uhca_pages::device::DeviceId;
-use uhca_pages::directory::{Block, EndpointId};
+use uhca_pages::directory::EndpointId;
 
 use super::relay::{RECEIVE_BUFFER, Relay};
+use super::steering::Steering;
+use crate::endpoints::Endpoints;
 use crate::os::watch::Watched;
 use crate::peer::User;
 use crate::quota::Claim;
@@ -260,25 +260,14 @@ impl SocketGroup {
     }
 
     /// Makes each borrower's blocks lead to its socket.
-    pub fn steer<B: Iterator<Item = Block>>(
-        &self,
-        blocks: impl Fn(EndpointId) -> B,
-    ) -> nix::Result<()> {
-        // The program sees the UDP payload, whose second word ends in the destination QP.
-        let mut program = vec![
-            (BPF_LD | BPF_W | BPF_ABS, 0, 0, 4),
-            (BPF_ALU | BPF_AND | BPF_K, 0, 0, 0xff_ffff),
-            (BPF_ALU | BPF_RSH | BPF_K, 0, 0, Block::LEN.ilog2()),
-        ];
+    pub fn steer(&self, endpoints: &Endpoints) -> nix::Result<()> {
+        let mut program = Steering::default();
         for (index, member) in (1..).zip(&self.members) {
-            for block in member.borrower.into_iter().flat_map(&blocks) {
-                program.extend([
-                    (BPF_JMP | BPF_JEQ | BPF_K, 0, 1, block.0.into()),
-                    (BPF_RET | BPF_K, 0, 0, index),
-                ]);
+            if let Some(id) = member.borrower {
+                program.blocks.extend(endpoints.blocks(id).map(|block| (block, index)));
+                program.domains.extend(endpoints.domain_blocks(id).map(|block| (block, index)));
             }
         }
-        program.push((BPF_RET | BPF_K, 0, 0, 0));
-        udp::attach(&self.qp1_socket.as_fd(), libc::SO_ATTACH_REUSEPORT_CBPF, &program)
+        udp::attach(&self.qp1_socket.as_fd(), libc::SO_ATTACH_REUSEPORT_CBPF, &program.compile())
     }
 }

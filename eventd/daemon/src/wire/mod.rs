@@ -6,6 +6,7 @@ mod group;
 mod qp1;
 mod relay;
 mod service;
+mod steering;
 mod takeover;
 #[cfg(test)]
 mod tests;

@@ -159,5 +159,6 @@ fn header(psn: Psn) -> Header {
         solicited: false,
         ack_request: false,
         migrated: false,
+        srqn: uhca_wire::Qpn::new(0),
     }
 }

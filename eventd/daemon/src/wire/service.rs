@@ -211,7 +211,7 @@ impl Wire {
         let sockets = self.open(key, (what.device, what.port)).map_err(failed)?;
         // A subscriber borrows a socket too, which keeps the port this daemon's.
         let lent = sockets.lend(endpoint, caller.user, || Ok((key.member(udp_port)?, claim)));
-        let steered = sockets.steer(|id| endpoints.blocks(id));
+        let steered = sockets.steer(endpoints);
         let lent = steered.and(lent).map_err(failed)?;
         match what.group.map(|group| Gid(group).ip()) {
             None if caller.is_trusted => Ok((Reply::Done, lent)),
@@ -246,7 +246,7 @@ impl Wire {
             stays
         });
         for group in self.groups.values() {
-            if let Err(errno) = group.steer(|id| endpoints.blocks(id)) {
+            if let Err(errno) = group.steer(endpoints) {
                 tracing::warn!("cannot steer packets to all processes: {errno}");
             }
         }

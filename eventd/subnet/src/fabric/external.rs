@@ -181,6 +181,7 @@ impl Packet {
             solicited: false,
             ack_request: false,
             migrated: false,
+            srqn: Qpn::new(0),
         };
         frame::build(&self.path(), &header, &self.mad.0)
     }

@@ -38,6 +38,7 @@ impl Rig {
             solicited: false,
             ack_request: false,
             migrated: false,
+            srqn: Qpn::new(0),
         };
         let bytes: Vec<_> = (0..packets).flat_map(|n| [(self.next + n) as u8; MTU]).collect();
         self.queue.transmit(&mut self.route, &header, &[Memory::of(&bytes)])?;

@@ -105,7 +105,7 @@ impl Sender {
     fn flow(&mut self, route: &Route, header: &Header) -> nix::Result<usize> {
         let ipv6 = route.path.sgid.ip().is_ipv6();
         let spread =
-            route.source.get() as usize + usize::from(Block::of(header.destination.get()).0);
+            route.source.get() as usize + usize::from(Block::of(header.recipient().get()).0);
         let index = usize::from(ipv6) * FLOWS + spread % FLOWS;
         if self.flows[index].is_none() {
             if self.stage.is_empty() {
@@ -160,7 +160,7 @@ impl Sender {
         memory::copy(&places, payload)?;
         memory::memcheck::mark_defined(&places);
         drop(places);
-        let receiver = Block::of(header.destination.get());
+        let receiver = Block::of(header.recipient().get());
         for (start, part) in layout {
             let bytes = start..part.end + padding(part.len()) + ICRC_LEN;
             self.append((flow, receiver), &route.path, ifindex, &route.port, bytes);

@@ -181,7 +181,7 @@ impl Shm {
         if route.memo[0] != 0 {
             return Some(EndpointId(route.memo[0]));
         }
-        let owner = owner(&self.directory, destination)?;
+        let owner = recipient(&self.directory, route, destination)?;
         if connected {
             route.memo[0] = owner.0;
         }
@@ -196,8 +196,8 @@ impl Shm {
     }
 
     #[cold]
-    fn want_link(&mut self, to: EndpointId, destination: Qpn) -> TxError {
-        if owner(&self.directory, destination) != Some(to) {
+    fn want_link(&mut self, to: EndpointId, route: &Route, destination: Qpn) -> TxError {
+        if recipient(&self.directory, route, destination) != Some(to) {
             return TxError::NoRoute;
         }
         self.lookups.want_link(to)
@@ -213,7 +213,7 @@ impl Shm {
     ) -> Result<(), TxError> {
         let index = match self.outgoing.get(&to) {
             Some(&index) => index,
-            None => return Err(self.want_link(to, header.destination)),
+            None => return Err(self.want_link(to, route, header.destination)),
         };
         self.touch(index);
         let link = &mut self.links[index];
@@ -292,6 +292,21 @@ fn owner(directory: &Page, qpn: Qpn) -> Option<EndpointId> {
     Directory(directory).owner(Block::of(qpn.get()))
 }
 
+/// An XRC request whose SRQ is nobody's goes to its QP, which refuses it.
+#[inline]
+fn recipient(directory: &Page, route: &Route, destination: Qpn) -> Option<EndpointId> {
+    route.srqn.and_then(|srqn| owner(directory, srqn)).or_else(|| owner(directory, destination))
+}
+
+/// Whether the peer may speak for the sending QP. A QP number without an owner is let through: its
+/// process may have sent and exited.
+#[inline]
+fn is_authentic(directory: &Page, peer: Peer, arrival: &Arrival) -> bool {
+    let Some(source) = arrival.source else { return true };
+    owner(directory, source).is_none_or(|owner| owner == peer.endpoint)
+        || Directory(directory).domain_user(Block::of(source.get())) == Some(peer.user)
+}
+
 impl Queue for Shm {
     #[inline]
     fn route_limits(&mut self, _: &mut Route) -> RouteLimits {
@@ -331,7 +346,7 @@ impl Queue for Shm {
             .endpoint(route, header.destination, header.qp_type != QpType::Ud)
             .ok_or(TxError::NoRoute)?;
         if !self.has_link(to) {
-            return Err(self.want_link(to, header.destination));
+            return Err(self.want_link(to, route, header.destination));
         }
         self.send_to(to, marked_route, &marked, &[])
     }
@@ -341,7 +356,8 @@ impl Queue for Shm {
             return self.members(route, header).err() != Some(TxError::Unresolved);
         }
         self.endpoint(route, header.destination, header.qp_type != QpType::Ud).is_none_or(|to| {
-            self.has_link(to) || self.want_link(to, header.destination) != TxError::Unresolved
+            self.has_link(to)
+                || self.want_link(to, route, header.destination) != TxError::Unresolved
         })
     }
 
@@ -362,11 +378,9 @@ impl Queue for Shm {
                 continue;
             }
             any = true;
-            let peer = link.peer.endpoint;
-            // A QP number without an owner is let through: its process may have sent and exited.
+            let peer = link.peer;
             let read = link.read(|arrival| {
-                let owner = arrival.source.and_then(|source| owner(&self.directory, source));
-                if owner.is_none_or(|owner| owner == peer) {
+                if is_authentic(&self.directory, peer, arrival) {
                     deliver(arrival);
                 }
             });
@@ -402,7 +416,7 @@ impl Queue for Shm {
         if let Some(link) = closing.find(|it| it.peer.endpoint == endpoint && it.has_written()) {
             return link.inquire(route, peer, false);
         }
-        let is_listed = owner(&self.directory, peer) == Some(endpoint);
+        let is_listed = recipient(&self.directory, route, peer) == Some(endpoint);
         match self.outgoing.get(&endpoint).map(|&index| &self.links[index]) {
             Some(link) => link.inquire(route, peer, link.is_peer_alive().unwrap_or(is_listed)),
             None => {

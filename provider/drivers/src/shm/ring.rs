@@ -28,6 +28,8 @@ const LRH: usize = 2;
 const BODY: usize = 3;
 /// The room that the headers of a send or an ACK take, and that any headers take at least.
 const SHORT_HEADER: usize = 16;
+/// Headers of up to this length lie in the first cache line of a slot.
+const HEADER_IN_LINE: usize = 64 - 8 * BODY;
 /// Where a slot whose payload is lent has its address, and the loan's validity word.
 const ADDRESS: usize = BODY + MAX_HEADER / 8;
 const VALIDITY: usize = ADDRESS + 1;
@@ -301,7 +303,10 @@ impl Reader {
             return Err(Corrupt);
         }
         let mut bytes = [0; MAX_HEADER];
-        load_bytes(&slot[BODY..], &mut bytes);
+        load_bytes(&slot[BODY..], &mut bytes[..HEADER_IN_LINE]);
+        if header_len > HEADER_IN_LINE {
+            load_bytes(&slot[BODY + HEADER_IN_LINE / 8..], &mut bytes[HEADER_IN_LINE..]);
+        }
         let parsed = Header::parse(&bytes[..header_len]).map_err(|_| Corrupt)?;
         let (mut place, after) = self.read.place(ring, header_len, if lent == 0 { len } else { 0 });
         let (loan, lender): (Loan, &dyn Lender);
@@ -324,8 +329,9 @@ impl Reader {
         deliver(&arrival);
         if has_piggyback != 0 {
             let word = slot[PIGGYBACK].load(Ordering::Relaxed);
+            let is_xrc = parsed.header.qp_type == QpType::XrcRecv;
             let header = Header {
-                qp_type: QpType::Rc,
+                qp_type: if is_xrc { QpType::XrcRecv } else { QpType::Rc },
                 operation: Operation::Acknowledge(Aeth {
                     syndrome: Syndrome::ACK,
                     msn: word as u32,

@@ -22,6 +22,7 @@ fn header(qp_type: QpType, operation: Operation, index: u32) -> Header {
         solicited: index.is_multiple_of(2),
         ack_request: index.is_multiple_of(3),
         migrated: index.is_multiple_of(2),
+        srqn: uhca_wire::Qpn::new(0),
     }
 }
 

@@ -35,6 +35,7 @@ fn a_grant_holds_only_while_packets_would_pass_both_ways() {
         solicited: false,
         ack_request: false,
         migrated: false,
+        srqn: Qpn::new(0),
     };
     user.transmit(&mut there, &header, &[]).unwrap();
     user.flush();

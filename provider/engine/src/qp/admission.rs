@@ -77,7 +77,7 @@ impl QpContext {
             self.init.qp_type == QpType::Uc && matches!(header.operation, Operation::Acknowledge(_))
         };
         !matches!(self.attributes.state, State::Reset | State::Init | State::Error)
-            && (header.qp_type == self.init.qp_type || is_credit())
+            && (header.qp_type == self.init.qp_type.peer() || is_credit())
     }
 
     #[inline(always)]

@@ -131,6 +131,15 @@ impl Change {
     }
 }
 
+/// The attributes of the half that an XRC QP lacks. The kernel takes them out of a program's mask.
+fn ignored(qp_type: QpType) -> Mask {
+    match qp_type {
+        QpType::XrcSend => Mask::MAX_DEST_RD_ATOMIC | Mask::MIN_RNR_TIMER,
+        QpType::XrcRecv => Mask::MAX_RD_ATOMIC | Mask::RETRY_CNT | Mask::RNR_RETRY,
+        QpType::Rc | QpType::Uc | QpType::Ud => Mask::empty(),
+    }
+}
+
 /// The attributes that a transition needs, and those that it allows besides.
 fn rule(qp_type: QpType, from: State, to: State) -> Option<(Mask, Mask)> {
     use State::{Init, Reset, Rtr, Rts, Sqd, Sqe};
@@ -138,7 +147,9 @@ fn rule(qp_type: QpType, from: State, to: State) -> Option<(Mask, Mask)> {
     let for_qp_type = |datagram: Mask, connected: Mask, reliable: Mask| match qp_type {
         QpType::Ud => datagram,
         QpType::Uc => connected,
-        QpType::Rc => connected | reliable,
+        QpType::Rc | QpType::XrcSend | QpType::XrcRecv => {
+            connected | reliable.difference(ignored(qp_type))
+        }
     };
     let rights = for_qp_type(Mask::QKEY, Mask::ACCESS, none);
     let initial = rights | Mask::PKEY_INDEX | Mask::PORT;
@@ -174,7 +185,7 @@ fn rule(qp_type: QpType, from: State, to: State) -> Option<(Mask, Mask)> {
 impl Attributes {
     /// These attributes after `change`, if it is allowed.
     pub(super) fn changed(mut self, qp_type: QpType, change: &Change) -> Result<Self, Error> {
-        let mask = change.mask;
+        let mask = change.mask.difference(ignored(qp_type));
         let from = self.state;
         macro_rules! take {
             ($($bit:ident => $field:ident),*) => {
@@ -201,6 +212,13 @@ impl Attributes {
         Error::check(
             (needed | allowed | Mask::STATE).contains(mask),
             "the mask has an attribute that the transition does not allow",
+        )?;
+        if mask.contains(Mask::ALT_PATH) && matches!(qp_type, QpType::XrcSend | QpType::XrcRecv) {
+            return Err(Error::Unsupported("an XRC QP cannot have an alternate path"));
+        }
+        Error::check(
+            qp_type != QpType::XrcRecv || !mask.contains(Mask::RATE_LIMIT),
+            "an XRC receive QP has no send queue to limit",
         )?;
         if mask.contains(Mask::PATH_MIG_STATE) {
             self.check_mig_state(change.to.mig_state)?;

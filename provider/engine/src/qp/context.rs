@@ -1,12 +1,16 @@
 //! What the requester and the responder of one queue pair share.
 
+use std::sync::Arc;
+
 use uhca_hal::{Port, Route};
 use uhca_pages::counters::Counter;
 use uhca_wire::{Header, Operation, Psn, QpType, Qpn};
 
 use super::migration::{Alternate, MigState};
+use super::replica::Replica;
 use super::{Attributes, Common, InitAttributes, State};
 use crate::cq::Pushed;
+use crate::keys::ProtectionDomain;
 use crate::{Completion, Cq, Event};
 
 bitflags::bitflags! {
@@ -31,6 +35,10 @@ pub(super) struct QpContext {
     pub init: InitAttributes,
     pub attributes: Attributes,
     pub route: Route,
+    /// The domain of the keys in the peer's request. On XRC that is the PD of the request's SRQ.
+    pub responder_pd: ProtectionDomain,
+    /// Only an XRC receive QP has this.
+    pub replica: Option<Box<Replica>>,
     pub alternate: Option<Box<Alternate>>,
     pub pending: Pending,
     /// Whether the peer may be able to reach memory through a loan or a grant.
@@ -47,9 +55,11 @@ impl QpContext {
     pub fn new(number: Qpn, init: InitAttributes, port: Port) -> Self {
         Self {
             number,
+            responder_pd: init.pd,
+            replica: None,
+            route: Route { qp_type: init.qp_type, ..Route::new(port, number) },
             init,
             attributes: Attributes::default(),
-            route: Route::new(port, number),
             alternate: None,
             pending: Pending::empty(),
             is_exposed: false,
@@ -99,10 +109,15 @@ impl QpContext {
     }
 
     #[inline(always)]
-    pub fn push_completion(&mut self, cq: &Cq, completion: Completion, solicited: bool) {
+    pub fn push_completion(&mut self, cq: &Arc<Cq>, completion: Completion, solicited: bool) {
         match cq.push(completion, solicited) {
             Pushed::Done => {}
-            Pushed::Moderated => self.pending |= Pending::CQ_MODERATED,
+            Pushed::Moderated => {
+                self.pending |= Pending::CQ_MODERATED;
+                if let Some(replica) = &mut self.replica {
+                    replica.moderated.push(cq.clone());
+                }
+            }
             Pushed::Overrun => {
                 self.count(Counter::CqOverruns);
                 self.pending |= Pending::CQ_OVERRUN;
@@ -136,6 +151,7 @@ impl QpContext {
             qp_type: self.init.qp_type,
             operation,
             destination: self.attributes.destination,
+            srqn: Qpn::new(0),
             psn,
             pkey: self.route.port_cache.pkey,
             solicited: false,
@@ -157,6 +173,9 @@ impl QpContext {
     }
 
     pub fn raise(&self, event: Event) {
-        (self.init.listener)(event);
+        match &self.replica {
+            Some(replica) => replica.raise(event),
+            None => (self.init.listener)(event),
+        }
     }
 }

@@ -9,6 +9,7 @@ mod common;
 mod context;
 mod migration;
 mod outlet;
+mod replica;
 mod requester;
 mod responder;
 
@@ -25,12 +26,14 @@ use uhca_wire::{Operation, Path, QpType, Qpn};
 pub(crate) use self::common::Common;
 use self::context::{Pending, QpContext};
 use self::migration::Alternate;
+use self::replica::Replica;
 use self::requester::Requester;
 use self::responder::Responder;
 
 use crate::keys::ProtectionDomain;
 use crate::rq::RecvQueue;
 use crate::timers::Timer;
+use crate::xrc::{Member, XrcSrq};
 use crate::{Cq, Error, Event, Listener, RecvRequest, SendRequest, Srq, limits};
 
 const NO_SEND_QUEUE: Error = Error::Invalid("the QP has no send queue");
@@ -111,8 +114,66 @@ impl Qp {
         )?;
         let rq = RecvQueue::new(capacity.recv_wr, capacity.recv_sge)?;
         let requester = init.send_cq.clone().map(Requester::new);
-        let responder = init.recv_cq.clone().map(|cq| Responder::new(cq, rq, init.srq.clone()));
+        let responder =
+            init.recv_cq.clone().map(|cq| Responder::new(Some(cq), rq, init.srq.clone()));
         Ok(Self { context: QpContext::new(number, init, port), requester, responder })
+    }
+
+    /// Makes a copy of one of a domain's receive QPs.
+    pub(crate) fn replica_of(number: Qpn, member: Arc<Member>) -> Self {
+        let init = InitAttributes {
+            qp_type: QpType::XrcRecv,
+            pd: ProtectionDomain::unique(),
+            capacity: Capacity::default(),
+            signal_all: false,
+            send_cq: None,
+            recv_cq: None,
+            srq: None,
+            listener: Box::new(|_| {}),
+        };
+        let mut context = QpContext::new(number, init, member.ports[0].clone());
+        context.replica = Some(Box::new(Replica::new(member, number)));
+        Self {
+            context,
+            requester: None,
+            responder: Some(Responder::new(None, RecvQueue::default(), None)),
+        }
+    }
+
+    /// Brings a replica up to date with what others have done to the QP.
+    #[inline]
+    pub(crate) fn follow_domain(&mut self, common: &mut Common) {
+        if self.context.replica.as_ref().is_some_and(|replica| replica.is_stale()) {
+            self.copy_from_domain(common);
+        }
+    }
+
+    #[cold]
+    fn copy_from_domain(&mut self, common: &mut Common) {
+        let Some(replica) = &mut self.context.replica else { return };
+        let (attributes, mut port, was_reset) = replica.catch_up();
+        if was_reset {
+            self.reset(common);
+        }
+        let qp = &mut self.context;
+        if attributes.state == State::Error && qp.attributes.state != State::Error {
+            qp.abort();
+        }
+        qp.revoke(common);
+        qp.attributes = attributes;
+        port.set_qp_faults(qp.route.port.qp_faults().cloned());
+        qp.route.port = port;
+        qp.route.mtu = attributes.mtu;
+        qp.route.forget();
+        qp.refresh_seat();
+        self.handle_pending(common);
+    }
+
+    pub(crate) fn forget_srq(&mut self, srq: &XrcSrq, common: &mut Common) {
+        if let Some(responder) = &mut self.responder {
+            responder.forget_srq(&mut self.context, srq);
+        }
+        self.handle_pending(common);
     }
 
     pub fn number(&self) -> Qpn {
@@ -135,7 +196,9 @@ impl Qp {
     }
 
     pub fn port(&self) -> &Port {
-        &self.context.route.port
+        let own = &self.context.route.port;
+        let shared = self.context.replica.as_ref().map(|replica| replica.snapshot().port);
+        shared.filter(|port| *port != own).unwrap_or(own)
     }
 
     /// The port of the alternate path.
@@ -145,6 +208,9 @@ impl Qp {
 
     /// The attributes, with the PSNs that come next.
     pub fn attributes(&self) -> Attributes {
+        if let Some(replica) = &self.context.replica {
+            return replica.snapshot().attributes;
+        }
         let mut attributes = self.context.attributes;
         if let Some(requester) = &self.requester {
             attributes.sq_psn = requester.next_psn(&self.context);
@@ -183,10 +249,14 @@ impl Qp {
 
     #[inline(always)]
     pub(crate) fn post_recv(&mut self, request: RecvRequest) -> Result<(), Error> {
+        if self.context.replica.is_some() {
+            return Err(NO_RECEIVE_QUEUE);
+        }
         self.responder.as_mut().ok_or(NO_RECEIVE_QUEUE)?.post_recv(&mut self.context, request)
     }
 
     pub(crate) fn modify(&mut self, change: Change, common: &mut Common) -> Result<(), Error> {
+        self.follow_domain(common);
         let is_draining = self.is_draining();
         let qp = &mut self.context;
         let new = qp.attributes.changed(qp.init.qp_type, &change)?;
@@ -241,6 +311,10 @@ impl Qp {
                 }
             }
         }
+        let qp = &mut self.context;
+        if let Some(replica) = &mut qp.replica {
+            replica.publish(&qp.attributes, &qp.route.port, change.mask.contains(Mask::RQ_PSN));
+        }
         self.report_drained();
         self.handle_pending(common);
         Ok(())
@@ -270,6 +344,7 @@ impl Qp {
 
     /// Fails with no request to blame: the QP's device has gone, or its CQ has overrun.
     pub(crate) fn fail_fatally(&mut self, common: &mut Common) {
+        self.follow_domain(common);
         if !matches!(self.context.attributes.state, State::Reset | State::Error) {
             self.context.abort();
             self.propagate_failure(common);
@@ -278,6 +353,7 @@ impl Qp {
 
     /// Fails as for a local work queue catastrophic error.
     pub(crate) fn inject_error(&mut self, common: &mut Common) {
+        self.follow_domain(common);
         if !matches!(self.context.attributes.state, State::Reset | State::Error) {
             self.context.raise(Event::QpFatal);
             self.fail_fatally(common);
@@ -320,6 +396,11 @@ impl Qp {
             for cq in init.send_cq.iter().chain(&init.recv_cq) {
                 common.timers.moderate(cq);
             }
+            if let Some(replica) = &mut self.context.replica {
+                for cq in replica.moderated.drain(..) {
+                    common.timers.moderate(&cq);
+                }
+            }
         }
     }
 
@@ -343,6 +424,9 @@ impl Qp {
         }
         if !qp.take_pending(Pending::FLUSH) {
             return;
+        }
+        if let Some(replica) = &qp.replica {
+            replica.fail();
         }
         if let Some(requester) = &mut self.requester {
             requester.stop(qp, common);
@@ -425,6 +509,27 @@ impl Qp {
             } else {
                 responder.receive_request(qp, arrival, len, common);
             }
+        }
+        self.handle_pending(common);
+    }
+
+    /// Takes an XRC request, with the SRQ that it names if the QP's domain has that here.
+    pub(crate) fn receive_xrc(
+        &mut self,
+        arrival: &Arrival,
+        srq: Option<&XrcSrq>,
+        common: &mut Common,
+    ) {
+        self.follow_domain(common);
+        let qp = &mut self.context;
+        qp.follow_port();
+        if let Err(reason) = qp.admit(arrival) {
+            return qp.count(reason);
+        }
+        let len = memory::total(arrival.payload);
+        qp.count_received(len);
+        if let Some(responder) = &mut self.responder {
+            responder.receive_xrc_request(qp, arrival, len, srq, common);
         }
         self.handle_pending(common);
     }

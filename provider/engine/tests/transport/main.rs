@@ -17,3 +17,4 @@ mod states;
 mod unreliable;
 mod unresolved;
 mod window;
+mod xrc;

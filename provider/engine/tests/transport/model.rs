@@ -12,7 +12,7 @@ use uhca_engine::qp::{Attributes, MigState};
 use uhca_engine::{CompletionOpcode, Data, Event, Opcode, SendRequest, Sge, Status};
 use uhca_pages::counters::Counter;
 use uhca_pages::device::PortState;
-use uhca_wire::{AtomicOp, Extra, Mtu, Psn, QpType};
+use uhca_wire::{AtomicOp, Extra, Mtu, Psn, QpType, Qpn};
 
 use crate::migration::{self, Rails};
 use crate::pair::{IOVA, MEMORY, Node, Options, Pair, QP};
@@ -27,7 +27,7 @@ const EXPOSED: usize = 3 * AREA;
 type Outcome = (u64, CompletionOpcode, u32, Extra);
 
 #[derive(Default)]
-struct Model {
+pub struct Model {
     memory: Vec<u8>,
     sends: Vec<Outcome>,
     receives: Vec<Outcome>,
@@ -38,6 +38,32 @@ struct Model {
 }
 
 impl Model {
+    /// Fills the node's memory.
+    pub fn of(node: &Node, random: &mut fastrand::Rng) -> Self {
+        let mut memory = vec![0; MEMORY];
+        random.fill(&mut memory);
+        node.write(0, &memory);
+        Self { memory, ..Self::default() }
+    }
+
+    pub fn post_receives(&mut self, node: &mut Node) {
+        for (id, sges) in self.unposted.drain(..) {
+            node.post_recv(id, &sges);
+        }
+    }
+
+    pub fn assert_matches(&self, node: &Node) {
+        let completions = node.completions();
+        assert_eq!(completions.iter().find(|done| done.status != Status::Success), None);
+        let outcomes = completions.iter().map(|done| (done.id, done.opcode, done.len, done.extra));
+        let (receives, sends): (Vec<_>, Vec<_>) =
+            outcomes.partition(|done| done.1 as u8 >= CompletionOpcode::Receive as u8);
+        assert_eq!((&sends, &receives), (&self.sends, &self.receives));
+        let first_difference =
+            node.read(0, MEMORY).iter().zip(&self.memory).position(|(a, b)| a != b);
+        assert_eq!(first_difference, None);
+    }
+
     fn gather(&self, sges: &[Sge]) -> Vec<u8> {
         sges.iter()
             .flat_map(|sge| &self.memory[(sge.address - IOVA) as usize..][..sge.len as usize])
@@ -66,7 +92,7 @@ fn list(random: &mut fastrand::Rng, node: &Node, area: usize, len: usize) -> Vec
 }
 
 /// Makes up a request of `node`, and applies it to the models.
-fn invent(
+pub fn invent(
     random: &mut fastrand::Rng,
     id: u64,
     [node, peer]: [&Node; 2],
@@ -137,7 +163,16 @@ fn invent(
     }
     let inline = !is_rd_atomic && len <= 512 && random.bool();
     let data = if inline { Data::Inline(bytes.into()) } else { Data::Sges(sges.into()) };
-    SendRequest { id, opcode, data, signalled, fence, solicited: false, injected: None }
+    SendRequest {
+        id,
+        opcode,
+        data,
+        signalled,
+        fence,
+        solicited: false,
+        srqn: Qpn::new(0),
+        injected: None,
+    }
 }
 
 /// Where a quarter of the packets is lost, the work that is queued can take over ten seconds.
@@ -180,12 +215,7 @@ fn check(options: Options, migrates: bool) -> (u64, usize) {
     let rails = Rails::add_to(&mut pair);
     let mut migrations = 0;
     let mut random = fastrand::Rng::with_seed(!options.seed);
-    let [mut a, mut b] = [&pair.a, &pair.b].map(|node| {
-        let mut memory = vec![0; MEMORY];
-        random.fill(&mut memory);
-        node.write(0, &memory);
-        Model { memory, ..Model::default() }
-    });
+    let [mut a, mut b] = [&pair.a, &pair.b].map(|node| Model::of(node, &mut random));
     for id in 0..80 {
         let (node, peer, models) = match random.bool() {
             true => (&mut pair.a, &mut pair.b, [&mut a, &mut b]),
@@ -196,9 +226,7 @@ fn check(options: Options, migrates: bool) -> (u64, usize) {
         let is_disturbed = migrates && id < 79 && random.u8(..4) == 0;
         for (node, model) in [(&mut pair.a, &mut a), (&mut pair.b, &mut b)] {
             if id == 79 || is_disturbed || random.u8(..3) == 0 {
-                for (id, sges) in model.unposted.drain(..) {
-                    node.post_recv(id, &sges);
-                }
+                model.post_receives(node);
             }
         }
         if is_disturbed {
@@ -208,18 +236,11 @@ fn check(options: Options, migrates: bool) -> (u64, usize) {
     }
     finish(&mut pair);
     for (node, model) in [(&pair.a, &a), (&pair.b, &b)] {
-        let completions = node.completions();
-        assert_eq!(completions.iter().find(|done| done.status != Status::Success), None);
-        let outcomes = completions.iter().map(|done| (done.id, done.opcode, done.len, done.extra));
-        let (receives, sends): (Vec<_>, Vec<_>) =
-            outcomes.partition(|done| done.1 as u8 >= CompletionOpcode::Receive as u8);
-        assert_eq!((&sends, &receives), (&model.sends, &model.receives));
-        let first_difference =
-            node.read(0, MEMORY).iter().zip(&model.memory).position(|(a, b)| a != b);
+        model.assert_matches(node);
         let mut events = node.events();
         // A packet from before its sender was rearmed may be overtaken, and is then refused.
         events.retain(|event| !(migrates && *event == Event::PathMigrationError));
-        assert_eq!((first_difference, events), (None, vec![Event::PathMigrated; migrations]));
+        assert_eq!(events, vec![Event::PathMigrated; migrations]);
     }
     (pair.a.counted(Counter::Retries) + pair.b.counted(Counter::Retries), migrations)
 }

@@ -160,7 +160,7 @@ impl Node {
         let (init, rtr, rts) = match self.options.qp_type {
             QpType::Ud => (Mask::QKEY, Mask::empty(), Mask::empty()),
             QpType::Uc => (Mask::ACCESS, connection, Mask::empty()),
-            QpType::Rc => (
+            QpType::Rc | QpType::XrcSend | QpType::XrcRecv => (
                 Mask::ACCESS,
                 connection | Mask::MAX_DEST_RD_ATOMIC | Mask::MIN_RNR_TIMER,
                 Mask::TIMEOUT | Mask::RETRY_CNT | Mask::RNR_RETRY | Mask::MAX_RD_ATOMIC,
@@ -259,6 +259,7 @@ pub fn request(id: u64, opcode: Opcode, sges: &[Sge]) -> SendRequest {
         signalled: true,
         fence: false,
         solicited: false,
+        srqn: Qpn::new(0),
         injected: None,
     }
 }

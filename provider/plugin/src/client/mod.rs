@@ -8,6 +8,7 @@ mod hold;
 mod notices;
 mod replay;
 mod spare_fds;
+mod xrc;
 
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};

@@ -11,6 +11,7 @@ use std::sync::{Arc, Weak};
 use nix::errno::Errno;
 use uhca_control::message::{ContextId, Notice, Request};
 use uhca_control::restart::{ReportedState, RestartRequest};
+use uhca_control::xrc::{Membership, XrcRequest};
 use uhca_ipc::client::{Client, Error};
 use uhca_pages::device::{DeviceId, DeviceInfo, DevicePage, DevicePort};
 use uhca_pages::directory::{Block, EndpointId};
@@ -26,6 +27,8 @@ pub struct Replay {
     /// Each endpoint has its counter page beside it.
     pub endpoints: Vec<(EndpointId, OwnedFd)>,
     pub blocks: Vec<(EndpointId, Block)>,
+    /// Each has its page beside it.
+    pub(super) xrc_domains: BTreeMap<Block, (Membership, Arc<OwnedFd>)>,
     pub groups: BTreeSet<(EndpointId, DevicePort, [u8; 16])>,
     /// The vaults keep RoCE's sockets open, one for each device, port and whether it is IPv6.
     pub vaults: HashMap<(DeviceId, u8, bool), OwnedFd>,
@@ -177,6 +180,10 @@ impl Replay {
         });
         for request in blocks.chain(groups).chain(self.forces_wire.then_some(Request::ForceWire)) {
             allowing_refusal(client.call(&request, &[]))?;
+        }
+        for (&domain, &(membership, ref page)) in &self.xrc_domains {
+            let request = Request::Xrc(XrcRequest::Rejoin { membership, domain });
+            allowing_refusal(client.call(&request, &[page.as_fd()]))?;
         }
         for vault in self.vaults.values() {
             let request = Request::Restart(RestartRequest::ReturnSockets);

@@ -173,7 +173,9 @@ impl Driver for Loaded {
     fn capabilities(&self) -> Capabilities {
         let DriverInfo { vendor_id, vendor_part_id, hw_ver, fw_ver, max_qp, max_mr_size, .. } =
             self.info.clone();
-        Capabilities { vendor_id, vendor_part_id, hw_ver, fw_ver, max_qp, max_mr_size }
+        // A driver steers by the destination QP alone.
+        let has_xrc = false;
+        Capabilities { vendor_id, vendor_part_id, hw_ver, fw_ver, max_qp, max_mr_size, has_xrc }
     }
 
     fn max_queues(&self) -> usize {

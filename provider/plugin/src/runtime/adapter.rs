@@ -29,6 +29,7 @@ use super::qpns::QpnPool;
 use super::rounds::Rounds;
 use super::shard::Shard;
 use super::shards::Shards;
+use super::xrc::Domains;
 use crate::client::{self, Session};
 use crate::process::fork::lock;
 use crate::process::thread::Thread;
@@ -72,6 +73,7 @@ impl Runtime {
             keys: Arc::default(),
             in_flight: Arc::default(),
             shards: Shards::default(),
+            domains: Domains::default(),
             claims: Default::default(),
             growing: Mutex::new(()),
             next_shard: AtomicUsize::new(0),
@@ -115,13 +117,14 @@ pub(super) struct Claims {
 /// its [`Runtime`], and at the latest with the session's last [`Hold`](client::Hold). So a `&'static` reference to it or to a shard is kept only beside a
 /// context, or in a verbs object, which must not be used once its context is closed.
 pub struct Adapter {
-    session: Arc<Session>,
+    pub(super) session: Arc<Session>,
     pub driver: Arc<dyn Driver>,
     open_queue: Arc<OpenQueue>,
     progress: Progress,
     pub keys: Arc<Keys>,
     in_flight: Arc<Totals>,
     pub shards: Shards,
+    pub(super) domains: Domains,
     claims: [OnceLock<Mutex<Claims>>; Shards::MAX],
     /// This lock is held while a shard is made.
     growing: Mutex<()>,

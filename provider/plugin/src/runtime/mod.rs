@@ -13,6 +13,7 @@ mod qpns;
 mod rounds;
 mod shard;
 mod shards;
+pub mod xrc;
 
 use std::time::Duration;
 

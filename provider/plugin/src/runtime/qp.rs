@@ -29,6 +29,8 @@ pub struct QpHandle {
     pub number: Qpn,
     pub shard: &'static Shard,
     adapter: &'static Adapter,
+    /// An XRC receive QP is its domain's, and this stands only for a replica.
+    pub is_replica: bool,
 }
 
 impl QpHandle {
@@ -49,7 +51,15 @@ impl QpHandle {
             endpoint.engine.create_qp(number, init, port).map(|qp| qp.init().capacity)
         })?;
         let capacity = made.inspect_err(|_| qpns.give_back(number))?;
-        Ok((Self { number, shard, adapter }, capacity))
+        Ok((Self { number, shard, adapter, is_replica: false }, capacity))
+    }
+
+    pub(super) fn of_replica(
+        adapter: &'static Adapter,
+        shard: &'static Shard,
+        number: Qpn,
+    ) -> Self {
+        Self { number, shard, adapter, is_replica: true }
     }
 
     fn claims(&self) -> Result<MutexGuard<'static, Claims>, Errno> {
@@ -73,8 +83,19 @@ impl QpHandle {
     }
 
     pub fn modify(&self, change: Change) -> Result<(), QpError> {
-        let driver = &self.adapter.driver;
+        // The claims keep this process's other threads out.
         let mut claims = self.claims()?;
+        if self.is_replica {
+            return self
+                .adapter
+                .domains
+                .while_changing(self.number, || self.apply(&mut claims, change))?;
+        }
+        self.apply(&mut claims, change)
+    }
+
+    fn apply(&self, claims: &mut Claims, change: Change) -> Result<(), QpError> {
+        let driver = &self.adapter.driver;
         let (qp_type, destination, old_port, groups) = self.with_engine(|engine| {
             let qp = engine.qp(self.number)?;
             let qp_type = qp.init().qp_type;
@@ -102,7 +123,7 @@ impl QpHandle {
             driver.drain(claims.queue);
         }
         // The QP's groups move with it to another port.
-        let joined = groups.iter().try_for_each(|&group| self.join(&mut claims, &port, group));
+        let joined = groups.iter().try_for_each(|&group| self.join(claims, &port, group));
         let outcome = joined.map_err(QpError::from).and_then(|()| {
             Ok(self.shard.with(|endpoint| {
                 if state.is_some_and(|state| state != State::Rts) {
@@ -112,7 +133,7 @@ impl QpHandle {
             })??)
         });
         for group in groups {
-            self.leave_unused(&mut claims, group);
+            self.leave_unused(claims, group);
         }
         outcome
     }

@@ -11,6 +11,7 @@ use std::time::Duration;
 
 use nix::errno::Errno;
 use uhca_engine::{Caller, Engine};
+use uhca_wire::QpType;
 
 use super::Endpoint;
 use super::pipeline::Activity;
@@ -76,8 +77,10 @@ impl Shard {
         1 << self.index
     }
 
+    /// An XRC receive QP does not count, since no CQ ties it to a thread.
     pub(super) fn is_empty(&self) -> bool {
-        self.with(|endpoint| endpoint.engine.qps().next().is_none()).unwrap_or(false)
+        self.with(|endpoint| endpoint.engine.qps().all(|qp| qp.init().qp_type == QpType::XrcRecv))
+            .unwrap_or(false)
     }
 
     #[inline]

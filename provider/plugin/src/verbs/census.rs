@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
 use nix::errno::Errno;
+use uhca_control::inventory::XrcSrqReport;
 
 use super::object::{Users, WeakUsers, make_room};
 use crate::process::callers;
@@ -23,6 +24,7 @@ pub enum Counted {
         handle: u32,
         pd: u64,
         queue: usize,
+        xrc: Option<XrcSrqReport>,
     },
 }
 

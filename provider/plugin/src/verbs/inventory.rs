@@ -54,10 +54,10 @@ fn objects(context: &Context) -> Objects {
     for (&object, &users) in &census {
         match object {
             Counted::Pd { number } => objects.pds.push(PdReport { number, users }),
-            Counted::Srq { handle, pd, queue } => {
+            Counted::Srq { handle, pd, queue, xrc } => {
                 let mut qps = by_srq.remove(&queue).unwrap_or_default();
                 qps.sort_unstable();
-                objects.srqs.push(SrqReport { handle, pd, qps });
+                objects.srqs.push(SrqReport { handle, pd, qps, xrc });
             }
             Counted::Cq { .. } => {}
         }
@@ -98,13 +98,15 @@ fn describe(qp: &Qp) -> QpReport {
             QpType::Rc => ReportedQpType::Rc,
             QpType::Uc => ReportedQpType::Uc,
             QpType::Ud => ReportedQpType::Ud,
+            QpType::XrcSend => ReportedQpType::XrcSend,
+            QpType::XrcRecv => ReportedQpType::XrcRecv,
         },
         state: now.state as u8,
         port: (now.state != State::Reset).then(|| qp.port().number()),
         peer: connected.then(|| (now.destination.get(), now.path.dgid.0)),
         sq_psn: now.sq_psn.get(),
         rq_psn: now.rq_psn.get(),
-        pd: init.pd.number(),
+        pd: (init.qp_type != QpType::XrcRecv).then(|| init.pd.number()),
     }
 }
 

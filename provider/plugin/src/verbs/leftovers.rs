@@ -51,6 +51,7 @@ impl Leftovers {
         if let Ok(owned) = context.owned() {
             self.add("QP", lock(&owned.qps).len() as u64);
             self.add("CQ", lock(&owned.cqs).len() as u64);
+            self.add("XRC domain", lock(&owned.xrc).domains.len() as u64);
             for kind in lock(&owned.keys).values() {
                 self.add(if *kind == KeyKind::Region { "MR" } else { "MW" }, 1);
             }

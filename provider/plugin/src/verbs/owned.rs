@@ -2,7 +2,8 @@
 //! kernel does, so that no peer can reach the memory of a program that has let go of it.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, Weak};
+use std::os::fd::OwnedFd;
+use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use nix::errno::Errno;
 use uhca_engine::keys::Keys;
@@ -12,7 +13,8 @@ use uhca_wire::Qpn;
 
 use super::object::{make_room, refuse};
 use crate::client::events::EventQueue;
-use crate::process::fork::lock;
+use crate::process::fork::{self, lock};
+use crate::runtime::xrc::{NumberedSrq, OpenDomain, ReceiveQp};
 use crate::runtime::{Adapter, QpError, QpHandle};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -21,9 +23,20 @@ pub enum KeyKind {
     Region,
 }
 
+/// Each is found by the address of the program's object, and ends when it is dropped.
+#[derive(Default)]
+pub struct XrcObjects {
+    /// A context may have one QP open several times.
+    receive_qps: HashMap<Qpn, HashMap<u64, ReceiveQp>>,
+    pub srqs: HashMap<u64, NumberedSrq>,
+    /// Each has the file that names it, if any does.
+    pub domains: HashMap<u64, (Arc<OpenDomain>, Option<OwnedFd>)>,
+}
+
 pub struct Owned {
     pub adapter: &'static Adapter,
     pub qps: Mutex<HashMap<Qpn, QpHandle>>,
+    pub xrc: Mutex<XrcObjects>,
     /// The regions and windows, by the key that each was made with.
     pub keys: Mutex<HashMap<u32, KeyKind>>,
     /// The regions whose pages the driver holds, by key.
@@ -38,6 +51,7 @@ impl Owned {
         Self {
             adapter,
             qps: Mutex::default(),
+            xrc: Mutex::default(),
             keys: Mutex::default(),
             registrations: Mutex::default(),
             cqs: Mutex::default(),
@@ -49,6 +63,23 @@ impl Owned {
         qp.destroy()?;
         lock(&self.qps).remove(&qp.number);
         Ok(())
+    }
+
+    pub fn add_receive_qp(&self, address: u64, qp: ReceiveQp) {
+        let mut qps = lock(&self.qps);
+        qps.insert(qp.handle.number, qp.handle);
+        lock(&self.xrc).receive_qps.entry(qp.handle.number).or_default().insert(address, qp);
+    }
+
+    pub fn close_receive_qp(&self, address: u64, number: Qpn) {
+        let mut qps = lock(&self.qps);
+        let receive_qps = &mut lock(&self.xrc).receive_qps;
+        let Some(uses) = receive_qps.get_mut(&number) else { return };
+        uses.remove(&address);
+        if uses.is_empty() {
+            receive_qps.remove(&number);
+            qps.remove(&number);
+        }
     }
 
     /// Notes the key that `add` puts into the adapter's table.
@@ -94,11 +125,13 @@ impl Owned {
 
 impl Drop for Owned {
     fn drop(&mut self) {
+        let xrc = std::mem::take(self.xrc.get_mut().unwrap_or_else(PoisonError::into_inner));
         if self.adapter.is_inherited() {
-            return;
+            return fork::abandon(xrc);
         }
+        drop(xrc);
         let qps = std::mem::take(&mut *lock(&self.qps));
-        for qp in qps.values() {
+        for qp in qps.values().filter(|qp| !qp.is_replica) {
             let _ = qp.detach_all().and_then(|()| qp.destroy());
         }
         let keys = std::mem::take(&mut *lock(&self.keys));

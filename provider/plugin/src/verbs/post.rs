@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 use uhca_engine::keys::WindowType;
 use uhca_engine::{Data, Error, Opcode, RecvRequest, Remote, SendRequest, Sge, SgeList, limits};
 use uhca_verbs::*;
-use uhca_wire::{AtomicOp, Extra, QpType};
+use uhca_wire::{AtomicOp, Extra, QpType, Qpn};
 
 use super::object::{array, check_memory, control, refuse};
 use super::qp::Qp;
@@ -74,7 +74,16 @@ pub fn send_request(
     };
     let [signalled, fence, solicited] =
         [IBV_SEND_SIGNALED, IBV_SEND_FENCE, IBV_SEND_SOLICITED].map(|flag| flags & flag != 0);
-    Ok(SendRequest { id, opcode, data, signalled, fence, solicited, injected })
+    Ok(SendRequest {
+        id,
+        opcode,
+        data,
+        signalled,
+        fence,
+        solicited,
+        srqn: Qpn::default(),
+        injected,
+    })
 }
 
 /// # Safety
@@ -147,7 +156,11 @@ pub unsafe fn read_send(wr: *const ibv_send_wr, qp_type: QpType) -> Result<SendR
         } else {
             inline_data(entries.iter().map(|entry| (entry.addr as usize, entry.length as usize)))?
         };
-        send_request((*wr).wr_id, flags, opcode, data)
+        let mut request = send_request((*wr).wr_id, flags, opcode, data)?;
+        if qp_type == QpType::XrcSend {
+            request.srqn = Qpn::new((*wr).qp_type.xrc.remote_srqn);
+        }
+        Ok(request)
     }
 }
 

@@ -72,7 +72,12 @@ pub unsafe extern "C" fn destroy_qp(raw: *mut ibv_qp) -> c_int {
             let context = Context::without_reopening((*raw).context);
             let qp = Qp::of(raw);
             if !qp.handle.shard.is_inherited() {
-                context.owned()?.destroy_qp(&qp.handle).map_err(refuse_qp)?;
+                let owned = context.owned()?;
+                if qp.handle.is_replica {
+                    owned.close_receive_qp(raw.addr() as u64, qp.handle.number);
+                } else {
+                    owned.destroy_qp(&qp.handle).map_err(refuse_qp)?;
+                }
             }
             let mutex = &raw mut (*raw).mutex;
             let cond = &raw mut (*raw).cond;

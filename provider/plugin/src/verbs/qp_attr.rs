@@ -33,6 +33,31 @@ impl Addresses {
         {
             self.primary = attr;
         }
+        // Another user of an XRC receive QP may have given it its path.
+        if qp.init().qp_type == QpType::XrcRecv {
+            self.primary = address_vector(now.0, &now.1);
+        }
+    }
+}
+
+/// The inverse of [`connection_path`].
+fn address_vector(port_num: u8, path: &Path) -> ibv_ah_attr {
+    let &Path { dgid, flow_label, sgid_index, hop_limit, traffic_class, .. } = path;
+    let lrh = path.lrh.unwrap_or_default();
+    ibv_ah_attr {
+        grh: ibv_global_route {
+            dgid: ibv_gid { raw: dgid.0 },
+            flow_label,
+            sgid_index,
+            hop_limit,
+            traffic_class,
+        },
+        dlid: lrh.dlid,
+        sl: lrh.sl,
+        src_path_bits: lrh.slid as u8,
+        static_rate: 0,
+        is_global: (!dgid.is_zero()).into(),
+        port_num,
     }
 }
 

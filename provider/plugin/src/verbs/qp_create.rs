@@ -20,7 +20,7 @@ use super::object::{
 use super::pd::Pd;
 use super::qp::{Qp, public_capacity};
 use super::srq::Srq;
-use super::wr;
+use super::{wr, xrc};
 use crate::process::fork::lock;
 use crate::runtime::QpHandle;
 
@@ -57,8 +57,10 @@ fn parse_qp_type(qp_type: ibv_qp_type) -> Result<QpType, Errno> {
         IBV_QPT_RC => Ok(QpType::Rc),
         IBV_QPT_UC => Ok(QpType::Uc),
         IBV_QPT_UD => Ok(QpType::Ud),
-        IBV_QPT_RAW_PACKET | IBV_QPT_XRC_SEND | IBV_QPT_XRC_RECV | IBV_QPT_DRIVER => {
-            Err(refuse(Error::Unsupported("only RC, UC and UD QPs are supported")))
+        IBV_QPT_XRC_SEND => Ok(QpType::XrcSend),
+        IBV_QPT_XRC_RECV => Ok(QpType::XrcRecv),
+        IBV_QPT_RAW_PACKET | IBV_QPT_DRIVER => {
+            Err(refuse(Error::Unsupported("only RC, UC, UD and XRC QPs are supported")))
         }
         _ => Err(refuse(Error::Invalid("no such type of QP"))),
     }
@@ -79,33 +81,40 @@ unsafe fn create(
     // SAFETY: the caller promises that `pd` is live.
     let (raw_context, own_pd) = unsafe { ((*pd).context, Pd::from_raw(pd)) };
     own_pd.check_allocated()?;
+    // SAFETY: a live PD's context is open.
+    let context = unsafe { Context::from_raw(raw_context) };
+    // An XRC send QP ignores what it is given for receiving.
+    let receives = !matches!(qp_type, QpType::XrcSend | QpType::XrcRecv);
+    if !receives {
+        xrc::check_supported(context)?;
+    }
+    require(qp_type != QpType::XrcRecv, "an XRC receive QP needs an XRC domain")?;
     let cq = |raw: *mut ibv_cq| {
         // SAFETY: the caller promises that a CQ that is not null is live. A CQ of this context is
         // one of this provider's.
         unsafe {
             require(
                 !raw.is_null() && (*raw).context == raw_context,
-                "a QP needs two CQs of its own context",
+                "each queue of a QP needs a CQ of the same context",
             )?;
             Ok::<_, Errno>(Cq::of(raw))
         }
     };
-    let cqs = [cq(attr.send_cq)?, cq(attr.recv_cq)?];
+    let send_cq = cq(attr.send_cq)?;
+    let recv_cq = receives.then(|| cq(attr.recv_cq)).transpose()?;
+    let cqs: Vec<_> = std::iter::once(send_cq).chain(recv_cq).collect();
+    let has_srq = receives && !attr.srq.is_null();
     // SAFETY: the caller promises that an SRQ that is not null is live. One of this context is one
     // of this provider's.
     let srq = unsafe {
-        require(
-            attr.srq.is_null() || (*attr.srq).context == raw_context,
-            "the SRQ is of another context",
-        )?;
-        (!attr.srq.is_null()).then(|| Srq::from_raw(attr.srq))
+        require(!has_srq || (*attr.srq).context == raw_context, "the SRQ is of another context")?;
+        has_srq.then(|| Srq::from_raw(attr.srq))
     };
-    // SAFETY: a live PD's context is open.
-    let context = unsafe { Context::from_raw(raw_context) };
     let owned = context.data_path()?;
     cqs.iter().try_for_each(|cq| check_own(cq.origin))?;
     if let Some(srq) = srq {
         check_own(srq.origin)?;
+        require(srq.number.is_none(), "a QP cannot be attached to an XRC SRQ")?;
     }
     let mut qps = lock(&owned.qps);
     make_room(&mut qps)?;
@@ -119,8 +128,8 @@ unsafe fn create(
             pd: own_pd.id,
             capacity: capacity(&attr.cap),
             signal_all: attr.sq_sig_all != 0,
-            send_cq: Some(cqs[0].queue.clone()),
-            recv_cq: Some(cqs[1].queue.clone()),
+            send_cq: Some(send_cq.queue.clone()),
+            recv_cq: recv_cq.map(|cq| cq.queue.clone()),
             srq: srq.map(|srq| srq.queue.clone()),
             listener: listener(address, context.events.clone(), None),
         };
@@ -130,7 +139,7 @@ unsafe fn create(
             QpHandle::create(owned.adapter, preferred, init, port, page).map_err(refuse_qp)?;
         let number = handle.number;
         qps.insert(number, handle);
-        for cq in cqs {
+        for cq in &cqs {
             cq.shards.fetch_or(handle.shard.bit(), Ordering::Relaxed);
         }
         attr.cap = public_capacity(capacity);
@@ -148,8 +157,8 @@ unsafe fn create(
             qp_type: attr.qp_type,
             ..Default::default()
         };
-        let uses = [&own_pd.users, &cqs[0].users, &cqs[1].users]
-            .into_iter()
+        let uses = std::iter::once(&own_pd.users)
+            .chain(cqs.iter().map(|cq| &cq.users))
             .chain(srq.map(|srq| &srq.users))
             .cloned()
             .collect();
@@ -183,13 +192,21 @@ pub unsafe extern "C" fn create_qp_ex(
         let has = |field| mask & field != 0;
         check_capacity(&*plain)?;
         let qp_type = parse_qp_type((*attr).qp_type)?;
-        let known =
-            IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_CREATE_FLAGS | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
+        let known = IBV_QP_INIT_ATTR_PD
+            | IBV_QP_INIT_ATTR_XRCD
+            | IBV_QP_INIT_ATTR_CREATE_FLAGS
+            | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
         support(mask & !known == 0, "comp_mask names an attribute that is not supported")?;
         support(
             !has(IBV_QP_INIT_ATTR_CREATE_FLAGS) || (*attr).create_flags == 0,
             "no creation flag is supported",
         )?;
+        if qp_type == QpType::XrcRecv {
+            let xrcd = if has(IBV_QP_INIT_ATTR_XRCD) { (*attr).xrcd } else { std::ptr::null_mut() };
+            let qp = xrc::receive_qp(context, xrcd, None, (*attr).qp_context)?;
+            (*attr).cap = ibv_qp_cap::default();
+            return Ok(qp);
+        }
         let pd = if has(IBV_QP_INIT_ATTR_PD) { (*attr).pd } else { std::ptr::null_mut() };
         require(
             !pd.is_null() && (*pd).context == context,

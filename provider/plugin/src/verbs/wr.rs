@@ -40,7 +40,8 @@ pub fn operations(qp_type: QpType, library: &Libibverbs) -> u64 {
     u64::from(match qp_type {
         QpType::Ud => datagram,
         QpType::Uc => connected,
-        QpType::Rc => reliable,
+        QpType::Rc | QpType::XrcSend => reliable,
+        QpType::XrcRecv => 0,
     })
 }
 
@@ -61,6 +62,7 @@ pub fn functions(library: &Libibverbs) -> QpEx {
         wr_bind_mw: Some(bind),
         wr_local_inv: Some(invalidate),
         wr_set_ud_addr: Some(set_destination),
+        wr_set_xrc_srqn: Some(set_srqn),
         wr_set_sge: Some(set_sge),
         wr_set_sge_list: Some(set_sge_list),
         wr_set_inline_data: Some(set_inline),
@@ -194,6 +196,14 @@ entry_points! {
             _ => Err(Error::Invalid("only a UD QP takes an address")),
         });
     }
+    fn set_srqn(raw, srqn: u32) {
+        let is_xrc = Qp::from_raw(raw).qp_type == QpType::XrcSend;
+        edit_last(raw, |request| {
+            request.srqn = Qpn::new(srqn);
+            Error::check(is_xrc, "only an XRC send QP takes an SRQ's number")
+        });
+    }
+
     fn set_sge(raw, lkey: u32, addr: u64, length: u32) {
         set_sge_list(raw, 1, &ibv_sge { addr, length, lkey });
     }

@@ -1,33 +1,193 @@
-//! Extended reliable connections, which are refused.
-
+//! XRC domains, and the receive QPs that belong to them.
 #![allow(unsafe_code)]
 
-use std::ffi::c_int;
+use std::ffi::{c_int, c_void};
+use std::fs::OpenOptions;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::unix::fs::OpenOptionsExt;
+use std::sync::{Arc, Mutex, Weak};
 
 use nix::errno::Errno;
+use uhca_control::xrc::Inode;
 use uhca_verbs::*;
+use uhca_wire::{QpType, Qpn};
 
+use super::batch_lock::BatchLock;
 use super::context::Context;
-use super::object::{control, creation};
+use super::object::{
+    Object, Users, check_own, control, creation, listener, refuse_qp, require, support,
+};
+use super::qp::Qp;
+use super::srq::Srq;
+use crate::process::boundary::errno_of;
+use crate::process::fork::{self, Origin, lock};
+use crate::runtime::xrc::{Device, OpenDomain, ReceiveQp, User};
+
+pub struct Xrcd {
+    /// The context owns the domain, so that closing the context closes it.
+    domain: Weak<OpenDomain>,
+    pub users: Users,
+    origin: Origin,
+}
+
+impl Object for Xrcd {
+    type Public = ibv_xrcd;
+}
+
+impl Xrcd {
+    /// Gives the domain for a new object of `context`.
+    ///
+    /// # Safety
+    /// `raw` must be null, or live for `'a`.
+    pub unsafe fn of<'a>(
+        raw: *mut ibv_xrcd,
+        context: *mut ibv_context,
+    ) -> Result<(&'a Self, Arc<OpenDomain>), Errno> {
+        // SAFETY: the caller promises that one that is not null is live. One of this context is one
+        // of this provider's.
+        let xrcd = unsafe {
+            let is_own = !raw.is_null() && (*raw).context == context;
+            require(is_own, "that needs an XRC domain of the same context")?;
+            Self::from_raw(raw)
+        };
+        check_own(xrcd.origin)?;
+        Ok((xrcd, xrcd.domain.upgrade().ok_or(Errno::EINVAL)?))
+    }
+}
 
 /// Adds what the device can do of XRC to its attributes.
-pub fn advertise(_: &Context, _: &mut ibv_device_attr_ex) {}
+pub fn advertise(context: &Context, attr: &mut ibv_device_attr_ex) {
+    if context.capabilities.has_xrc {
+        attr.orig_attr.device_cap_flags |= IBV_DEVICE_XRC;
+        attr.device_cap_flags_ex |= u64::from(IBV_DEVICE_XRC);
+        attr.xrc_odp_caps = attr.odp_caps.per_transport_caps.rc_odp_caps & !IBV_ODP_SUPPORT_RECV;
+        attr.packet_pacing_caps.supported_qpts |= 1 << IBV_QPT_XRC_SEND;
+    }
+}
+
+pub fn check_supported(context: &Context) -> Result<(), Errno> {
+    support(context.capabilities.has_xrc, "the device's driver does not support XRC")
+}
+
+/// Gives the inode behind `fd`, and a descriptor that keeps its number from going to another file.
+fn pin_inode(fd: c_int) -> Result<(Inode, OwnedFd), Errno> {
+    let inode = fork::identity(fd).ok_or(Errno::EBADF)?;
+    // A duplicate would keep the program's `flock`, and lift its record locks when it is closed.
+    let path = format!("/proc/thread-self/fd/{fd}");
+    let pin = OpenOptions::new().read(true).custom_flags(libc::O_PATH).open(path);
+    // SAFETY: the descriptor has just been found open, and the program lends it for the call.
+    let duplicate = |_| unsafe { BorrowedFd::borrow_raw(fd) }.try_clone_to_owned();
+    Ok((inode, pin.map(OwnedFd::from).or_else(duplicate).map_err(|error| errno_of(&error))?))
+}
 
 pub unsafe extern "C" fn open_xrcd(
-    _: *mut ibv_context,
-    _: *mut ibv_xrcd_init_attr,
+    raw_context: *mut ibv_context,
+    attr: *mut ibv_xrcd_init_attr,
 ) -> *mut ibv_xrcd {
-    creation(|| Err(Errno::EOPNOTSUPP))
+    creation(|| {
+        // SAFETY: the program passes an open context and its attributes.
+        let (context, attr) = unsafe { (Context::from_raw(raw_context), &*attr) };
+        check_supported(context)?;
+        let needed = IBV_XRCD_INIT_ATTR_FD | IBV_XRCD_INIT_ATTR_OFLAGS;
+        support(attr.comp_mask & !needed == 0, "comp_mask names an unknown attribute")?;
+        require(attr.comp_mask == needed, "an XRC domain needs fd and oflags in comp_mask")?;
+        let owned = context.data_path()?;
+        let (inode, pin) = (attr.fd != -1).then(|| pin_inode(attr.fd)).transpose()?.unzip();
+        let page = context.page.clone();
+        let device = Device { id: context.device.id, ports: context.device.ports, page };
+        let domain = Arc::new(OpenDomain::open(owned.adapter, device, inode, attr.oflags)?);
+        Xrcd::create(|address| {
+            let users = Users::default();
+            let xrcd = Xrcd { domain: Arc::downgrade(&domain), users, origin: Origin::here() };
+            lock(&owned.xrc).domains.insert(address, (domain, pin));
+            Ok((ibv_xrcd { context: raw_context }, xrcd))
+        })
+    })
 }
 
-pub unsafe extern "C" fn close_xrcd(_: *mut ibv_xrcd) -> c_int {
-    control(|| Err(Errno::EOPNOTSUPP))
+pub unsafe extern "C" fn close_xrcd(raw: *mut ibv_xrcd) -> c_int {
+    // SAFETY: the program passes a live domain of an open context, which it gives up.
+    control(|| unsafe {
+        let xrcd = Xrcd::from_raw(raw);
+        xrcd.users.check_none("the XRC domain still has a QP or an SRQ")?;
+        if !xrcd.origin.is_inherited() {
+            let owned = Context::without_reopening((*raw).context).owned()?;
+            let domain = lock(&owned.xrc).domains.remove(&(raw.addr() as u64));
+            drop(domain);
+        }
+        Xrcd::free(raw);
+        Ok(())
+    })
 }
 
-pub unsafe extern "C" fn open_qp(_: *mut ibv_context, _: *mut ibv_qp_open_attr) -> *mut ibv_qp {
-    creation(|| Err(Errno::EOPNOTSUPP))
+/// Opens the receive QP of this number, or without one makes a receive QP.
+///
+/// # Safety
+/// `raw_context` must be open, and `xrcd` null or live.
+pub unsafe fn receive_qp(
+    raw_context: *mut ibv_context,
+    xrcd: *mut ibv_xrcd,
+    number: Option<Qpn>,
+    qp_context: *mut c_void,
+) -> Result<*mut QpEx, Errno> {
+    // SAFETY: the caller promises an open context.
+    let context = unsafe { Context::from_raw(raw_context) };
+    check_supported(context)?;
+    // SAFETY: the caller promises a domain that is null or live.
+    let (xrcd, domain) = unsafe { Xrcd::of(xrcd, raw_context) }?;
+    let owned = context.data_path()?;
+    Qp::create(|address| {
+        let user = User { id: address, listener: listener(address, context.events.clone(), None) };
+        let receive_qp = ReceiveQp::new(&domain, number, user).map_err(refuse_qp)?;
+        let handle = receive_qp.handle;
+        owned.add_receive_qp(address, receive_qp);
+        let qp_base = ibv_qp {
+            context: raw_context,
+            qp_context,
+            handle: handle.number.get(),
+            qp_num: handle.number.get(),
+            state: if number.is_some() { IBV_QPS_UNKNOWN } else { IBV_QPS_RESET },
+            qp_type: IBV_QPT_XRC_RECV,
+            ..Default::default()
+        };
+        let qp = Qp {
+            handle,
+            qp_type: QpType::XrcRecv,
+            addresses: Mutex::default(),
+            batch: BatchLock::default(),
+            _uses: vec![xrcd.users.clone()],
+        };
+        Ok((QpEx { qp_base, ..QpEx::default() }, qp))
+    })
 }
 
-pub unsafe extern "C" fn get_srq_num(_: *mut ibv_srq, _: *mut u32) -> c_int {
-    control(|| Err(Errno::EOPNOTSUPP))
+pub unsafe extern "C" fn open_qp(
+    context: *mut ibv_context,
+    attr: *mut ibv_qp_open_attr,
+) -> *mut ibv_qp {
+    // SAFETY: the program passes an open context, and attributes that name a live domain.
+    creation(|| unsafe {
+        let attr = &*attr;
+        let needed = IBV_QP_OPEN_ATTR_NUM | IBV_QP_OPEN_ATTR_XRCD | IBV_QP_OPEN_ATTR_TYPE;
+        support(
+            attr.comp_mask < IBV_QP_OPEN_ATTR_RESERVED,
+            "comp_mask names an unknown attribute",
+        )?;
+        require(attr.comp_mask & needed == needed, "comp_mask lacks qp_num, xrcd or qp_type")?;
+        require(attr.qp_type == IBV_QPT_XRC_RECV, "only an XRC receive QP can be opened")?;
+        let number = Qpn::new(attr.qp_num);
+        require(number.get() == attr.qp_num, "a QP number has 24 bits")?;
+        receive_qp(context, attr.xrcd, Some(number), attr.qp_context)
+    })
+    .cast()
+}
+
+pub unsafe extern "C" fn get_srq_num(raw: *mut ibv_srq, out: *mut u32) -> c_int {
+    // SAFETY: the program passes a live SRQ, and room for the number.
+    control(|| unsafe {
+        let number = Srq::from_raw(raw).number;
+        support(number.is_some(), "only an XRC SRQ has a number")?;
+        out.write(number.unwrap_or_default().get());
+        Ok(())
+    })
 }

@@ -123,6 +123,7 @@ impl Victim<'_> {
                 solicited: false,
                 ack_request: false,
                 migrated: false,
+                srqn: uhca_wire::Qpn::new(0),
             };
             let (path, header) = (&self.path(), &header);
             self.receive(&Arrival {

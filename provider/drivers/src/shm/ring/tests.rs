@@ -39,6 +39,7 @@ fn bursts_of_any_size_come_out_as_they_went_in() {
             solicited: false,
             ack_request: true,
             migrated: false,
+            srqn: Qpn::new(0),
         };
         while writer.write(&ring, &route, &header, &[Memory::of(payload)], false).is_err() {
             refusals += 1;

@@ -4,7 +4,7 @@
 //! sends by DMA has yet to read a burst of this requester.
 
 use uhca_pages::counters::Counter;
-use uhca_wire::{AtomicOp, QpType};
+use uhca_wire::AtomicOp;
 
 use super::{Requester, Wqe};
 use crate::qp::{Common, QpContext, State};
@@ -117,7 +117,7 @@ impl Requester {
             log::warn!("QP {}, request {:#x}: failed with {status:?}", qp.number, wqe.request.id);
         }
         self.first_error = Some(status);
-        if qp.init.qp_type == QpType::Rc {
+        if qp.init.qp_type.is_reliable() {
             self.stop(qp, common);
             qp.abort();
         } else {

@@ -38,7 +38,7 @@ impl Requester {
             let period_end = ack_timeout(qp).map(|it| self.retry.silent_since + it);
             let is_over = self.started > 0 && period_end.is_some_and(|end| now >= end);
             self.unblock_window(qp, now, is_over, common);
-            if qp.init.qp_type != QpType::Rc {
+            if !qp.init.qp_type.is_reliable() {
                 if is_over {
                     self.start_shedding(qp);
                 }
@@ -137,6 +137,8 @@ impl Requester {
             // The answer may have been lost. A probe asks for it again, and costs no retry.
             PeerStatus::Answering => return self.go_back(qp, true, common),
             PeerStatus::Silent if !has_left => return,
+            // If the SRQ's process has ended, the receive QP is still there to refuse the request.
+            PeerStatus::Gone if qp.route.srqn.is_some() => qp.route.forget(),
             PeerStatus::Silent | PeerStatus::Gone => {}
         }
         self.retry.timeouts += 1;

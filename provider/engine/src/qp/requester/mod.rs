@@ -19,7 +19,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use uhca_sys::heap;
-use uhca_wire::{Extra, Psn, QpType};
+use uhca_wire::{Extra, Psn, QpType, Qpn};
 
 use self::pacer::Pacer;
 use self::retry::RetryState;
@@ -185,7 +185,7 @@ impl Requester {
         let allowed = match (qp.init.qp_type, opcode) {
             (qp_type, Opcode::Datagram { .. }) => qp_type == QpType::Ud,
             (QpType::Ud, _) | (QpType::Uc, Opcode::Send(Extra::Invalidate(_))) => false,
-            (qp_type, _) => qp_type == QpType::Rc || !opcode.awaits_response(),
+            (qp_type, _) => qp_type.is_reliable() || !opcode.awaits_response(),
         };
         Error::check(allowed, "this type of QP does not have that opcode")?;
         match (&request.data, opcode) {
@@ -226,9 +226,12 @@ impl Requester {
     }
 
     #[inline(always)]
-    pub fn post_send(&mut self, qp: &mut QpContext, request: SendRequest) -> Result<(), Error> {
+    pub fn post_send(&mut self, qp: &mut QpContext, mut request: SendRequest) -> Result<(), Error> {
         self.check_send(qp, &request, 0)?;
         self.reserve_sends(1)?;
+        if qp.init.qp_type != QpType::XrcSend {
+            request.srqn = Qpn::default();
+        }
         let len = request.data.len();
         let (len, fits) = match request.opcode {
             Opcode::Atomic(..) => (8, len >= 8),

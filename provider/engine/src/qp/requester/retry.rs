@@ -99,7 +99,7 @@ impl Requester {
         let retry = &mut self.retry;
         let share = self.share.as_ref();
         let may_probe =
-            qp.init.qp_type == QpType::Rc && timeout.is_some() && !retry.is_oldest_blocked;
+            qp.init.qp_type.is_reliable() && timeout.is_some() && !retry.is_oldest_blocked;
         retry.probe_due = share
             .filter(|_| may_probe)
             .and_then(|share| share.window(&mut common.windows).probe_delay(now))
@@ -126,7 +126,7 @@ impl Requester {
                 return false;
             }
             // The time that resolution took does not count against the receiver.
-            if was_unresolved && qp.init.qp_type != QpType::Rc {
+            if was_unresolved && !qp.init.qp_type.is_reliable() {
                 self.start_timer(qp, common);
             }
         }
@@ -150,7 +150,7 @@ impl Requester {
         self.leave_window(common);
         self.retry.timeouts = 0;
         self.retry.probes = 0;
-        if qp.init.qp_type == QpType::Rc && self.awaits_ack() && !self.retry.is_rnr_waiting {
+        if qp.init.qp_type.is_reliable() && self.awaits_ack() && !self.retry.is_rnr_waiting {
             self.go_back(qp, false, common);
             self.start_timer(qp, common);
         }
@@ -196,8 +196,8 @@ impl Requester {
 /// The local ACK timeout on RC, and the longest wait for room on UC and UD.
 pub(super) fn ack_timeout(qp: &QpContext) -> Option<Duration> {
     match (qp.init.qp_type, qp.attributes.timeout) {
-        (QpType::Rc, 0) => None,
-        (QpType::Rc, code) => {
+        (QpType::Rc | QpType::XrcSend, 0) => None,
+        (QpType::Rc | QpType::XrcSend, code) => {
             let is_slow = memcheck::is_watching();
             let least = if is_slow { VALGRIND_ACK_TIMEOUT } else { limits::MIN_ACK_TIMEOUT };
             Some(Duration::from_nanos(4096 << code.max(least)))

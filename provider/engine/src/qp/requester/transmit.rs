@@ -1,8 +1,9 @@
 //! Turning requests into packets.
 
 use uhca_hal::direct::{LEAST_LOAN, MAX_LOAN};
-use uhca_hal::{Queue, RouteLimits, TxError, memory};
-use uhca_wire::{Deth, Extra, Header, Operation, Position, QpType, Reth};
+use uhca_hal::{Queue, Route, RouteLimits, TxError, memory};
+use uhca_pages::directory::Block;
+use uhca_wire::{Deth, Extra, Header, Operation, Position, QpType, Qpn, Reth};
 
 use super::gather::{memory_of, only_memory_of};
 use super::share::{WantedBurst, WindowShare};
@@ -77,6 +78,14 @@ impl Requester {
                 self.change_keys(qp, &opcode, common);
                 return Some(Turn::Again);
             }
+            // An SRQ of another block may be another process's, which must not get its packets early.
+            _ if qp.init.qp_type == QpType::XrcSend && !leads_to(&qp.route, wqe.request.srqn) => {
+                if self.started > 0 {
+                    return Some(Turn::Idle);
+                }
+                qp.route.srqn = Some(wqe.request.srqn);
+                qp.route.forget();
+            }
             Opcode::Datagram { to, .. } if to.path != qp.attributes.path => {
                 if to.path.lrh.is_some() == qp.route.port.is_infiniband() {
                     qp.attributes.path = to.path;
@@ -125,7 +134,7 @@ impl Requester {
         let left = wqe.end - self.next;
         let mtu = qp.route.mtu;
         let burst = u64::from(mtu.packets(route_limits.burst));
-        if qp.init.qp_type != QpType::Rc {
+        if !qp.init.qp_type.is_reliable() {
             return Some(left.min(burst));
         }
         let window = if self.retry.is_probing { 1 } else { u64::from(mtu.packets(MOST_IN_FLIGHT)) };
@@ -152,9 +161,9 @@ impl Requester {
         common: &mut Common,
     ) {
         let needs_window = match qp.init.qp_type {
-            QpType::Rc => route_limits.lossy,
+            QpType::Rc | QpType::XrcSend => route_limits.lossy,
             QpType::Uc => route_limits.receive_buffer.is_some(),
-            QpType::Ud => false,
+            QpType::Ud | QpType::XrcRecv => false,
         };
         if needs_window == self.share.is_some() {
             return;
@@ -240,8 +249,9 @@ impl Requester {
         };
         Header {
             destination,
+            srqn: wqe.request.srqn,
             solicited: wqe.request.solicited && wakes_peer && position.last,
-            ack_request: qp.init.qp_type == QpType::Rc,
+            ack_request: qp.init.qp_type.is_reliable(),
             ..qp.header(operation, qp.send_psn(next))
         }
     }
@@ -259,7 +269,7 @@ impl Requester {
         // The memory stays the queue pair's until the ACK, so the peer can fetch it from there.
         let loan = match &wqe.request.data {
             Data::Sges(sges) if wqe.len as usize >= LEAST_LOAN && sges.len() == 1 => {
-                let can_lend = qp.init.qp_type == QpType::Rc
+                let can_lend = qp.init.qp_type.is_reliable()
                     && !wqe.request.opcode.scatters()
                     && queue.direct(&mut qp.route, qp.attributes.destination).is_some()
                     && only_memory_of(qp, wqe, common).is_some_and(|it| it.is_in_place());
@@ -342,7 +352,7 @@ impl Requester {
         ack_request: bool,
         common: &mut Common,
     ) {
-        let is_reliable = qp.init.qp_type == QpType::Rc;
+        let is_reliable = qp.init.qp_type.is_reliable();
         let wqe = &self.sq[self.cursor];
         self.next += packets;
         self.cursor += usize::from(self.next == wqe.end);
@@ -372,4 +382,8 @@ impl Requester {
             self.retire(qp, common);
         }
     }
+}
+
+fn leads_to(route: &Route, srqn: Qpn) -> bool {
+    route.srqn.is_some_and(|current| Block::of(current.get()) == Block::of(srqn.get()))
 }

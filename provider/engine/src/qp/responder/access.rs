@@ -63,7 +63,7 @@ pub(super) fn remote_memory(
         "the QP's access flags do not allow the operation",
     )?;
     require(reth.len <= limits::MAX_MESSAGE, "the DMA length is above max_msg_sz")?;
-    common.checker.remote(qp.number, qp.init.pd, reth, needs).map_err(|_| Rejection::Access)
+    common.checker.remote(qp.number, qp.responder_pd, reth, needs).map_err(|_| Rejection::Access)
 }
 
 #[cold]

@@ -63,7 +63,7 @@ impl Responder {
         }
         if let Extra::Invalidate(key) = extra {
             let keys = &common.checker.keys;
-            if let Err(error) = keys.invalidate(key, qp.init.pd, Some(qp.number)) {
+            if let Err(error) = keys.invalidate(key, qp.responder_pd, Some(qp.number)) {
                 log::warn!("QP {}: its peer cannot invalidate key {key:#x}: {error}", qp.number);
                 return Err(Rejection::Access);
             }

@@ -6,6 +6,7 @@ mod datagram;
 mod execute;
 mod receives;
 mod reply;
+mod xrc;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -76,7 +77,8 @@ impl Reply {
 }
 
 pub(super) struct Responder {
-    cq: Arc<Cq>,
+    /// On XRC this and `srq` are those that the latest request has named.
+    cq: Option<Arc<Cq>>,
     /// The RQ stays empty if there is an SRQ.
     rq: RecvQueue,
     srq: Option<Arc<Srq>>,
@@ -106,11 +108,13 @@ pub(super) struct Responder {
     has_receipt: bool,
     /// Completions, and whether each is solicited, that wait for the ACK to leave.
     withheld: Vec<(Completion, bool)>,
+    /// Those of them that came before, for the CQs of other XRC SRQs.
+    withheld_earlier: Vec<(Arc<Cq>, Completion, bool)>,
     is_withholding: bool,
 }
 
 impl Responder {
-    pub fn new(cq: Arc<Cq>, rq: RecvQueue, srq: Option<Arc<Srq>>) -> Self {
+    pub fn new(cq: Option<Arc<Cq>>, rq: RecvQueue, srq: Option<Arc<Srq>>) -> Self {
         Self {
             cq,
             rq,
@@ -130,16 +134,25 @@ impl Responder {
             is_ack_delayed: false,
             has_receipt: false,
             withheld: Vec::new(),
+            withheld_earlier: Vec::new(),
             is_withholding: false,
         }
     }
 
     /// Drops all work, and the completions that the program has not polled.
-    pub fn reset(&mut self, qp: &QpContext) {
-        self.cq.forget(qp.number);
+    pub fn reset(&mut self, qp: &mut QpContext) {
+        if qp.replica.is_some() {
+            // The completions of an XRC SRQ are its owner's, whatever becomes of the QP.
+            self.release_completions(qp);
+            self.cq = None;
+            self.srq = None;
+        }
+        if let Some(cq) = &self.cq {
+            cq.forget(qp.number);
+        }
         let mut rq = std::mem::take(&mut self.rq);
         rq.requests.clear();
-        *self = Self::new(Arc::clone(&self.cq), rq, self.srq.take());
+        *self = Self::new(self.cq.take(), rq, self.srq.take());
     }
 
     pub fn expected_psn(&self) -> Psn {
@@ -215,7 +228,7 @@ impl Responder {
     ) -> bool {
         let route = &qp.route;
         let done = self.expected_psn.previous();
-        let Some(book) = book.filter(|_| qp.init.qp_type == QpType::Rc) else { return false };
+        let Some(book) = book.filter(|_| qp.init.qp_type.is_reliable()) else { return false };
         // A receipt must not get through where the ACK would not, nor sooner than a delayed one.
         if route.port.is_infiniband() && !route.reaches() {
             return false;
@@ -278,8 +291,14 @@ impl Responder {
         book: Option<&dyn ReceiptBook>,
         common: &mut Common,
     ) -> Result<(), Rejection> {
+        if qp.replica.is_some() {
+            self.check_srq(qp)?;
+        }
         if let Operation::Write { last: true, .. } = header.operation {
             let landing = header.psn + (qp.route.mtu.packets(len) - 1);
+            if let Some(replica) = &mut qp.replica {
+                replica.begin_landing(header.srqn, landing + 1);
+            }
             self.leave_receipt(qp, book, Some(landing), false);
         }
         let outcome = self.execute(qp, header, payload, len, common)?;
@@ -291,10 +310,12 @@ impl Responder {
         self.expected_psn = header.psn + qp.route.mtu.packets(spanned);
         self.msn = self.msn.wrapping_add(header.operation.position().last.into());
         self.is_nak_sent = false;
+        // The next request may go to another process as soon as the requester learns of this one.
+        self.share_progress(qp);
         if let Outcome::Reply(reply) = outcome {
-            self.responses.push_back(Response::new(header.psn, reply, false));
+            self.responses.push_back(Response::new(qp, header.psn, reply, false));
             self.acknowledgement = None;
-        } else if qp.init.qp_type == QpType::Rc
+        } else if qp.init.qp_type.is_reliable()
             && (header.ack_request || self.acknowledgement.is_some())
         {
             self.acknowledgement = Some((self.expected_psn.previous(), Syndrome::ACK));
@@ -303,7 +324,7 @@ impl Responder {
         let is_answering = !self.responses.is_empty();
         self.has_receipt = self.leave_receipt(qp, book, None, is_answering) && !is_answering;
         if let Outcome::Received { opcode, len, extra } = outcome {
-            if qp.init.qp_type == QpType::Rc && !self.has_receipt {
+            if qp.init.qp_type.is_reliable() && !self.has_receipt {
                 self.withhold_completions(qp, common);
             }
             let source = qp.attributes.destination;
@@ -319,7 +340,7 @@ impl Responder {
     /// message, and fails only for a bad receive request.
     #[cold]
     fn reject(&mut self, qp: &mut QpContext, rejection: Rejection) {
-        let is_reliable = qp.init.qp_type == QpType::Rc;
+        let is_reliable = qp.init.qp_type.is_reliable();
         let (nak, event) = match rejection {
             Rejection::Lost if !is_reliable => {
                 self.message = Message::None;

@@ -76,8 +76,8 @@ impl Responder {
         let completion = Completion { id, qp: qp.number, ..completion };
         if self.is_withholding {
             self.withheld.push((completion, solicited));
-        } else {
-            qp.push_completion(&self.cq, completion, solicited);
+        } else if let Some(cq) = &self.cq {
+            qp.push_completion(cq, completion, solicited);
         }
     }
 
@@ -96,8 +96,12 @@ impl Responder {
     /// Lets the program see the completions that were withheld.
     pub fn release_completions(&mut self, qp: &mut QpContext) {
         self.is_withholding = false;
+        for (cq, completion, solicited) in self.withheld_earlier.drain(..) {
+            qp.push_completion(&cq, completion, solicited);
+        }
+        let Some(cq) = &self.cq else { return };
         for (completion, solicited) in std::mem::take(&mut self.withheld) {
-            qp.push_completion(&self.cq, completion, solicited);
+            qp.push_completion(cq, completion, solicited);
         }
     }
 

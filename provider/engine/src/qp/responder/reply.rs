@@ -6,7 +6,7 @@ use uhca_wire::{Aeth, Header, Mtu, Nak, Operation, Position, Psn, QpType, Syndro
 
 use super::access::{rd_atomic_limit, remote_memory, unmapped};
 use super::{Rejection, Reply, Responder};
-use crate::keys::Access;
+use crate::keys::{Access, ProtectionDomain};
 use crate::qp::outlet::{lend, send};
 use crate::qp::{Common, QpContext, State, Turn};
 
@@ -14,6 +14,8 @@ use crate::qp::{Common, QpContext, State, Turn};
 pub(super) struct Response {
     psn: Psn,
     reply: Reply,
+    /// The domain of the request's key.
+    pd: ProtectionDomain,
     /// This many packets have gone out.
     done: u32,
     /// Whether the response answers a duplicate request.
@@ -21,8 +23,8 @@ pub(super) struct Response {
 }
 
 impl Response {
-    pub fn new(psn: Psn, reply: Reply, is_duplicate: bool) -> Self {
-        Self { psn, reply, done: 0, is_duplicate }
+    pub fn new(qp: &QpContext, psn: Psn, reply: Reply, is_duplicate: bool) -> Self {
+        Self { psn, reply, pd: qp.responder_pd, done: 0, is_duplicate }
     }
 
     fn end(&self, mtu: Mtu) -> Psn {
@@ -97,7 +99,7 @@ impl Responder {
                 return;
             }
         };
-        let response = Response::new(header.psn, reply, true);
+        let response = Response::new(qp, header.psn, reply, true);
         let end = response.end(mtu);
         if end.since(self.expected_psn) > 0 || end.since(response.psn) <= 0 {
             return;
@@ -149,7 +151,8 @@ impl Responder {
         }
         let operation = Operation::Acknowledge(Aeth { syndrome, msn: self.msn });
         // UC has no ACK opcode, so a credit travels as an RC ACK.
-        let header = Header { qp_type: QpType::Rc, ..qp.header(operation, psn) };
+        let qp_type = if qp.init.qp_type == QpType::Uc { QpType::Rc } else { qp.init.qp_type };
+        let header = Header { qp_type, ..qp.header(operation, psn) };
         if send(&mut qp.route, queue, &header, &[]).is_err() {
             return Turn::Blocked;
         }
@@ -183,6 +186,7 @@ impl Responder {
     ) -> Result<Turn, Rejection> {
         let aeth = Aeth { syndrome: Syndrome::ACK, msn: self.msn };
         let mtu = qp.route.mtu;
+        qp.responder_pd = response.pd;
         let psn = response.psn + response.done;
         let (sent, packets) = match response.reply {
             Reply::Atomic(original) => {
@@ -232,6 +236,7 @@ impl Responder {
 #[inline(never)]
 fn grant(qp: &mut QpContext, key: u32, queue: &mut impl Queue, common: &mut Common) {
     let peer = qp.attributes.destination;
+    // Another process could not take back the grants of an XRC receive QP.
     let is_live = qp.init.qp_type == QpType::Rc && qp.attributes.state != State::Error;
     let Some(direct) = queue.direct(&mut qp.route, peer) else { return };
     let Some(region) = common.checker.region(key) else { return };

@@ -62,6 +62,7 @@ impl Driver for Soft {
             fw_ver: env!("CARGO_PKG_VERSION").into(),
             max_qp: u32::MAX,
             max_mr_size: u64::MAX,
+            has_xrc: true,
         }
     }
 

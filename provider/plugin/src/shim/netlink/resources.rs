@@ -1,5 +1,6 @@
 //! What `rdma resource` is told of the objects on one of uhca's devices.
 
+use std::collections::HashSet;
 use std::net::IpAddr;
 
 use nix::errno::Errno;
@@ -121,6 +122,9 @@ fn verbs_objects(daemon: &mut Daemon, device: &DeviceInfo) -> Result<Vec<Resourc
         }
         contexts.iter().for_each(|objects| add_context(&mut all, &process, objects));
     }
+    // Each of its users reports an XRC receive QP, and the kernel lists it once.
+    let mut qps = HashSet::new();
+    all.retain(|it| it.key != RDMA_NLDEV_ATTR_RES_LQPN || qps.insert(it.number));
     Ok(all)
 }
 
@@ -150,15 +154,17 @@ fn add_context(all: &mut Vec<Resource>, process: &ProcessReport, objects: &Objec
         add(RDMA_NLDEV_ATTR_RES_MRN, unique((mr.key >> 8).into()), None, details);
     }
     for srq in &objects.srqs {
-        let details = in_pd(srq.pd).u8(RDMA_NLDEV_ATTR_RES_TYPE, IBV_SRQT_BASIC as u8).table(
-            RDMA_NLDEV_ATTR_RES_QP,
-            RDMA_NLDEV_ATTR_RES_QP_ENTRY,
-            qp_ranges(&srq.qps),
-        );
+        let srq_type = if srq.xrc.is_some() { IBV_SRQT_XRC } else { IBV_SRQT_BASIC };
+        let cq = srq.xrc.map(|xrc| unique(xrc.cq.into()));
+        let details = in_pd(srq.pd)
+            .u8(RDMA_NLDEV_ATTR_RES_TYPE, srq_type as u8)
+            .optional_u32(RDMA_NLDEV_ATTR_RES_CQN, cq)
+            .table(RDMA_NLDEV_ATTR_RES_QP, RDMA_NLDEV_ATTR_RES_QP_ENTRY, qp_ranges(&srq.qps));
         add(RDMA_NLDEV_ATTR_RES_SRQN, unique(srq.handle.into()), None, details);
     }
     for qp in &objects.qps {
-        add(RDMA_NLDEV_ATTR_RES_LQPN, qp.number, qp.port, in_pd(qp.pd).and(&qp_details(qp)));
+        let details = qp.pd.map(in_pd).unwrap_or_default().and(&qp_details(qp));
+        add(RDMA_NLDEV_ATTR_RES_LQPN, qp.number, qp.port, details);
     }
 }
 
@@ -176,6 +182,8 @@ fn qp_details(qp: &QpReport) -> Attributes {
         ReportedQpType::Rc => IBV_QPT_RC,
         ReportedQpType::Uc => IBV_QPT_UC,
         ReportedQpType::Ud => IBV_QPT_UD,
+        ReportedQpType::XrcSend => IBV_QPT_XRC_SEND,
+        ReportedQpType::XrcRecv => IBV_QPT_XRC_RECV,
     };
     let details = (Attributes::default().u8(RDMA_NLDEV_ATTR_RES_TYPE, qp_type as u8))
         .u8(RDMA_NLDEV_ATTR_RES_STATE, qp.state)

@@ -140,7 +140,13 @@ unsafe fn enter_qp(raw: *mut ibv_qp, capacity: u32) {
     accesses::observe(&owned.adapter.keys);
     // SAFETY: that context is open.
     let subject = unsafe { enter(context, raw, format!("QP {}", handle.number)) };
-    let queue = SendQueue::new(subject, std::ptr::from_ref(handle.shard).addr(), capacity as usize);
+    // An XRC receive QP may write from any shard, so it counts as one of its own.
+    let shard = if handle.is_replica {
+        handle.number.get() as usize
+    } else {
+        std::ptr::from_ref(handle.shard).addr()
+    };
+    let queue = SendQueue::new(subject, shard, capacity as usize);
     let qp = (AdapterId::of(&owned.adapter.keys), handle.number);
     ledger::note(|ledger| drop(ledger.send_queues.insert(qp, queue)));
 }
@@ -217,7 +223,13 @@ pub unsafe extern "C" fn destroy_qp(raw: *mut ibv_qp) -> c_int {
 unsafe fn enter_srq(context: *mut ibv_context, raw: *mut ibv_srq) -> *mut ibv_srq {
     if !raw.is_null() {
         // SAFETY: the caller promises a new SRQ of an open context.
-        unsafe { enter(context, raw, format!("SRQ {}", (*raw).handle)) };
+        unsafe {
+            enter(context, raw, format!("SRQ {}", (*raw).handle));
+            // An XRC SRQ receives although its process may have no QP.
+            if let Ok(owned) = Context::without_reopening(context).owned() {
+                accesses::observe(&owned.adapter.keys);
+            }
+        }
     }
     raw
 }

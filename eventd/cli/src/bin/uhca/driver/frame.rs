@@ -50,6 +50,7 @@ impl Route {
             solicited: false,
             ack_request: false,
             migrated: false,
+            srqn: Qpn::new(0),
         };
         let mut payload = vec![0; payload_len];
         fastrand::Rng::with_seed(number.into()).fill(&mut payload);

@@ -2,19 +2,21 @@
 
 mod objects;
 
+use std::collections::HashSet;
+
 use anyhow::Result;
 use serde::Serialize;
 use uhca_control::inventory::{Inventory, ProcessReport};
 use uhca_ipc::survey::survey;
 use uhca_pages::device::DeviceInfo;
 
-use self::objects::{Cq, Mr, Qp};
+use self::objects::{Cq, Mr, Qp, Srq};
 use crate::args::ResourceCommand;
 use crate::filter::Filter;
 use crate::output;
 
-const USAGE: &str = "uhca resource show [qp|cq|mr] [link NAME[/PORT]] [pid PID]";
-const KINDS: [&str; 3] = ["qp", "cq", "mr"];
+const USAGE: &str = "uhca resource show [qp|srq|cq|mr] [link NAME[/PORT]] [pid PID]";
+const KINDS: [&str; 4] = ["qp", "srq", "cq", "mr"];
 
 // The JSON that docs/reference/cli.md promises: add fields, but never change or remove one.
 
@@ -40,6 +42,7 @@ struct Process {
     answered: bool,
     devices: Vec<String>,
     qps: Vec<Qp>,
+    srqs: Vec<Srq>,
     cqs: Vec<Cq>,
     mrs: Vec<Mr>,
 }
@@ -51,6 +54,7 @@ pub fn execute(command: Option<ResourceCommand>, json: bool) -> Result<()> {
     for process in &mut listing.processes {
         let shown = |name| kind.is_none_or(|kind| kind == name);
         process.qps.retain(|_| shown("qp"));
+        process.srqs.retain(|_| shown("srq"));
         process.cqs.retain(|_| shown("cq"));
         process.mrs.retain(|_| shown("mr"));
     }
@@ -81,9 +85,11 @@ impl Listing {
 impl Summary {
     fn new(name: String, processes: &[Process]) -> Self {
         let users = || processes.iter().filter(|process| process.devices.contains(&name));
+        // An XRC receive QP is listed with each of its users.
+        let qps = users().flat_map(|it| &it.qps).filter(|qp| qp.device == name);
         Self {
             processes: users().count(),
-            qps: users().flat_map(|it| &it.qps).filter(|qp| qp.device == name).count(),
+            qps: qps.map(|qp| qp.lqpn).collect::<HashSet<_>>().len(),
             cqs: users().flat_map(|it| &it.cqs).filter(|cq| cq.device == name).count(),
             mrs: users().flat_map(|it| &it.mrs).filter(|mr| mr.device == name).count(),
             name,
@@ -106,20 +112,23 @@ impl Process {
         let open = || devices.iter().filter(|device| report.devices.contains(&device.id));
         let answered = inventory.is_some();
         let mut qps = Vec::new();
+        let mut srqs = Vec::new();
         let mut cqs = Vec::new();
         let mut mrs = Vec::new();
         for (id, objects) in inventory.unwrap_or_default().0 {
             let Some(DeviceInfo { name, .. }) = open().find(|it| it.id == id) else { continue };
             let on_port = objects.qps.into_iter().filter(|qp| filter.has_port(qp.port));
             qps.extend(on_port.map(|qp| Qp::new(name, qp)));
+            srqs.extend(objects.srqs.into_iter().map(|srq| Srq::new(name, srq)));
             cqs.extend(objects.cqs.into_iter().map(|cq| Cq::new(name, cq)));
             mrs.extend(objects.mrs.into_iter().map(|mr| Mr::new(name, mr)));
         }
         qps.sort_by(|a, b| (&a.device, a.lqpn).cmp(&(&b.device, b.lqpn)));
+        srqs.sort_by(|a, b| (&a.device, a.srqn).cmp(&(&b.device, b.srqn)));
         cqs.sort_by(|a, b| (&a.device, a.cqn).cmp(&(&b.device, b.cqn)));
         mrs.sort_by(|a, b| (&a.device, a.key).cmp(&(&b.device, b.key)));
         let devices = open().map(|device| device.name.clone()).collect();
-        Self { pid: report.pid, comm: report.command, answered, devices, qps, cqs, mrs }
+        Self { pid: report.pid, comm: report.command, answered, devices, qps, srqs, cqs, mrs }
     }
 
     /// Each ends in the command's name, which may have blanks.
@@ -128,6 +137,7 @@ impl Process {
         let silent = self.devices.iter().filter(|_| !self.answered);
         (silent.map(|device| format!("not-answering dev {device}")))
             .chain(self.qps.iter().map(Qp::text))
+            .chain(self.srqs.iter().map(Srq::text))
             .chain(self.cqs.iter().map(Cq::text))
             .chain(self.mrs.iter().map(Mr::text))
             .map(move |text| format!("{text} {owner}\n"))

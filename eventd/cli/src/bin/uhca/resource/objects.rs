@@ -1,11 +1,11 @@
-//! QPs, CQs and MRs as they are printed.
+//! QPs, SRQs, CQs and MRs as they are printed.
 //!
 //! The JSON that docs/reference/cli.md promises: add fields, but never change or remove one.
 
 use std::net::Ipv6Addr;
 
 use serde::Serialize;
-use uhca_control::inventory::{CqReport, MrReport, QpReport, ReportedQpType};
+use uhca_control::inventory::{CqReport, MrReport, QpReport, ReportedQpType, SrqReport};
 
 /// The names are in the order of `enum ibv_qp_state`.
 const STATES: [&str; 7] = ["RESET", "INIT", "RTR", "RTS", "SQD", "SQE", "ERR"];
@@ -31,7 +31,8 @@ pub struct Qp {
     state: &'static str,
     rq_psn: u32,
     sq_psn: u32,
-    pdn: u64,
+    /// An XRC receive QP has none.
+    pdn: Option<u64>,
 }
 
 impl Qp {
@@ -46,6 +47,8 @@ impl Qp {
                 ReportedQpType::Rc => "RC",
                 ReportedQpType::Uc => "UC",
                 ReportedQpType::Ud => "UD",
+                ReportedQpType::XrcSend => "XRC_INI",
+                ReportedQpType::XrcRecv => "XRC_TGT",
             },
             state: STATES.get(usize::from(report.state)).unwrap_or(&"UNKNOWN"),
             rq_psn: report.rq_psn,
@@ -57,12 +60,44 @@ impl Qp {
     pub fn text(&self) -> String {
         let Self { device, lqpn, r#type: kind, state, rq_psn, sq_psn, pdn, .. } = self;
         let port = self.port.map_or("-".into(), |port| port.to_string());
+        let pd = pdn.map_or(String::new(), |pdn| format!(" pdn {pdn}"));
         let peer = self.rqpn.zip(self.rgid);
         let peer = peer.map_or(String::new(), |(number, gid)| format!(" rqpn {number} rgid {gid}"));
         format!(
             "qp link {device}/{port} lqpn {lqpn}{peer} type {kind} state {state} \
-             rq-psn {rq_psn} sq-psn {sq_psn} pdn {pdn}"
+             rq-psn {rq_psn} sq-psn {sq_psn}{pd}"
         )
+    }
+}
+
+#[derive(Serialize)]
+pub struct Srq {
+    pub device: String,
+    /// For an XRC SRQ this is the number that requests name it by.
+    pub srqn: u32,
+    r#type: &'static str,
+    xrcdn: Option<u32>,
+    cqn: Option<u32>,
+    pdn: u64,
+}
+
+impl Srq {
+    pub fn new(device: &str, SrqReport { handle, pd, xrc, .. }: SrqReport) -> Self {
+        Self {
+            device: device.to_owned(),
+            srqn: xrc.map_or(handle, |xrc| xrc.number),
+            r#type: if xrc.is_some() { "XRC" } else { "BASIC" },
+            xrcdn: xrc.map(|xrc| xrc.domain),
+            cqn: xrc.map(|xrc| xrc.cq),
+            pdn: pd,
+        }
+    }
+
+    pub fn text(&self) -> String {
+        let Self { device, srqn, r#type: kind, pdn, .. } = self;
+        let xrc = self.xrcdn.zip(self.cqn);
+        let xrc = xrc.map_or(String::new(), |(xrcdn, cqn)| format!(" xrcdn {xrcdn} cqn {cqn}"));
+        format!("srq dev {device} srqn {srqn} type {kind}{xrc} pdn {pdn}")
     }
 }
 
