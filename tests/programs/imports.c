@@ -28,10 +28,21 @@ static struct endpoint import_endpoint(struct endpoint *original)
 	return e;
 }
 
+static int count_mappings(void)
+{
+	FILE *maps = fopen("/proc/self/maps", "r");
+	int count = 0;
+
+	CHECK(maps);
+	for (int c; (c = getc(maps)) != EOF;)
+		count += c == '\n';
+	fclose(maps);
+	return count;
+}
+
 /* The objects last until the last context on the file is closed. */
 static void original_closed(void)
 {
-	int files = open_files();
 	struct endpoint original = create_endpoint(open_device(NULL), SIZE, NULL);
 	struct ibv_dm *dm = try_alloc_dm(original.context, 64);
 	uint32_t handle = dm->handle;
@@ -41,10 +52,13 @@ static void original_closed(void)
 	CHECK_OK(ibv_close_device(original.context));
 	CHECK(dm = ibv_import_dm(b.context, handle));
 	CHECK_EQ(dm_word(dm, 0), 7);
-	CHECK_OK(ibv_close_device(import(b.context)));
+	int files = open_files(), mappings = count_mappings();
+
+	for (int i = 0; i < 20; i++)
+		CHECK_OK(ibv_close_device(import(b.context)));
+	CHECK(open_files() == files && count_mappings() < mappings + 10);
 	ibv_unimport_dm(dm);
 	CHECK_OK(ibv_close_device(import_endpoint(&b).context));
-	CHECK(open_files() > files);
 
 	connect_pair(&a, &b);
 	exchange(1);
@@ -92,6 +106,7 @@ static void lifetimes(void)
 	CHECK_OK(ibv_destroy_qp(e.qp));
 	CHECK_OK(ibv_dealloc_pd(e.pd));
 	CHECK_REFUSED(ibv_reg_mr(a.pd, a.buffer, SIZE, 0), EINVAL);
+	CHECK_REFUSED(ibv_create_srq(a.pd, &(struct ibv_srq_init_attr){ .attr = { 1, 1, 0 } }), EINVAL);
 	CHECK_REFUSED(ibv_import_pd(e.context, a.pd->handle), ENOENT);
 	ibv_unimport_pd(a.pd);
 }

@@ -268,6 +268,15 @@ impl Context {
         self.owned.get().ok_or(Errno::EINVAL)
     }
 
+    /// CQs and SRQs are in the census.
+    fn has_objects(&self) -> bool {
+        let is_in_use =
+            |owned: &Owned| !lock(&owned.qps).is_empty() || !lock(&owned.keys).is_empty();
+        self.owned().is_ok_and(is_in_use)
+            || !self.census.take().is_empty()
+            || self.ufile.dms.count(|it| it.was_allocated_by(self.id())) > 0
+    }
+
     pub fn port_id(&self, number: u8) -> DevicePort {
         DevicePort { device: self.device.id, number }
     }
@@ -363,7 +372,15 @@ pub unsafe fn open(
     Ok(outer)
 }
 
-/// Destroys the objects of the contexts on one file.
+/// Takes out the closed contexts that have no objects left, so that they do not pile up.
+fn take_spent() -> Vec<Arc<Context>> {
+    let mut spent = CONTEXTS.with(|all| all.closed.clone());
+    spent.retain(|it| !it.session.is_inherited() && !it.has_objects());
+    let is_spent = |context: &mut Arc<Context>| spent.iter().any(|it| Arc::ptr_eq(it, context));
+    CONTEXTS.with(|all| all.closed.extract_if(.., is_spent).collect())
+}
+
+/// Destroys the contexts and their objects.
 fn end(contexts: Vec<Arc<Context>>) {
     for context in contexts.iter().filter(|it| !it.session.is_inherited()) {
         // The thread for notices may be looking at it, and its objects must end before this returns.
@@ -395,6 +412,7 @@ pub unsafe extern "C" fn free_context(raw: *mut ibv_context) {
                 context.census.mark_context_borrowed();
             }
             end(CONTEXTS.with(|all| all.close(key, raw)));
+            end(take_spent());
             // SAFETY: the context is from `new_context`, and libibverbs does not use it again.
             unsafe { library.free_context(raw) };
         });

@@ -61,7 +61,11 @@ fn limits() -> ibv_device_attr_ex {
     let transports = &mut odp_caps.per_transport_caps;
     transports.ud_odp_caps = datagram;
     transports.uc_odp_caps = datagram | IBV_ODP_SUPPORT_WRITE;
-    transports.rc_odp_caps = transports.uc_odp_caps | IBV_ODP_SUPPORT_READ | IBV_ODP_SUPPORT_ATOMIC;
+    transports.rc_odp_caps = transports.uc_odp_caps
+        | IBV_ODP_SUPPORT_READ
+        | IBV_ODP_SUPPORT_ATOMIC
+        | IBV_ODP_SUPPORT_FLUSH
+        | IBV_ODP_SUPPORT_ATOMIC_WRITE;
     ibv_device_attr_ex {
         orig_attr,
         odp_caps,
