@@ -1,7 +1,6 @@
 //! Device memory, null regions and dma-bufs. Each test is a case of tests/programs/device_memory.c.
 
-use nix::sys::signal::Signal;
-use uhca_tests::{Cmd, Sandbox, Setting};
+use uhca_tests::{Cable, Cmd, Sandbox, Setting, Signal, wait_until};
 
 fn case(setting: &Setting, name: &str) -> Cmd {
     setting.server(&[&setting.sandbox.program("device_memory"), name]).env("UHCA_LOG", "warn")
@@ -31,6 +30,33 @@ fn a_region_on_a_descriptor_outlives_it_and_the_programs_mapping() {
 }
 
 #[test]
+fn they_work_with_lost_packets_and_in_a_capture() {
+    let host = Sandbox::new(&[]);
+    host.uhca(["link", "add", "uhca0", "netdev", "lo"]).succeed();
+    host.uhca(["inject", "packets", "uhca0/1", "--loss", "0.2%", "--duplicate", "1%"]).succeed();
+    for name in ["dm_traffic", "null_region"] {
+        let file = format!("{name}.pcap");
+        host.run_with(["--capture", &file], [&host.program("device_memory"), name]).succeed();
+        let size = host.dir().join(file).metadata().unwrap().len();
+        assert!(size > 6 * 128 * 1024, "the capture of {name} has only {size} bytes");
+    }
+}
+
+#[test]
+fn a_loaded_driver_sends_from_them_with_no_stray_dma() {
+    let host = Sandbox::new(&["ibv_devinfo"]);
+    let cable = Cable::new(&host, "cable");
+    cable.link_add(&host, "uhca0", "address 192.0.2.1/24").succeed();
+    cable.link_add(&host, "uhca1", "address 192.0.2.2/24").succeed();
+    let is_up =
+        || host.run(["ibv_devinfo", "-d", "uhca0"]).succeed().stdout.contains("PORT_ACTIVE");
+    wait_until("the link", is_up);
+    for name in ["dm_traffic", "null_region", "dmabuf_traffic"] {
+        host.run([&host.program("device_memory"), name]).succeed();
+    }
+}
+
+#[test]
 fn a_truncated_file_fails_the_request_and_spares_the_program() {
     passes_on_every_path("truncated");
 }
@@ -56,7 +82,7 @@ fn the_regions_are_listed_outlast_a_restart_and_are_counted_at_exit() {
     let old = host.daemon_pid();
     host.signal_daemon_alone(Signal::SIGKILL);
     let is_back = || host.daemon_pid().is_some_and(|pid| Some(pid) != old);
-    uhca_tests::wait_until("the daemon's return", is_back);
+    wait_until("the daemon's return", is_back);
     program.send_line("");
     program.succeed().assert_contains("left at exit: 2 CQs, 1 DM, 5 MRs, 2 PDs, 2 QPs, 1 context");
 }
