@@ -1,7 +1,10 @@
 /* What the programs on librdmacm share. */
 #pragma once
 
+#include <arpa/inet.h>
+#include <endian.h>
 #include <fcntl.h>
+#include <infiniband/ib.h>
 #include <netdb.h>
 #include <poll.h>
 #include <rdma/rdma_verbs.h>
@@ -21,7 +24,24 @@
 		CHECK_EQ(errno, error);                                            \
 	} while (0)
 
-/* Valid for the next few calls. A link-local address is written as fe80::1%v0. */
+/* Reads GID or GID/P_KEY. The port is one of RDMA_PS_TCP. */
+static inline struct sockaddr_ib gid_address(const char *text, int port)
+{
+	struct sockaddr_ib out = { .sib_family = AF_IB, .sib_sid_mask = UINT64_MAX };
+	unsigned pkey = 0xffff;
+	char gid[64];
+
+	CHECK(sscanf(text, "%63[^/]/%x", gid, &pkey) >= 1);
+	CHECK_EQ(inet_pton(AF_INET6, gid, &out.sib_addr), 1);
+	out.sib_pkey = htons(pkey);
+	out.sib_sid = htobe64(RDMA_IB_IP_PS_TCP | port);
+	return out;
+}
+
+/*
+ * Valid for the next few calls. A link-local address is written as fe80::1%v0, and one of AF_IB as
+ * gid=fe80::1.
+ */
 static inline struct sockaddr *address(const char *ip, int port)
 {
 	static struct sockaddr_storage ring[4];
@@ -29,6 +49,10 @@ static inline struct sockaddr *address(const char *ip, int port)
 	struct addrinfo hints = { .ai_flags = AI_NUMERICHOST }, *found;
 	struct sockaddr_storage *out = &ring[next++ % 4];
 
+	if (!strncmp(ip, "gid=", 4)) {
+		*(struct sockaddr_ib *)out = gid_address(ip + 4, port);
+		return (struct sockaddr *)out;
+	}
 	CHECK_EQ(getaddrinfo(ip, NULL, &hints, &found), 0);
 	memcpy(out, found->ai_addr, found->ai_addrlen);
 	freeaddrinfo(found);

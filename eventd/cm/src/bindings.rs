@@ -3,19 +3,20 @@
 use std::collections::{BTreeMap, HashMap};
 use std::ops::RangeInclusive;
 
-use uhca_control::cm::{Address, Handle};
+use uhca_control::cm::{Address, Handle, IbAddress};
 
 use crate::Error;
 use crate::id::Id;
 
 const EPHEMERAL: RangeInclusive<u16> = 32768..=60999;
 
+/// The key is the service id, which is the port space above the port.
 #[derive(Debug, Default)]
-pub(crate) struct Bindings(BTreeMap<(u16, u16), Vec<Handle>>);
+pub(crate) struct Bindings(BTreeMap<u64, Vec<Handle>>);
 
 impl Bindings {
-    pub fn on(&self, port_space: u16, port: u16) -> &[Handle] {
-        self.0.get(&(port_space, port)).map_or(&[], Vec::as_slice)
+    pub fn on(&self, service_id: u64) -> &[Handle] {
+        self.0.get(&service_id).map_or(&[], Vec::as_slice)
     }
 
     /// Whether the id `own` can have `address`. One that listens shares it with nobody.
@@ -28,13 +29,13 @@ impl Bindings {
     ) -> Result<(), Error> {
         let id = &ids[&own];
         for other in self
-            .on(id.port_space, address.port)
+            .on(address.service_id(id.port_space))
             .iter()
             .filter(|handle| **handle != own)
             .map(|handle| &ids[handle])
         {
             let Some(theirs) = other.source else { continue };
-            let apart = address.ip.is_ipv4() != theirs.ip.is_ipv4()
+            let apart = address.family() != theirs.family()
                 && id.is_afonly(address)
                 && other.is_afonly(theirs);
             if apart || sharing && other.reuses_address {
@@ -43,7 +44,7 @@ impl Bindings {
             if is_wildcard(address) || is_wildcard(theirs) {
                 return Err(Error(libc::EADDRNOTAVAIL, "the port is taken"));
             }
-            if address.ip == theirs.ip {
+            if address.ip == theirs.ip && address.family() == theirs.family() {
                 return Err(Error(libc::EADDRINUSE, "the address and port are taken"));
             }
         }
@@ -54,22 +55,36 @@ impl Bindings {
         let start = random.u16(EPHEMERAL);
         let mut ports = (start..=*EPHEMERAL.end()).chain(*EPHEMERAL.start()..start);
         ports
-            .find(|&port| self.on(port_space, port).is_empty())
+            .find(|&port| self.on(u64::from(port_space) << 16 | u64::from(port)).is_empty())
             .ok_or(Error(libc::EADDRNOTAVAIL, "all ephemeral ports are taken"))
     }
 
-    pub fn add(&mut self, port_space: u16, port: u16, handle: Handle) {
-        self.0.entry((port_space, port)).or_default().push(handle);
+    pub fn add(&mut self, service_id: u64, handle: Handle) {
+        self.0.entry(service_id).or_default().push(handle);
     }
 
-    pub fn remove(&mut self, port_space: u16, port: u16, handle: Handle) {
-        if let Some(handles) = self.0.get_mut(&(port_space, port)) {
+    pub fn remove(&mut self, service_id: u64, handle: Handle) {
+        if let Some(handles) = self.0.get_mut(&service_id) {
             handles.retain(|other| *other != handle);
             if handles.is_empty() {
-                self.0.remove(&(port_space, port));
+                self.0.remove(&service_id);
             }
         }
     }
+}
+
+/// Gives the port space that an `AF_IB` address chooses for an id, as `cma_select_ib_ps` does.
+pub fn port_space_of(address: IbAddress, id_space: u16) -> Result<u16, Error> {
+    const IB: u16 = 0x13f;
+    const TCP: u16 = 0x106;
+    const UDP: u16 = 0x111;
+    let mask = address.service_mask & !0xffff;
+    let fits = |&space: &u16| {
+        (id_space == IB || id_space == space)
+            && address.service_id & mask == u64::from(space) << 16 & mask
+    };
+    let reason = "the service id is in no port space that the id may use";
+    [IB, TCP, UDP].into_iter().find(fits).ok_or(Error(libc::EPROTONOSUPPORT, reason))
 }
 
 /// In Linux's connection manager, a loopback address stands for all of the host's too.

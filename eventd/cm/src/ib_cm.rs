@@ -67,6 +67,8 @@ pub struct IbCmId {
     service_id: u64,
     remote_guid: u64,
     pub local_qpn: u32,
+    /// The side that connects has the XRC sender, and the other the receiver.
+    is_xrc: bool,
     transaction: u64,
     /// What is sent again on a timeout or a duplicate.
     last: Option<[u8; cm::MAD_LEN]>,
@@ -94,6 +96,7 @@ impl IbCmId {
             service_id: 0,
             remote_guid: 0,
             local_qpn: 0,
+            is_xrc: false,
             transaction: local_id.into(),
             last: None,
             timeout: RESPONSE_TIMEOUT,
@@ -110,6 +113,7 @@ impl IbCmId {
         route: Route,
         local_id: u32,
         request: Message,
+        param: &ConnParam,
         now: Duration,
     ) -> Self {
         let mut cm_id = Self::new(State::SidrSent, handle, route, local_id, QpParams::default());
@@ -117,7 +121,8 @@ impl IbCmId {
             cm_id.state = State::ReqSent;
             cm_id.local_qpn = req.qpn.get();
             cm_id.qp_params.rq_psn = req.starting_psn.get();
-            cm_id.qp_params.retry_count = req.retry_count;
+            cm_id.qp_params.retry_count = param.retry_count.min(7);
+            cm_id.is_xrc = req.transport == cm::SERVICE_EXTENDED;
         }
         cm_id.send_with_retries(cm_id.state, request, now);
         cm_id
@@ -138,6 +143,7 @@ impl IbCmId {
                 cm_id.state = State::ReqReceived;
                 cm_id.remote_id = req.local_id;
                 cm_id.remote_guid = req.guid;
+                cm_id.is_xrc = req.transport == cm::SERVICE_EXTENDED;
                 cm_id.timeout = req.local_response_timeout;
                 cm_id.max_retries = req.max_retries;
                 cm_id.qp_params = QpParams {
@@ -164,6 +170,11 @@ impl IbCmId {
         use State::*;
         matches!(self.state, ReqReceived | RepSent | RepReceived | Established)
             .then_some((self.remote_guid, self.qp_params.remote_qpn))
+    }
+
+    /// The number of the QP that a REP offers.
+    pub fn qpn_in(&self, rep: &Rep) -> Qpn {
+        if self.is_xrc { rep.eecn } else { rep.qpn }
     }
 
     pub fn is_over(&self) -> bool {
@@ -277,10 +288,11 @@ impl IbCmId {
                 self.qp_params.responder_resources = responder_resources;
                 self.qp_params.initiator_depth = initiator_depth;
                 self.local_qpn = Qpn::new(param.qpn).get();
-                let rep = Rep {
+                let mut rep = Rep {
                     local_id: self.local_id,
                     remote_id: self.remote_id,
                     qpn: Qpn::new(self.local_qpn),
+                    eecn: Qpn::default(),
                     starting_psn: Psn::new(self.qp_params.rq_psn),
                     responder_resources,
                     initiator_depth,
@@ -291,6 +303,12 @@ impl IbCmId {
                     guid: self.route.guid,
                     private,
                 };
+                if self.is_xrc {
+                    rep.eecn = std::mem::take(&mut rep.qpn);
+                    rep.initiator_depth = 0;
+                    rep.flow_control = false;
+                    rep.srq = true;
+                }
                 self.send_with_retries(State::RepSent, Message::Rep(rep), now);
             }
             (State::RepReceived, None) => {

@@ -3,6 +3,7 @@
 use borsh::{BorshDeserialize, BorshSerialize};
 use uhca_control::cm::{Address, Handle, Route, Transport};
 use uhca_pages::device::DeviceId;
+use uhca_wire::mad::sa::ServiceRecord;
 
 /// The process that an id belongs to.
 #[derive(
@@ -16,6 +17,12 @@ pub(crate) enum IdState {
     Bound,
     Resolving,
     AddressResolved,
+    /// The subnet administrator is being asked for ServiceRecords.
+    ServiceQuery,
+    /// The first of those is the destination, unless the program resolves another.
+    ServiceResolved,
+    /// The subnet administrator is being asked for the path.
+    RouteQuery,
     RouteResolved,
     /// `unread` counts the requests that the program has yet to take.
     Listening {
@@ -37,6 +44,11 @@ pub(crate) struct Id {
     pub source: Option<Address>,
     pub destination: Option<Address>,
     pub route: Option<Route>,
+    /// The alternate path of the peer's REQ.
+    pub alternate: Option<Route>,
+    /// The partition that an `AF_IB` id asks for until it has a path. Its port need not be in it.
+    pub pkey: Option<u16>,
+    pub services: Vec<[u8; ServiceRecord::LEN]>,
     /// The listener in whose backlog the id waits.
     pub unread_by: Option<Handle>,
     pub is_for_request: bool,
@@ -62,6 +74,9 @@ impl Id {
             source: None,
             destination: None,
             route: None,
+            alternate: None,
+            pkey: None,
+            services: Vec::new(),
             unread_by: None,
             is_for_request: false,
             reuses_address: false,
@@ -74,6 +89,11 @@ impl Id {
     /// Whether a wildcard at `address` leaves the other family out. IPv6's takes both by default.
     pub fn is_afonly(&self, address: Address) -> bool {
         self.afonly.unwrap_or(address.ip.is_ipv4())
+    }
+
+    /// The service id of the id's own address. `AF_IB` may choose another port space than the id's.
+    pub fn service_id(&self) -> Option<u64> {
+        self.source.map(|source| source.service_id(self.port_space))
     }
 
     pub fn set_afonly(&mut self, one: bool) {

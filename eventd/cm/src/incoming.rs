@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use uhca_control::cm::{Address, CmEvent, CmEventKind as Kind, Handle, Route, Transport};
+use uhca_control::cm::{Address, CmEvent, CmEventKind as Kind, Handle, Route};
 use uhca_pages::device::DevicePort;
-use uhca_wire::cm::{self, IpHeader, Mad, Message, Plain, Rej, SidrRep};
+use uhca_wire::cm::{self, IpHeader, Mad, Message, Plain, Rej, Req, SidrRep};
 use uhca_wire::{Gid, Path, Psn, Qpn};
 
 use crate::Manager;
@@ -12,6 +12,8 @@ use crate::bindings::is_wildcard;
 use crate::calls::MAX_IDS;
 use crate::ib_cm::{IbCmId, State};
 use crate::id::{Id, IdState};
+use crate::network::with_qos_of;
+use crate::request::{Request, reverse};
 
 /// How long a request waits for a server that is between two listeners. perftest tells its client
 /// to connect again before it listens again, and counts on an adapter being slow to make a QP.
@@ -73,7 +75,7 @@ impl Manager {
     /// `slid`, if that is in the message or known from a connection.
     pub fn gid_of_sender(&self, at: DevicePort, slid: u16, mad: &Mad) -> Gid {
         if let Message::Req(req) = &mad.message {
-            return req.local_gid;
+            return req.primary.local_gid;
         }
         let is_to_sender = |route: &Route| {
             (route.device, route.port) == (at.device, at.number)
@@ -91,21 +93,10 @@ impl Manager {
         if self.cm_ids.contains_key(&ours) || self.by_peer.contains_key(&(Gid(back.dgid), theirs)) {
             return Interest::Known;
         }
-        let (service_id, private, transport) = match &mad.message {
-            Message::Req(req) if req.transport == 1 => {
-                (req.service_id, &req.private, Transport::Uc)
-            }
-            Message::Req(req) => (req.service_id, &req.private, Transport::Rc),
-            Message::SidrReq(req) => (req.service_id, &req.private, Transport::Ud),
-            _ => return Interest::None,
-        };
-        let listener = IpHeader::parse(private).and_then(|(header, _)| {
-            let own = Address { ip: header.destination, port: service_id as u16, scope: 0 };
-            self.listener((service_id >> 16) as u16, own, transport, *back)
-        });
-        match listener {
+        let Some(request) = Request::of(&mad.message) else { return Interest::None };
+        match self.listener(&request, *back) {
             Some(_) => Interest::Listening,
-            None if self.is_serving(service_id) => Interest::Serving,
+            None if self.is_serving(request.service_id) => Interest::Serving,
             None => Interest::None,
         }
     }
@@ -126,10 +117,7 @@ impl Manager {
     /// Whether a connection that was made to this service is still in use.
     fn is_serving(&self, service_id: u64) -> bool {
         let accepted = self.by_peer.values().filter_map(|id| self.cm_ids.get(id)?.handle);
-        accepted.filter_map(|handle| self.ids.get(&handle)).any(|id| {
-            let service = |own: Address| u64::from(id.port_space) << 16 | u64::from(own.port);
-            id.source.map(service) == Some(service_id)
-        })
+        accepted.filter_map(|handle| self.ids.get(&handle)?.service_id()).any(|it| it == service_id)
     }
 
     fn dispatch(&mut self, (until, back, mad): PendingRequest) {
@@ -148,9 +136,11 @@ impl Manager {
         };
         let meant = local_id.and_then(|id| self.cm_ids.get(&id)).filter(is_meant);
         // A peer that offers a QP which is still in a connection has forgotten that one.
-        let offered = match (&mad.message, meant.map(|cm_id| cm_id.state)) {
+        let offered = match (&mad.message, meant) {
             (Message::Req(req), None) => Some((cm::ABOUT_REQ, req.guid, req.qpn)),
-            (Message::Rep(rep), Some(State::ReqSent)) => Some((cm::ABOUT_REP, rep.guid, rep.qpn)),
+            (Message::Rep(rep), Some(cm_id)) if cm_id.state == State::ReqSent => {
+                Some((cm::ABOUT_REP, rep.guid, cm_id.qpn_in(rep)))
+            }
             _ => None,
         };
         if let Some((about, guid, qpn)) = offered
@@ -168,9 +158,12 @@ impl Manager {
                 let Some(message) = self.answer_unmatched(&back, (theirs, ours), &mad) else {
                     return;
                 };
+                let has_no_listener = matches!(&message, Message::Rej(rej) if rej.reason == cm::REJECT_INVALID_SERVICE);
                 let may_wait = now < until && self.pending.len() < MAX_PENDING;
                 match &mad.message {
-                    Message::Req(req) if may_wait && self.is_serving(req.service_id) => {
+                    Message::Req(req)
+                        if may_wait && has_no_listener && self.is_serving(req.service_id) =>
+                    {
                         self.pending.push((until, back, mad))
                     }
                     _ => self.send(&back, Mad { transaction: mad.transaction, message }),
@@ -189,50 +182,28 @@ impl Manager {
         let reject = |about, reason| rejection((theirs, ours), about, reason);
         match &mad.message {
             Message::Req(req) => {
-                let transport = match req.transport {
-                    0 => Transport::Rc,
-                    1 => Transport::Uc,
-                    _ => return Some(reject(cm::ABOUT_REQ, cm::REJECT_INVALID_TRANSPORT)),
-                };
-                let Path { sgid, dgid, flow_label, traffic_class, hop_limit, .. } =
-                    req.reverse_path();
                 // A request cannot make this side send to a third party.
-                if (sgid.0, dgid.0) != (back.sgid, back.dgid) {
+                if (req.primary.remote_gid.0, req.primary.local_gid.0) != (back.sgid, back.dgid) {
                     return None;
                 }
-                let mtu = req.mtu.code();
-                let ack_timeout = req.ack_timeout;
-                let route =
-                    Route { mtu, flow_label, traffic_class, hop_limit, ack_timeout, ..*back };
-                let offered = self.offer(
-                    route,
-                    transport,
-                    (req.service_id, &req.private),
-                    (req.flow_control, req.srq),
-                    mad,
-                );
-                offered.is_none().then(|| reject(cm::ABOUT_REQ, cm::REJECT_INVALID_SERVICE))
+                let offered = self.routes_of(req, back).and_then(|(route, alternate)| {
+                    self.offer(route, alternate, (req.flow_control, req.srq), mad)
+                });
+                offered.err().map(|reason| reject(cm::ABOUT_REQ, reason))
             }
             Message::SidrReq(req) => {
-                let offered = self.offer(
-                    *back,
-                    Transport::Ud,
-                    (req.service_id, &req.private),
-                    (false, false),
-                    mad,
-                );
-                let status = cm::SIDR_UNSUPPORTED;
-                let qpn = Qpn::default();
-                let service_id = req.service_id;
-                let rep = SidrRep {
+                let status = match self.offer(*back, None, (false, false), mad).err()? {
+                    cm::REJECT_CONSUMER => cm::SIDR_REJECTED,
+                    _ => cm::SIDR_UNSUPPORTED,
+                };
+                Some(Message::SidrRep(SidrRep {
                     request_id: theirs,
                     status,
-                    qpn,
-                    service_id,
+                    qpn: Qpn::default(),
+                    service_id: req.service_id,
                     qkey: 0,
                     private: Vec::new(),
-                };
-                offered.is_none().then_some(Message::SidrRep(rep))
+                }))
             }
             Message::Rep(_) => Some(reject(cm::ABOUT_REP, cm::REJECT_STALE)),
             Message::Dreq(_) => Some(Message::Drep(Plain {
@@ -244,67 +215,102 @@ impl Manager {
         }
     }
 
-    /// The listener for an address, and the route as it starts from a port of that listener's.
-    fn listener(
-        &self,
-        port_space: u16,
-        address: Address,
-        transport: Transport,
-        route: Route,
-    ) -> Option<(Handle, Route)> {
-        self.bindings.on(port_space, address.port).iter().find_map(|handle| {
-            let id = &self.ids[handle];
-            let own = id.source.filter(|_| {
-                matches!(id.state, IdState::Listening { .. }) && id.transport == transport
-            })?;
-            let has_family = own.ip.is_ipv4() == address.ip.is_ipv4() || !id.is_afonly(own);
-            let mut ports = self
-                .network
-                .of(&id.devices)
-                .filter(|_| own.ip == address.ip || is_wildcard(own) && has_family);
+    /// Gives the ways back along a REQ's two paths, or the reason to reject it.
+    fn routes_of(&self, req: &Req, back: &Route) -> Result<(Route, Option<Route>), u16> {
+        let mut record = reverse(req, &req.primary);
+        let mut route = with_qos_of(&record, *back);
+        if let Some(path) = back.subnet {
+            // The datagram's own sender and partition count, whatever it says.
+            record.dlid = path.dlid;
+            record.pkey = path.pkey;
+            route = self.network.route_along(back.device, &record).unwrap_or(route);
+        }
+        let route = Route { ack_timeout: req.primary.ack_timeout, ..route };
+        if req.alternate.local_lid == 0 {
+            return Ok((route, None));
+        }
+        // On Ethernet this fails, as in Linux, which has no netdev for an alternate path.
+        let alternate = self.network.route_along(back.device, &reverse(req, &req.alternate));
+        let alternate = alternate.ok_or(cm::REJECT_INVALID_ALT_GID)?;
+        Ok((route, Some(Route { ack_timeout: req.alternate.ack_timeout, ..alternate })))
+    }
+
+    fn listeners(&self, service_id: u64) -> impl Iterator<Item = (Handle, &Id)> {
+        let bound = self.bindings.on(service_id).iter().map(|handle| (*handle, &self.ids[handle]));
+        bound.filter(|(_, id)| matches!(id.state, IdState::Listening { .. }))
+    }
+
+    /// The listener for a request, and the route as it starts from a port of that listener's.
+    fn listener(&self, request: &Request, route: Route) -> Option<(Handle, Route)> {
+        let header = request.header();
+        self.listeners(request.service_id).find_map(|(handle, id)| {
+            let own = id.source.filter(|_| id.transport == request.transport)?;
+            let hears = match (own.ib, header) {
+                (Some(_), _) => {
+                    let is_on_port = |it: Route| (it.device, it.port) == (route.device, route.port);
+                    route.subnet.is_some() && id.route.is_none_or(is_on_port)
+                }
+                (None, Some(IpHeader { destination, .. })) => {
+                    let has_family =
+                        own.ip.is_ipv4() == destination.is_ipv4() || !id.is_afonly(own);
+                    own.ip == destination || is_wildcard(own) && has_family
+                }
+                (None, None) => false,
+            };
+            let mut ports = self.network.of(&id.devices).filter(|_| hears);
             if route.subnet.is_some() {
-                // The GID names only the port, so the address must be that of its interface.
-                let is_loopback = address.ip.is_loopback() && route.sgid == route.dgid;
                 let port = ports.find(|port| port.carries(&route))?;
-                return (is_loopback || port.has(address.ip.into())).then_some((*handle, route));
+                // The GID names only the port, so an IP address must be that of its interface.
+                let is_here = header.is_none_or(|IpHeader { destination, .. }| {
+                    destination.is_loopback() && route.sgid == route.dgid
+                        || port.has(destination.into())
+                });
+                return is_here.then_some((handle, route));
             }
             let Route { device, guid, port, sgid_index, .. } =
                 ports.find_map(|port| port.route_from(|gid| gid.0 == route.sgid))?;
-            Some((*handle, Route { device, guid, port, sgid_index, ..route }))
+            Some((handle, Route { device, guid, port, sgid_index, ..route }))
         })
     }
 
-    /// Hands a request to its listener. `None` if there is none.
+    /// Hands a request to its listener, or gives the reason to reject it.
     fn offer(
         &mut self,
         route: Route,
-        transport: Transport,
-        (service_id, private): (u64, &[u8]),
+        alternate: Option<Route>,
         flags: (bool, bool),
         mad: &Mad,
-    ) -> Option<()> {
-        let (header, private) = IpHeader::parse(private)?;
-        let port_space = u16::try_from(service_id >> 16).ok()?;
-        let own = Address { ip: header.destination, port: service_id as u16, scope: 0 };
-        let (listener, route) = self.listener(port_space, own, transport, route)?;
-        let is_link_local =
-            matches!(own.ip, std::net::IpAddr::V6(ip) if ip.is_unicast_link_local());
+    ) -> Result<(), u16> {
+        let request = Request::of(&mad.message).ok_or(cm::REJECT_INVALID_TRANSPORT)?;
+        let found = self.listener(&request, route).filter(|_| request.is_well_formed());
+        let Some((listener, route)) = found else {
+            // In Linux the service has been found by then, so it is rdma_cm that refuses.
+            let is_refused =
+                request.header().is_none() && self.listeners(request.service_id).next().is_some();
+            return Err(if is_refused { cm::REJECT_CONSUMER } else { cm::REJECT_INVALID_SERVICE });
+        };
+        let addresses = self.ids[&listener].source.and_then(|it| request.addresses(it, &route));
+        let (own, peer) = addresses.ok_or(cm::REJECT_INVALID_SERVICE)?;
+        let private = &request.private[if own.ib.is_some() { 0 } else { IpHeader::LEN }..];
+        let is_link_local = own.ib.is_none()
+            && matches!(own.ip, std::net::IpAddr::V6(ip) if ip.is_unicast_link_local());
         let scope =
             self.network.port(&route).filter(|_| is_link_local).map_or(0, |port| port.ifindex);
         let has_room = self.ids.len() < MAX_IDS;
-        let parent = self.ids.get_mut(&listener)?;
+        let parent = self.ids.get_mut(&listener).ok_or(cm::REJECT_INVALID_SERVICE)?;
         match &mut parent.state {
             IdState::Listening { backlog, unread } if *unread < *backlog && has_room => {
                 *unread += 1
             }
             // The peer will ask again.
-            _ => return Some(()),
+            _ => return Ok(()),
         }
-        let peer = Address { ip: header.source.ip(), port: header.source.port(), scope };
-        let mut id = Id::new(parent.owner, port_space, transport, parent.devices.clone());
+        let mut id =
+            Id::new(parent.owner, parent.port_space, request.transport, parent.devices.clone());
         let local_id = self.new_local_id();
         id.source = Some(Address { scope, ..own });
-        id.destination = Some(peer);
+        id.destination = Some(Address { scope, ..peer });
+        id.alternate = alternate;
         id.route = Some(route);
         id.state = IdState::Connecting(local_id);
         id.unread_by = Some(listener);
@@ -319,6 +325,6 @@ impl Manager {
             new_handle: Some(handle),
             ..CmEvent::new(listener, Kind::ConnectRequest, 0)
         });
-        Some(())
+        Ok(())
     }
 }

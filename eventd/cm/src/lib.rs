@@ -8,6 +8,7 @@
 
 #![forbid(unsafe_code)]
 
+mod addresses;
 mod bindings;
 mod calls;
 mod faults;
@@ -18,6 +19,8 @@ mod manager;
 mod network;
 mod records;
 mod reports;
+mod request;
+mod routes;
 
 pub use faults::End;
 pub use id::Owner;
@@ -26,6 +29,7 @@ pub use manager::{Manager, Output};
 pub use network::{Lookup, Membership, PortView};
 pub use records::{RECORD_VERSION, Record};
 pub use reports::report_ids;
+pub use routes::Question;
 
 /// Why a call is refused: an error number, and the reason for the log.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

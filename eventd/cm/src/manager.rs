@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::time::Duration;
 
 use uhca_control::cm::{CmEvent, CmEventKind as Kind, Handle, Route};
+use uhca_pages::device::DevicePort;
 use uhca_wire::cm::Mad;
 use uhca_wire::{Gid, Path};
 
@@ -13,6 +14,7 @@ use crate::id::{Id, IdState, Owner};
 use crate::incoming::PendingRequest;
 use crate::network::{Lookup, Network, PortView};
 use crate::records::Changes;
+use crate::routes::Question;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Output {
@@ -23,6 +25,13 @@ pub enum Output {
     Forward(Route, Mad),
     /// Answer with [`Manager::on_address_resolved`], or on InfiniBand with [`Manager::on_path_resolved`].
     Lookup(Handle, Lookup),
+    /// A query for the subnet administrator. Answer with [`Manager::on_sa_answer`].
+    AskSa {
+        question: Question,
+        from: DevicePort,
+        mad: Box<uhca_wire::mad::Mad>,
+        timeout_millis: u32,
+    },
 }
 
 /// Times count from any fixed moment. After each call, take [`Self::output`] until there is none.
@@ -130,7 +139,9 @@ impl Manager {
         bound.sort_unstable_by_key(|(handle, _)| *handle);
         for (handle, route) in bound {
             let Some(before) = old.port(&route) else { continue };
-            let source = self.ids[&handle].source.filter(|_| route.subnet.is_some());
+            let source = self.ids[&handle].source;
+            let is_ip = source.is_none_or(|source| source.ib.is_none());
+            let source = source.filter(|_| route.subnet.is_some());
             let address = source.map_or(Gid(route.sgid), |source| source.ip.into());
             match self.network.port(&route) {
                 None => {
@@ -143,7 +154,7 @@ impl Manager {
                 }
                 Some(after)
                     if after.hardware != before.hardware
-                        || before.has(address) && !after.has(address) =>
+                        || is_ip && before.has(address) && !after.has(address) =>
                 {
                     self.emit_event(CmEvent::new(handle, Kind::AddressChange, 0));
                 }
@@ -173,6 +184,12 @@ impl Manager {
         }
     }
 
+    /// Gives an id that is known to exist, and notes that it changes.
+    pub(crate) fn id(&mut self, handle: Handle) -> &mut Id {
+        self.changes.ids.insert(handle);
+        self.ids.get_mut(&handle).expect("the caller has checked the handle")
+    }
+
     pub(crate) fn destroy(&mut self, handle: Handle) {
         self.detach(handle, IdState::Idle);
         self.ids.remove(&handle);
@@ -183,7 +200,9 @@ impl Manager {
         self.changes.ids.insert(handle);
         self.mark_read(handle);
         let Some(id) = self.ids.get_mut(&handle) else { return };
-        self.bindings.remove(id.port_space, id.source.map_or(0, |source| source.port), handle);
+        if let Some(service_id) = id.service_id() {
+            self.bindings.remove(service_id, handle);
+        }
         if let IdState::Connecting(local_id) = std::mem::replace(&mut id.state, state) {
             let now = self.now;
             self.with_cm_id(local_id, |cm_id| cm_id.abandon(now));

@@ -10,9 +10,10 @@ use uhca_wire::Gid;
 use crate::Manager;
 use crate::ib_cm::{IbCmId, State};
 use crate::id::{Id, IdState, Owner};
+use crate::routes::Question;
 
 /// Rises whenever the encoding of a [`Record`] changes.
-pub const RECORD_VERSION: u32 = 1;
+pub const RECORD_VERSION: u32 = 2;
 
 /// The latest state of one id or IB CM id, or its end.
 #[derive(Debug, Clone, BorshSerialize, BorshDeserialize)]
@@ -60,7 +61,7 @@ impl Manager {
     }
 
     /// Carries on from another manager's records, oldest first. What was unanswered is sent again,
-    /// and an address that was being resolved fails.
+    /// and an address, a route or a service that was being resolved fails.
     pub fn restore(seed: u64, records: impl IntoIterator<Item = Record>, now: Duration) -> Self {
         let mut ids = std::collections::BTreeMap::new();
         let mut cm_ids = std::collections::BTreeMap::new();
@@ -75,8 +76,8 @@ impl Manager {
         for (handle, mut id) in ids.into_iter().filter_map(|(handle, id)| Some((handle, id?))) {
             // The id of a request has its listener's port, without being bound to it.
             let is_bound = !id.is_for_request && id.state != IdState::Removed;
-            if let Some(source) = id.source.filter(|_| is_bound) {
-                manager.bindings.add(id.port_space, source.port, handle);
+            if let Some(service_id) = id.service_id().filter(|_| is_bound) {
+                manager.bindings.add(service_id, handle);
             }
             id.unread_by = None;
             if let IdState::Listening { unread, .. } = &mut id.state {
@@ -84,6 +85,8 @@ impl Manager {
             }
             manager.ids.insert(handle, id);
             manager.on_path_resolved(handle, Err(libc::ETIMEDOUT));
+            manager.on_sa_answer(Question::Path(handle), Err(libc::ETIMEDOUT));
+            manager.on_sa_answer(Question::Services(handle), Err(libc::ETIMEDOUT));
         }
         for (mut cm_id, is_passive) in cm_ids.into_values().flatten() {
             if is_passive && cm_id.state != State::Closed {

@@ -20,6 +20,9 @@ pub fn report_ids(
             IdState::Bound => CmIdState::AddrBound,
             IdState::Resolving => CmIdState::AddrQuery,
             IdState::AddressResolved => CmIdState::AddrResolved,
+            IdState::ServiceQuery => CmIdState::AddrinfoQuery,
+            IdState::ServiceResolved => CmIdState::AddrinfoResolved,
+            IdState::RouteQuery => CmIdState::RouteQuery,
             IdState::RouteResolved => CmIdState::RouteResolved,
             IdState::Listening { .. } => CmIdState::Listen,
             IdState::Connecting(local_id) => {

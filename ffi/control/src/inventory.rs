@@ -140,9 +140,12 @@ pub struct CmIdReport {
 pub enum CmIdState {
     AddrQuery = 1,
     AddrResolved = 2,
+    RouteQuery = 3,
     RouteResolved = 4,
     Connect = 5,
     Disconnect = 6,
     AddrBound = 7,
     Listen = 8,
+    AddrinfoQuery = 11,
+    AddrinfoResolved = 12,
 }

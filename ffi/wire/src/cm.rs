@@ -3,8 +3,8 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 pub use crate::mad::MAD_LEN;
-use crate::mad::{Field, HEADER_LEN};
-use crate::{Gid, Mtu, Path, Psn, Qpn};
+use crate::mad::{Field, HEADER_LEN, gid_at};
+use crate::{Gid, Mtu, Psn, Qpn};
 
 /// Where management datagrams go, and the Q_Key that they need.
 pub const QP1: Qpn = Qpn::new(1);
@@ -22,10 +22,6 @@ const fn at(byte: usize, bit: usize, width: usize) -> Field {
 struct Body([u8; BODY_LEN]);
 
 impl Body {
-    fn gid(&self, offset: usize) -> Gid {
-        Gid(std::array::from_fn(|index| self.0[offset + index]))
-    }
-
     fn put(&mut self, offset: usize, bytes: &[u8]) {
         self.0[offset..].iter_mut().zip(bytes).for_each(|(slot, byte)| *slot = *byte);
     }
@@ -62,16 +58,77 @@ bits! {
     Mtu: |bits| Mtu::from_code(bits as u8), |mtu: Mtu| mtu.code().into();
 }
 
+/// One of the two paths in a REQ. "Local" is the sender.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct ReqPath {
+    /// RoCE has [`PERMISSIVE_LID`] for both.
+    pub local_lid: u16,
+    pub remote_lid: u16,
+    pub local_gid: Gid,
+    pub remote_gid: Gid,
+    pub flow_label: u32,
+    pub rate: u8,
+    pub traffic_class: u8,
+    pub hop_limit: u8,
+    pub sl: u8,
+    pub is_subnet_local: bool,
+    pub ack_timeout: u8,
+}
+
+impl ReqPath {
+    const LOCAL_LID: Field = at(0, 0, 16);
+    const REMOTE_LID: Field = at(2, 0, 16);
+    const LOCAL_GID: usize = 4;
+    const REMOTE_GID: usize = 20;
+    const FLOW_LABEL: Field = at(36, 0, 20);
+    const RATE: Field = at(39, 2, 6);
+    const TRAFFIC_CLASS: Field = at(40, 0, 8);
+    const HOP_LIMIT: Field = at(41, 0, 8);
+    const SL: Field = at(42, 0, 4);
+    const SUBNET_LOCAL: Field = at(42, 4, 1);
+    const ACK_TIMEOUT: Field = at(43, 0, 5);
+
+    fn parse(bytes: &[u8]) -> Self {
+        Self {
+            local_lid: Self::LOCAL_LID.get(bytes) as u16,
+            remote_lid: Self::REMOTE_LID.get(bytes) as u16,
+            local_gid: gid_at(bytes, Self::LOCAL_GID),
+            remote_gid: gid_at(bytes, Self::REMOTE_GID),
+            flow_label: Self::FLOW_LABEL.get(bytes) as u32,
+            rate: Self::RATE.get(bytes) as u8,
+            traffic_class: Self::TRAFFIC_CLASS.get(bytes) as u8,
+            hop_limit: Self::HOP_LIMIT.get(bytes) as u8,
+            sl: Self::SL.get(bytes) as u8,
+            is_subnet_local: Self::SUBNET_LOCAL.get(bytes) != 0,
+            ack_timeout: Self::ACK_TIMEOUT.get(bytes) as u8,
+        }
+    }
+
+    fn emit(&self, bytes: &mut [u8]) {
+        Self::LOCAL_LID.set(bytes, self.local_lid);
+        Self::REMOTE_LID.set(bytes, self.remote_lid);
+        bytes[Self::LOCAL_GID..][..16].copy_from_slice(&self.local_gid.0);
+        bytes[Self::REMOTE_GID..][..16].copy_from_slice(&self.remote_gid.0);
+        Self::FLOW_LABEL.set(bytes, self.flow_label);
+        Self::RATE.set(bytes, self.rate);
+        Self::TRAFFIC_CLASS.set(bytes, self.traffic_class);
+        Self::HOP_LIMIT.set(bytes, self.hop_limit);
+        Self::SL.set(bytes, self.sl);
+        Self::SUBNET_LOCAL.set(bytes, self.is_subnet_local);
+        Self::ACK_TIMEOUT.set(bytes, self.ack_timeout);
+    }
+}
+
 /// Declares a message by the places of its fields. Its private data fills the rest of the body.
 macro_rules! message {
     ($(#[$doc:meta])* $name:ident, private at $private:literal {
         $($(#[$field_doc:meta])* $field:ident: $type:ty = $place:expr,)*
-    } $(gids { $($gid:ident = $offset:literal,)* })?) => {
+    } $(paths { $($(#[$path_doc:meta])* $path:ident = $offset:literal,)* })?) => {
         $(#[$doc])*
         #[derive(Debug, Clone, PartialEq, Eq)]
         pub struct $name {
             $($(#[$field_doc])* pub $field: $type,)*
-            $($(pub $gid: Gid,)*)?
+            $($($(#[$path_doc])* pub $path: ReqPath,)*)?
             /// Padded with zeros on the wire, and so when it has been parsed.
             pub private: Vec<u8>,
         }
@@ -82,14 +139,14 @@ macro_rules! message {
             fn parse(body: &Body) -> Option<Self> {
                 Some(Self {
                     $($field: Bits::from_bits($place.get(&body.0))?,)*
-                    $($($gid: body.gid($offset),)*)?
+                    $($($path: ReqPath::parse(&body.0[$offset..]),)*)?
                     private: body.0[$private..].to_vec(),
                 })
             }
 
             fn emit(&self, body: &mut Body) {
                 $($place.set(&mut body.0, self.$field.bits());)*
-                $($(body.put($offset, &self.$gid.0);)*)?
+                $($(self.$path.emit(&mut body.0[$offset..]);)*)?
                 body.put($private, &self.private);
             }
         }
@@ -106,7 +163,7 @@ message! {
         responder_resources: u8 = at(35, 0, 8),
         initiator_depth: u8 = at(39, 0, 8),
         remote_response_timeout: u8 = at(43, 0, 5),
-        /// 0 for RC, 1 for UC.
+        /// [`SERVICE_RC`], [`SERVICE_UC`] or [`SERVICE_EXTENDED`].
         transport: u8 = at(43, 5, 2),
         flow_control: bool = at(43, 7, 1),
         /// Linux takes this for the first PSN that the sender expects to *receive*.
@@ -118,16 +175,12 @@ message! {
         rnr_retry_count: u8 = at(50, 5, 3),
         max_retries: u8 = at(51, 0, 4),
         srq: bool = at(51, 4, 1),
-        /// The sender's LID above the receiver's. RoCE has the permissive one, all ones.
-        lids: u32 = at(52, 0, 32),
-        flow_label: u32 = at(88, 0, 20),
-        rate: u8 = at(91, 2, 6),
-        traffic_class: u8 = at(92, 0, 8),
-        hop_limit: u8 = at(93, 0, 8),
-        ack_timeout: u8 = at(95, 0, 5),
-    } gids {
-        local_gid = 56,
-        remote_gid = 72,
+        /// This is [`EXTENDED_XRC`], or 0.
+        extended_transport: u8 = at(51, 5, 3),
+    } paths {
+        primary = 52,
+        /// A local LID of 0 means that there is none.
+        alternate = 96,
     }
 }
 
@@ -159,6 +212,8 @@ message! {
         local_id: u32 = at(0, 0, 32),
         remote_id: u32 = at(4, 0, 32),
         qpn: Qpn = at(12, 0, 24),
+        /// An XRC target gives its QP number here, in the field of RD's EE context.
+        eecn: Qpn = at(16, 0, 24),
         starting_psn: Psn = at(20, 0, 24),
         responder_resources: u8 = at(24, 0, 8),
         initiator_depth: u8 = at(25, 0, 8),
@@ -206,6 +261,11 @@ message! {
     }
 }
 
+pub const PERMISSIVE_LID: u16 = 0xffff;
+pub const SERVICE_RC: u8 = 0;
+pub const SERVICE_UC: u8 = 1;
+pub const SERVICE_EXTENDED: u8 = 3;
+pub const EXTENDED_XRC: u8 = 1;
 pub const ABOUT_REQ: u8 = 0;
 pub const ABOUT_REP: u8 = 1;
 pub const ABOUT_OTHER: u8 = 2;
@@ -213,25 +273,10 @@ pub const REJECT_TIMEOUT: u16 = 4;
 pub const REJECT_INVALID_SERVICE: u16 = 8;
 pub const REJECT_INVALID_TRANSPORT: u16 = 9;
 pub const REJECT_STALE: u16 = 10;
+pub const REJECT_INVALID_ALT_GID: u16 = 18;
 pub const REJECT_CONSUMER: u16 = 28;
 pub const SIDR_UNSUPPORTED: u8 = 1;
 pub const SIDR_REJECTED: u8 = 2;
-
-impl Req {
-    /// The path back to the sender.
-    pub fn reverse_path(&self) -> Path {
-        let Self { flow_label, traffic_class, hop_limit, .. } = *self;
-        Path {
-            sgid: self.remote_gid,
-            dgid: self.local_gid,
-            flow_label,
-            traffic_class,
-            hop_limit,
-            sgid_index: 0,
-            lrh: None,
-        }
-    }
-}
 
 macro_rules! messages {
     ($($variant:ident($type:ty) = $attribute:literal,)*) => {

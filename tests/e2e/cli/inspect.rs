@@ -127,7 +127,10 @@ fn counters_outlast_programs_but_not_their_device() {
 fn no_daemon_is_an_empty_list_and_a_bad_filter_an_error() {
     let sandbox = Sandbox::new(&[]);
     assert_eq!(listing(&sandbox, "statistic"), json!([]));
-    assert_eq!(listing(&sandbox, "resource"), json!({"devices": [], "processes": []}));
+    assert_eq!(
+        listing(&sandbox, "resource"),
+        json!({"devices": [], "processes": [], "cm_ids": []})
+    );
     assert_eq!(sandbox.daemon_pid(), None);
     text(&sandbox, "link add one netdev lo");
     for (command, cause) in [

@@ -114,7 +114,7 @@ fn ask(client: &mut Client, request: &Request, files: &[OwnedFd]) -> Option<Repl
 pub fn sessions() -> [Vec<(Step, Vec<u8>)>; 2] {
     let (device, endpoint, name) = (DeviceId(1), EndpointId(8), || "uhca0".to_owned());
     let what = Listen { device, port: 1, ipv6: false, group: None };
-    let loopback = Address { ip: [127, 0, 0, 1].into(), port: 7471, scope: 0 };
+    let loopback = Address::new([127, 0, 0, 1].into(), 7471);
     let on_id = |action| Request::Cm(CmRequest::On(Handle(0), action));
     let create = || {
         Request::Cm(CmRequest::Create {

@@ -25,7 +25,7 @@ impl IbCmId {
                 self.remote_id = rep.local_id;
                 self.remote_guid = rep.guid;
                 self.qp_params = QpParams {
-                    remote_qpn: rep.qpn.get(),
+                    remote_qpn: self.qpn_in(&rep).get(),
                     sq_psn: rep.starting_psn.get(),
                     responder_resources: rep.initiator_depth,
                     initiator_depth: rep.responder_resources,

@@ -99,7 +99,9 @@ fn an_address_that_does_not_resolve_leaves_the_id_usable() {
     let id = world.create(CLIENT, Rc);
     world.resolve(id, address("192.0.2.9", PORT));
     world.expect(id, AddressError, -ETIMEDOUT);
-    for early in [Action::ResolveRoute, Action::Connect(param(1)), Action::Disconnect] {
+    for early in
+        [Action::ResolveRoute { timeout_millis: 1 }, Action::Connect(param(1)), Action::Disconnect]
+    {
         assert_eq!(world.attempt(id, early), Err(EINVAL));
     }
     world.resolve(id, service(SERVER));

@@ -2,5 +2,7 @@
 
 mod addresses;
 mod connections;
+mod gids;
 mod random;
 mod world;
+mod xrc;

@@ -4,19 +4,22 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::time::Duration;
 
-use uhca_cm::{Manager, Output, Owner, PortView, Record};
+use uhca_cm::{Manager, Membership, Output, Owner, PortView, Question, Record};
 use uhca_control::cm::{
     Action, Address, CmEvent, CmEventKind as Kind, CmReply, CmRequest, ConnParam, Description,
     Handle, QpParams, Transport,
 };
 use uhca_pages::device::DeviceId;
-use uhca_wire::Path;
 use uhca_wire::cm::{Mad, Message};
+use uhca_wire::{Gid, Path};
 
 pub const CLIENT: usize = 0;
 pub const SERVER: usize = 1;
 pub const OWNER: Owner = Owner(1);
 pub const PORT: u16 = 7174;
+pub const TCP: u16 = 0x106;
+pub const UDP: u16 = 0x111;
+pub const IB: u16 = 0x13f;
 pub const LATENCY: Duration = Duration::from_millis(1);
 /// Response timeout code 18.
 pub const TIMEOUT: Duration = Duration::from_nanos(4096 << 18);
@@ -27,7 +30,7 @@ const IFINDEX: u32 = 2;
 pub type Id = (usize, Handle);
 
 pub fn address(ip: &str, port: u16) -> Address {
-    Address { ip: ip.parse().unwrap(), port, scope: 0 }
+    Address::new(ip.parse().unwrap(), port)
 }
 
 /// A host's IPv4 and IPv6 address.
@@ -37,7 +40,7 @@ pub fn ips(host: usize) -> [IpAddr; 2] {
 }
 
 pub fn service(host: usize) -> Address {
-    Address { ip: ips(host)[0], port: PORT, scope: 0 }
+    Address::new(ips(host)[0], PORT)
 }
 
 pub fn port(host: usize) -> PortView {
@@ -53,6 +56,23 @@ pub fn port(host: usize) -> PortView {
         has_driver: false,
         membership: None,
     }
+}
+
+pub fn gid(host: usize, number: u8) -> Gid {
+    Gid((0xfe80 << 112 | (host as u128) << 8 | u128::from(number)).to_be_bytes())
+}
+
+/// Each port has four LIDs.
+pub fn lid(host: usize, number: u8) -> u16 {
+    16 * host as u16 + 4 * u16::from(number)
+}
+
+/// An InfiniBand port in the default partition, with no IP address.
+pub fn hca_port(host: usize, number: u8) -> PortView {
+    let (gid, lid) = (gid(host, number), lid(host, number));
+    let own =
+        Membership { gid, lid, lmc: 2, pkey: 0xffff, pkey_index: 0, rate: 16, packet_life: 18 };
+    PortView { number, gids: Vec::new(), membership: Some(own), ..port(host) }
 }
 
 pub fn param(qpn: u32) -> ConnParam {
@@ -84,6 +104,11 @@ pub struct World {
     pub fate: Box<dyn FnMut(&'static str) -> Vec<Duration>>,
     /// Changes each message on its way, into what another implementation might send.
     pub rewrite: fn(&mut Message),
+    /// The queries that no test has answered yet.
+    pub queries: Vec<(Question, uhca_wire::mad::Mad)>,
+    /// All that has crossed the subnet, which takes no time and loses nothing.
+    pub forwarded: Vec<Mad>,
+    ports: [Vec<PortView>; 2],
     flying: BTreeMap<(Duration, usize), (usize, Path, Mad)>,
     copies: usize,
     journals: [Vec<Record>; 2],
@@ -98,6 +123,9 @@ impl World {
             sent: Vec::new(),
             fate: Box::new(|_| vec![LATENCY]),
             rewrite: |_| {},
+            queries: Vec::new(),
+            forwarded: Vec::new(),
+            ports: Default::default(),
             flying: BTreeMap::new(),
             copies: 0,
             journals: Default::default(),
@@ -106,6 +134,23 @@ impl World {
             world.set_ports(host, vec![port(host)]);
         }
         world
+    }
+
+    /// Each host has an HCA with two ports instead.
+    pub fn on_subnet(seed: u64) -> Self {
+        let mut world = Self::new(seed);
+        for host in [CLIENT, SERVER] {
+            world.set_ports(host, vec![hca_port(host, 1), hca_port(host, 2)]);
+        }
+        world
+    }
+
+    /// Answers the oldest query, which is the client's, and gives that query.
+    pub fn answer(&mut self, outcome: Result<&[u8], i32>) -> uhca_wire::mad::Mad {
+        let (question, query) = self.queries.remove(0);
+        self.managers[CLIENT].on_sa_answer(question, outcome);
+        self.drain(CLIENT);
+        query
     }
 
     /// Loses the next `count` messages of this name.
@@ -129,7 +174,17 @@ impl World {
                         .then_some((ips(host)[family], IFINDEX));
                     self.managers[host].on_address_resolved(handle, found.ok_or(libc::ETIMEDOUT));
                 }
-                Output::Forward(..) => panic!("there is no subnet"),
+                Output::AskSa { question, mad, .. } => self.queries.push((question, *mad)),
+                Output::Forward(route, mut mad) => {
+                    (self.rewrite)(&mut mad.message);
+                    self.forwarded.push(mad.clone());
+                    let slid = route.subnet.unwrap().slid;
+                    let back =
+                        hca_port(1 - host, 1).route_to(Gid(route.sgid), slid, 5, 16).unwrap();
+                    let mad = Mad::parse(&mad.emit()).unwrap();
+                    self.managers[1 - host].receive_by(back, mad, self.now);
+                    self.drain(1 - host);
+                }
                 Output::Send(ifindex, path, mad) => {
                     assert_eq!(ifindex, IFINDEX);
                     let mut mad = Mad::parse(&mad.emit()).unwrap();
@@ -152,7 +207,7 @@ impl World {
         let records: Vec<Record> = borsh::from_slice(&bytes).unwrap();
         self.managers[host] = Manager::restore(seed, records, self.now);
         self.journals[host] = self.managers[host].records();
-        self.set_ports(host, vec![port(host)]);
+        self.set_ports(host, self.ports[host].clone());
     }
 
     pub fn pass(&mut self, time: Duration) {
@@ -180,6 +235,7 @@ impl World {
     }
 
     pub fn set_ports(&mut self, host: usize, ports: Vec<PortView>) {
+        self.ports[host] = ports.clone();
         self.managers[host].set_ports(ports, self.now);
         self.drain(host);
     }
@@ -216,13 +272,21 @@ impl World {
 
     pub fn describe(&mut self, (host, handle): Id) -> Description {
         match self.call(host, OWNER, CmRequest::On(handle, Action::Describe)) {
-            Ok(CmReply::Described(description)) => description,
+            Ok(CmReply::Described(description)) => *description,
             other => panic!("{other:?}"),
         }
     }
 
     pub fn create(&mut self, host: usize, transport: Transport) -> Id {
-        let port_space = if transport == Transport::Ud { 0x111 } else { 0x106 };
+        let port_space = match transport {
+            Transport::Rc => TCP,
+            Transport::Ud => UDP,
+            _ => IB,
+        };
+        self.create_in(host, port_space, transport)
+    }
+
+    pub fn create_in(&mut self, host: usize, port_space: u16, transport: Transport) -> Id {
         let request = CmRequest::Create { port_space, transport, devices: vec![DEVICE] };
         match self.call(host, OWNER, request) {
             Ok(CmReply::Created(handle)) => (host, handle),
@@ -255,7 +319,7 @@ impl World {
         let id = self.create(host, transport);
         self.resolve(id, destination);
         self.expect(id, Kind::AddressResolved, 0);
-        self.act(id, Action::ResolveRoute);
+        self.act(id, Action::ResolveRoute { timeout_millis: 2000 });
         self.expect(id, Kind::RouteResolved, 0);
         id
     }

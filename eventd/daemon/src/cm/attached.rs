@@ -121,5 +121,5 @@ pub fn packet(route: &Route, mad: &Mad) -> Option<(DevicePort, Box<Packet>)> {
     let path = route.subnet?;
     let packet = Packet::new(path.slid, path.dlid, uhca_wire::mad::Mad(mad.emit()));
     let port = DevicePort { device: route.device, number: route.port };
-    Some((port, Box::new(Packet { pkey: path.pkey, ..packet })))
+    Some((port, Box::new(Packet { pkey: path.pkey, sl: path.sl, ..packet })))
 }

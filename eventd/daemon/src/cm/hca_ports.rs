@@ -12,7 +12,7 @@ use uhca_pages::device::{DEFAULT_PKEY, DeviceId, DeviceInfo, FULL_MEMBER};
 use uhca_subnet::fabric::Fabric;
 use uhca_subnet::port::State;
 use uhca_wire::Gid;
-use uhca_wire::mad::attributes::port_info::{GID_PREFIX, NEIGHBOR_MTU, SUBNET_TIMEOUT};
+use uhca_wire::mad::attributes::port_info::{GID_PREFIX, LMC, NEIGHBOR_MTU, SUBNET_TIMEOUT};
 
 use crate::peer::ConnectionId;
 use crate::refusal::{Refusal, Result};
@@ -119,6 +119,14 @@ impl HcaPorts {
 
     /// Brings the views up to date, and says whether they are new.
     pub fn refresh(&mut self, fabric: Option<&Fabric>) -> bool {
+        // An `AF_IB` address may name any partition that a port is in.
+        for number in 1..=self.info.ports {
+            let port = fabric.map(|fabric| fabric.port(PortId { node: self.node, number }));
+            let pkeys = port.into_iter().flat_map(|port| port.pkeys());
+            for &pkey in pkeys.filter(|&pkey| pkey & !FULL_MEMBER != 0) {
+                self.add_partition(Partition::new(number, pkey));
+            }
+        }
         let views = fabric.into_iter().flat_map(|fabric| {
             self.partitions.iter().map(|(at, it)| self.look_at(fabric, *at, it.as_ref()))
         });
@@ -148,6 +156,7 @@ impl HcaPorts {
             membership: Some(Membership {
                 gid: Gid(gid.to_be_bytes()),
                 lid: port.lid(),
+                lmc: port.get(LMC) as u8,
                 pkey,
                 pkey_index: pkey_index as u16,
                 rate: fabric.rate(PortId { node: self.node, number: at.port }),

@@ -2,11 +2,12 @@
 //! of their own.
 
 use std::collections::BTreeMap;
+use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
 use uhca_cm::{Lookup, Manager, Owner, PortView};
-use uhca_control::cm::{CmReply, CmRequest, Handle};
+use uhca_control::cm::{Action, CmReply, CmRequest, Handle};
 use uhca_control::object_fault::AttemptFault;
 use uhca_pages::device::DeviceId;
 use uhca_subnet::fabric::Fabric;
@@ -19,6 +20,16 @@ pub const CHECK_INTERVAL: Duration = Duration::from_millis(50);
 
 /// A host's HCAs, in the order of their ids. One HCA may be in several hosts.
 pub type Home = Vec<DeviceId>;
+
+/// Gives the IP address that a request would bind its id to.
+pub fn ip_to_bind(request: &CmRequest) -> Option<IpAddr> {
+    let address = match request {
+        CmRequest::On(_, Action::Bind(address)) => Some(*address),
+        CmRequest::On(_, Action::ResolveAddress { source, .. }) => *source,
+        _ => None,
+    };
+    address.filter(|it| it.ib.is_none()).map(|it| it.ip)
+}
 
 /// An address that is being looked for.
 pub struct Search {
@@ -54,9 +65,10 @@ impl Host {
         fault: Option<AttemptFault>,
         now: Duration,
     ) -> Result<CmReply> {
+        let binds_ip = ip_to_bind(&request).is_some();
         let reply = self.manager.call_with_fault(owner, request, fault, now);
         reply.map_err(|uhca_cm::Error(errno, reason)| match Errno::from_raw(errno) {
-            Errno::ENODEV if !self.views.is_empty() => {
+            Errno::ENODEV if binds_ip && !self.views.is_empty() => {
                 let reason = "no interface of this node has that address; see `uhca ipoib`";
                 Refusal::new(Errno::EADDRNOTAVAIL, reason)
             }

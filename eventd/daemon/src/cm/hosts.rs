@@ -15,6 +15,7 @@ use uhca_wire::cm::Mad;
 use super::clients::IdOwners;
 use super::hca_ports::{HcaPorts, Partition};
 use super::host::{CHECK_INTERVAL, Hca, Home, Host, Search};
+use super::questions::Questions;
 
 fn common_bits(one: IpAddr, other: IpAddr) -> u32 {
     let bits = |ip| u128::from_be_bytes(Gid::from(ip).0);
@@ -101,7 +102,13 @@ impl Hosts {
     }
 
     /// Carries out all that the hosts have to do now.
-    pub fn run(&mut self, owners: &mut IdOwners, mut fabric: Option<&mut Fabric>, now: Instant) {
+    pub fn run(
+        &mut self,
+        owners: &mut IdOwners,
+        questions: &mut Questions,
+        mut fabric: Option<&mut Fabric>,
+        now: Instant,
+    ) {
         let time = now - self.epoch;
         let mut busy: Vec<_> = self.all.keys().cloned().collect();
         while let Some(ref home) = busy.pop() {
@@ -126,6 +133,9 @@ impl Hosts {
                         let end = now + Duration::from_millis(lookup.timeout_millis.into());
                         let search = Search { handle, lookup, next_check: now, end };
                         busy.extend(self.search(home, search, fabric.as_deref(), now));
+                    }
+                    Output::AskSa { question, from, mad, timeout_millis } => {
+                        questions.ask(Some(home.clone()), question, from, *mad, timeout_millis);
                     }
                     // No port of a host is on Ethernet.
                     Output::Send(..) => {}
@@ -211,7 +221,7 @@ impl Hosts {
     ) -> Option<Home> {
         let (path, from) = route.subnet.zip(self.fabric_port(route.device, route.port))?;
         let packet = Packet::new(path.slid, path.dlid, uhca_wire::mad::Mad(mad.emit()));
-        if !fabric.lets_through(from, Packet { pkey: path.pkey, ..packet }) {
+        if !fabric.lets_through(from, Packet { pkey: path.pkey, sl: path.sl, ..packet }) {
             return None;
         }
         let links = fabric.unicast_path(from, path.dlid, path.pkey)?;

@@ -7,6 +7,7 @@ mod format;
 mod hca_ports;
 mod host;
 mod hosts;
+mod questions;
 mod service;
 #[cfg(test)]
 mod tests;

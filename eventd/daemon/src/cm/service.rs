@@ -19,6 +19,7 @@ use uhca_link::netdev::Netdev;
 use uhca_link::port::Port;
 use uhca_pages::device::{DeviceId, DeviceInfo, DevicePort, PortState};
 use uhca_subnet::fabric::{Fabric, Packet, external};
+use uhca_subnet::umad::{SaAnswer, SaQuery};
 use uhca_wire::cm::Mad;
 use uhca_wire::{Gid, Path};
 
@@ -27,8 +28,9 @@ use super::attached::{self, AttachedHcas};
 use super::clients::IdOwners;
 use super::format::{self, Entry};
 use super::hca_ports::{HcaPorts, InterfaceId};
-use super::host::{Home, Host};
+use super::host::{Home, Host, ip_to_bind};
 use super::hosts::Hosts;
+use super::questions::Questions;
 use crate::caller::Caller;
 use crate::devices::MAX_DEVICES;
 use crate::os::process;
@@ -57,6 +59,8 @@ pub enum Output {
     },
     /// The datagram is to be sent from an InfiniBand port of a driver.
     Forward(DevicePort, Box<Packet>),
+    /// The query is to be sent from an InfiniBand port, for [`Cm::take_sa_answer`].
+    AskSa(DevicePort, Box<SaQuery>),
     /// The connection's interface is to find the path to this address, for [`Cm::found_path`].
     FindPath(ConnectionId, IpAddr),
     /// The connection's process had ids that this daemon has not got.
@@ -77,6 +81,9 @@ pub struct Cm {
     homes: HashMap<ConnectionId, Home>,
     owners: IdOwners,
     armed: ArmedFaults,
+    questions: Questions,
+    /// A datagram has come to a manager since [`Self::output`] last had nothing.
+    has_news: bool,
     /// The managers count their time from here.
     epoch: Instant,
     outputs: Outputs<Output>,
@@ -134,6 +141,8 @@ impl Cm {
             homes: HashMap::new(),
             owners: IdOwners::default(),
             armed: ArmedFaults::default(),
+            questions: Questions::default(),
+            has_news: false,
             epoch: now,
             outputs: Outputs::default(),
         }
@@ -165,6 +174,7 @@ impl Cm {
         now: Instant,
     ) {
         self.ethernet = ports;
+        self.questions.forget_deleted(&exists);
         self.attached.all.retain(|&device, _| exists(device));
         self.outputs.push_once(Output::RefreshAttached);
         self.show_local_ports(now);
@@ -189,6 +199,21 @@ impl Cm {
     /// Takes a datagram of the manager's class that has come to a driver's InfiniBand port.
     pub fn receive_packet(&mut self, at: DevicePort, packet: &Packet, now: Instant) {
         self.attached.receive(&mut self.local, at, packet, now - self.epoch);
+        self.has_news = true;
+    }
+
+    pub fn take_sa_answer(&mut self, answer: SaAnswer) {
+        if let Some((home, question)) = self.questions.close(answer.ticket)
+            && let Some(manager) = self.manager_at(home.as_ref())
+        {
+            manager.on_sa_answer(question, answer.outcome.as_deref().map_err(|errno| *errno));
+            self.has_news = true;
+        }
+    }
+
+    /// Whether [`Self::output`] is due, although only datagrams have come.
+    pub fn has_output(&self) -> bool {
+        self.has_news
     }
 
     pub fn found_path(&mut self, from: ConnectionId, path: FoundPath) {
@@ -312,11 +337,7 @@ impl Cm {
         fault: Option<AttemptFault>,
         now: Instant,
     ) -> Result<CmReply> {
-        let bound = match &request {
-            CmRequest::On(_, Action::Bind(address)) => Some(address.ip),
-            CmRequest::On(_, Action::ResolveAddress { source, .. }) => source.map(|it| it.ip),
-            _ => None,
-        };
+        let bound = ip_to_bind(&request);
         if let CmRequest::On(_, Action::Listen { .. } | Action::ResolveAddress { .. }) = request {
             self.outputs.push(Output::OpenQp1);
         }
@@ -452,6 +473,9 @@ impl Cm {
                         return Some(Output::Lookup { caller: None, handle, lookup });
                     }
                 }
+                uhca_cm::Output::AskSa { question, from, mad, timeout_millis } => {
+                    self.questions.ask(None, question, from, *mad, timeout_millis);
+                }
                 uhca_cm::Output::Forward(route, mad) => {
                     if let Some((port, packet)) = attached::packet(&route, &mad) {
                         return Some(Output::Forward(port, packet));
@@ -459,7 +483,11 @@ impl Cm {
                 }
             }
         }
-        self.hosts.run(&mut self.owners, fabric, now);
+        self.hosts.run(&mut self.owners, &mut self.questions, fabric, now);
+        self.has_news = false;
+        for (from, query) in self.questions.unsent.drain(..) {
+            self.outputs.push(Output::AskSa(from, query));
+        }
         self.outputs.pop()
     }
 

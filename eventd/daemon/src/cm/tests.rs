@@ -10,7 +10,7 @@ use crate::caller::Caller;
 use crate::state::{Changes, Persistent};
 
 const ADDRESS: Address =
-    Address { ip: std::net::IpAddr::V4(std::net::Ipv4Addr::new(10, 0, 0, 1)), port: 7, scope: 0 };
+    Address::new(std::net::IpAddr::V4(std::net::Ipv4Addr::new(10, 0, 0, 1)), 7);
 
 fn events(cm: &mut Cm, now: Instant) -> Vec<(u64, CmEventKind)> {
     while cm.output(None, now).is_some() {}

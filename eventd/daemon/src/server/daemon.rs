@@ -267,6 +267,9 @@ impl Daemon {
         }
         for subnet in self.fabric.subnets() {
             self.umad.flush(subnet);
+            while let Some(answer) = subnet.layer.next_sa_answer() {
+                self.cm.take_sa_answer(answer);
+            }
         }
     }
 
@@ -296,6 +299,15 @@ impl Daemon {
                 cm::Output::Forward(port, packet) => {
                     if let Some(subnet) = self.fabric.attached(port.device) {
                         subnet.send(port.number, *packet, Instant::now());
+                    }
+                }
+                cm::Output::AskSa(DevicePort { device, number }, query) => {
+                    if let Some(subnet) = self.fabric.subnet_with_device(device)
+                        && let Some(node) = subnet.hcas.node_of(device)
+                    {
+                        let from = uhca_control::fabric::PortId { node, number };
+                        subnet.layer.ask_sa(&mut subnet.fabric, from, *query, Instant::now());
+                        subnet.run(Instant::now());
                     }
                 }
                 cm::Output::FindPath(id, address) => {

@@ -63,6 +63,7 @@ impl Daemon {
                 // A manager wakes the loop for each of its datagrams, and few of them need a round.
                 if !matches!(wake, Wake::Mads(_) | Wake::RoomForMads(_))
                     || self.devices.has_output()
+                    || self.cm.has_output()
                 {
                     next_round = Some(now);
                 }

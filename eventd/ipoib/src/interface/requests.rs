@@ -1,7 +1,7 @@
 //! The requests to the subnet administrator, and what its answers say.
 
 use uhca_wire::mad::sa::{self, EXACTLY, member_record as member, path_record as path};
-use uhca_wire::mad::{Mad, class, header, method};
+use uhca_wire::mad::{Mad, method};
 use uhca_wire::{Gid, Mtu};
 
 use crate::address::FULL_MEMBER;
@@ -132,9 +132,7 @@ impl SaRequester {
 
 /// A request whose record has these two GIDs from byte `at`.
 fn request(method: u8, record: u16, mask: u64, at: usize, gids: [Gid; 2]) -> Mad {
-    let mut mad = Mad::new(class::ADMINISTRATION, method, record, 0);
-    mad.set(header::CLASS_VERSION, sa::CLASS_VERSION);
-    mad.set(sa::header::COMPONENT_MASK, mask);
+    let mut mad = sa::request(method, record, mask, &[]);
     mad.0[sa::DATA + at..][..32].copy_from_slice(gids.map(|gid| gid.0).as_flattened());
     mad
 }

@@ -8,6 +8,7 @@ mod agents;
 mod issm;
 mod receiving;
 mod rmpp;
+mod sa_client;
 mod sending;
 
 use std::collections::{BTreeMap, VecDeque};
@@ -21,6 +22,7 @@ pub use self::agents::Refused;
 use self::agents::{Agent, AgentId};
 pub use self::issm::Issm;
 use self::receiving::{Reception, ReceptionKey};
+pub use self::sa_client::{SaAnswer, SaQuery};
 use self::sending::{Send, SendKey};
 use crate::fabric::Fabric;
 
@@ -63,6 +65,7 @@ pub struct MadLayer {
     receptions: FxHashMap<ReceptionKey, Reception>,
     timers: BTreeMap<Due, Timer>,
     readable: Vec<FileId>,
+    sa_answers: VecDeque<SaAnswer>,
     last_agent: AgentId,
     serial: u64,
 }
@@ -81,6 +84,7 @@ impl MadLayer {
             receptions: Default::default(),
             timers: Default::default(),
             readable: Default::default(),
+            sa_answers: Default::default(),
             last_agent,
             serial,
         }
@@ -145,6 +149,9 @@ impl MadLayer {
 
     fn enqueue(&mut self, agent: AgentId, mut message: Message) {
         let Agent { file: id, number, .. } = self.agents[&agent];
+        if sa_client::is_own(id) {
+            return self.sa_answers.push_back(SaAnswer::of(message));
+        }
         message.header.agent = number;
         let file = self.file_of(agent);
         file.backlog += OVERHEAD + message.bytes.len();

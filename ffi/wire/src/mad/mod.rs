@@ -7,11 +7,17 @@ pub mod sa;
 
 pub use self::field::Field;
 use self::field::fields;
+use crate::Gid;
 
 pub const MAD_LEN: usize = 256;
 pub const HEADER_LEN: usize = 24;
 /// The attribute of a subnet management packet.
 pub type SmpData = [u8; 64];
+
+/// Reads the GID that starts at `offset`. Panics if `bytes` ends before it does.
+pub(crate) fn gid_at(bytes: &[u8], offset: usize) -> Gid {
+    Gid(std::array::from_fn(|index| bytes[offset + index]))
+}
 
 pub mod class {
     pub const SUBNET: u8 = 0x01;

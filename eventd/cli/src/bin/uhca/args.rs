@@ -136,7 +136,9 @@ pub enum Command {
 #[derive(Subcommand)]
 pub enum ResourceCommand {
     /// List all objects, or those of one kind, device, port or process
-    #[command(override_usage = "uhca resource show [qp|srq|cq|mr] [link NAME[/PORT]] [pid PID]")]
+    #[command(
+        override_usage = "uhca resource show [qp|srq|cq|mr|cm_id] [link NAME[/PORT]] [pid PID]"
+    )]
     Show {
         /// A kind of object, then `link NAME[/PORT]` or `pid PID` or both
         filter: Vec<String>,

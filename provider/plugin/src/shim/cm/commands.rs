@@ -1,6 +1,4 @@
 //! The commands that librdmacm writes: a header, and a body that may point to room for a reply.
-//!
-//! Those for AF_IB addresses are refused, which makes librdmacm keep to the ones for IP.
 
 #![allow(unsafe_code)]
 
@@ -11,13 +9,19 @@ use uhca_control::cm::{
 };
 use uhca_verbs::*;
 use uhca_wire::cm::REJECT_CONSUMER;
+use uhca_wire::mad::sa::ServiceRecord;
 use uhca_wire::{Gid, Qpn};
+use zerocopy::FromBytes;
 
-use super::{EventChannel, Id, Membership, call, failing, layout};
+use super::abi::{self, PathData};
+use super::{EventChannel, Id, Membership, Waiting, call, failing, layout, rsockets, sockaddr};
 use crate::client;
 use crate::process::fork::lock;
 use crate::shim::visible;
 use crate::verbs::strict::cm_events;
+
+/// A program may write so many events for an id before it reads one.
+const MAX_UNREAD: usize = 1 << 16;
 
 /// Where a reply goes: an address in the program, and the bytes there.
 #[derive(Debug, Clone, Copy)]
@@ -47,14 +51,14 @@ unsafe fn read<T: Default>(bytes: &[u8]) -> T {
 impl ResponseBuffer {
     /// # Safety
     /// The buffer must be writable.
-    unsafe fn put<T>(self, reply: &T) {
+    unsafe fn put<T: ?Sized>(self, reply: &T) {
         let target = std::ptr::with_exposed_provenance_mut::<u8>(self.0 as usize);
         // SAFETY: the caller promises that the buffer is writable. Replies too have only grown at
         // their ends.
         unsafe {
             target.copy_from(
                 std::ptr::from_ref(reply).cast(),
-                usize::from(self.1).min(size_of::<T>()),
+                usize::from(self.1).min(size_of_val(reply)),
             )
         };
     }
@@ -68,12 +72,17 @@ pub unsafe fn execute(channel: &EventChannel, command: &[u8]) -> Result<Outcome,
     if channel.session.is_inherited() {
         return Err(Errno::EACCES);
     }
-    let address = |socket| layout::address(socket)?.ok_or(Errno::EINVAL);
+    let ip_address = |socket| sockaddr::parse_short(socket)?.ok_or(Errno::EINVAL);
+    let address = |storage, size| sockaddr::parse(storage, size)?.ok_or(Errno::EINVAL);
     // SAFETY: commands are plain numbers, and the caller promises that their pointers are valid.
     unsafe {
         let header: rdma_ucm_cmd_hdr = read(header);
         let response_buffer = |response| ResponseBuffer(response, header.out);
-        failing::check_command(header.cmd, || read::<rdma_ucm_accept>(body).conn_param.valid != 0)?;
+        let is_variant = || match header.cmd {
+            RDMA_USER_CM_CMD_ACCEPT => read::<rdma_ucm_accept>(body).conn_param.valid == 0,
+            _ => read::<abi::WriteCmEvent>(body).event == CmEventKind::Internal as u32,
+        };
+        failing::check_command(header.cmd, is_variant)?;
         match header.cmd {
             RDMA_USER_CM_CMD_GET_EVENT => {
                 channel.watch.begins_read(!channel.queue.is_empty());
@@ -94,28 +103,56 @@ pub unsafe fn execute(channel: &EventChannel, command: &[u8]) -> Result<Outcome,
             }
             RDMA_USER_CM_CMD_BIND_IP => {
                 let bind: rdma_ucm_bind_ip = read(body);
-                channel.act(bind.id, Action::Bind(permitted(address(bind.addr)?)?))?;
+                channel.act(bind.id, Action::Bind(permitted(ip_address(bind.addr)?)?))?;
+            }
+            RDMA_USER_CM_CMD_BIND => {
+                let bind: rdma_ucm_bind = read(body);
+                channel
+                    .act(bind.id, Action::Bind(permitted(address(bind.addr, bind.addr_size)?)?))?;
             }
             RDMA_USER_CM_CMD_RESOLVE_IP => {
                 let resolve: rdma_ucm_resolve_ip = read(body);
-                let source = layout::address(resolve.src_addr)?;
-                let destination = address(resolve.dst_addr)?;
-                let source = source.map(permitted).transpose()?;
-                channel.act(
-                    resolve.id,
-                    Action::ResolveAddress {
-                        source,
-                        destination,
-                        timeout_millis: resolve.timeout_ms,
-                    },
-                )?;
+                let source = sockaddr::parse_short(resolve.src_addr)?;
+                let destination = ip_address(resolve.dst_addr)?;
+                channel.resolve(resolve.id, source, destination, resolve.timeout_ms)?;
+            }
+            RDMA_USER_CM_CMD_RESOLVE_ADDR => {
+                let resolve: rdma_ucm_resolve_addr = read(body);
+                let source = sockaddr::parse(resolve.src_addr, resolve.src_size)?;
+                let destination = address(resolve.dst_addr, resolve.dst_size)?;
+                channel.resolve(resolve.id, source, destination, resolve.timeout_ms)?;
             }
             RDMA_USER_CM_CMD_RESOLVE_ROUTE => {
-                let resolve: rdma_ucm_resolve_route = read(body);
-                if resolve.timeout_ms == 0 {
-                    return Err(Errno::EINVAL);
+                let rdma_ucm_resolve_route { id, timeout_ms: timeout_millis } = read(body);
+                channel.act(id, Action::ResolveRoute { timeout_millis })?
+            }
+            abi::CMD_RESOLVE_IB_SERVICE => {
+                let resolve: abi::ResolveIbService = read(body);
+                let id = (resolve.flags & abi::SERVICE_FLAG_ID != 0).then_some(resolve.service_id);
+                let name =
+                    (resolve.flags & abi::SERVICE_FLAG_NAME != 0).then_some(resolve.service_name);
+                channel.act(resolve.id, Action::ResolveService { id, name })?;
+            }
+            abi::CMD_WRITE_CM_EVENT => channel.write_event(&read(body))?,
+            RDMA_USER_CM_CMD_QUERY => {
+                let query: rdma_ucm_query = read(body);
+                let buffer = response_buffer(query.response);
+                let room = header.out.into();
+                match query.option {
+                    RDMA_USER_CM_QUERY_ADDR => {
+                        buffer.put(&layout::addresses(&channel.describe_and_keep(query.id)?, false))
+                    }
+                    RDMA_USER_CM_QUERY_GID => {
+                        buffer.put(&layout::addresses(&channel.kept_description(query.id)?, true))
+                    }
+                    RDMA_USER_CM_QUERY_PATH => {
+                        buffer.put(&*abi::list(&channel.paths(query.id)?, room))
+                    }
+                    abi::QUERY_IB_SERVICE => {
+                        buffer.put(&*abi::list(&channel.services(query.id)?, room))
+                    }
+                    _ => return Err(Errno::ENOSYS),
                 }
-                channel.act(resolve.id, Action::ResolveRoute)?
             }
             RDMA_USER_CM_CMD_QUERY_ROUTE => {
                 let query: rdma_ucm_query = read(body);
@@ -132,10 +169,9 @@ pub unsafe fn execute(channel: &EventChannel, command: &[u8]) -> Result<Outcome,
             }
             RDMA_USER_CM_CMD_CONNECT => {
                 let connect: rdma_ucm_connect = read(body);
-                channel.act(
-                    connect.id,
-                    Action::Connect(layout::param(&connect.conn_param).ok_or(Errno::EINVAL)?),
-                )?;
+                let mut param = layout::param(&connect.conn_param).ok_or(Errno::EINVAL)?;
+                rsockets::clear_unset_header(&mut param);
+                channel.act(connect.id, Action::Connect(param))?;
             }
             RDMA_USER_CM_CMD_ACCEPT => channel.accept(&read(body))?,
             RDMA_USER_CM_CMD_REJECT => {
@@ -158,16 +194,27 @@ pub unsafe fn execute(channel: &EventChannel, command: &[u8]) -> Result<Outcome,
                 let option: rdma_ucm_set_option = read(body);
                 let value = std::ptr::with_exposed_provenance(option.optval as usize);
                 let value = crate::verbs::object::array(value, option.optlen as usize);
-                channel
-                    .act(option.id, Action::Set(setting(option.level, option.optname, value)?))?;
+                let action = match (option.level, option.optname) {
+                    (RDMA_OPTION_IB, RDMA_OPTION_IB_PATH) => set_path(value)?,
+                    (level, name) => Action::Set(setting(level, name, value)?),
+                };
+                channel.act(option.id, action)?;
             }
             RDMA_USER_CM_CMD_JOIN_IP_MCAST => {
                 let join: rdma_ucm_join_ip_mcast = read(body);
                 response_buffer(join.response).put(&channel.join(
                     join.id,
                     join.uid,
-                    address(join.addr)?.ip.into(),
+                    ip_address(join.addr)?,
                 )?);
+            }
+            RDMA_USER_CM_CMD_JOIN_MCAST => {
+                let join: rdma_ucm_join_mcast = read(body);
+                if u32::from(join.join_flags) >= RDMA_MC_JOIN_FLAG_RESERVED {
+                    return Err(Errno::EINVAL);
+                }
+                let group = address(join.addr, join.addr_size)?;
+                response_buffer(join.response).put(&channel.join(join.id, join.uid, group)?);
             }
             RDMA_USER_CM_CMD_LEAVE_MCAST => {
                 let leave: rdma_ucm_destroy_id = read(body);
@@ -199,6 +246,13 @@ fn permitted(address: Address) -> Result<Address, Errno> {
     (sets[0] & NET_BIND_SERVICE != 0).then_some(address).ok_or(Errno::EACCES)
 }
 
+/// As Linux does, this takes the first record for all uses, and so never an alternate one.
+fn set_path(value: &[u8]) -> Result<Action, Errno> {
+    let paths = <[PathData]>::ref_from_bytes(value).map_err(|_| Errno::EINVAL)?;
+    let path = paths.iter().find(|path| path.is_for_all_uses()).ok_or(Errno::EINVAL)?;
+    Ok(Action::SetPath(path.record))
+}
+
 fn setting(level: u32, name: u32, value: &[u8]) -> Result<Setting, Errno> {
     let byte = || <[u8; 1]>::try_from(value).map(|[byte]| byte).map_err(|_| Errno::EINVAL);
     let flag = || <[u8; 4]>::try_from(value).map(|int| int != [0; 4]).map_err(|_| Errno::EINVAL);
@@ -217,6 +271,8 @@ impl EventChannel {
             (RDMA_PS_TCP, _) | (RDMA_PS_IB, IBV_QPT_RC) => Transport::Rc,
             (RDMA_PS_UDP | RDMA_PS_IPOIB, _) | (RDMA_PS_IB, IBV_QPT_UD) => Transport::Ud,
             (RDMA_PS_IB, IBV_QPT_UC) => Transport::Uc,
+            (RDMA_PS_IB, IBV_QPT_XRC_SEND) => Transport::XrcSend,
+            (RDMA_PS_IB, IBV_QPT_XRC_RECV) => Transport::XrcRecv,
             _ => return Err(Errno::EINVAL),
         };
         self.session.await_daemon();
@@ -233,6 +289,55 @@ impl EventChannel {
         Ok(handle)
     }
 
+    fn resolve(
+        &self,
+        handle: u32,
+        source: Option<Address>,
+        destination: Address,
+        timeout_millis: u32,
+    ) -> Result<(), Errno> {
+        let source = source.map(permitted).transpose()?;
+        self.act(handle, Action::ResolveAddress { source, destination, timeout_millis })
+    }
+
+    fn paths(&self, handle: u32) -> Result<Vec<PathData>, Errno> {
+        let description = self.kept_description(handle)?;
+        let service_id =
+            description.destination.map_or(0, |it| it.service_id(description.port_space));
+        Ok(layout::paths(&description).map(|it| PathData::new(it.record(service_id))).collect())
+    }
+
+    fn services(&self, handle: u32) -> Result<Vec<[u8; ServiceRecord::LEN]>, Errno> {
+        match self.ask(CmRequest::On(Handle(handle), Action::ListServices))? {
+            CmReply::Services(services) if services.is_empty() => Err(Errno::ENODATA),
+            CmReply::Services(services) => Ok(services),
+            _ => Err(Errno::EPROTO),
+        }
+    }
+
+    /// The event never leaves the process, so this needs no daemon.
+    fn write_event(&self, command: &abi::WriteCmEvent) -> Result<(), Errno> {
+        let kinds = [CmEventKind::User, CmEventKind::Internal];
+        let kind = kinds.into_iter().find(|&it| it as u32 == command.event).ok_or(Errno::EINVAL)?;
+        let handle = Handle(command.id);
+        let mut ids = lock(&self.owner.ids);
+        let id = ids.all.get_mut(&handle).ok_or(Errno::ENOENT)?;
+        if id.is_removed {
+            return Err(Errno::ENODEV);
+        }
+        if id.uid == 0 {
+            log::warn!("rdma_cm: the id of a request takes no event until it is accepted");
+            return Err(Errno::EINVAL);
+        }
+        if id.waiting.len() >= MAX_UNREAD {
+            log::warn!("rdma_cm: the id has {MAX_UNREAD} unread events already");
+            return Err(Errno::ENOMEM);
+        }
+        let event = CmEvent::new(handle, kind, command.status);
+        id.push(Waiting { argument: Some(command.argument), ..event.into() });
+        Ok(())
+    }
+
     fn accept(&self, accept: &rdma_ucm_accept) -> Result<(), Errno> {
         let param = layout::param(&accept.conn_param);
         // The uid is set first, since the event may come before the daemon's reply.
@@ -244,7 +349,8 @@ impl EventChannel {
     }
 
     /// On Ethernet there is nobody to ask: attaching a QP is what joins the IP group.
-    fn join(&self, handle: u32, uid: u64, group: Gid) -> Result<u32, Errno> {
+    fn join(&self, handle: u32, uid: u64, group: Address) -> Result<u32, Errno> {
+        let group = Gid::from(group.ip);
         let description = self.describe(handle)?;
         if description.route.is_some_and(|route| route.subnet.is_some()) {
             log::warn!("rdma_cm: multicast groups cannot be joined on InfiniBand");
@@ -261,7 +367,10 @@ impl EventChannel {
         let mut ids = lock(&self.owner.ids);
         ids.last_membership += 1;
         let number = ids.last_membership;
-        ids.all.get_mut(&handle).ok_or(Errno::ENOENT)?.push((event, Some(number)));
+        ids.all
+            .get_mut(&handle)
+            .ok_or(Errno::ENOENT)?
+            .push(Waiting { membership: Some(number), ..event.into() });
         ids.memberships.insert(number, Membership { uid, handle, reported: 0 });
         Ok(number)
     }
@@ -270,7 +379,7 @@ impl EventChannel {
         let mut ids = lock(&self.owner.ids);
         let membership = ids.memberships.remove(&number).ok_or(Errno::ENOENT)?;
         if let Some(id) = ids.all.get_mut(&membership.handle) {
-            id.waiting.retain(|(_, about)| *about != Some(number));
+            id.waiting.retain(|it| it.membership != Some(number));
             id.requeue(membership.handle, id.queue.clone());
         }
         Ok(membership.reported)
@@ -282,7 +391,7 @@ impl EventChannel {
         let id = ids.all.get_mut(&handle).ok_or(Errno::ENOENT)?;
         id.requeue(handle, self.queue.clone());
         let (reported, unread): (_, Vec<_>) =
-            (id.reported, id.waiting.iter().filter_map(|(event, _)| event.new_handle).collect());
+            (id.reported, id.waiting.iter().filter_map(|it| it.event.new_handle).collect());
         for new in unread {
             ids.all.entry(new).and_modify(|id| id.queue = self.queue.clone());
         }
@@ -306,19 +415,23 @@ pub unsafe fn take_event(
     else {
         return false;
     };
-    let Some((event, about)) = id.waiting.pop_front() else { return false };
+    let Some(waiting) = id.waiting.pop_front() else { return false };
+    let event = &waiting.event;
+    id.description = None;
     id.reported += 1;
     failing::note_event(event.kind);
     channel.watch.ends_read();
-    let (uid, number) =
-        match about.and_then(|number| Some((number, ids.memberships.get_mut(&number)?))) {
-            Some((number, membership)) => {
-                membership.reported += 1;
-                (membership.uid, number)
-            }
-            None => (id.uid, event.new_handle.unwrap_or(handle).0),
-        };
+    let (uid, number) = match waiting
+        .membership
+        .and_then(|number| Some((number, ids.memberships.get_mut(&number)?)))
+    {
+        Some((number, membership)) => {
+            membership.reported += 1;
+            (membership.uid, number)
+        }
+        None => (id.uid, event.new_handle.unwrap_or(handle).0),
+    };
     // SAFETY: the caller promises that the buffer is the running command's, so it is writable.
-    unsafe { response_buffer.put(&layout::event(&event, id.transport, uid, number)) };
+    unsafe { response_buffer.put(&layout::event(&waiting, id.transport, uid, number)) };
     true
 }

@@ -1,51 +1,16 @@
 //! The kernel's structures for what the daemon says, and the other way round.
 
-#![allow(unsafe_code)]
-
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
-
 use nix::errno::Errno;
-use uhca_control::cm::{Address, CmEvent, ConnParam, Description, Route, Transport, UDP_QKEY};
+use uhca_control::cm::Transport::{Rc, XrcRecv, XrcSend};
+use uhca_control::cm::{Address, ConnParam, Description, IbAddress, Route, Transport, UDP_QKEY};
 use uhca_verbs::*;
+use uhca_wire::Gid;
+use uhca_wire::mad::sa::EXACTLY;
 
-/// A `sockaddr_in` or `sockaddr_in6`, padded to the size of the latter.
-type Socket = [u8; 28];
+use super::{Waiting, sockaddr};
 
-const EXACTLY: u8 = 2;
-
-/// `None` for an address that is not set.
-pub fn address(socket: sockaddr_in6) -> Result<Option<Address>, Errno> {
-    // SAFETY: the structure is 28 plain bytes.
-    let bytes: Socket = unsafe { std::mem::transmute(socket) };
-    let word = |at: usize| [bytes[at], bytes[at + 1], bytes[at + 2], bytes[at + 3]];
-    let (ip, scope) = match i32::from(socket.sin6_family) {
-        libc::AF_UNSPEC => return Ok(None),
-        libc::AF_INET => (Ipv4Addr::from(word(4)).into(), 0),
-        libc::AF_INET6 => {
-            let ip = Ipv6Addr::from(std::array::from_fn::<u8, 16, _>(|index| bytes[8 + index]));
-            (ip.into(), if ip.is_unicast_link_local() { socket.sin6_scope_id } else { 0 })
-        }
-        _ => return Err(Errno::EAFNOSUPPORT),
-    };
-    Ok(Some(Address { ip, port: u16::from_be(socket.sin6_port), scope }))
-}
-
-fn socket(address: Option<Address>) -> sockaddr_in6 {
-    let mut bytes: Socket = [0; _];
-    if let Some(Address { ip, port, scope }) = address {
-        let family = if ip.is_ipv4() { libc::AF_INET } else { libc::AF_INET6 };
-        bytes[..2].copy_from_slice(&(family as u16).to_ne_bytes());
-        bytes[2..4].copy_from_slice(&port.to_be_bytes());
-        match ip {
-            IpAddr::V4(ip) => bytes[4..8].copy_from_slice(&ip.octets()),
-            IpAddr::V6(ip) => {
-                bytes[8..].copy_from_slice(&[&ip.octets()[..], &scope.to_ne_bytes()].concat())
-            }
-        }
-    }
-    // SAFETY: any 28 bytes make that structure.
-    unsafe { std::mem::transmute(bytes) }
-}
+/// With no index, librdmacm finds the device by its GUID.
+const NO_INDEX: u32 = u32::MAX;
 
 pub fn param(param: &rdma_ucm_conn_param) -> Option<ConnParam> {
     (param.valid != 0).then(|| ConnParam {
@@ -61,57 +26,105 @@ pub fn param(param: &rdma_ucm_conn_param) -> Option<ConnParam> {
 }
 
 fn address_vector(route: &Route) -> ib_uverbs_ah_attr {
+    let mut attr = ib_uverbs_ah_attr { port_num: route.port, ..Default::default() };
     if let Some(path) = route.subnet {
-        let dlid = path.dlid;
-        let static_rate = path.rate;
-        let port_num = route.port;
-        return ib_uverbs_ah_attr { dlid, static_rate, port_num, ..Default::default() };
+        attr.dlid = path.dlid;
+        attr.sl = path.sl;
+        attr.src_path_bits = path.path_bits;
+        attr.static_rate = path.rate;
     }
-    let Route { dgid, flow_label, sgid_index, hop_limit, traffic_class, .. } = *route;
-    let grh = ib_uverbs_global_route {
-        dgid,
-        flow_label,
-        sgid_index,
-        hop_limit,
-        traffic_class,
-        reserved: 0,
-    };
-    ib_uverbs_ah_attr { grh, is_global: 1, port_num: route.port, ..Default::default() }
+    // On InfiniBand the path record asks for a GRH by its hop limit.
+    if route.subnet.is_none() || route.hop_limit > 0 {
+        let Route { dgid, flow_label, sgid_index, hop_limit, traffic_class, .. } = *route;
+        attr.is_global = 1;
+        attr.grh = ib_uverbs_global_route {
+            dgid,
+            flow_label,
+            sgid_index,
+            hop_limit,
+            traffic_class,
+            reserved: 0,
+        };
+    }
+    attr
+}
+
+fn path_rec(route: &Route) -> ib_user_path_rec {
+    let record = route.record(0);
+    ib_user_path_rec {
+        dgid: record.dgid.0,
+        sgid: record.sgid.0,
+        flow_label: record.flow_label.to_be(),
+        reversible: 1,
+        mtu: record.mtu.into(),
+        pkey: record.pkey.to_be(),
+        slid: record.slid.to_be(),
+        dlid: record.dlid.to_be(),
+        hop_limit: record.hop_limit,
+        traffic_class: record.traffic_class,
+        numb_path: 1,
+        sl: record.sl,
+        mtu_selector: EXACTLY,
+        rate_selector: EXACTLY,
+        rate: record.rate,
+        packet_life_time_selector: EXACTLY,
+        packet_life_time: record.packet_life,
+        ..Default::default()
+    }
+}
+
+/// The primary path and the alternate one, once the route has been resolved.
+pub fn paths(description: &Description) -> impl Iterator<Item = Route> {
+    description.route.filter(|_| description.has_path).into_iter().chain(description.alternate)
 }
 
 pub fn route(description: &Description) -> rdma_ucm_query_route_resp {
     let mut reply = rdma_ucm_query_route_resp {
-        src_addr: socket(description.source),
-        dst_addr: socket(description.destination),
-        num_paths: description.has_path.into(),
-        // With no index, librdmacm finds the device by its GUID.
-        ibdev_index: u32::MAX,
+        src_addr: sockaddr::emit_short(description.source),
+        dst_addr: sockaddr::emit_short(description.destination),
+        num_paths: paths(description).count() as u32,
+        ibdev_index: NO_INDEX,
         ..Default::default()
     };
     if let Some(route) = description.route {
         reply.node_guid = route.guid.to_be();
         reply.port_num = route.port;
-        reply.ib_route[0] = ib_user_path_rec {
-            dgid: route.dgid,
-            sgid: route.sgid,
-            flow_label: route.flow_label.to_be(),
-            reversible: 1,
-            mtu: route.mtu.into(),
-            pkey: route.pkey().to_be(),
-            slid: route.subnet.map_or(0, |path| path.slid.to_be()),
-            dlid: route.subnet.map_or(0, |path| path.dlid.to_be()),
-            hop_limit: route.hop_limit,
-            traffic_class: route.traffic_class,
-            numb_path: 1,
-            mtu_selector: EXACTLY,
-            rate_selector: EXACTLY,
-            rate: route.rate(),
-            packet_life_time_selector: EXACTLY,
-            packet_life_time: route.ack_timeout.saturating_sub(1),
-            ..Default::default()
-        };
+        reply.ib_route[0] = path_rec(&route);
+        reply.ib_route[1] = description.alternate.as_ref().map(path_rec).unwrap_or_default();
     }
     reply
+}
+
+fn pkey(description: &Description) -> u16 {
+    description.missing_pkey.or(description.route.map(|route| route.pkey())).unwrap_or(0)
+}
+
+/// The id's device and addresses. With `as_gids`, IP addresses are given as those of their ports.
+pub fn addresses(description: &Description, as_gids: bool) -> rdma_ucm_query_addr_resp {
+    let Description { route, source, .. } = *description;
+    // Binding gives the destination its family.
+    let destination = description.destination.or(source.map(|source| source.wildcard()));
+    let shown = |address: Option<Address>, gid: Option<[u8; 16]>| {
+        if !as_gids || address.is_some_and(|it| it.ib.is_some()) {
+            return sockaddr::emit(address);
+        }
+        let service_id = address.unwrap_or(Address::ANY).service_id(description.port_space);
+        let ib = IbAddress { pkey: pkey(description), service_id, ..IbAddress::default() };
+        sockaddr::emit(Some(Address::of_gid(Gid(gid.unwrap_or_default()), ib)))
+    };
+    let (src_addr, src_size) = shown(source, route.map(|route| route.sgid));
+    let (dst_addr, dst_size) = shown(destination, route.map(|route| route.dgid));
+    rdma_ucm_query_addr_resp {
+        node_guid: route.map_or(0, |route| route.guid.to_be()),
+        port_num: route.map_or(0, |route| route.port),
+        pkey: pkey(description).to_be(),
+        src_size,
+        dst_size,
+        src_addr,
+        dst_addr,
+        ibdev_index: NO_INDEX,
+        ..Default::default()
+    }
 }
 
 /// The attributes that take the id's QP to `qp_state`.
@@ -119,7 +132,13 @@ pub fn qp_attributes(description: &Description, qp_state: u32) -> Result<ib_uver
     let route = description.route.filter(|_| !description.is_over).ok_or(Errno::EINVAL)?;
     let mut attr = ib_uverbs_qp_attr { qp_state, port_num: route.port, ..Default::default() };
     attr.pkey_index = route.subnet.map_or(0, |path| path.pkey_index);
-    let reliable = |mask| if description.transport == Transport::Rc { mask } else { 0 };
+    if description.missing_pkey.is_some() {
+        log::warn!("rdma_cm: port {} lacks the P_Key {:#06x}", route.port, pkey(description));
+        return Err(Errno::ENOENT);
+    }
+    let only_for =
+        |types: &[Transport], mask| if types.contains(&description.transport) { mask } else { 0 };
+    let with_alternate = |mask| description.alternate.map_or(0, |_| mask);
     let place = IBV_QP_PKEY_INDEX | IBV_QP_PORT;
     let mask = match (qp_state, description.qp_params) {
         _ if description.transport == Transport::Ud => {
@@ -139,11 +158,18 @@ pub fn qp_attributes(description: &Description, qp_state: u32) -> Result<ib_uver
             attr.dest_qp_num = params.remote_qpn;
             attr.rq_psn = params.rq_psn;
             attr.max_dest_rd_atomic = params.responder_resources;
+            if let Some(alternate) = description.alternate {
+                attr.alt_ah_attr = address_vector(&alternate);
+                attr.alt_port_num = alternate.port;
+                attr.alt_pkey_index = alternate.subnet.map_or(0, |path| path.pkey_index);
+                attr.alt_timeout = alternate.ack_timeout;
+            }
             IBV_QP_AV
                 | IBV_QP_PATH_MTU
                 | IBV_QP_DEST_QPN
                 | IBV_QP_RQ_PSN
-                | reliable(IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER)
+                | only_for(&[Rc, XrcRecv], IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER)
+                | with_alternate(IBV_QP_ALT_PATH)
         }
         (IBV_QPS_RTS, Some(params)) => {
             attr.sq_psn = params.sq_psn;
@@ -151,10 +177,14 @@ pub fn qp_attributes(description: &Description, qp_state: u32) -> Result<ib_uver
             attr.max_rd_atomic = params.initiator_depth;
             attr.retry_cnt = params.retry_count;
             attr.rnr_retry = params.rnr_retry_count;
+            attr.path_mig_state = with_alternate(IBV_MIG_REARM);
             IBV_QP_SQ_PSN
-                | reliable(
-                    IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC,
+                | only_for(
+                    &[Rc, XrcSend],
+                    IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC,
                 )
+                | only_for(&[Rc, XrcSend, XrcRecv], IBV_QP_TIMEOUT)
+                | with_alternate(IBV_QP_PATH_MIG_STATE)
         }
         _ => return Err(Errno::EINVAL),
     };
@@ -162,7 +192,8 @@ pub fn qp_attributes(description: &Description, qp_state: u32) -> Result<ib_uver
     Ok(attr)
 }
 
-pub fn event(event: &CmEvent, transport: Transport, uid: u64, id: u32) -> rdma_ucm_event_resp {
+pub fn event(waiting: &Waiting, transport: Transport, uid: u64, id: u32) -> rdma_ucm_event_resp {
+    let event = &waiting.event;
     let param = &event.param;
     let mut private_data = [0; _];
     for (slot, byte) in private_data.iter_mut().zip(&param.private) {
@@ -177,7 +208,11 @@ pub fn event(event: &CmEvent, transport: Transport, uid: u64, id: u32) -> rdma_u
         status: event.status as u32,
         ..Default::default()
     };
-    if transport == Transport::Ud {
+    if let Some(argument) = waiting.argument {
+        // Older headers lack `arg32`, which is the first two words of the union.
+        let [qp_num, qkey]: [u32; 2] = zerocopy::transmute!(argument);
+        reply.param.conn = rdma_ucm_conn_param { qp_num, qkey, ..Default::default() };
+    } else if transport == Transport::Ud {
         let (ah_attr, qkey) =
             event.service.map(|(route, qkey)| (address_vector(&route), qkey)).unwrap_or_default();
         reply.param.ud = rdma_ucm_ud_param {

@@ -3,11 +3,14 @@
 //! The daemon holds the ids and speaks the protocol. What is kept here is what the kernel keeps for
 //! each open file: the events that wait, and the count of those that the program has got.
 
+mod abi;
 mod commands;
 mod failing;
 mod layout;
 mod notices;
 mod reader;
+mod rsockets;
+mod sockaddr;
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::os::fd::RawFd;
@@ -15,7 +18,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use nix::errno::Errno;
 use uhca_control::cm::{
-    Action, CmEvent, CmEventKind, CmReply, CmRequest, Description, Handle, Transport,
+    Action, Address, CmEvent, CmEventKind, CmReply, CmRequest, Description, Handle, Transport,
 };
 use uhca_control::message::{Reply, Request};
 use uhca_ipc::location::{self, CM_VAR, DAEMON_DIR_VAR};
@@ -53,8 +56,20 @@ pub struct EventChannel {
     session: Hold,
 }
 
-/// An event, and the multicast membership that it is about.
-type Waiting = (CmEvent, Option<u32>);
+/// An event that the program has yet to read.
+struct Waiting {
+    event: CmEvent,
+    /// The multicast membership that it is about.
+    membership: Option<u32>,
+    /// Only an event that the process has written itself has this.
+    argument: Option<u64>,
+}
+
+impl From<CmEvent> for Waiting {
+    fn from(event: CmEvent) -> Self {
+        Self { event, membership: None, argument: None }
+    }
+}
 
 struct Id {
     /// librdmacm's own name for the id. One made for a request has none until it is accepted.
@@ -67,6 +82,9 @@ struct Id {
     queue: Arc<EventQueue>,
     waiting: VecDeque<Waiting>,
     reported: u32,
+    /// librdmacm asks for the addresses, the GIDs and the paths in a row, so the daemon's first
+    /// answer is kept until the program next acts on the id or takes an event of it.
+    description: Option<Box<Description>>,
 }
 
 impl Id {
@@ -79,6 +97,7 @@ impl Id {
             queue,
             waiting: VecDeque::new(),
             reported: 0,
+            description: None,
         }
     }
 
@@ -88,12 +107,12 @@ impl Id {
         }
         if self.uid != 0 && !self.is_removed {
             self.is_removed = event.kind == CmEventKind::DeviceRemoval;
-            self.push((event, None));
+            self.push(event.into());
         }
     }
 
     fn push(&mut self, waiting: Waiting) {
-        let handle = waiting.0.handle;
+        let handle = waiting.event.handle;
         self.waiting.push_back(waiting);
         self.queue.push(handle.0.into(), 0);
     }
@@ -157,7 +176,7 @@ fn count_leftovers(left: &mut Leftovers) {
     for channel in channels.iter().filter(|it| !it.session.is_inherited()) {
         let ids = lock(&channel.owner.ids);
         let unread = ids.all.values().flat_map(|id| &id.waiting);
-        let unread: Vec<_> = unread.filter_map(|(event, _)| event.new_handle).collect();
+        let unread: Vec<_> = unread.filter_map(|it| it.event.new_handle).collect();
         // The program does not know the id of a request until it has read the event.
         let known = channel.own_ids(&ids).filter(|handle| !unread.contains(handle));
         left.add("rdma_cm id", known.count() as u64);
@@ -209,13 +228,17 @@ impl EventChannel {
         if action == Action::Disconnect {
             return self.session.act_or_defer(Handle(handle), action).map_err(refused);
         }
-        if let Action::ResolveAddress { destination, .. } = &action
-            && let Some(id) = lock(&self.owner.ids).all.get_mut(&Handle(handle))
-        {
-            let ip = destination.ip;
-            id.if_no_device = Some(lack_of_device(ip.is_loopback() || ip.is_unspecified()));
+        if let Some(id) = lock(&self.owner.ids).all.get_mut(&Handle(handle)) {
+            id.description = None;
+            if let Action::ResolveAddress { destination: Address { ip, .. }, .. } = action {
+                id.if_no_device = Some(lack_of_device(ip.is_loopback() || ip.is_unspecified()));
+            }
         }
-        let binds = matches!(action, Action::Bind(_) | Action::ResolveAddress { .. });
+        let binds = matches!(
+            action,
+            Action::Bind(Address { ib: None, .. })
+                | Action::ResolveAddress { destination: Address { ib: None, .. }, .. }
+        );
         let outcome = self.ask(CmRequest::On(Handle(handle), action)).map(drop);
         if binds && outcome == Err(Errno::ENODEV) {
             advice::note(lack_of_device(false));
@@ -233,9 +256,23 @@ impl EventChannel {
         let ask = || self.ask(CmRequest::On(Handle(handle), Action::Describe));
         // A question may be put again if the daemon has died over it.
         match ask().or_else(|errno| if errno == Errno::EIO { ask() } else { Err(errno) })? {
-            CmReply::Described(description) => Ok(description),
+            CmReply::Described(description) => Ok(*description),
             _ => Err(Errno::EPROTO),
         }
+    }
+
+    fn describe_and_keep(&self, handle: u32) -> Result<Description, Errno> {
+        let description = self.describe(handle)?;
+        if let Some(id) = lock(&self.owner.ids).all.get_mut(&Handle(handle)) {
+            id.description = Some(Box::new(description.clone()));
+        }
+        Ok(description)
+    }
+
+    fn kept_description(&self, handle: u32) -> Result<Description, Errno> {
+        let kept =
+            lock(&self.owner.ids).all.get(&Handle(handle)).and_then(|id| id.description.clone());
+        kept.map_or_else(|| self.describe(handle), |description| Ok(*description))
     }
 
     /// Returns how many of the id's events the program has got.
@@ -248,7 +285,7 @@ impl EventChannel {
         let _ = self.session.act_or_defer(handle, Action::Destroy);
         id.waiting
             .iter()
-            .filter_map(|(event, _)| event.new_handle)
+            .filter_map(|it| it.event.new_handle)
             .for_each(|unread| _ = self.destroy(lock(&self.owner.ids), unread));
         Ok(id.reported)
     }

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::net::IpAddr;
 
 use nix::errno::Errno;
-use uhca_control::cm::{Address, Transport};
+use uhca_control::cm::Address;
 use uhca_control::inventory::{CmIdReport, Objects, ProcessReport, QpReport, ReportedQpType};
 use uhca_ipc::client::Error;
 use uhca_ipc::survey::{self, survey};
@@ -204,13 +204,8 @@ fn cm_id(id: &CmIdReport) -> Resource {
     let mut details = (Attributes::default().u32(RDMA_NLDEV_ATTR_RES_PS, id.port_space.into()))
         .u8(RDMA_NLDEV_ATTR_RES_STATE, id.state as u8);
     if let Some(qpn) = id.qpn {
-        let qp_type = match id.transport {
-            Transport::Rc => IBV_QPT_RC,
-            Transport::Uc => IBV_QPT_UC,
-            Transport::Ud => IBV_QPT_UD,
-        };
         details = (details.u32(RDMA_NLDEV_ATTR_RES_LQPN, qpn))
-            .u8(RDMA_NLDEV_ATTR_RES_TYPE, qp_type as u8);
+            .u8(RDMA_NLDEV_ATTR_RES_TYPE, id.transport as u8);
     }
     if let Some(source) = id.source {
         details = details.bytes(RDMA_NLDEV_ATTR_RES_SRC_ADDR, &sockaddr_storage(source));

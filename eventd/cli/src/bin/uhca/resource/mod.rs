@@ -1,5 +1,6 @@
 //! `uhca resource`.
 
+mod cm_id;
 mod objects;
 
 use std::collections::HashSet;
@@ -7,16 +8,17 @@ use std::collections::HashSet;
 use anyhow::Result;
 use serde::Serialize;
 use uhca_control::inventory::{Inventory, ProcessReport};
-use uhca_ipc::survey::survey;
+use uhca_ipc::survey::{cm_ids, survey};
 use uhca_pages::device::DeviceInfo;
 
+use self::cm_id::CmId;
 use self::objects::{Cq, Mr, Qp, Srq};
 use crate::args::ResourceCommand;
 use crate::filter::Filter;
 use crate::output;
 
-const USAGE: &str = "uhca resource show [qp|srq|cq|mr] [link NAME[/PORT]] [pid PID]";
-const KINDS: [&str; 4] = ["qp", "srq", "cq", "mr"];
+const USAGE: &str = "uhca resource show [qp|srq|cq|mr|cm_id] [link NAME[/PORT]] [pid PID]";
+const KINDS: [&str; 5] = ["qp", "srq", "cq", "mr", "cm_id"];
 
 // The JSON that docs/reference/cli.md promises: add fields, but never change or remove one.
 
@@ -24,6 +26,8 @@ const KINDS: [&str; 4] = ["qp", "srq", "cq", "mr"];
 struct Listing {
     devices: Vec<Summary>,
     processes: Vec<Process>,
+    /// The daemon has these, and a listener's process need have no device open.
+    cm_ids: Vec<CmId>,
 }
 
 #[derive(Serialize)]
@@ -51,8 +55,9 @@ pub fn execute(command: Option<ResourceCommand>, json: bool) -> Result<()> {
     let words = command.map_or_else(Vec::new, |ResourceCommand::Show { filter }| filter);
     let kind = words.first().map(String::as_str).filter(|word| KINDS.contains(word));
     let mut listing = Listing::gather(&Filter::parse(&words[kind.iter().len()..], USAGE)?)?;
+    let shown = |name| kind.is_none_or(|kind| kind == name);
+    listing.cm_ids.retain(|_| shown("cm_id"));
     for process in &mut listing.processes {
-        let shown = |name| kind.is_none_or(|kind| kind == name);
         process.qps.retain(|_| shown("qp"));
         process.srqs.retain(|_| shown("srq"));
         process.cqs.retain(|_| shown("cq"));
@@ -62,7 +67,9 @@ pub fn execute(command: Option<ResourceCommand>, json: bool) -> Result<()> {
         return output::json(&listing);
     }
     let summaries = listing.devices.iter().filter(|_| kind.is_none()).map(Summary::line);
-    let text: String = summaries.chain(listing.processes.iter().flat_map(Process::lines)).collect();
+    let objects = listing.processes.iter().flat_map(Process::lines);
+    let text: String =
+        summaries.chain(objects).chain(listing.cm_ids.iter().map(CmId::line)).collect();
     output::bytes(text.as_bytes())
 }
 
@@ -77,8 +84,16 @@ impl Listing {
             .map(|(report, inventory)| Process::new(report, inventory, &devices, filter))
             .collect();
         processes.sort_by_key(|process| process.pid);
+        let mut ids = Vec::new();
+        for device in &devices {
+            let all = cm_ids(&mut daemon.client, device.id)?.into_iter();
+            let wanted = all.filter(|id| {
+                filter.pid.is_none_or(|pid| pid == id.pid) && filter.has_port(id.port)
+            });
+            ids.extend(wanted.map(|id| CmId::new(&device.name, id)));
+        }
         let devices = devices.into_iter().map(|it| Summary::new(it.name, &processes)).collect();
-        Ok(Self { devices, processes })
+        Ok(Self { devices, processes, cm_ids: ids })
     }
 }
 
