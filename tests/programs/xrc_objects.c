@@ -198,6 +198,17 @@ static void closed_device(void)
 	CHECK_EQ(count_entries("/proc/self/fd"), fds);
 }
 
+/* A device that cannot do XRC neither says that it can, nor makes any of its objects. */
+static void unsupported(void)
+{
+	struct ibv_device_attr_ex device;
+
+	CHECK_OK(ibv_query_device_ex(context, NULL, &device));
+	CHECK(!(device.orig_attr.device_cap_flags & IBV_DEVICE_XRC) && !device.xrc_odp_caps);
+	CHECK_FAILS(open_xrcd(context, -1, O_CREAT), EOPNOTSUPP);
+	CHECK_FAILS(create_send_qp(pd, cq), EOPNOTSUPP);
+}
+
 int main(int argc, char **argv)
 {
 	static const struct {
@@ -205,11 +216,11 @@ int main(int argc, char **argv)
 		void (*run)(void);
 	} cases[] = { { "files", files }, { "refusals", refusals }, { "full_domain", full_domain },
 		      { "keys", keys }, { "wrong_srqs", wrong_srqs }, { "srq_limit", srq_limit },
-		      { "closed_device", closed_device } };
+		      { "closed_device", closed_device }, { "unsupported", unsupported } };
 
 	context = open_device(NULL);
 	CHECK(argc == 2 && (pd = ibv_alloc_pd(context)) && (cq = ibv_create_cq(context, 8, NULL, NULL, 0)));
-	CHECK(xrcd = open_xrcd(context, -1, O_CREAT));
+	CHECK((xrcd = open_xrcd(context, -1, O_CREAT)) || !strcmp(argv[1], "unsupported"));
 	for (size_t index = 0; index < sizeof(cases) / sizeof(*cases); index++) {
 		if (!strcmp(argv[1], cases[index].name)) {
 			cases[index].run();

@@ -161,7 +161,7 @@ static enum ibv_wc_status write_last_word(struct target *to)
 
 int main(int argc, char **argv)
 {
-	struct ibv_context *context = open_device(getenv("DEVICE"));
+	struct ibv_context *context = open_device(NULL);
 	struct ibv_pd *pd = ibv_alloc_pd(context);
 	struct ibv_cq *send_cq = ibv_create_cq(context, QUEUE_DEPTH, NULL, NULL, 0);
 	struct ibv_xrcd *xrcd;

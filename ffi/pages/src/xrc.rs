@@ -22,9 +22,9 @@ const EVENTS: usize = 3;
 /// There are two copies, of which [`Status::version`] picks one.
 const ATTRIBUTES: usize = 4;
 
-/// The attributes of a QP, in the engine's encoding.
+/// The attributes of a QP, in the engine's encoding. Zeros are those of a new QP.
 pub type PackedAttributes = [u64; ATTRIBUTE_WORDS];
-const ATTRIBUTE_WORDS: usize = 10;
+const ATTRIBUTE_WORDS: usize = 14;
 
 const MASK_24: u64 = 0xff_ffff;
 
@@ -80,6 +80,12 @@ pub struct Status {
     pub state: Option<u8>,
     /// Whether a request has arrived in RTR, and `IBV_EVENT_COMM_EST` has been raised for it.
     pub is_established: bool,
+    /// This is numbered as in `enum ibv_mig_state`.
+    pub mig_state: u8,
+    /// The QP has migrated since its attributes were written, so their alternate path is in use.
+    pub is_on_alternate: bool,
+    /// Whether `IBV_EVENT_PATH_MIG_ERR` has been raised since then.
+    pub has_refused_migration: bool,
     /// This counts the slot's QPs and their resets.
     pub incarnation: u16,
     /// This counts the changes of the attributes.
@@ -92,6 +98,9 @@ impl Status {
         Self {
             state: (word as u8).checked_sub(1),
             is_established: word >> 8 & 1 != 0,
+            is_on_alternate: word >> 9 & 1 != 0,
+            has_refused_migration: word >> 10 & 1 != 0,
+            mig_state: (word >> 11) as u8 & 3,
             incarnation: (word >> 16) as u16,
             version: (word >> 32) as u32,
         }
@@ -100,6 +109,9 @@ impl Status {
     fn pack(self) -> u64 {
         u64::from(self.version) << 32
             | u64::from(self.incarnation) << 16
+            | u64::from(self.mig_state & 3) << 11
+            | u64::from(self.has_refused_migration) << 10
+            | u64::from(self.is_on_alternate) << 9
             | u64::from(self.is_established) << 8
             | self.state.map_or(0, |state| u64::from(state) + 1)
     }

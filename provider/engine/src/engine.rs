@@ -14,9 +14,9 @@ use uhca_wire::{Gid, Header, QpType, Qpn};
 
 use crate::congestion::{Totals, Windows};
 use crate::keys::{KeyChecker, Keys};
+use crate::qp::xrc::{Member, XrcSrq};
 use crate::qp::{Change, Common, InitAttributes, Qp, Turn};
 use crate::timers::Timers;
-use crate::xrc::{Member, XrcSrq};
 use crate::{Clock, Error, RecvRequest, SendRequest, limits};
 
 const NO_SUCH_QP: Error = Error::Invalid("no such QP");

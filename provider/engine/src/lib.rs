@@ -19,7 +19,6 @@ mod rq;
 mod sge;
 mod timers;
 mod work;
-pub mod xrc;
 
 pub use congestion::Totals;
 pub use cq::{Completion, CompletionOpcode, Cq, LrhSource, Notify, Status};

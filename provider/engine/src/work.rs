@@ -22,7 +22,7 @@ pub struct SendRequest {
     /// The request waits for all earlier reads and atomics.
     pub fence: bool,
     pub solicited: bool,
-    /// The SRQ that an XRC send QP's request is for. Other QPs ignore it.
+    /// The SRQ that an XRC send QP's request is for. It is 0 on other QPs.
     pub srqn: Qpn,
     /// The request is made to end with this status. One of a peer's needs an RC QP.
     pub injected: Option<Status>,

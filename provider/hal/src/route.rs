@@ -186,7 +186,7 @@ impl Route {
             None if self.path.sgid.ip().is_ipv6() => ROCE_OVERHEAD + 40,
             None => ROCE_OVERHEAD + 20,
         };
-        self.mtu.packets(len) as usize * overhead
+        self.mtu.packets(len) as usize * (overhead + native::xrceth_len(header))
             + native::extension_len(header)
             + len
             + padding(len)

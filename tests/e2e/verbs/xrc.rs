@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use uhca_tests::{Cmd, Fabric, Process, Setting, Signal, all_cores, require, wait_until};
+use uhca_tests::{Cable, Cmd, Fabric, Process, Setting, Signal, all_cores, require, wait_until};
 
 const REFUSED: &str = "status remote invalid request error";
 
@@ -243,4 +243,24 @@ fn listings_and_captures_show_xrc() {
     let opcodes: BTreeSet<u8> = decoded.stdout.lines().map(|it| it.parse().unwrap()).collect();
     let expected = [0, 1, 2, 4, 6, 7, 9, 0xb, 0xc, 0xd, 0xe, 0xf, 0x10, 0x11, 0x12, 0x14];
     assert_eq!(opcodes, expected.map(|operation| 0xa0 | operation).into());
+}
+
+#[test]
+fn an_injected_failure_ends_a_request_as_on_rc() {
+    let setting = Setting::shared_memory(&[]);
+    let program = setting.sandbox.program("xrc_rank");
+    let sender =
+        setting.sandbox.run_with(["--fail", "completion:1:REM_ACCESS_ERR"], [&program, "own"]);
+    let mut job = Job::start(sender, &rank_on(&setting), 1);
+    job.sender.send_line(&format!("send {}", job.ranks[0].srqn()));
+    assert_eq!(job.sender.wait_for("status "), "status remote access error");
+    assert_eq!(job.ranks[0].process.ask("event"), "local access violation work queue error");
+}
+
+#[test]
+fn a_loaded_driver_has_no_xrc() {
+    let setting = Setting::shared_memory(&[]);
+    let cable = Cable::new(&setting.sandbox, "cable");
+    cable.link_add(&setting.sandbox, "uhca0", "address 198.51.100.1/24").succeed();
+    objects(&setting, "unsupported");
 }

@@ -13,11 +13,12 @@ use uhca_control::object_fault::{AttemptFault, ConnectionFault, ObjectFault, Sel
 use uhca_control::port_counters::{Counter, CounterFault};
 use uhca_control::restart::RestartRequest;
 use uhca_control::umad::{FileKind, UmadRequest};
+use uhca_control::xrc::{Membership, XrcRequest};
 use uhca_ipc::channel::Channel;
 use uhca_ipc::client::{Client, Error};
 use uhca_pages::counters::CounterPage;
 use uhca_pages::device::DeviceId;
-use uhca_pages::directory::EndpointId;
+use uhca_pages::directory::{Block, EndpointId};
 use uhca_pages::shared::{Page, Rights};
 use uhca_subnet::topology::fat_tree;
 use uhca_subnet::topology::rate::Rate;
@@ -115,6 +116,7 @@ pub fn sessions() -> [Vec<(Step, Vec<u8>)>; 2] {
     let (device, endpoint, name) = (DeviceId(1), EndpointId(8), || "uhca0".to_owned());
     let what = Listen { device, port: 1, ipv6: false, group: None };
     let loopback = Address::new([127, 0, 0, 1].into(), 7471);
+    let membership = Membership { device, inode: Some((1, 2)), endpoint };
     let on_id = |action| Request::Cm(CmRequest::On(Handle(0), action));
     let create = || {
         Request::Cm(CmRequest::Create {
@@ -132,6 +134,11 @@ pub fn sessions() -> [Vec<(Step, Vec<u8>)>; 2] {
             (Request::Attach, vec![SOCKET, PAGE, PAGE]),
             (Request::AddEndpoint { endpoint }, vec![PAGE]),
             (Request::AllocateBlock { endpoint }, vec![]),
+            (
+                Request::Xrc(XrcRequest::Open { membership, creates: true, is_exclusive: false }),
+                vec![],
+            ),
+            (Request::Xrc(XrcRequest::Rejoin { membership, domain: Block(1) }), vec![PAGE]),
             (Request::Link { from: endpoint, to: endpoint }, vec![PAGE]),
             (
                 Request::SetMembership {

@@ -84,8 +84,8 @@ pub fn seeds() -> Vec<Vec<u8>> {
     let reth = Reth { address: IOVA, rkey: 0, len: 8 };
     let invalidate = Operation::Send { position: Position::ONLY, extra: Extra::Invalidate(7) };
     runs.push(vec![Operation::AtomicWrite(reth), invalidate]);
-    let both = |run: &Vec<_>| [seed(0, QpType::Rc, run), seed(2, QpType::Uc, run)];
-    runs.iter().flat_map(both).collect()
+    let kinds = [(0, QpType::Rc), (2, QpType::Uc), (4, QpType::XrcSend)];
+    runs.iter().flat_map(|run| kinds.map(|(kind, qp_type)| seed(kind, qp_type, run))).collect()
 }
 
 fn seed(kind: u8, qp_type: QpType, operations: &[Operation]) -> Vec<u8> {

@@ -213,9 +213,7 @@ impl Attributes {
             (needed | allowed | Mask::STATE).contains(mask),
             "the mask has an attribute that the transition does not allow",
         )?;
-        if mask.contains(Mask::ALT_PATH) && matches!(qp_type, QpType::XrcSend | QpType::XrcRecv) {
-            return Err(Error::Unsupported("an XRC QP cannot have an alternate path"));
-        }
+
         Error::check(
             qp_type != QpType::XrcRecv || !mask.contains(Mask::RATE_LIMIT),
             "an XRC receive QP has no send queue to limit",

@@ -40,6 +40,8 @@ impl QpContext {
         let mut route = Route::new(self.alternate.as_ref()?.port.clone(), self.number);
         route.port.set_qp_faults(self.route.port.qp_faults().cloned());
         route.mtu = self.route.mtu;
+        route.qp_type = self.route.qp_type;
+        route.srqn = self.route.srqn;
         route.seat(alt.path, alt.pkey_index as u8);
         Some(route)
     }
@@ -67,6 +69,9 @@ impl QpContext {
         match (self.attributes.mig_state, arrival.header.migrated) {
             (MigState::Rearm, false) if self.admit(arrival).is_ok() => {
                 self.attributes.mig_state = MigState::Armed;
+                if let Some(replica) = &self.replica {
+                    replica.arm();
+                }
             }
             (MigState::Armed, true) if self.listens_to(arrival) && self.is_from_peer(arrival) => {
                 let Some(route) = self.alternate_route() else { return true };

@@ -9,9 +9,11 @@ mod common;
 mod context;
 mod migration;
 mod outlet;
+mod packed;
 mod replica;
 mod requester;
 mod responder;
+pub mod xrc;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -26,14 +28,15 @@ use uhca_wire::{Operation, Path, QpType, Qpn};
 pub(crate) use self::common::Common;
 use self::context::{Pending, QpContext};
 use self::migration::Alternate;
-use self::replica::Replica;
+use self::replica::{Replica, Snapshot};
 use self::requester::Requester;
 use self::responder::Responder;
+use self::xrc::{Member, XrcSrq};
 
 use crate::keys::ProtectionDomain;
 use crate::rq::RecvQueue;
 use crate::timers::Timer;
-use crate::xrc::{Member, XrcSrq};
+
 use crate::{Cq, Error, Event, Listener, RecvRequest, SendRequest, Srq, limits};
 
 const NO_SEND_QUEUE: Error = Error::Invalid("the QP has no send queue");
@@ -151,7 +154,9 @@ impl Qp {
     #[cold]
     fn copy_from_domain(&mut self, common: &mut Common) {
         let Some(replica) = &mut self.context.replica else { return };
-        let (attributes, mut port, was_reset) = replica.catch_up();
+        let (Snapshot { attributes, port, alt_port, .. }, was_reset) = replica.catch_up();
+        let mut port = replica.member.ports[port].clone();
+        let alt_port = alt_port.map(|index| replica.member.ports[index].clone());
         if was_reset {
             self.reset(common);
         }
@@ -161,6 +166,7 @@ impl Qp {
         }
         qp.revoke(common);
         qp.attributes = attributes;
+        qp.alternate = alt_port.map(|port| Box::new(Alternate { port, has_refused: false }));
         port.set_qp_faults(qp.route.port.qp_faults().cloned());
         qp.route.port = port;
         qp.route.mtu = attributes.mtu;
@@ -197,12 +203,15 @@ impl Qp {
 
     pub fn port(&self) -> &Port {
         let own = &self.context.route.port;
-        let shared = self.context.replica.as_ref().map(|replica| replica.snapshot().port);
+        let shared = self.context.replica.as_ref().map(|it| &it.member.ports[it.snapshot().port]);
         shared.filter(|port| *port != own).unwrap_or(own)
     }
 
     /// The port of the alternate path.
     pub fn alt_port(&self) -> Option<&Port> {
+        if let Some(replica) = &self.context.replica {
+            return replica.snapshot().alt_port.map(|index| &replica.member.ports[index]);
+        }
         self.context.alternate.as_ref().map(|alternate| &alternate.port)
     }
 
@@ -313,7 +322,9 @@ impl Qp {
         }
         let qp = &mut self.context;
         if let Some(replica) = &mut qp.replica {
-            replica.publish(&qp.attributes, &qp.route.port, change.mask.contains(Mask::RQ_PSN));
+            let alt_port = qp.alternate.as_ref().map(|alternate| &alternate.port);
+            let sets_psn = change.mask.contains(Mask::RQ_PSN);
+            replica.publish(&qp.attributes, &qp.route.port, alt_port, sets_psn);
         }
         self.report_drained();
         self.handle_pending(common);
@@ -475,15 +486,25 @@ impl Qp {
         }
     }
 
+    /// Acts on a burst's MigReq bit. Returns false if the burst is dropped for it.
+    #[cold]
+    fn follow_migration(&mut self, arrival: &Arrival, common: &mut Common) -> bool {
+        self.context.follow_port();
+        if !self.context.follow_peer(arrival) {
+            self.context.count(Counter::DroppedWrongAddress);
+            return false;
+        }
+        self.handle_migration(common);
+        true
+    }
+
     /// Takes a burst that names this queue pair.
     #[inline]
     pub(crate) fn receive(&mut self, arrival: &Arrival, common: &mut Common) {
-        if self.context.attributes.mig_state != MigState::Migrated {
-            self.context.follow_port();
-            if !self.context.follow_peer(arrival) {
-                return self.context.count(Counter::DroppedWrongAddress);
-            }
-            self.handle_migration(common);
+        if self.context.attributes.mig_state != MigState::Migrated
+            && !self.follow_migration(arrival, common)
+        {
+            return;
         }
         let qp = &mut self.context;
         let len = memory::total(arrival.payload);
@@ -521,6 +542,11 @@ impl Qp {
         common: &mut Common,
     ) {
         self.follow_domain(common);
+        if self.context.attributes.mig_state != MigState::Migrated
+            && !self.follow_migration(arrival, common)
+        {
+            return;
+        }
         let qp = &mut self.context;
         qp.follow_port();
         if let Err(reason) = qp.admit(arrival) {

@@ -3,15 +3,18 @@
 use std::sync::Arc;
 
 use uhca_hal::Port;
-use uhca_pages::xrc::{Landing, PackedAttributes, Progress, Slot, Status};
-use uhca_wire::{Gid, Lrh, Mtu, Path, Psn, Qpn};
+use uhca_pages::xrc::{Landing, Progress, Slot, Status};
+use uhca_wire::{Psn, Qpn};
 
-use super::{Attributes, State};
-use crate::keys::Access;
-use crate::xrc::Member;
+use super::packed::Stored;
+use super::xrc::Member;
+use super::{Attributes, MigState, State};
+
 use crate::{Cq, Event};
 
 const ERROR: Option<u8> = Some(State::Error as u8);
+const REARM: u8 = MigState::Rearm as u8;
+const ARMED: u8 = MigState::Armed as u8;
 
 pub(super) struct Replica {
     pub member: Arc<Member>,
@@ -29,9 +32,11 @@ pub(super) struct Replica {
 }
 
 /// The QP as the page has it.
-pub(super) struct Snapshot<'a> {
+pub(super) struct Snapshot {
     pub attributes: Attributes,
-    pub port: &'a Port,
+    /// These are places among the member's ports.
+    pub port: usize,
+    pub alt_port: Option<usize>,
     status: Status,
 }
 
@@ -59,41 +64,74 @@ impl Replica {
     }
 
     /// A QP that has been destroyed shows as one in RESET.
-    pub fn snapshot(&self) -> Snapshot<'_> {
+    pub fn snapshot(&self) -> Snapshot {
         let (status, packed) = self.slot().read();
-        let (mut attributes, port) = Attributes::unpack(&packed);
+        let Stored { mut attributes, mut port, alt_port } = Stored::unpack(&packed);
         let state = status.state.and_then(|state| State::ALL.get(usize::from(state)));
         attributes.state = state.copied().unwrap_or(State::Reset);
+        attributes.mig_state = match status.mig_state {
+            REARM => MigState::Rearm,
+            ARMED => MigState::Armed,
+            _ => MigState::Migrated,
+        };
         attributes.rq_psn = Psn::new(self.slot().progress().expected_psn);
-        let ports = &self.member.ports;
-        let port = ports.iter().find(|it| it.number() == port).unwrap_or(&ports[0]);
-        Snapshot { attributes, port, status }
+        if let Some(alt) = attributes.alt_path.filter(|_| status.is_on_alternate) {
+            attributes.path = alt.path;
+            attributes.pkey_index = alt.pkey_index;
+            attributes.timeout = alt.timeout;
+            port = alt_port;
+        }
+        let find = |index: u8| usize::from(index).min(self.member.ports.len() - 1);
+        let alt_port = attributes.alt_path.map(|_| find(alt_port));
+        let port = find(port);
+        Snapshot { attributes, port, alt_port, status }
     }
 
-    /// Gives the attributes and the port, and whether the QP has been reset since the last call.
-    pub fn catch_up(&mut self) -> (Attributes, Port, bool) {
-        let Snapshot { attributes, port, status } = self.snapshot();
-        let port = port.clone();
-        let was_reset = status.incarnation != self.status.incarnation || status.state.is_none();
-        self.status = status;
-        (attributes, port, was_reset)
+    /// Gives the QP as the copy is to be from now on, and whether it has been reset meanwhile.
+    pub fn catch_up(&mut self) -> (Snapshot, bool) {
+        let snapshot = self.snapshot();
+        let before = std::mem::replace(&mut self.status, snapshot.status);
+        (snapshot, self.status.incarnation != before.incarnation || self.status.state.is_none())
     }
 
     /// Shows all users what `ibv_modify_qp` has made of the copy, which was up to date before.
-    pub fn publish(&mut self, attributes: &Attributes, port: &Port, sets_psn: bool) {
+    pub fn publish(
+        &mut self,
+        attributes: &Attributes,
+        port: &Port,
+        alt_port: Option<&Port>,
+        sets_psn: bool,
+    ) {
         let slot = self.slot();
         let is_reset = attributes.state == State::Reset;
         let incarnation = self.status.incarnation.wrapping_add(is_reset.into());
         if is_reset || sets_psn {
             slot.start(incarnation, attributes.rq_psn.get());
         }
-        let version = slot.stage(&attributes.pack(port.number()));
+        let index =
+            |port: &Port| self.member.ports.iter().position(|it| it == port).unwrap_or(0) as u8;
+        let stored = Stored {
+            attributes: *attributes,
+            port: index(port),
+            alt_port: alt_port.map_or(0, index),
+        };
+        let version = slot.stage(&stored.pack());
         slot.update_status(|now| {
-            // A request may have failed the QP meanwhile, which counts as coming after the change.
-            let has_failed = now.state == ERROR && !is_reset;
-            let state = if has_failed { ERROR } else { Some(attributes.state as u8) };
-            let is_established = now.is_established && !is_reset;
-            Some(Status { state, is_established, incarnation, version })
+            let state = Some(attributes.state as u8);
+            let mig_state = attributes.mig_state as u8;
+            let mut new = Status { state, mig_state, incarnation, version, ..Status::default() };
+            // What requests have done to the QP meanwhile counts as coming after the change.
+            if !is_reset {
+                new.is_established = now.is_established;
+                if now.state == ERROR {
+                    new.state = ERROR;
+                }
+                if now.mig_state != self.status.mig_state {
+                    new.mig_state = now.mig_state;
+                    new.is_on_alternate = now.mig_state != ARMED;
+                }
+            }
+            Some(new)
         });
         if matches!(attributes.state, State::Reset | State::Error) {
             self.member.domain.page().announce();
@@ -118,6 +156,12 @@ impl Replica {
         is_first
     }
 
+    pub fn arm(&self) {
+        self.update_status(|now| {
+            if now.mig_state == REARM { Status { mig_state: ARMED, ..now } } else { now }
+        });
+    }
+
     /// Gives each user the event, once, whichever replicas come upon its cause.
     pub fn raise(&self, event: Event) {
         let is_first = match event {
@@ -125,6 +169,15 @@ impl Replica {
                 self.update_status(|now| Status { is_established: true, ..now })
             }
             Event::QpFatal | Event::QpRequestError | Event::QpAccessError => self.fail(),
+            Event::PathMigrated => self.update_status(|now| match now.mig_state {
+                ARMED => {
+                    Status { mig_state: MigState::Migrated as u8, is_on_alternate: true, ..now }
+                }
+                _ => now,
+            }),
+            Event::PathMigrationError => {
+                self.update_status(|now| Status { has_refused_migration: true, ..now })
+            }
             _ => true,
         };
         if is_first {
@@ -173,109 +226,5 @@ impl Replica {
         let landing = Landing { srqn: srqn.get(), next_psn: next_psn.get() };
         self.slot().begin_landing(landing);
         self.landing = Some(landing);
-    }
-}
-
-impl Attributes {
-    /// All that a receive QP has but its state and its expected PSN, with the number of its port.
-    pub(crate) fn pack(&self, port: u8) -> PackedAttributes {
-        let path = &self.path;
-        let lrh = path.lrh.unwrap_or_default();
-        let [sgid, dgid] = [path.sgid, path.dgid].map(|gid| u128::from_ne_bytes(gid.0));
-        let pair = |high: u32, low: u32| u64::from(high) << 32 | u64::from(low);
-        [
-            sgid as u64,
-            (sgid >> 64) as u64,
-            dgid as u64,
-            (dgid >> 64) as u64,
-            pair(lrh.slid.into(), lrh.dlid.into()),
-            pair(path.flow_label, self.pkey_index.into()),
-            pair(self.access.bits(), self.destination.get()),
-            self.sq_psn.get().into(),
-            u64::from_le_bytes([
-                port,
-                path.sgid_index,
-                path.hop_limit,
-                path.traffic_class,
-                path.lrh.is_some().into(),
-                lrh.is_global.into(),
-                lrh.sl,
-                0,
-            ]),
-            u32::from_le_bytes([
-                self.mtu.code(),
-                self.timeout,
-                self.min_rnr_timer,
-                self.max_dest_rd_atomic,
-            ])
-            .into(),
-        ]
-    }
-
-    fn unpack(packed: &PackedAttributes) -> (Self, u8) {
-        let [sgid_low, sgid_high, dgid_low, dgid_high, lids, label, peer, sq_psn, route, codes] =
-            *packed;
-        let gid = |low, high| Gid((u128::from(high) << 64 | u128::from(low)).to_ne_bytes());
-        let [port, sgid_index, hop_limit, traffic_class, has_lrh, is_global, sl, _] =
-            route.to_le_bytes();
-        let [mtu, timeout, min_rnr_timer, max_dest_rd_atomic, ..] = codes.to_le_bytes();
-        let lrh =
-            Lrh { slid: (lids >> 32) as u16, dlid: lids as u16, sl, is_global: is_global != 0 };
-        let path = Path {
-            sgid: gid(sgid_low, sgid_high),
-            dgid: gid(dgid_low, dgid_high),
-            flow_label: (label >> 32) as u32,
-            traffic_class,
-            hop_limit,
-            sgid_index,
-            lrh: (has_lrh != 0).then_some(lrh),
-        };
-        let attributes = Self {
-            access: Access::from_bits_truncate((peer >> 32) as u32),
-            pkey_index: label as u16,
-            path,
-            mtu: Mtu::from_code(mtu).unwrap_or(Mtu::MIN),
-            timeout,
-            min_rnr_timer,
-            sq_psn: Psn::new(sq_psn as u32),
-            max_dest_rd_atomic,
-            destination: Qpn::new(peer as u32),
-            ..Self::default()
-        };
-        (attributes, port)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn attributes_come_back_from_the_page() {
-        let lrh = Some(Lrh { slid: 1, dlid: 0xbfff, sl: 9, is_global: true });
-        let path = Path {
-            sgid: Gid(std::array::from_fn(|index| index as u8)),
-            dgid: Gid(std::array::from_fn(|index| !(index as u8))),
-            flow_label: 0xf_1234,
-            traffic_class: 0xb8,
-            hop_limit: 7,
-            sgid_index: 5,
-            lrh,
-        };
-        for path in [path, Path { lrh: None, ..path }] {
-            let attributes = Attributes {
-                access: Access::REMOTE_READ | Access::REMOTE_ATOMIC,
-                pkey_index: 3,
-                path,
-                mtu: Mtu::MAX,
-                timeout: 14,
-                min_rnr_timer: 12,
-                sq_psn: Psn::new(0xab_cdef),
-                max_dest_rd_atomic: 128,
-                destination: Qpn::new(0x12_3456),
-                ..Attributes::default()
-            };
-            assert_eq!(Attributes::unpack(&attributes.pack(2)), (attributes, 2));
-        }
     }
 }

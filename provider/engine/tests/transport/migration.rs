@@ -24,6 +24,10 @@ impl Rails {
         })
     }
 
+    pub fn ports(&self) -> Vec<Port> {
+        self.0.iter().map(|(port, _)| port.clone()).collect()
+    }
+
     pub fn in_use(&self, node: &Node) -> usize {
         usize::from(attributes(node).path == self.0[1].1)
     }
@@ -44,11 +48,11 @@ fn rearm(node: &mut Node, port: Port, path: Path) {
     let alt_path = Some(AltPath { path, pkey_index: 0, timeout: 15 });
     let to = Attributes { alt_path, mig_state: MigState::Rearm, ..Attributes::default() };
     let change = Change::of(Mask::ALT_PATH | Mask::PATH_MIG_STATE, to);
-    node.engine.modify_qp(QP, Change { alt_port: Some(port), ..change }).unwrap();
+    node.engine.modify_qp(node.qp, Change { alt_port: Some(port), ..change }).unwrap();
 }
 
 pub fn attributes(node: &Node) -> Attributes {
-    node.engine.qp(QP).unwrap().attributes()
+    node.engine.qp(node.qp).unwrap().attributes()
 }
 
 pub fn set_mig_state(node: &mut Node, mig_state: MigState) -> Result<(), Error> {

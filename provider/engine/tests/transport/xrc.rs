@@ -6,16 +6,18 @@ use std::sync::Arc;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use uhca_drivers::sim::{Impairments, Wire};
-use uhca_engine::qp::{Attributes, Mask, State};
-use uhca_engine::xrc::{Domain, Member, XrcSrq};
+use uhca_engine::qp::xrc::{Domain, Member, XrcSrq};
+use uhca_engine::qp::{Attributes, Mask, MigState, State};
 use uhca_engine::{Caller, Event, Opcode, SendRequest, Status};
 use uhca_hal::Queue;
 use uhca_pages::counters::Counter;
+use uhca_pages::device::PortState;
 use uhca_pages::directory::Block;
 use uhca_pages::shared::{Page, Rights};
 use uhca_pages::xrc::{DomainPage, Landing};
 use uhca_wire::{Mtu, Psn, QpType, Qpn};
 
+use crate::migration::Rails;
 use crate::model::{Model, invent};
 use crate::pair::{MEMORY, Node, Options, Pair, QP, SEND, request};
 
@@ -32,6 +34,7 @@ struct Host {
     /// `a` sends, and the queue of `b` serves both engines.
     pair: Pair,
     domain: Domain,
+    rails: [Rails; 2],
     /// Each has an SRQ, a CQ and memory.
     owners: [Node; 3],
     srqns: [Qpn; 3],
@@ -45,7 +48,8 @@ impl Host {
         let srqns = srqns.map(Qpn::new);
         let attributes = Attributes { destination: RECEIVE_QP, ..options.attributes };
         let sender = Options { qp_type: QpType::XrcSend, receives: false, attributes, ..options };
-        let pair = Pair::unlike([sender, options]);
+        let mut pair = Pair::unlike([sender, options]);
+        let rails = Rails::add_to(&mut pair);
         let (page, _) = Page::create("xrcd", DomainPage::WORDS, Rights::ReadWrite).unwrap();
         let domain = Domain { block: BLOCK, page: Arc::new(page) };
         let mut owners = [(); 3].map(|()| Pair::new(Options { srq: true, ..options }).b);
@@ -53,7 +57,7 @@ impl Host {
         for (index, engine) in ENGINES.into_iter().enumerate() {
             let is_others =
                 move |number| (0..3).any(|it| srqns[it] == number && ENGINES[it] != engine);
-            let ports = vec![owners[index].port.clone()];
+            let ports = rails[1].ports();
             if index == engine {
                 let member =
                     Member { domain: domain.clone(), ports, is_elsewhere: Box::new(is_others) };
@@ -70,7 +74,7 @@ impl Host {
         creator.qp = RECEIVE_QP;
         creator.bring_to(State::Rtr);
         let random = fastrand::Rng::with_seed(options.seed);
-        Self { pair, domain, owners, srqns, laziness: 0.0, random }
+        Self { pair, domain, rails, owners, srqns, laziness: 0.0, random }
     }
 
     fn plain() -> Self {
@@ -220,4 +224,30 @@ fn a_landing_write_counts_only_once_its_process_has_ended() {
         host.settle();
         assert_eq!(host.pair.a.outcomes(), [(1, status)]);
     }
+}
+
+#[test]
+fn all_engines_follow_a_migration_that_one_has_seen() {
+    let mut host = Host::plain();
+    host.owners[0].modify(State::Rts, Mask::SQ_PSN | Mask::TIMEOUT).unwrap();
+    for rail in [0, 1] {
+        host.rails[0].rearm(&mut host.pair.a);
+        host.rails[1].rearm(&mut host.owners[0]);
+        for (step, srq) in [1, 1, 0, 2].into_iter().enumerate() {
+            if step == 1 {
+                assert_eq!(
+                    crate::migration::attributes(&host.owners[0]).mig_state,
+                    MigState::Armed
+                );
+                host.rails[1].set(rail, PortState::DOWN);
+            }
+            host.owners[srq].post_recv(1, &[]);
+            host.post(srq, request(2, SEND, &[]));
+            host.settle();
+            assert_eq!(host.pair.a.outcomes(), [(2, Status::Success)]);
+            assert_eq!(host.owners[srq].outcomes(), [(1, Status::Success)]);
+        }
+        host.rails[1].set(rail, PortState::ACTIVE);
+    }
+    assert_eq!([host.events(), host.pair.a.events()], [[Event::PathMigrated; 2]; 2]);
 }

@@ -29,7 +29,7 @@ use super::qpns::QpnPool;
 use super::rounds::Rounds;
 use super::shard::Shard;
 use super::shards::Shards;
-use super::xrc::Domains;
+
 use crate::client::{self, Session};
 use crate::process::fork::lock;
 use crate::process::thread::Thread;
@@ -73,7 +73,7 @@ impl Runtime {
             keys: Arc::default(),
             in_flight: Arc::default(),
             shards: Shards::default(),
-            domains: Domains::default(),
+
             claims: Default::default(),
             growing: Mutex::new(()),
             next_shard: AtomicUsize::new(0),
@@ -124,7 +124,7 @@ pub struct Adapter {
     pub keys: Arc<Keys>,
     in_flight: Arc<Totals>,
     pub shards: Shards,
-    pub(super) domains: Domains,
+
     claims: [OnceLock<Mutex<Claims>>; Shards::MAX],
     /// This lock is held while a shard is made.
     growing: Mutex<()>,

@@ -83,19 +83,8 @@ impl QpHandle {
     }
 
     pub fn modify(&self, change: Change) -> Result<(), QpError> {
-        // The claims keep this process's other threads out.
-        let mut claims = self.claims()?;
-        if self.is_replica {
-            return self
-                .adapter
-                .domains
-                .while_changing(self.number, || self.apply(&mut claims, change))?;
-        }
-        self.apply(&mut claims, change)
-    }
-
-    fn apply(&self, claims: &mut Claims, change: Change) -> Result<(), QpError> {
         let driver = &self.adapter.driver;
+        let mut claims = self.claims()?;
         let (qp_type, destination, old_port, groups) = self.with_engine(|engine| {
             let qp = engine.qp(self.number)?;
             let qp_type = qp.init().qp_type;
@@ -123,7 +112,7 @@ impl QpHandle {
             driver.drain(claims.queue);
         }
         // The QP's groups move with it to another port.
-        let joined = groups.iter().try_for_each(|&group| self.join(claims, &port, group));
+        let joined = groups.iter().try_for_each(|&group| self.join(&mut claims, &port, group));
         let outcome = joined.map_err(QpError::from).and_then(|()| {
             Ok(self.shard.with(|endpoint| {
                 if state.is_some_and(|state| state != State::Rts) {
@@ -133,7 +122,7 @@ impl QpHandle {
             })??)
         });
         for group in groups {
-            self.leave_unused(claims, group);
+            self.leave_unused(&mut claims, group);
         }
         outcome
     }

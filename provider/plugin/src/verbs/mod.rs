@@ -34,6 +34,7 @@ pub mod strict;
 pub mod ufile;
 mod wr;
 mod xrc;
+mod xrcd;
 
 use uhca_verbs::ContextOps;
 

@@ -3,10 +3,10 @@
 #![allow(unsafe_code)]
 
 use std::ffi::c_int;
-use std::sync::Mutex;
+use std::sync::{Mutex, Weak};
 
 use nix::errno::Errno;
-use uhca_engine::qp::Capacity;
+use uhca_engine::qp::{Capacity, Change};
 use uhca_engine::{Engine, Error, SendRequest};
 use uhca_verbs::*;
 use uhca_wire::QpType;
@@ -16,6 +16,7 @@ use super::context::Context;
 use super::object::{Object, Users, control, refuse, refuse_qp, retire_events};
 use super::qp_attr::Addresses;
 use crate::runtime::QpHandle;
+use crate::runtime::xrc::OpenDomain;
 
 /// The requests between `ibv_wr_start` and `ibv_wr_complete`.
 #[derive(Default)]
@@ -27,6 +28,8 @@ pub struct Batch {
 
 pub struct Qp {
     pub handle: QpHandle,
+    /// Only an XRC receive QP has one, which its context owns.
+    pub xrc_domain: Weak<OpenDomain>,
     pub qp_type: QpType,
     pub addresses: Mutex<Addresses>,
     pub batch: BatchLock<Batch>,
@@ -44,6 +47,14 @@ impl Qp {
     pub unsafe fn of<'a>(raw: *mut ibv_qp) -> &'a Self {
         // SAFETY: the caller promises a QP of this provider that lives for `'a`.
         unsafe { Self::from_raw(raw.cast()) }
+    }
+
+    pub fn modify(&self, change: Change) -> Result<(), Errno> {
+        match self.xrc_domain.upgrade() {
+            Some(domain) => domain.modify_qp(&self.handle, change),
+            None => self.handle.modify(change),
+        }
+        .map_err(refuse_qp)
     }
 
     #[inline(always)]

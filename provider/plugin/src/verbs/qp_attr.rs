@@ -33,9 +33,12 @@ impl Addresses {
         {
             self.primary = attr;
         }
-        // Another user of an XRC receive QP may have given it its path.
+        // Another user of an XRC receive QP may have given it its paths.
         if qp.init().qp_type == QpType::XrcRecv {
             self.primary = address_vector(now.0, &now.1);
+            let alternate = qp.alt_port().zip(qp.attributes().alt_path);
+            self.alternate =
+                alternate.map(|(port, alt)| (address_vector(port.number(), &alt.path), alt.path));
         }
     }
 }
@@ -158,7 +161,7 @@ pub unsafe extern "C" fn modify_qp(raw: *mut ibv_qp, attr: *mut ibv_qp_attr, mas
         let change = change(context, qp, attr, mask)?;
         let to = change.to;
         let mut addresses = lock(&qp.addresses);
-        qp.handle.modify(change).map_err(refuse_qp)?;
+        qp.modify(change)?;
         if addresses.alternate.is_some() {
             qp.handle.inspect(|found| addresses.follow(found));
         }
@@ -187,7 +190,7 @@ pub unsafe extern "C" fn modify_qp_rate_limit(
         // Each packet is charged by its own size, so the typical size is of no use.
         let rate_limit = RateLimit { kbit: attr.rate_limit, max_burst: attr.max_burst_sz };
         let to = Attributes { rate_limit, ..Attributes::default() };
-        qp.handle.modify(Change::of(Mask::RATE_LIMIT, to)).map_err(refuse_qp)
+        qp.modify(Change::of(Mask::RATE_LIMIT, to))
     })
 }
 

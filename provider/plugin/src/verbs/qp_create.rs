@@ -2,8 +2,8 @@
 
 #![allow(unsafe_code)]
 
-use std::sync::Mutex;
 use std::sync::atomic::Ordering;
+use std::sync::{Mutex, Weak};
 
 use nix::errno::Errno;
 use uhca_engine::qp::{Capacity, InitAttributes};
@@ -20,7 +20,7 @@ use super::object::{
 use super::pd::Pd;
 use super::qp::{Qp, public_capacity};
 use super::srq::Srq;
-use super::{wr, xrc};
+use super::{wr, xrc, xrcd};
 use crate::process::fork::lock;
 use crate::runtime::QpHandle;
 
@@ -86,7 +86,7 @@ unsafe fn create(
     // An XRC send QP ignores what it is given for receiving.
     let receives = !matches!(qp_type, QpType::XrcSend | QpType::XrcRecv);
     if !receives {
-        xrc::check_supported(context)?;
+        xrcd::check_supported(context)?;
     }
     require(qp_type != QpType::XrcRecv, "an XRC receive QP needs an XRC domain")?;
     let cq = |raw: *mut ibv_cq| {
@@ -166,6 +166,7 @@ unsafe fn create(
             public,
             Qp {
                 handle,
+                xrc_domain: Weak::new(),
                 qp_type,
                 addresses: Mutex::default(),
                 batch: BatchLock::default(),

@@ -20,7 +20,7 @@ use super::object::{
 };
 use super::pd::Pd;
 use super::post::{each_receive, post_list};
-use super::xrc::{self, Xrcd};
+use super::xrcd::{self, Xrcd};
 use crate::process::fork::{Origin, lock};
 use crate::runtime::xrc::NumberedSrq;
 
@@ -58,7 +58,7 @@ unsafe fn create(
     // SAFETY: the caller promises objects that are null or live. A CQ of this context is one of
     // this provider's.
     let xrc = xrc.map(|(xrcd, cq)| unsafe {
-        xrc::check_supported(context)?;
+        xrcd::check_supported(context)?;
         let (xrcd, domain) = Xrcd::of(xrcd, raw_context)?;
         require(
             !cq.is_null() && (*cq).context == raw_context,

@@ -2,16 +2,21 @@
 
 use std::cell::RefCell;
 use std::ops::Range;
+use std::sync::Arc;
 use std::time::Duration;
 
 use borsh::{BorshDeserialize, BorshSerialize};
 use uhca_engine::keys::{Access, Bind, ProtectionDomain, Region, WindowType};
 use uhca_engine::qp::State;
+use uhca_engine::qp::xrc::{Domain, Member, XrcSrq};
 use uhca_engine::{Caller, Opcode, RecvRequest, Remote, Sge};
 use uhca_hal::{Arrival, Memory, Queue, Route, RouteLimits, TxError};
-use uhca_wire::{Extra, Header, Operation, Path, QpType, Reth};
+use uhca_pages::directory::Block;
+use uhca_pages::shared::{Page, Rights};
+use uhca_pages::xrc::DomainPage;
+use uhca_wire::{Extra, Header, Operation, Path, QpType, Qpn, Reth};
 
-use super::pair::{Options, Pair, QP, RIGHTS, SEND};
+use super::pair::{Node, Options, Pair, QP, RIGHTS, SEND};
 
 /// The address by which requests name the start of each region.
 pub const IOVA: u64 = 0x100;
@@ -63,20 +68,42 @@ pub struct Victim<'a> {
 
 thread_local! {
     /// Kept from one input to the next, since their memory is never freed.
-    static PAIRS: RefCell<[Option<Pair>; 4]> = RefCell::default();
+    static PAIRS: RefCell<[Option<Pair>; 5]> = RefCell::default();
 }
 
 fn start(place: usize) -> usize {
     place.min(WINDOW - 1) * STRIDE + GAP
 }
 
+/// Replaces the node's QP by the receive QP of a domain, whose one SRQ has the number 0.
+fn move_into_domain(node: &mut Node) {
+    let (page, _) = Page::create("xrcd", DomainPage::WORDS, Rights::ReadWrite).unwrap();
+    let domain = Domain { block: Block::of(QP.get()), page: Arc::new(page) };
+    let srq =
+        XrcSrq { domain: domain.block, queue: node.srq.clone().unwrap(), cq: node.cq.clone() };
+    domain.create_qp(QP);
+    node.engine.destroy_qp(QP).unwrap();
+    node.engine.join_domain(Member {
+        domain,
+        ports: vec![node.port.clone()],
+        is_elsewhere: Box::new(|_| false),
+    });
+    node.engine.add_srq(Qpn::new(0), srq).unwrap();
+    node.engine.replicate(QP).unwrap();
+    node.bring_to(State::Rts);
+}
+
 impl Victim<'_> {
-    /// `kind` chooses RC, RC with an SRQ, UC or UD.
+    /// `kind` chooses RC, RC with an SRQ, UC, UD or XRC.
     pub fn with(kind: u8, act: impl FnOnce(&mut Victim)) {
-        let kind = usize::from(kind % 4);
-        let qp_type = [QpType::Rc, QpType::Rc, QpType::Uc, QpType::Ud][kind];
+        let kind = usize::from(kind % 5);
+        let qp_type = [QpType::Rc, QpType::Rc, QpType::Uc, QpType::Ud, QpType::XrcRecv][kind];
         let mut pair = PAIRS.with_borrow_mut(|pairs| pairs[kind].take()).unwrap_or_else(|| {
-            let pair = Pair::new(Options { srq: kind == 1, ..Options::of(qp_type) });
+            let mut pair =
+                Pair::new(Options { srq: matches!(kind, 1 | 4), ..Options::of(qp_type) });
+            if qp_type == QpType::XrcRecv {
+                move_into_domain(&mut pair.b);
+            }
             pair.b.keys.deregister(pair.b.key).unwrap();
             pair
         });
@@ -112,7 +139,7 @@ impl Victim<'_> {
         for _ in 0..self.pair.b.srq.as_ref().map_or(0, |_| 8) {
             let Options { qp_type, attributes, .. } = self.pair.b.options;
             let header = Header {
-                qp_type,
+                qp_type: qp_type.peer(),
                 operation: Operation::Send {
                     position: uhca_wire::Position::ONLY,
                     extra: Extra::None,
@@ -123,7 +150,7 @@ impl Victim<'_> {
                 solicited: false,
                 ack_request: false,
                 migrated: false,
-                srqn: uhca_wire::Qpn::new(0),
+                srqn: Qpn::new(0),
             };
             let (path, header) = (&self.path(), &header);
             self.receive(&Arrival {

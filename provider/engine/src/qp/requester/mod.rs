@@ -19,7 +19,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use uhca_sys::heap;
-use uhca_wire::{Extra, Psn, QpType, Qpn};
+use uhca_wire::{Extra, Psn, QpType};
 
 use self::pacer::Pacer;
 use self::retry::RetryState;
@@ -226,12 +226,10 @@ impl Requester {
     }
 
     #[inline(always)]
-    pub fn post_send(&mut self, qp: &mut QpContext, mut request: SendRequest) -> Result<(), Error> {
+    pub fn post_send(&mut self, qp: &mut QpContext, request: SendRequest) -> Result<(), Error> {
         self.check_send(qp, &request, 0)?;
         self.reserve_sends(1)?;
-        if qp.init.qp_type != QpType::XrcSend {
-            request.srqn = Qpn::default();
-        }
+
         let len = request.data.len();
         let (len, fits) = match request.opcode {
             Opcode::Atomic(..) => (8, len >= 8),

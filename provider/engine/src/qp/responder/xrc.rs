@@ -8,8 +8,8 @@ use uhca_pages::xrc::Progress;
 use uhca_wire::Psn;
 
 use super::{Message, Rejection, Responder, require};
+use crate::qp::xrc::XrcSrq;
 use crate::qp::{Common, QpContext};
-use crate::xrc::XrcSrq;
 
 impl Responder {
     /// `srq` is the one that the request names, if the QP's domain has that.

@@ -6,14 +6,20 @@
 //! each other out by other means, and it must never close a second descriptor of the file.
 
 use std::os::fd::OwnedFd;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, fcntl};
 use uhca_pages::directory::Block;
 use uhca_wire::Qpn;
 
-pub struct QpLocks(pub Arc<OwnedFd>);
+use crate::process::fork::lock;
+
+pub struct QpLocks {
+    file: Arc<OwnedFd>,
+    /// One thread at a time changes attributes.
+    changing: Mutex<()>,
+}
 
 fn use_byte(qp: Qpn) -> u32 {
     qp.get() % Block::LEN
@@ -29,13 +35,17 @@ fn record(kind: i32, byte: u32) -> libc::flock {
 }
 
 impl QpLocks {
+    pub fn new(file: Arc<OwnedFd>) -> Self {
+        Self { file, changing: Mutex::default() }
+    }
+
     fn try_set(&self, kind: i32, byte: u32) -> Result<(), Errno> {
-        fcntl(&self.0, FcntlArg::F_SETLK(&record(kind, byte))).map(drop)
+        fcntl(&self.file, FcntlArg::F_SETLK(&record(kind, byte))).map(drop)
     }
 
     fn wait_for(&self, kind: i32, byte: u32) -> Result<(), Errno> {
         loop {
-            match fcntl(&self.0, FcntlArg::F_SETLKW(&record(kind, byte))) {
+            match fcntl(&self.file, FcntlArg::F_SETLKW(&record(kind, byte))) {
                 // No thread waits for a lock while it has one, but the kernel sees only processes.
                 Err(Errno::EINTR | Errno::EDEADLK) => std::thread::yield_now(),
                 outcome => return outcome.map(drop),
@@ -57,8 +67,9 @@ impl QpLocks {
         let _ = self.try_set(libc::F_UNLCK, use_byte(qp));
     }
 
-    /// Runs `change` while no other process changes the QP's attributes.
+    /// Runs `change` while nobody else changes the QP's attributes.
     pub fn while_changing<T>(&self, qp: Qpn, change: impl FnOnce() -> T) -> Result<T, Errno> {
+        let _changing = lock(&self.changing);
         self.wait_for(libc::F_WRLCK, change_byte(qp))?;
         let outcome = change();
         let _ = self.try_set(libc::F_UNLCK, change_byte(qp));

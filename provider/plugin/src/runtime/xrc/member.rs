@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::sync::{Arc, Mutex};
 
 use nix::errno::Errno;
-use uhca_engine::xrc::{Domain, Member};
+use uhca_engine::qp::xrc::{Domain, Member};
 use uhca_hal::Destination;
 use uhca_pages::device::{DeviceId, DevicePort};
 use uhca_pages::directory::Block;
@@ -55,7 +55,7 @@ impl DomainMember {
             Page::open(file.as_fd(), DomainPage::WORDS, Rights::ReadWrite).map_err(report)?;
         let member = Arc::new(Self {
             adapter,
-            users: QpUsers::new(Domain { block, page: Arc::new(page) }, QpLocks(file)),
+            users: QpUsers::new(Domain { block, page: Arc::new(page) }, QpLocks::new(file)),
             home,
             device,
             shards: AtomicU32::new(0),

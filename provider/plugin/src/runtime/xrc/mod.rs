@@ -6,11 +6,15 @@ mod member;
 mod users;
 
 use std::collections::HashMap;
+use std::io;
+use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex};
 
 use nix::errno::Errno;
+use uhca_control::message::Notice;
 use uhca_control::xrc::{Inode, Membership};
-use uhca_engine::xrc::XrcSrq;
+use uhca_engine::qp::Change;
+use uhca_engine::qp::xrc::XrcSrq;
 use uhca_engine::{Cq, Srq};
 use uhca_pages::directory::Block;
 use uhca_wire::Qpn;
@@ -19,11 +23,12 @@ pub use self::member::Device;
 use self::member::DomainMember;
 pub use self::users::User;
 use super::{Adapter, QpError, QpHandle, Shard};
+use crate::client::Subscriber;
 use crate::process::fork::lock;
 
 /// The domains that a process is a member of.
 #[derive(Default)]
-pub struct Domains {
+struct Domains {
     /// This is held while one is joined or left.
     joining: Mutex<()>,
     /// Each has the number of times that it is open.
@@ -34,22 +39,18 @@ impl Domains {
     fn get(&self, block: Block) -> Option<Arc<DomainMember>> {
         lock(&self.joined).get(&block).map(|(member, _)| member.clone())
     }
+}
 
-    /// Runs `change` while no other process changes the attributes of this receive QP.
-    pub(super) fn while_changing<T>(
-        &self,
-        qp: Qpn,
-        change: impl FnOnce() -> T,
-    ) -> Result<T, Errno> {
-        let member = self.get(Block::of(qp.get())).ok_or(Errno::EINVAL)?;
-        member.catch_up();
-        member.users.locks.while_changing(qp, change)
+impl Subscriber for Domains {
+    fn on_notice(&self, _: &Notice, _: &[OwnedFd]) -> io::Result<()> {
+        Ok(())
     }
 }
 
 /// One `ibv_open_xrcd`.
 pub struct OpenDomain {
     adapter: &'static Adapter,
+    domains: Arc<Domains>,
     block: Block,
 }
 
@@ -61,7 +62,8 @@ impl OpenDomain {
         inode: Option<Inode>,
         flags: i32,
     ) -> Result<Self, Errno> {
-        let Adapter { session, domains, .. } = adapter;
+        let session = &adapter.session;
+        let domains = &session.subscriber(Domains::default)?;
         let home = adapter.choose_shard(1)?;
         let endpoint = lock(adapter.claims(home)?).queue;
         let _joining = lock(&domains.joining);
@@ -78,11 +80,20 @@ impl OpenDomain {
             lock(&domains.joined).insert(block, (member, 0));
         }
         lock(&domains.joined).get_mut(&block).ok_or(Errno::EIO)?.1 += 1;
-        Ok(Self { adapter, block })
+        Ok(Self { adapter, domains: domains.clone(), block })
     }
 
     fn member(&self) -> Arc<DomainMember> {
-        self.adapter.domains.get(self.block).expect("an open domain has been joined")
+        self.domains.get(self.block).expect("an open domain has been joined")
+    }
+
+    /// Changes one of the domain's QPs for all its users.
+    pub fn modify_qp(&self, qp: &QpHandle, change: Change) -> Result<(), QpError> {
+        // A forked child must not wait for its parent's locks.
+        self.adapter.claims(qp.shard)?;
+        let member = self.member();
+        member.catch_up();
+        member.users.locks.while_changing(qp.number, || qp.modify(change))?
     }
 
     /// The first of the domain's QP numbers, which tells it from the host's other domains.
@@ -93,7 +104,7 @@ impl OpenDomain {
 
 impl Drop for OpenDomain {
     fn drop(&mut self) {
-        let Adapter { session, domains, .. } = self.adapter;
+        let domains = &self.domains;
         let _joining = lock(&domains.joining);
         let mut joined = lock(&domains.joined);
         let Some((_, count)) = joined.get_mut(&self.block) else { return };
@@ -103,7 +114,7 @@ impl Drop for OpenDomain {
         {
             drop(joined);
             member.stop();
-            session.leave_domain(self.block);
+            self.adapter.session.leave_domain(self.block);
         }
     }
 }

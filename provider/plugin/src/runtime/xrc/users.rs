@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::{Mutex, MutexGuard};
 
-use uhca_engine::xrc::Domain;
+use uhca_engine::qp::xrc::Domain;
 use uhca_engine::{Error, Listener};
 use uhca_pages::directory::Block;
 use uhca_wire::Qpn;

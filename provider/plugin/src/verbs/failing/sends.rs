@@ -38,8 +38,9 @@ unsafe fn count(
 ) -> c_int {
     let Some(plan) = Plan::own() else { return post(None).result };
     // SAFETY: the caller promises a live QP, and these fields never change.
-    let (context, number, is_rc) =
-        unsafe { ((*qp).context, (*qp).qp_num, (*qp).qp_type == IBV_QPT_RC) };
+    let (context, number, is_rc) = unsafe {
+        ((*qp).context, (*qp).qp_num, matches!((*qp).qp_type, IBV_QPT_RC | IBV_QPT_XRC_SEND))
+    };
     let default = if is_rc { SendStatus::RETRY_EXC_ERR } else { SendStatus::LOC_QP_OP_ERR };
     let mut pending = lock(&plan.pending);
     let before = plan.record.send_requests.load(Ordering::Relaxed);

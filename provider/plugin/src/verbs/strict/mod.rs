@@ -60,6 +60,7 @@ pub fn wrap(plain: ContextOps) -> ContextOps {
         poll_cq: polls::poll_cq,
         create_qp: objects::create_qp,
         create_qp_ex: objects::create_qp_ex,
+        open_qp: objects::open_qp,
         modify_qp: objects::modify_qp,
         destroy_qp: objects::destroy_qp,
         create_srq: objects::create_srq,

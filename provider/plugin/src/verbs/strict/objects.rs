@@ -21,7 +21,7 @@ use crate::verbs::context::{self, Context};
 use crate::verbs::cq::{self, Cq};
 use crate::verbs::object::AckLimit;
 use crate::verbs::qp::{self, Qp};
-use crate::verbs::{cq_ex, qp_attr, qp_create, srq};
+use crate::verbs::{cq_ex, qp_attr, qp_create, srq, xrc};
 
 pub const UNACKNOWLEDGED: &str = "an object is destroyed with events unacknowledged";
 
@@ -174,6 +174,20 @@ pub unsafe extern "C" fn create_qp_ex(
             if let Some(complete) = &mut (*raw.cast::<QpEx>()).wr_complete {
                 *complete = posts::wr_complete;
             }
+        }
+        raw
+    }
+}
+
+pub unsafe extern "C" fn open_qp(
+    context: *mut ibv_context,
+    attr: *mut ibv_qp_open_attr,
+) -> *mut ibv_qp {
+    // SAFETY: the arguments are the program's own.
+    unsafe {
+        let raw = xrc::open_qp(context, attr);
+        if !raw.is_null() {
+            enter_qp(raw, 0);
         }
         raw
     }

@@ -9,19 +9,21 @@ use std::sync::Arc;
 use uhca_hal::Port;
 use uhca_pages::directory::Block;
 use uhca_pages::shared::Page;
-use uhca_pages::xrc::{DomainPage, Slot, Status};
+use uhca_pages::xrc::{DomainPage, PackedAttributes, Slot, Status};
 use uhca_wire::Qpn;
 
-use crate::qp::{Attributes, State};
+use super::State;
 use crate::{Cq, Event, Srq};
 
 /// The events of a receive QP. The page has each as its index here.
-const EVENTS: [Event; 5] = [
+const EVENTS: [Event; 7] = [
     Event::QpFatal,
     Event::QpRequestError,
     Event::QpAccessError,
     Event::CommunicationEstablished,
     Event::SendQueueDrained,
+    Event::PathMigrated,
+    Event::PathMigrationError,
 ];
 
 /// The receive QPs of a domain, which all its processes share.
@@ -51,11 +53,11 @@ impl Domain {
     /// Makes a QP in RESET. The caller keeps all others from making or ending one of this number.
     pub fn create_qp(&self, qp: Qpn) {
         let slot = self.slot(qp);
-        let version = slot.stage(&Attributes::default().pack(1));
+        let version = slot.stage(&PackedAttributes::default());
         let incarnation = slot.status().incarnation.wrapping_add(1);
         slot.start(incarnation, 0);
         let state = Some(State::Reset as u8);
-        slot.update_status(|_| Some(Status { state, is_established: false, incarnation, version }));
+        slot.update_status(|_| Some(Status { state, incarnation, version, ..Status::default() }));
     }
 
     /// Ends a QP that has no user left.
