@@ -134,7 +134,7 @@ fn no_daemon_is_an_empty_list_and_a_bad_filter_an_error() {
     assert_eq!(sandbox.daemon_pid(), None);
     text(&sandbox, "link add one netdev lo");
     for (command, cause) in [
-        ("resource show srq", "cannot use \"srq\""),
+        ("resource show ah", "cannot use \"ah\""),
         ("resource show qp link", "cannot use \"link\""),
         ("resource show pid me", "\"me\" is not a process id"),
         ("resource show link two", "\"two\""),

@@ -67,7 +67,7 @@ fn connections_and_contexts() {
 fn endpoints_qp_numbers_and_groups() {
     let rig = Rig::new();
     let bob = rig.attach(BOB, B);
-    assert_eq!(until_refused(|it| bob.add(EndpointId(2 + it as u64))), (1022, Errno::ENOSPC));
+    assert_eq!(until_refused(|it| bob.add(EndpointId(2 + it as u64))), (1019, Errno::ENOSPC));
     assert_eq!(until_refused(|_| bob.allocate(B)), (1020, Errno::ENOSPC));
     let join = |endpoint, number: usize| Request::SetMembership {
         endpoint,

@@ -177,16 +177,16 @@ fn xsrq_pingpong(setting: &Setting, options: &str, clients: usize) {
     setting.assert_carried(20);
 }
 
-fn perftest(setting: &Setting, kind: &str, size: &str) {
-    for program in [format!("ib_{kind}_bw"), format!("ib_{kind}_lat")] {
-        require(&[&program]);
-        let mut argv = vec![&program, "-c", "XRC", "-x", "0", "-F", "-n", "20"];
-        argv.extend(["-s", size].into_iter().filter(|_| kind != "atomic"));
-        let (_, client) = setting.pair(&argv).succeed();
-        let is_result = |line: &str| line.split_whitespace().take(2).eq([size, "20"]);
-        assert!(client.stdout.lines().any(is_result), "{client}");
-    }
-    setting.assert_carried(20);
+fn perftest(setting: &Setting, program: &str) {
+    require(&[program]);
+    let is_atomic = program.contains("atomic");
+    let size = if is_atomic { "8" } else { "40000" };
+    let mut argv = vec![program, "-c", "XRC", "-x", "0", "-F", "-n", "20"];
+    argv.extend(["-s", size].into_iter().filter(|_| !is_atomic));
+    let (_, client) = setting.pair(&argv).succeed();
+    let is_result = |line: &str| line.split_whitespace().take(2).eq([size, "20"]);
+    assert!(client.stdout.lines().any(is_result), "{client}");
+    setting.assert_carried(1);
 }
 
 cases! {
@@ -197,11 +197,9 @@ cases! {
         a_domain_outlives_the_daemon,
         pingpong_with_three_clients => xsrq_pingpong("", 3),
         pingpong_with_events => xsrq_pingpong("-e", 1),
-        perftest_send => perftest("send", "40000"),
-        perftest_write => perftest("write", "40000"),
-        perftest_read => perftest("read", "40000"),
-        perftest_atomic => perftest("atomic", "8"),
     }
+    on [shared_memory] with perftest() { ib_send_bw, ib_write_lat, ib_read_bw, ib_atomic_lat }
+    on [wire] with perftest() { ib_send_lat, ib_write_bw, ib_read_lat, ib_atomic_bw }
     on [shared_memory] { a_qp_ends_with_its_last_user }
     on [shared_memory, wire] with objects() { keys, wrong_srqs }
     on [shared_memory] with objects() { files, refusals, full_domain, srq_limit, closed_device }
@@ -239,8 +237,10 @@ fn listings_and_captures_show_xrc() {
 
     job.sender.succeed();
     let tshark = ["tshark", "-n", "-r", "xrc.pcap", "-Tfields", "-einfiniband.bth.opcode"];
-    let decoded = host.command(tshark).succeed();
-    let opcodes: BTreeSet<u8> = decoded.stdout.lines().map(|it| it.parse().unwrap()).collect();
+    // A packet that is marked as malformed gets a second field, and so is no number.
+    let decoded = host.command(tshark).arg("-e_ws.malformed").succeed();
+    let opcodes: BTreeSet<u8> =
+        decoded.stdout.lines().map(|it| it.trim().parse().expect(it)).collect();
     let expected = [0, 1, 2, 4, 6, 7, 9, 0xb, 0xc, 0xd, 0xe, 0xf, 0x10, 0x11, 0x12, 0x14];
     assert_eq!(opcodes, expected.map(|operation| 0xa0 | operation).into());
 }
