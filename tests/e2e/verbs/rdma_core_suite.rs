@@ -13,7 +13,7 @@ const SOFT_ROCE: &str = include_str!("../../data/soft-roce-suite.txt");
 const EXPECTED_SKIPS: &str = include_str!("../../data/suite-skips.txt");
 /// The reason of the only skips that depend on the machine. Where it has huge pages, they pass.
 const NO_HUGE_PAGES: &str = "the machine has no huge pages";
-const LEAST_PASSES: usize = 115;
+const LEAST_PASSES: usize = 140;
 
 /// Lines of a test's name and a remark.
 fn table(text: &str) -> BTreeMap<&str, &str> {
