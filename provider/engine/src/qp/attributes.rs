@@ -3,7 +3,6 @@
 use uhca_hal::Port;
 use uhca_wire::{Mtu, Path, Psn, QpType, Qpn};
 
-use super::migration::{AltPath, MigState};
 use crate::keys::Access;
 use crate::{Error, limits};
 
@@ -51,6 +50,22 @@ bitflags::bitflags! {
         const DEST_QPN = 1 << 20;
         const RATE_LIMIT = 1 << 25;
     }
+}
+
+/// Numbered as in `enum ibv_mig_state`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum MigState {
+    Migrated,
+    Rearm,
+    Armed,
+}
+
+/// What replaces the attributes of the same names when a QP migrates.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct AltPath {
+    pub path: Path,
+    pub pkey_index: u16,
+    pub timeout: u8,
 }
 
 /// How fast a send queue may send.

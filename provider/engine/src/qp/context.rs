@@ -6,9 +6,8 @@ use uhca_hal::{Port, Route};
 use uhca_pages::counters::Counter;
 use uhca_wire::{Header, Operation, Psn, QpType, Qpn};
 
-use super::migration::{Alternate, MigState};
 use super::replica::Replica;
-use super::{Attributes, Common, InitAttributes, State};
+use super::{Attributes, Common, InitAttributes, MigState, State};
 use crate::cq::Pushed;
 use crate::keys::ProtectionDomain;
 use crate::{Completion, Cq, Event};
@@ -28,6 +27,13 @@ bitflags::bitflags! {
         /// A CQ holds back its notification, and needs a timer for it.
         const CQ_MODERATED = 1 << 4;
     }
+}
+
+/// What a QP that has an alternate path keeps beside its attributes.
+pub(super) struct Alternate {
+    pub port: Port,
+    /// A peer repeats a request to migrate with every packet, and the program hears of it once.
+    pub has_refused: bool,
 }
 
 pub(super) struct QpContext {

@@ -4,35 +4,11 @@
 //! without the bit learns that its peer has an alternate path too, and is Armed. An Armed QP that
 //! gets one with the bit follows its peer.
 
-use uhca_hal::{Arrival, Port, Route};
-use uhca_wire::Path;
+use uhca_hal::{Arrival, Route};
 
 use super::context::Pending;
-use super::{QpContext, admission};
+use super::{MigState, QpContext, admission};
 use crate::Event;
-
-/// Numbered as in `enum ibv_mig_state`.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum MigState {
-    Migrated,
-    Rearm,
-    Armed,
-}
-
-/// What replaces the attributes of the same names when a QP migrates.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct AltPath {
-    pub path: Path,
-    pub pkey_index: u16,
-    pub timeout: u8,
-}
-
-/// What a QP that has an alternate path keeps beside its attributes.
-pub(super) struct Alternate {
-    pub port: Port,
-    /// A peer repeats a request to migrate with every packet, and the program hears of it once.
-    pub has_refused: bool,
-}
 
 impl QpContext {
     fn alternate_route(&self) -> Option<Route> {

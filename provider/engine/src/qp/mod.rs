@@ -18,16 +18,14 @@ pub mod xrc;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub use attributes::{Attributes, Change, Mask, RateLimit, State};
-pub use migration::{AltPath, MigState};
+pub use attributes::{AltPath, Attributes, Change, Mask, MigState, RateLimit, State};
 use uhca_hal::{Arrival, Port, QpFaults, Queue, memory};
 use uhca_pages::counters::Counter;
 use uhca_pages::device::PKEY_TABLE_LEN;
 use uhca_wire::{Operation, Path, QpType, Qpn};
 
 pub(crate) use self::common::Common;
-use self::context::{Pending, QpContext};
-use self::migration::Alternate;
+use self::context::{Alternate, Pending, QpContext};
 use self::replica::{Replica, Snapshot};
 use self::requester::Requester;
 use self::responder::Responder;

@@ -26,6 +26,7 @@ mod owned;
 mod pd;
 mod post;
 mod qp;
+mod qp_addresses;
 mod qp_attr;
 mod qp_create;
 pub mod query;

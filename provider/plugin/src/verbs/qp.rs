@@ -14,7 +14,7 @@ use uhca_wire::QpType;
 use super::batch_lock::BatchLock;
 use super::context::Context;
 use super::object::{Object, Users, control, refuse, refuse_qp, retire_events};
-use super::qp_attr::Addresses;
+use super::qp_addresses::Addresses;
 use crate::runtime::QpHandle;
 use crate::runtime::xrc::OpenDomain;
 

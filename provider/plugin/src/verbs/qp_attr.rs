@@ -17,53 +17,6 @@ use super::qp::{Qp, public_capacity};
 use super::{ah, query};
 use crate::process::fork::lock;
 
-/// The address vectors as the program gave them, for `ibv_query_qp`.
-#[derive(Default)]
-pub struct Addresses {
-    primary: ibv_ah_attr,
-    /// With the path that was made of it.
-    alternate: Option<(ibv_ah_attr, Path)>,
-}
-
-impl Addresses {
-    /// Takes the alternate vector as the primary one if the QP has migrated to it.
-    fn follow(&mut self, qp: &uhca_engine::qp::Qp) {
-        let now = (qp.port().number(), qp.attributes().path);
-        if let Some((attr, _)) = self.alternate.filter(|(attr, path)| (attr.port_num, *path) == now)
-        {
-            self.primary = attr;
-        }
-        // Another user of an XRC receive QP may have given it its paths.
-        if qp.init().qp_type == QpType::XrcRecv {
-            self.primary = address_vector(now.0, &now.1);
-            let alternate = qp.alt_port().zip(qp.attributes().alt_path);
-            self.alternate =
-                alternate.map(|(port, alt)| (address_vector(port.number(), &alt.path), alt.path));
-        }
-    }
-}
-
-/// The inverse of [`connection_path`].
-fn address_vector(port_num: u8, path: &Path) -> ibv_ah_attr {
-    let &Path { dgid, flow_label, sgid_index, hop_limit, traffic_class, .. } = path;
-    let lrh = path.lrh.unwrap_or_default();
-    ibv_ah_attr {
-        grh: ibv_global_route {
-            dgid: ibv_gid { raw: dgid.0 },
-            flow_label,
-            sgid_index,
-            hop_limit,
-            traffic_class,
-        },
-        dlid: lrh.dlid,
-        sl: lrh.sl,
-        src_path_bits: lrh.slid as u8,
-        static_rate: 0,
-        is_global: (!dgid.is_zero()).into(),
-        port_num,
-    }
-}
-
 /// The path of a connection, with the hop limit of its route.
 fn connection_path(context: &Context, attr: &ibv_ah_attr, port: u8) -> Result<Path, Errno> {
     let path = ah::path(context, attr)?;
