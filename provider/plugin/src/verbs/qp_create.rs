@@ -206,6 +206,11 @@ pub unsafe extern "C" fn create_qp_ex(
             let xrcd = if has(IBV_QP_INIT_ATTR_XRCD) { (*attr).xrcd } else { std::ptr::null_mut() };
             let qp = xrc::receive_qp(context, xrcd, None, (*attr).qp_context)?;
             (*attr).cap = ibv_qp_cap::default();
+            // The QP uses none of these, but libibverbs copies them, and librdmacm reads the PD back.
+            let base = &mut (*qp).qp_base;
+            base.pd = (*attr).pd;
+            base.send_cq = (*attr).send_cq;
+            base.recv_cq = (*attr).recv_cq;
             return Ok(qp);
         }
         let pd = if has(IBV_QP_INIT_ATTR_PD) { (*attr).pd } else { std::ptr::null_mut() };
