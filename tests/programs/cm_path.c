@@ -18,7 +18,7 @@ static void path(const char *ip)
 	SAY("mtu 0x%X", record->mtu_selector << 6 | record->mtu);
 	SAY("rate 0x%X", record->rate_selector << 6 | record->rate);
 	SAY("pkt_life 0x%X", record->packet_life_time_selector << 6 | record->packet_life_time);
-	REFUSED(rdma_join_multicast(id, address("239.1.2.3", 0), NULL), EOPNOTSUPP);
+	REFUSED(rdma_join_multicast(id, address("239.1.2.3", 0), NULL), EINVAL);
 }
 
 static struct ibv_qp_attr attributes(struct rdma_cm_id *id)

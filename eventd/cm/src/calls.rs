@@ -76,6 +76,10 @@ impl Manager {
             }
             Action::Listen { backlog } => self.listen(handle, backlog)?,
             Action::Connect(param) => self.connect(handle, param)?,
+            Action::Join { membership, group, is_send_only } => {
+                self.join(handle, membership, group, is_send_only)?
+            }
+            Action::Leave { membership } => self.leave(handle, |it| it.membership == membership),
             Action::Set(setting) => self.set(handle, setting)?,
         }
         Ok(CmReply::Done)

@@ -34,6 +34,18 @@ pub(crate) enum IdState {
     Removed,
 }
 
+/// An id's membership in a multicast group of InfiniBand.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
+pub struct Group {
+    pub(crate) membership: u32,
+    pub(crate) device: DeviceId,
+    pub(crate) port: u8,
+    pub(crate) port_gid: [u8; 16],
+    pub(crate) mgid: [u8; 16],
+    pub(crate) join_state: u8,
+    pub(crate) has_joined: bool,
+}
+
 #[derive(Debug, Clone, BorshSerialize, BorshDeserialize)]
 pub(crate) struct Id {
     pub owner: Owner,
@@ -49,6 +61,7 @@ pub(crate) struct Id {
     /// The partition that an `AF_IB` id asks for until it has a path. Its port need not be in it.
     pub pkey: Option<u16>,
     pub services: Vec<[u8; ServiceRecord::LEN]>,
+    pub groups: Vec<Group>,
     /// The listener in whose backlog the id waits.
     pub unread_by: Option<Handle>,
     pub is_for_request: bool,
@@ -77,6 +90,7 @@ impl Id {
             alternate: None,
             pkey: None,
             services: Vec::new(),
+            groups: Vec::new(),
             unread_by: None,
             is_for_request: false,
             reuses_address: false,

@@ -12,24 +12,26 @@ mod addresses;
 mod bindings;
 mod calls;
 mod faults;
+mod groups;
 mod ib_cm;
 mod id;
 mod incoming;
 mod manager;
 mod network;
+mod question;
 mod records;
 mod reports;
 mod request;
 mod routes;
 
 pub use faults::End;
-pub use id::Owner;
+pub use id::{Group, Owner};
 pub use incoming::Interest;
 pub use manager::{Manager, Output};
 pub use network::{Lookup, Membership, PortView};
+pub use question::Question;
 pub use records::{RECORD_VERSION, Record};
 pub use reports::report_ids;
-pub use routes::Question;
 
 /// Why a call is refused: an error number, and the reason for the log.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

@@ -13,8 +13,8 @@ use crate::ib_cm::{Effect, IbCmId, State};
 use crate::id::{Id, IdState, Owner};
 use crate::incoming::PendingRequest;
 use crate::network::{Lookup, Network, PortView};
+use crate::question::Question;
 use crate::records::Changes;
-use crate::routes::Question;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Output {
@@ -195,11 +195,15 @@ impl Manager {
         self.ids.remove(&handle);
     }
 
-    /// Takes an id out of its backlog, its port and its IB CM id.
+    /// Takes an id out of its backlog, its groups, its port and its IB CM id.
     pub(crate) fn detach(&mut self, handle: Handle, state: IdState) {
         self.changes.ids.insert(handle);
+        if !self.ids.contains_key(&handle) {
+            return;
+        }
         self.mark_read(handle);
-        let Some(id) = self.ids.get_mut(&handle) else { return };
+        self.leave(handle, |_| true);
+        let id = self.ids.get_mut(&handle).expect("it has just been found");
         if let Some(service_id) = id.service_id() {
             self.bindings.remove(service_id, handle);
         }

@@ -114,7 +114,7 @@ impl PortView {
     }
 
     /// Returns a route from an InfiniBand port, with no peer yet.
-    fn subnet_route(&self) -> Option<Route> {
+    pub fn subnet_route(&self) -> Option<Route> {
         self.route_to(Gid::default(), 0, self.mtu, self.membership?.rate)
     }
 

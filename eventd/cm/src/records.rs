@@ -10,7 +10,7 @@ use uhca_wire::Gid;
 use crate::Manager;
 use crate::ib_cm::{IbCmId, State};
 use crate::id::{Id, IdState, Owner};
-use crate::routes::Question;
+use crate::question::Question;
 
 /// Rises whenever the encoding of a [`Record`] changes.
 pub const RECORD_VERSION: u32 = 2;
@@ -21,7 +21,7 @@ pub struct Record(Entry);
 
 #[derive(Debug, Clone, BorshSerialize, BorshDeserialize)]
 enum Entry {
-    Id(Handle, Option<Id>),
+    Id(Handle, Option<Box<Id>>),
     /// The flag says whether the peer has started it.
     IbCmId(u32, Option<(Box<IbCmId>, bool)>),
 }
@@ -48,7 +48,9 @@ impl Manager {
     }
 
     fn records_of(&self, Changes { ids, cm_ids }: Changes) -> Vec<Record> {
-        let ids = ids.into_iter().map(|handle| Entry::Id(handle, self.ids.get(&handle).cloned()));
+        let ids = ids
+            .into_iter()
+            .map(|handle| Entry::Id(handle, self.ids.get(&handle).cloned().map(Box::new)));
         let cm_id = |it: &IbCmId| {
             (
                 Box::new(it.clone()),
@@ -61,7 +63,7 @@ impl Manager {
     }
 
     /// Carries on from another manager's records, oldest first. What was unanswered is sent again,
-    /// and an address, a route or a service that was being resolved fails.
+    /// and what was being resolved or joined fails.
     pub fn restore(seed: u64, records: impl IntoIterator<Item = Record>, now: Duration) -> Self {
         let mut ids = std::collections::BTreeMap::new();
         let mut cm_ids = std::collections::BTreeMap::new();
@@ -83,7 +85,11 @@ impl Manager {
             if let IdState::Listening { unread, .. } = &mut id.state {
                 *unread = 0;
             }
-            manager.ids.insert(handle, id);
+            let joining: Vec<_> = id.groups.iter().filter(|it| !it.has_joined).copied().collect();
+            manager.ids.insert(handle, *id);
+            for group in joining {
+                manager.on_joined(handle, group, Err(libc::ETIMEDOUT));
+            }
             manager.on_path_resolved(handle, Err(libc::ETIMEDOUT));
             manager.on_sa_answer(Question::Path(handle), Err(libc::ETIMEDOUT));
             manager.on_sa_answer(Question::Services(handle), Err(libc::ETIMEDOUT));

@@ -8,26 +8,18 @@ use uhca_wire::{Gid, Mtu};
 
 use crate::id::{Id, IdState};
 use crate::network::with_qos_of;
+use crate::question::{Question, TIMEOUT_MILLIS};
 use crate::{Error, Manager, Output, require};
 
 /// The service id, DGID, SGID, traffic class, Reversible, NumbPath and P_Key.
 const PATH_MASK: u64 = 0x3c0f;
 const SERVICE_ID_MASK: u64 = 1;
 const SERVICE_NAME_MASK: u64 = 1 << 6;
-/// This is Linux's, which takes no timeout from the program.
-const SERVICE_TIMEOUT_MILLIS: u32 = 2000;
 /// An id keeps so many ServiceRecords, which fit one message to its program.
 const MAX_SERVICES: usize = 256;
 
 const UNRESOLVED: Error = Error(libc::EINVAL, "the address has not been resolved");
 const NO_NETDEV: Error = Error(libc::ENODEV, "an AF_IB address has no route on Ethernet");
-
-/// What the subnet administrator is asked, and for which id.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Question {
-    Path(Handle),
-    Services(Handle),
-}
 
 /// Gives the route with which the id asks for a path.
 fn resolved_route(id: &Id, takes_service: bool) -> Result<Route, Error> {
@@ -140,7 +132,7 @@ impl Manager {
         }
         let mad = sa::request(sa::GET_TABLE, sa::SERVICE_RECORD, mask, &wanted);
         self.id(handle).state = IdState::ServiceQuery;
-        self.ask_sa(Question::Services(handle), &route, mad, SERVICE_TIMEOUT_MILLIS);
+        self.ask_sa(Question::Services(handle), &route, mad, TIMEOUT_MILLIS);
         Ok(())
     }
 
@@ -170,6 +162,8 @@ impl Manager {
                     self.emit_event(CmEvent::new(handle, Kind::AddrinfoError, -errno));
                 }
             }
+            Question::Broadcast(handle, group) => self.on_broadcast_group(handle, group, outcome),
+            Question::Join(handle, group) => self.on_joined(handle, group, outcome),
             _ => {}
         }
     }

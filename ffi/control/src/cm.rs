@@ -158,6 +158,15 @@ pub enum Action {
     /// Data has arrived, so the connection is established although the RTU has not come.
     Establish,
     Set(Setting),
+    /// Joins a group at the subnet administrator. The process numbers its memberships itself.
+    Join {
+        membership: u32,
+        group: Address,
+        is_send_only: bool,
+    },
+    Leave {
+        membership: u32,
+    },
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
@@ -300,6 +309,7 @@ pub enum CmEventKind {
     Disconnected = 10,
     DeviceRemoval = 11,
     MulticastJoin = 12,
+    MulticastError = 13,
     AddressChange = 14,
     TimewaitExit = 15,
     AddrinfoResolved = 16,
@@ -322,10 +332,20 @@ pub struct CmEvent {
     pub new_handle: Option<Handle>,
     /// The route to a datagram service that has answered, and its Q_Key.
     pub service: Option<(Route, u32)>,
+    /// The multicast membership that the event is about.
+    pub membership: Option<u32>,
 }
 
 impl CmEvent {
     pub fn new(handle: Handle, kind: CmEventKind, status: i32) -> Self {
-        Self { handle, kind, status, param: ConnParam::default(), new_handle: None, service: None }
+        Self {
+            handle,
+            kind,
+            status,
+            param: ConnParam::default(),
+            new_handle: None,
+            service: None,
+            membership: None,
+        }
     }
 }

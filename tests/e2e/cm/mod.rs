@@ -3,5 +3,6 @@
 mod commands;
 mod connections;
 mod gids;
+mod groups;
 mod stock_programs;
 mod xrc;

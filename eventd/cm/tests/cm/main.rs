@@ -3,6 +3,7 @@
 mod addresses;
 mod connections;
 mod gids;
+mod groups;
 mod random;
 mod world;
 mod xrc;

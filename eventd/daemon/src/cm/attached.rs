@@ -61,8 +61,10 @@ impl AttachedHcas {
         for search in due {
             let destination = search.lookup.destination;
             let outcome = match self.interface_for(search.lookup) {
-                _ if destination.is_multicast() => Err(libc::EOPNOTSUPP),
                 None => Err(libc::ENETUNREACH),
+                Some((_, view, source)) if destination.is_multicast() => {
+                    view.subnet_route().map(|route| (route, source)).ok_or(libc::ENODEV)
+                }
                 Some((_, view, source))
                     if view.gids.iter().any(|it| it.1 == destination.into()) =>
                 {

@@ -177,9 +177,6 @@ impl Hosts {
         lookup: Lookup,
     ) -> Result<(Route, IpAddr), i32> {
         let Lookup { source, destination, ifindex, .. } = lookup;
-        if destination.is_multicast() {
-            return Err(libc::EOPNOTSUPP);
-        }
         let mut sources: Vec<_> = (home
             .iter()
             .flat_map(|it| self.hcas[it].ports.live_interfaces()))
@@ -189,6 +186,11 @@ impl Hosts {
         .filter(|(ip, ..)| source.is_none_or(|source| source == *ip))
         .collect();
         sources.sort_by_key(|(ip, ..)| std::cmp::Reverse(common_bits(*ip, destination)));
+        if destination.is_multicast() {
+            // A group has a path only once it has been joined.
+            let found = sources.iter().find_map(|&(ip, _, from)| Some((from.subnet_route()?, ip)));
+            return found.ok_or(libc::ENETUNREACH);
+        }
         let candidates: Vec<_> = (self.hcas.values().flat_map(|hca| hca.ports.live_interfaces()))
             .filter(|(_, interface, _)| interface.addresses().any(|ip| ip == destination))
             .collect();

@@ -21,7 +21,7 @@ pub struct Questions {
     open: HashMap<u32, Open>,
     last_ticket: u32,
     /// These queries are for the MAD layer to send.
-    pub unsent: VecDeque<(DevicePort, Box<SaQuery>)>,
+    pub unsent: VecDeque<(Question, DevicePort, Box<SaQuery>)>,
 }
 
 impl Questions {
@@ -40,7 +40,7 @@ impl Questions {
             }
         };
         self.open.insert(ticket, Open { home, device: from.device, question });
-        self.unsent.push_back((from, Box::new(SaQuery { ticket, mad, timeout_millis })));
+        self.unsent.push_back((question, from, Box::new(SaQuery { ticket, mad, timeout_millis })));
     }
 
     /// Ends a query, and tells whose it was.

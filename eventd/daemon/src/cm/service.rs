@@ -9,7 +9,7 @@ use std::time::Instant;
 
 use anyhow::Context;
 use nix::errno::Errno;
-use uhca_cm::{Lookup, Manager, Owner, PortView};
+use uhca_cm::{Lookup, Manager, Owner, PortView, Question};
 use uhca_control::cm::{Action, CmReply, CmRequest, FoundPath, Handle, InterfaceSpec};
 use uhca_control::fabric::{MAX_PLACED, NodeId};
 use uhca_control::inventory::CmIdReport;
@@ -485,8 +485,14 @@ impl Cm {
         }
         self.hosts.run(&mut self.owners, &mut self.questions, fabric, now);
         self.has_news = false;
-        for (from, query) in self.questions.unsent.drain(..) {
-            self.outputs.push(Output::AskSa(from, query));
+        while let Some((question, from, query)) = self.questions.unsent.pop_front() {
+            // The administrator knows only ports, and several hosts may share one.
+            if matches!(question, Question::Leave(group) if self.managers().any(|(_, it)| it.needs(&group)))
+            {
+                self.questions.close(query.ticket);
+            } else {
+                self.outputs.push(Output::AskSa(from, query));
+            }
         }
         self.outputs.pop()
     }

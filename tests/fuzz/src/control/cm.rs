@@ -70,6 +70,8 @@ fn response(query: &uhca_wire::mad::Mad, route: Option<Route>) -> Vec<u8> {
     let Some(route) = route else { return response };
     if query.attribute() == sa::PATH_RECORD {
         response.extend(route.record(SERVICE_ID).emit());
+    } else if query.attribute() == sa::MEMBER_RECORD {
+        response.extend(&query.0[sa::DATA..]);
     } else {
         let mut record = [0; ServiceRecord::LEN];
         sa::service_record::SERVICE_ID.set(&mut record, SERVICE_ID);
@@ -306,6 +308,12 @@ pub fn seeds() -> Vec<Vec<(bool, Step, Vec<u8>)>> {
         ([Transport::XrcSend, Transport::XrcRecv], false),
     ]
     .map(by_gid);
+    let mut member = start(0x111, Transport::Ud, Some(0xffff));
+    let group = Address::new([239, 1, 2, 3].into(), 0);
+    member.push(on(false, 0, Action::Bind(Address::new(ip(0), 0))));
+    member.push(on(false, 0, Action::Join { membership: 1, group, is_send_only: false }));
+    member.extend([(); 2].map(|()| (false, Step::Answer { is_in_time: true }, Vec::new())));
+    member.push(on(false, 0, Action::Leave { membership: 1 }));
     let mut heard = start(0x106, Transport::Rc, None);
     for packet in crate::packets::captures().into_iter().flatten() {
         let payload = &packet[Header::parse(&packet).expect("a capture is sound").len..];
@@ -317,7 +325,7 @@ pub fn seeds() -> Vec<Vec<(bool, Step, Vec<u8>)>> {
         .into_iter()
         .flat_map(kinds)
         .map(life)
-        .chain([heard])
+        .chain([heard, member])
         .chain(by_gid)
         .collect()
 }

@@ -4,17 +4,15 @@
 
 use nix::errno::Errno;
 use uhca_control::cm::{
-    Action, Address, CmEvent, CmEventKind, CmReply, CmRequest, ConnParam, Handle, Route, Setting,
-    Transport, UDP_QKEY,
+    Action, Address, CmEvent, CmEventKind, CmReply, CmRequest, Handle, Setting, Transport,
 };
 use uhca_verbs::*;
 use uhca_wire::cm::REJECT_CONSUMER;
 use uhca_wire::mad::sa::ServiceRecord;
-use uhca_wire::{Gid, Qpn};
 use zerocopy::FromBytes;
 
 use super::abi::{self, PathData};
-use super::{EventChannel, Id, Membership, Waiting, call, failing, layout, rsockets, sockaddr};
+use super::{EventChannel, Id, Waiting, call, failing, layout, rsockets, sockaddr};
 use crate::client;
 use crate::process::fork::lock;
 use crate::shim::visible;
@@ -206,6 +204,7 @@ pub unsafe fn execute(channel: &EventChannel, command: &[u8]) -> Result<Outcome,
                     join.id,
                     join.uid,
                     ip_address(join.addr)?,
+                    false,
                 )?);
             }
             RDMA_USER_CM_CMD_JOIN_MCAST => {
@@ -213,8 +212,15 @@ pub unsafe fn execute(channel: &EventChannel, command: &[u8]) -> Result<Outcome,
                 if u32::from(join.join_flags) >= RDMA_MC_JOIN_FLAG_RESERVED {
                     return Err(Errno::EINVAL);
                 }
+                let is_send_only =
+                    u32::from(join.join_flags) == RDMA_MC_JOIN_FLAG_SENDONLY_FULLMEMBER;
                 let group = address(join.addr, join.addr_size)?;
-                response_buffer(join.response).put(&channel.join(join.id, join.uid, group)?);
+                response_buffer(join.response).put(&channel.join(
+                    join.id,
+                    join.uid,
+                    group,
+                    is_send_only,
+                )?);
             }
             RDMA_USER_CM_CMD_LEAVE_MCAST => {
                 let leave: rdma_ucm_destroy_id = read(body);
@@ -348,43 +354,6 @@ impl EventChannel {
         self.act(accept.id, Action::Accept(param))
     }
 
-    /// On Ethernet there is nobody to ask: attaching a QP is what joins the IP group.
-    fn join(&self, handle: u32, uid: u64, group: Address) -> Result<u32, Errno> {
-        let group = Gid::from(group.ip);
-        let description = self.describe(handle)?;
-        if description.route.is_some_and(|route| route.subnet.is_some()) {
-            log::warn!("rdma_cm: multicast groups cannot be joined on InfiniBand");
-            return Err(Errno::EOPNOTSUPP);
-        }
-        let route = description
-            .route
-            .filter(|_| description.transport == Transport::Ud && group.is_multicast());
-        let service = Some((Route { dgid: group.0, ..route.ok_or(Errno::EINVAL)? }, UDP_QKEY));
-        let handle = Handle(handle);
-        let param = ConnParam { qpn: Qpn::MULTICAST.get(), ..ConnParam::default() };
-        let event =
-            CmEvent { param, service, ..CmEvent::new(handle, CmEventKind::MulticastJoin, 0) };
-        let mut ids = lock(&self.owner.ids);
-        ids.last_membership += 1;
-        let number = ids.last_membership;
-        ids.all
-            .get_mut(&handle)
-            .ok_or(Errno::ENOENT)?
-            .push(Waiting { membership: Some(number), ..event.into() });
-        ids.memberships.insert(number, Membership { uid, handle, reported: 0 });
-        Ok(number)
-    }
-
-    fn leave(&self, number: u32) -> Result<u32, Errno> {
-        let mut ids = lock(&self.owner.ids);
-        let membership = ids.memberships.remove(&number).ok_or(Errno::ENOENT)?;
-        if let Some(id) = ids.all.get_mut(&membership.handle) {
-            id.waiting.retain(|it| it.membership != Some(number));
-            id.requeue(membership.handle, id.queue.clone());
-        }
-        Ok(membership.reported)
-    }
-
     /// Moves an id and its waiting events to this channel.
     fn adopt(&self, handle: Handle) -> Result<u32, Errno> {
         let mut ids = lock(&self.owner.ids);
@@ -421,16 +390,15 @@ pub unsafe fn take_event(
     id.reported += 1;
     failing::note_event(event.kind);
     channel.watch.ends_read();
-    let (uid, number) = match waiting
-        .membership
-        .and_then(|number| Some((number, ids.memberships.get_mut(&number)?)))
-    {
-        Some((number, membership)) => {
-            membership.reported += 1;
-            (membership.uid, number)
-        }
-        None => (id.uid, event.new_handle.unwrap_or(handle).0),
-    };
+    let (uid, number) =
+        match event.membership.and_then(|number| Some((number, ids.memberships.get_mut(&number)?)))
+        {
+            Some((number, membership)) => {
+                membership.reported += 1;
+                (membership.uid, number)
+            }
+            None => (id.uid, event.new_handle.unwrap_or(handle).0),
+        };
     // SAFETY: the caller promises that the buffer is the running command's, so it is writable.
     unsafe { response_buffer.put(&layout::event(&waiting, id.transport, uid, number)) };
     true

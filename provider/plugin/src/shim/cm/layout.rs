@@ -33,8 +33,8 @@ fn address_vector(route: &Route) -> ib_uverbs_ah_attr {
         attr.src_path_bits = path.path_bits;
         attr.static_rate = path.rate;
     }
-    // On InfiniBand the path record asks for a GRH by its hop limit.
-    if route.subnet.is_none() || route.hop_limit > 0 {
+    // On InfiniBand the path record asks for a GRH by its hop limit, and a group needs one.
+    if route.subnet.is_none() || route.hop_limit > 0 || Gid(route.dgid).is_multicast() {
         let Route { dgid, flow_label, sgid_index, hop_limit, traffic_class, .. } = *route;
         attr.is_global = 1;
         attr.grh = ib_uverbs_global_route {

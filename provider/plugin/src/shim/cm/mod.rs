@@ -6,6 +6,7 @@
 mod abi;
 mod commands;
 mod failing;
+mod groups;
 mod layout;
 mod notices;
 mod reader;
@@ -59,15 +60,13 @@ pub struct EventChannel {
 /// An event that the program has yet to read.
 struct Waiting {
     event: CmEvent,
-    /// The multicast membership that it is about.
-    membership: Option<u32>,
     /// Only an event that the process has written itself has this.
     argument: Option<u64>,
 }
 
 impl From<CmEvent> for Waiting {
     fn from(event: CmEvent) -> Self {
-        Self { event, membership: None, argument: None }
+        Self { event, argument: None }
     }
 }
 
@@ -131,6 +130,8 @@ struct Membership {
     uid: u64,
     handle: Handle,
     reported: u32,
+    /// The daemon knows only the memberships on InfiniBand.
+    is_on_subnet: bool,
 }
 
 /// The ids of one process, and the session through which the daemon knows them.

@@ -30,6 +30,10 @@ fn deliver(owner: &Owner, serial: u64, event: CmEvent) {
         return;
     }
     ids.last_serial = serial;
+    // The program may have left the group while the event was on its way.
+    if event.membership.is_some_and(|number| !ids.memberships.contains_key(&number)) {
+        return;
+    }
     let Some(id) = ids.all.get_mut(&event.handle) else {
         drop(ids);
         // The listener was destroyed while the request was on its way.
