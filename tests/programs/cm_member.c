@@ -1,6 +1,7 @@
 /*
  * cm_member SOURCE GROUP: joins a group from that address, prints its MGID, and is driven by lines.
- *   send, leave    answer "0"
+ *   leave          answers "0"
+ *   part           sends a datagram, and leaves without waiting for it, as mckey does
  *   receive        answers the text of the next datagram
  */
 // cc: -lrdmacm
@@ -32,10 +33,9 @@ int main(int argc, char **argv)
 		if (!strcmp(line, "receive")) {
 			CHECK_EQ(rdma_get_recv_comp(id, &wc), 1);
 			SAY("%s", buffer[1] + sizeof(struct ibv_grh));
-		} else if (!strcmp(line, "send")) {
+		} else if (!strcmp(line, "part")) {
 			CHECK_OK(rdma_post_ud_send(id, NULL, buffer[0], 64, mr, IBV_SEND_SIGNALED, ah, group.qp_num));
-			CHECK_EQ(rdma_get_send_comp(id, &wc), 1);
-			SAY("%d", wc.status);
+			SAY("%d", rdma_leave_multicast(id, address(argv[2], 0)));
 		} else {
 			SAY("%d", rdma_leave_multicast(id, address(argv[2], 0)));
 		}

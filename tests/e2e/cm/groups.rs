@@ -33,10 +33,9 @@ fn a_port_is_a_member_for_as_long_as_any_of_its_ids() {
     });
     assert_eq!(first.ask("leave"), "0");
     assert_eq!(members(), 2);
-    assert_eq!(sender.ask("send"), "0");
+    assert_eq!(sender.ask("part"), "0");
     assert_eq!(second.ask("receive"), "10.0.0.2");
-    second.signal(Signal::SIGKILL);
     wait_until("the port to leave", || members() == 1);
-    assert_eq!(sender.ask("leave"), "0");
+    second.signal(Signal::SIGKILL);
     wait_until("the group to end", || members() == 0);
 }

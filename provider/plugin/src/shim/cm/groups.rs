@@ -8,6 +8,17 @@ use uhca_wire::{Gid, Qpn};
 
 use super::{EventChannel, Membership};
 use crate::process::fork::lock;
+use crate::verbs::context;
+
+/// A first datagram waits for the list of its group's members. On hardware it would have gone
+/// before the subnet manager could take the leaving port out of the switches' tables.
+fn await_posted_sends() {
+    for context in context::all_open().iter().filter(|it| !it.session.is_inherited()) {
+        if let Ok(owned) = context.owned() {
+            owned.adapter.drain(u32::MAX);
+        }
+    }
+}
 
 impl EventChannel {
     /// Returns the membership's number.
@@ -61,6 +72,7 @@ impl EventChannel {
         }
         drop(ids);
         if membership.is_on_subnet {
+            await_posted_sends();
             // The program has left even if the daemon or the device has gone.
             let _ =
                 self.session.act_or_defer(membership.handle, Action::Leave { membership: number });
