@@ -9,15 +9,16 @@ use uhca_control::inventory::{CqReport, MrReport, QpReport, ReportedQpType, SrqR
 
 /// The names are in the order of `enum ibv_qp_state`.
 const STATES: [&str; 7] = ["RESET", "INIT", "RTR", "RTS", "SQD", "SQE", "ERR"];
-/// The names are in the order of the bits of `enum ibv_access_flags`.
-const RIGHTS: [&str; 7] = [
-    "local_write",
-    "remote_write",
-    "remote_read",
-    "remote_atomic",
-    "mw_bind",
-    "zero_based",
-    "on_demand",
+/// Each name is with the number of its bit in `enum ibv_access_flags`.
+const RIGHTS: [(u32, &str); 8] = [
+    (0, "local_write"),
+    (1, "remote_write"),
+    (2, "remote_read"),
+    (3, "remote_atomic"),
+    (4, "mw_bind"),
+    (5, "zero_based"),
+    (6, "on_demand"),
+    (8, "flush_global"),
 ];
 
 #[derive(Serialize)]
@@ -134,7 +135,7 @@ pub struct Mr {
 
 impl Mr {
     pub fn new(device: &str, report: MrReport) -> Self {
-        let rights = (0..).zip(RIGHTS).filter(|(bit, _)| report.access >> bit & 1 == 1u32);
+        let rights = RIGHTS.into_iter().filter(|(bit, _)| report.access >> bit & 1 == 1);
         Self {
             device: device.to_owned(),
             key: report.key,
