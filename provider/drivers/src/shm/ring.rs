@@ -127,8 +127,8 @@ pub struct Writer {
     path: Path,
     /// The first word of the last slot while it is kept back, or else zero.
     unpublished: u64,
-    /// That slot's source and destination.
-    ends: (Qpn, Qpn),
+    /// That slot's source, destination and MigReq bit, which an ACK that rides along shares.
+    ends: (Qpn, Qpn, bool),
 }
 
 impl Writer {
@@ -139,7 +139,7 @@ impl Writer {
             return false;
         };
         let fits = self.unpublished != 0
-            && self.ends == (route.source, header.destination)
+            && self.ends == (route.source, header.destination, header.migrated)
             && self.path == route.path;
         if fits {
             let word = u64::from(header.psn.get()) << 32 | u64::from(msn);
@@ -190,7 +190,7 @@ impl Writer {
             store_bytes(&slot[BODY..BODY + header_len.div_ceil(8)], &bytes);
         }
         slot[1].store(u64::from(route.source.get()) << 32 | len as u64, Ordering::Relaxed);
-        self.ends = (route.source, header.destination);
+        self.ends = (route.source, header.destination, header.migrated);
         self.finish(
             u64::from(lent) << 16 | u64::from(route.mtu.code()) << 8 | header_len as u64,
             after,
