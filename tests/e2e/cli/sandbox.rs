@@ -213,7 +213,9 @@ while True: print(s.sigwaitinfo(wanted).si_signo, flush=True)";
 fn a_shell_has_the_terminal_and_its_caller_gets_that_back() {
     let host = outside(&["awk", "bash", "script"]);
     let line = "uhca run --sandbox -- bash --norc; echo status $?; read line; echo got $line";
-    let mut terminal = host.command(["script", "-qec", line, "/dev/null"]).spawn();
+    // Tests that were started in a shell's background would pass on that SIGINT is ignored.
+    let script = ["env", "--default-signal=INT", "script", "-qec", line, "/dev/null"];
+    let mut terminal = host.command(script).spawn();
     // A shell could lose the interrupt between its output and its next command.
     let job = "awk 'BEGIN { print 6 * 7; fflush(); while (1); }'";
     terminal.send_line(&format!("script -qec 'test -t 0' /dev/null && {job}"));
