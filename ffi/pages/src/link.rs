@@ -20,9 +20,12 @@ const RECEIPT_WORDS: usize = 4;
 /// The regions that one side can have granted at a time.
 pub const GRANTS: usize = 32;
 
+/// The most ranges of the peer's memory in one system call.
+pub const RANGES: usize = 32;
+
 /// Words that different sides write lie this far apart: two cache lines, which CPUs fetch in pairs.
 const APART: usize = 16;
-const CONTROL_BLOCK_WORDS: usize = 4 * APART + GRANTS * 8;
+const CONTROL_BLOCK_WORDS: usize = 7 * APART + GRANTS * 8;
 const CONTROL_BLOCKS: usize = 16 * APART;
 const HEAD_WORDS: usize = (CONTROL_BLOCKS + 2 * CONTROL_BLOCK_WORDS).next_multiple_of(512);
 const RING_WORDS: usize = SLOTS * SLOT_WORDS + DATA_BYTES / 8 + RECEIPTS * RECEIPT_WORDS;
@@ -140,22 +143,22 @@ impl<'a> ControlBlock<'a> {
         &self.0[APART]
     }
 
-    /// The two `iovec`s that the busy thread hands to the kernel.
+    /// The `iovec`s that the busy thread hands to the kernel. The first is for the peer's cookie.
     #[inline]
-    pub fn ranges(self) -> &'a [AtomicU64; 4] {
+    pub fn ranges(self) -> &'a [AtomicU64; 2 + 2 * RANGES] {
         self.words(APART + 1)
     }
 
     /// A part of a fetch that the other side may do: its state, source, target and length.
     #[inline]
     pub fn shared_copy(self) -> &'a [AtomicU64; 4] {
-        self.words(2 * APART)
+        self.words(6 * APART)
     }
 
     /// A grant: its validity word, and then the words that say which region the other side may
     /// access, and how.
     #[inline]
     pub fn grant(self, index: usize) -> &'a [AtomicU64; 7] {
-        self.words(4 * APART + 8 * index)
+        self.words(7 * APART + 8 * index)
     }
 }

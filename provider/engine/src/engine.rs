@@ -10,12 +10,13 @@ use uhca_hal::{Arrival, Port, PortCache, QpFaults, Queue};
 use uhca_pages::counters::Counter;
 use uhca_pages::directory::Block;
 use uhca_sys::heap;
-use uhca_wire::{Gid, Header, QpType, Qpn};
+use uhca_wire::{Gid, Header, Operation, QpType, Qpn};
 
 use crate::congestion::{Totals, Windows};
 use crate::keys::{KeyChecker, Keys};
 use crate::qp::xrc::{Member, XrcSrq};
 use crate::qp::{Change, Common, InitAttributes, Qp, Turn};
+use crate::staging::Staging;
 use crate::timers::Timers;
 use crate::{Clock, Error, RecvRequest, SendRequest, limits};
 
@@ -77,6 +78,9 @@ impl Engine {
             pending_tx: Vec::new(),
             delayed: Vec::new(),
             may_delay: false,
+            batching: Vec::new(),
+            is_posting: false,
+            staging: Staging::default(),
         };
         Self {
             qps: FxHashMap::default(),
@@ -119,6 +123,7 @@ impl Engine {
         if self.groups_of(number).next().is_some() {
             return Err(Error::Busy("the QP is attached to a multicast group"));
         }
+        self.land_writes();
         let mut qp = self.qps.remove(&number).ok_or(NO_SUCH_QP)?;
         qp.reset(&mut self.common);
         if qp.is_queued() {
@@ -149,6 +154,7 @@ impl Engine {
     }
 
     pub fn modify_qp(&mut self, number: Qpn, change: Change) -> Result<(), Error> {
+        self.land_writes();
         for port in change.port.iter().chain(&change.alt_port) {
             self.note_port(port);
         }
@@ -157,6 +163,7 @@ impl Engine {
 
     #[inline(always)]
     pub fn post_send(&mut self, number: Qpn, request: SendRequest) -> Result<(), Error> {
+        self.common.is_posting = true;
         self.with_qp(number, |qp, _| qp.post_send(request))
     }
 
@@ -288,10 +295,23 @@ impl Engine {
         Ok(())
     }
 
+    /// Copies the staged writes to their regions. That comes before all else but further staging.
+    #[inline]
+    fn land_writes(&mut self) {
+        if let Some(qp) = self.common.staging.writer().and_then(|it| self.qps.get_mut(&it)) {
+            qp.land_writes(&mut self.common);
+            self.run_queue.enqueue(qp);
+        }
+    }
+
     /// Takes one burst from the queue.
     #[inline]
     pub fn receive(&mut self, arrival: &Arrival) {
         let destination = arrival.header.destination;
+        let is_write = matches!(arrival.header.operation, Operation::Write { .. });
+        if self.common.staging.writer().is_some_and(|it| it != destination || !is_write) {
+            self.land_writes();
+        }
         if arrival.header.qp_type == QpType::XrcSend {
             self.receive_xrc(arrival);
         } else if destination == Qpn::MULTICAST {
@@ -358,6 +378,8 @@ impl Engine {
         self.run_queue.ready.is_empty()
             && self.run_queue.blocked.is_empty()
             && common.delayed.is_empty()
+            && common.batching.is_empty()
+            && common.staging.writer().is_none()
             && common.revocations.is_empty()
             && common.failed.is_empty()
             && common.withholding.is_empty()
@@ -376,7 +398,11 @@ impl Engine {
 
     #[inline(never)]
     fn give_turns(&mut self, caller: Caller, queue: &mut impl Queue) {
+        self.land_writes();
         self.revoke(queue);
+        if !self.common.is_posting {
+            self.common.delayed.append(&mut self.common.batching);
+        }
         while let Some(number) = self.common.delayed.pop() {
             if let Some(qp) = self.qps.get_mut(&number) {
                 self.run_queue.enqueue(qp);
@@ -410,6 +436,7 @@ impl Engine {
                 }
             }
         }
+        self.common.is_posting = false;
         queue.flush();
         if !self.common.withholding.is_empty() {
             self.release_receives();

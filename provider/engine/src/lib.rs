@@ -7,6 +7,7 @@
 
 #![forbid(unsafe_code)]
 
+mod backoff;
 mod congestion;
 mod cq;
 mod engine;
@@ -17,9 +18,11 @@ pub mod limits;
 pub mod qp;
 mod rq;
 mod sge;
+mod staging;
 mod timers;
 mod work;
 
+pub use backoff::Backoff;
 pub use congestion::Totals;
 pub use cq::{Completion, CompletionOpcode, Cq, LrhSource, Notify, Status};
 pub use engine::{Caller, Engine};

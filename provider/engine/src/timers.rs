@@ -18,6 +18,8 @@ pub(crate) enum Timer {
     Retry,
     /// The rate limit lets the next burst go.
     Pacing,
+    /// Reads or writes have waited long enough for more.
+    Batch,
 }
 
 pub(crate) struct Timers {

@@ -5,12 +5,14 @@
 //! inside `pin::while_in_place`, and implements `pin::Exposure` to learn when pages move. A wrapper
 //! that must see every packet offers no direct access, but still forwards its local peers.
 
-use uhca_wire::{Header, Qpn, Reth};
+use uhca_wire::{Header, Qpn};
 
-use crate::{Memory, Route, TxError};
+use crate::{Memory, Pieces, Route, TxError};
 
 /// Below this a copy through a ring is cheaper than the peer's system call.
 pub const LEAST_LOAN: usize = 32 * 1024;
+/// A batch of more transfers would take further system calls.
+pub const MAX_BATCH: usize = uhca_pages::link::RANGES;
 pub const MAX_LOAN: usize = 1 << 20;
 
 pub trait Direct {
@@ -27,16 +29,23 @@ pub trait Direct {
     /// Lets the QP `peer` reach a region without asking. The owner has checked all that is granted.
     fn grant(&mut self, route: &Route, peer: Qpn, grant: &Grant);
 
-    /// Writes `local` to, or fills it from, memory that the QP `peer` has granted. If that returns
-    /// false the request must go as packets, which also finds out what is wrong with it.
-    fn access(
-        &mut self,
-        route: &Route,
-        peer: Qpn,
-        reth: &Reth,
-        write: bool,
-        local: &[Memory],
-    ) -> bool;
+    /// Does the first of the batch's transfers in memory that the QP `peer` has granted, and says
+    /// how many. With none the request must go as packets, which also finds out what is wrong with it.
+    fn access(&mut self, route: &Route, peer: Qpn, batch: &Batch) -> usize;
+}
+
+/// Reads, or writes, that go to one region in this order.
+pub struct Batch<'a, 'm> {
+    pub rkey: u32,
+    pub write: bool,
+    pub transfers: &'a [Transfer<'m>],
+}
+
+pub struct Transfer<'a> {
+    /// The peer's iova.
+    pub address: u64,
+    /// These are not all empty.
+    pub local: Pieces<'a>,
 }
 
 #[derive(Debug, Clone, Copy)]

@@ -1,10 +1,22 @@
 //! What a queue adds when its peers are processes on this host.
 
+use uhca_wire::Qpn;
+
+use crate::Route;
 use crate::direct::Scope;
+use crate::receipt::ReceiptBook;
 
 pub trait LocalPeers {
     /// Closes loans and grants. No access follows, so this waits for a copy that has begun.
     fn revoke(&mut self, scope: Scope);
+
+    /// Lets a responder leave a receipt for the QP `peer` although no burst is being delivered.
+    fn with_receipts(
+        &mut self,
+        route: &mut Route,
+        peer: Qpn,
+        leave: &mut dyn FnMut(&dyn ReceiptBook),
+    );
 
     /// Whether a peer is likely to need this side within microseconds, so that sleeping is unwise.
     fn expects_work(&self) -> bool;

@@ -47,8 +47,8 @@ pub type Pieces<'a> = SmallVec<[Memory<'a>; 4]>;
 
 /// No list has more pieces than this: a burst has 64 packets, and a request 32 entries. A copy
 /// keeps its lists on the stack, since it may hold the lock of [`pin`].
-const MOST_PIECES: usize = 72;
-type OnStack<T> = SmallVec<[T; MOST_PIECES]>;
+pub const MOST_PIECES: usize = 72;
+pub type OnStack<T> = SmallVec<[T; MOST_PIECES]>;
 
 /// What lies behind the addresses of a [`Memory`].
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

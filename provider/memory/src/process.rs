@@ -14,7 +14,7 @@ use nix::unistd::{Pid, read};
 use uhca_sys::cancel::uncancellable;
 
 use super::guarded::iovec;
-use super::{Memory, OnStack, total};
+use super::{Memory, OnStack};
 
 /// A process, identified in a way that survives the reuse of its id.
 ///
@@ -82,27 +82,26 @@ impl Process {
     }
 
     fn read_cookie(self) -> nix::Result<()> {
-        let ranges = [self.cookie, 8, self.cookie, 0].map(AtomicU64::new);
-        self.try_transfer(&ranges, false, &[])
+        self.try_transfer(&self.cookie_range(false).map(AtomicU64::new), false, &[]).map(drop)
     }
 
-    /// The two `iovec`s for a transfer of `len` bytes at `address`.
-    pub fn ranges(self, write: bool, address: u64, len: usize) -> [u64; 4] {
-        [self.cookie + if write { 8 } else { 0 }, 8, address, len as u64]
+    /// The `iovec` that each transfer starts with.
+    pub fn cookie_range(self, write: bool) -> [u64; 2] {
+        [self.cookie + if write { 8 } else { 0 }, 8]
     }
 
-    /// Copies between `local` and the [`Self::ranges`] in `ranges`, and says whether all of it
-    /// went. The kernel reads them as the call starts, so emptying them calls a transfer off.
-    pub fn transfer(self, ranges: &[AtomicU64; 4], write: bool, local: &[Memory]) -> bool {
-        self.try_transfer(ranges, write, local).is_ok()
+    /// Copies between `local` and the `iovec`s after the first in `ranges`, and says how many bytes
+    /// went. The kernel reads them as the call starts, so spoiling the first calls a transfer off.
+    pub fn transfer(self, ranges: &[AtomicU64], write: bool, local: &[Memory]) -> usize {
+        self.try_transfer(ranges, write, local).unwrap_or(0)
     }
 
     fn try_transfer(
         self,
-        ranges: &[AtomicU64; 4],
+        ranges: &[AtomicU64],
         write: bool,
         local: &[Memory],
-    ) -> nix::Result<()> {
+    ) -> nix::Result<usize> {
         if local.iter().any(|piece| piece.is_lent() || !write && !piece.writable) {
             return Err(Errno::EFAULT);
         }
@@ -113,12 +112,14 @@ impl Process {
         let call = if write { libc::process_vm_writev } else { libc::process_vm_readv };
         let pid = self.pid as libc::pid_t;
         let count = pieces.len() as libc::c_ulong;
+        let ranges_count = (ranges.len() / 2) as libc::c_ulong;
         // SAFETY: in this process the kernel touches only `pieces`, which are ours to read or to
-        // write, and checks each page. `ranges` has the layout of two iovecs.
-        let moved = unsafe { call(pid, pieces.as_ptr(), count, ranges.as_ptr().cast(), 2, 0) };
-        let is_whole = Errno::result(moved)? == 8 + total(local) as isize;
+        // write, and checks each page. Two words of `ranges` have the layout of an iovec.
+        let moved =
+            unsafe { call(pid, pieces.as_ptr(), count, ranges.as_ptr().cast(), ranges_count, 0) };
         let is_right_process = write || u64::from_ne_bytes(seen) == signature(self);
-        if is_whole && is_right_process { Ok(()) } else { Err(Errno::EFAULT) }
+        let moved = (Errno::result(moved)? as usize).checked_sub(seen.len());
+        moved.filter(|_| is_right_process).ok_or(Errno::EFAULT)
     }
 
     /// Whether that thread of the process may be inside a transfer: it is not known to be stopped,
@@ -162,8 +163,9 @@ mod tests {
     fn a_process_that_has_the_id_but_not_the_mark_is_never_written_to() {
         let (own, target) = (Process::own(Pid::this()).unwrap(), Memory::leak(8));
         let write = |process: Process, byte| {
-            let ranges = process.ranges(true, target.address() as u64, 8).map(AtomicU64::new);
-            process.transfer(&ranges, true, &[Memory::of(&[byte; 8])])
+            let [cookie, len] = process.cookie_range(true);
+            let ranges = [cookie, len, target.address() as u64, 8].map(AtomicU64::new);
+            process.transfer(&ranges, true, &[Memory::of(&[byte; 8])]) == 8
         };
         assert!(own.is_within_reach() && write(own, 1));
         let earlier = Process { cookie: own.cookie ^ 1 << 40, ..own };

@@ -2,7 +2,9 @@
 
 use std::num::NonZeroUsize;
 
-use crate::probe::{KIB, MIB, Probe};
+use uhca_tests::Host;
+
+use crate::probe::{Distance, KIB, MIB, Probe};
 use crate::report::{Report, Target};
 use crate::samples::Samples;
 
@@ -92,11 +94,17 @@ pub fn row_name(variant: &str, test: &str, size: usize) -> String {
 pub struct Comparisons<'r> {
     report: &'r mut Report,
     title: Option<&'r str>,
+    /// With this, each row is given for near and for far CPUs, as measured there.
+    host: Option<&'r Host>,
 }
 
 impl<'r> Comparisons<'r> {
     pub fn new(report: &'r mut Report, title: &'r str) -> Self {
-        Self { report, title: Some(title) }
+        Self { report, title: Some(title), host: None }
+    }
+
+    pub fn by_distance(self, host: &'r Host) -> Self {
+        Self { host: Some(host), ..self }
     }
 
     /// Each round runs every wanted row and then every peer. Returns whether any row was wanted.
@@ -120,19 +128,34 @@ impl<'r> Comparisons<'r> {
         let is_judged = peers.iter().any(|peer| peer.must.or(peer.aim).is_some());
         let usual = if is_judged { JUDGED_ROUNDS } else { REPORTED_ROUNDS };
         let rounds = rounds_wanted().expect("checked at the start").unwrap_or(usual);
-        let mut figures = vec![Vec::new(); rows.len() + peers.len()];
-        for _ in 0..rounds {
+        let distance = || self.host.map(Distance::measure);
+        let mut kept = Vec::new();
+        // A round is repeated if the CPUs have moved in it, but not without end.
+        for _ in 0..3 * rounds {
+            let before = distance();
             let ours = rows.iter_mut().map(|(_, probe)| probe);
             let probes = ours.chain(peers.iter_mut().map(|peer| &mut peer.probe));
-            for (probe, figures) in probes.zip(&mut figures) {
-                figures.push(unit.of(probe.measure()));
+            let measure = |probe: &mut Probe| (unit.of(probe.measure()), distance());
+            let (figures, distances): (Vec<_>, Vec<_>) = probes.map(measure).unzip();
+            if distances.iter().all(|&after| after == before) {
+                kept.push((before, figures));
+            }
+            if kept.len() == rounds {
+                break;
             }
         }
+        assert!(!kept.is_empty(), "the CPUs have moved in every round of {}", rows[0].0);
 
-        let (ours, theirs) = figures.split_at(rows.len());
-        for ((name, _), ours) in rows.iter().zip(ours) {
-            for (peer, theirs) in peers.iter().zip(theirs) {
-                self.print(name, unit, peer, ours, theirs);
+        for (distance, label) in
+            [(None, ""), (Some(Distance::Near), " near"), (Some(Distance::Far), " far")]
+        {
+            let rounds: Vec<_> = kept.iter().filter(|round| round.0 == distance).collect();
+            let column =
+                |index: usize| rounds.iter().map(|round| round.1[index]).collect::<Vec<_>>();
+            for (row, (name, _)) in rows.iter().enumerate().filter(|_| !rounds.is_empty()) {
+                for (index, peer) in (rows.len()..).zip(&peers) {
+                    self.print(&format!("{name}{label}"), unit, peer, &column(row), &column(index));
+                }
             }
         }
         true

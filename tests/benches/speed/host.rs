@@ -8,15 +8,17 @@ use crate::probe::{KIB, MIB, Probe, keep_devices};
 use crate::report::Report;
 
 const WITH_CMA: &str = "posix,cma,self";
-const WITHOUT_CMA: &str = "posix,self";
 
 const SMALL: usize = 8;
+const PAGE: usize = 4 * KIB;
 const LARGE: [usize; 2] = [64 * KIB, MIB];
 const BANDWIDTHS: [&str; 3] = ["ib_write_bw", "ib_read_bw", "ib_send_bw"];
+const ONE_SIDED_BANDWIDTHS: [&str; 2] = ["ib_write_bw", "ib_read_bw"];
 const ONE_SIDED_LATENCIES: [&str; 2] = ["ib_write_lat", "ib_read_lat"];
 
 pub fn run(report: &mut Report) {
-    let setting = Setting::isolated_shared_memory(&["ib_send_lat", "ucx_perftest", "taskset"]);
+    let setting =
+        Setting::isolated_shared_memory(&["ib_send_lat", "ucx_perftest", "qperf", "taskset"]);
     let _devices = keep_devices(&setting);
     direct(report, &setting);
     events(report, &setting);
@@ -24,16 +26,24 @@ pub fn run(report: &mut Report) {
 }
 
 fn direct(report: &mut Report, setting: &Setting) {
-    let mut table = Comparisons::new(report, "One host");
+    let mut table = Comparisons::new(report, "One host").by_distance(&setting.sandbox);
     let row =
         |test, size| [(row_name("direct", test, size), Probe::perftest(setting, &[], test, size))];
     let ucx = |name, test, size| Peer::new(name, Probe::ucx(setting, WITH_CMA, test, size));
     let bare = |call, size| Peer::new(call, Probe::bare(&setting.sandbox, call, size));
 
-    let peer = ucx("UCX tag_lat", "tag_lat", SMALL).must(1.25).aim(0.7);
+    let peer = ucx("UCX tag_lat", "tag_lat", SMALL).must(1.25).aim(0.8);
     table.compare(Unit::Microseconds, row("ib_send_lat", SMALL), [peer]);
     let peer = ucx("UCX tag_bw", "tag_bw", SMALL).must(0.8).aim(1.5);
     table.compare(Unit::MillionsPerSecond, row("ib_send_bw", SMALL), [peer]);
+    for test in ONE_SIDED_BANDWIDTHS {
+        let peer = ucx("UCX tag_bw", "tag_bw", SMALL).must(0.5).aim(1.0);
+        table.compare(Unit::MillionsPerSecond, row(test, SMALL), [peer]);
+        let peer = ucx("UCX tag_bw", "tag_bw", PAGE).must(1.0).aim(2.0);
+        table.compare(Unit::GibPerSecond(PAGE), row(test, PAGE), [peer]);
+    }
+    let reads = Peer::new("its read_lat", Probe::perftest(setting, &[], "ib_read_lat", SMALL));
+    table.compare(Unit::Microseconds, row("ib_atomic_lat", SMALL), [reads.must(1.25).aim(0.5)]);
     for size in LARGE {
         for test in BANDWIDTHS {
             let peers =
@@ -51,17 +61,22 @@ fn direct(report: &mut Report, setting: &Setting) {
 }
 
 fn events(report: &mut Report, setting: &Setting) {
-    let mut table = Comparisons::new(report, "One host, sleeping until each completion");
+    let mut table = Comparisons::new(report, "One host, sleeping until each completion")
+        .by_distance(&setting.sandbox);
     // perftest has no events for writes. UCX is no peer here: even with `-E sleep` it seldom sleeps.
-    for test in ["ib_send_lat", "ib_read_lat"] {
-        let peer = Peer::new("itself, polling", Probe::perftest(setting, &[], test, SMALL));
+    let row = |test| {
         let probe = Probe::perftest(setting, &[], &format!("{test} -e"), SMALL);
-        table.compare(Unit::Microseconds, [(row_name("events", test, SMALL), probe)], [peer]);
-    }
+        [(row_name("events", test, SMALL), probe)]
+    };
+    let tcp = Peer::new("qperf tcp_lat", Probe::qperf(setting, "tcp_lat", SMALL));
+    table.compare(Unit::Microseconds, row("ib_send_lat"), [tcp.must(0.7).aim(0.4)]);
+    let polling = Peer::new("itself, polling", Probe::perftest(setting, &[], "ib_read_lat", SMALL));
+    table.compare(Unit::Microseconds, row("ib_read_lat"), [polling]);
 }
 
 fn denied(report: &mut Report, setting: &Setting) {
-    let mut table = Comparisons::new(report, "One host, with no access to the peer's memory");
+    let mut table = Comparisons::new(report, "One host, with no access to the peer's memory")
+        .by_distance(&setting.sandbox);
     let (filter, switch) = (setting.sandbox.program("deny_process_vm"), format!("{DIRECT_VAR}=0"));
     let wrappers = [("seccomp", vec![filter.as_str()]), ("rings", vec!["env", &switch])];
     let rows = |test, size| {
@@ -69,19 +84,29 @@ fn denied(report: &mut Report, setting: &Setting) {
             (row_name(variant, test, size), Probe::perftest(setting, wrapper, test, size))
         })
     };
-    let ucx = |name, test, size| [Peer::new(name, Probe::ucx(setting, WITHOUT_CMA, test, size))];
-    let tag_bw = |size| ucx("UCX tag_bw, no cma", "tag_bw", size);
+    let with_access =
+        |test, size| Peer::new("itself, with access", Probe::perftest(setting, &[], test, size));
 
-    let peer = ucx("UCX tag_lat, no cma", "tag_lat", SMALL);
-    table.compare(Unit::Microseconds, rows("ib_send_lat", SMALL), peer);
-    table.compare(Unit::MillionsPerSecond, rows("ib_send_bw", SMALL), tag_bw(SMALL));
-    for size in LARGE {
-        let rows = BANDWIDTHS.into_iter().flat_map(|test| rows(test, size));
-        table.compare(Unit::GibPerSecond(size), rows, tag_bw(size));
+    for test in ["ib_send_lat", "ib_atomic_lat"] {
+        table.compare(Unit::Microseconds, rows(test, SMALL), [with_access(test, SMALL).must(2.0)]);
     }
-    // The peer of the rows with access, so that the ratios show what its loss costs.
-    let call = "process_vm_writev";
-    let peer = Peer::new(call, Probe::bare(&setting.sandbox, call, SMALL));
-    let rows = ONE_SIDED_LATENCIES.into_iter().flat_map(|test| rows(test, SMALL));
-    table.compare(Unit::Microseconds, rows, [peer]);
+    // These have no target, since the other process makes no call and has to be woken.
+    for test in ONE_SIDED_LATENCIES {
+        table.compare(Unit::Microseconds, rows(test, SMALL), [with_access(test, SMALL)]);
+    }
+    for test in BANDWIDTHS {
+        table.compare(
+            Unit::MillionsPerSecond,
+            rows(test, SMALL),
+            [with_access(test, SMALL).must(0.5)],
+        );
+        for size in [PAGE, LARGE[0], LARGE[1]] {
+            let mut peers = vec![with_access(test, size).must(0.5)];
+            if (test, size) == ("ib_write_bw", LARGE[0]) {
+                let ucx = Probe::ucx(setting, WITH_CMA, "tag_bw", size);
+                peers.push(Peer::new("UCX tag_bw with cma", ucx).must(0.9).aim(1.2));
+            }
+            table.compare(Unit::GibPerSecond(size), rows(test, size), peers);
+        }
+    }
 }

@@ -35,7 +35,10 @@ impl<'a> Probe<'a> {
         let is_latency = test.contains("_lat");
         // -F: a CPU whose frequency varies is no error. -N: the search for a peak is quadratic.
         let flags = if is_latency { "-F" } else { "-F -N" };
-        let line = format!("{test} {flags} -s {size} -n");
+        // perftest refuses a size for atomics, which have 8 bytes.
+        let size_option =
+            if test.contains("atomic") { String::new() } else { format!("-s {size} ") };
+        let line = format!("{test} {flags} {size_option}-n");
         let [server, client] = sides;
         let sides = [server.args(SERVER_CPU), client.args(CLIENT_CPU)];
         Self::new(is_latency, size, move |count| {
@@ -133,6 +136,23 @@ impl<'a> Probe<'a> {
         let seconds = (self.time)(self.count);
         self.count = ((RUN_SECONDS / seconds) as usize).max(MIN_COUNT);
         seconds
+    }
+}
+
+/// How far apart CPUs 0 and 1 are. A virtual machine's host may move them at any time.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Distance {
+    Near,
+    Far,
+}
+
+impl Distance {
+    pub fn measure(host: &Host) -> Self {
+        /// A cache line's round trip takes less between cores that share a cache, and more otherwise.
+        const BOUNDARY_NS: f64 = 250.0;
+        let output = host.command([host.program("cache_line")]).succeed();
+        let round_trip = number(Some(output.field("nanoseconds")), &output);
+        if round_trip < BOUNDARY_NS { Self::Near } else { Self::Far }
     }
 }
 

@@ -54,7 +54,7 @@ pub fn run(report: &mut Report) {
     let send_lat = row(&jumbo, "mtu9000", "ib_send_lat", SMALL);
     table.compare(Unit::Microseconds, send_lat, [tcp_lat().must(1.0).aim(0.6)]);
     let write_bw = row(&jumbo, "mtu9000", "ib_write_bw", LARGE);
-    table.compare(BANDWIDTH, write_bw, [tcp_bw(&jumbo).must(0.6).aim(1.0)]);
+    table.compare(BANDWIDTH, write_bw, [tcp_bw(&jumbo).must(0.8).aim(1.5)]);
 
     for (variant, loss) in [("loss-inject", Loss::Injected), ("loss-nft", Loss::Nftables)] {
         let lossy = Setting::veth_9000(PROGRAMS);
@@ -67,7 +67,11 @@ pub fn run(report: &mut Report) {
         }
     }
 
-    table.compare(BANDWIDTH, row(&plain, "mtu1500", "ib_write_bw", LARGE), [tcp_bw(&plain)]);
+    table.compare(
+        BANDWIDTH,
+        row(&plain, "mtu1500", "ib_write_bw", LARGE),
+        [tcp_bw(&plain).must(0.8).aim(1.5)],
+    );
     let [write_lat] = row(&jumbo, "mtu9000", "ib_write_lat", SMALL);
     let sleeper = Probe::perftest(&jumbo, &[], "ib_send_lat -e", SMALL);
     let rows = [write_lat, (row_name("events", "ib_send_lat", SMALL), sleeper)];

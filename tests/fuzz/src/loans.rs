@@ -9,12 +9,12 @@ use borsh::{BorshDeserialize, BorshSerialize};
 use uhca_control::message::Peer;
 use uhca_drivers::shm::{Link, Shm};
 use uhca_drivers::sim;
-use uhca_hal::direct::{Grant, Scope};
+use uhca_hal::direct::{Batch, Grant, Scope, Transfer};
 use uhca_hal::{LocalPeers, Memory, Port, Queue, Route, memory};
 use uhca_pages::directory::{Block, Directory, EndpointId};
 use uhca_pages::doorbell::Doorbell;
 use uhca_pages::shared::{Page, Rights};
-use uhca_wire::{Extra, Gid, Header, Operation, Position, Psn, QpType, Qpn, Reth};
+use uhca_wire::{Extra, Gid, Header, Operation, Position, Psn, QpType, Qpn};
 
 use crate::steps;
 
@@ -119,15 +119,13 @@ pub fn run(input: &[u8]) {
             Step::Access { key, address, len, write, second } => {
                 let mut back = Route::new(port.clone(), user_qp(second));
                 let mut local = vec![write.unwrap_or(0); len.into()];
-                let reth = Reth { address, rkey: key.into(), len: len.into() };
-                let direct = user.direct(&mut back, OWNER).unwrap();
-                if direct.access(
-                    &back,
-                    OWNER,
-                    &reth,
-                    write.is_some(),
-                    &[Memory::of_mut(&mut local)],
-                ) {
+                let is_done = len > 0 && {
+                    let local = [Memory::of_mut(&mut local)][..].into();
+                    let transfers = &[Transfer { address, local }];
+                    let batch = Batch { rkey: key.into(), write: write.is_some(), transfers };
+                    user.direct(&mut back, OWNER).unwrap().access(&back, OWNER, &batch) == 1
+                };
+                if is_done {
                     let spec = grants[&key];
                     let offset = address.checked_sub(spec.iova).unwrap();
                     assert!(offset + u64::from(len) <= spec.len.into() && second == spec.second);

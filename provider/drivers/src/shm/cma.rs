@@ -4,7 +4,7 @@
 //! writes the ranges into its control block, marks itself busy, and reads the validity word; the
 //! owner clears the validity word, and checks whether the accessor is busy. With a fence inside
 //! each, either the access does not start or the owner waits for it. An accessor that is stopped
-//! need not be waited for: the owner empties the ranges, which the kernel has yet to read.
+//! need not be waited for: the owner spoils the first range, which the kernel has yet to read.
 
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU64, fence};
@@ -21,6 +21,9 @@ const LONGEST_SPIN: Duration = Duration::from_micros(500);
 /// After [`LONGEST_SPIN`] the owner sleeps this long between checks, since the accessor may need
 /// its CPU.
 const POLL_INTERVAL: Duration = Duration::from_micros(100);
+
+/// No process has memory at this address, so the kernel ends a transfer that starts there.
+const CALLED_OFF: u64 = 1 << 63;
 
 // The phases of a shared copy, in the low bits of its word. Above them is a serial number.
 const OFFERED: u64 = 1;
@@ -41,22 +44,34 @@ impl Cma<'_> {
     /// Transfers between `local` and the peer's `address` while `validity` holds `expected`.
     pub fn access(
         &self,
-        (validity, expected): (&AtomicU64, u64),
+        validity: (&AtomicU64, u64),
         write: bool,
         address: u64,
         local: &[Memory],
     ) -> bool {
-        for (word, value) in
-            self.own.ranges().iter().zip(self.peer.ranges(write, address, memory::total(local)))
-        {
+        let len = memory::total(local);
+        self.access_ranges(validity, write, &[[address, len as u64]], local) == len
+    }
+
+    /// As [`Self::access`], for ranges that are each an address and a length. Says how many bytes went.
+    pub fn access_ranges(
+        &self,
+        (validity, expected): (&AtomicU64, u64),
+        write: bool,
+        ranges: &[[u64; 2]],
+        local: &[Memory],
+    ) -> usize {
+        let words = &self.own.ranges()[..2 + 2 * ranges.len()];
+        let cookie = self.peer.cookie_range(write);
+        for (word, &value) in words.iter().zip(cookie.iter().chain(ranges.as_flattened())) {
             word.store(value, Release);
         }
         self.own.busy().store(self.thread, Release);
         fence(SeqCst);
-        let done = validity.load(Relaxed) == expected
-            && self.peer.transfer(self.own.ranges(), write, local);
+        let is_valid = validity.load(Relaxed) == expected;
+        let moved = if is_valid { self.peer.transfer(words, write, local) } else { 0 };
         self.own.busy().store(0, Release);
-        done
+        moved
     }
 
     /// The shared copy that the peer has offered, if any: its state word, the source here, its
@@ -100,12 +115,13 @@ pub fn wait_for_accessor(accessor: ControlBlock) {
     if thread == 0 {
         return;
     }
-    accessor.ranges()[3].store(0, SeqCst);
+    accessor.ranges()[0].store(CALLED_OFF, SeqCst);
     let process =
         Process { pid: accessor.pid().load(Relaxed), cookie: accessor.cookie().load(Relaxed) };
-    // A later access has put a length there again, and has seen the validity words as they are now.
-    let is_same_access =
-        || accessor.busy().load(Acquire) == thread && accessor.ranges()[3].load(Acquire) == 0;
+    // A later access has put an address there again, and has seen the validity words as they are now.
+    let is_same_access = || {
+        accessor.busy().load(Acquire) == thread && accessor.ranges()[0].load(Acquire) == CALLED_OFF
+    };
     let start = Instant::now();
     while is_same_access() {
         if start.elapsed() < LONGEST_SPIN {

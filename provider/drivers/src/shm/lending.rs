@@ -8,13 +8,14 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use uhca_pages::directory::Directory;
 use uhca_pages::link::{ControlBlock, GRANTS, Ring, SLOTS, Side};
 use uhca_pages::shared::Page;
-use uhca_wire::{Qpn, Reth};
+use uhca_wire::Qpn;
 
 use super::cma::{Cma, wait_for_accessor};
+use super::gather::Gather;
 use super::ring::{self, Cursor};
-use uhca_hal::direct::{Grant, Scope};
+use uhca_hal::direct::{Batch, Grant, Scope};
 use uhca_hal::memory::pin::{self, Exposure};
-use uhca_hal::{Memory, Route};
+use uhca_hal::{Memory, Route, memory};
 use uhca_sys::heap::{self, OutOfMemory};
 
 const READABLE: u64 = 1 << 32;
@@ -196,28 +197,34 @@ impl Exposure for Lending {
     }
 }
 
-/// Carries out a request under one of the peer's grants, if there is one that covers it.
-pub fn use_grant(
-    cma: &Cma,
-    route: &Route,
-    scope: GrantScope,
-    peer: Qpn,
-    reth: &Reth,
-    write: bool,
-    local: &[Memory],
-) -> bool {
-    let (wanted, index) = name(peer, reth.rkey);
+/// Does the first transfers of a batch, as far as one of the peer's grants covers them, and says how many.
+pub fn use_grant(cma: &Cma, route: &Route, scope: GrantScope, peer: Qpn, batch: &Batch) -> usize {
+    let (wanted, index) = name(peer, batch.rkey);
     let words = cma.theirs.grant(index);
     // The validity word is read again after the others, which shows that they belong together.
     let [validity, name, rights, place, iova, address, len] =
         std::array::from_fn(|at| words[at].load(Acquire));
-    let offset = reth.address.wrapping_sub(iova);
-    let access = || cma.access((&words[0], validity), write, address.wrapping_add(offset), local);
-    validity != 0
+    let is_granted = validity != 0
         && (name, rights as u32, place) == (wanted, route.source.get(), scope.0)
         && route.port_cache.admits((rights >> PKEY_SHIFT) as u16)
-        && rights & if write { WRITABLE } else { READABLE } != 0
-        && reth.address >= iova
-        && offset.checked_add(reth.len.into()).is_some_and(|end| end <= len)
-        && pin::while_in_place(local, access) == Some(true)
+        && rights & if batch.write { WRITABLE } else { READABLE } != 0;
+    if !is_granted {
+        return 0;
+    }
+    let mut scratch = [0; Gather::LONGEST_GAP];
+    let mut gather = Gather::new((!batch.write).then(|| Memory::of_mut(&mut scratch)));
+    for transfer in batch.transfers {
+        let size = memory::total(&transfer.local) as u64;
+        let is_inside = |offset: &u64| offset.checked_add(size).is_some_and(|end| end <= len);
+        let offset = transfer.address.checked_sub(iova).filter(is_inside);
+        if !offset.is_some_and(|offset| gather.add(address.wrapping_add(offset), &transfer.local)) {
+            break;
+        }
+    }
+    let Gather { ranges, local, .. } = &gather;
+    let access = || cma.access_ranges((&words[0], validity), batch.write, ranges, local);
+    if ranges.is_empty() {
+        return 0;
+    }
+    gather.transfers_within(pin::while_in_place(local, access).unwrap_or(0))
 }

@@ -11,16 +11,16 @@ use uhca_pages::device::DevicePort;
 use uhca_pages::doorbell::Doorbell;
 use uhca_pages::link::{self, ControlBlock, Ring, Side};
 use uhca_pages::shared::{Page, Rights};
-use uhca_wire::{Header, Qpn, Reth};
+use uhca_wire::{Header, Qpn};
 
 use super::cma::Cma;
 use super::lending::{self, GrantScope, Lending, Lent};
 use super::ring::{Corrupt, Cursor, Reader, Writer};
 use super::{receipts, wakeup};
-use uhca_hal::direct::{Grant, Scope};
+use uhca_hal::direct::{Batch, Grant, Scope};
 use uhca_hal::memory::Process;
 use uhca_hal::memory::pin::Exposed;
-use uhca_hal::receipt::{Inquiry, Responder};
+use uhca_hal::receipt::{Inquiry, ReceiptBook, Responder};
 use uhca_hal::{Arrival, Flight, Memory, Route, TxError};
 
 /// One call takes at most so many slots and bytes, so that acknowledgements go out in time and
@@ -252,6 +252,10 @@ impl Link {
         Inquiry { acknowledged: receipt.acknowledged, responder }
     }
 
+    pub(super) fn with_receipts(&self, leave: impl FnOnce(&dyn ReceiptBook)) {
+        leave(&receipts::Receipts { ring: &self.incoming(), slot: self.reader.count });
+    }
+
     pub(super) fn has_written(&self) -> bool {
         self.writer.count > 0
     }
@@ -420,11 +424,9 @@ impl Link {
         route: &Route,
         scope: GrantScope,
         peer: Qpn,
-        reth: &Reth,
-        write: bool,
-        local: &[Memory],
-    ) -> bool {
-        cma_of(&self.page, self.side, self.capability)
-            .is_some_and(|cma| lending::use_grant(&cma, route, scope, peer, reth, write, local))
+        batch: &Batch,
+    ) -> usize {
+        let cma = cma_of(&self.page, self.side, self.capability);
+        cma.map_or(0, |cma| lending::use_grant(&cma, route, scope, peer, batch))
     }
 }

@@ -1,6 +1,7 @@
 //! The queue for peers on one daemon: rings in shared memory.
 
 mod cma;
+mod gather;
 mod lending;
 mod link;
 mod lookups;
@@ -20,16 +21,16 @@ use uhca_pages::directory::{Block, Directory, EndpointId};
 use uhca_pages::link::MAX_BURST;
 use uhca_pages::shared::Page;
 use uhca_sys::cancel::uncancellable;
-use uhca_wire::{Gid, Header, QpType, Qpn, Reth};
+use uhca_wire::{Gid, Header, QpType, Qpn};
 
 use self::lending::GrantScope;
 pub use self::link::Link;
 use self::lookups::Lookups;
 pub use self::lookups::{Ask, Lookup};
 use crate::cable_loss;
-use uhca_hal::direct::{Direct, Grant, Scope};
+use uhca_hal::direct::{Batch, Direct, Grant, Scope};
 use uhca_hal::memory::memcheck;
-use uhca_hal::receipt::{Inquiry, Responder};
+use uhca_hal::receipt::{Inquiry, ReceiptBook, Responder};
 use uhca_hal::{Arrival, LocalPeers, Memory, Queue, Route, RouteLimits, TxError};
 
 /// One link made by each side, and as many again that are being closed.
@@ -462,6 +463,18 @@ impl LocalPeers for Shm {
         self.links.iter_mut().for_each(|(_, link)| link.revoke(Some(scope)));
     }
 
+    fn with_receipts(
+        &mut self,
+        route: &mut Route,
+        peer: Qpn,
+        leave: &mut dyn FnMut(&dyn ReceiptBook),
+    ) {
+        let Some(endpoint) = self.endpoint(route, peer, true) else { return };
+        for &index in self.outgoing.get(&endpoint).into_iter().chain(self.crossed.get(&endpoint)) {
+            self.links[index].with_receipts(&mut *leave);
+        }
+    }
+
     fn expects_work(&self) -> bool {
         self.links.iter().any(|(_, link)| link.has_loans())
     }
@@ -494,16 +507,8 @@ impl Direct for Shm {
         }
     }
 
-    fn access(
-        &mut self,
-        route: &Route,
-        peer: Qpn,
-        reth: &Reth,
-        write: bool,
-        local: &[Memory],
-    ) -> bool {
-        GrantScope::of_user(route, Directory(&self.directory)).is_some_and(|scope| {
-            self.links[self.chosen].access(route, scope, peer, reth, write, local)
-        })
+    fn access(&mut self, route: &Route, peer: Qpn, batch: &Batch) -> usize {
+        let scope = GrantScope::of_user(route, Directory(&self.directory));
+        scope.map_or(0, |scope| self.links[self.chosen].access(route, scope, peer, batch))
     }
 }

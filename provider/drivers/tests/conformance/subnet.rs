@@ -1,10 +1,10 @@
 //! What shared memory does for InfiniBand ports beyond carrying their packets.
 
 use uhca_drivers::sim;
-use uhca_hal::direct::Grant;
+use uhca_hal::direct::{Batch, Grant, Transfer};
 use uhca_hal::{Memory, PortCache, Queue, Route, memory};
 use uhca_pages::directory::Directory;
-use uhca_wire::{Extra, Gid, Header, Lrh, Operation, Path, Position, Psn, QpType, Qpn, Reth};
+use uhca_wire::{Extra, Gid, Header, Lrh, Operation, Path, Position, Psn, QpType, Qpn};
 
 use crate::pair::{Bench, DESTINATION, SOURCE};
 
@@ -47,8 +47,9 @@ fn a_grant_holds_only_while_packets_would_pass_both_ways() {
     let mut offer =
         |back: &mut Route| owner.direct(back, SOURCE).unwrap().grant(back, SOURCE, &grant);
     let mut write = |there: &mut Route| {
-        let (reth, local) = (Reth { address: 0, rkey: 7, len: 8 }, [Memory::of(b"12345678")]);
-        user.direct(there, DESTINATION).unwrap().access(there, DESTINATION, &reth, true, &local)
+        let transfers = &[Transfer { address: 0, local: [Memory::of(b"12345678")][..].into() }];
+        let batch = Batch { rkey: 7, write: true, transfers };
+        user.direct(there, DESTINATION).unwrap().access(there, DESTINATION, &batch) == 1
     };
     offer(&mut back);
     assert!(write(&mut there));

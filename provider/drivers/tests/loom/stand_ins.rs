@@ -174,21 +174,21 @@ pub mod memory {
     }
 
     impl Process {
-        pub fn ranges(self, _write: bool, address: u64, len: usize) -> [u64; 4] {
-            [self.pid, self.cookie, address, len as u64]
+        pub fn cookie_range(self, _write: bool) -> [u64; 2] {
+            [self.cookie, 8]
         }
 
-        pub fn transfer(self, ranges: &[AtomicU64; 4], _write: bool, _local: &[Memory]) -> bool {
+        pub fn transfer(self, ranges: &[AtomicU64], _write: bool, local: &[Memory]) -> usize {
             let kernel = KERNEL.get().unwrap();
             // Stopping and going on pass through the scheduler's locks, which order memory.
             let enter = |inside| kernel.stops.then(|| kernel.in_call.swap(inside, AcqRel));
             enter(1);
-            let goes = ranges[3].load(Relaxed) != 0;
+            let goes = ranges[0].load(Relaxed) == self.cookie;
             if goes {
                 kernel.memory[ranges[2].load(Relaxed) as usize].replace(1);
             }
             enter(0);
-            goes
+            if goes { total(local) } else { 0 }
         }
 
         pub fn is_running(self, _thread: u64) -> bool {

@@ -4,6 +4,7 @@ use uhca_wire::Qpn;
 
 use crate::congestion::Windows;
 use crate::keys::KeyChecker;
+use crate::staging::Staging;
 use crate::timers::Timers;
 
 pub(crate) struct Common {
@@ -22,4 +23,9 @@ pub(crate) struct Common {
     pub delayed: Vec<Qpn>,
     /// Whether a responder may delay its ACK in this round.
     pub may_delay: bool,
+    /// The QPs with reads or writes that may be waiting for more to be posted.
+    pub batching: Vec<Qpn>,
+    /// Whether the next round of turns follows a post.
+    pub is_posting: bool,
+    pub staging: Staging,
 }

@@ -558,6 +558,15 @@ impl Qp {
         self.handle_pending(common);
     }
 
+    /// Copies the writes that the responder has staged to their regions.
+    #[inline(never)]
+    pub(crate) fn land_writes(&mut self, common: &mut Common) {
+        if let Some(responder) = &mut self.responder {
+            responder.land_or_reject(&mut self.context, common);
+        }
+        self.handle_pending(common);
+    }
+
     /// Takes the ACK in the peer's receipt, if requests are waiting for one.
     pub(crate) fn read_receipt(&mut self, queue: &mut impl Queue, common: &mut Common) {
         if let Some(requester) = &mut self.requester {
@@ -577,6 +586,7 @@ impl Qp {
         if let Some(requester) = &mut self.requester {
             match timer {
                 Timer::Retry => requester.expire(&mut self.context, now, queue, common),
+                Timer::Batch => requester.end_batch(&self.context, common),
                 Timer::Pacing => requester.stop_pacing_timer(&self.context, common),
             }
         }

@@ -2,9 +2,10 @@
 
 use uhca_engine::qp::{Mask, State};
 use uhca_engine::{Caller, Status};
-use uhca_hal::direct::{Direct, Grant, LEAST_LOAN, Scope};
+use uhca_hal::direct::{Batch, Direct, Grant, LEAST_LOAN, Scope};
+use uhca_hal::receipt::ReceiptBook;
 use uhca_hal::{Arrival, LocalPeers, Memory, Queue, Route, RouteLimits, TxError};
-use uhca_wire::{Header, QpType, Qpn, Reth};
+use uhca_wire::{Header, QpType, Qpn};
 
 use crate::pair::{Pair, SEND};
 
@@ -47,6 +48,8 @@ impl LocalPeers for Silent {
         self.holds_loan = false;
     }
 
+    fn with_receipts(&mut self, _: &mut Route, _: Qpn, _: &mut dyn FnMut(&dyn ReceiptBook)) {}
+
     fn expects_work(&self) -> bool {
         false
     }
@@ -74,8 +77,8 @@ impl Direct for Silent {
 
     fn grant(&mut self, _: &Route, _: Qpn, _: &Grant) {}
 
-    fn access(&mut self, _: &Route, _: Qpn, _: &Reth, _: bool, _: &[Memory]) -> bool {
-        false
+    fn access(&mut self, _: &Route, _: Qpn, _: &Batch) -> usize {
+        0
     }
 }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 use nix::errno::Errno;
 use nix::sys::timerfd::{Expiration, TimerFd, TimerSetTimeFlags};
 use uhca_engine::qp::State;
-use uhca_engine::{Caller, Engine};
+use uhca_engine::{Backoff, Caller, Engine};
 use uhca_hal::{Port, earlier};
 use uhca_pages::counters::{Counter, CounterPage};
 use uhca_pages::device::DevicePort;
@@ -23,6 +23,9 @@ pub struct Endpoint {
     pub(super) pipeline: Box<dyn Pipeline>,
     /// Whether the queue had a deadline when it last received.
     is_queue_timed: bool,
+    /// When it pays for the progress thread to spin before it sleeps, and when for the program.
+    pub(super) lingering: Backoff,
+    pub(super) spinning: Backoff,
     counters: Arc<Page>,
     /// Each port has the row of `counters` with its index.
     ports: Vec<Port>,
@@ -43,6 +46,8 @@ impl Endpoint {
             engine,
             pipeline,
             is_queue_timed: false,
+            lingering: Backoff::default(),
+            spinning: Backoff::default(),
             counters,
             ports: Vec::new(),
             timer,
@@ -102,10 +107,9 @@ impl Endpoint {
         self.pipeline.local_peers().is_some_and(|peers| peers.kick())
     }
 
-    /// Whether sleeping is unwise. A queue that cannot see its peers goes by the last request: one
-    /// read is mostly followed by another, and no program here needs the CPU to answer that.
-    pub(super) fn expects_work(&mut self, has_answered: bool) -> bool {
-        self.pipeline.local_peers().map_or(has_answered, |peers| peers.expects_work())
+    /// Whether the peer is about to fetch a loan, and will want help with that.
+    pub(super) fn has_loans(&mut self) -> bool {
+        self.pipeline.local_peers().is_some_and(|peers| peers.expects_work())
     }
 
     /// Lets all that has arrived by now take effect. What comes meanwhile may be left.

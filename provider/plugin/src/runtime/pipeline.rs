@@ -20,8 +20,6 @@ pub struct Activity {
     pub any: bool,
     /// There were requests that the program never sees, and so will not poll for.
     pub one_sided: bool,
-    /// The last burst was a read or an atomic.
-    pub is_answering: bool,
     /// How long a round that finds nothing takes, in units of one with a few peers.
     pub cost: u32,
     /// Whether the queue has a deadline.
@@ -53,13 +51,10 @@ pub fn wrap(queue: impl Queue + Send + 'static) -> Box<dyn Pipeline> {
 impl<Q: Queue + Send + 'static> Pipeline for Faults<Capture<Q>> {
     fn receive(&mut self, engine: &mut Engine) -> Activity {
         let mut one_sided = false;
-        let mut is_answering = false;
         let any = Queue::receive(self, &mut |arrival| {
             let operation = &arrival.header.operation;
             one_sided |= !operation.is_response()
                 && !matches!(operation, Operation::Send { .. } | Operation::Datagram { .. });
-            is_answering =
-                matches!(operation, Operation::ReadRequest(_) | Operation::Atomic { .. });
             engine.receive(arrival);
         });
         if Queue::local_peers(self).is_some_and(|peers| peers.has_departed()) {
@@ -69,13 +64,7 @@ impl<Q: Queue + Send + 'static> Pipeline for Faults<Capture<Q>> {
             }
         }
         let peers = Queue::local_peers(self).map_or(0, |peers| peers.count());
-        Activity {
-            any,
-            one_sided,
-            is_answering,
-            cost: 1 + peers as u32 / 4,
-            is_timed: self.deadline().is_some(),
-        }
+        Activity { any, one_sided, cost: 1 + peers as u32 / 4, is_timed: self.deadline().is_some() }
     }
 
     fn transmit(&mut self, engine: &mut Engine, caller: Caller) -> Option<Duration> {

@@ -4,6 +4,7 @@
 //! system call. The thread disarms a shard that it finds being polled, and from then on only
 //! checks it now and then, to arm it again once the polling stops.
 
+use std::ops::RangeInclusive;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::sync::{Mutex, MutexGuard, TryLockError};
@@ -28,6 +29,10 @@ const CROWDED: Duration = Duration::from_millis(10);
 const STAY_ARMED: u32 = 16;
 /// About what it costs to sleep and be woken.
 const LINGER: Duration = Duration::from_micros(30);
+/// A thread that is about to sleep for a completion spins for this long, in which a peer can be woken.
+const SPIN: Duration = Duration::from_micros(50);
+/// After spinning in vain, so many occasions are skipped. An idle peer then costs under 1 µs for each.
+const SKIPS: RangeInclusive<u32> = 0..=64;
 /// The progress thread turns to other shards after so many rounds.
 const ROUNDS: usize = 64;
 
@@ -190,6 +195,28 @@ impl Shard {
         endpoint.catch_up();
     }
 
+    /// Does the work for a moment, unless `has_event` sooner, in a thread that would else sleep until it
+    /// has one. That spares the waking of the progress thread, and then of this one.
+    pub fn spin_for_event(&self, has_event: impl Fn() -> bool) {
+        let Some(mut endpoint) = self.try_enter() else { return };
+        if !endpoint.spinning.is_due() {
+            return;
+        }
+        endpoint.arm(false);
+        let end = super::now() + SPIN;
+        while !has_event() && !self.is_wanted.load(Relaxed) && super::now() < end {
+            endpoint.receive();
+            endpoint.transmit(Caller::Polling);
+        }
+        if has_event() {
+            endpoint.spinning.on_success()
+        } else {
+            endpoint.spinning.on_failure(SKIPS)
+        }
+        endpoint.arm(self.is_armed());
+        endpoint.catch_up();
+    }
+
     fn polls_since_last_look(&self) -> u32 {
         let polls = self.polls.load(Relaxed);
         polls.wrapping_sub(self.polls_seen.swap(polls, Relaxed))
@@ -212,6 +239,11 @@ impl Shard {
             let activity = endpoint.receive();
             if activity.any || self.is_wanted.load(Relaxed) || super::now() > end {
                 endpoint.transmit(Caller::Leaving);
+                if activity.any {
+                    endpoint.lingering.on_success()
+                } else {
+                    endpoint.lingering.on_failure(SKIPS)
+                }
                 return activity;
             }
         }
@@ -222,16 +254,20 @@ impl Shard {
     pub(super) fn serve(&self, token: Option<u32>) -> bool {
         let woken = token.map_or(Activity::default(), |token| self.enter().woken(token));
         let mut armed = false;
-        let mut has_answered = false;
+        let mut was_one_sided = false;
         let mut stay_armed = self.stay_armed.load(Relaxed).saturating_sub(1);
         for _ in 0..ROUNDS {
             let mut endpoint = self.enter();
             let mut activity = endpoint.receive();
             endpoint.transmit(Caller::Leaving);
-            if !activity.any && !armed && endpoint.expects_work(has_answered) {
+            // One request that the program never sees is mostly followed by another.
+            if !activity.any
+                && !armed
+                && (endpoint.has_loans() || was_one_sided && endpoint.lingering.is_due())
+            {
                 activity = self.linger(&mut endpoint);
             }
-            has_answered = activity.is_answering;
+            was_one_sided = activity.one_sided;
             if woken.one_sided || activity.one_sided {
                 stay_armed = STAY_ARMED;
             }

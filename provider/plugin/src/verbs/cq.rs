@@ -203,10 +203,12 @@ pub unsafe extern "C" fn req_notify_cq(raw: *mut ibv_cq, solicited_only: c_int) 
         let cq = unsafe { Cq::of(raw) };
         check_own(cq.origin)?;
         cq.queue.request(if solicited_only == 0 { Notify::Any } else { Notify::Solicited });
-        cq.adapter
-            .shards
-            .select(cq.shards.load(Ordering::Relaxed))
-            .for_each(|shard| shard.hand_over());
+        let shards = cq.shards.load(Ordering::Relaxed);
+        cq.adapter.shards.select(shards).for_each(|shard| shard.hand_over());
+        if let Some(channel) = &cq.channel {
+            // SAFETY: the context of a live CQ is open.
+            channel::note_armed(channel, unsafe { (*(*raw).context).cmd_fd }, shards);
+        }
         Ok(())
     })
 }

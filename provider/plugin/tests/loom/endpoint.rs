@@ -4,7 +4,7 @@ use loom::sync::atomic::Ordering::{AcqRel, Acquire};
 use loom::sync::atomic::{AtomicBool, AtomicU32};
 use real::sync::Arc;
 use real::time::Duration;
-use uhca_engine::{Caller, Engine};
+use uhca_engine::{Backoff, Caller, Engine};
 
 /// In the word of a [`Link`], this bit says that the reader wants a wake-up.
 const ASLEEP: u32 = 1 << 31;
@@ -39,7 +39,6 @@ impl Link {
 pub struct Activity {
     pub any: bool,
     pub one_sided: bool,
-    pub is_answering: bool,
     pub cost: u32,
 }
 
@@ -47,13 +46,21 @@ pub struct Endpoint {
     pub engine: Engine,
     link: &'static Link,
     pub owes_ack: bool,
+    pub lingering: Backoff,
+    pub spinning: Backoff,
 }
 
 impl Endpoint {
     pub fn new(link: &'static Link) -> Self {
         link.word.fetch_or(ASLEEP, AcqRel);
         let engine = Engine::new(Arc::default(), Arc::default(), Arc::new(Duration::default));
-        Self { engine, link, owes_ack: false }
+        Self {
+            engine,
+            link,
+            owes_ack: false,
+            lingering: Backoff::default(),
+            spinning: Backoff::default(),
+        }
     }
 
     pub fn arm(&mut self, wake: bool) {
@@ -69,7 +76,7 @@ impl Endpoint {
             self.link.word.fetch_sub(1, AcqRel);
         }
         self.owes_ack |= any;
-        Activity { any, one_sided: false, is_answering: false, cost: 1 }
+        Activity { any, one_sided: false, cost: 1 }
     }
 
     /// The ACK waits whenever the engine is allowed to let it.
@@ -81,7 +88,7 @@ impl Endpoint {
         false
     }
 
-    pub fn expects_work(&mut self, _: bool) -> bool {
+    pub fn has_loans(&mut self) -> bool {
         false
     }
 
@@ -89,7 +96,7 @@ impl Endpoint {
         let backlog = self.link.unread();
         (0..backlog).for_each(|_| _ = self.receive());
         self.transmit(Caller::Leaving);
-        Activity { any: backlog > 0, one_sided: false, is_answering: false, cost: 1 }
+        Activity { any: backlog > 0, one_sided: false, cost: 1 }
     }
 
     pub fn woken(&mut self, _: u32) -> Activity {

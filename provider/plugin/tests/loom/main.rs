@@ -104,6 +104,16 @@ fn a_program_that_asks_for_an_event_leaves_nothing() {
     });
 }
 
+#[test]
+fn a_program_that_spins_before_it_sleeps_leaves_nothing() {
+    check(|| {
+        World::armed(Link::default()).race(2, |shard| {
+            let looks = real::cell::Cell::new(0);
+            shard.spin_for_event(|| looks.replace(looks.get() + 1) > 0);
+        });
+    });
+}
+
 /// Each round takes one packet here, as it does when a packet stands for a large loan.
 #[test]
 fn a_long_backlog_is_not_left_when_the_program_asks_for_an_event() {

@@ -34,7 +34,7 @@ pub mod fork {
     }
 }
 
-/// No model lingers for a loan, or polls long enough to yield.
+/// The clock stands still, so only its event ends a spin. No model lingers, or polls long enough to yield.
 pub fn now() -> real::time::Duration {
-    unreachable!()
+    real::time::Duration::ZERO
 }

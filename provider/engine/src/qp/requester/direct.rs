@@ -1,60 +1,141 @@
 //! Reads and writes that need no packets, because the peer has granted the memory.
 
-use uhca_hal::direct::LEAST_LOAN;
-use uhca_hal::{Queue, memory};
+use smallvec::SmallVec;
+use uhca_hal::direct::{Batch, LEAST_LOAN, MAX_BATCH, Transfer};
+use uhca_hal::{Pieces, Queue, memory};
 use uhca_pages::counters::Counter;
 use uhca_wire::{Aeth, Operation, Position, Psn, QpType, Reth};
 
-use super::Requester;
 use super::gather::{memory_of, only_memory_of};
-use crate::qp::{Common, QpContext};
+use super::{Requester, Wqe};
+use crate::qp::{Common, QpContext, Turn};
 use crate::{Opcode, Remote, Status};
 
+/// A batch ends once it has so many bytes, since its system call cannot be interrupted.
+const BATCH_BYTES: usize = 128 * 1024;
+
+impl Wqe {
+    /// The RETH of a request that a grant could cover, and whether it writes.
+    #[inline]
+    fn as_access(&self) -> Option<(Reth, bool)> {
+        let (Remote { address, rkey }, write) = match self.request.opcode {
+            Opcode::Write { to, immediate: None } => (to, true),
+            Opcode::Read(from) => (from, false),
+            _ => return None,
+        };
+        // Larger messages are lent, so that both processes copy.
+        let is_suited =
+            (1..2 * LEAST_LOAN).contains(&(self.len as usize)) && self.failure.is_none();
+        is_suited.then_some((Reth { address, rkey, len: self.len }, write))
+    }
+
+    /// The address of a request that can join a batch of this kind.
+    #[inline]
+    fn joins(&self, rkey: u32, write: bool) -> Option<u64> {
+        let (reth, writes) = self.as_access()?;
+        ((reth.rkey, writes) == (rkey, write)).then_some(reth.address)
+    }
+}
+
+/// The local memory of a request. The end of a write is a piece of its own, so it is written last.
+#[inline]
+fn local_pieces<'a>(
+    qp: &QpContext,
+    wqe: &'a Wqe,
+    write: bool,
+    common: &mut Common,
+) -> Option<Pieces<'a>> {
+    let len = wqe.len as usize;
+    let body = if write { len.saturating_sub(8) } else { 0 };
+    if let Some(only) = only_memory_of(qp, wqe, common) {
+        let (front, tail) = only.split(body);
+        return Some(Pieces::from_slice(&[front, tail][usize::from(body == 0)..]));
+    }
+    let whole = memory_of(qp, wqe, common).ok()?;
+    let mut local = memory::window(&whole, 0, body);
+    local.extend(memory::window(&whole, body, len));
+    Some(local)
+}
+
 impl Requester {
-    /// Carries out and completes the next request, and returns whether it could. No earlier request
-    /// may be under way.
+    /// Carries out and completes the next requests, or has them wait for more. With `None` the next
+    /// must go as packets. No earlier request may be under way.
     #[inline(never)]
     pub(super) fn try_direct_access(
         &mut self,
         qp: &mut QpContext,
         queue: &mut impl Queue,
         common: &mut Common,
-    ) -> bool {
-        let Some(wqe) = self.sq.front() else { return false };
-        let (Remote { address, rkey }, write) = match wqe.request.opcode {
-            Opcode::Write { to, immediate: None } => (to, true),
-            Opcode::Read(from) => (from, false),
-            _ => return false,
-        };
-        // Larger messages are lent, so that both processes copy.
-        let len = wqe.len as usize;
-        let is_suited = qp.init.qp_type == QpType::Rc && (1..2 * LEAST_LOAN).contains(&len);
+    ) -> Option<Turn> {
+        let (Reth { rkey, len, .. }, write) = self.sq.front()?.as_access()?;
+        if common.is_posting && self.waits_for_more(qp, rkey, write, len as usize, common) {
+            return Some(Turn::Idle);
+        }
+        self.end_batch(qp, common);
         // Pacing and path migration go by packets.
         let needs_packets = self.pacer.is_some() || qp.alternate.is_some();
-        if !is_suited || needs_packets || wqe.failure.is_some() || !qp.route.port.is_active() {
-            return false;
+        if qp.init.qp_type != QpType::Rc || needs_packets || !qp.route.port.is_active() {
+            return None;
         }
-        let peer = qp.attributes.destination;
-        let Some(direct) = queue.direct(&mut qp.route, peer) else { return false };
-        let reth = Reth { address, rkey, len: wqe.len };
-        // The end of a write is written last.
-        let body = if write { len.saturating_sub(8) } else { len };
-        let is_done = if let Some(only) = only_memory_of(qp, wqe, common) {
-            direct.access(&qp.route, peer, &reth, write, &<[_; 2]>::from(only.split(body)))
-        } else {
-            let Ok(whole) = memory_of(qp, wqe, common) else {
-                self.sq[0].failure = Some(Status::LocalProtection);
-                return false;
-            };
-            let mut local = memory::window(&whole, 0, body);
-            local.extend(memory::window(&whole, body, len));
-            direct.access(&qp.route, peer, &reth, write, &local)
-        };
-        if is_done {
-            count_access(qp, reth, write);
+        let done = self.access(qp, rkey, write, queue, common);
+        self.batching.on_access(done);
+        for _ in 0..done {
+            count_access(qp, self.sq[0].as_access()?.0, write);
             self.complete_send(qp, Status::Success);
         }
-        is_done
+        (done > 0).then_some(Turn::Again)
+    }
+
+    #[inline]
+    fn waits_for_more(
+        &mut self,
+        qp: &QpContext,
+        rkey: u32,
+        write: bool,
+        len: usize,
+        common: &mut Common,
+    ) -> bool {
+        let count = self.sq.len();
+        let has_room = count < MAX_BATCH.min(qp.init.capacity.send_wr as usize);
+        if self.batching.is_waiting() {
+            has_room && count * len < BATCH_BYTES && self.sq[count - 1].joins(rkey, write).is_some()
+        } else {
+            has_room && count == 1 && self.batching.begin_wait(qp.number, common)
+        }
+    }
+
+    /// Lets the requests go that wait for more.
+    pub fn end_batch(&mut self, qp: &QpContext, common: &mut Common) {
+        self.batching.end_wait(qp.number, self.sq.len(), common);
+    }
+
+    /// Hands the queue the requests at the front that make a batch, and says how many it has done.
+    fn access(
+        &mut self,
+        qp: &mut QpContext,
+        rkey: u32,
+        write: bool,
+        queue: &mut impl Queue,
+        common: &mut Common,
+    ) -> usize {
+        let peer = qp.attributes.destination;
+        let Some(direct) = queue.direct(&mut qp.route, peer) else { return 0 };
+        let mut transfers = SmallVec::<[Transfer; MAX_BATCH]>::new();
+        let mut bytes = 0;
+        for wqe in self.sq.iter().take(MAX_BATCH) {
+            let Some(address) = wqe.joins(rkey, write).filter(|_| bytes < BATCH_BYTES) else {
+                break;
+            };
+            let Some(local) = local_pieces(qp, wqe, write, common) else { break };
+            transfers.push(Transfer { address, local });
+            bytes += wqe.len as usize;
+        }
+        if transfers.is_empty() {
+            drop(transfers);
+            self.sq[0].failure = Some(Status::LocalProtection);
+            return 0;
+        }
+        direct.access(&qp.route, peer, &Batch { rkey, write, transfers: &transfers })
     }
 }
 

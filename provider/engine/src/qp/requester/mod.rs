@@ -2,6 +2,7 @@
 //!
 //! Packets are counted in a `u64` from the first PSN on, so PSNs wrap only in headers.
 
+mod batching;
 mod completion;
 mod direct;
 mod expiry;
@@ -21,6 +22,7 @@ use std::time::Duration;
 use uhca_sys::heap;
 use uhca_wire::{Extra, Psn, QpType};
 
+use self::batching::Batching;
 use self::pacer::Pacer;
 use self::retry::RetryState;
 use self::share::WindowShare;
@@ -67,6 +69,7 @@ pub(super) struct Requester {
     awaits_credit: bool,
     retry: RetryState,
     shedding: Shedding,
+    batching: Batching,
     pacer: Option<Box<Pacer>>,
     /// The oldest WQE completes with this status when the send queue is flushed.
     first_error: Option<Status>,
@@ -97,6 +100,7 @@ impl Requester {
             awaits_credit: false,
             retry: RetryState::default(),
             shedding: Shedding::default(),
+            batching: Batching::default(),
             pacer: None,
             first_error: None,
             deadline: None,
@@ -132,6 +136,7 @@ impl Requester {
     pub fn stop(&mut self, qp: &QpContext, common: &mut Common) {
         self.set_deadline(qp, None, common);
         self.stop_pacing_timer(qp, common);
+        self.end_batch(qp, common);
         self.leave_window(common);
     }
 

@@ -35,9 +35,9 @@ impl Requester {
         if self.started == 0
             && qp.attributes.state == State::Rts
             && !matches!(self.sq[0].request.opcode, Opcode::Send(_))
-            && self.try_direct_access(qp, queue, common)
+            && let Some(turn) = self.try_direct_access(qp, queue, common)
         {
-            return Turn::Again;
+            return turn;
         }
         if self.cursor == self.started
             && let Some(turn) = self.start(qp, common)

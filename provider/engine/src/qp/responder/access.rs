@@ -1,12 +1,13 @@
 //! The memory that a peer's request names, and the checks that it passes.
 
 use uhca_hal::{Fault, Memory};
-use uhca_wire::{Feth, Reth};
+use uhca_wire::{Feth, QpType, Reth};
 
 use super::{Rejection, require};
 use crate::keys::Access;
 use crate::limits;
 use crate::qp::{Common, QpContext};
+use crate::staging::MAX_STAGED;
 
 /// The most reads and atomics that may be outstanding. Hardware keeps it as a power of two.
 pub(super) fn rd_atomic_limit(qp: &QpContext) -> usize {
@@ -49,6 +50,24 @@ pub(super) fn check_flush(
         range.len = 1;
     }
     remote_memory(qp, &range, needs, common).map(drop)
+}
+
+/// The memory of a short access that passes its checks, if staging would spare it a system call.
+#[inline]
+pub(super) fn memory_to_stage(
+    qp: &QpContext,
+    reth: &Reth,
+    needs: Access,
+    common: &mut Common,
+) -> Option<Memory<'static>> {
+    if qp.init.qp_type != QpType::Rc || !(1..=MAX_STAGED).contains(&(reth.len as usize)) {
+        return None;
+    }
+    let region = common.checker.region(reth.rkey)?;
+    let is_open =
+        region.pd == qp.responder_pd && (region.access & qp.attributes.access).contains(needs);
+    let memory = region.slice(reth.address, reth.len.into())?.guarded();
+    (is_open && memory.is_guarded()).then_some(memory)
 }
 
 /// The memory that a request names, if both the queue pair and the key give the right.

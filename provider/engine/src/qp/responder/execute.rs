@@ -3,10 +3,13 @@
 use uhca_hal::{Memory, memory};
 use uhca_wire::{AtomicOp, Extra, Header, Operation, Reth};
 
-use super::access::{check_flush, rd_atomic_limit, remote_memory, unmapped, update_word};
+use super::access::{
+    check_flush, memory_to_stage, rd_atomic_limit, remote_memory, unmapped, update_word,
+};
 use super::{Message, Outcome, Rejection, Reply, Responder, require};
 use crate::keys::Access;
 use crate::qp::{Common, QpContext};
+use crate::staging::{StagedWrite, in_landing_order};
 use crate::{CompletionOpcode, limits};
 
 const BROKEN_ORDER: &str = "the opcode does not continue the message before it";
@@ -98,12 +101,11 @@ impl Responder {
         if immediate.is_some() && !self.take_recv_wqe() {
             return Err(Rejection::NotReady);
         }
-        // Programs watch the end of a buffer for a write to arrive, so that is written last.
         let (_, rest) = target.split(offset as usize);
         let (part, _) = rest.split(len);
-        let (body, tail) = part.split(len.saturating_sub(8));
         if len > 0 {
-            memory::copy(&[body, tail], payload).map_err(|fault| unmapped(qp, &reth, fault))?;
+            memory::copy(&in_landing_order(part), payload)
+                .map_err(|fault| unmapped(qp, &reth, fault))?;
         }
         if !last {
             self.message = Message::Write { reth, received: offset + len as u32 };
@@ -119,6 +121,41 @@ impl Responder {
         Ok(Outcome::Received { opcode, len: reth.len, extra })
     }
 
+    /// The request as a write that can land together with the next ones, if it is that.
+    #[inline]
+    pub(super) fn as_staged_write(
+        &self,
+        qp: &QpContext,
+        header: &Header,
+        payload: &[Memory],
+        common: &mut Common,
+    ) -> Option<StagedWrite> {
+        let Operation::Write { reth: Some(reth), last: true, immediate: None } = header.operation
+        else {
+            return None;
+        };
+        let [payload] = payload else { return None };
+        if self.message != Message::None
+            || payload.is_guarded()
+            || payload.len() != reth.len as usize
+        {
+            return None;
+        }
+        let target = memory_to_stage(qp, &reth, Access::REMOTE_WRITE, common)?.as_registered()?;
+        Some(StagedWrite { psn: header.psn, reth, target })
+    }
+
+    /// Copies the staged writes to their regions. If one fails, it is the expected request again.
+    pub(super) fn land(&mut self, qp: &QpContext, common: &mut Common) -> Result<(), Rejection> {
+        if self.first_staged.take().is_none() {
+            return Ok(());
+        }
+        common.staging.land().map_err(|(write, fault)| {
+            self.expected_psn = write.psn;
+            unmapped(qp, &write.reth, fault)
+        })
+    }
+
     /// Executes a read, an atomic or a flush. A read is only checked here; its memory is read as the
     /// response goes out.
     fn execute_rd_atomic(
@@ -129,8 +166,9 @@ impl Responder {
         len: usize,
         common: &mut Common,
     ) -> Result<Reply, Rejection> {
+        let limit = rd_atomic_limit(qp);
         require(
-            self.fresh_responses() < rd_atomic_limit(qp),
+            self.responses.len() < limit || self.fresh_responses() < limit,
             "more reads than max_dest_rd_atomic",
         )?;
         match header.operation {

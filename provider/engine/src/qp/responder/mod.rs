@@ -98,6 +98,8 @@ pub(super) struct Responder {
     acknowledgement: Option<(Psn, Syndrome)>,
     /// The values that the latest atomics found, which answer duplicates of their requests.
     atomics: VecDeque<(Psn, u64)>,
+    /// The first of the writes that have been accepted, and lie in the engine's staging buffer.
+    first_staged: Option<Psn>,
     /// A key that the peer has just used, and is likely to use again.
     to_grant: Option<u32>,
     /// The program has posted a send since an ACK last waited for one.
@@ -129,6 +131,7 @@ impl Responder {
             responses: VecDeque::new(),
             acknowledgement: None,
             atomics: VecDeque::new(),
+            first_staged: None,
             to_grant: None,
             has_posted_send: false,
             is_ack_delayed: false,
@@ -211,6 +214,7 @@ impl Responder {
             )
         };
         if let Err(rejection) = outcome {
+            let rejection = self.land(qp, common).err().unwrap_or(rejection);
             self.leave_receipt(qp, arrival.receipts, None, true);
             self.reject(qp, rejection);
         }
@@ -227,7 +231,7 @@ impl Responder {
         is_answering: bool,
     ) -> bool {
         let route = &qp.route;
-        let done = self.expected_psn.previous();
+        let done = self.first_staged.unwrap_or(self.expected_psn).previous();
         let Some(book) = book.filter(|_| qp.init.qp_type.is_reliable()) else { return false };
         // A receipt must not get through where the ACK would not, nor sooner than a delayed one.
         if route.port.is_infiniband() && !route.reaches() {
@@ -299,7 +303,25 @@ impl Responder {
             if let Some(replica) = &mut qp.replica {
                 replica.begin_landing(header.srqn, landing + 1);
             }
-            self.leave_receipt(qp, book, Some(landing), false);
+            let write = self.as_staged_write(qp, header, payload, common);
+            if write.is_none() || !common.staging.has_room(len) {
+                self.land(qp, common)?;
+            }
+            // A requester that finds its ACK promised waits for a responder that is stopped meanwhile.
+            if self.leave_receipt(qp, book, Some(landing), write.is_some())
+                && let Some(write) = write.filter(|_| common.staging.has_room(len))
+                && common.staging.stage(qp.number, write, payload).is_ok()
+            {
+                self.first_staged.get_or_insert(header.psn);
+                self.to_grant = Some(write.reth.rkey);
+                self.has_receipt = false;
+                self.advance(qp, header, len);
+                self.queue_ack(qp, header);
+                return Ok(());
+            }
+        }
+        if self.first_staged.is_some() {
+            self.land(qp, common)?;
         }
         let outcome = self.execute(qp, header, payload, len, common)?;
         let spanned = if let Operation::ReadRequest(reth) = header.operation {
@@ -307,18 +329,12 @@ impl Responder {
         } else {
             len
         };
-        self.expected_psn = header.psn + qp.route.mtu.packets(spanned);
-        self.msn = self.msn.wrapping_add(header.operation.position().last.into());
-        self.is_nak_sent = false;
-        // The next request may go to another process as soon as the requester learns of this one.
-        self.share_progress(qp);
+        self.advance(qp, header, spanned);
         if let Outcome::Reply(reply) = outcome {
             self.responses.push_back(Response::new(qp, header.psn, reply, false));
             self.acknowledgement = None;
-        } else if qp.init.qp_type.is_reliable()
-            && (header.ack_request || self.acknowledgement.is_some())
-        {
-            self.acknowledgement = Some((self.expected_psn.previous(), Syndrome::ACK));
+        } else {
+            self.queue_ack(qp, header);
         }
         // A receipt cannot replace a response.
         let is_answering = !self.responses.is_empty();
@@ -334,6 +350,29 @@ impl Responder {
             self.complete_receive(qp, completion, header.solicited);
         }
         Ok(())
+    }
+
+    /// Moves on past a request that takes the PSNs of `len` bytes.
+    #[inline(always)]
+    fn advance(&mut self, qp: &mut QpContext, header: &Header, len: usize) {
+        self.expected_psn = header.psn + qp.route.mtu.packets(len);
+        self.msn = self.msn.wrapping_add(header.operation.position().last.into());
+        self.is_nak_sent = false;
+        // The next request may go to another process as soon as the requester learns of this one.
+        self.share_progress(qp);
+    }
+
+    #[inline(always)]
+    fn queue_ack(&mut self, qp: &QpContext, header: &Header) {
+        if qp.init.qp_type.is_reliable() && (header.ack_request || self.acknowledgement.is_some()) {
+            self.acknowledgement = Some((self.expected_psn.previous(), Syndrome::ACK));
+        }
+    }
+
+    pub fn land_or_reject(&mut self, qp: &mut QpContext, common: &mut Common) {
+        if let Err(rejection) = self.land(qp, common) {
+            self.reject(qp, rejection);
+        }
     }
 
     /// Handles a rejected request. RC answers with a NAK and, but for RNR, fails. UC drops the

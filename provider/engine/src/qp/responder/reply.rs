@@ -1,10 +1,11 @@
 //! What an RC responder sends: acknowledgements, and the responses to reads and atomics.
 
 use uhca_hal::direct::{Grant, LEAST_LOAN, MAX_LOAN};
-use uhca_hal::{Fault, Queue, TxError};
+use uhca_hal::memory::{MOST_PIECES, OnStack};
+use uhca_hal::{Fault, Memory, Queue, TxError};
 use uhca_wire::{Aeth, Header, Mtu, Nak, Operation, Position, Psn, QpType, Syndrome};
 
-use super::access::{rd_atomic_limit, remote_memory, unmapped};
+use super::access::{memory_to_stage, rd_atomic_limit, remote_memory, unmapped};
 use super::{Rejection, Reply, Responder};
 use crate::keys::{Access, ProtectionDomain};
 use crate::qp::outlet::{lend, send};
@@ -128,6 +129,12 @@ impl Responder {
             grant(qp, key, queue, common);
         }
         if let Some(&response) = self.responses.front() {
+            if self.responses.len() > 1
+                && !qp.is_blocked
+                && let Some(turn) = self.send_short_reads(qp, queue, common)
+            {
+                return turn;
+            }
             return match self.send_response(qp, response, queue, common) {
                 Ok(turn) => turn,
                 Err(rejection) => {
@@ -154,10 +161,58 @@ impl Responder {
         let qp_type = if qp.init.qp_type == QpType::Uc { QpType::Rc } else { qp.init.qp_type };
         let header = Header { qp_type, ..qp.header(operation, psn) };
         if send(&mut qp.route, queue, &header, &[]).is_err() {
+            if syndrome == Syndrome::ACK && !self.has_receipt {
+                self.leave_late_receipt(qp, queue);
+            }
             return Turn::Blocked;
         }
         self.acknowledgement = None;
         Turn::Idle
+    }
+
+    /// Staged writes land when no burst is being delivered, so nothing has left their receipt.
+    #[cold]
+    fn leave_late_receipt(&self, qp: &QpContext, queue: &mut impl Queue) {
+        let Some(peers) = queue.local_peers().filter(|_| qp.init.qp_type == QpType::Rc) else {
+            return;
+        };
+        peers.with_receipts(&mut qp.route.clone(), qp.attributes.destination, &mut |book| {
+            self.leave_receipt(qp, Some(book), None, false);
+        });
+    }
+
+    /// Answers the reads at the front from one copy, if there are several that can be staged.
+    #[inline(never)]
+    fn send_short_reads(
+        &mut self,
+        qp: &mut QpContext,
+        queue: &mut impl Queue,
+        common: &mut Common,
+    ) -> Option<Turn> {
+        let burst = queue.route_limits(&mut qp.route).burst;
+        let source_of = |response: &Response| match response.reply {
+            Reply::Read(reth) if response.done == 0 && reth.len as usize <= burst => {
+                memory_to_stage(qp, &reth, Access::REMOTE_READ, common)
+            }
+            _ => None,
+        };
+        let sources: OnStack<_> =
+            self.responses.iter().take(MOST_PIECES).map_while(source_of).collect();
+        if sources.len() < 2 {
+            return None;
+        }
+        let (mut bytes, count) = common.staging.gather(&sources)?;
+        let aeth = Aeth { syndrome: Syndrome::ACK, msn: self.msn };
+        for source in &sources[..count] {
+            let operation = Operation::ReadResponse { position: Position::ONLY, aeth };
+            let header = qp.header(operation, self.responses[0].psn);
+            let payload = bytes.split_off(..source.len())?;
+            if send(&mut qp.route, queue, &header, &[Memory::of(payload)]).is_err() {
+                return Some(Turn::Blocked);
+            }
+            self.responses.pop_front();
+        }
+        Some(Turn::Again)
     }
 
     /// Drops the oldest response, whose memory can no longer be read.

@@ -17,6 +17,7 @@ use crate::process::boundary::{self, uncancellable};
 use crate::process::elf::SharedObject;
 use crate::shim::adopted::{self, commands};
 use crate::shim::libc_calls::{aside, real};
+use crate::verbs::channel;
 use crate::verbs::context::Context;
 use crate::verbs::library::DRIVER_ID;
 
@@ -142,6 +143,9 @@ pub unsafe extern "C-unwind" fn read(fd: c_int, buffer: *mut c_void, count: usiz
         Ok(None) => return unsafe { real::read(fd, buffer, count) },
         Err(_) => return -1,
     };
+    if count == COMPLETION_EVENT_SIZE {
+        aside(|| channel::before_blocking(fd, queue));
+    }
     loop {
         let mut record = EventRecord::new_zeroed();
         // SAFETY: any bytes make a record. They are written whole, so they are read whole.
