@@ -118,15 +118,6 @@ static bool is_all(const uint8_t *bytes, size_t size, uint8_t value)
 	return !size || (bytes[0] == value && !memcmp(bytes, bytes + 1, size - 1));
 }
 
-static void stop_child(void)
-{
-	int status;
-
-	CHECK_OK(kill(partner.pid, SIGSTOP));
-	CHECK_EQ(waitpid(partner.pid, &status, WUNTRACED), partner.pid);
-	CHECK(WIFSTOPPED(status));
-}
-
 /* Cuts `size` bytes into entries, with GAP bytes between them. */
 enum { GAP = 5, MARGIN = 8 * KIB };
 static void cut(struct ibv_sge *sges, int count, size_t offset, size_t size)
@@ -226,6 +217,65 @@ static void last_bytes(void)
 	part(partner);
 }
 
+/* Posts a round of short requests of one kind, and notes in `model` what the target must then hold.
+ * Request `bad` lies outside the region. */
+static void post_round(enum ibv_wr_opcode opcode, int count, int bad, uint8_t *model, unsigned *seed)
+{
+	const size_t longest = rand_r(seed) % 4 ? 64 : 9 * KIB;
+	size_t offsets[QUEUE_DEPTH], sizes[QUEUE_DEPTH], offset = 0;
+
+	for (int i = 0; i < count; i++) {
+		/* Some follow the one before, some leave a gap, and some overlap. */
+		offsets[i] = offset = rand_r(seed) % 3 ? offset + rand_r(seed) % 2 * 56 : rand_r(seed) % PAGE;
+		sizes[i] = 1 + rand_r(seed) % longest;
+		struct ibv_sge sge = entry(mr, MIB + i * 9 * KIB, sizes[i]);
+		struct ibv_send_wr wr = request(opcode, &sge, beyond(i == bad ? AREA : offset));
+
+		fill((uint8_t *)sge.addr, sge.length, rand_r(seed));
+		if (opcode == WRITE && i < bad)
+			memcpy(model + offset, (void *)sge.addr, sge.length);
+		wr.wr_id = i;
+		post(&e, &wr);
+		offset += sizes[i];
+	}
+	for (int i = 0; i < count; i++) {
+		CHECK_COMPLETION(e.cq, i, i < bad ? IBV_WC_SUCCESS : i == bad ? IBV_WC_REM_ACCESS_ERR : IBV_WC_WR_FLUSH_ERR);
+		CHECK(opcode == WRITE || i >= bad || !memcmp(area + MIB + i * 9 * KIB, model + offsets[i], sizes[i]));
+	}
+}
+
+/* Short requests share a system call once many have come in a row. */
+static void streams(void)
+{
+	uint8_t *model = map(MIB, PROT_READ | PROT_WRITE, MAP_SHARED);
+	unsigned seed = 1;
+
+	start();
+	e.reads_at_once = 16;
+	for (int pass = 0; pass < 4; pass++) {
+		connect_afresh(0);
+		if (partner.pid) {
+			memset(model, DATA, MIB);
+			for (int round = 0; round < 60; round++)
+				post_round(round % 3 ? WRITE : READ, QUEUE_DEPTH - round % 7, QUEUE_DEPTH, model, &seed);
+			/* A write leaves although its program makes no further call. */
+			struct ibv_sge sge = entry(mr, 0, 1);
+			struct ibv_send_wr wr = request(WRITE, &sge, beyond(2 * MIB));
+
+			post(&e, &wr);
+			meet(partner);
+			CHECK_COMPLETION(e.cq, wr.wr_id, IBV_WC_SUCCESS);
+			post_round(pass % 2 ? WRITE : READ, QUEUE_DEPTH, 5 + 13 * pass, model, &seed);
+		} else {
+			AWAIT(__atomic_load_n(&area[2 * MIB], __ATOMIC_ACQUIRE) == DATA);
+			meet(partner);
+		}
+		meet(partner);
+		CHECK(partner.pid || !memcmp(area, model, MIB));
+	}
+	part(partner);
+}
+
 /* Granted, granted and long, and lent; in each direction. */
 static const struct load {
 	enum ibv_wr_opcode opcode;
@@ -300,7 +350,7 @@ static void close_under_load(void (*shut)(void), bool stopped)
 		if (partner.pid) {
 			AWAIT(board->completed > 2);
 			if (stopped)
-				stop_child();
+				stop_partner(partner);
 			shut();
 			poison(load.size);
 			if (stopped)
@@ -319,6 +369,7 @@ static void deregistered(void) { close_under_load(deregister, false); }
 static void qp_destroyed(void) { close_under_load(destroy_qp, false); }
 static void qp_failed(void) { close_under_load(fail_qp, false); }
 static void peer_stopped(void) { close_under_load(deregister, true); }
+static void peer_stopped_qp_failed(void) { close_under_load(fail_qp, true); }
 
 static void peer_killed(void)
 {
@@ -370,7 +421,7 @@ static void loan_deregistered(void)
 			int left = DEPTH;
 
 			if (stopped)
-				stop_child();
+				stop_partner(partner);
 			for (int i = 0; i < DEPTH; i++)
 				post(&e, &wr);
 			if (!stopped && left--)
@@ -447,7 +498,7 @@ static void target_stopped(void)
 		int count = 0;
 
 		memset(area, POISON, sge.length);
-		stop_child();
+		stop_partner(partner);
 		post(&e, &wr);
 		for (int i = 0; i < 100 && !count; i++)
 			count = ibv_poll_cq(e.cq, 1, &wc);
@@ -477,4 +528,4 @@ static void port_held(void)
 
 CASES(CASE(every_byte), CASE(last_bytes), CASE(deregistered), CASE(qp_destroyed), CASE(qp_failed),
       CASE(peer_stopped), CASE(peer_killed), CASE(loan_deregistered), CASE(unmapped),
-      CASE(target_stopped), CASE(port_held))
+      CASE(target_stopped), CASE(port_held), CASE(streams), CASE(peer_stopped_qp_failed))

@@ -173,6 +173,15 @@ static inline void meet(struct partner partner)
 	trade(partner, &(char){ 0 }, 1);
 }
 
+static inline void stop_partner(struct partner partner)
+{
+	int status;
+
+	CHECK_OK(kill(partner.pid, SIGSTOP));
+	CHECK_EQ(waitpid(partner.pid, &status, WUNTRACED), partner.pid);
+	CHECK(WIFSTOPPED(status));
+}
+
 /* Ends the child, which must have passed its own checks. */
 static inline void part(struct partner partner)
 {

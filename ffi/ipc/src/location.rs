@@ -36,6 +36,8 @@ pub const OFFLOAD_VAR: &str = "UHCA_OFFLOAD";
 pub const CM_VAR: &str = "UHCA_CM";
 /// Set to 0, a program neither reaches into its peers' memory nor lets them reach its own.
 pub const DIRECT_VAR: &str = "UHCA_DIRECT";
+/// Set to 1, a program lets peers of its user map the memory that it registers for them.
+pub const MAP_MEMORY_VAR: &str = "UHCA_MAP_MEMORY";
 /// The UDP port of a daemon that is started with it.
 pub const UDP_PORT_VAR: &str = "UHCA_UDP_PORT";
 /// The pcap file to which a program appends its packets.

@@ -25,7 +25,7 @@ pub const RANGES: usize = 32;
 
 /// Words that different sides write lie this far apart: two cache lines, which CPUs fetch in pairs.
 const APART: usize = 16;
-const CONTROL_BLOCK_WORDS: usize = 7 * APART + GRANTS * 8;
+const CONTROL_BLOCK_WORDS: usize = (7 + GRANTS) * APART;
 const CONTROL_BLOCKS: usize = 16 * APART;
 const HEAD_WORDS: usize = (CONTROL_BLOCKS + 2 * CONTROL_BLOCK_WORDS).next_multiple_of(512);
 const RING_WORDS: usize = SLOTS * SLOT_WORDS + DATA_BYTES / 8 + RECEIPTS * RECEIPT_WORDS;
@@ -137,6 +137,11 @@ impl<'a> ControlBlock<'a> {
         &self.0[2]
     }
 
+    /// The namespace in which `pid` names this process, or zero.
+    pub fn pid_namespace(self) -> &'a AtomicU64 {
+        &self.0[3]
+    }
+
     /// The thread of this side that is accessing the other's memory, or zero.
     #[inline]
     pub fn busy(self) -> &'a AtomicU64 {
@@ -158,7 +163,7 @@ impl<'a> ControlBlock<'a> {
     /// A grant: its validity word, and then the words that say which region the other side may
     /// access, and how.
     #[inline]
-    pub fn grant(self, index: usize) -> &'a [AtomicU64; 7] {
-        self.words(7 * APART + 8 * index)
+    pub fn grant(self, index: usize) -> &'a [AtomicU64; 12] {
+        self.words((7 + index) * APART)
     }
 }

@@ -1,14 +1,13 @@
 //! Completion queues.
 
 use std::collections::VecDeque;
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
-use uhca_sys::heap;
+use uhca_sys::{BiasedMutex, heap};
 use uhca_wire::{Extra, Qpn};
 
-use crate::{Clock, Error, Event, Listener, limits, lock};
+use crate::{Clock, Error, Event, Listener, limits};
 
 /// Numbered as in `enum ibv_wc_status`.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -126,7 +125,7 @@ impl CqState {
 type OnOverrun = Box<dyn Fn(Qpn, u64, CompletionOpcode) + Send>;
 
 pub struct Cq {
-    state: Mutex<CqState>,
+    state: BiasedMutex<CqState>,
     /// A copy of the number of entries, so that polling in vain takes no lock.
     len: AtomicUsize,
     clock: Option<Clock>,
@@ -153,21 +152,21 @@ impl Cq {
             overrun: false,
             on_overrun: None,
         };
-        Ok(Self { state: Mutex::new(state), len: AtomicUsize::new(0), clock, listener })
+        Ok(Self { state: BiasedMutex::new(state), len: AtomicUsize::new(0), clock, listener })
     }
 
     pub fn capacity(&self) -> u32 {
-        lock(&self.state).capacity as u32
+        self.state.lock().capacity as u32
     }
 
     /// Has `action` called, under the CQ's lock, with the first completion that finds no room.
     pub fn on_overrun(&self, action: OnOverrun) {
-        lock(&self.state).on_overrun = Some(action);
+        self.state.lock().on_overrun = Some(action);
     }
 
     pub fn resize(&self, entries: u32) -> Result<(), Error> {
         let capacity = capacity_for(entries)?;
-        let mut state = lock(&self.state);
+        let mut state = self.state.lock();
         Error::check(
             state.entries.len() <= entries as usize,
             "the CQ holds more entries than that",
@@ -194,7 +193,7 @@ impl Cq {
         if self.is_empty() {
             return 0;
         }
-        let mut state = lock(&self.state);
+        let mut state = self.state.lock();
         let mut count = 0;
         while count < most
             && let Some(completion) = state.entries.pop_front()
@@ -212,18 +211,18 @@ impl Cq {
 
     /// Asks for one notification. A request for any completion outranks one for solicited ones.
     pub fn request(&self, notify: Notify) {
-        let mut state = lock(&self.state);
+        let mut state = self.state.lock();
         state.notify = state.notify.max(notify);
     }
 
     /// Withdraws the request, so that the listener is not called for it after this returns.
     pub fn cancel_request(&self) {
-        lock(&self.state).disarm();
+        self.state.lock().disarm();
     }
 
     pub fn moderate(&self, count: u16, period_micros: u16) -> Result<(), Error> {
         Error::check(period_micros <= limits::MAX_CQ_PERIOD, "cq_period is above max_cq_period")?;
-        let moderation = &mut lock(&self.state).moderation;
+        let moderation = &mut self.state.lock().moderation;
         moderation.count = count;
         moderation.period = Duration::from_micros(period_micros.into());
         Ok(())
@@ -231,13 +230,13 @@ impl Cq {
 
     /// Gives the time for [`Self::end_period`], if a notification is held and has none yet.
     pub(crate) fn start_period(&self, now: Duration) -> Option<Duration> {
-        let moderation = &mut lock(&self.state).moderation;
+        let moderation = &mut self.state.lock().moderation;
         let is_new = moderation.held > 0 && moderation.period_end.is_none();
         is_new.then(|| *moderation.period_end.insert(now + moderation.period))
     }
 
     pub(crate) fn end_period(&self, now: Duration) {
-        let mut state = lock(&self.state);
+        let mut state = self.state.lock();
         if state.moderation.period_end.is_some_and(|end| end <= now) {
             state.disarm();
             (self.listener)(Event::Completion);
@@ -246,18 +245,18 @@ impl Cq {
 
     /// Has the CQ overrun although it has room.
     pub fn inject_overrun(&self) {
-        if !std::mem::replace(&mut lock(&self.state).overrun, true) {
+        if !std::mem::replace(&mut self.state.lock().overrun, true) {
             (self.listener)(Event::InjectedCqError);
         }
     }
 
     pub fn has_overrun(&self) -> bool {
-        lock(&self.state).overrun
+        self.state.lock().overrun
     }
 
     #[inline(always)]
     pub(crate) fn push(&self, mut completion: Completion, solicited: bool) -> Pushed {
-        let mut state = lock(&self.state);
+        let mut state = self.state.lock();
         if state.overrun || state.entries.len() == state.capacity {
             if !std::mem::replace(&mut state.overrun, true) {
                 log::warn!("QP {}: its CQ of {} entries overran", completion.qp, state.capacity);
@@ -293,7 +292,7 @@ impl Cq {
 
     /// Drops the completions of a QP that is reset or destroyed, as hardware's providers do.
     pub(crate) fn forget(&self, qp: Qpn) {
-        let mut state = lock(&self.state);
+        let mut state = self.state.lock();
         state.entries.retain(|completion| completion.qp != qp);
         self.len.store(state.entries.len(), Ordering::Release);
     }

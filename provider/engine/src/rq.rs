@@ -1,12 +1,11 @@
 //! Receive queues, a queue pair's own and shared ones.
 
 use std::collections::VecDeque;
-use std::sync::Mutex;
 
-use uhca_sys::heap;
+use uhca_sys::{BiasedMutex, heap};
 
 use crate::keys::ProtectionDomain;
-use crate::{Error, Event, Listener, RecvRequest, limits, lock};
+use crate::{Error, Event, Listener, RecvRequest, limits};
 
 #[derive(Debug, Default)]
 pub(crate) struct RecvQueue {
@@ -48,7 +47,7 @@ struct SrqState {
 /// A shared receive queue.
 pub struct Srq {
     pub pd: ProtectionDomain,
-    shared: Mutex<SrqState>,
+    shared: BiasedMutex<SrqState>,
     listener: Listener,
 }
 
@@ -61,22 +60,22 @@ impl Srq {
     ) -> Result<Self, Error> {
         Error::check(max_wr > 0, "an SRQ holds at least one request")?;
         let shared = SrqState { queue: RecvQueue::new(max_wr, max_sge.max(1))?, limit: 0 };
-        Ok(Self { pd, shared: Mutex::new(shared), listener })
+        Ok(Self { pd, shared: BiasedMutex::new(shared), listener })
     }
 
     pub fn post(&self, request: RecvRequest) -> Result<(), Error> {
-        lock(&self.shared).queue.push(request)
+        self.shared.lock().queue.push(request)
     }
 
     /// The most requests, the most entries in one, and the limit.
     pub fn query(&self) -> (u32, u32, u32) {
-        let shared = lock(&self.shared);
+        let shared = self.shared.lock();
         (shared.queue.max_wr, shared.queue.max_sge, shared.limit)
     }
 
     /// Changes the size and the limit, or on an error neither.
     pub fn modify(&self, max_wr: Option<u32>, limit: Option<u32>) -> Result<(), Error> {
-        let mut shared = lock(&self.shared);
+        let mut shared = self.shared.lock();
         let max_wr = max_wr.unwrap_or(shared.queue.max_wr);
         let limit = limit.unwrap_or(shared.limit);
         Error::check(
@@ -94,7 +93,7 @@ impl Srq {
     }
 
     pub(crate) fn take(&self) -> Option<RecvRequest> {
-        let mut shared = lock(&self.shared);
+        let mut shared = self.shared.lock();
         let request = shared.queue.requests.pop_front()?;
         if shared.queue.requests.len() < shared.limit as usize {
             shared.limit = 0;

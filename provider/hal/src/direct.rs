@@ -7,6 +7,7 @@
 
 use uhca_wire::{Header, Qpn};
 
+pub use crate::memory::peer_mapping::Operation;
 use crate::{Memory, Pieces, Route, TxError};
 
 /// Below this a copy through a ring is cheaper than the peer's system call.
@@ -16,6 +17,9 @@ pub const MAX_BATCH: usize = uhca_pages::link::RANGES;
 pub const MAX_LOAN: usize = 1 << 20;
 
 pub trait Direct {
+    /// Whether the kernel copies between the two processes, which `lend` and `access` need.
+    fn has_cma(&mut self) -> bool;
+
     /// As [`Queue::transmit`](crate::Queue::transmit), but the peer fetches the payload when it
     /// receives the burst. `key` is that of the region that `payload` lies in.
     fn lend(
@@ -32,6 +36,18 @@ pub trait Direct {
     /// Does the first of the batch's transfers in memory that the QP `peer` has granted, and says
     /// how many. With none the request must go as packets, which also finds out what is wrong with it.
     fn access(&mut self, route: &Route, peer: Qpn, batch: &Batch) -> usize;
+
+    /// Does a request with the CPU's own loads and stores, if the QP `peer` has granted memory that
+    /// this process can map. Says whether it did.
+    fn access_mapped(&mut self, route: &Route, peer: Qpn, request: &MappedRequest) -> bool;
+}
+
+pub struct MappedRequest<'a> {
+    pub rkey: u32,
+    /// The peer's iova.
+    pub address: u64,
+    pub operation: Operation,
+    pub local: Memory<'a>,
 }
 
 /// Reads, or writes, that go to one region in this order.
@@ -55,6 +71,7 @@ pub struct Grant {
     pub memory: Memory<'static>,
     pub readable: bool,
     pub writable: bool,
+    pub takes_atomics: bool,
 }
 
 /// What to revoke.

@@ -54,6 +54,9 @@ pub trait Driver: Send + Sync {
         writable: bool,
     ) -> Result<(Registered, Registration), Errno>;
 
+    /// Learns that peers may use memory which has just been registered.
+    fn offer_memory(&self, _memory: Registered) {}
+
     /// Finds a free block of QP numbers, and steers the packets for them to the queue.
     fn claim_qpns(&self, queue: EndpointId) -> Result<Block, Errno>;
 

@@ -12,9 +12,11 @@ mod file_mapping;
 mod guarded;
 pub mod memcheck;
 mod null;
+pub mod peer_mapping;
 pub mod pin;
 mod process;
 mod registered;
+pub mod restartable;
 
 use std::marker::PhantomData;
 use std::sync::atomic::{AtomicU64, Ordering};

@@ -66,17 +66,24 @@ impl Process {
         }
     }
 
+    /// Names this process's PID namespace, or is 0 without `/proc`.
+    pub fn pid_namespace() -> u64 {
+        nix::sys::stat::stat(c"/proc/thread-self/ns/pid").map_or(0, |status| status.st_ino)
+    }
+
     /// Whether the kernel lets this process access that one, and that one is who it claims to be:
     /// in another PID namespace the number means someone else.
     pub fn is_within_reach(self) -> bool {
         self.read_cookie().is_ok()
     }
 
-    /// Whether a process that was within reach has neither ended nor executed another program.
+    /// Whether a process of this PID namespace has neither ended nor executed another program.
     fn is_alive(self) -> bool {
         match self.read_cookie() {
-            // It may have made itself unreachable since, or the id may be another user's now.
-            Err(Errno::EPERM) => kill(Pid::from_raw(self.pid as libc::pid_t), None).is_ok(),
+            // It may be unreachable, or the id may be another user's now.
+            Err(Errno::EPERM | Errno::ENOSYS | Errno::EACCES) => {
+                kill(Pid::from_raw(self.pid as libc::pid_t), None).is_ok()
+            }
             outcome => outcome.is_ok(),
         }
     }

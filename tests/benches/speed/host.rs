@@ -1,6 +1,6 @@
 //! perftest between two processes of one host, beside UCX and bare copies.
 
-use uhca_ipc::location::DIRECT_VAR;
+use uhca_ipc::location::{DIRECT_VAR, MAP_MEMORY_VAR};
 use uhca_tests::Setting;
 
 use crate::comparison::{Comparisons, Peer, Unit, row_name};
@@ -23,6 +23,7 @@ pub fn run(report: &mut Report) {
     direct(report, &setting);
     events(report, &setting);
     denied(report, &setting);
+    mapped(report, &setting);
 }
 
 fn direct(report: &mut Report, setting: &Setting) {
@@ -109,4 +110,26 @@ fn denied(report: &mut Report, setting: &Setting) {
             table.compare(Unit::GibPerSecond(size), rows(test, size), peers);
         }
     }
+}
+
+fn mapped(report: &mut Report, setting: &Setting) {
+    let mut table =
+        Comparisons::new(report, "One host, with --map-memory").by_distance(&setting.sandbox);
+    let switch = format!("{MAP_MEMORY_VAR}=1");
+    let wrapper = ["env", &switch];
+    let row = |test, size| {
+        [(row_name("mapped", test, size), Probe::perftest(setting, &wrapper, test, size))]
+    };
+    let ucx = |name, test, size| Peer::new(name, Probe::ucx(setting, WITH_CMA, test, size));
+
+    for test in ["ib_write_lat", "ib_read_lat", "ib_atomic_lat"] {
+        let peer = ucx("UCX ucp_put_lat", "ucp_put_lat", SMALL).must(3.0).aim(1.25);
+        table.compare(Unit::Microseconds, row(test, SMALL), [peer]);
+    }
+    let peer = ucx("UCX tag_bw", "tag_bw", SMALL);
+    table.compare(Unit::MillionsPerSecond, row("ib_write_bw", SMALL), [peer]);
+    let size = LARGE[0];
+    let memcpy = Peer::new("memcpy", Probe::bare(&setting.sandbox, "memcpy", size));
+    let peers = [ucx("UCX ucp_put_bw", "ucp_put_bw", size).must(0.8), memcpy.aim(1.0)];
+    table.compare(Unit::GibPerSecond(size), row("ib_write_bw", size), peers);
 }

@@ -56,6 +56,23 @@ fn order_and_protection_hold_without_access() {
 }
 
 #[test]
+fn streams_of_short_requests_keep_their_order_and_end_at_a_bad_one() {
+    passes(&Sandbox::new(&[]), "streams", &["none", "child off", "child filtered"]);
+}
+
+#[test]
+fn order_and_protection_hold_with_mapped_memory() {
+    let sandbox = Sandbox::new(&[]);
+    let _cores = all_cores();
+    let names = "every_byte last_bytes streams deregistered qp_destroyed peer_stopped \
+                 peer_stopped_qp_failed peer_killed";
+    for name in names.split(' ') {
+        println!("{name}");
+        sandbox.run_with(["--map-memory"], [&sandbox.program("direct"), name]).succeed();
+    }
+}
+
+#[test]
 fn only_with_access_does_a_write_complete_while_its_target_is_stopped() {
     let sandbox = Sandbox::new(&[]);
     let _cores = all_cores();

@@ -3,4 +3,5 @@
 mod device_memory;
 mod direct_access;
 mod imports;
+mod mapped;
 mod pinning;

@@ -38,6 +38,15 @@ fn pages_may_move_while_requests_use_them() {
 }
 
 #[test]
+fn it_holds_with_mapped_memory() {
+    let setting = Setting::shared_memory(&[]);
+    let _cores = all_cores();
+    for name in ["mappings", "freed", "heaps", "under_load"] {
+        case(&setting, name).env("UHCA_MAP_MEMORY", "1").succeed();
+    }
+}
+
+#[test]
 fn a_truncated_file_fails_the_request_and_spares_its_owner() {
     passes_on_every_path("truncated");
 }

@@ -121,6 +121,15 @@ fn mpi_allreduce(setting: &Setting) {
     assert_uhca_carried(setting, 2 * 8 * ELEMENTS);
 }
 
+/// Its registration cache patches `munmap`, and outlives the buffers.
+#[test]
+fn open_mpi_with_mapped_memory() {
+    mpi_with_reallocated_buffers(&Setting {
+        run_options: &["--map-memory"],
+        ..Setting::isolated_shared_memory(&[])
+    });
+}
+
 cases! {
     // libfabric offers no connected endpoints on `lo`.
     on [shared_memory_on_veth, veth_1500] {

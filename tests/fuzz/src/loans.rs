@@ -93,7 +93,10 @@ pub fn run(input: &[u8]) {
     owner.transmit(&mut route, &SEND, &[]).unwrap();
     owner.flush();
     user.receive(&mut |_| {});
-    assert!(owner.direct(&mut route, USER).is_some(), "a process can reach its own memory");
+    assert!(
+        owner.direct(&mut route, USER).is_some_and(|it| it.has_cma()),
+        "a process can reach its own memory"
+    );
 
     let mut expected = memory::to_vec(&[region]).unwrap();
     // Each loan has its key until that is revoked.
@@ -105,7 +108,14 @@ pub fn run(input: &[u8]) {
                     continue;
                 };
                 let GrantSpec { iova, readable, writable, second, .. } = spec;
-                let grant = Grant { key: key.into(), iova, memory, readable, writable };
+                let grant = Grant {
+                    key: key.into(),
+                    iova,
+                    memory,
+                    readable,
+                    writable,
+                    takes_atomics: false,
+                };
                 owner.direct(&mut route, USER).unwrap().grant(&route, user_qp(second), &grant);
                 grants.insert(key, spec);
             }

@@ -4,7 +4,8 @@
 //! writes the ranges into its control block, marks itself busy, and reads the validity word; the
 //! owner clears the validity word, and checks whether the accessor is busy. With a fence inside
 //! each, either the access does not start or the owner waits for it. An accessor that is stopped
-//! need not be waited for: the owner spoils the first range, which the kernel has yet to read.
+//! need not be waited for: the owner spoils the first range, which the kernel has yet to read, and
+//! an access to a mapping starts again with the validity word.
 
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU64, fence};
@@ -66,12 +67,26 @@ impl Cma<'_> {
         for (word, &value) in words.iter().zip(cookie.iter().chain(ranges.as_flattened())) {
             word.store(value, Release);
         }
+        self.while_busy(|| {
+            let is_valid = validity.load(Relaxed) == expected;
+            if is_valid { self.peer.transfer(words, write, local) } else { 0 }
+        })
+    }
+
+    /// Runs a restartable access to a mapping, which reads its validity word itself.
+    #[inline(always)]
+    pub fn access_mapped(&self, access: impl FnOnce() -> bool) -> bool {
+        self.own.ranges()[0].store(0, Release);
+        self.while_busy(access)
+    }
+
+    #[inline(always)]
+    fn while_busy<T>(&self, access: impl FnOnce() -> T) -> T {
         self.own.busy().store(self.thread, Release);
         fence(SeqCst);
-        let is_valid = validity.load(Relaxed) == expected;
-        let moved = if is_valid { self.peer.transfer(words, write, local) } else { 0 };
+        let outcome = access();
         self.own.busy().store(0, Release);
-        moved
+        outcome
     }
 
     /// The shared copy that the peer has offered, if any: its state word, the source here, its

@@ -14,12 +14,13 @@ use uhca_pages::shared::{Page, Rights};
 use uhca_wire::{Header, Qpn};
 
 use super::cma::Cma;
-use super::lending::{self, GrantScope, Lending, Lent};
+use super::grants::{self, GrantName, Mappings};
+use super::lending::{Lending, Lent};
 use super::ring::{Corrupt, Cursor, Reader, Writer};
 use super::{receipts, wakeup};
-use uhca_hal::direct::{Batch, Grant, Scope};
-use uhca_hal::memory::Process;
+use uhca_hal::direct::{Batch, Grant, MappedRequest, Scope};
 use uhca_hal::memory::pin::Exposed;
+use uhca_hal::memory::{Process, restartable};
 use uhca_hal::receipt::{Inquiry, ReceiptBook, Responder};
 use uhca_hal::{Arrival, Flight, Memory, Route, TxError};
 
@@ -27,14 +28,17 @@ use uhca_hal::{Arrival, Flight, Memory, Route, TxError};
 /// other links get their turn.
 const BATCH: (usize, usize) = (64, 128 * 1024);
 
-/// Whether this side can reach the other's memory.
+/// How this side can reach the other's memory.
 #[derive(Debug, Clone, Copy)]
-enum CmaCapability {
+enum Capability {
     /// This process has offered its own, and has yet to hear from the peer.
     Unknown(Process),
-    Available {
+    /// Both have offered theirs.
+    Offered {
         own_pid: u64,
         peer: Process,
+        has_cma: bool,
+        can_map: bool,
     },
     Unavailable,
 }
@@ -50,14 +54,17 @@ pub struct Link {
     kicked: Option<(Cursor, bool)>,
     /// Whether a full ring is to be followed by a wake-up once it has room.
     armed: bool,
+    /// Whether slots were announced without the fence that shows a peer who is just falling asleep.
+    owes_fence: bool,
     /// Whether the ring has been found empty since the last read.
     was_quiet: bool,
     /// The reader's count at the end of the backlog that was last marked.
     backlog_end: u64,
-    capability: CmaCapability,
-    /// This is made once each side can reach the other's memory, and the engine first asks.
+    capability: Capability,
+    /// This is made when the engine first has something to lend or to grant.
     lending: Option<Exposed<Lending>>,
     has_loans: bool,
+    mappings: Mappings,
 }
 
 impl Link {
@@ -93,11 +100,13 @@ impl Link {
             reader: Reader::default(),
             kicked: None,
             armed: false,
+            owes_fence: false,
             was_quiet: false,
             backlog_end: 0,
-            capability: CmaCapability::Unavailable,
+            capability: Capability::Unavailable,
             lending: None,
             has_loans: false,
+            mappings: Mappings::default(),
         }
     }
 
@@ -107,43 +116,56 @@ impl Link {
         if let Some(own) = self.peer.same_user.then(|| Process::own(anchor)).flatten() {
             let [control, _] = control_blocks(&self.page, self.side);
             control.cookie().store(own.cookie, Ordering::Relaxed);
-            control.pid().store(own.pid, Ordering::Relaxed);
-            self.capability = CmaCapability::Unknown(own);
+            control.pid_namespace().store(Process::pid_namespace(), Ordering::Relaxed);
+            control.pid().store(own.pid, Ordering::Release);
+            self.capability = Capability::Unknown(own);
         }
     }
 
     /// Tests whether this process can access the peer's memory. The peer must have filled in its
     /// control block by now, or decided not to.
     #[cold]
-    fn probe_cma(&mut self, own: Process) {
+    fn probe(&mut self, own: Process) {
         let [control, theirs] = control_blocks(&self.page, self.side);
         let peer = Process {
-            pid: theirs.pid().load(Ordering::Relaxed),
+            pid: theirs.pid().load(Ordering::Acquire),
             cookie: theirs.cookie().load(Ordering::Relaxed),
         };
-        self.capability = CmaCapability::Unavailable;
-        if peer.pid != 0 && peer.is_within_reach() {
-            self.capability = CmaCapability::Available { own_pid: own.pid, peer };
-            control.borrows().store(1, Ordering::Release);
+        self.capability = Capability::Unavailable;
+        if peer.pid == 0 {
+            return;
         }
+        let has_cma = peer.is_within_reach();
+        control.borrows().store(has_cma.into(), Ordering::Release);
+        // The owner of a mapping must be able to tell whether the thread that uses it is running.
+        let [ours, other] = [control, theirs].map(|it| it.pid_namespace().load(Ordering::Relaxed));
+        let can_map = restartable::is_available() && ours != 0 && ours == other;
+        self.capability = Capability::Offered { own_pid: own.pid, peer, has_cma, can_map };
     }
 
-    /// Whether each side can reach the other's memory.
+    /// Whether each side has offered the other its memory.
     #[inline]
     pub(super) fn is_direct(&mut self) -> bool {
-        if control_blocks(&self.page, self.side)[1].borrows().load(Ordering::Acquire) == 0 {
-            return false;
+        // Nothing is ever read from the link that this side made, if the peer has made one too.
+        if let Capability::Unknown(own) = self.capability
+            && control_blocks(&self.page, self.side)[1].pid().load(Ordering::Acquire) != 0
+        {
+            self.probe(own);
         }
-        self.lending.is_some() || self.start_lending()
+        matches!(self.capability, Capability::Offered { .. })
     }
 
-    #[cold]
+    /// Whether the kernel lets each side copy to and from the other's memory.
+    #[inline]
+    pub(super) fn has_cma(&mut self) -> bool {
+        matches!(self.capability, Capability::Offered { has_cma: true, .. })
+            && control_blocks(&self.page, self.side)[1].borrows().load(Ordering::Acquire) != 0
+            && self.start_lending()
+    }
+
+    #[inline]
     fn start_lending(&mut self) -> bool {
-        // Nothing is ever read from the link that this side made, if the peer has made one too.
-        if let CmaCapability::Unknown(own) = self.capability {
-            self.probe_cma(own);
-        }
-        if let CmaCapability::Available { .. } = self.capability {
+        if self.lending.is_none() {
             self.lending = Lending::new(self.page.clone(), self.side).and_then(Exposed::new).ok();
         }
         self.lending.is_some()
@@ -278,11 +300,22 @@ impl Link {
         self.writer.piggyback_ack(&Ring::new(&self.page, self.side), route, header)
     }
 
-    /// Shows the peer all that was written, and wakes it if it sleeps.
+    /// Shows the peer all that was written, and wakes it if it sleeps. The fence waits for the slots'
+    /// cache lines, so a side that is not armed leaves it to its next look at the link.
     #[inline]
     pub(super) fn announce(&mut self) {
         self.writer.publish(&Ring::new(&self.page, self.side));
-        if wakeup::is_due(self.outgoing().reader_asleep) {
+        self.owes_fence = true;
+        if self.armed {
+            self.pay_fence();
+        } else if wakeup::is_due_already(self.outgoing().reader_asleep) {
+            self.ring_doorbell();
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn pay_fence(&mut self) {
+        if std::mem::take(&mut self.owes_fence) && wakeup::is_due(self.outgoing().reader_asleep) {
             self.ring_doorbell();
         }
     }
@@ -296,11 +329,12 @@ impl Link {
 
     #[inline]
     pub(super) fn read(&mut self, mut deliver: impl FnMut(&Arrival)) -> Result<(), Corrupt> {
-        if let CmaCapability::Unknown(own) = self.capability {
-            self.probe_cma(own);
+        if let Capability::Unknown(own) = self.capability {
+            self.probe(own);
         }
         let ring = Ring::new(&self.page, self.side.other());
         let cma = || cma_of(&self.page, self.side, self.capability);
+        let start = self.reader.read;
         let mut slots = 0;
         let mut bytes = 0;
         // A burst after a silence is likely to be alone, and to look for another is a cache miss.
@@ -309,7 +343,8 @@ impl Link {
             bytes += self.reader.read(&ring, cma, &mut deliver)?;
             slots += 1;
         }
-        if wakeup::is_due(ring.writer_asleep) {
+        // A writer sleeps only on a full ring, which is read in several quarters.
+        if self.reader.read.quarters() != start.quarters() && wakeup::is_due(ring.writer_asleep) {
             self.ring_doorbell();
         }
         Ok(())
@@ -318,6 +353,7 @@ impl Link {
     pub(super) fn arm(&mut self, wake: bool) {
         self.armed = wake;
         if wake {
+            self.pay_fence();
             wakeup::ask(self.incoming().reader_asleep);
         } else {
             wakeup::withdraw(self.incoming().reader_asleep);
@@ -372,9 +408,9 @@ fn control_blocks(page: &Page, side: Side) -> [ControlBlock<'_>; 2] {
 }
 
 #[inline]
-fn cma_of(page: &Page, side: Side, capability: CmaCapability) -> Option<Cma<'_>> {
+fn cma_of(page: &Page, side: Side, capability: Capability) -> Option<Cma<'_>> {
     let [own, theirs] = control_blocks(page, side);
-    let CmaCapability::Available { own_pid, peer } = capability else { return None };
+    let Capability::Offered { own_pid, peer, .. } = capability else { return None };
     Some(Cma { own, theirs, peer, thread: thread_id(own_pid) })
 }
 
@@ -411,22 +447,30 @@ impl Link {
         Ok(())
     }
 
-    pub(super) fn grant(&mut self, route: &Route, scope: GrantScope, peer: Qpn, grant: &Grant) {
-        if self.is_direct()
-            && let Some(lending) = &self.lending
-        {
-            lending.grant(route, scope, peer, grant);
+    pub(super) fn grant(&mut self, name: GrantName, grant: &Grant) {
+        if self.is_direct() && self.start_lending() {
+            let has_cma = self.has_cma();
+            self.lending.iter().for_each(|lending| lending.grant(name, grant, has_cma));
         }
     }
 
-    pub(super) fn access(
+    pub(super) fn access(&mut self, route: &Route, name: GrantName, batch: &Batch) -> usize {
+        let cma = cma_of(&self.page, self.side, self.capability);
+        cma.map_or(0, |cma| grants::access(&cma, route, name, batch))
+    }
+
+    #[inline]
+    pub(super) fn access_mapped(
         &mut self,
         route: &Route,
-        scope: GrantScope,
-        peer: Qpn,
-        batch: &Batch,
-    ) -> usize {
-        let cma = cma_of(&self.page, self.side, self.capability);
-        cma.map_or(0, |cma| lending::use_grant(&cma, route, scope, peer, batch))
+        name: GrantName,
+        request: &MappedRequest,
+    ) -> bool {
+        // The pages outlive their process, and no system call would notice that it has ended.
+        matches!(self.capability, Capability::Offered { can_map: true, .. })
+            && self.is_peer_alive() == Some(true)
+            && cma_of(&self.page, self.side, self.capability)
+                .and_then(|cma| self.mappings.access(&cma, route, name, request))
+                .unwrap_or(false)
     }
 }

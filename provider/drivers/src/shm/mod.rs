@@ -2,6 +2,7 @@
 
 mod cma;
 mod gather;
+mod grants;
 mod lending;
 mod link;
 mod lookups;
@@ -23,12 +24,12 @@ use uhca_pages::shared::Page;
 use uhca_sys::cancel::uncancellable;
 use uhca_wire::{Gid, Header, QpType, Qpn};
 
-use self::lending::GrantScope;
+use self::grants::{GrantName, GrantScope};
 pub use self::link::Link;
 use self::lookups::Lookups;
 pub use self::lookups::{Ask, Lookup};
 use crate::cable_loss;
-use uhca_hal::direct::{Batch, Direct, Grant, Scope};
+use uhca_hal::direct::{Batch, Direct, Grant, MappedRequest, Scope};
 use uhca_hal::memory::memcheck;
 use uhca_hal::receipt::{Inquiry, ReceiptBook, Responder};
 use uhca_hal::{Arrival, LocalPeers, Memory, Queue, Route, RouteLimits, TxError};
@@ -273,6 +274,12 @@ impl Shm {
         Ok(())
     }
 
+    #[inline(always)]
+    fn wanted_grant(&self, route: &Route, owner: Qpn, key: u32) -> Option<GrantName> {
+        let scope = GrantScope::of_user(route, Directory(&self.directory))?;
+        Some(GrantName { owner, key, user: route.source, scope, pkey: 0 })
+    }
+
     /// Stops sending on a link.
     fn disconnect(&mut self, index: usize) {
         self.outgoing.retain(|_, link| *link != index);
@@ -374,6 +381,7 @@ impl Queue for Shm {
         let mut any = false;
         let mut corrupt = None;
         for (index, link) in &mut self.links {
+            link.pay_fence();
             any |= link.help();
             if !link.is_ready() {
                 continue;
@@ -488,6 +496,11 @@ impl LocalPeers for Shm {
 }
 
 impl Direct for Shm {
+    #[inline]
+    fn has_cma(&mut self) -> bool {
+        self.links[self.chosen].has_cma()
+    }
+
     fn lend(
         &mut self,
         route: &mut Route,
@@ -501,14 +514,21 @@ impl Direct for Shm {
 
     fn grant(&mut self, route: &Route, peer: Qpn, grant: &Grant) {
         let Some(scope) = GrantScope::of_owner(route, Directory(&self.directory)) else { return };
+        let (owner, pkey) = (route.source, route.port_cache.pkey);
+        let name = GrantName { owner, key: grant.key, user: peer, scope, pkey };
         let second = self.crossed.get(&self.links[self.chosen].peer.endpoint).copied();
         for index in [self.chosen].into_iter().chain(second) {
-            self.links[index].grant(route, scope, peer, grant);
+            self.links[index].grant(name, grant);
         }
     }
 
     fn access(&mut self, route: &Route, peer: Qpn, batch: &Batch) -> usize {
-        let scope = GrantScope::of_user(route, Directory(&self.directory));
-        scope.map_or(0, |scope| self.links[self.chosen].access(route, scope, peer, batch))
+        let name = self.wanted_grant(route, peer, batch.rkey);
+        name.map_or(0, |name| self.links[self.chosen].access(route, name, batch))
+    }
+
+    fn access_mapped(&mut self, route: &Route, peer: Qpn, request: &MappedRequest) -> bool {
+        let name = self.wanted_grant(route, peer, request.rkey);
+        name.is_some_and(|name| self.links[self.chosen].access_mapped(route, name, request))
     }
 }

@@ -71,6 +71,12 @@ impl Cursor {
         (place, Self { slots, bytes: start.wrapping_add(len.next_multiple_of(64) as u32) })
     }
 
+    /// The whole quarters of the slots, and of the data area, before this cursor.
+    #[inline]
+    pub fn quarters(self) -> [usize; 2] {
+        [self.slots as usize / (SLOTS / 4), self.bytes as usize / (DATA_BYTES / 4)]
+    }
+
     pub fn is_past(self, other: Self) -> bool {
         self.slots.wrapping_sub(other.slots).cast_signed() > 0
     }
@@ -255,7 +261,7 @@ pub struct Corrupt;
 
 #[derive(Debug, Default)]
 pub struct Reader {
-    read: Cursor,
+    pub read: Cursor,
     /// The slots read, in a count that does not wrap.
     pub count: u64,
     path: Path,

@@ -23,5 +23,12 @@ pub fn withdraw(flag: &AtomicU64) {
 #[inline]
 pub fn is_due(flag: &AtomicU64) -> bool {
     fence(Ordering::SeqCst);
+    is_due_already(flag)
+}
+
+/// As [`is_due`], but it misses a request that is made this very moment. The caller owes an
+/// [`is_due`] if this says no.
+#[inline]
+pub fn is_due_already(flag: &AtomicU64) -> bool {
     flag.load(Ordering::Relaxed) != 0 && flag.swap(0, Ordering::Relaxed) != 0
 }

@@ -43,7 +43,8 @@ fn a_grant_holds_only_while_packets_would_pass_both_ways() {
     assert!(user.direct(&mut there, DESTINATION).is_some());
 
     let memory = Memory::leak(8);
-    let grant = Grant { key: 7, iova: 0, memory, readable: true, writable: true };
+    let grant =
+        Grant { key: 7, iova: 0, memory, readable: true, writable: true, takes_atomics: false };
     let mut offer =
         |back: &mut Route| owner.direct(back, SOURCE).unwrap().grant(back, SOURCE, &grant);
     let mut write = |there: &mut Route| {

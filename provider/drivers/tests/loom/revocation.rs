@@ -32,6 +32,29 @@ fn revoke(regions: &'static [usize], stops: bool, unfenced: Option<&'static str>
 }
 
 #[test]
+fn no_store_to_a_mapping_follows_a_revocation() {
+    check(None, || {
+        let kernel = share(Kernel::default());
+        KERNEL.set(Some(kernel));
+        let [own, theirs] = [(); 2].map(|()| ControlBlock(share(Words::default())));
+        let validity = share(AtomicU64::new(1));
+        let accessor = loom::thread::spawn(move || {
+            let cma = Cma { own, theirs, peer: Process { pid: 1, cookie: 0 }, thread: 2 };
+            for _ in 0..2 {
+                cma.access_mapped(|| {
+                    validity.load(Relaxed) == 1 && kernel.memory[0].replace(1) == 0
+                });
+            }
+        });
+        validity.store(0, Relaxed);
+        wait_for_accessor(own);
+        kernel.memory[0].replace(2);
+        accessor.join().unwrap();
+        assert_eq!(kernel.memory[0].replace(0), 2);
+    });
+}
+
+#[test]
 fn no_access_follows_a_revocation() {
     revoke(&[0], false, None);
 }

@@ -7,7 +7,7 @@ use crate::ring::{Ring, SLOTS, Writer};
 use crate::stand_ins::{check, role, share};
 use crate::wakeup;
 
-/// The waker takes two steps, and each lets the sleeper take one. A sleeper that has not taken
+/// The waker takes two steps before its fence, and each lets the sleeper take one. A sleeper that has not taken
 /// both in the end must have a wake-up waiting in its doorbell.
 fn race(mut sleeper: impl FnMut() -> bool, mut waker: impl FnMut() -> bool + Send + 'static) {
     let [flag, doorbell] = share([0, 0].map(AtomicU64::new));
@@ -15,9 +15,12 @@ fn race(mut sleeper: impl FnMut() -> bool, mut waker: impl FnMut() -> bool + Sen
         role("waker");
         for _ in 0..2 {
             assert!(waker());
-            if wakeup::is_due(flag) {
+            if wakeup::is_due_already(flag) {
                 doorbell.fetch_add(1, AcqRel);
             }
+        }
+        if wakeup::is_due(flag) {
+            doorbell.fetch_add(1, AcqRel);
         }
     });
     role("sleeper");

@@ -296,10 +296,14 @@ impl Qp {
         {
             responder.set_expected_psn(new.rq_psn);
         }
-        if change
-            .mask
-            .intersects(Mask::ACCESS | Mask::AV | Mask::PORT | Mask::PKEY_INDEX | Mask::ALT_PATH)
-        {
+        if change.mask.intersects(
+            Mask::ACCESS
+                | Mask::AV
+                | Mask::PORT
+                | Mask::PKEY_INDEX
+                | Mask::ALT_PATH
+                | Mask::MAX_DEST_RD_ATOMIC,
+        ) {
             qp.revoke(common);
         }
         if change.mask.contains(Mask::RATE_LIMIT)

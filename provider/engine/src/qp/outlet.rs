@@ -15,6 +15,12 @@ pub(super) fn send(
     account(route, header, memory::total(payload), |route| queue.transmit(route, header, payload))
 }
 
+/// Whether the QP `peer` can fetch a loan.
+#[inline]
+pub(super) fn has_cma(route: &mut Route, queue: &mut impl Queue, peer: Qpn) -> bool {
+    queue.direct(route, peer).is_some_and(|direct| direct.has_cma())
+}
+
 /// As [`send`], for a payload in the region `key` that the peer is to fetch.
 pub(super) fn lend(
     route: &mut Route,

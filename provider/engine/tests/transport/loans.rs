@@ -2,7 +2,7 @@
 
 use uhca_engine::qp::{Mask, State};
 use uhca_engine::{Caller, Status};
-use uhca_hal::direct::{Batch, Direct, Grant, LEAST_LOAN, Scope};
+use uhca_hal::direct::{Batch, Direct, Grant, LEAST_LOAN, MappedRequest, Scope};
 use uhca_hal::receipt::ReceiptBook;
 use uhca_hal::{Arrival, LocalPeers, Memory, Queue, Route, RouteLimits, TxError};
 use uhca_wire::{Header, QpType, Qpn};
@@ -70,6 +70,14 @@ impl LocalPeers for Silent {
 }
 
 impl Direct for Silent {
+    fn has_cma(&mut self) -> bool {
+        true
+    }
+
+    fn access_mapped(&mut self, _: &Route, _: Qpn, _: &MappedRequest) -> bool {
+        false
+    }
+
     fn lend(&mut self, _: &mut Route, _: &Header, _: Memory, _: u32) -> Result<(), TxError> {
         self.holds_loan = true;
         Ok(())

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::extents::{Extent, Extents};
 use super::kernel::{self, READ_WRITE};
-use super::{Pins, pages_of};
+use super::{Pins, SharedRange, pages_of};
 use crate::{Fault, Memory, copy_unpinned, pairs};
 
 /// Protected pages are copied through the stack, so many bytes at a time.
@@ -59,6 +59,14 @@ pub fn while_in_place<T>(pieces: &[Memory], action: impl FnOnce() -> T) -> Optio
     }
     let table = Pins::get().map(|pins| pins.table.read());
     table.as_ref().is_none_or(|table| is_in_place(&table.extents, pieces)).then(action)
+}
+
+/// As [`while_in_place`], and tells `action` which part of `memory` a peer can map.
+pub fn while_exposing(memory: Memory, action: impl FnOnce(Option<SharedRange>)) {
+    let table = Pins::get().map(|pins| pins.table.read());
+    if !memory.is_null() && table.as_ref().is_none_or(|it| is_in_place(&it.extents, &[memory])) {
+        action(table.as_ref().and_then(|table| table.sharing.range_of(&memory)));
+    }
 }
 
 #[inline(always)]

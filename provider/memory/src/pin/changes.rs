@@ -35,13 +35,14 @@ pub fn first_pinned(pages: Range<usize>) -> Option<Range<usize>> {
     pins.table.read().extents.first_run(pages)
 }
 
-/// Locks the table if any of `pages` are pinned, and ends the peers' access to them.
+/// Locks the table if any of `pages` are pinned, ends the peers' access to them, and makes them private.
 fn lock_for(pages: &Range<usize>) -> Option<WriteGuard<'static, Table>> {
     first_pinned(pages.clone())?;
     loop {
-        let table = Pins::get()?.table.write();
+        let mut table = Pins::get()?.table.write();
         if !table.extents.any(pages.clone(), |extent| extent.is_in_transit) {
             table.revoke(pages);
+            table.unshare(pages, |_, _| false);
             return Some(table);
         }
         drop(table);
@@ -156,7 +157,7 @@ fn undo(&Step { home, aside, len, how }: &Step) {
     // SAFETY: the pages aside are ours, and the call has left their home alone.
     unsafe {
         match how {
-            Preserve::Move if kernel::move_back(&pages, home).is_err() => return,
+            Preserve::Move if kernel::move_over(&pages, home).is_err() => return,
             Preserve::Move => {}
             Preserve::Copy => kernel::unmap(pages.clone()),
         }

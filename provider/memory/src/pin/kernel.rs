@@ -26,7 +26,7 @@ pub fn page_size() -> usize {
 }
 
 /// An address hint for `len` bytes that now lie at `source`.
-fn far_address(source: usize, len: usize) -> usize {
+pub fn far_address(source: usize, len: usize) -> usize {
     static USED: AtomicUsize = AtomicUsize::new(0);
     let room = len.next_multiple_of(PAGE_TABLE_SPAN) + PAGE_TABLE_SPAN;
     FAR.start + USED.fetch_add(room, Ordering::Relaxed) % FAR.len() + source % PAGE_TABLE_SPAN
@@ -34,7 +34,7 @@ fn far_address(source: usize, len: usize) -> usize {
 
 /// # Safety
 /// The call must not invalidate any Rust value.
-unsafe fn call(number: libc::c_long, [a, b, c, d, e]: [usize; 5]) -> nix::Result<usize> {
+pub unsafe fn call(number: libc::c_long, [a, b, c, d, e]: [usize; 5]) -> nix::Result<usize> {
     // SAFETY: the caller promises that the call invalidates no Rust value.
     Errno::result(unsafe { libc::syscall(number, a, b, c, d, e, 0usize) }).map(|it| it as usize)
 }
@@ -70,14 +70,44 @@ pub unsafe fn move_away(pages: &Range<usize>) -> nix::Result<usize> {
     unsafe { call(libc::SYS_mremap, [pages.start, pages.len(), pages.len(), flags, hint]) }
 }
 
-/// Undoes [`move_away`].
+/// Puts `pages` in the place of what lies at `home`, in one step for all threads.
 ///
 /// # Safety
-/// `home` must still be the empty mapping that was left behind.
-pub unsafe fn move_back(pages: &Range<usize>, home: usize) -> nix::Result<usize> {
+/// Nothing may be lost with what lies there.
+pub unsafe fn move_over(pages: &Range<usize>, home: usize) -> nix::Result<usize> {
     let flags = (libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED) as usize;
-    // SAFETY: the caller promises that `home` is the empty mapping, so nothing is overwritten.
+    // SAFETY: the caller promises that nothing is lost at `home`.
     unsafe { call(libc::SYS_mremap, [pages.start, pages.len(), pages.len(), flags, home]) }
+}
+
+/// Maps fresh pages there if none of the addresses is in use, and says whether it did.
+pub fn fill_hole(pages: &Range<usize>) -> bool {
+    let Ok(start) = map_at(pages.start, pages.len()) else { return false };
+    if start != pages.start {
+        // SAFETY: the mapping is new.
+        unsafe { unmap(start..start + pages.len()) };
+    }
+    start == pages.start
+}
+
+pub fn is_mapped(pages: &Range<usize>) -> bool {
+    // SAFETY: on Linux, this flag only makes the kernel look at the mappings.
+    unsafe { call(libc::SYS_msync, [pages.start, pages.len(), libc::MS_ASYNC as usize, 0, 0]) }
+        .is_ok()
+}
+
+/// Takes only advice that changes no contents.
+pub fn advise(pages: &Range<usize>, advice: c_int) -> nix::Result<()> {
+    assert!(matches!(advice, libc::MADV_DONTFORK | libc::MADV_POPULATE_READ));
+    // SAFETY: neither kind changes any contents.
+    unsafe { call(libc::SYS_madvise, [pages.start, pages.len(), advice as usize, 0, 0]) }.map(drop)
+}
+
+/// # Safety
+/// The descriptor must be the caller's.
+pub unsafe fn close(fd: usize) {
+    // SAFETY: the caller promises that it owns the descriptor.
+    let _ = unsafe { call(libc::SYS_close, [fd, 0, 0, 0, 0]) };
 }
 
 /// Whether the program has locked any of the pages. A move would unlock their whole mapping.
@@ -111,7 +141,7 @@ pub unsafe fn access_as_debugger(address: usize, bytes: &mut [u8], write: bool) 
         };
         let buffer = bytes.as_mut_ptr().expose_provenance();
         let moved = call(number, [fd, buffer, bytes.len(), address, 0]);
-        let _ = call(libc::SYS_close, [fd, 0, 0, 0, 0]);
+        close(fd);
         moved == Ok(bytes.len())
     }
 }

@@ -4,12 +4,34 @@ use std::cell::UnsafeCell;
 use std::ops::{Deref, DerefMut};
 use std::sync::{PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
+use uhca_sys::bias::{Bias, Inside};
+use uhca_sys::membarrier::this_thread;
+
 const STRIPE_BITS: u32 = 5;
 const STRIPES: usize = 1 << STRIPE_BITS;
 
 #[derive(Default)]
 #[repr(align(128))]
-struct Stripe(RwLock<()>);
+struct Stripe {
+    /// Its favourite only reads.
+    bias: Bias,
+    lock: RwLock<()>,
+}
+
+impl Stripe {
+    #[inline(never)]
+    fn read(&self) -> RwLockReadGuard<'_, ()> {
+        let guard = self.lock.read().unwrap_or_else(PoisonError::into_inner);
+        self.bias.on_locked();
+        guard
+    }
+
+    fn write(&self) -> RwLockWriteGuard<'_, ()> {
+        let guard = self.lock.write().unwrap_or_else(PoisonError::into_inner);
+        self.bias.revoke();
+        guard
+    }
+}
 
 /// A reader locks one stripe, and a writer all.
 #[derive(Default)]
@@ -22,7 +44,7 @@ pub struct StripedLock<T> {
 unsafe impl<T: Send + Sync> Sync for StripedLock<T> {}
 
 pub struct ReadGuard<'a, T> {
-    _stripe: RwLockReadGuard<'a, ()>,
+    _hold: Result<Inside<'a>, RwLockReadGuard<'a, ()>>,
     value: &'a UnsafeCell<T>,
 }
 
@@ -32,20 +54,18 @@ pub struct WriteGuard<'a, T> {
 }
 
 impl<T> StripedLock<T> {
-    #[inline]
+    #[inline(always)]
     pub fn read(&self) -> ReadGuard<'_, T> {
-        // A thread-local variable will not do: glibc may call `malloc` to find it.
-        // SAFETY: the call only reads the thread pointer.
-        let thread = unsafe { libc::pthread_self() } as u64;
-        let index = thread.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (u64::BITS - STRIPE_BITS);
-        let stripe = self.stripes[index as usize].0.read().unwrap_or_else(PoisonError::into_inner);
-        ReadGuard { _stripe: stripe, value: &self.value }
+        let hash = (this_thread() as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        let stripe = &self.stripes[(hash >> (u64::BITS - STRIPE_BITS)) as usize];
+        ReadGuard {
+            _hold: stripe.bias.try_enter().ok_or_else(|| stripe.read()),
+            value: &self.value,
+        }
     }
 
     pub fn write(&self) -> WriteGuard<'_, T> {
-        let stripes = self.stripes.each_ref();
-        let stripes = stripes.map(|it| it.0.write().unwrap_or_else(PoisonError::into_inner));
-        WriteGuard { _stripes: stripes, value: &self.value }
+        WriteGuard { _stripes: self.stripes.each_ref().map(Stripe::write), value: &self.value }
     }
 }
 

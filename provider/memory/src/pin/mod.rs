@@ -14,19 +14,26 @@ mod extents;
 mod intervals;
 mod kernel;
 mod lock;
+mod shared_file;
+mod sharing;
+mod snapshots;
+mod write_hold;
 
 use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
 use std::sync::{Arc, Mutex};
 
-pub use self::access::while_in_place;
 pub(super) use self::access::{copy, first_given_up, update_word};
-use self::extents::Extents;
+pub use self::access::{while_exposing, while_in_place};
 pub use self::extents::PinId;
+use self::extents::{Extent, Extents};
 use self::kernel::MappedVec;
 pub use self::kernel::page_size;
 use self::lock::StripedLock;
+pub use self::shared_file::{NAME as SHARED_FILE_NAME, SharedFile};
+use self::sharing::Sharing;
+pub use self::sharing::{Shareable, SharedRange, share};
 use uhca_sys::heap::OutOfMemory;
 
 /// Something through which another process reaches this one's memory by its addresses.
@@ -47,6 +54,7 @@ unsafe impl Sync for ExposureRef {}
 struct Table {
     extents: Extents,
     exposures: MappedVec<ExposureRef>,
+    sharing: Sharing,
 }
 
 impl Table {
@@ -117,6 +125,7 @@ fn pages_of(address: usize, len: usize) -> Option<Range<usize>> {
 /// Keeps pages for a region until it is dropped.
 pub struct Pin {
     pub(super) id: PinId,
+    pages: Range<usize>,
     pins: &'static Pins,
 }
 
@@ -126,9 +135,9 @@ impl Pin {
         let pages = pages_of(address, len).ok_or(OutOfMemory)?;
         let pins = Pins::get_or_create();
         let mut table = pins.table.write();
-        let id = table.extents.pin(pages).map_err(|_| OutOfMemory)?;
+        let id = table.extents.pin(pages.clone()).map_err(|_| OutOfMemory)?;
         pins.is_in_use.store(true, Ordering::Relaxed);
-        Ok(Self { id, pins })
+        Ok(Self { id, pages, pins })
     }
 }
 
@@ -140,6 +149,10 @@ impl Drop for Pin {
         let mut table = self.pins.table.write();
         // SAFETY: the mappings are ours, and no extent leads there any more.
         table.extents.unpin(self.id, |pages| unsafe { kernel::unmap(pages) });
+        table.unshare(&self.pages, |table, run| {
+            let holds_run = |it: &Extent| it.place <= run.start && run.end <= it.places().end;
+            table.extents.any(run.clone(), |extent| extent.is_in_place() && holds_run(extent))
+        });
         self.pins.is_in_use.store(!table.extents.is_empty(), Ordering::Relaxed);
     }
 }

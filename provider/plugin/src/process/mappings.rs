@@ -11,7 +11,7 @@ use std::os::fd::AsRawFd;
 
 use nix::errno::Errno;
 use uhca_hal::memory;
-use uhca_hal::memory::pin::page_size;
+use uhca_hal::memory::pin::{SHARED_FILE_NAME, page_size};
 
 use crate::process::elf;
 
@@ -23,6 +23,8 @@ struct Mapping {
     inode: u64,
     /// Whether the name is one that the kernel gives to shared memory without a file.
     has_no_file: bool,
+    /// Whether it is private, anonymous data, and not the main thread's stack.
+    is_heap: bool,
 }
 
 /// `struct procmap_query` of Linux 6.11.
@@ -47,9 +49,13 @@ struct Query {
 
 const PROCMAP_QUERY: libc::Ioctl = nix::request_code_readwrite!(b'f', 17, size_of::<Query>());
 
+const STACK: &str = "[stack]";
+
 fn has_no_file(name: &[u8]) -> bool {
     let names: [&[u8]; 4] = [b"/dev/zero", b"/SYSV", b"/anon_hugepage", b"[anon_shmem:"];
+    let is_ours = |name: &[u8]| name.starts_with(SHARED_FILE_NAME.as_bytes());
     names.iter().any(|known| name.starts_with(known))
+        || name.strip_prefix(b"/memfd:").is_some_and(is_ours)
 }
 
 fn query(maps: &File, address: usize) -> nix::Result<Mapping> {
@@ -69,6 +75,7 @@ fn query(maps: &File, address: usize) -> nix::Result<Mapping> {
         writable: query.rights & 2 != 0,
         inode: query.inode,
         has_no_file: has_no_file(&name),
+        is_heap: query.rights == 3 && query.inode == 0 && !name.starts_with(STACK.as_bytes()),
     })
 }
 
@@ -78,12 +85,15 @@ fn parse(line: &[u8]) -> Option<Mapping> {
     let mut fields = line.split_ascii_whitespace();
     let (start, end) = fields.next()?.split_once('-')?;
     let rights = fields.next()?;
+    let inode = fields.nth(2)?.parse().ok()?;
+    let name = fields.next().unwrap_or_default();
     Some(Mapping {
         range: usize::from_str_radix(start, 16).ok()?..usize::from_str_radix(end, 16).ok()?,
         readable: rights.contains('r'),
         writable: rights.contains('w'),
-        inode: fields.nth(2)?.parse().ok()?,
-        has_no_file: has_no_file(fields.next().unwrap_or_default().as_bytes()),
+        inode,
+        has_no_file: has_no_file(name.as_bytes()),
+        is_heap: rights == "rw-p" && inode == 0 && name != STACK,
     })
 }
 
@@ -184,6 +194,27 @@ pub fn check(range: Range<usize>, write: bool) -> Result<Backing, Errno> {
         log::warn!("EFAULT: cannot register {range:#x?}: {address:#x} is not mapped {right}");
         Errno::EFAULT
     })
+}
+
+/// The parts of `pages` that are private, anonymous data, and of neither this thread's stack nor the
+/// main thread's.
+pub fn movable_parts(pages: Range<usize>) -> Vec<Range<usize>> {
+    let on_stack = (&raw const pages).addr();
+    let mut parts: Vec<Range<usize>> = Vec::new();
+    let Some(mut mappings) = Adjacent::from(pages.start).ok() else { return parts };
+    while mappings.address < pages.end
+        && let Some(Mapping { range, is_heap, .. }) = mappings.next()
+    {
+        if !is_heap || range.contains(&on_stack) {
+            continue;
+        }
+        let part = range.start.max(pages.start)..range.end.min(pages.end);
+        match parts.last_mut() {
+            Some(last) if last.end == part.start => last.end = part.end,
+            _ => parts.push(part),
+        }
+    }
+    parts
 }
 
 /// The addresses of the System V segment that is attached at `address`.

@@ -57,6 +57,8 @@ impl Thread {
         if !uhca_sys::heap::has_room(2 * STACK) || !Page::has_room(2 * STACK / 8) {
             return Err(Errno::ENOMEM.into());
         }
+        // This is quick only while the process has one thread.
+        uhca_sys::membarrier::register();
         let start = Arc::new(Start::default());
         let count = glibcs_count();
         let report = start.clone();

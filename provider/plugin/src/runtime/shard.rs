@@ -5,13 +5,14 @@
 //! checks it now and then, to arm it again once the polling stops.
 
 use std::ops::RangeInclusive;
+use std::sync::Mutex;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
-use std::sync::{Mutex, MutexGuard, TryLockError};
 use std::time::Duration;
 
 use nix::errno::Errno;
 use uhca_engine::{Caller, Engine};
+use uhca_sys::{BiasedGuard, BiasedMutex};
 use uhca_wire::QpType;
 
 use super::Endpoint;
@@ -41,7 +42,7 @@ const ROUNDS: usize = 64;
 pub struct Shard {
     index: usize,
     origin: Origin,
-    endpoint: Mutex<Endpoint>,
+    endpoint: BiasedMutex<Endpoint>,
     /// Whoever waits for `endpoint` holds this. A spinning poller would otherwise never let it in.
     turnstile: Mutex<()>,
     is_wanted: AtomicBool,
@@ -61,7 +62,7 @@ impl Shard {
         Self {
             index,
             origin: Origin::here(),
-            endpoint: Mutex::new(endpoint),
+            endpoint: BiasedMutex::new(endpoint),
             turnstile: Mutex::new(()),
             is_wanted: AtomicBool::new(false),
             is_armed: AtomicBool::new(true),
@@ -94,27 +95,23 @@ impl Shard {
     }
 
     #[inline(always)]
-    fn try_enter(&self) -> Option<MutexGuard<'_, Endpoint>> {
+    fn try_enter(&self) -> Option<BiasedGuard<'_, Endpoint>> {
         if self.is_wanted.load(Relaxed) {
             return None;
         }
-        match self.endpoint.try_lock() {
-            Ok(endpoint) => Some(endpoint),
-            Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
-            Err(TryLockError::WouldBlock) => None,
-        }
+        self.endpoint.try_lock()
     }
 
     #[inline(always)]
-    fn enter(&self) -> MutexGuard<'_, Endpoint> {
+    fn enter(&self) -> BiasedGuard<'_, Endpoint> {
         self.try_enter().unwrap_or_else(|| self.wait_to_enter())
     }
 
     #[cold]
-    fn wait_to_enter(&self) -> MutexGuard<'_, Endpoint> {
+    fn wait_to_enter(&self) -> BiasedGuard<'_, Endpoint> {
         let _turnstile = lock(&self.turnstile);
         self.is_wanted.store(true, Relaxed);
-        let endpoint = lock(&self.endpoint);
+        let endpoint = self.endpoint.lock();
         self.is_wanted.store(false, Relaxed);
         endpoint
     }
@@ -125,7 +122,7 @@ impl Shard {
 
     /// Fails in a forked child, which must leave its parent's rings alone.
     #[inline(always)]
-    pub fn endpoint(&self) -> Result<MutexGuard<'_, Endpoint>, Errno> {
+    pub fn endpoint(&self) -> Result<BiasedGuard<'_, Endpoint>, Errno> {
         if self.origin.is_inherited() { Err(Errno::EIO) } else { Ok(self.enter()) }
     }
 
@@ -177,7 +174,7 @@ impl Shard {
     /// Yields if a peer waits for this CPU, or many threads do. Yielding to one other process would
     /// give away a whole time slice for nothing.
     #[cold]
-    fn pause(&self, mut endpoint: MutexGuard<Endpoint>) {
+    fn pause(&self, mut endpoint: BiasedGuard<Endpoint>) {
         let now = super::now().as_nanos() as u64;
         let waited = now.saturating_sub(self.last_pause.swap(now, Relaxed));
         if endpoint.kick_peers() || Duration::from_nanos(waited) > CROWDED {

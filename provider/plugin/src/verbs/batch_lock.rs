@@ -3,23 +3,22 @@
 #![allow(unsafe_code)]
 
 use std::cell::UnsafeCell;
-use std::sync::{Mutex, MutexGuard};
 
-use crate::process::fork::lock;
+use uhca_sys::{BiasedGuard, BiasedMutex};
 
 #[derive(Default)]
 pub struct BatchLock<T: 'static> {
     /// Only the thread that holds `value` touches this. It comes first, so that it is dropped
     /// first.
-    held: UnsafeCell<Option<MutexGuard<'static, T>>>,
-    value: Mutex<T>,
+    held: UnsafeCell<Option<BiasedGuard<'static, T>>>,
+    value: BiasedMutex<T>,
 }
 
 impl<T> BatchLock<T> {
     /// Waits until no other thread is inside.
     #[inline]
     pub fn enter(&'static self) {
-        let guard = lock(&self.value);
+        let guard = self.value.lock();
         // SAFETY: this thread holds the lock now.
         unsafe { *self.held.get() = Some(guard) };
     }
@@ -38,7 +37,7 @@ impl<T> BatchLock<T> {
     /// # Safety
     /// No other thread may be inside.
     #[inline]
-    pub unsafe fn leave(&self) -> Option<MutexGuard<'static, T>> {
+    pub unsafe fn leave(&self) -> Option<BiasedGuard<'static, T>> {
         // SAFETY: the caller promises that no other thread is inside.
         unsafe { (*self.held.get()).take() }
     }

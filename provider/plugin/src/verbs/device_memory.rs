@@ -15,6 +15,7 @@ use nix::unistd::ftruncate;
 use uhca_control::message::ContextId;
 use uhca_hal::Registered;
 use uhca_hal::memory::FileMapping;
+use uhca_hal::memory::pin::Shareable;
 use uhca_pages::shared::{Page, is_sealed_memory};
 
 use super::object::Users;
@@ -64,6 +65,7 @@ impl Drop for Charge {
 pub struct DeviceMemory {
     /// Each region of this process keeps a clone.
     pub users: Users,
+    _shareable: Shareable,
     mapping: FileMapping,
     file: Option<OwnedFd>,
     origin: Origin,
@@ -104,8 +106,10 @@ impl DeviceMemory {
 
     pub fn map(file: OwnedFd, charge: Option<Charge>) -> Result<Self, Errno> {
         let mapping = FileMapping::new(file.as_fd(), 0, fstat(&file)?.st_size as usize, true)?;
+        // SAFETY: the fields are dropped in their order.
+        let _shareable = Shareable::new(unsafe { mapping.registered() }.memory(), file.as_fd())?;
         let origin = Origin::here();
-        Ok(Self { users: Users::default(), mapping, file: Some(file), origin, charge })
+        Ok(Self { users: Users::default(), _shareable, mapping, file: Some(file), origin, charge })
     }
 
     pub fn was_allocated_by(&self, context: ContextId) -> bool {

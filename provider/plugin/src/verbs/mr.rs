@@ -63,6 +63,9 @@ fn memory(
         return Ok((unsafe { Registered::new(address, len, writable) }.guarded(), None));
     }
     let (memory, registration) = context.runtime.driver.register_memory(address, len, writable)?;
+    if access.intersects(Access::REMOTE_READ | Access::REMOTE_CHANGE) {
+        context.runtime.driver.offer_memory(memory);
+    }
     Ok((memory, Some(registration)))
 }
 

@@ -101,7 +101,7 @@ pub unsafe extern "C" fn unimport_pd(raw: *mut ibv_pd) {
     });
 }
 
-/// A promise that one thread at a time uses some objects. They are safe without it.
+/// A promise that one thread at a time uses some objects. Their locks find that out for themselves.
 pub struct Td(Users);
 
 impl Object for Td {

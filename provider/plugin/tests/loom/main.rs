@@ -6,7 +6,7 @@
 #![no_std]
 
 extern crate self as std;
-#[macro_use]
+extern crate self as uhca_sys;
 extern crate std as real;
 
 #[allow(dead_code)]
@@ -17,7 +17,7 @@ mod endpoint;
 mod stand_ins;
 
 pub use real::*;
-pub use stand_ins::{process, sync, thread};
+pub use stand_ins::{BiasedGuard, BiasedMutex, process, sync, thread};
 
 use crate::endpoint::{self as pipeline, Endpoint, Link};
 use crate::shard::Shard;

@@ -2,7 +2,24 @@
 
 pub mod sync {
     pub use loom::sync::{Mutex, MutexGuard, atomic};
-    pub use real::sync::TryLockError;
+}
+
+/// The bias has its own tests in `uhca-sys`.
+pub struct BiasedMutex<T>(sync::Mutex<T>);
+pub type BiasedGuard<'a, T> = sync::MutexGuard<'a, T>;
+
+impl<T> BiasedMutex<T> {
+    pub fn new(value: T) -> Self {
+        Self(sync::Mutex::new(value))
+    }
+
+    pub fn lock(&self) -> BiasedGuard<'_, T> {
+        fork::lock(&self.0)
+    }
+
+    pub fn try_lock(&self) -> Option<BiasedGuard<'_, T>> {
+        self.0.try_lock().ok()
+    }
 }
 
 pub mod thread {

@@ -14,8 +14,8 @@ use uhca_control::admin::{AdminReply, AdminRequest, Lease};
 use uhca_control::failure::Failure;
 use uhca_ipc::client::Error;
 use uhca_ipc::location::{
-    DAEMON_DIR_VAR, DEVICES_VAR, FAIL_LATER_VAR, FAIL_VAR, HOLD_VAR, HOST_VAR, NODE_VAR,
-    STRICT_VAR, WIRE_VAR,
+    DAEMON_DIR_VAR, DEVICES_VAR, FAIL_LATER_VAR, FAIL_VAR, HOLD_VAR, HOST_VAR, MAP_MEMORY_VAR,
+    NODE_VAR, STRICT_VAR, WIRE_VAR,
 };
 use uhca_pages::device::DeviceInfo;
 
@@ -86,6 +86,9 @@ pub fn prepare(selection: &Selection, lease: Lease) -> Result<(Variables, Daemon
     }
     if selection.strict {
         variables.insert(STRICT_VAR, Some("1".into()));
+    }
+    if selection.map_memory {
+        variables.insert(MAP_MEMORY_VAR, Some("1".into()));
     }
     if selection.wire {
         let inherited = || env::var_os(DEVICES_VAR);

@@ -18,6 +18,9 @@ pub struct Selection {
     /// Reach peers on this host by RoCE v2 too, not through shared memory
     #[arg(long)]
     pub wire: bool,
+    /// Move registered pages to where peers of the same user can map them, for faster reads, writes and atomics
+    #[arg(long)]
+    pub map_memory: bool,
     /// Fail each process's Nth such call, or with completion:N[:STATUS] its Nth send request; @PROGRAM at the end spares other programs; may be repeated
     #[arg(long = "fail", value_name = "VERB:N[:ERRNO]")]
     pub failures: Vec<Failure>,

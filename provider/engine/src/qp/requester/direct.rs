@@ -1,10 +1,10 @@
-//! Reads and writes that need no packets, because the peer has granted the memory.
+//! Reads, writes and atomics that need no packets, because the peer has granted the memory.
 
 use smallvec::SmallVec;
-use uhca_hal::direct::{Batch, LEAST_LOAN, MAX_BATCH, Transfer};
+use uhca_hal::direct::{self, Batch, LEAST_LOAN, MAX_BATCH, MAX_LOAN, MappedRequest, Transfer};
 use uhca_hal::{Pieces, Queue, memory};
 use uhca_pages::counters::Counter;
-use uhca_wire::{Aeth, Operation, Position, Psn, QpType, Reth};
+use uhca_wire::{Aeth, AtomicOp, Operation, Position, Psn, QpType, Reth};
 
 use super::gather::{memory_of, only_memory_of};
 use super::{Requester, Wqe};
@@ -27,6 +27,26 @@ impl Wqe {
         let is_suited =
             (1..2 * LEAST_LOAN).contains(&(self.len as usize)) && self.failure.is_none();
         is_suited.then_some((Reth { address, rkey, len: self.len }, write))
+    }
+
+    /// The request as one for a mapping of the peer's memory.
+    #[inline(always)]
+    fn as_mapped(&self, qp: &QpContext, common: &mut Common) -> Option<MappedRequest<'_>> {
+        let (Remote { address, rkey }, operation) = match self.request.opcode {
+            Opcode::Write { to, immediate: None } => (to, direct::Operation::Write),
+            Opcode::Read(from) => (from, direct::Operation::Read),
+            Opcode::Atomic(at, AtomicOp::FetchAdd(add)) => (at, direct::Operation::FetchAdd(add)),
+            Opcode::Atomic(at, AtomicOp::CompareSwap { compare, swap }) => {
+                (at, direct::Operation::CompareSwap { compare, swap })
+            }
+            _ => return None,
+        };
+        // A longer copy would keep the other QPs waiting.
+        if self.failure.is_some() || !(1..=MAX_LOAN).contains(&(self.len as usize)) {
+            return None;
+        }
+        let local = only_memory_of(qp, self, common)?.get(0, self.len as usize)?;
+        Some(MappedRequest { rkey, address, operation, local })
     }
 
     /// The address of a request that can join a batch of this kind.
@@ -67,23 +87,50 @@ impl Requester {
         queue: &mut impl Queue,
         common: &mut Common,
     ) -> Option<Turn> {
+        if !self.batching.is_waiting() && self.access_mapped(qp, queue, common).is_some() {
+            self.complete_send(qp, Status::Success);
+            return Some(Turn::Again);
+        }
         let (Reth { rkey, len, .. }, write) = self.sq.front()?.as_access()?;
         if common.is_posting && self.waits_for_more(qp, rkey, write, len as usize, common) {
             return Some(Turn::Idle);
         }
         self.end_batch(qp, common);
+        let done = self.access(qp, rkey, write, queue, common);
+        self.batching.on_access(done);
+        for _ in 0..done {
+            count_access(qp, &self.sq[0]);
+            self.complete_send(qp, Status::Success);
+        }
+        (done > 0).then_some(Turn::Again)
+    }
+
+    #[inline(always)]
+    fn access_mapped(
+        &mut self,
+        qp: &mut QpContext,
+        queue: &mut impl Queue,
+        common: &mut Common,
+    ) -> Option<()> {
+        let wqe = self.sq.front()?;
+        let direct = self.direct(qp, queue)?;
+        let request = wqe.as_mapped(qp, common)?;
+        let is_done = direct.access_mapped(&qp.route, qp.attributes.destination, &request);
+        is_done.then(|| count_access(qp, wqe))
+    }
+
+    #[inline(always)]
+    fn direct<'q>(
+        &self,
+        qp: &mut QpContext,
+        queue: &'q mut impl Queue,
+    ) -> Option<&'q mut dyn direct::Direct> {
         // Pacing and path migration go by packets.
         let needs_packets = self.pacer.is_some() || qp.alternate.is_some();
         if qp.init.qp_type != QpType::Rc || needs_packets || !qp.route.port.is_active() {
             return None;
         }
-        let done = self.access(qp, rkey, write, queue, common);
-        self.batching.on_access(done);
-        for _ in 0..done {
-            count_access(qp, self.sq[0].as_access()?.0, write);
-            self.complete_send(qp, Status::Success);
-        }
-        (done > 0).then_some(Turn::Again)
+        queue.direct(&mut qp.route, qp.attributes.destination)
     }
 
     #[inline]
@@ -119,7 +166,10 @@ impl Requester {
         common: &mut Common,
     ) -> usize {
         let peer = qp.attributes.destination;
-        let Some(direct) = queue.direct(&mut qp.route, peer) else { return 0 };
+        let Some(direct) = self.direct(qp, queue) else { return 0 };
+        if !direct.has_cma() {
+            return 0;
+        }
         let mut transfers = SmallVec::<[Transfer; MAX_BATCH]>::new();
         let mut bytes = 0;
         for wqe in self.sq.iter().take(MAX_BATCH) {
@@ -140,31 +190,44 @@ impl Requester {
 }
 
 /// Counts the packets that an access stands for.
-#[inline]
-fn count_access(qp: &mut QpContext, reth: Reth, write: bool) {
+#[inline(always)]
+fn count_access(qp: &mut QpContext, wqe: &Wqe) {
     let route = &qp.route;
-    let len = reth.len as usize;
+    let opcode = &wqe.request.opcode;
+    let len = if matches!(opcode, Opcode::Atomic(..)) { 0 } else { wqe.len as usize };
     let count = |packets, bytes| {
         route.port.count(packets, route.mtu.packets(len).into());
         route.port.count(bytes, len as u64);
     };
     let is_one_port = route.path.lrh.is_none_or(|lrh| route.port_cache.has_lid(lrh.dlid));
-    if write || is_one_port {
+    if is_one_port || !matches!(opcode, Opcode::Read(_)) {
         count(Counter::TxPackets, Counter::TxBytes);
     }
-    if !write || is_one_port {
+    if is_one_port || opcode.scatters() {
         count(Counter::RxPackets, Counter::RxBytes);
     }
-    if is_one_port {
-        return;
+    if !is_one_port {
+        count_flows(qp, opcode, len);
     }
+}
+
+/// Counts the request and its answer for the ports on the way through a subnet.
+fn count_flows(qp: &mut QpContext, opcode: &Opcode, len: usize) {
     let aeth = Aeth::default();
-    let exchange = if write {
-        let request = Operation::Write { reth: Some(reth), last: true, immediate: None };
-        [(request, len), (Operation::Acknowledge(aeth), 0)]
-    } else {
-        let response = Operation::ReadResponse { position: Position::ONLY, aeth };
-        [(Operation::ReadRequest(reth), 0), (response, len)]
+    let reth = Reth { address: 0, rkey: 0, len: len as u32 };
+    let exchange = match *opcode {
+        Opcode::Atomic(Remote { address, rkey }, op) => [
+            (Operation::Atomic { op, address, rkey }, 0),
+            (Operation::AtomicAcknowledge { aeth, original: 0 }, 0),
+        ],
+        Opcode::Read(_) => [
+            (Operation::ReadRequest(reth), 0),
+            (Operation::ReadResponse { position: Position::ONLY, aeth }, len),
+        ],
+        _ => [
+            (Operation::Write { reth: Some(reth), last: true, immediate: None }, len),
+            (Operation::Acknowledge(aeth), 0),
+        ],
     };
     for (operation, len) in exchange {
         let header = qp.header(operation, Psn::default());

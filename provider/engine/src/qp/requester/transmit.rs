@@ -10,7 +10,7 @@ use super::share::{WantedBurst, WindowShare};
 use super::{Requester, Wqe};
 use crate::congestion;
 
-use crate::qp::outlet::{lend, send};
+use crate::qp::outlet::{has_cma, lend, send};
 use crate::qp::{Common, QpContext, State, Turn};
 use crate::{Data, Opcode, Remote, Status};
 
@@ -271,7 +271,7 @@ impl Requester {
             Data::Sges(sges) if wqe.len as usize >= LEAST_LOAN && sges.len() == 1 => {
                 let can_lend = qp.init.qp_type.is_reliable()
                     && !wqe.request.opcode.scatters()
-                    && queue.direct(&mut qp.route, qp.attributes.destination).is_some()
+                    && has_cma(&mut qp.route, queue, qp.attributes.destination)
                     && only_memory_of(qp, wqe, common).is_some_and(|it| it.is_in_place());
                 can_lend.then(|| sges[0].lkey)
             }
@@ -330,7 +330,7 @@ impl Requester {
         }
         if matches!(header.operation, Operation::ReadRequest(_))
             && len >= LEAST_LOAN
-            && queue.direct(&mut qp.route, header.destination).is_some()
+            && has_cma(&mut qp.route, queue, header.destination)
         {
             self.lent_read_end = self.lent_read_end.max(self.next + packets);
         }

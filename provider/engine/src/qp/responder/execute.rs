@@ -189,6 +189,7 @@ impl Responder {
                     self.atomics.pop_front();
                 }
                 self.atomics.push_back((header.psn, original));
+                self.to_grant = Some(rkey);
                 Ok(Reply::Atomic(original))
             }
             Operation::AtomicWrite(reth) if len == 8 && reth.len == 8 => {

@@ -8,7 +8,7 @@ use uhca_wire::{Aeth, Header, Mtu, Nak, Operation, Position, Psn, QpType, Syndro
 use super::access::{memory_to_stage, rd_atomic_limit, remote_memory, unmapped};
 use super::{Rejection, Reply, Responder};
 use crate::keys::{Access, ProtectionDomain};
-use crate::qp::outlet::{lend, send};
+use crate::qp::outlet::{has_cma, lend, send};
 use crate::qp::{Common, QpContext, State, Turn};
 
 #[derive(Debug, Clone, Copy)]
@@ -256,7 +256,7 @@ impl Responder {
                 let lends = rest.len() >= LEAST_LOAN
                     && qp.attributes.state != State::Error
                     && common.checker.region(reth.rkey).is_some()
-                    && queue.direct(&mut qp.route, qp.attributes.destination).is_some()
+                    && has_cma(&mut qp.route, queue, qp.attributes.destination)
                     && rest.is_in_place();
                 qp.is_exposed |= lends;
                 let most = if lends { MAX_LOAN } else { queue.route_limits(&mut qp.route).burst };
@@ -300,12 +300,21 @@ fn grant(qp: &mut QpContext, key: u32, queue: &mut impl Queue, common: &mut Comm
         return;
     }
     let rights = region.access & qp.attributes.access;
-    let readable = rights.contains(Access::REMOTE_READ);
+    let answers = rd_atomic_limit(qp) > 0;
+    let readable = answers && rights.contains(Access::REMOTE_READ);
+    let takes_atomics = answers && rights.contains(Access::REMOTE_ATOMIC);
     let writable = rights.contains(Access::REMOTE_WRITE);
     direct.grant(
         &qp.route,
         peer,
-        &Grant { key, iova: region.iova, memory: region.memory.memory(), readable, writable },
+        &Grant {
+            key,
+            iova: region.iova,
+            memory: region.memory.memory(),
+            readable,
+            writable,
+            takes_atomics,
+        },
     );
     qp.is_exposed = true;
 }

@@ -12,10 +12,12 @@ use std::sync::{Arc, Mutex};
 use nix::errno::Errno;
 use uhca_control::message::Request;
 use uhca_drivers::switch::Switch;
+use uhca_hal::memory::restartable;
 use uhca_hal::{
     Capabilities, Destination, Driver, Poller, Port, QueueFactory, QueueHandle, Registered,
     Registration,
 };
+use uhca_ipc::location::MAP_MEMORY_VAR;
 use uhca_pages::device::{DevicePort, PortState};
 use uhca_pages::directory::{Block, EndpointId};
 use uhca_pages::shared::Page;
@@ -36,11 +38,17 @@ pub struct Soft {
     session: Arc<Session>,
     /// This is made when the first queue is opened.
     queues: Mutex<Option<Arc<Queues>>>,
+    maps_memory: bool,
 }
 
 impl Soft {
     pub fn new(session: &Arc<Session>) -> Self {
-        Self { session: session.clone(), queues: Mutex::default() }
+        let mut maps_memory = std::env::var_os(MAP_MEMORY_VAR).is_some_and(|value| value == "1");
+        if maps_memory && !restartable::prepare() {
+            log::warn!("--map-memory has no effect: it needs x86-64, and rseq from glibc 2.35");
+            maps_memory = false;
+        }
+        Self { session: session.clone(), queues: Mutex::default(), maps_memory }
     }
 
     fn queues(&self) -> Result<Arc<Queues>, Errno> {
@@ -78,6 +86,12 @@ impl Driver for Soft {
     ) -> Result<(Registered, Registration), Errno> {
         let (memory, pin) = pinning::pin(address, len, writable)?;
         Ok((memory, Box::new(pin)))
+    }
+
+    fn offer_memory(&self, memory: Registered) {
+        if self.maps_memory {
+            pinning::share(memory.memory());
+        }
     }
 
     fn claim_qpns(&self, endpoint: EndpointId) -> Result<Block, Errno> {

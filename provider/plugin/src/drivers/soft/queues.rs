@@ -9,6 +9,7 @@ use uhca_control::message::{Notice, Peer, Request};
 use uhca_drivers::roce::{Roce, Settings};
 use uhca_drivers::shm::{Link, Shm};
 use uhca_drivers::switch::{Policy, Switch};
+use uhca_hal::memory::restartable;
 use uhca_hal::{Poller, QueueHandle};
 use uhca_ipc::client::Error;
 use uhca_ipc::location::{DIRECT_VAR, OFFLOAD_VAR, WIRE_VAR};
@@ -46,6 +47,7 @@ impl Queues {
             });
             forced.map_err(client::report)?;
         }
+        restartable::prepare();
         let doorbells = Arc::new(Doorbells::new(attachment.clone()));
         session.subscriber(|| Self {
             session: session.clone(),

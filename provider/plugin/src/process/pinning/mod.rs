@@ -9,12 +9,13 @@ mod exports;
 mod libc_calls;
 mod sanitizer;
 
+use std::sync::Once;
 use std::sync::atomic::{AtomicU8, Ordering};
 
 use nix::errno::Errno;
-use uhca_hal::Registered;
 use uhca_hal::memory::memcheck;
-use uhca_hal::memory::pin::Pin;
+use uhca_hal::memory::pin::{self, Pin, page_size};
+use uhca_hal::{Memory, Registered};
 
 use crate::process::elf;
 use crate::process::fork::Global;
@@ -60,4 +61,29 @@ pub fn pin(address: usize, len: usize, writable: bool) -> Result<(Registered, Pi
     // becomes of it, or it is reached only through the kernel.
     let memory = unsafe { Registered::new(address, len, writable) }.pinned(&pin);
     Ok((if is_watched { memory } else { memory.guarded() }, pin))
+}
+
+/// Lets peers map the private pages that lie wholly inside a region which has just been pinned. The
+/// pages at its ends may hold other data, so they stay.
+#[allow(unsafe_code)]
+pub fn share(memory: Memory) {
+    /// Moving pages takes half a millisecond for each MiB, and for a moment twice their memory.
+    const MOST_SHARED: usize = 1 << 30;
+    static WARNING: Once = Once::new();
+    let end = memory.address() + memory.len();
+    let pages = memory.address().next_multiple_of(page_size())..end - end % page_size();
+    if memory.is_guarded() || memory.pin_id().is_none() || pages.len() > MOST_SHARED {
+        return log::info!("peers cannot map {memory:?}: it is too long, or may change unseen");
+    }
+    for part in mappings::movable_parts(pages) {
+        // SAFETY: the part is private memory of that kind, and pinned. It would be guarded unless
+        // the hooks saw what becomes of it.
+        match unsafe { pin::share(part.clone()) } {
+            Ok(true) => {}
+            Ok(false) => WARNING.call_once(|| {
+                log::warn!("without userfaultfd, no thread may write to memory while it is registered or deregistered");
+            }),
+            Err(errno) => log::warn!("peers cannot map {part:#x?}: {errno}"),
+        }
+    }
 }

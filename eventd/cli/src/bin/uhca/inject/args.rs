@@ -97,6 +97,7 @@ pub enum InjectCommand {
     #[command(mut_arg("netdevs", |arg| arg.requires("command")))]
     #[command(mut_arg("failures", |arg| arg.requires("command")))]
     #[command(mut_arg("wire", |arg| arg.requires("command")))]
+    #[command(mut_arg("map_memory", |arg| arg.requires("command")))]
     #[command(mut_arg("strict", |arg| arg.requires("command")))]
     #[command(after_help = format!("{SCRIPT_FORMAT}\n\n{ON_ADOPTED}"))]
     Script {

@@ -153,6 +153,7 @@ pub fn options(selection: &Selection) -> Vec<OsString> {
     words.extend(selection.nodes.iter().map(|node| format!("--node={node}").into()));
     words.extend(selection.host.iter().map(|host| format!("--host={host}").into()));
     words.extend(selection.wire.then(|| "--wire".into()));
+    words.extend(selection.map_memory.then(|| "--map-memory".into()));
     words.extend(selection.fail_later.then(|| "--fail-later".into()));
     words.extend(selection.strict.then(|| "--strict".into()));
     words.extend(selection.failures.iter().map(|it| format!("--fail={it}").into()));
