@@ -15,6 +15,7 @@ mod ipoib;
 mod ivshmem;
 mod link_timer;
 mod memory;
+mod mpi;
 mod probe;
 mod report;
 mod samples;
@@ -34,6 +35,7 @@ const SECTIONS: &[(&str, Section)] = &[
     ("connections", connections::run),
     ("host", host::run),
     ("wire", wire::run),
+    ("mpi", mpi::run),
     ("ivshmem", ivshmem::run),
     ("memory", memory::run),
     ("scale", scale::run),

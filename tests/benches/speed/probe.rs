@@ -122,6 +122,14 @@ impl<'a> Probe<'a> {
         })
     }
 
+    /// `command` takes a count as its last argument, and prints the `nanoseconds` of one.
+    pub fn own_program(command: Cmd) -> Self {
+        Self::new(true, 0, move |count| {
+            let output = command.clone().arg(count.to_string()).succeed();
+            number(Some(output.field("nanoseconds")), &output) / 1e9
+        })
+    }
+
     fn new(is_latency: bool, size: usize, time: impl Fn(usize) -> f64 + 'a) -> Self {
         let count = if is_latency { 100 } else { (32 * MIB / size).min(20_000) };
         Self { time: Box::new(time), count, is_sized: false }

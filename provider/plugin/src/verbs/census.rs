@@ -1,7 +1,7 @@
 //! The objects of a context that only a listing looks for, and how many others depend on each.
 
 use std::collections::HashMap;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
 use nix::errno::Errno;
@@ -29,7 +29,8 @@ pub enum Counted {
 }
 
 pub struct Census {
-    objects: Mutex<HashMap<Counted, WeakUsers>>,
+    /// The key is a serial number: valgrind reports a comparison of two variants for their padding.
+    objects: Mutex<HashMap<u64, (Counted, WeakUsers)>>,
     /// Each address handle keeps a clone.
     pub ahs: Users,
     /// The context is not the program's to close: it is librdmacm's, or a parent process's.
@@ -64,7 +65,7 @@ impl Default for Census {
 /// Keeps an object in its context's census.
 pub struct Entry {
     census: Arc<Census>,
-    object: Counted,
+    serial: u64,
     origin: Origin,
 }
 
@@ -77,8 +78,10 @@ impl Census {
         }
         let mut objects = lock(&self.objects);
         make_room(&mut objects)?;
-        objects.insert(object, users.downgrade());
-        Ok(Entry { census: self.clone(), object, origin: Origin::here() })
+        static NEXT_SERIAL: AtomicU64 = AtomicU64::new(0);
+        let serial = NEXT_SERIAL.fetch_add(1, Ordering::Relaxed);
+        objects.insert(serial, (object, users.downgrade()));
+        Ok(Entry { census: self.clone(), serial, origin: Origin::here() })
     }
 
     pub fn mark_context_borrowed(&self) {
@@ -95,7 +98,7 @@ impl Census {
 
     /// Gives each object with the number of its users.
     pub fn take(&self) -> HashMap<Counted, u64> {
-        lock(&self.objects).iter().map(|(object, users)| (*object, users.count())).collect()
+        lock(&self.objects).values().map(|(object, users)| (*object, users.count())).collect()
     }
 }
 
@@ -103,7 +106,7 @@ impl Drop for Entry {
     fn drop(&mut self) {
         // Another thread of the parent may have held the lock at the fork.
         if !self.origin.is_inherited() {
-            lock(&self.census.objects).remove(&self.object);
+            lock(&self.census.objects).remove(&self.serial);
         }
     }
 }
