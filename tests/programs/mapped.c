@@ -186,16 +186,16 @@ static size_t shared_pages(void *start, size_t size)
 {
 	FILE *maps = fopen("/proc/self/maps", "r");
 	uintptr_t from, to;
-	size_t bytes = 0;
+	size_t pages = 0;
 	char line[512];
 
 	CHECK(maps);
 	while (fgets(line, sizeof(line), maps))
-		if (strstr(line, "uhca-registered") && sscanf(line, "%lx-%lx", &from, &to) == 2 &&
-		    from >= (uintptr_t)start && to <= (uintptr_t)start + size)
-			bytes += to - from;
+		if (strstr(line, "uhca-registered") && sscanf(line, "%lx-%lx", &from, &to) == 2)
+			for (; from < to; from += PAGE)
+				pages += from - (uintptr_t)start < size;
 	fclose(maps);
-	return bytes / PAGE;
+	return pages;
 }
 
 static int lowest_free_fd(void)

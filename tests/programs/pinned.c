@@ -151,6 +151,11 @@ static void free_big_chunk(void)
 static void grow_big_chunk(void)
 {
 	CHECK(sharer = realloc(area, 4 * BIG_CHUNK));
+	/* Mapped memory has split the chunk's mapping, so glibc copies it. */
+	if (getenv("UHCA_MAP_MEMORY")) {
+		CHECK(is_filled(sharer, length, 1));
+		sharer = NULL;
+	}
 }
 
 /* These need glibc's allocator. The chunk above the area keeps it until both are free. */

@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use uhca_control::cm::{
-    Action, Address, CmReply, CmRequest, ConnParam, Description, Handle, Setting, Transport,
+    Action, Address, CmEvent, CmEventKind, CmReply, CmRequest, ConnParam, Description, Handle,
+    Setting, Transport,
 };
 use uhca_wire::Psn;
 
@@ -49,7 +50,10 @@ impl Manager {
         };
         match action {
             Action::Destroy => self.destroy(handle),
-            Action::Describe => return Ok(CmReply::Described(Box::new(self.describe(handle)))),
+            Action::Describe => {
+                self.mark_read(handle);
+                return Ok(CmReply::Described(Box::new(self.description(&self.ids[&handle]))));
+            }
             _ if state == IdState::Removed => {
                 return Err(Error(libc::ENODEV, "the device has been deleted"));
             }
@@ -85,9 +89,14 @@ impl Manager {
         Ok(CmReply::Done)
     }
 
-    fn describe(&mut self, handle: Handle) -> Description {
-        self.mark_read(handle);
-        let id = &self.ids[&handle];
+    /// Describes the id of an event that librdmacm would ask about next.
+    pub fn describe_for(&self, event: &CmEvent) -> Option<Description> {
+        use CmEventKind::{AddressResolved, ConnectResponse, RouteResolved};
+        let is_wanted = matches!(event.kind, AddressResolved | RouteResolved | ConnectResponse);
+        self.ids.get(&event.handle).filter(|_| is_wanted).map(|id| self.description(id))
+    }
+
+    fn description(&self, id: &Id) -> Description {
         let cm_id = if let IdState::Connecting(local_id) = id.state {
             self.cm_ids.get(&local_id)
         } else {

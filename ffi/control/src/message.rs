@@ -8,7 +8,7 @@
 use borsh::{BorshDeserialize, BorshSerialize};
 
 use crate::admin::{AdminReply, AdminRequest, EventReport, FaultReport, Registration};
-use crate::cm::{CmEvent, CmReply, CmRequest, FoundPath, InterfaceSpec};
+use crate::cm::{CmEvent, CmReply, CmRequest, Description, FoundPath, InterfaceSpec};
 use crate::driver::{DriverInfo, DriverRequest};
 use crate::fabric::{MadTrace, NodeLabel};
 use crate::object_fault::{ObjectFault, Selector};
@@ -193,8 +193,8 @@ pub enum Notice {
     /// The connection has gone over to a new daemon.
     Restarted,
     /// An rdma_cm event and its serial number. After a restart one may come again, and is then to
-    /// be dropped.
-    Cm(u64, CmEvent),
+    /// be dropped. The description is that of its id when it was sent.
+    Cm(u64, CmEvent, Option<Box<Description>>),
     /// The new daemon has not got the connection's ids. Serial numbers start again.
     CmLost,
     /// From the provider to itself: the daemon has gone, and no other will take over.

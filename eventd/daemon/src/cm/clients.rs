@@ -140,13 +140,19 @@ impl IdOwners {
         self.with_new_events.insert(owner);
     }
 
-    pub fn send_events(&mut self, mut send: impl FnMut(ConnectionId, Notice) -> Option<usize>) {
+    pub fn send_events<'m>(
+        &mut self,
+        manager_at: impl Fn(Option<&Home>) -> Option<&'m Manager>,
+        mut send: impl FnMut(ConnectionId, Notice) -> Option<usize>,
+    ) {
         for owner in std::mem::take(&mut self.with_new_events) {
             let Some(client) = self.all.get_mut(&owner) else { continue };
             let Some((id, _)) = client.connection else { continue };
+            let manager = manager_at(client.saved.home.as_ref());
             let mut waiting = client.handed;
             for (serial, event) in client.outbox.split_off(client.handed) {
-                match send(id, Notice::Cm(serial, event.clone())) {
+                let description = manager.and_then(|it| it.describe_for(&event)).map(Box::new);
+                match send(id, Notice::Cm(serial, event.clone(), description)) {
                     Some(backlog) => {
                         client.outbox.push_back((serial, event));
                         waiting = backlog;

@@ -500,7 +500,11 @@ impl Cm {
     /// Hands the events to `send`, which says how many notices wait, or `None` if it has failed.
     /// The changes must have been saved, so that the next daemon knows of each event.
     pub fn send_events(&mut self, send: impl FnMut(ConnectionId, Notice) -> Option<usize>) {
-        self.owners.send_events(send);
+        let manager_at = |home: Option<&Home>| match home {
+            None => Some(&self.local),
+            Some(home) => self.hosts.all.get(home).map(|host| &host.manager),
+        };
+        self.owners.send_events(manager_at, send);
     }
 
     /// Gives the memory of ids that have ended back to the system.

@@ -16,7 +16,7 @@ fn events(cm: &mut Cm, now: Instant) -> Vec<(u64, CmEventKind)> {
     while cm.output(None, now).is_some() {}
     let mut sent = Vec::new();
     cm.send_events(|_, notice| {
-        let Notice::Cm(serial, event) = notice else { panic!("not an event") };
+        let Notice::Cm(serial, event, _) = notice else { panic!("not an event") };
         sent.push((serial, event.kind));
         Some(0)
     });

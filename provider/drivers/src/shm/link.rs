@@ -343,8 +343,12 @@ impl Link {
             bytes += self.reader.read(&ring, cma, &mut deliver)?;
             slots += 1;
         }
-        // A writer sleeps only on a full ring, which is read in several quarters.
-        if self.reader.read.quarters() != start.quarters() && wakeup::is_due(ring.writer_asleep) {
+        // A writer sleeps only on a full ring, so one fence for each quarter of it is enough.
+        let is_due = match self.reader.read.quarters() == start.quarters() {
+            true => wakeup::is_due_already(ring.writer_asleep),
+            false => wakeup::is_due(ring.writer_asleep),
+        };
+        if is_due {
             self.ring_doorbell();
         }
         Ok(())

@@ -10,7 +10,7 @@ use uhca_engine::keys::{Access, Bind, ProtectionDomain, Region, WindowType};
 use uhca_engine::qp::State;
 use uhca_engine::qp::xrc::{Domain, Member, XrcSrq};
 use uhca_engine::{Caller, Opcode, RecvRequest, Remote, Sge};
-use uhca_hal::{Arrival, Memory, Queue, Route, RouteLimits, TxError};
+use uhca_hal::{Arrival, Memory, Queue, Route, RouteLimits, TxError, memory};
 use uhca_pages::directory::Block;
 use uhca_pages::shared::{Page, Rights};
 use uhca_pages::xrc::DomainPage;
@@ -107,7 +107,8 @@ impl Victim<'_> {
             pair.b.keys.deregister(pair.b.key).unwrap();
             pair
         });
-        let (node, expected) = (&pair.b, vec![0xa5; WATCHED]);
+        let (node, expected) =
+            (&pair.b, (0..WATCHED).map(|at| (at % 251) as u8).collect::<Vec<_>>());
         node.write(0, &expected);
         let register = |(place, access)| {
             let pd = if place == FOREIGN { ProtectionDomain::unique() } else { node.region.pd };
@@ -260,8 +261,8 @@ impl Victim<'_> {
         let Pair { wire, b: node, .. } = &mut *self.pair;
         wire.advance(wire.now() + Duration::from_millis(millis.into()));
         node.engine.expire(&mut node.station);
-        let base = node.region.memory.memory().address();
-        node.engine.transmit(Caller::Leaving, &mut Sink { room, base, permits: &self.permits });
+        let region = node.region.memory.memory();
+        node.engine.transmit(Caller::Leaving, &mut Sink { room, region, permits: &self.permits });
         node.completions();
     }
 
@@ -285,7 +286,7 @@ impl Victim<'_> {
 /// A back end that checks where each payload comes from.
 struct Sink<'a> {
     room: u8,
-    base: usize,
+    region: Memory<'static>,
     permits: &'a [Permit],
 }
 
@@ -297,9 +298,16 @@ impl Queue for Sink<'_> {
     fn transmit(&mut self, _: &mut Route, _: &Header, payload: &[Memory]) -> Result<(), TxError> {
         self.room = self.room.checked_sub(1).ok_or(TxError::Busy)?;
         for piece in payload.iter().filter(|piece| !piece.is_empty()) {
-            let from = piece.address().wrapping_sub(self.base);
+            let from = piece.address().wrapping_sub(self.region.address());
             let covers = |Permit { range, writes, .. }: &Permit| {
-                !writes && range.contains(&from) && piece.len() <= range.end - from
+                // The responses to short reads come from a copy.
+                let is_copy = || {
+                    let permitted = self.region.get(range.start, range.len());
+                    from >= self.region.len()
+                        && permitted
+                            .is_some_and(|it| memory::to_vec(&[it]) == memory::to_vec(&[*piece]))
+                };
+                !writes && (range.contains(&from) && piece.len() <= range.end - from || is_copy())
             };
             assert!(self.permits.iter().any(covers), "{} bytes from {from} are sent", piece.len());
         }

@@ -138,10 +138,10 @@ pub unsafe fn execute(channel: &EventChannel, command: &[u8]) -> Result<Outcome,
                 let room = header.out.into();
                 match query.option {
                     RDMA_USER_CM_QUERY_ADDR => {
-                        buffer.put(&layout::addresses(&channel.describe_and_keep(query.id)?, false))
+                        buffer.put(&layout::addresses(&channel.describe(query.id)?, false))
                     }
                     RDMA_USER_CM_QUERY_GID => {
-                        buffer.put(&layout::addresses(&channel.kept_description(query.id)?, true))
+                        buffer.put(&layout::addresses(&channel.describe(query.id)?, true))
                     }
                     RDMA_USER_CM_QUERY_PATH => {
                         buffer.put(&*abi::list(&channel.paths(query.id)?, room))
@@ -307,7 +307,7 @@ impl EventChannel {
     }
 
     fn paths(&self, handle: u32) -> Result<Vec<PathData>, Errno> {
-        let description = self.kept_description(handle)?;
+        let description = self.describe(handle)?;
         let service_id =
             description.destination.map_or(0, |it| it.service_id(description.port_space));
         Ok(layout::paths(&description).map(|it| PathData::new(it.record(service_id))).collect())
@@ -386,7 +386,6 @@ pub unsafe fn take_event(
     };
     let Some(waiting) = id.waiting.pop_front() else { return false };
     let event = &waiting.event;
-    id.description = None;
     id.reported += 1;
     failing::note_event(event.kind);
     channel.watch.ends_read();

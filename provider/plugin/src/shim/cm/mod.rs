@@ -4,6 +4,7 @@
 //! each open file: the events that wait, and the count of those that the program has got.
 
 mod abi;
+mod cache;
 mod commands;
 mod failing;
 mod groups;
@@ -24,6 +25,7 @@ use uhca_control::cm::{
 use uhca_control::message::{Reply, Request};
 use uhca_ipc::location::{self, CM_VAR, DAEMON_DIR_VAR};
 
+use self::cache::DescriptionCache;
 pub use self::commands::{Outcome, execute, take_event};
 use self::reader::ReaderWatch;
 use crate::client::events::EventQueue;
@@ -81,9 +83,7 @@ struct Id {
     queue: Arc<EventQueue>,
     waiting: VecDeque<Waiting>,
     reported: u32,
-    /// librdmacm asks for the addresses, the GIDs and the paths in a row, so the daemon's first
-    /// answer is kept until the program next acts on the id or takes an event of it.
-    description: Option<Box<Description>>,
+    description: DescriptionCache,
 }
 
 impl Id {
@@ -96,11 +96,12 @@ impl Id {
             queue,
             waiting: VecDeque::new(),
             reported: 0,
-            description: None,
+            description: DescriptionCache::default(),
         }
     }
 
-    fn tell(&mut self, event: CmEvent) {
+    fn tell(&mut self, event: CmEvent, description: Option<Box<Description>>) {
+        self.description.on_event(event.kind, description);
         if event.kind == CmEventKind::AddressError && event.status == -libc::ENODEV {
             self.if_no_device.into_iter().for_each(advice::note);
         }
@@ -224,16 +225,26 @@ impl EventChannel {
         own.map(|(handle, _)| *handle)
     }
 
+    fn with_id<T>(&self, handle: u32, action: impl FnOnce(&mut Id) -> T) -> Option<T> {
+        lock(&self.owner.ids).all.get_mut(&Handle(handle)).map(action)
+    }
+
     fn act(&self, handle: u32, action: Action) -> Result<(), Errno> {
-        // Programs seldom look at the result of this before they wait for the event, so it needs no daemon.
-        if action == Action::Disconnect {
-            return self.session.act_or_defer(Handle(handle), action).map_err(refused);
-        }
-        if let Some(id) = lock(&self.owner.ids).all.get_mut(&Handle(handle)) {
-            id.description = None;
+        self.with_id(handle, |id| {
+            id.description.on_action(&action);
             if let Action::ResolveAddress { destination: Address { ip, .. }, .. } = action {
                 id.if_no_device = Some(lack_of_device(ip.is_loopback() || ip.is_unspecified()));
             }
+        });
+        let outcome = self.send_action(handle, action);
+        self.with_id(handle, |id| id.description.on_action_done());
+        outcome
+    }
+
+    fn send_action(&self, handle: u32, action: Action) -> Result<(), Errno> {
+        // Programs seldom look at the result of this before they wait for the event, so it needs no daemon.
+        if action == Action::Disconnect {
+            return self.session.act_or_defer(Handle(handle), action).map_err(refused);
         }
         let binds = matches!(
             action,
@@ -254,26 +265,16 @@ impl EventChannel {
     }
 
     fn describe(&self, handle: u32) -> Result<Description, Errno> {
+        let ticket = match self.with_id(handle, |id| id.description.get()).unwrap_or(Err(0)) {
+            Ok(description) => return Ok(description),
+            Err(ticket) => ticket,
+        };
         let ask = || self.ask(CmRequest::On(Handle(handle), Action::Describe));
         // A question may be put again if the daemon has died over it.
-        match ask().or_else(|errno| if errno == Errno::EIO { ask() } else { Err(errno) })? {
-            CmReply::Described(description) => Ok(*description),
-            _ => Err(Errno::EPROTO),
-        }
-    }
-
-    fn describe_and_keep(&self, handle: u32) -> Result<Description, Errno> {
-        let description = self.describe(handle)?;
-        if let Some(id) = lock(&self.owner.ids).all.get_mut(&Handle(handle)) {
-            id.description = Some(Box::new(description.clone()));
-        }
-        Ok(description)
-    }
-
-    fn kept_description(&self, handle: u32) -> Result<Description, Errno> {
-        let kept =
-            lock(&self.owner.ids).all.get(&Handle(handle)).and_then(|id| id.description.clone());
-        kept.map_or_else(|| self.describe(handle), |description| Ok(*description))
+        let reply = ask().or_else(|errno| if errno == Errno::EIO { ask() } else { Err(errno) })?;
+        let CmReply::Described(description) = reply else { return Err(Errno::EPROTO) };
+        self.with_id(handle, |id| id.description.keep(ticket, &description));
+        Ok(*description)
     }
 
     /// Returns how many of the id's events the program has got.

@@ -4,7 +4,7 @@ use std::io;
 use std::os::fd::OwnedFd;
 
 use nix::errno::Errno;
-use uhca_control::cm::{Action, CmEvent, CmEventKind, CmRequest, Handle};
+use uhca_control::cm::{Action, CmEvent, CmEventKind, CmRequest, Description, Handle};
 use uhca_control::message::Notice;
 
 use super::{Id, Owner, call};
@@ -14,7 +14,9 @@ use crate::process::fork::lock;
 impl Subscriber for Owner {
     fn on_notice(&self, notice: &Notice, _: &[OwnedFd]) -> io::Result<()> {
         match notice {
-            Notice::Cm(serial, event) => deliver(self, *serial, event.clone()),
+            Notice::Cm(serial, event, description) => {
+                deliver(self, *serial, event.clone(), description.clone())
+            }
             Notice::CmLost => remove_unknown(self),
             // To the program, the driver has been unloaded.
             Notice::NoDaemon => lock(&self.ids).all.iter_mut().for_each(|(&it, id)| remove(it, id)),
@@ -24,7 +26,7 @@ impl Subscriber for Owner {
     }
 }
 
-fn deliver(owner: &Owner, serial: u64, event: CmEvent) {
+fn deliver(owner: &Owner, serial: u64, event: CmEvent, description: Option<Box<Description>>) {
     let mut ids = lock(&owner.ids);
     if serial <= ids.last_serial {
         return;
@@ -43,12 +45,12 @@ fn deliver(owner: &Owner, serial: u64, event: CmEvent) {
         return;
     };
     let new = event.new_handle.map(|handle| (handle, Id::new(0, id.transport, id.queue.clone())));
-    id.tell(event);
+    id.tell(event, description);
     ids.all.extend(new);
 }
 
 fn remove(handle: Handle, id: &mut Id) {
-    id.tell(CmEvent::new(handle, CmEventKind::DeviceRemoval, 0));
+    id.tell(CmEvent::new(handle, CmEventKind::DeviceRemoval, 0), None);
 }
 
 /// The new daemon has not got the ids of the last. To the program, their device has gone.
