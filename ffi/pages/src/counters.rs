@@ -93,7 +93,7 @@ impl<'a> CounterPage<'a> {
         PendingAcks(&self.0[Self::PENDING_ACKS..Self::WORDS])
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn row(self, index: usize) -> CounterRow<'a> {
         CounterRow(&self.0[(1 + index) * ROW_WORDS..][..ROW_WORDS])
     }

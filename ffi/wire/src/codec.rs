@@ -109,7 +109,7 @@ impl Writer<'_> {
     }
 
     /// Writes the extension headers, and returns the low bits of the opcode.
-    #[inline]
+    #[inline(always)]
     fn extensions(&mut self, operation: Operation) -> u8 {
         let position = operation.position();
         match operation {
@@ -288,7 +288,7 @@ impl Reader<'_> {
 
 impl Header {
     /// Writes the headers of a packet with `payload_len` bytes, and returns their length.
-    #[inline]
+    #[inline(always)]
     pub fn emit(&self, payload_len: usize, bytes: &mut [u8; MAX_HEADER]) -> usize {
         let mut writer = Writer { bytes, len: 12 };
         let qp_type = match self.qp_type {

@@ -75,7 +75,7 @@ impl<Q: Queue> Capture<Q> {
 }
 
 impl<Q: Queue> Queue for Capture<Q> {
-    #[inline]
+    #[inline(always)]
     fn route_limits(&mut self, route: &mut Route) -> RouteLimits {
         self.inner.route_limits(route)
     }
@@ -129,7 +129,7 @@ impl<Q: Queue> Queue for Capture<Q> {
     }
 
     /// There is no direct access during a capture, so that everything shows as packets.
-    #[inline]
+    #[inline(always)]
     fn direct(&mut self, route: &mut Route, peer: Qpn) -> Option<&mut dyn Direct> {
         if self.recorder.is_some() { None } else { self.inner.direct(route, peer) }
     }

@@ -382,7 +382,7 @@ impl<Q: Queue> Faults<Q> {
 }
 
 impl<Q: Queue> Queue for Faults<Q> {
-    #[inline]
+    #[inline(always)]
     fn route_limits(&mut self, route: &mut Route) -> RouteLimits {
         let limits = self.inner.route_limits(route);
         if route.has_faults() { self.tighten(route, limits) } else { limits }
@@ -425,7 +425,7 @@ impl<Q: Queue> Queue for Faults<Q> {
         self.inner.woken(token);
     }
 
-    #[inline]
+    #[inline(always)]
     fn direct(&mut self, route: &mut Route, peer: Qpn) -> Option<&mut dyn Direct> {
         if route.has_faults() { None } else { self.inner.direct(route, peer) }
     }

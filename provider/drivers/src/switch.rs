@@ -84,7 +84,7 @@ impl Policy {
 }
 
 impl Queue for Switch {
-    #[inline]
+    #[inline(always)]
     fn route_limits(&mut self, route: &mut Route) -> RouteLimits {
         if self.medium(route) == Medium::Shm {
             self.shm.route_limits(route)
@@ -166,7 +166,7 @@ impl Queue for Switch {
         self.roce.woken(token);
     }
 
-    #[inline]
+    #[inline(always)]
     fn direct(&mut self, route: &mut Route, peer: Qpn) -> Option<&mut dyn Direct> {
         if self.medium(route) == Medium::Shm { self.shm.direct(route, peer) } else { None }
     }

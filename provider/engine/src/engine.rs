@@ -167,13 +167,27 @@ impl Engine {
         self.with_qp(number, |qp, _| qp.post_send(request))
     }
 
+    /// As [`Self::post_send`], for a request that no other follows at once. It takes its data.
+    #[inline(always)]
+    pub fn post_and_send(
+        &mut self,
+        number: Qpn,
+        request: &mut SendRequest,
+        queue: &mut impl Queue,
+    ) -> Result<(), Error> {
+        let qp = self.qps.get_mut(&number).ok_or(NO_SUCH_QP)?;
+        qp.post_and_send(request, queue, &mut self.common)?;
+        self.run_queue.enqueue(qp);
+        Ok(())
+    }
+
     /// Allocates room for `count` requests that are to be posted all or none.
     #[inline]
     pub fn reserve_sends(&mut self, number: Qpn, count: usize) -> Result<(), Error> {
         self.qps.get_mut(&number).ok_or(NO_SUCH_QP)?.reserve_sends(count)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn post_recv(&mut self, number: Qpn, request: RecvRequest) -> Result<(), Error> {
         self.qps.get_mut(&number).ok_or(NO_SUCH_QP)?.post_recv(request)
     }
@@ -296,7 +310,7 @@ impl Engine {
     }
 
     /// Copies the staged writes to their regions. That comes before all else but further staging.
-    #[inline]
+    #[inline(always)]
     fn land_writes(&mut self) {
         if let Some(qp) = self.common.staging.writer().and_then(|it| self.qps.get_mut(&it)) {
             qp.land_writes(&mut self.common);
@@ -305,7 +319,7 @@ impl Engine {
     }
 
     /// Takes one burst from the queue.
-    #[inline]
+    #[inline(never)]
     pub fn receive(&mut self, arrival: &Arrival) {
         let destination = arrival.header.destination;
         let is_write = matches!(arrival.header.operation, Operation::Write { .. });
@@ -342,6 +356,7 @@ impl Engine {
     }
 
     /// Each port gets its own copy of a multicast packet, so other ports' members are skipped.
+    #[inline(never)]
     fn receive_multicast(&mut self, arrival: &Arrival) {
         let Some(members) = self.groups.get(&arrival.path.dgid) else { return };
         for number in members {

@@ -28,6 +28,14 @@ pub struct SendRequest {
     pub injected: Option<Status>,
 }
 
+impl SendRequest {
+    /// Moves the request out. It is passed by reference until then, since each move copies it.
+    #[inline(always)]
+    pub(crate) fn take(&mut self) -> Self {
+        Self { data: std::mem::replace(&mut self.data, Data::Sges(SgeList::new())), ..*self }
+    }
+}
+
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Data {
     Sges(SgeList),

@@ -277,6 +277,18 @@ pub fn prefetch_for_writing(word: &AtomicU64) {
     let _ = word;
 }
 
+/// Starts to fetch the cache line at `address`, which is about to be read.
+#[inline(always)]
+pub fn prefetch_for_reading(address: usize) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a hint, which changes no memory and never faults.
+    unsafe {
+        std::arch::asm!("prefetcht1 [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
+}
+
 /// The bytes in all pieces together.
 #[inline(always)]
 pub fn total(pieces: &[Memory]) -> usize {

@@ -51,8 +51,18 @@ pub fn heavy() {
 /// call `malloc` to find it.
 #[inline(always)]
 pub fn this_thread() -> usize {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: by the ABI, the thread pointer's first word is its own address.
+    unsafe {
+        let thread;
+        std::arch::asm!("mov {}, fs:0", out(reg) thread, options(pure, nomem, nostack, preserves_flags));
+        thread
+    }
+    #[cfg(not(target_arch = "x86_64"))]
     // SAFETY: the call only reads the thread pointer.
-    unsafe { libc::pthread_self() as usize }
+    unsafe {
+        libc::pthread_self() as usize
+    }
 }
 
 /// Sleeps while `word` holds `value`. It may return early.

@@ -38,7 +38,7 @@ impl GrantScope {
         Self::new(route, directory, |slid, dlid| dlid << 16 | slid)
     }
 
-    #[inline]
+    #[inline(always)]
     fn new(route: &Route, directory: Directory, ends: impl Fn(u64, u64) -> u64) -> Option<Self> {
         let Some(lrh) = route.path.lrh else { return Some(Self(route.port.id().to_word())) };
         // The generation is read first, so that the state that is checked next is no older.

@@ -302,7 +302,7 @@ impl Link {
 
     /// Shows the peer all that was written, and wakes it if it sleeps. The fence waits for the slots'
     /// cache lines, so a side that is not armed leaves it to its next look at the link.
-    #[inline]
+    #[inline(always)]
     pub(super) fn announce(&mut self) {
         self.writer.publish(&Ring::new(&self.page, self.side));
         self.owes_fence = true;
@@ -342,6 +342,9 @@ impl Link {
         while slots < most && bytes < BATCH.1 && self.reader.is_ready(&ring) {
             bytes += self.reader.read(&ring, cma, &mut deliver)?;
             slots += 1;
+            if slots > 2 {
+                self.reader.prefetch(&ring);
+            }
         }
         // A writer sleeps only on a full ring, so one fence for each quarter of it is enough.
         let is_due = match self.reader.read.quarters() == start.quarters() {
@@ -391,6 +394,7 @@ impl Link {
         self.incoming().writer_cpu.load(Ordering::Relaxed) == word
     }
 
+    #[inline(never)]
     fn ring_doorbell(&self) {
         self.doorbell.ring(self.peer.endpoint.doorbell_bit());
     }

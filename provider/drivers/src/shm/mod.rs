@@ -47,13 +47,16 @@ pub struct Shm {
     /// The link that carries all traffic to a peer. Two endpoints that call each other at once
     /// have two links, and each keeps to the one that it knew first.
     outgoing: FxHashMap<EndpointId, usize>,
+    /// The entry of `outgoing` that was last looked up.
+    last_outgoing: Option<(EndpointId, usize)>,
     /// The second of two such links. The peer may send, and look for grants, on either.
     crossed: FxHashMap<EndpointId, usize>,
     /// The link that [`Queue::direct`] last agreed to.
     chosen: usize,
     /// This numbers the multicast packets, for the pattern of their loss.
     multicasts: u64,
-    /// Links written to since the last flush.
+    /// The link last written to since the last flush, and the others.
+    last_touched: Option<usize>,
     touched: Vec<usize>,
     /// Links whose peer has gone. They stay until all that it wrote has been read, and
     /// [`Self::forget_departed`] is called.
@@ -73,9 +76,11 @@ impl Shm {
             lookups: Lookups::new(ask),
             links: Slab::new(),
             outgoing: FxHashMap::default(),
+            last_outgoing: None,
             crossed: FxHashMap::default(),
             chosen: 0,
             multicasts: 0,
+            last_touched: None,
             touched: Vec::new(),
             closing: Vec::new(),
             armed: false,
@@ -190,10 +195,20 @@ impl Shm {
         Some(owner)
     }
 
-    #[inline]
+    #[inline(always)]
+    fn link_to(&mut self, to: EndpointId) -> Option<usize> {
+        if self.last_outgoing.is_none_or(|last| last.0 != to) {
+            self.last_outgoing = self.outgoing.get(&to).map(|&index| (to, index));
+        }
+        self.last_outgoing.map(|last| last.1)
+    }
+
+    #[inline(always)]
     fn touch(&mut self, index: usize) {
-        if !self.touched.contains(&index) {
-            self.touched.push(index);
+        if let Some(earlier) = self.last_touched.replace(index).filter(|&it| it != index)
+            && !self.touched.contains(&earlier)
+        {
+            self.touched.push(earlier);
         }
     }
 
@@ -213,9 +228,8 @@ impl Shm {
         header: &Header,
         payload: &[Memory],
     ) -> Result<(), TxError> {
-        let index = match self.outgoing.get(&to) {
-            Some(&index) => index,
-            None => return Err(self.want_link(to, route, header.destination)),
+        let Some(index) = self.link_to(to) else {
+            return Err(self.want_link(to, route, header.destination));
         };
         self.touch(index);
         let link = &mut self.links[index];
@@ -285,6 +299,8 @@ impl Shm {
         self.outgoing.retain(|_, link| *link != index);
         self.crossed.retain(|_, link| *link != index);
         self.touched.retain(|link| *link != index);
+        self.last_touched.take_if(|link| *link == index);
+        self.last_outgoing = None;
     }
 
     #[cold]
@@ -316,7 +332,7 @@ fn is_authentic(directory: &Page, peer: Peer, arrival: &Arrival) -> bool {
 }
 
 impl Queue for Shm {
-    #[inline]
+    #[inline(always)]
     fn route_limits(&mut self, _: &mut Route) -> RouteLimits {
         RouteLimits { burst: MAX_BURST, lossy: false, receive_buffer: None }
     }
@@ -369,9 +385,9 @@ impl Queue for Shm {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     fn flush(&mut self) {
-        while let Some(index) = self.touched.pop() {
+        while let Some(index) = self.last_touched.take().or_else(|| self.touched.pop()) {
             self.links[index].announce();
         }
     }
@@ -388,11 +404,14 @@ impl Queue for Shm {
             }
             any = true;
             let peer = link.peer;
-            let read = link.read(|arrival| {
-                if is_authentic(&self.directory, peer, arrival) {
-                    deliver(arrival);
-                }
-            });
+            let read = link.read(
+                #[inline(always)]
+                |arrival| {
+                    if is_authentic(&self.directory, peer, arrival) {
+                        deliver(arrival);
+                    }
+                },
+            );
             if read.is_err() {
                 corrupt = Some(index);
             }
@@ -412,9 +431,9 @@ impl Queue for Shm {
     /// This queue has no file descriptor: a doorbell wakes its owner.
     fn woken(&mut self, _: u32) {}
 
-    #[inline]
+    #[inline(always)]
     fn direct(&mut self, route: &mut Route, peer: Qpn) -> Option<&mut dyn Direct> {
-        let index = *self.outgoing.get(&self.endpoint(route, peer, true)?)?;
+        let index = self.link_to(self.endpoint(route, peer, true)?)?;
         self.chosen = index;
         if self.links[index].is_direct() { Some(self) } else { None }
     }

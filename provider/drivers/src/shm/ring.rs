@@ -273,6 +273,12 @@ impl Reader {
         ring.slot(self.read.slots)[0].load(Ordering::Acquire) as u32 == self.read.sequence()
     }
 
+    /// Starts to fetch a later slot. That pays only in a backlog, and else takes it from the writer.
+    #[inline(always)]
+    pub fn prefetch(&self, ring: &Ring) {
+        memory::prefetch_for_reading(ring.slot(self.read.slots.wrapping_add(3)).as_ptr().addr());
+    }
+
     /// How many slots are ready.
     pub fn backlog(&self, ring: &Ring) -> u64 {
         let numbers = (0..SLOTS as u32).map(|ahead| self.read.slots.wrapping_add(ahead));
@@ -287,7 +293,7 @@ impl Reader {
         &mut self,
         ring: &Ring<'a>,
         cma: impl FnOnce() -> Option<Cma<'a>>,
-        mut deliver: impl FnMut(&Arrival),
+        deliver: &mut impl FnMut(&Arrival),
     ) -> Result<usize, Corrupt> {
         let slot = ring.slot(self.read.slots);
         let [.., header_len, mtu, lent, has_piggyback] =

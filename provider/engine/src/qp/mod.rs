@@ -22,12 +22,12 @@ pub use attributes::{AltPath, Attributes, Change, Mask, MigState, RateLimit, Sta
 use uhca_hal::{Arrival, Port, QpFaults, Queue, memory};
 use uhca_pages::counters::Counter;
 use uhca_pages::device::PKEY_TABLE_LEN;
-use uhca_wire::{Operation, Path, QpType, Qpn};
+use uhca_wire::{Operation, Path, Position, QpType, Qpn};
 
 pub(crate) use self::common::Common;
 use self::context::{Alternate, Pending, QpContext};
 use self::replica::{Replica, Snapshot};
-use self::requester::Requester;
+use self::requester::{AtOnce, Requester};
 use self::responder::Responder;
 use self::xrc::{Member, XrcSrq};
 
@@ -251,6 +251,45 @@ impl Qp {
         if let Some(responder) = &mut self.responder {
             responder.on_send_posted();
         }
+        Ok(())
+    }
+
+    /// As [`Self::post_send`], but sends the request at once if that is simple.
+    #[inline(always)]
+    pub(crate) fn post_and_send(
+        &mut self,
+        request: &mut SendRequest,
+        queue: &mut impl Queue,
+        common: &mut Common,
+    ) -> Result<(), Error> {
+        let qp = &mut self.context;
+        let requester = self.requester.as_mut().ok_or(NO_SEND_QUEUE)?;
+        requester.check_send(qp, request, 0)?;
+        requester.reserve_sends(1)?;
+        qp.follow_port();
+        let is_alone = !qp.is_queued && common.staging.writer().is_none();
+        match if is_alone { requester.try_at_once(qp, request, queue, common) } else { None } {
+            Some(AtOnce::Done) => {}
+            Some(AtOnce::Sent(len)) => {
+                if let Some(responder) = &mut self.responder
+                    && responder.has_delayed_ack()
+                {
+                    common.delayed.pop_if(|last| *last == qp.number);
+                    common.may_delay = false;
+                    responder.transmit(qp, queue, common);
+                }
+                queue.flush();
+                requester.note_sent(qp, request, len, common);
+            }
+            None => {
+                common.is_posting = true;
+                requester.enqueue(qp, request.take());
+            }
+        }
+        if let Some(responder) = &mut self.responder {
+            responder.on_send_posted();
+        }
+        self.handle_pending(common);
         Ok(())
     }
 
@@ -501,8 +540,27 @@ impl Qp {
     }
 
     /// Takes a burst that names this queue pair.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn receive(&mut self, arrival: &Arrival, common: &mut Common) {
+        let qp = &mut self.context;
+        if let Operation::Send { position: Position::ONLY, extra } = arrival.header.operation
+            && let &[payload] = arrival.payload
+            && qp.init.qp_type == QpType::Rc
+            && qp.attributes.mig_state == MigState::Migrated
+            && !qp.route.is_stale()
+            && qp.admit(arrival).is_ok()
+            && let Some(responder) = &mut self.responder
+            && responder.receive_predicted(qp, arrival, payload, extra, common).is_some()
+        {
+            qp.count_received(payload.len());
+            self.handle_pending(common);
+        } else {
+            self.receive_any(arrival, common);
+        }
+    }
+
+    #[inline(never)]
+    fn receive_any(&mut self, arrival: &Arrival, common: &mut Common) {
         if self.context.attributes.mig_state != MigState::Migrated
             && !self.follow_migration(arrival, common)
         {
@@ -657,7 +715,7 @@ impl Qp {
                 self.propagate_failure(common);
             }
             if let Some(responder) = &mut self.responder {
-                turn = turn.max(responder.transmit_delayed(&mut self.context, queue, common));
+                turn = turn.max(responder.transmit(&mut self.context, queue, common));
             }
         }
         self.handle_pending(common);

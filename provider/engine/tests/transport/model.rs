@@ -212,6 +212,9 @@ fn disturb(random: &mut fastrand::Rng, pair: &mut Pair, rails: &[Rails; 2]) -> b
 /// Returns how often the requesters went back, and how often the connection migrated.
 fn check(options: Options, migrates: bool) -> (u64, usize) {
     let mut pair = Pair::new(options);
+    // Only a medium that promises no loss takes requests at once. Timeouts must then repair any.
+    let sends_at_once = options.seed % 2 == 1;
+    pair.a.station.is_lossy = !sends_at_once || options.weather.loss > 0.05;
     let rails = Rails::add_to(&mut pair);
     let mut migrations = 0;
     let mut random = fastrand::Rng::with_seed(!options.seed);
@@ -221,8 +224,12 @@ fn check(options: Options, migrates: bool) -> (u64, usize) {
             true => (&mut pair.a, &mut pair.b, [&mut a, &mut b]),
             false => (&mut pair.b, &mut pair.a, [&mut b, &mut a]),
         };
-        let request = invent(&mut random, id, [node, peer], models);
-        node.engine.post_send(QP, request).unwrap();
+        let mut request = invent(&mut random, id, [node, peer], models);
+        if sends_at_once {
+            node.engine.post_and_send(QP, &mut request, &mut node.station).unwrap();
+        } else {
+            node.engine.post_send(QP, request).unwrap();
+        }
         let is_disturbed = migrates && id < 79 && random.u8(..4) == 0;
         for (node, model) in [(&mut pair.a, &mut a), (&mut pair.b, &mut b)] {
             if id == 79 || is_disturbed || random.u8(..3) == 0 {
@@ -243,6 +250,14 @@ fn check(options: Options, migrates: bool) -> (u64, usize) {
         assert_eq!(events, vec![Event::PathMigrated; migrations]);
     }
     (pair.a.counted(Counter::Retries) + pair.b.counted(Counter::Retries), migrations)
+}
+
+#[test]
+fn requests_that_go_at_once_keep_their_order_with_the_rest() {
+    for seed in (1..40).step_by(2) {
+        let weather = Impairments { congestion: 0.1, ..Impairments::default() };
+        assert_eq!(check(Options { seed, weather, ..Options::of(QpType::Rc) }, false).0, 0);
+    }
 }
 
 #[test]

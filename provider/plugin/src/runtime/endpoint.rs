@@ -6,7 +6,7 @@ use std::time::Duration;
 use nix::errno::Errno;
 use nix::sys::timerfd::{Expiration, TimerFd, TimerSetTimeFlags};
 use uhca_engine::qp::State;
-use uhca_engine::{Backoff, Caller, Engine};
+use uhca_engine::{Backoff, Caller, Engine, Error, SendRequest};
 use uhca_hal::{Port, earlier};
 use uhca_pages::counters::{Counter, CounterPage};
 use uhca_pages::device::DevicePort;
@@ -134,6 +134,23 @@ impl Endpoint {
         let is_idle = caller != Caller::Leaving && self.engine.is_idle() && !self.is_queue_timed;
         let queue_due =
             if is_idle { None } else { self.pipeline.transmit(&mut self.engine, caller) };
+        self.watch_deadlines(queue_due);
+    }
+
+    #[inline(always)]
+    pub(super) fn post(
+        &mut self,
+        qp: Qpn,
+        request: &mut SendRequest,
+        caller: Caller,
+    ) -> Result<(), Error> {
+        let queue_due = self.pipeline.post(&mut self.engine, qp, request, caller)?;
+        self.watch_deadlines(queue_due);
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn watch_deadlines(&mut self, queue_due: Option<Duration>) {
         if let Some(deadline) = earlier(self.engine.deadline(), queue_due)
             && self.timer_due.is_none_or(|due| deadline < due)
         {

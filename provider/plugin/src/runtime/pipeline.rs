@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use uhca_drivers::capture::Capture;
 use uhca_drivers::faults::Faults;
-use uhca_engine::{Caller, Engine};
+use uhca_engine::{Caller, Engine, Error, SendRequest};
 use uhca_hal::{LocalPeers, Queue};
 use uhca_ipc::location::capture_file;
 use uhca_pages::shared::Page;
@@ -30,6 +30,14 @@ pub trait Pipeline: Send {
     fn receive(&mut self, engine: &mut Engine) -> Activity;
     /// Returns the queue's deadline.
     fn transmit(&mut self, engine: &mut Engine, caller: Caller) -> Option<Duration>;
+    /// Posts one request, and then does as `transmit` does.
+    fn post(
+        &mut self,
+        engine: &mut Engine,
+        qp: Qpn,
+        request: &mut SendRequest,
+        caller: Caller,
+    ) -> Result<Option<Duration>, Error>;
     fn expire(&mut self, engine: &mut Engine);
     fn arm(&mut self, wake: bool);
     fn woken(&mut self, token: u32);
@@ -67,9 +75,21 @@ impl<Q: Queue + Send + 'static> Pipeline for Faults<Capture<Q>> {
         Activity { any, one_sided, cost: 1 + peers as u32 / 4, is_timed: self.deadline().is_some() }
     }
 
+    #[inline(always)]
     fn transmit(&mut self, engine: &mut Engine, caller: Caller) -> Option<Duration> {
         engine.transmit(caller, self);
         self.deadline()
+    }
+
+    fn post(
+        &mut self,
+        engine: &mut Engine,
+        qp: Qpn,
+        request: &mut SendRequest,
+        caller: Caller,
+    ) -> Result<Option<Duration>, Error> {
+        engine.post_and_send(qp, request, self)?;
+        Ok(Pipeline::transmit(self, engine, caller))
     }
 
     fn expire(&mut self, engine: &mut Engine) {

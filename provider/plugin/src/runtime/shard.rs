@@ -11,9 +11,9 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::time::Duration;
 
 use nix::errno::Errno;
-use uhca_engine::{Caller, Engine};
+use uhca_engine::{Caller, Engine, Error, SendRequest};
 use uhca_sys::{BiasedGuard, BiasedMutex};
-use uhca_wire::QpType;
+use uhca_wire::{QpType, Qpn};
 
 use super::Endpoint;
 use super::pipeline::Activity;
@@ -143,6 +143,13 @@ impl Shard {
         let result = action(&mut endpoint.engine);
         endpoint.transmit(self.unless_armed(Caller::Polling));
         Ok(result)
+    }
+
+    /// As [`Self::post`], for a single request.
+    #[inline(always)]
+    pub fn post_one(&self, qp: Qpn, request: &mut SendRequest) -> Result<Result<(), Error>, Errno> {
+        let mut endpoint = self.endpoint()?;
+        Ok(endpoint.post(qp, request, self.unless_armed(Caller::Polling)))
     }
 
     /// Work can be left only while the progress thread keeps checking the shard.

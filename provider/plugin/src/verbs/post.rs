@@ -211,6 +211,28 @@ pub unsafe extern "C" fn post_send(
     // SAFETY: the program passes a live QP and a valid list.
     unsafe {
         let qp = Qp::of(raw);
+        if !first.is_null() && (*first).next.is_null() {
+            return post_list(
+                first,
+                bad,
+                #[inline(always)]
+                |_| {
+                    qp.post_one(
+                        read_send(first, qp.qp_type).as_mut().map_err(|error| refuse(*error))?,
+                    )
+                },
+            );
+        }
+        post_send_list(qp, first, bad)
+    }
+}
+
+/// # Safety
+/// As for [`post_send`].
+#[inline(never)]
+unsafe fn post_send_list(qp: &Qp, first: *mut ibv_send_wr, bad: *mut *mut ibv_send_wr) -> c_int {
+    // SAFETY: the program passes a valid list.
+    unsafe {
         post_list(first, bad, |cursor| {
             qp.with_engine(|engine| {
                 while !cursor.is_null() {

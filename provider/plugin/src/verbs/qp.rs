@@ -58,6 +58,11 @@ impl Qp {
     }
 
     #[inline(always)]
+    pub fn post_one(&self, request: &mut SendRequest) -> Result<(), Errno> {
+        self.handle.shard.post_one(self.handle.number, request)?.map_err(refuse)
+    }
+
+    #[inline(always)]
     pub fn with_engine<T>(
         &self,
         action: impl FnOnce(&mut Engine) -> Result<T, Error>,

@@ -257,6 +257,9 @@ pub fn prepare_batch(engine: &mut Engine, qp: Qpn, requests: &[SendRequest]) -> 
 
 unsafe extern "C" fn complete(raw: *mut QpEx) -> c_int {
     let post = |qp: &Qp, error: Option<Error>, mut requests: Drain<SendRequest>| {
+        if error.is_none() && qp.qp_type != QpType::Ud && requests.len() == 1 {
+            return requests.try_for_each(|mut request| qp.post_one(&mut request));
+        }
         qp.with_engine(|engine| {
             error.map_or(Ok(()), Err)?;
             prepare_batch(engine, qp.handle.number, requests.as_slice())?;

@@ -4,7 +4,8 @@ use loom::sync::atomic::Ordering::{AcqRel, Acquire};
 use loom::sync::atomic::{AtomicBool, AtomicU32};
 use real::sync::Arc;
 use real::time::Duration;
-use uhca_engine::{Backoff, Caller, Engine};
+use uhca_engine::{Backoff, Caller, Engine, Error, SendRequest};
+use uhca_wire::Qpn;
 
 /// In the word of a [`Link`], this bit says that the reader wants a wake-up.
 const ASLEEP: u32 = 1 << 31;
@@ -80,6 +81,11 @@ impl Endpoint {
     }
 
     /// The ACK waits whenever the engine is allowed to let it.
+    pub fn post(&mut self, _: Qpn, _: &mut SendRequest, caller: Caller) -> Result<(), Error> {
+        self.transmit(caller);
+        Ok(())
+    }
+
     pub fn transmit(&mut self, caller: Caller) {
         self.owes_ack &= caller == Caller::Answering;
     }

@@ -49,7 +49,7 @@ fn bursts_of_any_size_come_out_as_they_went_in() {
                 assert_eq!((*arrival.path, *arrival.header), (path, header));
                 assert!(memory::to_vec(arrival.payload).unwrap() == payload);
             };
-            reader.read(&ring, || None, check).unwrap();
+            reader.read(&ring, || None, &mut { check }).unwrap();
         }
         expected.push_back((route.path, header, payload));
         let operation = Operation::Acknowledge(Aeth { syndrome: Syndrome::ACK, msn: psn });
@@ -79,15 +79,11 @@ fn scribbles_never_lead_outside_the_page() {
         for (word, mask) in slot.iter().zip(masks) {
             word.store(random.u64(..) & mask, Ordering::Relaxed);
         }
-        let _ = reader.read(
-            &ring,
-            || None,
-            |arrival| {
-                let place = arrival.payload[0];
-                assert!(whole.get(place.address() - whole.address(), place.len()).is_some());
-                delivered += 1;
-            },
-        );
+        let _ = reader.read(&ring, || None, &mut |arrival| {
+            let place = arrival.payload[0];
+            assert!(whole.get(place.address() - whole.address(), place.len()).is_some());
+            delivered += 1;
+        });
     }
     assert!(delivered > 1000);
 }

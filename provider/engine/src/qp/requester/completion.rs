@@ -8,7 +8,7 @@ use uhca_wire::AtomicOp;
 
 use super::{Requester, Wqe};
 use crate::qp::{Common, QpContext, State};
-use crate::{Completion, CompletionOpcode, Opcode, Status};
+use crate::{Completion, CompletionOpcode, Opcode, SendRequest, Status};
 
 fn completion_opcode(opcode: &Opcode) -> CompletionOpcode {
     match opcode {
@@ -25,19 +25,29 @@ fn completion_opcode(opcode: &Opcode) -> CompletionOpcode {
 }
 
 impl Requester {
+    /// The completion of a request, if one is due.
+    #[inline(always)]
+    pub(super) fn completion_of(
+        qp: &QpContext,
+        request: &SendRequest,
+        len: u32,
+        status: Status,
+    ) -> Option<Completion> {
+        (status != Status::Success || request.signalled || qp.init.signal_all).then(|| Completion {
+            id: request.id,
+            qp: qp.number,
+            status,
+            opcode: completion_opcode(&request.opcode),
+            len,
+            ..Completion::default()
+        })
+    }
+
     /// Takes the oldest request off the send queue, with a completion if one is due.
     #[inline(always)]
     pub(super) fn complete_send(&mut self, qp: &mut QpContext, status: Status) {
         let Some(Wqe { request, len, .. }) = self.sq.front() else { return };
-        if status != Status::Success || request.signalled || qp.init.signal_all {
-            let completion = Completion {
-                id: request.id,
-                qp: qp.number,
-                status,
-                opcode: completion_opcode(&request.opcode),
-                len: *len,
-                ..Completion::default()
-            };
+        if let Some(completion) = Self::completion_of(qp, request, *len, status) {
             match self.pending_tx {
                 None => qp.push_completion(&self.cq, completion, false),
                 Some(burst) => self.withhold(burst, completion),

@@ -2,17 +2,18 @@
 
 use smallvec::SmallVec;
 use uhca_hal::direct::{self, Batch, LEAST_LOAN, MAX_BATCH, MAX_LOAN, MappedRequest, Transfer};
-use uhca_hal::{Pieces, Queue, memory};
+use uhca_hal::{Memory, Pieces, Queue, memory};
 use uhca_pages::counters::Counter;
 use uhca_wire::{Aeth, AtomicOp, Operation, Position, Psn, QpType, Reth};
 
 use super::gather::{memory_of, only_memory_of};
 use super::{Requester, Wqe};
 use crate::qp::{Common, QpContext, Turn};
-use crate::{Opcode, Remote, Status};
+use crate::{Opcode, Remote, SendRequest, Status};
 
 /// A batch ends once it has so many bytes, since its system call cannot be interrupted.
 const BATCH_BYTES: usize = 128 * 1024;
+const SHORT_WRITE: u32 = 256;
 
 impl Wqe {
     /// The RETH of a request that a grant could cover, and whether it writes.
@@ -27,26 +28,6 @@ impl Wqe {
         let is_suited =
             (1..2 * LEAST_LOAN).contains(&(self.len as usize)) && self.failure.is_none();
         is_suited.then_some((Reth { address, rkey, len: self.len }, write))
-    }
-
-    /// The request as one for a mapping of the peer's memory.
-    #[inline(always)]
-    fn as_mapped(&self, qp: &QpContext, common: &mut Common) -> Option<MappedRequest<'_>> {
-        let (Remote { address, rkey }, operation) = match self.request.opcode {
-            Opcode::Write { to, immediate: None } => (to, direct::Operation::Write),
-            Opcode::Read(from) => (from, direct::Operation::Read),
-            Opcode::Atomic(at, AtomicOp::FetchAdd(add)) => (at, direct::Operation::FetchAdd(add)),
-            Opcode::Atomic(at, AtomicOp::CompareSwap { compare, swap }) => {
-                (at, direct::Operation::CompareSwap { compare, swap })
-            }
-            _ => return None,
-        };
-        // A longer copy would keep the other QPs waiting.
-        if self.failure.is_some() || !(1..=MAX_LOAN).contains(&(self.len as usize)) {
-            return None;
-        }
-        let local = only_memory_of(qp, self, common)?.get(0, self.len as usize)?;
-        Some(MappedRequest { rkey, address, operation, local })
     }
 
     /// The address of a request that can join a batch of this kind.
@@ -67,7 +48,7 @@ fn local_pieces<'a>(
 ) -> Option<Pieces<'a>> {
     let len = wqe.len as usize;
     let body = if write { len.saturating_sub(8) } else { 0 };
-    if let Some(only) = only_memory_of(qp, wqe, common) {
+    if let Some(only) = only_memory_of(qp, &wqe.request, common) {
         let (front, tail) = only.split(body);
         return Some(Pieces::from_slice(&[front, tail][usize::from(body == 0)..]));
     }
@@ -87,7 +68,12 @@ impl Requester {
         queue: &mut impl Queue,
         common: &mut Common,
     ) -> Option<Turn> {
-        if !self.batching.is_waiting() && self.access_mapped(qp, queue, common).is_some() {
+        let Wqe { request, failure, .. } = self.sq.front()?;
+        if !self.batching.is_waiting()
+            && failure.is_none()
+            && let Some(local) = only_memory_of(qp, request, common)
+            && self.access_mapped(qp, request, local, queue)
+        {
             self.complete_send(qp, Status::Success);
             return Some(Turn::Again);
         }
@@ -95,28 +81,48 @@ impl Requester {
         if common.is_posting && self.waits_for_more(qp, rkey, write, len as usize, common) {
             return Some(Turn::Idle);
         }
+        // The kernel pins each range by itself, so the peer gets through many short writes sooner.
+        let prefers_packets = write && len <= SHORT_WRITE && self.sq.len() >= MAX_BATCH / 2;
         self.end_batch(qp, common);
+        if prefers_packets {
+            return None;
+        }
         let done = self.access(qp, rkey, write, queue, common);
         self.batching.on_access(done);
         for _ in 0..done {
-            count_access(qp, &self.sq[0]);
+            count_access(qp, &self.sq[0].request.opcode, self.sq[0].len as usize);
             self.complete_send(qp, Status::Success);
         }
         (done > 0).then_some(Turn::Again)
     }
 
+    /// Does a request in a mapping of the peer's memory, and says whether it did.
     #[inline(always)]
-    fn access_mapped(
-        &mut self,
+    pub(super) fn access_mapped(
+        &self,
         qp: &mut QpContext,
+        request: &SendRequest,
+        local: Memory,
         queue: &mut impl Queue,
-        common: &mut Common,
-    ) -> Option<()> {
-        let wqe = self.sq.front()?;
-        let direct = self.direct(qp, queue)?;
-        let request = wqe.as_mapped(qp, common)?;
-        let is_done = direct.access_mapped(&qp.route, qp.attributes.destination, &request);
-        is_done.then(|| count_access(qp, wqe))
+    ) -> bool {
+        let (Remote { address, rkey }, operation) = match request.opcode {
+            Opcode::Write { to, immediate: None } => (to, direct::Operation::Write),
+            Opcode::Read(from) => (from, direct::Operation::Read),
+            Opcode::Atomic(at, AtomicOp::FetchAdd(add)) => (at, direct::Operation::FetchAdd(add)),
+            Opcode::Atomic(at, AtomicOp::CompareSwap { compare, swap }) => {
+                (at, direct::Operation::CompareSwap { compare, swap })
+            }
+            _ => return false,
+        };
+        let (mapped, peer) =
+            (MappedRequest { rkey, address, operation, local }, qp.attributes.destination);
+        // A longer copy would keep the other QPs waiting.
+        let is_done = (1..=MAX_LOAN).contains(&local.len())
+            && self.direct(qp, queue).is_some_and(|it| it.access_mapped(&qp.route, peer, &mapped));
+        if is_done {
+            count_access(qp, &request.opcode, local.len());
+        }
+        is_done
     }
 
     #[inline(always)]
@@ -191,10 +197,9 @@ impl Requester {
 
 /// Counts the packets that an access stands for.
 #[inline(always)]
-fn count_access(qp: &mut QpContext, wqe: &Wqe) {
+fn count_access(qp: &mut QpContext, opcode: &Opcode, len: usize) {
     let route = &qp.route;
-    let opcode = &wqe.request.opcode;
-    let len = if matches!(opcode, Opcode::Atomic(..)) { 0 } else { wqe.len as usize };
+    let len = if matches!(opcode, Opcode::Atomic(..)) { 0 } else { len };
     let count = |packets, bytes| {
         route.port.count(packets, route.mtu.packets(len).into());
         route.port.count(bytes, len as u64);

@@ -5,7 +5,7 @@ use uhca_hal::{Memory, Pieces};
 use super::Wqe;
 use crate::keys::Access;
 use crate::qp::{Common, QpContext};
-use crate::{Data, Opcode, Status};
+use crate::{Data, Opcode, SendRequest, Status};
 
 #[inline]
 fn needs(opcode: &Opcode) -> Access {
@@ -34,11 +34,11 @@ pub(super) fn memory_of<'a>(
 #[inline(always)]
 pub(super) fn only_memory_of<'a>(
     qp: &QpContext,
-    wqe: &'a Wqe,
+    request: &'a SendRequest,
     common: &mut Common,
 ) -> Option<Memory<'a>> {
-    match &wqe.request.data {
+    match &request.data {
         Data::Inline(bytes) => Some(Memory::of(bytes)),
-        Data::Sges(sges) => common.checker.only_entry(qp.init.pd, sges, needs(&wqe.request.opcode)),
+        Data::Sges(sges) => common.checker.only_entry(qp.init.pd, sges, needs(&request.opcode)),
     }
 }

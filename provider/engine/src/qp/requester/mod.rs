@@ -2,6 +2,7 @@
 //!
 //! Packets are counted in a `u64` from the first PSN on, so PSNs wrap only in headers.
 
+mod at_once;
 mod batching;
 mod completion;
 mod direct;
@@ -22,6 +23,7 @@ use std::time::Duration;
 use uhca_sys::heap;
 use uhca_wire::{Extra, Psn, QpType};
 
+pub(super) use self::at_once::AtOnce;
 use self::batching::Batching;
 use self::pacer::Pacer;
 use self::retry::RetryState;
@@ -234,7 +236,13 @@ impl Requester {
     pub fn post_send(&mut self, qp: &mut QpContext, request: SendRequest) -> Result<(), Error> {
         self.check_send(qp, &request, 0)?;
         self.reserve_sends(1)?;
+        self.enqueue(qp, request);
+        Ok(())
+    }
 
+    /// Queues a request that has passed its checks, and for which there is room.
+    #[inline]
+    pub fn enqueue(&mut self, qp: &mut QpContext, request: SendRequest) {
         let len = request.data.len();
         let (len, fits) = match request.opcode {
             Opcode::Atomic(..) => (8, len >= 8),
@@ -246,6 +254,5 @@ impl Requester {
         if matches!(qp.attributes.state, State::Sqe | State::Error) && !qp.is_unflushed {
             self.flush_sends(qp);
         }
-        Ok(())
     }
 }

@@ -70,7 +70,7 @@ impl RetryState {
 
 impl Requester {
     /// Makes sure that the timer runs for a burst that has just left.
-    #[inline]
+    #[inline(always)]
     pub(super) fn arm_timer_for_burst(&mut self, qp: &QpContext, common: &mut Common) {
         if std::mem::take(&mut self.retry.is_oldest_blocked) || self.deadline.is_none() {
             self.start_timer(qp, common);

@@ -18,7 +18,7 @@ use crate::{Data, Opcode, Remote, Status};
 const OWN_QKEY: u32 = 1 << 31;
 /// The most bytes in flight. It bounds the work of one call, and lies far inside half the circle
 /// of PSNs.
-const MOST_IN_FLIGHT: usize = 4 << 20;
+pub(super) const MOST_IN_FLIGHT: usize = 4 << 20;
 
 impl Requester {
     /// Sends the next burst of the send queue, if one may go.
@@ -272,7 +272,7 @@ impl Requester {
                 let can_lend = qp.init.qp_type.is_reliable()
                     && !wqe.request.opcode.scatters()
                     && has_cma(&mut qp.route, queue, qp.attributes.destination)
-                    && only_memory_of(qp, wqe, common).is_some_and(|it| it.is_in_place());
+                    && only_memory_of(qp, &wqe.request, common).is_some_and(|it| it.is_in_place());
                 can_lend.then(|| sges[0].lkey)
             }
             _ => None,
@@ -297,7 +297,8 @@ impl Requester {
         let len = (wqe.len as usize - offset).min(packets as usize * mtu);
         let mut header = self.burst_header(qp, wqe, packets, offset, len);
         header.ack_request = header.ack_request || self.wants_credit(charge, common);
-        let only = only_memory_of(qp, wqe, common).filter(|_| !wqe.request.opcode.scatters());
+        let only =
+            only_memory_of(qp, &wqe.request, common).filter(|_| !wqe.request.opcode.scatters());
         let only = only.and_then(|only| only.get(offset, len));
         let sent = match (only, loan) {
             (Some(payload), Some(key)) if len >= LEAST_LOAN => {
@@ -319,14 +320,7 @@ impl Requester {
                 return Ok(Turn::Blocked);
             }
             Err(_) => {}
-            Ok(()) => {
-                self.is_unresolved = false;
-                self.shedding.on_accepted(header.destination, len);
-                let counts = queue.tx_counts();
-                if counts.submitted > counts.completed {
-                    self.await_tx(qp, counts.submitted, common);
-                }
-            }
+            Ok(()) => self.on_accepted(qp, header.destination, len, queue, common),
         }
         if matches!(header.operation, Operation::ReadRequest(_))
             && len >= LEAST_LOAN
@@ -340,6 +334,24 @@ impl Requester {
         }
         self.on_burst_sent(qp, packets, charge, header.ack_request, common);
         Ok(Turn::Again)
+    }
+
+    /// Notes that the queue has taken a burst.
+    #[inline(always)]
+    pub(super) fn on_accepted(
+        &mut self,
+        qp: &QpContext,
+        destination: Qpn,
+        len: usize,
+        queue: &mut impl Queue,
+        common: &mut Common,
+    ) {
+        self.is_unresolved = false;
+        self.shedding.on_accepted(destination, len);
+        let counts = queue.tx_counts();
+        if counts.submitted > counts.completed {
+            self.await_tx(qp, counts.submitted, common);
+        }
     }
 
     /// Notes that the next `packets` have left, or count as lost.

@@ -3,7 +3,9 @@
 
 mod access;
 mod datagram;
+mod delayed_ack;
 mod execute;
+mod predicted;
 mod receives;
 mod reply;
 mod xrc;
@@ -16,6 +18,7 @@ use uhca_hal::{Arrival, Memory, memory};
 use uhca_pages::counters::Counter;
 use uhca_wire::{Extra, Header, Nak, Operation, Psn, QpType, Reth, Syndrome};
 
+use self::delayed_ack::DelayedAck;
 use self::reply::Response;
 use super::{Common, QpContext, State};
 use crate::rq::RecvQueue;
@@ -102,10 +105,7 @@ pub(super) struct Responder {
     first_staged: Option<Psn>,
     /// A key that the peer has just used, and is likely to use again.
     to_grant: Option<u32>,
-    /// The program has posted a send since an ACK last waited for one.
-    has_posted_send: bool,
-    /// The ACK has been kept for the next turn.
-    is_ack_delayed: bool,
+    delayed_ack: DelayedAck,
     /// The requester can read for itself what `acknowledgement` is going to say.
     has_receipt: bool,
     /// Completions, and whether each is solicited, that wait for the ACK to leave.
@@ -133,8 +133,7 @@ impl Responder {
             atomics: VecDeque::new(),
             first_staged: None,
             to_grant: None,
-            has_posted_send: false,
-            is_ack_delayed: false,
+            delayed_ack: DelayedAck::default(),
             has_receipt: false,
             withheld: Vec::new(),
             withheld_earlier: Vec::new(),

@@ -73,7 +73,12 @@ impl Responder {
             Status::LocalProtection => qp.count(Counter::LocalProtectionErrors),
             _ => {}
         }
-        let completion = Completion { id, qp: qp.number, ..completion };
+        self.show(qp, Completion { id, qp: qp.number, ..completion }, solicited);
+    }
+
+    /// Hands the program a completion, unless that must wait for its ACK.
+    #[inline(always)]
+    pub(super) fn show(&mut self, qp: &mut QpContext, completion: Completion, solicited: bool) {
         if self.is_withholding {
             self.withheld.push((completion, solicited));
         } else if let Some(cq) = &self.cq {

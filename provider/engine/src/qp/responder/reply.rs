@@ -59,25 +59,12 @@ impl Responder {
     /// Notes that the program has posted a send, which a delayed ACK may travel with.
     #[inline(always)]
     pub fn on_send_posted(&mut self) {
-        self.has_posted_send = true;
+        self.delayed_ack.on_send_posted();
     }
 
     #[inline(always)]
     pub fn has_delayed_ack(&self) -> bool {
-        self.is_ack_delayed
-    }
-
-    /// Takes the turn after one in which the ACK was delayed.
-    #[inline]
-    pub fn transmit_delayed(
-        &mut self,
-        qp: &mut QpContext,
-        queue: &mut impl Queue,
-        common: &mut Common,
-    ) -> Turn {
-        let turn = self.transmit(qp, queue, common);
-        self.is_ack_delayed = false;
-        turn
+        self.delayed_ack.is_waiting()
     }
 
     /// Answers a duplicate request. It is not carried out again, except that a read reads again.
@@ -129,6 +116,7 @@ impl Responder {
             grant(qp, key, queue, common);
         }
         if let Some(&response) = self.responses.front() {
+            self.delayed_ack.end();
             if self.responses.len() > 1
                 && !qp.is_blocked
                 && let Some(turn) = self.send_short_reads(qp, queue, common)
@@ -143,19 +131,20 @@ impl Responder {
                 }
             };
         }
-        let Some((psn, syndrome)) = self.acknowledgement else { return Turn::Idle };
-        // An ACK of its own costs a system call or a cache miss, which would hold up the answer.
+        let Some((psn, syndrome)) = self.acknowledgement else {
+            self.delayed_ack.end();
+            return Turn::Idle;
+        };
         if common.may_delay
             && self.has_receipt
             && !self.is_withholding
-            && !self.is_ack_delayed
             && syndrome == Syndrome::ACK
-            && std::mem::take(&mut self.has_posted_send)
+            && self.delayed_ack.waits(self.msn)
         {
-            self.is_ack_delayed = true;
             common.delayed.push(qp.number);
             return Turn::Idle;
         }
+        self.delayed_ack.end();
         let operation = Operation::Acknowledge(Aeth { syndrome, msn: self.msn });
         // UC has no ACK opcode, so a credit travels as an RC ACK.
         let qp_type = if qp.init.qp_type == QpType::Uc { QpType::Rc } else { qp.init.qp_type };

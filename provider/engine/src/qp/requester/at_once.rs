@@ -1,0 +1,102 @@
+//! The short way for the commonest requests: one that RC can send in a packet, or do in a mapping,
+//! the moment that it is posted. Whatever is unusual about a request leaves it to the long way.
+
+use uhca_hal::Queue;
+use uhca_wire::{Header, Mtu, Operation, Position, QpType, Reth};
+
+use super::gather::only_memory_of;
+use super::transmit::MOST_IN_FLIGHT;
+use super::{Requester, Wqe};
+use crate::qp::outlet::{has_cma, send};
+use crate::qp::{Common, QpContext, State};
+use crate::{Opcode, Remote, SendRequest, Status};
+
+/// How a request has been dealt with.
+pub enum AtOnce {
+    /// It is complete, or as good as that.
+    Done,
+    /// Its packet has left, and [`Requester::note_sent`] is due.
+    Sent(u32),
+}
+
+impl Requester {
+    /// `request` has passed [`Self::check_send`]. With `None`, nothing has happened.
+    #[inline(always)]
+    pub fn try_at_once(
+        &mut self,
+        qp: &mut QpContext,
+        request: &SendRequest,
+        queue: &mut impl Queue,
+        common: &mut Common,
+    ) -> Option<AtOnce> {
+        if qp.init.qp_type != QpType::Rc
+            || qp.attributes.state != State::Rts
+            || self.has_output()
+            || request.injected.is_some()
+            || self.pacer.is_some()
+            || self.pending_tx.is_some()
+        {
+            return None;
+        }
+        let payload = only_memory_of(qp, request, common)?;
+        let len = payload.len() as u32;
+        let is_send = matches!(request.opcode, Opcode::Send(_));
+        if !is_send && self.sq.is_empty() && self.access_mapped(qp, request, payload, queue) {
+            if let Some(completion) = Self::completion_of(qp, request, len, Status::Success) {
+                qp.push_completion(&self.cq, completion, false);
+            }
+            return Some(AtOnce::Done);
+        }
+        let is_held_up = request.fence
+            || self.retry.is_rnr_waiting
+            || self.retry.is_probing
+            || self.acked < self.lent_read_end
+            || self.next - self.acked >= (MOST_IN_FLIGHT / Mtu::MAX.bytes()) as u64;
+        if is_held_up || payload.len() > qp.route.mtu.bytes() || self.share.is_some() {
+            return None;
+        }
+        let destination = qp.attributes.destination;
+        let (operation, wakes_peer) = match request.opcode {
+            Opcode::Send(extra) => (Operation::Send { position: Position::ONLY, extra }, true),
+            Opcode::Write { to: Remote { address, rkey }, immediate }
+                if immediate.is_some()
+                    || !self.sq.is_empty()
+                    || !has_cma(&mut qp.route, queue, destination) =>
+            {
+                let reth = Some(Reth { address, rkey, len });
+                (Operation::Write { reth, last: true, immediate }, immediate.is_some())
+            }
+            _ => return None,
+        };
+        if queue.route_limits(&mut qp.route).lossy {
+            return None;
+        }
+        let header = Header {
+            solicited: request.solicited && wakes_peer,
+            ack_request: true,
+            ..qp.header(operation, qp.send_psn(self.next))
+        };
+        send(&mut qp.route, queue, &header, &[payload]).ok()?;
+        self.on_accepted(qp, destination, payload.len(), queue, common);
+        Some(AtOnce::Sent(len))
+    }
+
+    /// Queues a request whose only packet has left. There is room for it.
+    #[inline(always)]
+    pub fn note_sent(
+        &mut self,
+        qp: &QpContext,
+        request: &mut SendRequest,
+        len: u32,
+        common: &mut Common,
+    ) {
+        let (start, end) = (self.next, self.next + 1);
+        self.sq.push_back(Wqe { request: request.take(), len, start, end, failure: None });
+        self.started += 1;
+        self.cursor += 1;
+        self.next = end;
+        self.sent = end;
+        self.assigned = end;
+        self.arm_timer_for_burst(qp, common);
+    }
+}
