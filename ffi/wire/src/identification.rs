@@ -83,20 +83,27 @@ impl Flow {
 
 /// What each flow has been doing.
 #[derive(Debug, Default)]
-pub(crate) struct Senders(HashMap<(Ipv4Addr, u16), Flow>);
+pub(crate) struct Senders {
+    flows: HashMap<(Ipv4Addr, u16), Flow>,
+    /// The flow of the last packet is kept outside the table, since the next is mostly of it too.
+    latest: Option<((Ipv4Addr, u16), Flow)>,
+}
 
 impl Senders {
     /// Whether the flow from `source` can have sent `value`. Its first packet may have any.
     pub fn admit(&mut self, source: (Ipv4Addr, u16), value: u16, now: Duration) -> bool {
-        if let Some(flow) = self.0.get_mut(&source) {
-            return flow.admit(value, now);
+        if let Some((other, flow)) = self.latest.take_if(|latest| latest.0 != source) {
+            if self.flows.len() == MOST_FLOWS || self.flows.try_reserve(1).is_err() {
+                self.flows.clear();
+            } else {
+                self.flows.insert(other, flow);
+            }
         }
-        if self.0.len() == MOST_FLOWS || self.0.try_reserve(1).is_err() {
-            self.0.clear();
-        } else {
-            self.0.insert(source, Flow::starting_with(value, now));
+        self.latest = self.latest.or_else(|| self.flows.remove_entry(&source));
+        match &mut self.latest {
+            Some((_, flow)) => flow.admit(value, now),
+            None => self.latest.replace((source, Flow::starting_with(value, now))).is_none(),
         }
-        true
     }
 }
 

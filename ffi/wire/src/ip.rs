@@ -16,6 +16,7 @@ const DONT_FRAGMENT: u8 = 0x40;
 ///
 /// It is laid out as a UD receiver gets it in place of a GRH: an IPv6 header fills the 40 bytes,
 /// and an IPv4 header takes the last 20. The second value is where it starts.
+#[inline(always)]
 pub fn header(path: &Path, udp_len: usize, identification: u16) -> ([u8; GRH_LEN], usize) {
     let mut grh = [0; GRH_LEN];
     let (IpAddr::V4(source), IpAddr::V4(destination)) = (path.sgid.ip(), path.dgid.ip()) else {
@@ -54,6 +55,7 @@ pub(crate) fn mask_ipv6(header: &mut [u8]) {
 }
 
 /// RFC 1071, over at most 128 KiB.
+#[inline(always)]
 pub fn checksum(bytes: &[u8]) -> u16 {
     let word = |pair: &[u8]| u32::from(pair[0]) << 8 | u32::from(*pair.get(1).unwrap_or(&0));
     let sum: u32 = bytes.chunks(2).map(word).sum();

@@ -95,7 +95,8 @@ fn mpirun(setting: &Setting, name: &str, argument: &str) -> Output {
             "sh agent",
         ]);
     }
-    let output = mpirun.arg(host.dir().join(name)).arg(argument).succeed();
+    let output = mpirun.arg(host.dir().join(name)).arg(argument).env("UHCA_LOG", "warn").succeed();
+    assert!(!output.stderr.contains("cannot follow registered memory"), "{output}");
     remote_shell.map(|shell| shell.succeed());
     assert_ucx_is_content(&output);
     output

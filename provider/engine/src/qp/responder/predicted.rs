@@ -34,10 +34,15 @@ impl Responder {
         {
             return None;
         }
-        let request = self.rq.requests.front()?;
+        // The long way goes on with a request that has been taken.
+        let (request, pd) = match &self.srq {
+            Some(srq) => (&*self.recv_wqe.insert(srq.take()?), srq.pd),
+            None => (self.rq.requests.front()?, qp.init.pd),
+        };
         let id = request.id;
-        let room = common.checker.only_entry(qp.init.pd, &request.sges, Access::LOCAL_WRITE)?;
+        let room = common.checker.only_entry(pd, &request.sges, Access::LOCAL_WRITE)?;
         memory::copy(&[room.get(0, payload.len())?], &[payload]).ok()?;
+        self.recv_wqe = None;
         self.rq.requests.pop_front();
 
         self.expected_psn = header.psn + 1;

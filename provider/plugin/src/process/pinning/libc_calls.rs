@@ -16,7 +16,7 @@ use std::ptr::NonNull;
 use std::sync::atomic::{AtomicPtr, Ordering};
 
 use nix::errno::Errno;
-use nix::sys::mman::{self, MRemapFlags, MapFlags, ProtFlags};
+use nix::sys::mman::{self, MapFlags, ProtFlags};
 use uhca_hal::memory::pin::{changes, page_size};
 
 use super::calls;
@@ -173,9 +173,11 @@ impl CallSites {
             for site in sites {
                 copy.byte_add(site.address - pages.start).cast().write(site.bytes);
             }
-            let flags = MRemapFlags::MREMAP_MAYMOVE | MRemapFlags::MREMAP_FIXED;
+            // UCX may have patched `mremap`, and its stand-in drops the target address.
+            let flags = libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED;
+            let move_over = || libc::syscall(libc::SYS_mremap, copy, len.get(), len.get(), flags, place);
             mman::mprotect(copy, pages.len(), ProtFlags::PROT_READ | ProtFlags::PROT_EXEC)
-                .and_then(|()| mman::mremap(copy, pages.len(), pages.len(), flags, Some(place)))
+                .and_then(|()| Errno::result(move_over()))
                 .map(drop)
                 .inspect_err(|_| _ = mman::munmap(copy, pages.len()))
         }
