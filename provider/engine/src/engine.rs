@@ -167,17 +167,20 @@ impl Engine {
         self.with_qp(number, |qp, _| qp.post_send(request))
     }
 
-    /// As [`Self::post_send`], for a request that no other follows at once. It takes its data.
+    /// As [`Self::post_send`] and then [`Self::transmit`], but sooner. It takes the request's data.
     #[inline(always)]
     pub fn post_and_send(
         &mut self,
         number: Qpn,
         request: &mut SendRequest,
+        caller: Caller,
         queue: &mut impl Queue,
     ) -> Result<(), Error> {
         let qp = self.qps.get_mut(&number).ok_or(NO_SUCH_QP)?;
-        qp.post_and_send(request, queue, &mut self.common)?;
-        self.run_queue.enqueue(qp);
+        if qp.post_and_send(request, queue, &mut self.common)? {
+            self.run_queue.enqueue(qp);
+            self.transmit(caller, queue);
+        }
         Ok(())
     }
 

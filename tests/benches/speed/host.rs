@@ -45,6 +45,18 @@ fn direct(report: &mut Report, setting: &Setting) {
     }
     let reads = Peer::new("its read_lat", Probe::perftest(setting, &[], "ib_read_lat", SMALL));
     table.compare(Unit::Microseconds, row("ib_atomic_lat", SMALL), [reads.must(1.25).aim(0.5)]);
+    // perftest 4.5 has no write with immediate.
+    let qperf = |test| Probe::qperf_on_uhca(setting, test, SMALL);
+    let with_immediate = (row_name("direct", "write_imm_lat", SMALL), qperf("rc_rdma_write_lat"));
+    table.compare(Unit::Microseconds, [with_immediate], [Peer::new("its sends", qperf("rc_lat"))]);
+    let program = setting.sandbox.program("interfaces");
+    let calls = |kind| Probe::own_program(setting.server(&[&program, kind]));
+    let extended = (row_name("direct", "ibv_wr", SMALL), calls("new"));
+    table.compare(
+        Unit::Microseconds,
+        [extended],
+        [Peer::new("the old calls", calls("old")).must(1.0)],
+    );
     for size in LARGE {
         for test in BANDWIDTHS {
             let peers =

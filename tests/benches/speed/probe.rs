@@ -81,12 +81,24 @@ impl<'a> Probe<'a> {
 
     /// `test` is `tcp_lat` or `tcp_bw`. qperf runs for whole seconds, and takes no count.
     pub fn qperf(setting: &'a Setting, test: &'a str, size: usize) -> Self {
+        let sides = [setting.sandbox.command(SERVER_CPU), client_host(setting).command(CLIENT_CPU)];
+        Self::qperf_between(sides, setting.server_address, test, size)
+    }
+
+    /// As [`Self::qperf`], for one of its RDMA tests, which polls.
+    pub fn qperf_on_uhca(setting: &'a Setting, test: &str, size: usize) -> Self {
+        let sides = [setting.server(&SERVER_CPU), setting.client(&CLIENT_CPU)];
+        Self::qperf_between(sides, setting.server_address, &format!("-cm1 -cp1 {test}"), size)
+    }
+
+    fn qperf_between(sides: [Cmd; 2], address: &str, test: &str, size: usize) -> Self {
         const PORT: u16 = 19765;
+        let line = format!("qperf {address} -t 1 -uu -m {size} {test} quit");
         let time = move |_| {
-            let mut server = setting.sandbox.command(SERVER_CPU).arg("qperf").spawn();
+            let [server, client] = sides.clone();
+            let mut server = server.arg("qperf").spawn();
             server.wait_listening(PORT);
-            let line = format!("qperf {} -t 1 -uu -m {size} {test} quit", setting.server_address);
-            let output = client_host(setting).command(CLIENT_CPU).args(line.split(' ')).succeed();
+            let output = client.args(line.split(' ')).succeed();
             server.finish();
             let result = output.stdout.lines().find_map(|line| line.split_once('='));
             match result.and_then(|(_, result)| result.trim().split_once(' ')) {

@@ -5,43 +5,23 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use nix::unistd::Pid;
 use uhca_control::message::Peer;
+use uhca_hal::receipt::{Inquiry, ReceiptBook, Responder};
+use uhca_hal::{Arrival, Flight, Memory, Route, TxError};
 use uhca_pages::device::DevicePort;
 use uhca_pages::doorbell::Doorbell;
-use uhca_pages::link::{self, ControlBlock, Ring, Side};
+use uhca_pages::link::{self, Ring, Side};
 use uhca_pages::shared::{Page, Rights};
 use uhca_wire::{Header, Qpn};
 
-use super::cma::Cma;
-use super::grants::{self, GrantName, Mappings};
-use super::lending::{Lending, Lent};
+use super::direct::DirectAccess;
+use super::lending::Lent;
 use super::ring::{Corrupt, Cursor, Reader, Writer};
 use super::{receipts, wakeup};
-use uhca_hal::direct::{Batch, Grant, MappedRequest, Scope};
-use uhca_hal::memory::pin::Exposed;
-use uhca_hal::memory::{Process, restartable};
-use uhca_hal::receipt::{Inquiry, ReceiptBook, Responder};
-use uhca_hal::{Arrival, Flight, Memory, Route, TxError};
 
 /// One call takes at most so many slots and bytes, so that acknowledgements go out in time and
 /// other links get their turn.
 const BATCH: (usize, usize) = (64, 128 * 1024);
-
-/// How this side can reach the other's memory.
-#[derive(Debug, Clone, Copy)]
-enum Capability {
-    /// This process has offered its own, and has yet to hear from the peer.
-    Unknown(Process),
-    /// Both have offered theirs.
-    Offered {
-        own_pid: u64,
-        peer: Process,
-        has_cma: bool,
-        can_map: bool,
-    },
-    Unavailable,
-}
 
 pub struct Link {
     pub(super) peer: Peer,
@@ -60,11 +40,7 @@ pub struct Link {
     was_quiet: bool,
     /// The reader's count at the end of the backlog that was last marked.
     backlog_end: u64,
-    capability: Capability,
-    /// This is made when the engine first has something to lend or to grant.
-    lending: Option<Exposed<Lending>>,
-    has_loans: bool,
-    mappings: Mappings,
+    pub(super) direct: DirectAccess,
 }
 
 impl Link {
@@ -91,9 +67,11 @@ impl Link {
     }
 
     fn new(peer: Peer, page: Page, side: Side, doorbell: Doorbell) -> Self {
+        let page = Arc::new(page);
         Self {
             peer,
-            page: Arc::new(page),
+            direct: DirectAccess::new(page.clone(), side),
+            page,
             side,
             doorbell,
             writer: Writer::default(),
@@ -103,93 +81,6 @@ impl Link {
             owes_fence: false,
             was_quiet: false,
             backlog_end: 0,
-            capability: Capability::Unavailable,
-            lending: None,
-            has_loans: false,
-            mappings: Mappings::default(),
-        }
-    }
-
-    /// Lets a peer of the same user reach this process's memory. This must come before the first
-    /// write, at which the peer reads the control block.
-    pub(super) fn offer_memory(&mut self, anchor: Pid) {
-        if let Some(own) = self.peer.same_user.then(|| Process::own(anchor)).flatten() {
-            let [control, _] = control_blocks(&self.page, self.side);
-            control.cookie().store(own.cookie, Ordering::Relaxed);
-            control.pid_namespace().store(Process::pid_namespace(), Ordering::Relaxed);
-            control.pid().store(own.pid, Ordering::Release);
-            self.capability = Capability::Unknown(own);
-        }
-    }
-
-    /// Tests whether this process can access the peer's memory. The peer must have filled in its
-    /// control block by now, or decided not to.
-    #[cold]
-    fn probe(&mut self, own: Process) {
-        let [control, theirs] = control_blocks(&self.page, self.side);
-        let peer = Process {
-            pid: theirs.pid().load(Ordering::Acquire),
-            cookie: theirs.cookie().load(Ordering::Relaxed),
-        };
-        self.capability = Capability::Unavailable;
-        if peer.pid == 0 {
-            return;
-        }
-        let has_cma = peer.is_within_reach();
-        control.borrows().store(has_cma.into(), Ordering::Release);
-        // The owner of a mapping must be able to tell whether the thread that uses it is running.
-        let [ours, other] = [control, theirs].map(|it| it.pid_namespace().load(Ordering::Relaxed));
-        let can_map = restartable::is_available() && ours != 0 && ours == other;
-        self.capability = Capability::Offered { own_pid: own.pid, peer, has_cma, can_map };
-    }
-
-    /// Whether each side has offered the other its memory.
-    #[inline]
-    pub(super) fn is_direct(&mut self) -> bool {
-        // Nothing is ever read from the link that this side made, if the peer has made one too.
-        if let Capability::Unknown(own) = self.capability
-            && control_blocks(&self.page, self.side)[1].pid().load(Ordering::Acquire) != 0
-        {
-            self.probe(own);
-        }
-        matches!(self.capability, Capability::Offered { .. })
-    }
-
-    /// Whether the kernel lets each side copy to and from the other's memory.
-    #[inline]
-    pub(super) fn has_cma(&mut self) -> bool {
-        matches!(self.capability, Capability::Offered { has_cma: true, .. })
-            && control_blocks(&self.page, self.side)[1].borrows().load(Ordering::Acquire) != 0
-            && self.start_lending()
-    }
-
-    #[inline]
-    fn start_lending(&mut self) -> bool {
-        if self.lending.is_none() {
-            self.lending = Lending::new(self.page.clone(), self.side).and_then(Exposed::new).ok();
-        }
-        self.lending.is_some()
-    }
-
-    /// Helps a peer that is fetching what was lent, and says whether it did.
-    #[inline]
-    pub(super) fn help(&mut self) -> bool {
-        self.has_loans && {
-            let cma = cma_of(&self.page, self.side, self.capability);
-            let helped = self.lending.as_ref().zip(cma).and_then(|(it, cma)| it.help(&cma));
-            self.has_loans = helped.is_some();
-            helped == Some(true)
-        }
-    }
-
-    pub(super) fn has_loans(&self) -> bool {
-        self.has_loans
-    }
-
-    /// Revokes the loans and grants in `scope`, or all of them for `None`.
-    pub(super) fn revoke(&mut self, scope: Option<Scope>) {
-        if let Some(lending) = &self.lending {
-            lending.revoke_scope(scope);
         }
     }
 
@@ -229,6 +120,23 @@ impl Link {
         let ring = Ring::new(&self.page, self.side);
         wakeup::ask(ring.writer_asleep);
         self.writer.write(&ring, route, header, payload, lent)
+    }
+
+    /// Writes a burst whose payload the peer is to fetch.
+    pub(super) fn lend(
+        &mut self,
+        route: &mut Route,
+        header: &Header,
+        payload: Memory,
+        key: u32,
+    ) -> Result<(), TxError> {
+        let at = self.write(route, header, &[payload], true)?;
+        if !header.operation.is_response() {
+            self.note_request(&mut route.flight);
+        }
+        let (address, len) = (payload.address(), payload.len());
+        self.direct.lend(Lent { at, qp: route.source, key, address, len }, payload);
+        Ok(())
     }
 
     pub(super) fn set_ingress(&mut self, port: DevicePort) {
@@ -329,11 +237,9 @@ impl Link {
 
     #[inline]
     pub(super) fn read(&mut self, mut deliver: impl FnMut(&Arrival)) -> Result<(), Corrupt> {
-        if let Capability::Unknown(own) = self.capability {
-            self.probe(own);
-        }
+        self.direct.on_peer_wrote();
         let ring = Ring::new(&self.page, self.side.other());
-        let cma = || cma_of(&self.page, self.side, self.capability);
+        let cma = || self.direct.cma();
         let start = self.reader.read;
         let mut slots = 0;
         let mut bytes = 0;
@@ -406,79 +312,5 @@ impl Drop for Link {
         if self.is_peer_alive() != Some(false) {
             self.doorbell.ring(Doorbell::HANG_UP);
         }
-    }
-}
-
-/// Gives this side's control block, and then the peer's.
-#[inline]
-fn control_blocks(page: &Page, side: Side) -> [ControlBlock<'_>; 2] {
-    [ControlBlock::new(page, side), ControlBlock::new(page, side.other())]
-}
-
-#[inline]
-fn cma_of(page: &Page, side: Side, capability: Capability) -> Option<Cma<'_>> {
-    let [own, theirs] = control_blocks(page, side);
-    let Capability::Offered { own_pid, peer, .. } = capability else { return None };
-    Some(Cma { own, theirs, peer, thread: thread_id(own_pid) })
-}
-
-fn thread_id(own_pid: u64) -> u64 {
-    thread_local! {
-        /// A forked child makes links of its own, from threads whose id it must ask for again.
-        static THREAD: std::cell::Cell<(u64, u64)> = const { std::cell::Cell::new((0, 0)) };
-    }
-    if THREAD.get().0 != own_pid {
-        THREAD.set((own_pid, nix::unistd::gettid().as_raw() as u64));
-    }
-    THREAD.get().1
-}
-
-/// The methods of [`Direct`](uhca_hal::direct::Direct), for this link.
-impl Link {
-    pub(super) fn lend(
-        &mut self,
-        route: &mut Route,
-        header: &Header,
-        payload: Memory,
-        key: u32,
-    ) -> Result<(), TxError> {
-        let at = self.write(route, header, &[payload], true)?;
-        if !header.operation.is_response() {
-            self.note_request(&mut route.flight);
-        }
-        if let Some(lending) = &self.lending {
-            let address = payload.address();
-            let len = payload.len();
-            lending.lend(Lent { at, qp: route.source, key, address, len }, payload);
-            self.has_loans = true;
-        }
-        Ok(())
-    }
-
-    pub(super) fn grant(&mut self, name: GrantName, grant: &Grant) {
-        if self.is_direct() && self.start_lending() {
-            let has_cma = self.has_cma();
-            self.lending.iter().for_each(|lending| lending.grant(name, grant, has_cma));
-        }
-    }
-
-    pub(super) fn access(&mut self, route: &Route, name: GrantName, batch: &Batch) -> usize {
-        let cma = cma_of(&self.page, self.side, self.capability);
-        cma.map_or(0, |cma| grants::access(&cma, route, name, batch))
-    }
-
-    #[inline]
-    pub(super) fn access_mapped(
-        &mut self,
-        route: &Route,
-        name: GrantName,
-        request: &MappedRequest,
-    ) -> bool {
-        // The pages outlive their process, and no system call would notice that it has ended.
-        matches!(self.capability, Capability::Offered { can_map: true, .. })
-            && self.is_peer_alive() == Some(true)
-            && cma_of(&self.page, self.side, self.capability)
-                .and_then(|cma| self.mappings.access(&cma, route, name, request))
-                .unwrap_or(false)
     }
 }

@@ -1,6 +1,7 @@
 //! The queue for peers on one daemon: rings in shared memory.
 
 mod cma;
+mod direct;
 mod gather;
 mod grants;
 mod lending;
@@ -172,8 +173,8 @@ impl Shm {
     fn add(&mut self, mut link: Link) -> usize {
         let index = self.links.vacant_key();
         link.arm(self.armed);
-        if self.allows_direct {
-            link.offer_memory(self.anchor);
+        if self.allows_direct && link.peer.same_user {
+            link.direct.offer_memory(self.anchor);
         }
         if *self.outgoing.entry(link.peer.endpoint).or_insert(index) != index {
             self.crossed.insert(link.peer.endpoint, index);
@@ -307,7 +308,7 @@ impl Shm {
     fn remove(&mut self, index: usize) {
         self.disconnect(index);
         self.closing.retain(|link| *link != index);
-        uncancellable(|| self.links.remove(index).revoke(None));
+        uncancellable(|| self.links.remove(index).direct.revoke(None));
     }
 }
 
@@ -398,7 +399,7 @@ impl Queue for Shm {
         let mut corrupt = None;
         for (index, link) in &mut self.links {
             link.pay_fence();
-            any |= link.help();
+            any |= link.direct.help();
             if !link.is_ready() {
                 continue;
             }
@@ -435,7 +436,7 @@ impl Queue for Shm {
     fn direct(&mut self, route: &mut Route, peer: Qpn) -> Option<&mut dyn Direct> {
         let index = self.link_to(self.endpoint(route, peer, true)?)?;
         self.chosen = index;
-        if self.links[index].is_direct() { Some(self) } else { None }
+        if self.links[index].direct.is_offered() { Some(self) } else { None }
     }
 
     fn inquire(&mut self, route: &mut Route, peer: Qpn) -> Inquiry {
@@ -487,7 +488,7 @@ impl LocalPeers for Shm {
     }
 
     fn revoke(&mut self, scope: Scope) {
-        self.links.iter_mut().for_each(|(_, link)| link.revoke(Some(scope)));
+        self.links.iter_mut().for_each(|(_, link)| link.direct.revoke(Some(scope)));
     }
 
     fn with_receipts(
@@ -503,7 +504,7 @@ impl LocalPeers for Shm {
     }
 
     fn expects_work(&self) -> bool {
-        self.links.iter().any(|(_, link)| link.has_loans())
+        self.links.iter().any(|(_, link)| link.direct.has_loans())
     }
 
     fn kick(&mut self) -> bool {
@@ -517,7 +518,7 @@ impl LocalPeers for Shm {
 impl Direct for Shm {
     #[inline]
     fn has_cma(&mut self) -> bool {
-        self.links[self.chosen].has_cma()
+        self.links[self.chosen].direct.has_cma()
     }
 
     fn lend(
@@ -537,17 +538,20 @@ impl Direct for Shm {
         let name = GrantName { owner, key: grant.key, user: peer, scope, pkey };
         let second = self.crossed.get(&self.links[self.chosen].peer.endpoint).copied();
         for index in [self.chosen].into_iter().chain(second) {
-            self.links[index].grant(name, grant);
+            self.links[index].direct.grant(name, grant);
         }
     }
 
     fn access(&mut self, route: &Route, peer: Qpn, batch: &Batch) -> usize {
         let name = self.wanted_grant(route, peer, batch.rkey);
-        name.map_or(0, |name| self.links[self.chosen].access(route, name, batch))
+        name.map_or(0, |name| self.links[self.chosen].direct.access(route, name, batch))
     }
 
     fn access_mapped(&mut self, route: &Route, peer: Qpn, request: &MappedRequest) -> bool {
         let name = self.wanted_grant(route, peer, request.rkey);
-        name.is_some_and(|name| self.links[self.chosen].access_mapped(route, name, request))
+        let link = &mut self.links[self.chosen];
+        // The pages outlive their process, and no system call would notice that it has ended.
+        link.is_peer_alive() == Some(true)
+            && name.is_some_and(|name| link.direct.access_mapped(route, name, request))
     }
 }

@@ -254,14 +254,15 @@ impl Qp {
         Ok(())
     }
 
-    /// As [`Self::post_send`], but sends the request at once if that is simple.
+    /// As [`Self::post_send`], but sends the request at once if that is simple. Returns false if it
+    /// has only joined a batch, which needs no turn.
     #[inline(always)]
     pub(crate) fn post_and_send(
         &mut self,
         request: &mut SendRequest,
         queue: &mut impl Queue,
         common: &mut Common,
-    ) -> Result<(), Error> {
+    ) -> Result<bool, Error> {
         let qp = &mut self.context;
         let requester = self.requester.as_mut().ok_or(NO_SEND_QUEUE)?;
         requester.check_send(qp, request, 0)?;
@@ -282,15 +283,18 @@ impl Qp {
                 requester.note_sent(qp, request, len, common);
             }
             None => {
-                common.is_posting = true;
                 requester.enqueue(qp, request.take());
+                if requester.is_gathering(qp) {
+                    return Ok(false);
+                }
+                common.is_posting = true;
             }
         }
         if let Some(responder) = &mut self.responder {
             responder.on_send_posted();
         }
         self.handle_pending(common);
-        Ok(())
+        Ok(true)
     }
 
     #[inline(always)]

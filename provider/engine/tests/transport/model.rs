@@ -9,7 +9,7 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use uhca_drivers::sim::{Impairments, Wire};
 use uhca_engine::qp::{Attributes, MigState};
-use uhca_engine::{CompletionOpcode, Data, Event, Opcode, SendRequest, Sge, Status};
+use uhca_engine::{Caller, CompletionOpcode, Data, Event, Opcode, SendRequest, Sge, Status};
 use uhca_pages::counters::Counter;
 use uhca_pages::device::PortState;
 use uhca_wire::{AtomicOp, Extra, Mtu, Psn, QpType, Qpn};
@@ -226,7 +226,9 @@ fn check(options: Options, migrates: bool) -> (u64, usize) {
         };
         let mut request = invent(&mut random, id, [node, peer], models);
         if sends_at_once {
-            node.engine.post_and_send(QP, &mut request, &mut node.station).unwrap();
+            node.engine
+                .post_and_send(QP, &mut request, Caller::Leaving, &mut node.station)
+                .unwrap();
         } else {
             node.engine.post_send(QP, request).unwrap();
         }

@@ -34,9 +34,9 @@ thread_local! {
 /// Pages that were shared between the copying and the fork would be missing in the child.
 pub fn hold_up_forks() -> MutexGuard<'static, ()> {
     static WATCH: Once = Once::new();
-    // SAFETY: the handlers stay mapped, and the child's makes only system calls.
     WATCH.call_once(|| {
-        _ = unsafe { libc::pthread_atfork(Some(take), Some(release), Some(install)) }
+        // SAFETY: the handlers stay mapped, and the child's makes only system calls.
+        unsafe { libc::pthread_atfork(Some(take), Some(release), Some(install)) };
     });
     GATE.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -75,7 +75,6 @@ impl<Q: Queue + Send + 'static> Pipeline for Faults<Capture<Q>> {
         Activity { any, one_sided, cost: 1 + peers as u32 / 4, is_timed: self.deadline().is_some() }
     }
 
-    #[inline(always)]
     fn transmit(&mut self, engine: &mut Engine, caller: Caller) -> Option<Duration> {
         engine.transmit(caller, self);
         self.deadline()
@@ -88,8 +87,8 @@ impl<Q: Queue + Send + 'static> Pipeline for Faults<Capture<Q>> {
         request: &mut SendRequest,
         caller: Caller,
     ) -> Result<Option<Duration>, Error> {
-        engine.post_and_send(qp, request, self)?;
-        Ok(Pipeline::transmit(self, engine, caller))
+        engine.post_and_send(qp, request, caller, self)?;
+        Ok(self.deadline())
     }
 
     fn expire(&mut self, engine: &mut Engine) {

@@ -16,7 +16,7 @@ pub struct BatchLock<T: 'static> {
 
 impl<T> BatchLock<T> {
     /// Waits until no other thread is inside.
-    #[inline]
+    #[inline(always)]
     pub fn enter(&'static self) {
         let guard = self.value.lock();
         // SAFETY: this thread holds the lock now.
@@ -27,7 +27,7 @@ impl<T> BatchLock<T> {
     ///
     /// # Safety
     /// No other thread may be inside, and `action` may not use this lock.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn with<R>(&self, action: impl FnOnce(&mut T) -> R) -> Option<R> {
         // SAFETY: the caller promises that no other thread is inside, and `action` does not
         // reenter.
@@ -36,7 +36,7 @@ impl<T> BatchLock<T> {
 
     /// # Safety
     /// No other thread may be inside.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn leave(&self) -> Option<BiasedGuard<'static, T>> {
         // SAFETY: the caller promises that no other thread is inside.
         unsafe { (*self.held.get()).take() }

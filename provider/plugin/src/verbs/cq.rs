@@ -55,7 +55,7 @@ impl Cq {
 
     /// Takes up to `most` completions. Packets are received only once the queue is empty, so a
     /// sender cannot get far ahead of the receive requests that the program posts in return.
-    #[inline]
+    #[inline(always)]
     pub fn poll(&self, most: usize, take: impl FnMut(usize, &Completion)) -> Result<usize, Errno> {
         if self.origin.is_inherited() {
             return Err(Errno::EIO);

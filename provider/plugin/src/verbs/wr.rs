@@ -6,7 +6,6 @@
 #![allow(unsafe_code)]
 
 use std::ffi::{c_int, c_void};
-use std::vec::Drain;
 
 use nix::errno::Errno;
 use uhca_engine::keys::WindowType;
@@ -73,7 +72,7 @@ pub fn functions(library: &Libibverbs) -> QpEx {
     public
 }
 
-#[inline]
+#[inline(always)]
 unsafe fn edit(raw: *mut QpEx, change: impl FnOnce(&mut Vec<SendRequest>) -> Result<(), Error>) {
     let apply = |batch: &mut Batch| {
         if batch.error.is_none() {
@@ -85,7 +84,7 @@ unsafe fn edit(raw: *mut QpEx, change: impl FnOnce(&mut Vec<SendRequest>) -> Res
 }
 
 /// Adds a request with the id and flags that the program has put in the QP.
-#[inline]
+#[inline(always)]
 unsafe fn add(raw: *mut QpEx, opcode: Result<Opcode, Error>) {
     // SAFETY: the QP is live, and this thread is inside its batch.
     unsafe {
@@ -104,20 +103,20 @@ unsafe fn add(raw: *mut QpEx, opcode: Result<Opcode, Error>) {
     }
 }
 
-#[inline]
+#[inline(always)]
 unsafe fn edit_last(raw: *mut QpEx, change: impl FnOnce(&mut SendRequest) -> Result<(), Error>) {
     const EMPTY: Error = Error::Invalid("a setter was called before any operation");
     // SAFETY: the QP is live, and this thread is inside its batch.
     unsafe { edit(raw, |requests| change(requests.last_mut().ok_or(EMPTY)?)) }
 }
 
-#[inline]
+#[inline(always)]
 unsafe fn set_data(raw: *mut QpEx, data: Result<Data, Error>) {
     // SAFETY: the QP is live, and this thread is inside its batch.
     unsafe { edit_last(raw, |request| data.map(|data| request.data = data)) }
 }
 
-#[inline]
+#[inline(always)]
 unsafe fn add_send(raw: *mut QpEx, immediate: Option<u32>) {
     let to = Destination { path: Path::default(), qpn: Qpn::default(), qkey: 0 };
     // SAFETY: the QP is live, and this thread is inside its batch.
@@ -205,7 +204,7 @@ entry_points! {
     }
 
     fn set_sge(raw, lkey: u32, addr: u64, length: u32) {
-        set_sge_list(raw, 1, &ibv_sge { addr, length, lkey });
+        set_data(raw, sge_list(&[ibv_sge { addr, length, lkey }]).map(Data::Sges));
     }
     fn set_sge_list(raw, count: usize, entries: *const ibv_sge) {
         let fits = Error::check(count <= limits::MAX_SGE as usize, "more entries than max_sge");
@@ -227,7 +226,7 @@ entry_points! {
 #[inline(always)]
 pub unsafe fn complete_with(
     raw: *mut QpEx,
-    post: impl FnOnce(&Qp, Option<Error>, Drain<SendRequest>) -> Result<(), Errno>,
+    post: impl FnOnce(&Qp, Option<Error>, &mut Vec<SendRequest>) -> Result<(), Errno>,
 ) -> c_int {
     boundary::status(|| {
         // SAFETY: the QP is live, and this thread is inside its batch.
@@ -235,7 +234,9 @@ pub unsafe fn complete_with(
         let mut batch = batch.ok_or(Errno::EINVAL)?;
         let error = batch.error.take();
         crate::process::sanitizers::before_posting();
-        post(qp, error, batch.requests.drain(..))
+        let outcome = post(qp, error, &mut batch.requests);
+        batch.requests.clear();
+        outcome
     })
 }
 
@@ -256,14 +257,16 @@ pub fn prepare_batch(engine: &mut Engine, qp: Qpn, requests: &[SendRequest]) -> 
 }
 
 unsafe extern "C" fn complete(raw: *mut QpEx) -> c_int {
-    let post = |qp: &Qp, error: Option<Error>, mut requests: Drain<SendRequest>| {
-        if error.is_none() && qp.qp_type != QpType::Ud && requests.len() == 1 {
-            return requests.try_for_each(|mut request| qp.post_one(&mut request));
+    let post = |qp: &Qp, error: Option<Error>, requests: &mut Vec<SendRequest>| {
+        if let ([request], None) = (&mut requests[..], error)
+            && qp.qp_type != QpType::Ud
+        {
+            return qp.post_one(request);
         }
         qp.with_engine(|engine| {
             error.map_or(Ok(()), Err)?;
-            prepare_batch(engine, qp.handle.number, requests.as_slice())?;
-            requests.try_for_each(|request| engine.post_send(qp.handle.number, request))
+            prepare_batch(engine, qp.handle.number, requests)?;
+            requests.drain(..).try_for_each(|request| engine.post_send(qp.handle.number, request))
         })
     };
     // SAFETY: the QP is live, and this thread is inside its batch.

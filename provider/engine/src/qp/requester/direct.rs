@@ -78,7 +78,7 @@ impl Requester {
             return Some(Turn::Again);
         }
         let (Reth { rkey, len, .. }, write) = self.sq.front()?.as_access()?;
-        if common.is_posting && self.waits_for_more(qp, rkey, write, len as usize, common) {
+        if common.is_posting && self.waits_for_more(qp, common) {
             return Some(Turn::Idle);
         }
         // The kernel pins each range by itself, so the peer gets through many short writes sooner.
@@ -140,21 +140,25 @@ impl Requester {
     }
 
     #[inline]
-    fn waits_for_more(
-        &mut self,
-        qp: &QpContext,
-        rkey: u32,
-        write: bool,
-        len: usize,
-        common: &mut Common,
-    ) -> bool {
-        let count = self.sq.len();
-        let has_room = count < MAX_BATCH.min(qp.init.capacity.send_wr as usize);
+    fn waits_for_more(&mut self, qp: &QpContext, common: &mut Common) -> bool {
         if self.batching.is_waiting() {
-            has_room && count * len < BATCH_BYTES && self.sq[count - 1].joins(rkey, write).is_some()
-        } else {
-            has_room && count == 1 && self.batching.begin_wait(qp.number, common)
+            return self.is_gathering(qp);
         }
+        self.sq.len() == 1
+            && qp.init.capacity.send_wr > 1
+            && self.batching.begin_wait(qp.number, common)
+    }
+
+    /// Whether all requests wait for more, and there is room for that.
+    #[inline(always)]
+    pub fn is_gathering(&self, qp: &QpContext) -> bool {
+        let count = self.sq.len();
+        self.batching.is_waiting()
+            && count < MAX_BATCH.min(qp.init.capacity.send_wr as usize)
+            && self.sq.front().and_then(Wqe::as_access).is_some_and(|(first, write)| {
+                count * (first.len as usize) < BATCH_BYTES
+                    && self.sq[count - 1].joins(first.rkey, write).is_some()
+            })
     }
 
     /// Lets the requests go that wait for more.

@@ -4,12 +4,15 @@
 //! messages, which it then covers too.
 
 use std::ops::RangeInclusive;
+use std::time::Duration;
 
 use crate::Backoff;
 
 /// An ACK in a stream goes after so many turns in which nothing has come, or so many messages.
 const QUIET_TURNS: u8 = 6;
 const MOST_MESSAGES: u32 = 32;
+/// A program that takes longer over those turns is too slow to gain from the wait.
+const LONGEST_WAIT: Duration = Duration::from_micros(50);
 /// So many ACKs go at once after one has waited in vain.
 const SKIPS: RangeInclusive<u32> = 0..=1024;
 
@@ -18,11 +21,12 @@ enum Wait {
     #[default]
     None,
     ForAnswer,
-    /// These are MSNs.
+    /// `first` and `latest` are MSNs.
     ForMore {
         first: u32,
         latest: u32,
         turns_left: u8,
+        end: Duration,
     },
 }
 
@@ -47,14 +51,20 @@ impl DelayedAck {
 
     /// Says whether the ACK for `msn` is to wait another turn. If not, [`Self::end`] is due.
     #[inline(always)]
-    pub fn waits(&mut self, msn: u32) -> bool {
+    pub fn waits(&mut self, msn: u32, now: impl Fn() -> Duration) -> bool {
         match &mut self.wait {
             Wait::None if std::mem::take(&mut self.has_posted_send) => self.wait = Wait::ForAnswer,
             Wait::None if self.backoff.is_due() => {
-                self.wait = Wait::ForMore { first: msn, latest: msn, turns_left: QUIET_TURNS };
+                let end = now() + LONGEST_WAIT;
+                self.wait = Wait::ForMore { first: msn, latest: msn, turns_left: QUIET_TURNS, end };
             }
             Wait::None | Wait::ForAnswer => return false,
-            Wait::ForMore { first, latest, turns_left } => {
+            Wait::ForMore { end, .. } if now() >= *end => {
+                self.wait = Wait::None;
+                self.backoff.on_failure(SKIPS);
+                return false;
+            }
+            Wait::ForMore { first, latest, turns_left, .. } => {
                 let is_quiet = std::mem::replace(latest, msn) == msn;
                 *turns_left = if is_quiet { *turns_left - 1 } else { QUIET_TURNS };
                 return *turns_left > 0 && msn.wrapping_sub(*first) < MOST_MESSAGES;
@@ -81,7 +91,7 @@ mod tests {
 
     /// The turns that an ACK waits if so many messages come in each.
     fn turns(ack: &mut DelayedAck, messages: u32) -> u32 {
-        let turns = (0..).find(|turn| !ack.waits(turn * messages)).unwrap();
+        let turns = (0..).find(|turn| !ack.waits(turn * messages, || Duration::ZERO)).unwrap();
         ack.end();
         turns
     }
@@ -93,5 +103,11 @@ mod tests {
         ack.on_send_posted();
         assert_eq!(turns(&mut ack, 2), 1);
         assert_eq!([0; 7].map(|_| turns(&mut ack, 0)), [6, 6, 0, 6, 0, 0, 6]);
+    }
+
+    #[test]
+    fn an_ack_does_not_wait_for_the_stream_of_a_slow_program() {
+        let mut ack = DelayedAck::default();
+        assert_eq!([0, 1].map(|turn| ack.waits(turn, || turn * LONGEST_WAIT)), [true, false]);
     }
 }

@@ -139,7 +139,7 @@ impl Responder {
             && self.has_receipt
             && !self.is_withholding
             && syndrome == Syndrome::ACK
-            && self.delayed_ack.waits(self.msn)
+            && self.delayed_ack.waits(self.msn, || common.timers.now())
         {
             common.delayed.push(qp.number);
             return Turn::Idle;

@@ -175,7 +175,8 @@ impl CallSites {
             }
             // UCX may have patched `mremap`, and its stand-in drops the target address.
             let flags = libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED;
-            let move_over = || libc::syscall(libc::SYS_mremap, copy, len.get(), len.get(), flags, place);
+            let move_over =
+                || libc::syscall(libc::SYS_mremap, copy, len.get(), len.get(), flags, place);
             mman::mprotect(copy, pages.len(), ProtFlags::PROT_READ | ProtFlags::PROT_EXEC)
                 .and_then(|()| Errno::result(move_over()))
                 .map(drop)

@@ -185,14 +185,14 @@ pub unsafe extern "C" fn post_send(
 pub unsafe extern "C" fn wr_complete(raw: *mut QpEx) -> c_int {
     // SAFETY: the QP is live, and this thread is inside its batch.
     unsafe {
-        wr::complete_with(raw, |qp, error, mut requests| {
+        wr::complete_with(raw, |qp, error, requests| {
             let call = Call::new((*raw).qp_base.context)?;
             let number = qp.handle.number;
             hold_back(qp, |engine| {
                 error.map_or(Ok(()), Err)?;
-                call.check_room(engine, number, requests.as_slice())?;
-                wr::prepare_batch(engine, number, requests.as_slice())?;
-                requests.try_for_each(|request| call.post_send(engine, number, request))
+                call.check_room(engine, number, requests)?;
+                wr::prepare_batch(engine, number, requests)?;
+                requests.drain(..).try_for_each(|request| call.post_send(engine, number, request))
             })
         })
     }
