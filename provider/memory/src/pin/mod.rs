@@ -14,6 +14,7 @@ mod extents;
 mod intervals;
 mod kernel;
 mod lock;
+mod page_copy;
 mod shared_file;
 mod sharing;
 mod snapshots;

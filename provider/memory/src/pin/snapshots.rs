@@ -9,8 +9,8 @@ use std::sync::{Mutex, MutexGuard, Once, PoisonError};
 
 use super::Pins;
 use super::kernel::{self, MappedVec};
+use super::page_copy::copy_pages;
 use super::shared_file::SharedFile;
-use super::sharing::copy_pages;
 
 #[derive(Clone, Copy)]
 struct Snapshot {
