@@ -209,7 +209,7 @@ fn disturb(random: &mut fastrand::Rng, pair: &mut Pair, rails: &[Rails; 2]) -> b
     }
 }
 
-/// Returns how often the requesters went back, and how often the connection migrated.
+/// Returns how often the requesters went back without an RNR NAK, and how often the connection migrated.
 fn check(options: Options, migrates: bool) -> (u64, usize) {
     let mut pair = Pair::new(options);
     // Only a medium that promises no loss takes requests at once. Timeouts must then repair any.
@@ -251,7 +251,9 @@ fn check(options: Options, migrates: bool) -> (u64, usize) {
         events.retain(|event| !(migrates && *event == Event::PathMigrationError));
         assert_eq!(events, vec![Event::PathMigrated; migrations]);
     }
-    (pair.a.counted(Counter::Retries) + pair.b.counted(Counter::Retries), migrations)
+    let retries =
+        |node: &Node| node.counted(Counter::Retries) - node.counted(Counter::RnrNaksReceived);
+    (retries(&pair.a) + retries(&pair.b), migrations)
 }
 
 #[test]

@@ -209,19 +209,21 @@ fn a_packet_from_another_address_changes_nothing() {
 }
 
 #[test]
-fn an_ack_waits_one_call_for_the_answer_but_only_in_a_conversation() {
+fn an_ack_waits_one_call_for_an_answer_and_ever_more_seldom_for_a_stream() {
     let mut pair = Pair::of(QpType::Rc);
     pair.b.station.takes_receipts = true;
-    // Whether B answers each message, and whether the message's ACK waits for that.
-    for (answers, waits) in [(true, false), (true, true), (false, true), (false, false)] {
+    // Whether B answers each message, and for how many of B's calls the message's ACK waits.
+    for (answers, calls) in [(true, 1), (true, 1), (false, 1), (false, 6), (false, 0), (false, 6)] {
         pair.b.post_recv(0, &[]);
         pair.a.post_recv(0, &[]);
         pair.a.post(1, SEND, &[]);
         pair.a.step();
         pair.wire.advance(pair.wire.now() + Wire::LATENCY);
         let before = pair.b.counted(Counter::TxPackets);
-        pair.b.step_as(Caller::Answering);
-        assert_eq!(pair.b.counted(Counter::TxPackets) - before, u64::from(!waits));
+        for _ in 0..calls {
+            pair.b.step_as(Caller::Answering);
+            assert_eq!(pair.b.counted(Counter::TxPackets), before);
+        }
         if answers {
             pair.b.post(2, SEND, &[]);
         }

@@ -59,6 +59,7 @@ impl DelayedAck {
                 self.wait = Wait::ForMore { first: msn, latest: msn, turns_left: QUIET_TURNS, end };
             }
             Wait::None | Wait::ForAnswer => return false,
+            Wait::ForMore { .. } if self.has_posted_send => return false,
             Wait::ForMore { end, .. } if now() >= *end => {
                 self.wait = Wait::None;
                 self.backoff.on_failure(SKIPS);
