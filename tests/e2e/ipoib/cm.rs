@@ -181,6 +181,8 @@ fn an_interface_outlasts_the_daemon_until_that_is_stopped() {
     let [(a, first), (b, second)] = [2, 3].map(|number| rig.host(number));
     a.reach("10.0.0.3");
     sandbox.signal_daemon(Signal::SIGKILL);
+    // Only the daemon knows this group's members, and the wait for it must not stop the next packet.
+    a.command("ping -n -c 1 -W 0.1 ff02::1%ib0").output();
     a.command("ping -n -c 1 10.0.0.3").succeed();
     let _daemon = sandbox.start_daemon();
     b.command("ping -n -c 1 10.0.0.2").succeed();

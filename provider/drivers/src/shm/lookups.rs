@@ -23,7 +23,7 @@ pub enum Lookup {
 /// Hands a question to the driver, without blocking. Each must get one answer.
 pub type Ask = Box<dyn FnMut(Lookup) + Send>;
 
-/// How far the making of a link has come.
+/// How far a question has come.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum Attempt {
     First,
@@ -34,8 +34,27 @@ enum Attempt {
     Failed,
 }
 
+impl Attempt {
+    /// Gives the attempt that a burst starts, if any, and what becomes of the burst meanwhile. After
+    /// the first attempt its destination counts as one that has no room, so that it cannot hold up
+    /// datagrams to others.
+    fn after(latest: Option<Self>) -> (Option<Self>, TxError) {
+        match latest {
+            None => (Some(Self::First), TxError::Unresolved),
+            Some(Self::Deferred) => (Some(Self::Repeated), TxError::Busy),
+            Some(Self::First) => (None, TxError::Unresolved),
+            Some(Self::Repeated) => (None, TxError::Busy),
+            Some(Self::Failed) => (None, TxError::NoRoute),
+        }
+    }
+
+    fn is_open(self) -> bool {
+        matches!(self, Self::First | Self::Repeated)
+    }
+}
+
 enum Group {
-    Asked,
+    Unknown(Attempt),
     /// The members hold for this generation of the directory.
     Known(u64, Arc<[Recipient]>),
 }
@@ -51,18 +70,13 @@ impl Lookups {
         Self { ask, links: FxHashMap::default(), groups: FxHashMap::default() }
     }
 
-    /// Asks for a link, and says what becomes of a burst meanwhile. After the first attempt the
-    /// peer counts as one that has no room, so that it cannot hold up datagrams to others.
+    /// Asks for a link, and says what becomes of a burst meanwhile.
     pub fn want_link(&mut self, to: EndpointId) -> TxError {
-        let (attempt, tx_error) = match self.links.get(&to) {
-            None => (Attempt::First, TxError::Unresolved),
-            Some(Attempt::Deferred) => (Attempt::Repeated, TxError::Busy),
-            Some(Attempt::First) => return TxError::Unresolved,
-            Some(Attempt::Repeated) => return TxError::Busy,
-            Some(Attempt::Failed) => return TxError::NoRoute,
-        };
-        self.links.insert(to, attempt);
-        (self.ask)(Lookup::Link(to));
+        let (attempt, tx_error) = Attempt::after(self.links.get(&to).copied());
+        if let Some(attempt) = attempt {
+            self.links.insert(to, attempt);
+            (self.ask)(Lookup::Link(to));
+        }
         tx_error
     }
 
@@ -76,7 +90,8 @@ impl Lookups {
 
     /// Forgets the attempts that have failed, so that the next burst starts afresh.
     pub fn forget_failures(&mut self) {
-        self.links.retain(|_, attempt| matches!(attempt, Attempt::First | Attempt::Repeated));
+        self.links.retain(|_, attempt| attempt.is_open());
+        self.groups.retain(|_, group| !matches!(group, Group::Unknown(Attempt::Deferred)));
     }
 
     pub fn members(
@@ -85,17 +100,20 @@ impl Lookups {
         sender: GroupSender,
         generation: u64,
     ) -> Result<Arc<[Recipient]>, TxError> {
-        match self.groups.get(&(group, sender)) {
+        let latest = match self.groups.get(&(group, sender)) {
             Some(Group::Known(then, members)) if *then == generation => return Ok(members.clone()),
-            Some(Group::Asked) => return Err(TxError::Unresolved),
-            _ => {}
+            Some(Group::Unknown(attempt)) => Some(*attempt),
+            _ => None,
+        };
+        let (attempt, tx_error) = Attempt::after(latest);
+        if let Some(attempt) = attempt {
+            if self.groups.len() >= MAX_GROUPS {
+                self.groups.retain(|_, group| matches!(group, Group::Unknown(it) if it.is_open()));
+            }
+            self.groups.insert((group, sender), Group::Unknown(attempt));
+            (self.ask)(Lookup::Members(group, sender));
         }
-        if self.groups.len() >= MAX_GROUPS {
-            self.groups.retain(|_, group| matches!(group, Group::Asked));
-        }
-        self.groups.insert((group, sender), Group::Asked);
-        (self.ask)(Lookup::Members(group, sender));
-        Err(TxError::Unresolved)
+        Err(tx_error)
     }
 
     pub fn set_members(
@@ -104,12 +122,11 @@ impl Lookups {
         sender: GroupSender,
         answer: Option<(u64, Vec<Recipient>)>,
     ) {
-        match answer {
-            Some((generation, members)) => {
-                self.groups.insert((group, sender), Group::Known(generation, members.into()))
-            }
-            None => self.groups.remove(&(group, sender)),
+        let state = match answer {
+            Some((generation, members)) => Group::Known(generation, members.into()),
+            None => Group::Unknown(Attempt::Deferred),
         };
+        self.groups.insert((group, sender), state);
     }
 }
 
@@ -145,8 +162,12 @@ mod tests {
         let (mut lookups, asked) = lookups();
         let port = DevicePort { device: DeviceId(1), number: 1 };
         let (group, sender) = (Gid([0xff; 16]), GroupSender { port, mlid: 0, pkey: 0 });
-        for answer in [None, Some((1, Vec::new())), Some((2, Vec::new()))] {
-            assert_eq!(lookups.members(group, sender, 2), Err(TxError::Unresolved));
+        for (tx_error, answer) in [
+            (TxError::Unresolved, None),
+            (TxError::Busy, Some((1, Vec::new()))),
+            (TxError::Unresolved, Some((2, Vec::new()))),
+        ] {
+            assert_eq!(lookups.members(group, sender, 2), Err(tx_error));
             lookups.set_members(group, sender, answer);
         }
         assert!(lookups.members(group, sender, 2).is_ok());
