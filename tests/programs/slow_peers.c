@@ -27,12 +27,6 @@ static void start(void)
 	trade(partner, &remote, sizeof(remote));
 }
 
-static void stop_partner(void)
-{
-	CHECK_OK(kill(partner.pid, SIGSTOP));
-	CHECK_EQ(waitpid(partner.pid, NULL, WUNTRACED), partner.pid);
-}
-
 /* Returns once a QP with twice the timeout has used up its retries, on a peer that is no more. */
 static void outlast_retries(void)
 {
@@ -60,7 +54,7 @@ static void stop_with_requests(bool has_link)
 		part(partner);
 	if (has_link)
 		CHECK_EQ(perform(ends, IBV_WR_RDMA_READ, entry(side.mr, 0, 8), remote), IBV_WC_SUCCESS);
-	stop_partner();
+	stop_partner(partner);
 	for (size_t i = 0; i < COUNT(ends); i++) {
 		struct ibv_sge sge = entry(side.mr, 0, loads[i / 2].size);
 		struct ibv_send_wr wr = request(loads[i / 2].opcode, &sge, remote);
@@ -91,7 +85,7 @@ static void stopped_midway(void)
 		for (int k = 0; k < QUEUE_DEPTH; k++)
 			post(&e, &wr);
 		CHECK_COMPLETION(e.cq, 0x77, IBV_WC_SUCCESS);
-		stop_partner();
+		stop_partner(partner);
 		outlast_retries();
 		CHECK_OK(kill(partner.pid, SIGCONT));
 		for (int k = 1; k < QUEUE_DEPTH; k++)
@@ -151,7 +145,7 @@ static void stopped_under_fault(void)
 
 	if (!partner.pid)
 		part(partner);
-	stop_partner();
+	stop_partner(partner);
 	post_send(&e, 1, 0, 8);
 	pause_at("posted");
 	CHECK_COMPLETION(e.cq, 1, IBV_WC_RETRY_EXC_ERR);
