@@ -26,7 +26,7 @@ pub fn run(report: &mut Report) {
         let on_uhca = setting.server(&words).env("UCX_TLS", "rc_v,ud_v,self");
         let on_ucx = host.command(&words).env("UCX_TLS", "posix,cma,self");
         let peer = Peer::new("UCX posix and cma", Probe::own_program(on_ucx));
-        let row = (row_name("mpi", operation, size), Probe::own_program(on_uhca));
+        let row = (row_name("mpi", operation, size), Probe::mpi_job(on_uhca));
         table.compare(Unit::Microseconds, [row], [peer.must(1.25).aim(1.0)]);
     }
 }

@@ -142,6 +142,19 @@ impl<'a> Probe<'a> {
         })
     }
 
+    /// As [`Self::own_program`], for a job on UCX's UD transport. A run that UCX ends for a stale ACK
+    /// (openucx/ucx#8743, as with more ranks than CPUs) is made again, twice at most.
+    pub fn mpi_job(command: Cmd) -> Self {
+        Self::new(true, 0, move |count| {
+            let run = || command.clone().arg(count.to_string()).output();
+            let is_stale_ack =
+                |output: &Output| output.stderr.contains("must be smaller than current_psn");
+            let output = (0..2).map(|_| run()).find(|it| !is_stale_ack(it)).unwrap_or_else(run);
+            assert!(output.status.success(), "{output}");
+            number(Some(output.field("nanoseconds")), &output) / 1e9
+        })
+    }
+
     fn new(is_latency: bool, size: usize, time: impl Fn(usize) -> f64 + 'a) -> Self {
         let count = if is_latency { 100 } else { (32 * MIB / size).min(20_000) };
         Self { time: Box::new(time), count, is_sized: false }
