@@ -33,6 +33,15 @@ static struct ibv_qp *qp_on(struct ibv_cq *own, enum ibv_qp_type type, enum ibv_
 
 	CHECK(qp);
 	advance(qp, state, qp->qp_num);
+	/* Soft-RoCE drains in a tasklet, and refuses changes until that has run. */
+	for (int tries = 0; state == IBV_QPS_SQD; tries++) {
+		struct ibv_qp_attr attr;
+
+		CHECK(tries < 1000000);
+		CHECK_OK(ibv_query_qp(qp, &attr, IBV_QP_STATE, &init));
+		if (!attr.sq_draining)
+			break;
+	}
 	return qp;
 }
 
