@@ -11,7 +11,7 @@ pub const SLOTS: usize = 512;
 pub const SLOT_WORDS: usize = 16;
 pub const DATA_BYTES: usize = 512 * 1024;
 /// The most payload behind one slot.
-pub const MAX_BURST: usize = 32 * 1024;
+pub const MAX_BURST: usize = 64 * 1024;
 
 /// The receipts of a ring. The QPs of one block of numbers have one each.
 const RECEIPTS: usize = 4096;
@@ -28,7 +28,10 @@ const APART: usize = 16;
 const CONTROL_BLOCK_WORDS: usize = (7 + GRANTS) * APART;
 const CONTROL_BLOCKS: usize = 16 * APART;
 const HEAD_WORDS: usize = (CONTROL_BLOCKS + 2 * CONTROL_BLOCK_WORDS).next_multiple_of(512);
-const RING_WORDS: usize = SLOTS * SLOT_WORDS + DATA_BYTES / 8 + RECEIPTS * RECEIPT_WORDS;
+/// The data area starts well inside a page, since programs' buffers mostly start near a page's start.
+/// On AMD's Zen 3, `rep movsb` is ten times slower if its target is 1 to 31 bytes further into a page.
+const DATA: usize = SLOTS * SLOT_WORDS + 17 * 8;
+const RING_WORDS: usize = (DATA + DATA_BYTES / 8 + RECEIPTS * RECEIPT_WORDS).next_multiple_of(512);
 
 /// The size of a link's page.
 pub const WORDS: usize = HEAD_WORDS + 2 * RING_WORDS;
@@ -83,12 +86,12 @@ impl<'a> Ring<'a> {
         let control = &page[APART + writer as usize * 4 * APART..];
         let start = HEAD_WORDS + writer as usize * RING_WORDS;
         let slots = part(page, start);
-        let data = part(page, start + SLOTS * SLOT_WORDS);
+        let data = part(page, start + DATA);
         let consumed = &control[0];
         let reader_asleep = &control[APART];
         let writer_asleep = &control[2 * APART];
         let writer_cpu = &control[3 * APART];
-        let receipts = part(page, start + SLOTS * SLOT_WORDS + DATA_BYTES / 8);
+        let receipts = part(page, start + DATA + DATA_BYTES / 8);
         Self { consumed, reader_asleep, writer_asleep, writer_cpu, slots, data, receipts }
     }
 

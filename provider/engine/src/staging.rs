@@ -10,6 +10,9 @@ use uhca_wire::{Psn, Qpn, Reth};
 /// The longest payload that is staged.
 pub const MAX_STAGED: usize = 8 * 1024;
 const CAPACITY: usize = 128 * 1024;
+const PAGE: usize = 4096;
+/// Where in a page the buffer starts: far from where a [ring's data](uhca_pages::link) does.
+const SKEW: usize = 34 * 64;
 
 /// A write that has passed its checks, and whose payload is in the buffer.
 #[derive(Clone, Copy)]
@@ -19,14 +22,11 @@ pub struct StagedWrite {
     pub target: Registered,
 }
 
-/// Programs watch the end of a buffer for a write to arrive, so that is written last.
-pub fn in_landing_order(target: Memory) -> [Memory; 2] {
-    target.split(target.len().saturating_sub(8)).into()
-}
-
 #[derive(Default)]
 pub struct Staging {
     bytes: Vec<u8>,
+    /// The buffer is `bytes[start..]`.
+    start: usize,
     used: usize,
     /// All are of one QP, in the order of their PSNs.
     writes: Vec<StagedWrite>,
@@ -48,9 +48,10 @@ impl Staging {
         if self.bytes.is_empty()
             && !uhca_sys::heap::is_short()
             && self.writes.try_reserve(MOST_PIECES).is_ok()
-            && self.bytes.try_reserve_exact(CAPACITY).is_ok()
+            && self.bytes.try_reserve_exact(PAGE + CAPACITY).is_ok()
         {
-            self.bytes.resize(CAPACITY, 0);
+            self.bytes.resize(PAGE + CAPACITY, 0);
+            self.start = SKEW.wrapping_sub(self.bytes.as_ptr().addr()) % PAGE;
         }
         !self.bytes.is_empty()
     }
@@ -64,7 +65,7 @@ impl Staging {
     #[inline]
     pub fn stage(&mut self, qpn: Qpn, write: StagedWrite, payload: &[Memory]) -> Result<(), Fault> {
         let len = write.target.memory().len();
-        memory::copy(&[Memory::of_mut(&mut self.bytes[self.used..self.used + len])], payload)?;
+        memory::copy(&[Memory::of_mut(&mut self.bytes[self.start + self.used..][..len])], payload)?;
         self.used += len;
         self.pieces += 1 + usize::from(len > 8);
         self.writes.push(write);
@@ -74,16 +75,16 @@ impl Staging {
 
     /// Copies the writes to their targets. After one that fails, the rest are dropped.
     pub fn land(&mut self) -> Result<(), (StagedWrite, Fault)> {
-        let targets = self.writes.iter().flat_map(|write| in_landing_order(write.target.memory()));
+        let targets = self.writes.iter().flat_map(|write| write.target.memory().in_landing_order());
         let targets: OnStack<_> = targets.filter(|piece| !piece.is_empty()).collect();
-        let mut rest = Memory::of(&self.bytes[..self.used]);
+        let mut rest = Memory::of(&self.bytes[self.start..][..self.used]);
         // The copy does not tell where it has failed, so then each write is made by itself.
         let outcome = memory::copy(&targets, &[rest]).or_else(|_| {
             self.writes.iter().try_for_each(|write| {
                 let target = write.target.memory();
                 let payload;
                 (payload, rest) = rest.split(target.len());
-                memory::copy(&in_landing_order(target), &[payload]).map_err(|fault| (*write, fault))
+                memory::copy(&target.in_landing_order(), &[payload]).map_err(|fault| (*write, fault))
             })
         });
         self.writes.clear();
@@ -105,7 +106,7 @@ impl Staging {
         if self.writer.is_some() || !self.is_allocated() {
             return None;
         }
-        let bytes = &mut self.bytes[..memory::total(&sources[..count])];
+        let bytes = &mut self.bytes[self.start..][..memory::total(&sources[..count])];
         memory::copy(&[Memory::of_mut(bytes)], &sources[..count]).ok()?;
         Some((bytes, count))
     }

@@ -8,7 +8,7 @@ use nix::errno::Errno;
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use uhca_sys::cancel::uncancellable;
 
-use super::{Backing, Fault, Memory, OnStack, memcheck, parts, total};
+use super::{Backing, Fault, Memory, OnStack, memcheck, parts, pin, total};
 
 /// Set once a seccomp filter has refused `process_vm_readv`.
 static REFUSED: AtomicBool = AtomicBool::new(false);
@@ -58,16 +58,19 @@ fn within_process(to: &[Memory], from: &[Memory], is_source_remote: bool) -> nix
     let to_count = to.len() as libc::c_ulong;
     let from_count = from.len() as libc::c_ulong;
     // SAFETY: the kernel writes only inside `to`, which is ours to write, and checks each page.
-    let copied = unsafe {
-        // The process id names the main thread, which may have left.
-        let pid = nix::unistd::gettid().as_raw();
-        if is_source_remote {
+    let copy_in = |pid| unsafe {
+        Errno::result(if is_source_remote {
             libc::process_vm_readv(pid, to.as_ptr(), to_count, from.as_ptr(), from_count, 0)
         } else {
             libc::process_vm_writev(pid, from.as_ptr(), from_count, to.as_ptr(), to_count, 0)
-        }
+        })
     };
-    Errno::result(copied).map(|len| len as usize)
+    let copied = match copy_in(pin::process_id() as libc::pid_t) {
+        // The process id names the main thread, which has left.
+        Err(Errno::ESRCH) => copy_in(nix::unistd::gettid().as_raw()),
+        copied => copied,
+    };
+    copied.map(|len| len as usize)
 }
 
 /// The files of [`through_file`], each with the process that made it. They are not thread-local,
@@ -78,7 +81,7 @@ static FILES: [Mutex<Option<(u32, OwnedFd)>>; 32] = [const { Mutex::new(None) };
 /// now.
 fn take_own(slot: &mut Option<(u32, OwnedFd)>) -> Option<OwnedFd> {
     let (maker, file) = slot.take()?;
-    if maker != std::process::id() {
+    if maker != pin::process_id() {
         std::mem::forget(file);
         return None;
     }
@@ -94,7 +97,7 @@ pub fn close_spare_files() {
 
 /// Copies through a memfd, which is slower, but needs only calls that no sandbox forbids.
 fn through_file(to: &[Memory], from: &[Memory]) -> Result<(), Fault> {
-    let pid = std::process::id();
+    let pid = pin::process_id();
     let mut kept = FILES.iter().find_map(|slot| slot.try_lock().ok());
     let file = match kept.as_deref_mut().and_then(take_own) {
         Some(file) => file,

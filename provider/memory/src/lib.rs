@@ -244,6 +244,12 @@ impl<'a> Memory<'a> {
         )
     }
 
+    /// Programs watch the end of a buffer for a write to arrive, so its last 8 bytes are written last.
+    #[inline]
+    pub fn in_landing_order(&self) -> [Self; 2] {
+        self.split(self.len.saturating_sub(8)).into()
+    }
+
     /// Replaces the aligned word that this is with `change` of it, atomically for all processes
     /// that map it, and returns what it held.
     pub fn update_word(&self, change: &dyn Fn(u64) -> u64) -> Result<u64, Fault> {

@@ -62,9 +62,8 @@ impl PeerMapping {
         // SAFETY: both ranges have `len` bytes and the rights needed, and need no guard.
         unsafe {
             let found = match operation {
-                // Programs watch the end of a buffer for a write to arrive, so that is written last.
                 Operation::Write if len >= 8 => {
-                    let body = len - 8;
+                    let body = remote.in_landing_order()[0].len;
                     let tail = here.byte_add(body).read_unaligned();
                     return (body == 0 || condition.copy(there, local.address, body))
                         && condition.store(there + body, tail);

@@ -243,10 +243,13 @@ impl Link {
         let start = self.reader.read;
         let mut slots = 0;
         let mut bytes = 0;
-        // A burst after a silence is likely to be alone, and to look for another is a cache miss.
-        let most = if std::mem::take(&mut self.was_quiet) && !self.armed { 1 } else { BATCH.0 };
-        while slots < most && bytes < BATCH.1 && self.reader.is_ready(&ring) {
+        // A message after a silence is likely to be alone, and to look for another is a cache miss.
+        let is_alone = std::mem::take(&mut self.was_quiet) && !self.armed;
+        while slots < BATCH.0 && bytes < BATCH.1 && self.reader.is_ready(&ring) {
             bytes += self.reader.read(&ring, cma, &mut deliver)?;
+            if is_alone && bytes > 0 {
+                break;
+            }
             slots += 1;
             if slots > 2 {
                 self.reader.prefetch(&ring);

@@ -77,6 +77,7 @@ struct Pins {
     forcing: Mutex<()>,
     /// In a forked child, this chains the tables of all ancestors, for a leak checker to find.
     earlier: AtomicPtr<Pins>,
+    process_id: u32,
 }
 
 static PINS: AtomicPtr<Pins> = AtomicPtr::new(std::ptr::null_mut());
@@ -106,7 +107,8 @@ impl Pins {
             // SAFETY: the handler stays mapped, and only stores words.
             unsafe { libc::pthread_atfork(None, None, Some(forget)) };
             // A thread that loses the race leaks its few KiB.
-            let fresh = Box::into_raw(Box::default());
+            let fresh = Box::new(Self { process_id: std::process::id(), ..Self::default() });
+            let fresh = Box::into_raw(fresh);
             let null = std::ptr::null_mut();
             let _ = PINS.compare_exchange(null, fresh, Ordering::AcqRel, Ordering::Acquire);
         }
@@ -115,6 +117,12 @@ impl Pins {
     fn is_inherited(&self) -> bool {
         !std::ptr::eq(PINS.load(Ordering::Relaxed), self)
     }
+}
+
+/// Gives the id of this process, without a system call once that has a pin.
+#[inline]
+pub(super) fn process_id() -> u32 {
+    Pins::get().map_or_else(std::process::id, |pins| pins.process_id)
 }
 
 /// The pages that hold any of the `len` bytes at `address`.

@@ -71,7 +71,6 @@ impl Sharing {
         self.runs.iter().filter(|run| Some(run.file) == self.file).map(SharedRange::addresses)
     }
 
-    /// There must be room in `runs`.
     fn insert(&mut self, run: SharedRange) -> nix::Result<()> {
         let index = self.overlapping(&run.addresses()).start;
         self.runs.push(run)?;

@@ -2,7 +2,7 @@
 
 use smallvec::SmallVec;
 use uhca_hal::direct::{self, Batch, LEAST_LOAN, MAX_BATCH, MAX_LOAN, MappedRequest, Transfer};
-use uhca_hal::{Memory, Pieces, Queue, memory};
+use uhca_hal::{Memory, Pieces, Queue};
 use uhca_pages::counters::Counter;
 use uhca_wire::{Aeth, AtomicOp, Operation, Position, Psn, QpType, Reth};
 
@@ -46,15 +46,13 @@ fn local_pieces<'a>(
     write: bool,
     common: &mut Common,
 ) -> Option<Pieces<'a>> {
-    let len = wqe.len as usize;
-    let body = if write { len.saturating_sub(8) } else { 0 };
-    if let Some(only) = only_memory_of(qp, &wqe.request, common) {
-        let (front, tail) = only.split(body);
-        return Some(Pieces::from_slice(&[front, tail][usize::from(body == 0)..]));
+    let mut local = match only_memory_of(qp, &wqe.request, common) {
+        Some(only) => Pieces::from_slice(&[only]),
+        None => memory_of(qp, wqe, common).ok()?,
+    };
+    if write && let Some(last) = local.pop() {
+        local.extend(last.in_landing_order().into_iter().filter(|piece| !piece.is_empty()));
     }
-    let whole = memory_of(qp, wqe, common).ok()?;
-    let mut local = memory::window(&whole, 0, body);
-    local.extend(memory::window(&whole, body, len));
     Some(local)
 }
 

@@ -9,7 +9,7 @@ use super::access::{
 use super::{Message, Outcome, Rejection, Reply, Responder, require};
 use crate::keys::Access;
 use crate::qp::{Common, QpContext};
-use crate::staging::{StagedWrite, in_landing_order};
+use crate::staging::StagedWrite;
 use crate::{CompletionOpcode, limits};
 
 const BROKEN_ORDER: &str = "the opcode does not continue the message before it";
@@ -104,7 +104,7 @@ impl Responder {
         let (_, rest) = target.split(offset as usize);
         let (part, _) = rest.split(len);
         if len > 0 {
-            memory::copy(&in_landing_order(part), payload)
+            memory::copy(&part.in_landing_order(), payload)
                 .map_err(|fault| unmapped(qp, &reth, fault))?;
         }
         if !last {
