@@ -32,7 +32,7 @@ impl Manager {
             }
             CmRequest::Create { port_space, transport, devices } => {
                 return Ok(CmReply::Created(
-                    self.add_id(Id::new(owner, port_space, transport, devices)),
+                    self.add_id(Id::new(owner, port_space, transport, devices.unwrap_or_default())),
                 ));
             }
         };
@@ -89,11 +89,12 @@ impl Manager {
         Ok(CmReply::Done)
     }
 
-    /// Describes the id of an event that librdmacm would ask about next.
+    /// Describes the id that librdmacm would ask about after an event.
     pub fn describe_for(&self, event: &CmEvent) -> Option<Description> {
         use CmEventKind::{AddressResolved, ConnectResponse, RouteResolved};
         let is_wanted = matches!(event.kind, AddressResolved | RouteResolved | ConnectResponse);
-        self.ids.get(&event.handle).filter(|_| is_wanted).map(|id| self.description(id))
+        let handle = event.new_handle.or(is_wanted.then_some(event.handle))?;
+        self.ids.get(&handle).map(|id| self.description(id))
     }
 
     fn description(&self, id: &Id) -> Description {

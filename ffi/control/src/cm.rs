@@ -115,8 +115,9 @@ pub enum Transport {
 
 #[derive(Debug, Clone, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
 pub enum CmRequest {
-    /// Gives [`CmReply::Created`]. The id may use `devices`, and prefers the earlier.
-    Create { port_space: u16, transport: Transport, devices: Vec<DeviceId> },
+    /// Gives [`CmReply::Created`]. The id may use `devices`, and prefers the earlier. For `None`
+    /// the daemon puts in all that are not of the fabric.
+    Create { port_space: u16, transport: Transport, devices: Option<Vec<DeviceId>> },
     /// Gives [`CmReply::Done`], unless the action is a question.
     On(Handle, Action),
 }

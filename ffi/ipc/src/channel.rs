@@ -1,12 +1,12 @@
 //! Messages with file descriptors over a `SOCK_SEQPACKET` socket.
 
-use std::io::{self, IoSlice, IoSliceMut};
+use std::io::{self, IoSlice};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
 use borsh::{BorshDeserialize, BorshSerialize};
 use nix::errno::Errno;
 use nix::sys::socket::{
-    AddressFamily, ControlMessage, MsgFlags, SockFlag, SockType, recvmsg, sendmsg, socketpair,
+    AddressFamily, ControlMessage, MsgFlags, SockFlag, SockType, sendmsg, socketpair,
 };
 use uhca_control::message::{MAX_FDS, MAX_MESSAGE};
 
@@ -106,34 +106,50 @@ impl<F: AsFd> Channel<F> {
         flags: MsgFlags,
         wrap: impl FnMut(OwnedFd) -> T,
     ) -> io::Result<(M, Vec<T>)> {
-        let mut bytes = vec![0; MAX_MESSAGE];
+        let mut bytes = Vec::with_capacity(MAX_MESSAGE);
         let mut control = nix::cmsg_space!([i32; KERNEL_MAX_FDS]);
         let flags = flags | MsgFlags::MSG_CMSG_CLOEXEC;
-        let (len, outcome) = loop {
-            let mut iov = [IoSliceMut::new(&mut bytes)];
-            let got = match recvmsg::<()>(
-                self.0.as_fd().as_raw_fd(),
-                &mut iov,
-                Some(&mut control),
-                flags,
-            ) {
-                Err(Errno::EINTR) => continue,
-                result => result?,
-            };
-            break (got.bytes, got.flags);
+        let outcome = loop {
+            match receive_into(self.0.as_fd(), &mut bytes, &mut control, flags) {
+                Err(Errno::EINTR) => {}
+                result => break result?,
+            }
         };
         let fds: Vec<_> = take_fds(&control).into_iter().map(wrap).collect();
         // The control data is cut short only when this process can open no more files.
         if outcome.contains(MsgFlags::MSG_CTRUNC) {
             return Err(Errno::EMFILE.into());
         }
-        if len == 0 {
+        if bytes.is_empty() {
             return Err(io::ErrorKind::UnexpectedEof.into());
         }
         if outcome.contains(MsgFlags::MSG_TRUNC) || fds.len() > MAX_FDS {
             return Err(io::Error::new(io::ErrorKind::InvalidData, "the message is too large"));
         }
-        Ok((borsh::from_slice(&bytes[..len])?, fds))
+        Ok((borsh::from_slice(&bytes)?, fds))
+    }
+}
+
+/// Fills the capacity of `bytes`. nix would need it cleared, which takes longer than the call.
+#[allow(unsafe_code)]
+fn receive_into(
+    socket: BorrowedFd,
+    bytes: &mut Vec<u8>,
+    control: &mut [u8],
+    flags: MsgFlags,
+) -> nix::Result<MsgFlags> {
+    let mut room = libc::iovec { iov_base: bytes.as_mut_ptr().cast(), iov_len: bytes.capacity() };
+    // SAFETY: the header is plain data, both buffers have the sizes given, and the kernel has filled
+    // as much of the first as it says.
+    unsafe {
+        let mut header: libc::msghdr = std::mem::zeroed();
+        header.msg_iov = &raw mut room;
+        header.msg_iovlen = 1;
+        header.msg_control = control.as_mut_ptr().cast();
+        header.msg_controllen = control.len();
+        let len = Errno::result(libc::recvmsg(socket.as_raw_fd(), &raw mut header, flags.bits()))?;
+        bytes.set_len(len as usize);
+        Ok(MsgFlags::from_bits_truncate(header.msg_flags))
     }
 }
 

@@ -69,7 +69,7 @@ counters! {
     CnpsIgnored = "rp_cnp_ignored",
 }
 
-const ROW_WORDS: usize = 64;
+pub const ROW_WORDS: usize = 64;
 const _: () = assert!(Counter::ALL.len() < ROW_WORDS);
 
 /// A view of an endpoint's counters. The endpoint writes them and the daemon reads.
@@ -95,7 +95,7 @@ impl<'a> CounterPage<'a> {
 
     #[inline(always)]
     pub fn row(self, index: usize) -> CounterRow<'a> {
-        CounterRow(&self.0[(1 + index) * ROW_WORDS..][..ROW_WORDS])
+        CounterRow(&self.0.as_chunks().0[1 + index])
     }
 
     /// The rows in use, which are the first ones, each with its device and port.
@@ -109,7 +109,7 @@ impl<'a> CounterPage<'a> {
 
 /// The counters of one port.
 #[derive(Clone, Copy)]
-pub struct CounterRow<'a>(&'a [AtomicU64]);
+pub struct CounterRow<'a>(pub &'a [AtomicU64; ROW_WORDS]);
 
 impl CounterRow<'_> {
     pub fn label(self, port: DevicePort) {

@@ -5,7 +5,7 @@ mod page;
 use borsh::{BorshDeserialize, BorshSerialize};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
-pub use self::page::DevicePage;
+pub use self::page::{DevicePage, PortStatus};
 
 /// Slots in a port's GID table.
 pub const GID_TABLE_LEN: usize = 128;

@@ -10,6 +10,7 @@ use std::num::NonZeroUsize;
 use std::ops::Deref;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::ptr::NonNull;
+use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
 use crate::version;
@@ -125,6 +126,35 @@ impl Page {
         // SAFETY: the kernel chooses the address, so no existing memory is affected.
         let base = unsafe { mmap(None, len, protection, MapFlags::MAP_SHARED, fd, 0) }?;
         Ok(Self { base: base.cast(), words })
+    }
+}
+
+/// Some words of a page, found once so that the data path reaches them with one load.
+#[derive(Debug, Clone)]
+pub struct Part<const N: usize> {
+    page: Arc<Page>,
+    words: NonNull<[AtomicU64; N]>,
+}
+
+// SAFETY: it stands for a shared reference to atomics.
+unsafe impl<const N: usize> Send for Part<N> {}
+// SAFETY: it stands for a shared reference to atomics.
+unsafe impl<const N: usize> Sync for Part<N> {}
+
+impl<const N: usize> Part<N> {
+    pub fn new(page: Arc<Page>, find: impl FnOnce(&[AtomicU64]) -> &[AtomicU64; N]) -> Self {
+        Self { words: find(&page).into(), page }
+    }
+
+    #[inline(always)]
+    pub fn page(&self) -> &Page {
+        &self.page
+    }
+
+    #[inline(always)]
+    pub fn words(&self) -> &[AtomicU64; N] {
+        // SAFETY: the words live as long as the mapping, which `page` keeps.
+        unsafe { self.words.as_ref() }
     }
 }
 

@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 
 /// Covers the control messages and all shared-memory layouts, the rings between processes included.
-pub const VERSION: u32 = 6;
+pub const VERSION: u32 = 7;
 
 const MAGIC: u32 = u32::from_le_bytes(*b"uhca");
 

@@ -93,6 +93,11 @@ impl<Q: Queue> Queue for Capture<Q> {
         }
     }
 
+    #[inline(always)]
+    fn transmit_at_once(&mut self, route: &mut Route, header: &Header, payload: Memory) -> bool {
+        self.recorder.is_none() && self.inner.transmit_at_once(route, header, payload)
+    }
+
     /// A capture shows only sound packets, as one on an adapter does.
     fn transmit_corrupt(
         &mut self,
@@ -112,7 +117,7 @@ impl<Q: Queue> Queue for Capture<Q> {
         self.inner.flush();
     }
 
-    #[inline]
+    #[inline(always)]
     fn receive(&mut self, deliver: &mut impl FnMut(&Arrival)) -> bool {
         match self.recorder {
             None => self.inner.receive(deliver),

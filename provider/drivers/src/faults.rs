@@ -402,6 +402,11 @@ impl<Q: Queue> Queue for Faults<Q> {
     }
 
     #[inline(always)]
+    fn transmit_at_once(&mut self, route: &mut Route, header: &Header, payload: Memory) -> bool {
+        !route.has_faults() && self.inner.transmit_at_once(route, header, payload)
+    }
+
+    #[inline(always)]
     fn flush(&mut self) {
         if self.is_at_work() {
             self.release(None);
@@ -409,7 +414,7 @@ impl<Q: Queue> Queue for Faults<Q> {
         self.inner.flush();
     }
 
-    #[inline]
+    #[inline(always)]
     fn receive(&mut self, deliver: &mut impl FnMut(&Arrival)) -> bool {
         if self.is_at_work() {
             self.flush();

@@ -114,6 +114,11 @@ impl Queue for Switch {
         }
     }
 
+    #[inline(always)]
+    fn transmit_at_once(&mut self, route: &mut Route, header: &Header, payload: Memory) -> bool {
+        route.memo[1] == Medium::Shm as u64 && self.shm.transmit_at_once(route, header, payload)
+    }
+
     fn transmit_corrupt(
         &mut self,
         route: &mut Route,
@@ -152,9 +157,10 @@ impl Queue for Switch {
         self.roce.flush();
     }
 
-    #[inline]
+    #[inline(always)]
     fn receive(&mut self, deliver: &mut impl FnMut(&Arrival)) -> bool {
-        self.shm.receive(deliver) | self.roce.receive(deliver)
+        // Only shared memory is quick enough to gain from a `deliver` that is inlined.
+        self.shm.receive(deliver) | self.roce.receive(&mut (deliver as &mut dyn FnMut(&Arrival)))
     }
 
     fn arm(&mut self, wake: bool) {

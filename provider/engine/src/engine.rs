@@ -322,11 +322,12 @@ impl Engine {
     }
 
     /// Takes one burst from the queue.
-    #[inline(never)]
+    #[inline(always)]
     pub fn receive(&mut self, arrival: &Arrival) {
         let destination = arrival.header.destination;
         let is_write = matches!(arrival.header.operation, Operation::Write { .. });
-        if self.common.staging.writer().is_some_and(|it| it != destination || !is_write) {
+        let staging = &self.common.staging;
+        if staging.writer().is_some_and(|it| it != destination || !is_write || staging.is_full()) {
             self.land_writes();
         }
         if arrival.header.qp_type == QpType::XrcSend {

@@ -56,21 +56,25 @@ impl Staging {
         !self.bytes.is_empty()
     }
 
-    #[inline]
-    pub fn has_room(&mut self, len: usize) -> bool {
-        self.is_allocated() && self.used + len <= CAPACITY && self.pieces + 2 <= MOST_PIECES
+    /// Whether the writes must land before another is staged.
+    #[inline(always)]
+    pub fn is_full(&self) -> bool {
+        self.used + MAX_STAGED > CAPACITY || self.pieces + 2 > MOST_PIECES
     }
 
-    /// There must be room for the payload, and no write of another QP.
-    #[inline]
-    pub fn stage(&mut self, qpn: Qpn, write: StagedWrite, payload: &[Memory]) -> Result<(), Fault> {
+    /// There must be no write of another QP. With `None`, nothing has happened.
+    #[inline(always)]
+    pub fn stage(&mut self, qpn: Qpn, write: StagedWrite, payload: Memory) -> Option<()> {
+        if self.is_full() || !self.is_allocated() {
+            return None;
+        }
         let len = write.target.memory().len();
-        memory::copy(&[Memory::of_mut(&mut self.bytes[self.start + self.used..][..len])], payload)?;
+        memory::copy(&[Memory::of_mut(&mut self.bytes[self.start + self.used..][..len])], &[payload]).ok()?;
         self.used += len;
         self.pieces += 1 + usize::from(len > 8);
         self.writes.push(write);
         self.writer = Some(qpn);
-        Ok(())
+        Some(())
     }
 
     /// Copies the writes to their targets. After one that fails, the rest are dropped.

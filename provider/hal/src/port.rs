@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use uhca_pages::counters::{Counter, CounterPage};
-use uhca_pages::device::{DevicePage, DevicePort};
+use uhca_pages::counters::{Counter, CounterPage, CounterRow, ROW_WORDS};
+use uhca_pages::device::{DevicePage, DevicePort, PortStatus};
 use uhca_pages::flows::{Flow, FlowSlot, FlowTable};
 use uhca_pages::pending_acks::PendingAcks;
-use uhca_pages::shared::Page;
+use uhca_pages::shared::{Page, Part};
 use uhca_wire::{Gid, Mtu};
 
 use crate::QpFaults;
@@ -14,22 +14,19 @@ use crate::QpFaults;
 /// A port's live state, and the counters that one endpoint keeps for it.
 #[derive(Debug, Clone)]
 pub struct Port {
-    device: Arc<Page>,
+    status: Part<2>,
     id: DevicePort,
     is_infiniband: bool,
-    counters: Arc<Page>,
+    counters: Part<ROW_WORDS>,
     row: usize,
     /// Only the copy in a queue pair's route has these.
     qp_faults: Option<Arc<QpFaults>>,
-    /// The low byte is the port's number, and the high byte says whether there are `qp_faults`. So
-    /// the data path gets both with the load that it needs for the number.
-    fault_key: u16,
 }
 
 impl PartialEq for Port {
     /// Two values are equal if they are the same port of the same endpoint.
     fn eq(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.counters, &other.counters) && self.row == other.row
+        std::ptr::eq(self.counters.words(), other.counters.words())
     }
 }
 
@@ -40,13 +37,12 @@ impl Port {
         CounterPage(&counters).row(row).label(id);
         let is_infiniband = DevicePage(&device).is_infiniband(id.number);
         Self {
-            device,
+            status: Part::new(device, |page| DevicePage(page).port_status(id.number).0),
             id,
             is_infiniband,
-            counters,
+            counters: Part::new(counters, |page| CounterPage(page).row(row).0),
             row,
             qp_faults: None,
-            fault_key: id.number.into(),
         }
     }
 
@@ -67,18 +63,23 @@ impl Port {
 
     #[inline]
     pub fn page(&self) -> DevicePage<'_> {
-        DevicePage(&self.device)
+        DevicePage(self.status.page())
     }
 
     #[inline(always)]
     pub fn is_active(&self) -> bool {
-        self.page().is_active(self.id.number)
+        PortStatus(self.status.words()).is_active()
+    }
+
+    /// A number that changes whenever the port's state does.
+    #[inline(always)]
+    pub fn generation(&self) -> u64 {
+        PortStatus(self.status.words()).generation()
     }
 
     #[inline(always)]
     pub fn has_faults(&self) -> bool {
-        let [number, has_qp_faults] = self.fault_key.to_le_bytes();
-        self.page().has_faults(number) | (has_qp_faults != 0)
+        PortStatus(self.status.words()).has_faults() || self.qp_faults.is_some()
     }
 
     pub fn qp_faults(&self) -> Option<&Arc<QpFaults>> {
@@ -86,7 +87,6 @@ impl Port {
     }
 
     pub fn set_qp_faults(&mut self, faults: Option<Arc<QpFaults>>) {
-        self.fault_key = u16::from_le_bytes([self.id.number, faults.is_some().into()]);
         self.qp_faults = faults;
     }
 
@@ -111,7 +111,7 @@ impl Port {
 
     #[inline(always)]
     pub fn count(&self, counter: Counter, amount: u64) {
-        CounterPage(&self.counters).row(self.row).add(counter, amount);
+        CounterRow(self.counters.words()).add(counter, amount);
     }
 
     pub fn enter_flow(&self, dlid: u16, pkey: u16, inbound: bool) -> Option<FlowSlot> {
@@ -121,13 +121,13 @@ impl Port {
     /// The table is shared by all ports of the endpoint.
     #[inline]
     pub fn flows(&self) -> FlowTable<'_> {
-        CounterPage(&self.counters).flows()
+        CounterPage(self.counters.page()).flows()
     }
 
     /// The list is shared by all ports of the endpoint.
     #[inline]
     pub fn pending_acks(&self) -> PendingAcks<'_> {
-        CounterPage(&self.counters).pending_acks()
+        CounterPage(self.counters.page()).pending_acks()
     }
 
     /// The greatest of the port's and the QP's chances to lose or corrupt a packet, out of
@@ -139,6 +139,6 @@ impl Port {
     }
 
     pub fn counted(&self, counter: Counter) -> u64 {
-        CounterPage(&self.counters).row(self.row).get(counter)
+        CounterRow(self.counters.words()).get(counter)
     }
 }

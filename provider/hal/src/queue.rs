@@ -32,6 +32,13 @@ pub trait Queue {
         payload: &[Memory],
     ) -> Result<(), TxError>;
 
+    /// As [`Self::transmit`], for one packet of RC on a route that loses none. It may refuse any, and
+    /// need not give the reason or arrange for a wake-up, since the caller then tries the other.
+    #[inline(always)]
+    fn transmit_at_once(&mut self, route: &mut Route, header: &Header, payload: Memory) -> bool {
+        !self.route_limits(route).lossy && self.transmit(route, header, &[payload]).is_ok()
+    }
+
     /// As [`Self::transmit`], for one packet that is to fail its receiver's check of the ICRC. It
     /// is only lost where the device makes the ICRC.
     fn transmit_corrupt(

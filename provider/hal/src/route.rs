@@ -62,7 +62,7 @@ impl PortCache {
             return Self::default();
         }
         // The generation is read first, so that a change in between is noticed later.
-        let generation = port.page().generation(port.number());
+        let generation = port.generation();
         let subnet = port.page().subnet(port.number());
         let path_mask = (1 << (subnet.lmc & 7)) - 1;
         let pkey = subnet.pkeys[usize::from(pkey_index)];
@@ -126,7 +126,7 @@ impl Route {
     #[inline(always)]
     pub fn is_stale(&self) -> bool {
         self.port.is_infiniband()
-            && self.port.page().generation(self.port.number()) != self.port_cache.generation
+            && self.port.generation() != self.port_cache.generation
     }
 
     /// Whether the subnet's tables, cables and partitions take a packet to the unicast DLID.

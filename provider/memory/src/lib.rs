@@ -360,6 +360,22 @@ pub fn to_vec(pieces: &[Memory]) -> Result<Vec<u8>, Fault> {
 /// Copies until either list ends. The pieces of `to` are filled in order.
 #[inline(always)]
 pub fn copy(to: &[Memory], from: &[Memory]) -> Result<(), Fault> {
+    let (&[to], &[from]) = (to, from) else { return copy_any(to, from) };
+    let copy = || copy_plain(&to, &from);
+    if to.writable && !to.guarded && !from.guarded {
+        if to.pin.is_none() && from.pin.is_none() {
+            copy();
+            return Ok(());
+        }
+        if pin::if_all_in_place(copy).is_some() {
+            return Ok(());
+        }
+    }
+    copy_any(&[to], &[from])
+}
+
+#[inline(never)]
+fn copy_any(to: &[Memory], from: &[Memory]) -> Result<(), Fault> {
     let is_pinned = |pieces: &[Memory]| pieces.iter().any(|piece| piece.pin.is_some());
     if is_pinned(to) || is_pinned(from) { pin::copy(to, from) } else { copy_unpinned(to, from) }
 }
@@ -402,15 +418,21 @@ fn copy_lists(to: &[Memory], from: &[Memory]) -> Result<(), Fault> {
 }
 
 /// Copies with `memmove`. The caller has checked that `to` is writable and neither is guarded.
-#[inline]
+#[inline(always)]
 fn copy_plain(to: &Memory, from: &Memory) -> usize {
     let len = to.len.min(from.len);
-    if len > 0 {
-        let source = std::ptr::with_exposed_provenance::<u8>(from.address);
-        // SAFETY: both ranges are mapped with the rights needed, by their constructors' contracts.
-        // If another party writes meanwhile the bytes are a mixture, as under DMA; they are only
-        // looked at once copied out.
-        unsafe { source.copy_to(std::ptr::with_exposed_provenance_mut(to.address), len) };
+    let source = std::ptr::with_exposed_provenance::<u8>(from.address);
+    let target = std::ptr::with_exposed_provenance_mut::<u8>(to.address);
+    // SAFETY: both ranges are mapped with the rights needed, by their constructors' contracts.
+    // If another party writes meanwhile the bytes are a mixture, as under DMA; they are only
+    // looked at once copied out.
+    unsafe {
+        match len {
+            0 => {}
+            // The call of `memmove` would take longer than the copy, and would store the word twice.
+            8 => target.cast::<u64>().write_unaligned(source.cast::<u64>().read_unaligned()),
+            _ => source.copy_to(target, len),
+        }
     }
     len
 }

@@ -47,11 +47,9 @@ impl<const STREAK: u32> Bias<STREAK> {
     #[inline(always)]
     pub fn try_enter(&self) -> Option<Inside<'_>> {
         let favourite = self.favourite.load(Relaxed);
-        let mark = &self.marks[favourite % SEATS];
-        if favourite == 0
-            || favourite - favourite % SEATS != this_thread()
-            || mark.load(Relaxed) != 0
-        {
+        // For any other thread this is far beyond the seats.
+        let mark = self.marks.get(favourite ^ this_thread())?;
+        if mark.load(Relaxed) != 0 {
             return None;
         }
         mark.store(1, Relaxed);

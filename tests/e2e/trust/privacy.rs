@@ -141,7 +141,7 @@ fn an_endpoint_and_its_qp_numbers_stay_with_their_user_across_a_restart() {
 fn a_port_of_the_connection_manager_stays_with_its_listener() {
     let rig = Rig::new();
     let create = |who: &RawClient| {
-        let (transport, devices) = (Transport::Rc, vec![who.device]);
+        let (transport, devices) = (Transport::Rc, Some(vec![who.device]));
         match who.ask(Request::Cm(CmRequest::Create { port_space: 0x106, transport, devices })) {
             Ok(Reply::Cm(CmReply::Created(handle))) => handle,
             other => panic!("{other:?}"),

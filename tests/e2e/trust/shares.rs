@@ -90,7 +90,7 @@ fn connection_ids_whose_memory_is_given_back() {
     };
     let (alice, bob, before) = (rig.connect_for_ids(ALICE), rig.connect_for_ids(BOB), resident());
     let create = |count| {
-        let (transport, devices) = (Transport::Rc, vec![alice.device; count]);
+        let (transport, devices) = (Transport::Rc, Some(vec![alice.device; count]));
         Request::Cm(CmRequest::Create { port_space: 0x106, transport, devices })
     };
     assert_eq!(bob.ask(create(10_000)), Err(Errno::EINVAL));

@@ -122,7 +122,7 @@ pub fn sessions() -> [Vec<(Step, Vec<u8>)>; 2] {
         Request::Cm(CmRequest::Create {
             port_space: 0x106,
             transport: Transport::Rc,
-            devices: vec![device],
+            devices: Some(vec![device]),
         })
     };
     let selector =

@@ -287,7 +287,7 @@ impl World {
     }
 
     pub fn create_in(&mut self, host: usize, port_space: u16, transport: Transport) -> Id {
-        let request = CmRequest::Create { port_space, transport, devices: vec![DEVICE] };
+        let request = CmRequest::Create { port_space, transport, devices: Some(vec![DEVICE]) };
         match self.call(host, OWNER, request) {
             Ok(CmReply::Created(handle)) => (host, handle),
             other => panic!("{other:?}"),

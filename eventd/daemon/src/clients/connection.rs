@@ -253,12 +253,12 @@ impl Notices {
         self.flush().map_err(unreachable_peer)?;
         self.channel.try_send(&notice, fds).map_err(unreachable_peer)?;
         self.in_flight.add(claim.into());
-        Ok(())
+        self.channel.watch_for_room(true).map_err(unreachable_peer)
     }
 
     /// Sends what fits. After an error nothing waits any more.
     pub fn flush(&mut self) -> io::Result<()> {
-        self.in_flight.any_unread(self.channel.as_fd());
+        let has_unread_files = self.in_flight.any_unread(self.channel.as_fd());
         while let Some((notice, _)) = self.waiting.front() {
             match self.channel.try_send(notice, &[]) {
                 Ok(()) => drop(self.waiting.pop_front()),
@@ -272,7 +272,7 @@ impl Notices {
         if self.waiting.is_empty() {
             self.waiting.shrink_to(1);
         }
-        Ok(())
+        self.channel.watch_for_room(has_unread_files || !self.waiting.is_empty())
     }
 }
 

@@ -101,6 +101,13 @@ impl<T: AsFd> Watched<T> {
         let fd = self.inner.as_fd().as_raw_fd();
         table.registry.reregister(&mut SourceFd(&fd), self.token, self.interest)
     }
+
+    /// A socket that is watched for room wakes the loop whenever its peer reads, so this pauses that.
+    pub fn watch_for_room(&mut self, is_wanted: bool) -> io::Result<()> {
+        // mio has no empty interest, and such a socket has no urgent data.
+        let interest = if is_wanted { Interest::WRITABLE } else { Interest::PRIORITY };
+        if std::mem::replace(&mut self.interest, interest) == interest { Ok(()) } else { self.rearm() }
+    }
 }
 
 impl<T: AsFd> Drop for Watched<T> {

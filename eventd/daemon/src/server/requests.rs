@@ -8,6 +8,7 @@ use nix::errno::Errno;
 use nix::sys::socket::AddressFamily::Unix;
 use uhca_control::admin::{AdminReply, AdminRequest, Counted, Lease};
 use uhca_control::driver::DriverRequest;
+use uhca_control::cm::CmRequest;
 use uhca_control::message::{ContextId, GroupSender, Member, Notice, Recipient, Reply, Request};
 use uhca_control::restart::{ReportedState, RestartRequest};
 use uhca_ipc::parcel;
@@ -169,7 +170,10 @@ impl Daemon {
                 self.interfaces.insert(self.cm.add_interface(id, spec)?, interface);
             }
             Request::FoundPath(path) => self.cm.found_path(id, path),
-            Request::Cm(request) => {
+            Request::Cm(mut request) => {
+                if let CmRequest::Create { devices: devices @ None, .. } = &mut request {
+                    *devices = Some(self.devices.listing().iter().map(|it| it.id).collect());
+                }
                 self.set_cm_home(id);
                 reply = Reply::Cm(self.cm.call(
                     caller,

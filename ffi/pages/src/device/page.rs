@@ -41,6 +41,27 @@ const FIRST_PORT: usize = 2;
 #[derive(Clone, Copy)]
 pub struct DevicePage<'a>(pub &'a [AtomicU64]);
 
+/// The words of a port that every packet depends on: its status, and that of its faults.
+#[derive(Clone, Copy)]
+pub struct PortStatus<'a>(pub &'a [AtomicU64; 2]);
+
+impl PortStatus<'_> {
+    #[inline(always)]
+    pub fn is_active(self) -> bool {
+        self.0[0].load(Ordering::Acquire) & 1 != 0
+    }
+
+    #[inline(always)]
+    pub fn generation(self) -> u64 {
+        self.0[0].load(Ordering::Acquire) >> 1
+    }
+
+    #[inline(always)]
+    pub fn has_faults(self) -> bool {
+        self.0[1].load(Ordering::Relaxed) & (PACKET_FAULTS | LOSSY_ROUTES | MOVED_GIDS) != 0
+    }
+}
+
 impl<'a> DevicePage<'a> {
     /// The size of the page of an Ethernet device with so many ports.
     pub const fn words(ports: u8) -> usize {
@@ -113,13 +134,13 @@ impl<'a> DevicePage<'a> {
     /// Whether the port carries traffic. One load, for the data path.
     #[inline]
     pub fn is_active(self, port: u8) -> bool {
-        self.status(port).load(Ordering::Acquire) & 1 != 0
+        self.port_status(port).is_active()
     }
 
     /// A number that changes whenever the port's state does.
     #[inline]
     pub fn generation(self, port: u8) -> u64 {
-        self.status(port).load(Ordering::Acquire) >> 1
+        self.port_status(port).generation()
     }
 
     pub fn read(self, port: u8) -> PortState {
@@ -236,9 +257,7 @@ impl<'a> DevicePage<'a> {
     /// Whether the port has packet faults, a lossy route or a moved GID. One load, for the data path.
     #[inline]
     pub fn has_faults(self, port: u8) -> bool {
-        self.fault_status(port).load(Ordering::Relaxed)
-            & (PACKET_FAULTS | LOSSY_ROUTES | MOVED_GIDS)
-            != 0
+        self.port_status(port).has_faults()
     }
 
     pub fn has_packet_faults(self, port: u8) -> bool {
@@ -270,7 +289,7 @@ impl<'a> DevicePage<'a> {
 
     #[inline]
     fn fault_status(self, port: u8) -> &'a AtomicU64 {
-        &self.0[Self::words(port - 1) + 1]
+        &self.port_status(port).0[1]
     }
 
     fn fault_copy(self, port: u8, generation: u64) -> &'a [AtomicU64] {
@@ -279,8 +298,13 @@ impl<'a> DevicePage<'a> {
     }
 
     #[inline]
+    pub fn port_status(self, port: u8) -> PortStatus<'a> {
+        PortStatus(&self.0[Self::words(port - 1)..].as_chunks().0[0])
+    }
+
+    #[inline]
     fn status(self, port: u8) -> &'a AtomicU64 {
-        &self.0[Self::words(port - 1)]
+        &self.port_status(port).0[0]
     }
 
     fn copy(self, port: u8, generation: u64) -> &'a [AtomicU64] {

@@ -21,7 +21,14 @@ use super::{receipts, wakeup};
 
 /// One call takes at most so many slots and bytes, so that acknowledgements go out in time and
 /// other links get their turn.
-const BATCH: (usize, usize) = (64, 128 * 1024);
+const BATCH: Taken = Taken { slots: 64, bytes: 128 * 1024 };
+
+/// What one call has taken from a ring.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Taken {
+    pub slots: usize,
+    pub bytes: usize,
+}
 
 pub struct Link {
     pub(super) peer: Peer,
@@ -107,6 +114,20 @@ impl Link {
             Err(TxError::Busy) if self.armed => self.write_or_ask(route, header, payload, lent),
             result => result,
         }
+    }
+
+    /// As [`Self::write`], but a full ring leads to no wake-up.
+    #[inline(always)]
+    pub(super) fn write_at_once(&mut self, route: &mut Route, header: &Header, payload: Memory) -> bool {
+        if self.piggyback_ack(route, header) {
+            return true;
+        }
+        let ring = Ring::new(&self.page, self.side);
+        let is_written = self.writer.write(&ring, route, header, &[payload], false).is_ok();
+        if is_written && !header.operation.is_response() {
+            self.note_request(&mut route.flight);
+        }
+        is_written
     }
 
     #[cold]
@@ -235,8 +256,8 @@ impl Link {
         is_ready
     }
 
-    #[inline]
-    pub(super) fn read(&mut self, mut deliver: impl FnMut(&Arrival)) -> Result<(), Corrupt> {
+    #[inline(always)]
+    pub(super) fn read(&mut self, mut deliver: impl FnMut(&Arrival)) -> Result<Taken, Corrupt> {
         self.direct.on_peer_wrote();
         let ring = Ring::new(&self.page, self.side.other());
         let cma = || self.direct.cma();
@@ -245,12 +266,12 @@ impl Link {
         let mut bytes = 0;
         // A message after a silence is likely to be alone, and to look for another is a cache miss.
         let is_alone = std::mem::take(&mut self.was_quiet) && !self.armed;
-        while slots < BATCH.0 && bytes < BATCH.1 && self.reader.is_ready(&ring) {
+        while slots < BATCH.slots && bytes < BATCH.bytes && self.reader.is_ready(&ring) {
             bytes += self.reader.read(&ring, cma, &mut deliver)?;
+            slots += 1;
             if is_alone && bytes > 0 {
                 break;
             }
-            slots += 1;
             if slots > 2 {
                 self.reader.prefetch(&ring);
             }
@@ -263,7 +284,7 @@ impl Link {
         if is_due {
             self.ring_doorbell();
         }
-        Ok(())
+        Ok(Taken { slots, bytes })
     }
 
     pub(super) fn arm(&mut self, wake: bool) {

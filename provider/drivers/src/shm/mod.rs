@@ -7,6 +7,7 @@ mod grants;
 mod lending;
 mod link;
 mod lookups;
+mod moderation;
 mod receipts;
 mod ring;
 mod wakeup;
@@ -29,6 +30,8 @@ use self::grants::{GrantName, GrantScope};
 pub use self::link::Link;
 use self::lookups::Lookups;
 pub use self::lookups::{Ask, Lookup};
+use self::moderation::Moderation;
+use self::ring::Corrupt;
 use crate::cable_loss;
 use uhca_hal::direct::{Batch, Direct, Grant, MappedRequest, Scope};
 use uhca_hal::memory::memcheck;
@@ -63,6 +66,7 @@ pub struct Shm {
     /// [`Self::forget_departed`] is called.
     closing: Vec<usize>,
     armed: bool,
+    moderation: Moderation,
     /// Whether peers of the same user may reach this process's memory, and it theirs.
     pub allows_direct: bool,
     /// The thread whose id peers use to access this process's memory. It must live as long as this
@@ -85,6 +89,7 @@ impl Shm {
             touched: Vec::new(),
             closing: Vec::new(),
             armed: false,
+            moderation: Moderation::default(),
             // Memcheck would not see what a peer writes, and take it for undefined.
             allows_direct: !memcheck::is_watching(),
             anchor: Pid::this(),
@@ -240,6 +245,7 @@ impl Shm {
         link.write(route, header, payload, false)?;
         if !header.operation.is_response() {
             link.note_request(&mut route.flight);
+            self.moderation.on_request_sent();
         }
         Ok(())
     }
@@ -355,6 +361,16 @@ impl Queue for Shm {
         self.send_to(to, route, header, payload)
     }
 
+    #[inline(always)]
+    fn transmit_at_once(&mut self, route: &mut Route, header: &Header, payload: Memory) -> bool {
+        let Some(index) = self.link_to(EndpointId(route.memo[0])) else { return false };
+        self.touch(index);
+        if !header.operation.is_response() {
+            self.moderation.on_request_sent();
+        }
+        self.links[index].write_at_once(route, header, payload)
+    }
+
     fn transmit_corrupt(
         &mut self,
         route: &mut Route,
@@ -393,10 +409,11 @@ impl Queue for Shm {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn receive(&mut self, deliver: &mut impl FnMut(&Arrival)) -> bool {
         let mut any = false;
         let mut corrupt = None;
+        self.moderation.wait();
         for (index, link) in &mut self.links {
             link.pay_fence();
             any |= link.direct.help();
@@ -413,8 +430,9 @@ impl Queue for Shm {
                     }
                 },
             );
-            if read.is_err() {
-                corrupt = Some(index);
+            match read {
+                Ok(batch) => self.moderation.on_read(batch),
+                Err(Corrupt) => corrupt = Some(index),
             }
         }
         if let Some(index) = corrupt {

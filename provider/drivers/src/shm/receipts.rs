@@ -45,6 +45,7 @@ impl std::fmt::Debug for Receipts<'_> {
 }
 
 impl ReceiptBook for Receipts<'_> {
+    #[inline(always)]
     fn leave(&self, route: &Route, requester: Qpn, receipt: Receipt) -> bool {
         let [owner, content, slot] = self.ring.receipt(route.source.get());
         let names = names(route.source, requester);

@@ -288,7 +288,7 @@ impl Reader {
     }
 
     /// Takes the next slot, which [`Self::is_ready`] has seen, and returns its payload's length.
-    #[inline]
+    #[inline(always)]
     pub fn read<'a>(
         &mut self,
         ring: &Ring<'a>,

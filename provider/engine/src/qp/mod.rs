@@ -22,7 +22,7 @@ pub use attributes::{AltPath, Attributes, Change, Mask, MigState, RateLimit, Sta
 use uhca_hal::{Arrival, Port, QpFaults, Queue, memory};
 use uhca_pages::counters::Counter;
 use uhca_pages::device::PKEY_TABLE_LEN;
-use uhca_wire::{Operation, Path, Position, QpType, Qpn};
+use uhca_wire::{Operation, Path, QpType, Qpn};
 
 pub(crate) use self::common::Common;
 use self::context::{Alternate, Pending, QpContext};
@@ -547,14 +547,14 @@ impl Qp {
     #[inline(always)]
     pub(crate) fn receive(&mut self, arrival: &Arrival, common: &mut Common) {
         let qp = &mut self.context;
-        if let Operation::Send { position: Position::ONLY, extra } = arrival.header.operation
+        if let Operation::Send { .. } | Operation::Write { .. } = arrival.header.operation
             && let &[payload] = arrival.payload
             && qp.init.qp_type == QpType::Rc
             && qp.attributes.mig_state == MigState::Migrated
             && !qp.route.is_stale()
             && qp.admit(arrival).is_ok()
             && let Some(responder) = &mut self.responder
-            && responder.receive_predicted(qp, arrival, payload, extra, common).is_some()
+            && responder.receive_predicted(qp, arrival, payload, common).is_some()
         {
             qp.count_received(payload.len());
             self.handle_pending(common);

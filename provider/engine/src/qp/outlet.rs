@@ -5,7 +5,7 @@ use uhca_pages::counters::Counter;
 use uhca_wire::{Header, MULTICAST_LIDS, Qpn};
 
 /// Hands a burst to the queue. One that has nowhere to go is lost, as on a wire.
-#[inline(always)]
+#[inline(never)]
 pub(super) fn send(
     route: &mut Route,
     queue: &mut impl Queue,
@@ -13,6 +13,26 @@ pub(super) fn send(
     payload: &[Memory],
 ) -> Result<(), TxError> {
     account(route, header, memory::total(payload), |route| queue.transmit(route, header, payload))
+}
+
+/// As [`send`], by [`Queue::transmit_at_once`]. With false, nothing has happened.
+#[inline(always)]
+pub(super) fn send_at_once(
+    route: &mut Route,
+    queue: &mut impl Queue,
+    header: &Header,
+    payload: Memory,
+) -> bool {
+    let is_sent = route.port.is_active()
+        && (!route.port.is_infiniband() || route.reaches())
+        && header.destination != Qpn::MULTICAST
+        && queue.transmit_at_once(route, header, payload);
+    if is_sent {
+        route.port.count(Counter::TxPackets, 1);
+        route.port.count(Counter::TxBytes, payload.len() as u64);
+        route.count_flow(header, payload.len(), false);
+    }
+    is_sent
 }
 
 /// Whether the QP `peer` can fetch a loan.

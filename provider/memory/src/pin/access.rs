@@ -69,6 +69,13 @@ pub fn while_exposing(memory: Memory, action: impl FnOnce(Option<SharedRange>)) 
     }
 }
 
+/// As [`while_in_place`], but only if that takes no atomic instruction and no search.
+#[inline(always)]
+pub fn if_all_in_place<T>(action: impl FnOnce() -> T) -> Option<T> {
+    let table = &Pins::get()?.table;
+    table.read_as_favourite(|table| table.extents.are_all_in_place().then(action))?
+}
+
 #[inline(always)]
 pub fn copy(to: &[Memory], from: &[Memory]) -> Result<(), Fault> {
     let pins = Pins::get().ok_or(Fault::Unmapped)?;

@@ -55,9 +55,21 @@ pub struct WriteGuard<'a, T> {
 
 impl<T> StripedLock<T> {
     #[inline(always)]
-    pub fn read(&self) -> ReadGuard<'_, T> {
+    fn own_stripe(&self) -> &Stripe {
         let hash = (this_thread() as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-        let stripe = &self.stripes[(hash >> (u64::BITS - STRIPE_BITS)) as usize];
+        &self.stripes[(hash >> (u64::BITS - STRIPE_BITS)) as usize]
+    }
+
+    #[inline(always)]
+    pub fn read_as_favourite<R>(&self, look: impl FnOnce(&T) -> R) -> Option<R> {
+        let _inside = self.own_stripe().bias.try_enter()?;
+        // SAFETY: a writer would wait until this thread is outside.
+        Some(look(unsafe { &*self.value.get() }))
+    }
+
+    #[inline(always)]
+    pub fn read(&self) -> ReadGuard<'_, T> {
+        let stripe = self.own_stripe();
         ReadGuard {
             _hold: stripe.bias.try_enter().ok_or_else(|| stripe.read()),
             value: &self.value,

@@ -25,7 +25,7 @@ use std::ptr::NonNull;
 use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
 use std::sync::{Arc, Mutex};
 
-pub(super) use self::access::{copy, first_given_up, update_word};
+pub(super) use self::access::{copy, first_given_up, if_all_in_place, update_word};
 pub use self::access::{while_exposing, while_in_place};
 pub use self::extents::PinId;
 use self::extents::{Extent, Extents};

@@ -9,7 +9,7 @@ use std::time::Duration;
 use uhca_drivers::capture::Capture;
 use uhca_drivers::faults::Faults;
 use uhca_engine::{Caller, Engine, Error, SendRequest};
-use uhca_hal::{LocalPeers, Queue};
+use uhca_hal::{Arrival, LocalPeers, Queue};
 use uhca_ipc::location::capture_file;
 use uhca_pages::shared::Page;
 use uhca_wire::{Operation, Qpn};
@@ -59,12 +59,14 @@ pub fn wrap(queue: impl Queue + Send + 'static) -> Box<dyn Pipeline> {
 impl<Q: Queue + Send + 'static> Pipeline for Faults<Capture<Q>> {
     fn receive(&mut self, engine: &mut Engine) -> Activity {
         let mut one_sided = false;
-        let any = Queue::receive(self, &mut |arrival| {
+        // An attribute can stand on a closure only where that is an argument.
+let mut deliver = std::convert::identity(#[inline(always)] |arrival: &Arrival| {
             let operation = &arrival.header.operation;
             one_sided |= !operation.is_response()
                 && !matches!(operation, Operation::Send { .. } | Operation::Datagram { .. });
             engine.receive(arrival);
         });
+        let any = Queue::receive(self, &mut deliver);
         if Queue::local_peers(self).is_some_and(|peers| peers.has_departed()) {
             engine.read_receipts(self);
             if let Some(peers) = Queue::local_peers(self) {

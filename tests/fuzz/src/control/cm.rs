@@ -217,7 +217,7 @@ pub fn seeds() -> Vec<Vec<(bool, Step, Vec<u8>)>> {
     let param = || ConnParam { qpn: 9, private: vec![1; 4], ..ConnParam::default() };
     let start = |port_space, transport, pkey| {
         let create =
-            || Step::Call(CmRequest::Create { port_space, transport, devices: vec![DEVICE] });
+            || Step::Call(CmRequest::Create { port_space, transport, devices: Some(vec![DEVICE]) });
         vec![
             (false, up(pkey), Vec::new()),
             (true, up(pkey), Vec::new()),
@@ -248,7 +248,7 @@ pub fn seeds() -> Vec<Vec<(bool, Step, Vec<u8>)>> {
     };
     let by_gid = |(transports, by_service): ([Transport; 2], bool)| {
         let create = |far, transport| {
-            let request = CmRequest::Create { port_space: 0x13f, transport, devices: vec![DEVICE] };
+            let request = CmRequest::Create { port_space: 0x13f, transport, devices: Some(vec![DEVICE]) };
             (far, Step::Call(request), Vec::new())
         };
         let ib = IbAddress { pkey: 0xffff, flow_info: 0, service_id: SERVICE_ID, service_mask: !0 };

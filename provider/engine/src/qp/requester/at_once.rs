@@ -7,7 +7,7 @@ use uhca_wire::{Header, Mtu, Operation, Position, QpType, Reth};
 use super::gather::only_memory_of;
 use super::transmit::MOST_IN_FLIGHT;
 use super::{Requester, Wqe};
-use crate::qp::outlet::{has_cma, send};
+use crate::qp::outlet::{has_cma, send_at_once};
 use crate::qp::{Common, QpContext, State};
 use crate::{Opcode, Remote, SendRequest, Status};
 
@@ -68,16 +68,15 @@ impl Requester {
             }
             _ => return None,
         };
-        if queue.route_limits(&mut qp.route).lossy {
-            return None;
-        }
         let header = Header {
             solicited: request.solicited && wakes_peer,
             ack_request: true,
             ..qp.header(operation, qp.send_psn(self.next))
         };
-        send(&mut qp.route, queue, &header, &[payload]).ok()?;
-        self.on_accepted(qp, destination, payload.len(), queue, common);
+        if !send_at_once(&mut qp.route, queue, &header, payload) {
+            return None;
+        }
+        self.on_accepted(qp, queue, common);
         Some(AtOnce::Sent(len))
     }
 

@@ -320,7 +320,10 @@ impl Requester {
                 return Ok(Turn::Blocked);
             }
             Err(_) => {}
-            Ok(()) => self.on_accepted(qp, header.destination, len, queue, common),
+            Ok(()) => {
+                self.shedding.on_accepted(header.destination, len);
+                self.on_accepted(qp, queue, common);
+            }
         }
         if matches!(header.operation, Operation::ReadRequest(_))
             && len >= LEAST_LOAN
@@ -341,13 +344,10 @@ impl Requester {
     pub(super) fn on_accepted(
         &mut self,
         qp: &QpContext,
-        destination: Qpn,
-        len: usize,
         queue: &mut impl Queue,
         common: &mut Common,
     ) {
         self.is_unresolved = false;
-        self.shedding.on_accepted(destination, len);
         let counts = queue.tx_counts();
         if counts.submitted > counts.completed {
             self.await_tx(qp, counts.submitted, common);

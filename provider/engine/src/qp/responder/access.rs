@@ -53,7 +53,7 @@ pub(super) fn check_flush(
 }
 
 /// The memory of a short access that passes its checks, if staging would spare it a system call.
-#[inline]
+#[inline(always)]
 pub(super) fn memory_to_stage(
     qp: &QpContext,
     reth: &Reth,

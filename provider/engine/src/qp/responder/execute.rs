@@ -4,12 +4,11 @@ use uhca_hal::{Memory, memory};
 use uhca_wire::{AtomicOp, Extra, Header, Operation, Reth};
 
 use super::access::{
-    check_flush, memory_to_stage, rd_atomic_limit, remote_memory, unmapped, update_word,
+    check_flush, rd_atomic_limit, remote_memory, unmapped, update_word,
 };
 use super::{Message, Outcome, Rejection, Reply, Responder, require};
 use crate::keys::Access;
 use crate::qp::{Common, QpContext};
-use crate::staging::StagedWrite;
 use crate::{CompletionOpcode, limits};
 
 const BROKEN_ORDER: &str = "the opcode does not continue the message before it";
@@ -119,30 +118,6 @@ impl Responder {
         let opcode = CompletionOpcode::ReceiveWrite;
         let extra = Extra::Immediate(value);
         Ok(Outcome::Received { opcode, len: reth.len, extra })
-    }
-
-    /// The request as a write that can land together with the next ones, if it is that.
-    #[inline]
-    pub(super) fn as_staged_write(
-        &self,
-        qp: &QpContext,
-        header: &Header,
-        payload: &[Memory],
-        common: &mut Common,
-    ) -> Option<StagedWrite> {
-        let Operation::Write { reth: Some(reth), last: true, immediate: None } = header.operation
-        else {
-            return None;
-        };
-        let [payload] = payload else { return None };
-        if self.message != Message::None
-            || payload.is_guarded()
-            || payload.len() != reth.len as usize
-        {
-            return None;
-        }
-        let target = memory_to_stage(qp, &reth, Access::REMOTE_WRITE, common)?.as_registered()?;
-        Some(StagedWrite { psn: header.psn, reth, target })
     }
 
     /// Copies the staged writes to their regions. If one fails, it is the expected request again.

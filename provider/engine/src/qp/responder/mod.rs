@@ -297,30 +297,15 @@ impl Responder {
         if qp.replica.is_some() {
             self.check_srq(qp)?;
         }
+        if self.first_staged.is_some() {
+            self.land(qp, common)?;
+        }
         if let Operation::Write { last: true, .. } = header.operation {
             let landing = header.psn + (qp.route.mtu.packets(len) - 1);
             if let Some(replica) = &mut qp.replica {
                 replica.begin_landing(header.srqn, landing + 1);
             }
-            let write = self.as_staged_write(qp, header, payload, common);
-            if write.is_none() || !common.staging.has_room(len) {
-                self.land(qp, common)?;
-            }
-            // A requester that finds its ACK promised waits for a responder that is stopped meanwhile.
-            if self.leave_receipt(qp, book, Some(landing), write.is_some())
-                && let Some(write) = write.filter(|_| common.staging.has_room(len))
-                && common.staging.stage(qp.number, write, payload).is_ok()
-            {
-                self.first_staged.get_or_insert(header.psn);
-                self.to_grant = Some(write.reth.rkey);
-                self.has_receipt = false;
-                self.advance(qp, header, len);
-                self.queue_ack(qp, header);
-                return Ok(());
-            }
-        }
-        if self.first_staged.is_some() {
-            self.land(qp, common)?;
+            self.leave_receipt(qp, book, Some(landing), false);
         }
         let outcome = self.execute(qp, header, payload, len, common)?;
         let spanned = if let Operation::ReadRequest(reth) = header.operation {

@@ -8,7 +8,7 @@ use uhca_wire::{Aeth, Header, Mtu, Nak, Operation, Position, Psn, QpType, Syndro
 use super::access::{memory_to_stage, rd_atomic_limit, remote_memory, unmapped};
 use super::{Rejection, Reply, Responder};
 use crate::keys::{Access, ProtectionDomain};
-use crate::qp::outlet::{has_cma, lend, send};
+use crate::qp::outlet::{has_cma, lend, send, send_at_once};
 use crate::qp::{Common, QpContext, State, Turn};
 
 #[derive(Debug, Clone, Copy)]
@@ -149,7 +149,9 @@ impl Responder {
         // UC has no ACK opcode, so a credit travels as an RC ACK.
         let qp_type = if qp.init.qp_type == QpType::Uc { QpType::Rc } else { qp.init.qp_type };
         let header = Header { qp_type, ..qp.header(operation, psn) };
-        if send(&mut qp.route, queue, &header, &[]).is_err() {
+        if !send_at_once(&mut qp.route, queue, &header, Memory::of(&[]))
+            && send(&mut qp.route, queue, &{ header }, &[]).is_err()
+        {
             if syndrome == Syndrome::ACK && !self.has_receipt {
                 self.leave_late_receipt(qp, queue);
             }

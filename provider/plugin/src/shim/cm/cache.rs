@@ -47,7 +47,7 @@ impl DescriptionCache {
         self.replace(description.filter(|_| is_current));
     }
 
-    fn replace(&mut self, description: Option<Box<Description>>) {
+    pub fn replace(&mut self, description: Option<Box<Description>>) {
         self.description = description;
         self.changes += 1;
     }

@@ -6,6 +6,7 @@ use nix::errno::Errno;
 use uhca_control::cm::{
     Action, Address, CmEvent, CmEventKind, CmReply, CmRequest, Handle, Setting, Transport,
 };
+use uhca_pages::device::DeviceInfo;
 use uhca_verbs::*;
 use uhca_wire::cm::REJECT_CONSUMER;
 use uhca_wire::mad::sa::ServiceRecord;
@@ -282,8 +283,9 @@ impl EventChannel {
             _ => return Err(Errno::EINVAL),
         };
         self.session.await_daemon();
-        let devices = visible::devices(&self.session).map_err(client::report)?;
-        let devices = devices.iter().map(|device| device.id).collect();
+        let devices = visible::wanted().map(|_| visible::devices(&self.session)).transpose();
+        let ids = |devices: Vec<DeviceInfo>| devices.iter().map(|device| device.id).collect();
+        let devices = devices.map_err(client::report)?.map(ids);
         let CmReply::Created(handle) =
             call(&self.session, CmRequest::Create { port_space: create.ps, transport, devices })?
         else {

@@ -26,7 +26,7 @@ impl Subscriber for Owner {
     }
 }
 
-fn deliver(owner: &Owner, serial: u64, event: CmEvent, description: Option<Box<Description>>) {
+fn deliver(owner: &Owner, serial: u64, event: CmEvent, mut description: Option<Box<Description>>) {
     let mut ids = lock(&owner.ids);
     if serial <= ids.last_serial {
         return;
@@ -44,7 +44,11 @@ fn deliver(owner: &Owner, serial: u64, event: CmEvent, description: Option<Box<D
         }
         return;
     };
-    let new = event.new_handle.map(|handle| (handle, Id::new(0, id.transport, id.queue.clone())));
+    let new = event.new_handle.map(|handle| {
+        let mut new = Id::new(0, id.transport, id.queue.clone());
+        new.description.replace(description.take());
+        (handle, new)
+    });
     id.tell(event, description);
     ids.all.extend(new);
 }
