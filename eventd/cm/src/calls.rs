@@ -31,9 +31,12 @@ impl Manager {
                 return Err(Error(libc::ENOMEM, "too many ids"));
             }
             CmRequest::Create { port_space, transport, devices } => {
-                return Ok(CmReply::Created(
-                    self.add_id(Id::new(owner, port_space, transport, devices.unwrap_or_default())),
-                ));
+                return Ok(CmReply::Created(self.add_id(Id::new(
+                    owner,
+                    port_space,
+                    transport,
+                    devices.unwrap_or_default(),
+                ))));
             }
         };
         let state = self

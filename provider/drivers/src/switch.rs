@@ -160,7 +160,9 @@ impl Queue for Switch {
     #[inline(always)]
     fn receive(&mut self, deliver: &mut impl FnMut(&Arrival)) -> bool {
         // Only shared memory is quick enough to gain from a `deliver` that is inlined.
-        self.shm.receive(deliver) | self.roce.receive(&mut (deliver as &mut dyn FnMut(&Arrival)))
+        let any = self.shm.receive(deliver);
+        let mut deliver: &mut dyn FnMut(&Arrival) = deliver;
+        any | (self.roce.is_listening() && self.roce.receive(&mut deliver))
     }
 
     fn arm(&mut self, wake: bool) {

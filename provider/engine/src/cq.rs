@@ -1,12 +1,12 @@
 //! Completion queues.
 
-use std::collections::VecDeque;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use uhca_sys::{BiasedMutex, heap};
 use uhca_wire::{Extra, Qpn};
 
+use crate::fifo::Fifo;
 use crate::{Clock, Error, Event, Listener, limits};
 
 /// Numbered as in `enum ibv_wc_status`.
@@ -104,7 +104,7 @@ pub(crate) enum Pushed {
 }
 
 struct CqState {
-    entries: VecDeque<Completion>,
+    entries: Fifo<Completion>,
     capacity: usize,
     notify: Notify,
     moderation: Moderation,
@@ -142,8 +142,8 @@ impl Cq {
     pub fn new(entries: u32, clock: Option<Clock>, listener: Listener) -> Result<Self, Error> {
         let capacity = capacity_for(entries)?;
         // All entries are allocated now: nobody could be told if a completion found no memory.
-        let mut entries = VecDeque::new();
-        heap::grow(|| entries.try_reserve_exact(capacity))?;
+        let mut entries = Fifo::default();
+        heap::grow(|| entries.try_reserve(capacity))?;
         let state = CqState {
             entries,
             capacity,
@@ -172,7 +172,7 @@ impl Cq {
             "the CQ holds more entries than that",
         )?;
         let free = capacity - state.entries.len();
-        heap::grow(|| state.entries.try_reserve_exact(free))?;
+        heap::grow(|| state.entries.try_reserve(free))?;
         state.capacity = capacity;
         Ok(())
     }
@@ -188,7 +188,7 @@ impl Cq {
     }
 
     /// Hands up to `most` completions to `take`, oldest first, and returns how many.
-    #[inline]
+    #[inline(always)]
     pub fn poll(&self, most: usize, mut take: impl FnMut(usize, &Completion)) -> usize {
         if self.is_empty() {
             return 0;
@@ -198,12 +198,8 @@ impl Cq {
         while count < most
             && let Some(completion) = state.entries.pop_front()
         {
-            take(count, &completion);
+            take(count, completion);
             count += 1;
-        }
-        if state.entries.is_empty() {
-            // This rewinds the ring, so that a large CQ touches only the memory that it needs.
-            state.entries.clear();
         }
         self.len.store(state.entries.len(), Ordering::Release);
         count
@@ -271,7 +267,7 @@ impl Cq {
             completion.time = clock().as_nanos() as u64;
         }
         let urgent = solicited || completion.status != Status::Success;
-        state.entries.push_back(completion);
+        state.entries.push_back(|| completion);
         self.len.store(state.entries.len(), Ordering::Release);
         let is_due = state.notify >= if urgent { Notify::Solicited } else { Notify::Any };
         if !is_due && state.moderation.held == 0 {

@@ -13,6 +13,7 @@ mod cq;
 mod engine;
 mod error;
 mod event;
+mod fifo;
 pub mod keys;
 pub mod limits;
 pub mod qp;

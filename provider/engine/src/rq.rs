@@ -1,15 +1,14 @@
 //! Receive queues, a queue pair's own and shared ones.
 
-use std::collections::VecDeque;
-
 use uhca_sys::{BiasedMutex, heap};
 
+use crate::fifo::Fifo;
 use crate::keys::ProtectionDomain;
 use crate::{Error, Event, Listener, RecvRequest, limits};
 
 #[derive(Debug, Default)]
 pub(crate) struct RecvQueue {
-    pub requests: VecDeque<RecvRequest>,
+    pub requests: Fifo<RecvRequest>,
     max_wr: u32,
     max_sge: u32,
 }
@@ -18,7 +17,7 @@ impl RecvQueue {
     pub fn new(max_wr: u32, max_sge: u32) -> Result<Self, Error> {
         Error::check(max_wr <= limits::MAX_QP_WR, "more receive requests than the device's limit")?;
         Error::check(max_sge <= limits::MAX_SGE, "more receive entries than the device's limit")?;
-        Ok(Self { requests: VecDeque::new(), max_wr, max_sge })
+        Ok(Self { requests: Fifo::default(), max_wr, max_sge })
     }
 
     #[inline(always)]
@@ -30,11 +29,16 @@ impl RecvQueue {
         if self.requests.len() >= self.max_wr as usize {
             return Err(Error::Full("the receive queue is full"));
         }
-        if self.requests.len() == self.requests.capacity() {
+        if self.requests.room() == 0 {
             heap::grow(|| self.requests.try_reserve(1))?;
         }
-        self.requests.push_back(request);
+        self.requests.push_back(|| request);
         Ok(())
+    }
+
+    #[inline]
+    pub fn take(&mut self) -> Option<RecvRequest> {
+        self.requests.pop_front().map(std::mem::take)
     }
 }
 
@@ -94,7 +98,7 @@ impl Srq {
 
     pub(crate) fn take(&self) -> Option<RecvRequest> {
         let mut shared = self.shared.lock();
-        let request = shared.queue.requests.pop_front()?;
+        let request = shared.queue.take()?;
         if shared.queue.requests.len() < shared.limit as usize {
             shared.limit = 0;
             (self.listener)(Event::SrqLimitReached);

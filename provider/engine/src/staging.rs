@@ -69,7 +69,11 @@ impl Staging {
             return None;
         }
         let len = write.target.memory().len();
-        memory::copy(&[Memory::of_mut(&mut self.bytes[self.start + self.used..][..len])], &[payload]).ok()?;
+        memory::copy(
+            &[Memory::of_mut(&mut self.bytes[self.start + self.used..][..len])],
+            &[payload],
+        )
+        .ok()?;
         self.used += len;
         self.pieces += 1 + usize::from(len > 8);
         self.writes.push(write);
@@ -79,8 +83,14 @@ impl Staging {
 
     /// Copies the writes to their targets. After one that fails, the rest are dropped.
     pub fn land(&mut self) -> Result<(), (StagedWrite, Fault)> {
-        let targets = self.writes.iter().flat_map(|write| write.target.memory().in_landing_order());
-        let targets: OnStack<_> = targets.filter(|piece| !piece.is_empty()).collect();
+        let mut targets = OnStack::new();
+        for write in &self.writes {
+            let [body, tail] = write.target.memory().in_landing_order();
+            if !body.is_empty() {
+                targets.push(body);
+            }
+            targets.push(tail);
+        }
         let mut rest = Memory::of(&self.bytes[self.start..][..self.used]);
         // The copy does not tell where it has failed, so then each write is made by itself.
         let outcome = memory::copy(&targets, &[rest]).or_else(|_| {
@@ -88,7 +98,8 @@ impl Staging {
                 let target = write.target.memory();
                 let payload;
                 (payload, rest) = rest.split(target.len());
-                memory::copy(&target.in_landing_order(), &[payload]).map_err(|fault| (*write, fault))
+                memory::copy(&target.in_landing_order(), &[payload])
+                    .map_err(|fault| (*write, fault))
             })
         });
         self.writes.clear();

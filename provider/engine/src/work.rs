@@ -7,7 +7,7 @@ use crate::Status;
 use crate::keys::Bind;
 use crate::sge::SgeList;
 
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct RecvRequest {
     pub id: u64,
     pub sges: SgeList,

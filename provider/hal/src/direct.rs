@@ -8,12 +8,11 @@
 use uhca_wire::{Header, Qpn};
 
 pub use crate::memory::peer_mapping::Operation;
-use crate::{Memory, Pieces, Route, TxError};
+use crate::{Memory, Route, TxError};
 
 /// Below this a copy through a ring is cheaper than the peer's system call.
 pub const LEAST_LOAN: usize = 32 * 1024;
-/// A batch of more transfers would take further system calls.
-pub const MAX_BATCH: usize = uhca_pages::link::RANGES;
+pub const MAX_BATCH: usize = 64;
 pub const MAX_LOAN: usize = 1 << 20;
 
 pub trait Direct {
@@ -54,14 +53,25 @@ pub struct MappedRequest<'a> {
 pub struct Batch<'a, 'm> {
     pub rkey: u32,
     pub write: bool,
-    pub transfers: &'a [Transfer<'m>],
+    pub transfers: &'a [Transfer],
+    /// The memory of all transfers in this process.
+    pub local: &'a [Memory<'m>],
 }
 
-pub struct Transfer<'a> {
+impl<'a, 'm> Batch<'a, 'm> {
+    /// Gives the iova and the local memory of each transfer.
+    #[inline]
+    pub fn iter(&self) -> impl Iterator<Item = (u64, &'a [Memory<'m>])> {
+        let mut rest = self.local;
+        self.transfers.iter().map_while(move |it| Some((it.address, rest.split_off(..it.pieces)?)))
+    }
+}
+
+pub struct Transfer {
     /// The peer's iova.
     pub address: u64,
-    /// These are not all empty.
-    pub local: Pieces<'a>,
+    /// So many pieces of the batch's local memory are this transfer's. They are not all empty.
+    pub pieces: usize,
 }
 
 #[derive(Debug, Clone, Copy)]

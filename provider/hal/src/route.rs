@@ -125,8 +125,7 @@ impl Route {
     /// Whether a manager has changed the port since the [`PortCache`] was filled.
     #[inline(always)]
     pub fn is_stale(&self) -> bool {
-        self.port.is_infiniband()
-            && self.port.generation() != self.port_cache.generation
+        self.port.is_infiniband() && self.port.generation() != self.port_cache.generation
     }
 
     /// Whether the subnet's tables, cables and partitions take a packet to the unicast DLID.

@@ -1,14 +1,11 @@
 //! Accesses that the kernel makes for us, and that fail with EFAULT where ours would crash.
 
-use std::os::fd::{AsRawFd, OwnedFd};
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use nix::errno::Errno;
-use nix::sys::memfd::{MFdFlags, memfd_create};
 use uhca_sys::cancel::uncancellable;
 
-use super::{Backing, Fault, Memory, OnStack, memcheck, parts, pin, total};
+use super::{Backing, Fault, Memory, OnStack, copy_file, memcheck, parts, pin, total};
 
 /// Set once a seccomp filter has refused `process_vm_readv`.
 static REFUSED: AtomicBool = AtomicBool::new(false);
@@ -21,7 +18,7 @@ pub(super) fn iovec(piece: &Memory) -> libc::iovec {
     }
 }
 
-fn iovecs(pieces: &[Memory]) -> OnStack<libc::iovec> {
+pub(super) fn iovecs(pieces: &[Memory]) -> OnStack<libc::iovec> {
     pieces.iter().map(iovec).collect()
 }
 
@@ -49,7 +46,8 @@ pub(super) fn copy(to: &[Memory], from: &[Memory]) -> Result<(), Fault> {
             }
         }
     }
-    uncancellable(|| through_file(to, &parts(from, 0, len).collect::<OnStack<_>>()))
+    let [to, from] = [to, from].map(|it| parts(it, 0, len).collect::<OnStack<_>>());
+    uncancellable(|| copy_file::copy(&to, &from))
 }
 
 fn within_process(to: &[Memory], from: &[Memory], is_source_remote: bool) -> nix::Result<usize> {
@@ -73,50 +71,6 @@ fn within_process(to: &[Memory], from: &[Memory], is_source_remote: bool) -> nix
     copied.map(|len| len as usize)
 }
 
-/// The files of [`through_file`], each with the process that made it. They are not thread-local,
-/// because glibc aborts if it has no memory to register a destructor.
-static FILES: [Mutex<Option<(u32, OwnedFd)>>; 32] = [const { Mutex::new(None) }; 32];
-
-/// A forked child neither uses nor closes its parent's file: the number may be the program's by
-/// now.
-fn take_own(slot: &mut Option<(u32, OwnedFd)>) -> Option<OwnedFd> {
-    let (maker, file) = slot.take()?;
-    if maker != pin::process_id() {
-        std::mem::forget(file);
-        return None;
-    }
-    Some(file)
-}
-
-/// Closes the files that are kept for copies, but for those in use.
-pub fn close_spare_files() {
-    for mut it in FILES.iter().filter_map(|slot| slot.try_lock().ok()) {
-        drop(take_own(&mut it));
-    }
-}
-
-/// Copies through a memfd, which is slower, but needs only calls that no sandbox forbids.
-fn through_file(to: &[Memory], from: &[Memory]) -> Result<(), Fault> {
-    let pid = pin::process_id();
-    let mut kept = FILES.iter().find_map(|slot| slot.try_lock().ok());
-    let file = match kept.as_deref_mut().and_then(take_own) {
-        Some(file) => file,
-        None => memfd_create("uhca-copy", MFdFlags::MFD_CLOEXEC).map_err(|_| Fault::Unmapped)?,
-    };
-    let len = total(from) as isize;
-    let to = iovecs(to);
-    let from = iovecs(from);
-    // SAFETY: the kernel writes only inside `to`, which is ours to write, and checks each page.
-    let whole = unsafe {
-        libc::pwritev(file.as_raw_fd(), from.as_ptr(), from.len() as i32, 0) == len
-            && libc::preadv(file.as_raw_fd(), to.as_ptr(), to.len() as i32, 0) == len
-    };
-    if let Some(slot) = &mut kept {
-        **slot = Some((pid, file));
-    }
-    whole.then_some(()).ok_or(Fault::Unmapped)
-}
-
 /// Has the kernel add zero, atomically, to the 32 bits at `address`.
 pub(super) fn probe_writable(address: usize) -> Result<(), Fault> {
     let unused = 0u32;
@@ -136,20 +90,4 @@ pub(super) fn probe_writable(address: usize) -> Result<(), Fault> {
         )
     };
     Errno::result(result).map(drop).map_err(|_| Fault::Unmapped)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_fallback_copies_and_reports_holes() {
-        let target = Memory::leak(4);
-        through_file(&[target], &[Memory::of(&[1, 2]), Memory::of(&[3, 4])]).unwrap();
-        assert_eq!(crate::to_vec(&[target]).unwrap(), [1, 2, 3, 4]);
-        // SAFETY: only the kernel touches it. The first page is never mapped.
-        let hole = Memory::new(8, 4, true);
-        assert_eq!(through_file(&[hole], &[target]), Err(Fault::Unmapped));
-        assert_eq!(through_file(&[target], &[hole]), Err(Fault::Unmapped));
-    }
 }

@@ -8,6 +8,7 @@
 //!   making either is unsafe.
 //! - A copy is a `memmove`, unless a piece is guarded or lent. Then it is a system call.
 
+mod copy_file;
 mod file_mapping;
 mod guarded;
 pub mod memcheck;
@@ -23,8 +24,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use smallvec::SmallVec;
 
+pub use self::copy_file::close_spare_files;
 pub use self::file_mapping::FileMapping;
-pub use self::guarded::close_spare_files;
 use self::pin::PinId;
 pub use self::process::Process;
 pub use self::registered::Registered;

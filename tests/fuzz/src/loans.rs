@@ -130,9 +130,14 @@ pub fn run(input: &[u8]) {
                 let mut back = Route::new(port.clone(), user_qp(second));
                 let mut local = vec![write.unwrap_or(0); len.into()];
                 let is_done = len > 0 && {
-                    let local = [Memory::of_mut(&mut local)][..].into();
-                    let transfers = &[Transfer { address, local }];
-                    let batch = Batch { rkey: key.into(), write: write.is_some(), transfers };
+                    let local = [Memory::of_mut(&mut local)];
+                    let transfers = &[Transfer { address, pieces: 1 }];
+                    let batch = Batch {
+                        rkey: key.into(),
+                        write: write.is_some(),
+                        transfers,
+                        local: &local,
+                    };
                     user.direct(&mut back, OWNER).unwrap().access(&back, OWNER, &batch) == 1
                 };
                 if is_done {

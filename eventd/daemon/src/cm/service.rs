@@ -292,7 +292,9 @@ impl Cm {
     ) -> Result<CmReply> {
         let claim = match &request {
             // HCAs may come on top of the devices on netdevs.
-            CmRequest::Create { devices: Some(devices), .. } if devices.len() > MAX_DEVICES + MAX_PLACED => {
+            CmRequest::Create { devices: Some(devices), .. }
+                if devices.len() > MAX_DEVICES + MAX_PLACED =>
+            {
                 return Err(Refusal::new(
                     Errno::EINVAL,
                     "the id names more devices than there are",

@@ -43,8 +43,11 @@ fn ids_and_the_serial_numbers_of_events_outlast_a_restart() {
     let mut log = cm.snapshot().unwrap();
     cm.set_devices(vec![port], |_| true, None, now);
     cm.register(&caller, Owner(9), false, None, now).unwrap();
-    let create =
-        CmRequest::Create { port_space: 1, transport: Transport::Rc, devices: Some(vec![DeviceId(1)]) };
+    let create = CmRequest::Create {
+        port_space: 1,
+        transport: Transport::Rc,
+        devices: Some(vec![DeviceId(1)]),
+    };
     let Ok(CmReply::Created(id)) = cm.call(&caller, create, None, now) else { panic!("no id") };
     let resolve = Action::ResolveAddress { source: None, destination: ADDRESS, timeout_millis: 1 };
     cm.call(&caller, CmRequest::On(id, resolve), None, now).unwrap();

@@ -106,7 +106,11 @@ impl<T: AsFd> Watched<T> {
     pub fn watch_for_room(&mut self, is_wanted: bool) -> io::Result<()> {
         // mio has no empty interest, and such a socket has no urgent data.
         let interest = if is_wanted { Interest::WRITABLE } else { Interest::PRIORITY };
-        if std::mem::replace(&mut self.interest, interest) == interest { Ok(()) } else { self.rearm() }
+        if std::mem::replace(&mut self.interest, interest) == interest {
+            Ok(())
+        } else {
+            self.rearm()
+        }
     }
 }
 

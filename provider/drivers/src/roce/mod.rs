@@ -138,6 +138,11 @@ impl Roce {
         }))
     }
 
+    #[inline(always)]
+    pub fn is_listening(&self) -> bool {
+        !self.listeners.is_empty()
+    }
+
     pub fn stop_listening(&mut self, index: usize) {
         if let Some(listener) = self.listeners.try_remove(index) {
             self.poller.unwatch(&listener.socket);

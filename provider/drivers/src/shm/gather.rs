@@ -1,53 +1,47 @@
-//! The two lists of one system call that does many transfers.
+//! The peer's ranges in one system call that does many transfers.
 //!
-//! The kernel pins each of the peer's ranges by itself, which takes far longer than a short copy. So
-//! transfers that follow each other share a range, and so do reads with a short gap between them.
+//! The kernel pins each range by itself, which takes far longer than a short copy. So transfers that
+//! follow each other share a range, and so may reads with a short gap between them.
 
 use smallvec::SmallVec;
-use uhca_hal::Memory;
-use uhca_hal::memory::{self, MOST_PIECES, OnStack};
+use uhca_hal::direct::MAX_BATCH;
 use uhca_pages::link::RANGES;
 
-pub struct Gather<'a> {
+pub struct Gather {
     /// Each is an address in the peer, and a length.
     pub ranges: SmallVec<[[u64; 2]; RANGES]>,
-    pub local: OnStack<Memory<'a>>,
     /// For each transfer, the bytes that must have moved for it to be whole.
-    ends: SmallVec<[usize; RANGES]>,
-    /// Reads put the gaps here. Writes have none, since they must leave a gap alone.
-    scratch: Option<Memory<'a>>,
+    pub ends: SmallVec<[usize; MAX_BATCH]>,
+    longest_gap: u64,
+    most_bytes: usize,
 }
 
-impl<'a> Gather<'a> {
-    pub const LONGEST_GAP: usize = 512;
+impl Gather {
+    pub fn new(longest_gap: u64, most_bytes: usize) -> Self {
+        Self { ranges: SmallVec::new(), ends: SmallVec::new(), longest_gap, most_bytes }
+    }
 
-    pub fn new(scratch: Option<Memory<'a>>) -> Self {
-        Self { ranges: SmallVec::new(), local: SmallVec::new(), ends: SmallVec::new(), scratch }
+    /// The bytes in all ranges.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.ends.last().copied().unwrap_or(0)
     }
 
     /// Adds a transfer, and returns whether there was room for it.
     #[inline]
-    pub fn add(&mut self, address: u64, local: &[Memory<'a>]) -> bool {
-        // One piece may be a gap, and one is for the peer's cookie.
-        if self.ends.len() == RANGES || self.local.len() + local.len() + 2 > MOST_PIECES {
+    pub fn add(&mut self, address: u64, len: usize) -> bool {
+        let gap_after = |&[start, len]: &[u64; 2]| address.checked_sub(start.checked_add(len)?);
+        let gap = self.ranges.last().and_then(gap_after).filter(|gap| *gap <= self.longest_gap);
+        let added = gap.unwrap_or(0) + len as u64;
+        let end = self.len() + added as usize;
+        if end > self.most_bytes || gap.is_none() && self.ranges.len() == RANGES {
             return false;
         }
-        let mut len = memory::total(local);
-        let scratch = self.scratch.unwrap_or(Memory::of(&[]));
-        let gap_after = |[start, len]: [u64; 2]| {
-            scratch.get(0, usize::try_from(address.checked_sub(start.checked_add(len)?)?).ok()?)
-        };
-        if let Some(last) = self.ranges.last_mut()
-            && let Some(gap) = gap_after(*last)
-        {
-            len += gap.len();
-            last[1] += len as u64;
-            self.local.extend(Some(gap).filter(|gap| !gap.is_empty()));
-        } else {
-            self.ranges.push([address, len as u64]);
+        match self.ranges.last_mut().filter(|_| gap.is_some()) {
+            Some(last) => last[1] += added,
+            None => self.ranges.push([address, added]),
         }
-        self.local.extend_from_slice(local);
-        self.ends.push(self.ends.last().unwrap_or(&0) + len);
+        self.ends.push(end);
         true
     }
 
@@ -61,21 +55,20 @@ impl<'a> Gather<'a> {
 mod tests {
     use super::*;
 
-    fn gathered<'a>(scratch: Option<Memory<'a>>) -> Gather<'a> {
-        let mut gather = Gather::new(scratch);
+    fn gathered(longest_gap: u64) -> Gather {
+        let mut gather = Gather::new(longest_gap, 100);
         for address in [100, 108, 164, 164, 1000] {
-            assert!(gather.add(address, &[Memory::of(&[0; 8])]));
+            assert!(gather.add(address, 8));
         }
         gather
     }
 
     #[test]
-    fn only_reads_span_a_gap_and_neither_joins_what_overlaps() {
-        let writes = gathered(None);
-        assert_eq!(*writes.ranges, [[100, 16], [164, 8], [164, 8], [1000, 8]]);
-        let reads = gathered(Some(Memory::leak(Gather::LONGEST_GAP)));
+    fn a_range_spans_only_a_short_gap_and_never_joins_what_overlaps() {
+        assert_eq!(*gathered(0).ranges, [[100, 16], [164, 8], [164, 8], [1000, 8]]);
+        let mut reads = gathered(512);
         assert_eq!(*reads.ranges, [[100, 72], [164, 8], [1000, 8]]);
-        assert_eq!(memory::total(&reads.local), 88);
+        assert!(!reads.add(1016, 8) && reads.len() == 88);
         assert_eq!([0, 71, 72, 88].map(|bytes| reads.transfers_within(bytes)), [0, 2, 3, 5]);
     }
 }

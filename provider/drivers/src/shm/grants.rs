@@ -8,6 +8,7 @@ use uhca_hal::direct::{Batch, Grant, MappedRequest, Operation};
 use uhca_hal::memory::peer_mapping::PeerMapping;
 use uhca_hal::memory::pin::{self, SharedFile, SharedRange};
 use uhca_hal::memory::restartable::Condition;
+use uhca_hal::memory::{MOST_PIECES, OnStack};
 use uhca_hal::{Memory, Route, memory};
 use uhca_pages::directory::Directory;
 use uhca_pages::link::GRANTS;
@@ -21,6 +22,10 @@ const READABLE: u64 = 1 << 32;
 const WRITABLE: u64 = 1 << 33;
 const TAKES_ATOMICS: u64 = 1 << 34;
 const PKEY_SHIFT: u32 = 48;
+
+/// Reads of up to this length, and gaps between them, go through a buffer of `BOUNCE` bytes.
+const SHORT_READ: usize = 512;
+const BOUNCE: usize = 8 * 1024;
 
 /// Where a grant holds. Its user cannot see the owner's port, so on Ethernet both must be on one.
 /// On InfiniBand it holds between two LIDs until the directory's generation moves, as it does
@@ -130,6 +135,15 @@ impl<'a> Granted<'a> {
         (offset.checked_add(size as u64)? <= len).then_some(address.wrapping_add(offset))
     }
 
+    /// Says how many of the gathered transfers are whole.
+    fn transfer(&self, cma: &Cma, write: bool, gather: &Gather, local: &[Memory]) -> usize {
+        if gather.ranges.is_empty() {
+            return 0;
+        }
+        let Condition { word, expected } = self.validity;
+        gather.transfers_within(cma.access_ranges((word, expected), write, &gather.ranges, local))
+    }
+
     #[inline(always)]
     fn shared(&self) -> Option<SharedRange> {
         let [len, address, offset, fd, inode] =
@@ -148,21 +162,48 @@ impl<'a> Granted<'a> {
 pub fn access(cma: &Cma, route: &Route, name: GrantName, batch: &Batch) -> usize {
     let right = if batch.write { WRITABLE } else { READABLE };
     let Some(granted) = Granted::find(cma, route, name, right) else { return 0 };
-    let mut scratch = [0; Gather::LONGEST_GAP];
-    let mut gather = Gather::new((!batch.write).then(|| Memory::of_mut(&mut scratch)));
-    for transfer in batch.transfers {
-        let address = granted.translate(transfer.address, memory::total(&transfer.local));
-        if !address.is_some_and(|address| gather.add(address, &transfer.local)) {
+    let is_short = |(_, local): (u64, &[Memory])| memory::total(local) <= SHORT_READ;
+    if !batch.write && batch.transfers.len() > 1 && batch.iter().next().is_some_and(is_short) {
+        return read_through_buffer(cma, &granted, batch);
+    }
+    let mut gather = Gather::new(0, usize::MAX);
+    let mut pieces = OnStack::new();
+    for (at, local) in batch.iter() {
+        let len = memory::total(local);
+        // One piece may be the end of a write, and one is for the peer's cookie.
+        let has_room = pieces.len() + local.len() + 2 <= MOST_PIECES;
+        if !has_room || !granted.translate(at, len).is_some_and(|address| gather.add(address, len))
+        {
+            break;
+        }
+        pieces.extend_from_slice(local);
+        if let Some(last) = pieces.last_mut().filter(|_| batch.write) {
+            let [body, tail] = last.in_landing_order();
+            *last = body;
+            pieces.push(tail);
+        }
+    }
+    let access = || granted.transfer(cma, batch.write, &gather, &pieces);
+    pin::while_in_place(&pieces, access).unwrap_or(0)
+}
+
+/// The kernel takes longer over each local piece than this takes to copy a short one again.
+#[inline(never)]
+fn read_through_buffer(cma: &Cma, granted: &Granted, batch: &Batch) -> usize {
+    let mut gather = Gather::new(SHORT_READ as u64, BOUNCE);
+    for (at, local) in batch.iter() {
+        let len = memory::total(local);
+        if !granted.translate(at, len).is_some_and(|address| gather.add(address, len)) {
             break;
         }
     }
-    let Gather { ranges, local, .. } = &gather;
-    if ranges.is_empty() {
-        return 0;
-    }
-    let Condition { word, expected } = granted.validity;
-    let access = || cma.access_ranges((word, expected), batch.write, ranges, local);
-    gather.transfers_within(pin::while_in_place(local, access).unwrap_or(0))
+    let mut buffer = [0; BOUNCE];
+    let whole =
+        granted.transfer(cma, false, &gather, &[Memory::of_mut(&mut buffer[..gather.len()])]);
+    let is_stored = |&((_, local), &end): &((u64, &[Memory]), &usize)| {
+        memory::copy(local, &[Memory::of(&buffer[end - memory::total(local)..end])]).is_ok()
+    };
+    batch.iter().zip(&gather.ends[..whole]).take_while(is_stored).count()
 }
 
 /// The ranges of one peer that this side has mapped, or failed to. The latest in use is the last.

@@ -118,7 +118,12 @@ impl Link {
 
     /// As [`Self::write`], but a full ring leads to no wake-up.
     #[inline(always)]
-    pub(super) fn write_at_once(&mut self, route: &mut Route, header: &Header, payload: Memory) -> bool {
+    pub(super) fn write_at_once(
+        &mut self,
+        route: &mut Route,
+        header: &Header,
+        payload: Memory,
+    ) -> bool {
         if self.piggyback_ack(route, header) {
             return true;
         }

@@ -48,8 +48,8 @@ fn a_grant_holds_only_while_packets_would_pass_both_ways() {
     let mut offer =
         |back: &mut Route| owner.direct(back, SOURCE).unwrap().grant(back, SOURCE, &grant);
     let mut write = |there: &mut Route| {
-        let transfers = &[Transfer { address: 0, local: [Memory::of(b"12345678")][..].into() }];
-        let batch = Batch { rkey: 7, write: true, transfers };
+        let transfers = &[Transfer { address: 0, pieces: 1 }];
+        let batch = Batch { rkey: 7, write: true, transfers, local: &[Memory::of(b"12345678")] };
         user.direct(there, DESTINATION).unwrap().access(there, DESTINATION, &batch) == 1
     };
     offer(&mut back);

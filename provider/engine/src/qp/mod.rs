@@ -283,7 +283,7 @@ impl Qp {
                 requester.note_sent(qp, request, len, common);
             }
             None => {
-                requester.enqueue(qp, request.take());
+                requester.enqueue(qp, request);
                 if requester.is_gathering(qp) {
                     return Ok(false);
                 }

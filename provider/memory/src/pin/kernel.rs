@@ -50,6 +50,19 @@ pub fn map_like(pages: &Range<usize>) -> nix::Result<usize> {
     map_at(far_address(pages.start, pages.len()), pages.len())
 }
 
+/// Maps part of a file, shared, where no child inherits it.
+pub fn map_file(fd: c_int, offset: usize, len: usize) -> nix::Result<Range<usize>> {
+    let (rights, flags) = (READ_WRITE as usize, libc::MAP_SHARED as usize);
+    let hint = far_address(offset, len);
+    // SAFETY: without MAP_FIXED no existing memory is affected, and the new mapping is ours.
+    unsafe {
+        let start = libc::syscall(libc::SYS_mmap, hint, len, rights, flags, fd as usize, offset);
+        let pages = Errno::result(start).map(|start| start as usize..start as usize + len)?;
+        advise(&pages, libc::MADV_DONTFORK).inspect_err(|_| unmap(pages.clone()))?;
+        Ok(pages)
+    }
+}
+
 /// # Safety
 /// Nothing may use the pages any more.
 pub unsafe fn unmap(pages: Range<usize>) {

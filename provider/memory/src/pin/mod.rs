@@ -12,7 +12,7 @@ mod access;
 pub mod changes;
 mod extents;
 mod intervals;
-mod kernel;
+pub(super) mod kernel;
 mod lock;
 mod page_copy;
 mod shared_file;

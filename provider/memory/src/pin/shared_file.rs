@@ -10,7 +10,7 @@ use nix::sys::resource::{Resource, getrlimit};
 use nix::sys::stat::fstat;
 use nix::unistd::ftruncate;
 
-use super::kernel::{self, READ_WRITE, call};
+use super::kernel::{self, call};
 
 /// `/proc` shows this name for the pages.
 pub const NAME: &str = "uhca-registered";
@@ -52,17 +52,7 @@ impl SharedFile {
         if pages.end as u64 > SIZE {
             return Err(Errno::ERANGE);
         }
-        let (fd, len) = (self.checked()?, pages.len());
-        let hint = kernel::far_address(pages.start, len);
-        // SAFETY: without MAP_FIXED no existing memory is affected, and the new mapping is ours.
-        unsafe {
-            let (rights, flags) = (READ_WRITE as usize, libc::MAP_SHARED as usize);
-            let start = libc::syscall(libc::SYS_mmap, hint, len, rights, flags, fd, pages.start);
-            let start = Errno::result(start)? as usize;
-            kernel::advise(&(start..start + len), libc::MADV_DONTFORK)
-                .inspect_err(|_| kernel::unmap(start..start + len))?;
-            Ok(start)
-        }
+        kernel::map_file(self.checked()? as RawFd, pages.start, pages.len()).map(|it| it.start)
     }
 
     /// Frees the part of the file that belongs to `pages`. It reads as zeros afterwards.

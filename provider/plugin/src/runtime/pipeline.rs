@@ -60,12 +60,15 @@ impl<Q: Queue + Send + 'static> Pipeline for Faults<Capture<Q>> {
     fn receive(&mut self, engine: &mut Engine) -> Activity {
         let mut one_sided = false;
         // An attribute can stand on a closure only where that is an argument.
-let mut deliver = std::convert::identity(#[inline(always)] |arrival: &Arrival| {
-            let operation = &arrival.header.operation;
-            one_sided |= !operation.is_response()
-                && !matches!(operation, Operation::Send { .. } | Operation::Datagram { .. });
-            engine.receive(arrival);
-        });
+        let mut deliver = std::convert::identity(
+            #[inline(always)]
+            |arrival: &Arrival| {
+                let operation = &arrival.header.operation;
+                one_sided |= !operation.is_response()
+                    && !matches!(operation, Operation::Send { .. } | Operation::Datagram { .. });
+                engine.receive(arrival);
+            },
+        );
         let any = Queue::receive(self, &mut deliver);
         if Queue::local_peers(self).is_some_and(|peers| peers.has_departed()) {
             engine.read_receipts(self);

@@ -248,7 +248,8 @@ pub fn seeds() -> Vec<Vec<(bool, Step, Vec<u8>)>> {
     };
     let by_gid = |(transports, by_service): ([Transport; 2], bool)| {
         let create = |far, transport| {
-            let request = CmRequest::Create { port_space: 0x13f, transport, devices: Some(vec![DEVICE]) };
+            let request =
+                CmRequest::Create { port_space: 0x13f, transport, devices: Some(vec![DEVICE]) };
             (far, Step::Call(request), Vec::new())
         };
         let ib = IbAddress { pkey: 0xffff, flow_info: 0, service_id: SERVICE_ID, service_mask: !0 };

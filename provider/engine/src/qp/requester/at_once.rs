@@ -90,7 +90,10 @@ impl Requester {
         common: &mut Common,
     ) {
         let (start, end) = (self.next, self.next + 1);
-        self.sq.push_back(Wqe { request: request.take(), len, start, end, failure: None });
+        self.sq.push_back(
+            #[inline(always)]
+            || Wqe { request: request.take(), len, start, end, failure: None },
+        );
         self.started += 1;
         self.cursor += 1;
         self.next = end;

@@ -13,6 +13,10 @@ use crate::qp::Common;
 use crate::timers::Timer;
 
 const LONGEST_WAIT: Duration = Duration::from_micros(200);
+/// A timer that expires takes the CPU from the program, so it runs longer once so many batches in a
+/// row have paid.
+const STREAM: u32 = 64;
+const LONGEST_WAIT_IN_STREAM: Duration = Duration::from_millis(2);
 /// A batch of fewer requests has not repaid the setting of the timer.
 const LEAST_BATCH: usize = 4;
 /// So many requests go at once after a batch that was too small, and after one that was left waiting.
@@ -25,6 +29,8 @@ const WARM_UP: u32 = 256;
 pub(super) struct Batching {
     /// The accesses since the last one that had to go as packets.
     granted: u32,
+    /// The batches in a row that have paid.
+    streak: u32,
     backoff: Backoff,
     deadline: Option<Duration>,
 }
@@ -39,7 +45,8 @@ impl Batching {
         if self.granted < WARM_UP || !self.backoff.is_due() {
             return false;
         }
-        let deadline = common.timers.now() + LONGEST_WAIT;
+        let wait = if self.streak < STREAM { LONGEST_WAIT } else { LONGEST_WAIT_IN_STREAM };
+        let deadline = common.timers.now() + wait;
         common.timers.set(qpn, Timer::Batch, &mut self.deadline, Some(deadline));
         if !common.batching.contains(&qpn) {
             common.batching.push(qpn);
@@ -51,11 +58,13 @@ impl Batching {
     pub fn end_wait(&mut self, qpn: Qpn, gathered: usize, common: &mut Common) {
         let Some(deadline) = self.deadline else { return };
         common.timers.set(qpn, Timer::Batch, &mut self.deadline, None);
+        let streak = std::mem::take(&mut self.streak);
         if common.timers.now() >= deadline {
             self.backoff.on_failure(SKIPS_IF_LATE);
         } else if gathered < LEAST_BATCH {
             self.backoff.on_failure(SKIPS_IF_SMALL);
         } else {
+            self.streak = streak.saturating_add(1);
             self.backoff.on_success();
         }
     }

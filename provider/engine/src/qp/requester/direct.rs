@@ -2,7 +2,8 @@
 
 use smallvec::SmallVec;
 use uhca_hal::direct::{self, Batch, LEAST_LOAN, MAX_BATCH, MAX_LOAN, MappedRequest, Transfer};
-use uhca_hal::{Memory, Pieces, Queue};
+use uhca_hal::memory::OnStack;
+use uhca_hal::{Memory, Queue};
 use uhca_pages::counters::Counter;
 use uhca_wire::{Aeth, AtomicOp, Operation, Position, Psn, QpType, Reth};
 
@@ -13,6 +14,8 @@ use crate::{Opcode, Remote, SendRequest, Status};
 
 /// A batch ends once it has so many bytes, since its system call cannot be interrupted.
 const BATCH_BYTES: usize = 128 * 1024;
+/// The kernel pins each range by itself, so the peer gets through so many short writes sooner.
+const MANY_WRITES: usize = 16;
 const SHORT_WRITE: u32 = 256;
 
 impl Wqe {
@@ -38,24 +41,6 @@ impl Wqe {
     }
 }
 
-/// The local memory of a request. The end of a write is a piece of its own, so it is written last.
-#[inline]
-fn local_pieces<'a>(
-    qp: &QpContext,
-    wqe: &'a Wqe,
-    write: bool,
-    common: &mut Common,
-) -> Option<Pieces<'a>> {
-    let mut local = match only_memory_of(qp, &wqe.request, common) {
-        Some(only) => Pieces::from_slice(&[only]),
-        None => memory_of(qp, wqe, common).ok()?,
-    };
-    if write && let Some(last) = local.pop() {
-        local.extend(last.in_landing_order().into_iter().filter(|piece| !piece.is_empty()));
-    }
-    Some(local)
-}
-
 impl Requester {
     /// Carries out and completes the next requests, or has them wait for more. With `None` the next
     /// must go as packets. No earlier request may be under way.
@@ -79,8 +64,7 @@ impl Requester {
         if common.is_posting && self.waits_for_more(qp, common) {
             return Some(Turn::Idle);
         }
-        // The kernel pins each range by itself, so the peer gets through many short writes sooner.
-        let prefers_packets = write && len <= SHORT_WRITE && self.sq.len() >= MAX_BATCH / 2;
+        let prefers_packets = write && len <= SHORT_WRITE && self.sq.len() >= MANY_WRITES;
         self.end_batch(qp, common);
         if prefers_packets {
             return None;
@@ -179,21 +163,31 @@ impl Requester {
             return 0;
         }
         let mut transfers = SmallVec::<[Transfer; MAX_BATCH]>::new();
+        let mut local = OnStack::new();
         let mut bytes = 0;
         for wqe in self.sq.iter().take(MAX_BATCH) {
             let Some(address) = wqe.joins(rkey, write).filter(|_| bytes < BATCH_BYTES) else {
                 break;
             };
-            let Some(local) = local_pieces(qp, wqe, write, common) else { break };
-            transfers.push(Transfer { address, local });
+            let before = local.len();
+            if let Some(only) = only_memory_of(qp, &wqe.request, common) {
+                local.push(only);
+            } else if transfers.is_empty()
+                && let Ok(pieces) = memory_of(qp, wqe, common)
+            {
+                local.extend(pieces);
+            } else {
+                break;
+            }
+            transfers.push(Transfer { address, pieces: local.len() - before });
             bytes += wqe.len as usize;
         }
         if transfers.is_empty() {
-            drop(transfers);
+            drop(local);
             self.sq[0].failure = Some(Status::LocalProtection);
             return 0;
         }
-        direct.access(&qp.route, peer, &Batch { rkey, write, transfers: &transfers })
+        direct.access(&qp.route, peer, &Batch { rkey, write, transfers: &transfers, local: &local })
     }
 }
 

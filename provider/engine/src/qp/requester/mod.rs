@@ -30,6 +30,7 @@ use self::retry::RetryState;
 use self::share::WindowShare;
 use self::shedding::Shedding;
 use super::{Common, QpContext, RateLimit, State};
+use crate::fifo::Fifo;
 use crate::timers::Timer;
 use crate::{Completion, Cq, Data, Error, Opcode, SendRequest, Status, limits};
 
@@ -46,7 +47,7 @@ struct Wqe {
 
 pub(super) struct Requester {
     cq: Arc<Cq>,
-    sq: VecDeque<Wqe>,
+    sq: Fifo<Wqe>,
     /// This many WQEs at the front have been given packet numbers.
     started: usize,
     /// The index of the WQE that packet `next` belongs to.
@@ -88,7 +89,7 @@ impl Requester {
     pub fn new(cq: Arc<Cq>) -> Self {
         Self {
             cq,
-            sq: VecDeque::new(),
+            sq: Fifo::default(),
             started: 0,
             cursor: 0,
             acked: 0,
@@ -226,23 +227,22 @@ impl Requester {
     /// Allocates room for `count` more requests.
     #[inline(always)]
     pub fn reserve_sends(&mut self, count: usize) -> Result<(), Error> {
-        if self.sq.capacity() - self.sq.len() < count {
+        if self.sq.room() < count {
             heap::grow(|| self.sq.try_reserve(count))?;
         }
         Ok(())
     }
 
     #[inline(always)]
-    pub fn post_send(&mut self, qp: &mut QpContext, request: SendRequest) -> Result<(), Error> {
+    pub fn post_send(&mut self, qp: &mut QpContext, mut request: SendRequest) -> Result<(), Error> {
         self.check_send(qp, &request, 0)?;
         self.reserve_sends(1)?;
-        self.enqueue(qp, request);
+        self.enqueue(qp, &mut request);
         Ok(())
     }
 
     /// Queues a request that has passed its checks, and for which there is room.
-    #[inline]
-    pub fn enqueue(&mut self, qp: &mut QpContext, request: SendRequest) {
+    pub fn enqueue(&mut self, qp: &mut QpContext, request: &mut SendRequest) {
         let len = request.data.len();
         let (len, fits) = match request.opcode {
             Opcode::Atomic(..) => (8, len >= 8),
@@ -250,7 +250,13 @@ impl Requester {
             _ => (len, len <= limits::MAX_MESSAGE.into()),
         };
         let failure = if fits { request.injected } else { Some(Status::LocalLength) };
-        self.sq.push_back(Wqe { request, len: len as u32, start: 0, end: 0, failure });
+        self.sq.push_back(|| Wqe {
+            request: request.take(),
+            len: len as u32,
+            start: 0,
+            end: 0,
+            failure,
+        });
         if matches!(qp.attributes.state, State::Sqe | State::Error) && !qp.is_unflushed {
             self.flush_sends(qp);
         }

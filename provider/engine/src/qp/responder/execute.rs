@@ -3,9 +3,7 @@
 use uhca_hal::{Memory, memory};
 use uhca_wire::{AtomicOp, Extra, Header, Operation, Reth};
 
-use super::access::{
-    check_flush, rd_atomic_limit, remote_memory, unmapped, update_word,
-};
+use super::access::{check_flush, rd_atomic_limit, remote_memory, unmapped, update_word};
 use super::{Message, Outcome, Rejection, Reply, Responder, require};
 use crate::keys::Access;
 use crate::qp::{Common, QpContext};

@@ -153,7 +153,7 @@ impl Responder {
             cq.forget(qp.number);
         }
         let mut rq = std::mem::take(&mut self.rq);
-        rq.requests.clear();
+        rq.requests.retain(|_| false);
         *self = Self::new(self.cq.take(), rq, self.srq.take());
     }
 

@@ -93,8 +93,9 @@ impl Responder {
         let id = request.id;
         let room = common.checker.only_entry(pd, &request.sges, Access::LOCAL_WRITE)?;
         memory::copy(&[room.get(0, payload.len())?], &[payload]).ok()?;
-        self.recv_wqe = None;
-        self.rq.requests.pop_front();
+        if self.rq.requests.pop_front().is_none() {
+            self.recv_wqe = None;
+        }
 
         self.advance(qp, header, payload.len());
         self.queue_ack(qp, header);

@@ -28,7 +28,7 @@ impl Responder {
         if self.recv_wqe.is_none() {
             self.recv_wqe = match &self.srq {
                 Some(srq) => srq.take(),
-                None => self.rq.requests.pop_front(),
+                None => self.rq.take(),
             };
         }
         self.recv_wqe.is_some()
@@ -118,7 +118,7 @@ impl Responder {
             ..Completion::default()
         };
         self.complete_receive(qp, flushed, false);
-        while let Some(request) = self.rq.requests.pop_front() {
+        while let Some(request) = self.rq.take() {
             self.recv_wqe = Some(request);
             self.complete_receive(qp, flushed, false);
         }
