@@ -19,7 +19,7 @@ use uhca_drivers::sim::{self, Impairments, SimQueue, Wire};
 use uhca_drivers::switch::{Policy, Switch};
 use uhca_pages::directory::{Block, Directory, EndpointId};
 use uhca_pages::shared::{Page, Rights};
-use uhca_wire::Mtu;
+use uhca_wire::{Aeth, Mtu, Operation, QpType};
 
 use self::pair::{Bench, DESTINATION, Pair, SOURCE};
 
@@ -108,6 +108,18 @@ fn infiniband() -> Pair<Switch> {
     pair
 }
 
+/// A program that finds no completion may give up its CPU, as MPI does with more ranks than cores.
+#[test]
+fn one_look_at_a_ring_that_was_empty_gets_past_an_ack_to_a_message() {
+    let mut pair = shared_memory();
+    assert!(!pair.receive());
+    let ack = Operation::Acknowledge(Aeth::default());
+    pair.send(&checks::header(QpType::Rc, ack, 0), 0).unwrap();
+    pair.send(&checks::send(1), 8).unwrap();
+    pair.flush();
+    assert!(pair.receive() && pair.due.is_empty());
+}
+
 macro_rules! conformance {
     ($($name:ident: $pair:expr,)*) => {$(
         mod $name {
@@ -117,6 +129,7 @@ macro_rules! conformance {
                 bursts_arrive_whole
                 a_batch_arrives_in_order
                 path_fields_survive
+                a_packet_goes_at_once_in_its_turn_or_not_at_all
                 busy_takes_nothing_and_clears
                 an_unreadable_payload_sends_nothing
                 an_arrival_wakes_an_armed_receiver

@@ -12,7 +12,7 @@ const RETH: Reth = Reth { address: 0x1122_3344_5566_7788, rkey: 0x99aa_bbcc, len
 const AETH: Aeth = Aeth { syndrome: Syndrome::ACK, msn: 0xab_cdef };
 
 /// Its PSN is `index` after one that is about to wrap.
-fn header(qp_type: QpType, operation: Operation, index: u32) -> Header {
+pub fn header(qp_type: QpType, operation: Operation, index: u32) -> Header {
     Header {
         qp_type,
         operation,
@@ -26,7 +26,7 @@ fn header(qp_type: QpType, operation: Operation, index: u32) -> Header {
     }
 }
 
-fn send(index: u32) -> Header {
+pub fn send(index: u32) -> Header {
     header(QpType::Rc, Operation::Send { position: Position::ONLY, extra: Extra::None }, index)
 }
 
@@ -97,6 +97,14 @@ pub fn a_batch_arrives_in_order(mut pair: Pair<impl Queue>) {
             }
             pair.drain();
         }
+    }
+}
+
+pub fn a_packet_goes_at_once_in_its_turn_or_not_at_all(mut pair: Pair<impl Queue>) {
+    for len in 1..=pair.route.mtu.bytes() {
+        pair.send_at_once(&send(0), &vec![len as u8; len]);
+        pair.send(&send(2), len).unwrap();
+        pair.drain();
     }
 }
 

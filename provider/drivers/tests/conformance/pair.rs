@@ -112,6 +112,12 @@ impl<B: Queue> Pair<B> {
         Ok(())
     }
 
+    pub fn send_at_once(&mut self, header: &Header, bytes: &[u8]) {
+        if self.sender.transmit_at_once(&mut self.route, header, Memory::of(bytes)) {
+            self.due.extend(cut(self.carried(self.route.path), header, bytes, bytes.len()));
+        }
+    }
+
     pub fn flush(&mut self) {
         self.sender.flush();
         (self.run_as_owner)(&mut self.receiver);

@@ -231,9 +231,9 @@ impl Shard {
         endpoint.arm(armed);
     }
 
-    /// Whether the program has polled since the last call.
+    /// Whether the program has polled since the last call, or is still inside a long post or poll.
     pub(super) fn is_polled(&self) -> bool {
-        self.polls_since_last_look() > 0
+        self.polls_since_last_look() > 0 || self.endpoint.is_held()
     }
 
     /// Waits a moment for work without sleeping.
