@@ -8,9 +8,8 @@ use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::resource::{Resource, getrlimit};
 use nix::unistd::ftruncate;
 
-use super::guarded::iovecs;
 use super::pin::{self, kernel};
-use super::{Fault, Memory, copy_plain, pairs, total};
+use super::{Fault, Memory, copy_plain, iovecs, pairs, total};
 
 /// So much of a file is mapped, which spares the system call on a side that needs no guard.
 const MAPPED: usize = 128 * 1024;

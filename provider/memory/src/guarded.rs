@@ -5,22 +5,10 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use nix::errno::Errno;
 use uhca_sys::cancel::uncancellable;
 
-use super::{Backing, Fault, Memory, OnStack, copy_file, memcheck, parts, pin, total};
+use super::{Backing, Fault, Memory, OnStack, copy_file, iovecs, memcheck, parts, pin, total};
 
 /// Set once a seccomp filter has refused `process_vm_readv`.
 static REFUSED: AtomicBool = AtomicBool::new(false);
-
-#[inline]
-pub(super) fn iovec(piece: &Memory) -> libc::iovec {
-    libc::iovec {
-        iov_base: std::ptr::with_exposed_provenance_mut(piece.address),
-        iov_len: piece.len,
-    }
-}
-
-pub(super) fn iovecs(pieces: &[Memory]) -> OnStack<libc::iovec> {
-    pieces.iter().map(iovec).collect()
-}
 
 /// Copies through the kernel. The caller has checked that every piece of `to` is writable.
 pub(super) fn copy(to: &[Memory], from: &[Memory]) -> Result<(), Fault> {

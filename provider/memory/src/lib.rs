@@ -351,6 +351,18 @@ fn pairs<'a, 'b>(
     })
 }
 
+#[inline]
+fn iovec(piece: &Memory) -> libc::iovec {
+    libc::iovec {
+        iov_base: std::ptr::with_exposed_provenance_mut(piece.address),
+        iov_len: piece.len,
+    }
+}
+
+fn iovecs(pieces: &[Memory]) -> OnStack<libc::iovec> {
+    pieces.iter().map(iovec).collect()
+}
+
 /// The bytes of `pieces`, copied out.
 pub fn to_vec(pieces: &[Memory]) -> Result<Vec<u8>, Fault> {
     let mut bytes = vec![0; total(pieces)];

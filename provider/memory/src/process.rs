@@ -13,8 +13,7 @@ use nix::sys::stat::Mode;
 use nix::unistd::{Pid, read};
 use uhca_sys::cancel::uncancellable;
 
-use super::guarded::iovec;
-use super::{Memory, OnStack};
+use super::{Memory, OnStack, iovec};
 
 /// A process, identified in a way that survives the reuse of its id.
 ///
