@@ -21,7 +21,7 @@ const MAX_RESIDENT_MIB: f64 = 10.0;
 pub fn run(report: &mut Report) {
     let alone = (pace(1, 1), Duration::from_secs(5));
     // The pause must outlast the daemon's writes to the contexts that nobody waits for.
-    let crowd = (pace(4, 1), Duration::from_secs(4));
+    let crowd = (pace(15, 1), Duration::from_secs(8));
     for (title, listener, (pace, period)) in [
         ("one context", Listener::Oldest(1), alone),
         ("1,000 contexts, only the oldest is read", Listener::Oldest(MANY), crowd),
@@ -123,7 +123,7 @@ fn idle(report: &mut Report, sandbox: &Sandbox, timer: &mut LinkTimer) {
     let daemon = sandbox.daemon_pid().expect("a running daemon");
     // What came before may leave work behind, such as a connection to close or a last timer.
     let settled_usage = || {
-        std::thread::sleep(Duration::from_millis(200));
+        std::thread::sleep(Duration::from_secs(1));
         Usage::over(daemon, period)
     };
     report.table(&format!("The idle daemon with a device on a tap, over {period:?}"), &["value"]);

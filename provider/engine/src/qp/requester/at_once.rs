@@ -1,7 +1,7 @@
-//! The short way for the commonest requests: one that RC can send in a packet, or do in a mapping,
+//! The short way for the commonest requests: one that RC can send in a packet, or do by itself,
 //! the moment that it is posted. Whatever is unusual about a request leaves it to the long way.
 
-use uhca_hal::Queue;
+use uhca_hal::{Memory, Queue};
 use uhca_wire::{Header, Mtu, Operation, Position, QpType, Reth};
 
 use super::gather::only_memory_of;
@@ -38,10 +38,14 @@ impl Requester {
         {
             return None;
         }
-        let payload = only_memory_of(qp, request, common)?;
+        let mut payload = only_memory_of(qp, request, common)?;
         let len = payload.len() as u32;
         let is_send = matches!(request.opcode, Opcode::Send(_));
-        if !is_send && self.sq.is_empty() && self.access_mapped(qp, request, payload, queue) {
+        if !is_send
+            && self.sq.is_empty()
+            && (self.access_mapped(qp, request, payload, queue)
+                || self.access_alone(qp, &request.opcode, payload, queue))
+        {
             if let Some(completion) = Self::completion_of(qp, request, len, Status::Success) {
                 qp.push_completion(&self.cq, completion, false);
             }
@@ -65,6 +69,13 @@ impl Requester {
             {
                 let reth = Some(Reth { address, rkey, len });
                 (Operation::Write { reth, last: true, immediate }, immediate.is_some())
+            }
+            Opcode::Read(Remote { address, rkey })
+                if self.rd_atomic_ends.len() < qp.attributes.max_rd_atomic.into()
+                    && !has_cma(&mut qp.route, queue, destination) =>
+            {
+                payload = Memory::of(&[]);
+                (Operation::ReadRequest(Reth { address, rkey, len }), false)
             }
             _ => return None,
         };
@@ -94,6 +105,9 @@ impl Requester {
             #[inline(always)]
             || Wqe { request: request.take(), len, start, end, failure: None },
         );
+        if request.opcode.awaits_response() {
+            self.rd_atomic_ends.push_back(end);
+        }
         self.started += 1;
         self.cursor += 1;
         self.next = end;

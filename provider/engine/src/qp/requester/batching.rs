@@ -40,18 +40,20 @@ impl Batching {
         self.deadline.is_some()
     }
 
-    /// Has the only request of the send queue wait if that is worth trying, and returns whether it does.
-    pub fn begin_wait(&mut self, qpn: Qpn, common: &mut Common) -> bool {
-        if self.granted < WARM_UP || !self.backoff.is_due() {
-            return false;
-        }
+    /// Whether a request is to wait. Only a no uses up the occasion.
+    #[inline]
+    pub fn is_due(&mut self) -> bool {
+        self.granted >= WARM_UP && self.backoff.is_due()
+    }
+
+    /// Has the only request of the send queue wait.
+    pub fn begin_wait(&mut self, qpn: Qpn, common: &mut Common) {
         let wait = if self.streak < STREAM { LONGEST_WAIT } else { LONGEST_WAIT_IN_STREAM };
         let deadline = common.timers.now() + wait;
         common.timers.set(qpn, Timer::Batch, &mut self.deadline, Some(deadline));
         if !common.batching.contains(&qpn) {
             common.batching.push(qpn);
         }
-        true
     }
 
     /// Ends the wait, if there is one, in which so many requests have gathered.

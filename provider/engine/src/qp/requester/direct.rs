@@ -18,19 +18,22 @@ const BATCH_BYTES: usize = 128 * 1024;
 const MANY_WRITES: usize = 16;
 const SHORT_WRITE: u32 = 256;
 
+/// The RETH of a request that a grant could cover, and whether it writes.
+#[inline]
+fn as_access(opcode: &Opcode, len: u32) -> Option<(Reth, bool)> {
+    let (Remote { address, rkey }, write) = match *opcode {
+        Opcode::Write { to, immediate: None } => (to, true),
+        Opcode::Read(from) => (from, false),
+        _ => return None,
+    };
+    // Larger messages are lent, so that both processes copy.
+    (1..2 * LEAST_LOAN).contains(&(len as usize)).then_some((Reth { address, rkey, len }, write))
+}
+
 impl Wqe {
-    /// The RETH of a request that a grant could cover, and whether it writes.
     #[inline]
     fn as_access(&self) -> Option<(Reth, bool)> {
-        let (Remote { address, rkey }, write) = match self.request.opcode {
-            Opcode::Write { to, immediate: None } => (to, true),
-            Opcode::Read(from) => (from, false),
-            _ => return None,
-        };
-        // Larger messages are lent, so that both processes copy.
-        let is_suited =
-            (1..2 * LEAST_LOAN).contains(&(self.len as usize)) && self.failure.is_none();
-        is_suited.then_some((Reth { address, rkey, len: self.len }, write))
+        as_access(&self.request.opcode, self.len).filter(|_| self.failure.is_none())
     }
 
     /// The address of a request that can join a batch of this kind.
@@ -107,6 +110,33 @@ impl Requester {
         is_done
     }
 
+    /// Does a request by a system call of its own, unless it is to wait for more, and says whether it did.
+    #[inline]
+    pub(super) fn access_alone(
+        &mut self,
+        qp: &mut QpContext,
+        opcode: &Opcode,
+        local: Memory,
+        queue: &mut impl Queue,
+    ) -> bool {
+        let Some((Reth { address, rkey, .. }, write)) = as_access(opcode, local.len() as u32)
+        else {
+            return false;
+        };
+        let peer = qp.attributes.destination;
+        let Some(direct) = self.direct(qp, queue) else { return false };
+        let transfers = &[Transfer { address, pieces: 1 }];
+        let is_done = direct.has_cma()
+            && !self.is_batch_due(qp)
+            && direct.access(&qp.route, peer, &Batch { rkey, write, transfers, local: &[local] })
+                == 1;
+        if is_done {
+            self.batching.on_access(1);
+            count_access(qp, opcode, local.len());
+        }
+        is_done
+    }
+
     #[inline(always)]
     fn direct<'q>(
         &self,
@@ -126,9 +156,16 @@ impl Requester {
         if self.batching.is_waiting() {
             return self.is_gathering(qp);
         }
-        self.sq.len() == 1
-            && qp.init.capacity.send_wr > 1
-            && self.batching.begin_wait(qp.number, common)
+        let waits = self.sq.len() == 1 && self.is_batch_due(qp);
+        if waits {
+            self.batching.begin_wait(qp.number, common);
+        }
+        waits
+    }
+
+    #[inline]
+    fn is_batch_due(&mut self, qp: &QpContext) -> bool {
+        qp.init.capacity.send_wr > 1 && self.batching.is_due()
     }
 
     /// Whether all requests wait for more, and there is room for that.

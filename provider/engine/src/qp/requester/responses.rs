@@ -6,7 +6,7 @@ use uhca_pages::counters::Counter;
 use uhca_wire::{Nak, Operation, Psn, QpType, Syndrome};
 
 use super::Requester;
-use super::gather::memory_of;
+use super::gather::{memory_of, only_memory_of};
 use crate::qp::{Common, QpContext, State};
 use crate::{Opcode, Status};
 
@@ -50,8 +50,11 @@ impl Requester {
             Some(Syndrome::Nak(Nak::InvalidRequest)) => Err(Status::RemoteInvalidRequest),
             Some(Syndrome::Nak(Nak::RemoteAccess)) => Err(Status::RemoteAccess),
             Some(Syndrome::Nak(Nak::RemoteOperation)) => Err(Status::RemoteOperation),
+            None if distance >= 0 => {
+                self.take_response(qp, &operation, arrival.payload, end, common)
+            }
             None => {
-                let seen = distance.min(0).unsigned_abs() as usize * mtu.bytes();
+                let seen = distance.unsigned_abs() as usize * mtu.bytes();
                 self.take_response(
                     qp,
                     &operation,
@@ -168,8 +171,14 @@ impl Requester {
         let offset = (self.acked - wqe.start) as usize * mtu;
         let due = ((end - wqe.start) as usize * mtu).min(wqe.len as usize) - offset;
         let mut store = |bytes: &[Memory]| {
-            let target = memory::window(&memory_of(qp, wqe, common)?, offset, due);
-            match memory::copy(&target, bytes) {
+            let only = only_memory_of(qp, &wqe.request, common);
+            let copied = match only.and_then(|only| only.get(offset, due)) {
+                Some(target) => memory::copy(&[target], bytes),
+                None => {
+                    memory::copy(&memory::window(&memory_of(qp, wqe, common)?, offset, due), bytes)
+                }
+            };
+            match copied {
                 Err(Fault::Unmapped) => Err(Status::LocalProtection),
                 copied => Ok(copied.is_ok()),
             }
