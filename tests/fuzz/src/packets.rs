@@ -51,7 +51,8 @@ fn roce(verifier: &mut Verifier, is_ipv6: bool, identification: Option<u16>, byt
         Envelope { identification, ..envelope }.seal(&mut packet);
     }
     if let Ok(parsed) = Header::parse(bytes) {
-        assert_eq!(parsed.len, 12 + native::extension_len(&parsed.header));
+        let extensions = native::xrceth_len(&parsed.header) + native::extension_len(&parsed.header);
+        assert_eq!(parsed.len, 12 + extensions);
     }
     let Ok((header, payload)) = verifier.open(&envelope, &packet) else { return };
     assert_eq!(verifier.open(&envelope, &envelope.packet(&header, payload)), Ok((header, payload)));
