@@ -149,6 +149,7 @@ impl Responder {
         // UC has no ACK opcode, so a credit travels as an RC ACK.
         let qp_type = if qp.init.qp_type == QpType::Uc { QpType::Rc } else { qp.init.qp_type };
         let header = Header { qp_type, ..qp.header(operation, psn) };
+        // The long way gets a copy of the header, so that the short way keeps it in registers.
         if !send_at_once(&mut qp.route, queue, &header, Memory::of(&[]))
             && send(&mut qp.route, queue, &{ header }, &[]).is_err()
         {
