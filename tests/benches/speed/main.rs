@@ -59,6 +59,11 @@ fn main() -> ExitCode {
         eprintln!("no section {unknown:?}; the sections are: {}", names.join(", "));
         return ExitCode::FAILURE;
     }
+    // The guest's runner asks this while the benchmark that has started it holds the cores.
+    if flags.iter().any(|flag| flag == "--list") {
+        names.iter().for_each(|name| println!("{name}: benchmark"));
+        return ExitCode::SUCCESS;
+    }
     if let Err(error) = comparison::rounds_wanted() {
         eprintln!("{error}");
         return ExitCode::FAILURE;
