@@ -58,11 +58,6 @@ impl<const STREAK: u32> Bias<STREAK> {
         (self.favourite.load(Relaxed) == favourite).then_some(inside)
     }
 
-    /// Whether a favourite was inside a moment ago.
-    pub fn is_entered(&self) -> bool {
-        self.marks.iter().any(|mark| mark.load(Relaxed) != 0)
-    }
-
     /// Counts towards the streak of a thread that holds the real lock, be it only to read.
     #[inline]
     pub fn on_locked(&self) {

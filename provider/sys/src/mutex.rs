@@ -53,11 +53,6 @@ impl<T> BiasedMutex<T> {
         }))
     }
 
-    /// Whether a thread held the lock a moment ago. To ask leaves the bias alone.
-    pub fn is_held(&self) -> bool {
-        self.bias.is_entered() || matches!(self.lock.try_lock(), Err(TryLockError::WouldBlock))
-    }
-
     #[inline(never)]
     fn lock_slowly(&self) -> MutexGuard<'_, ()> {
         self.take_over(self.lock.lock().unwrap_or_else(PoisonError::into_inner))
@@ -108,18 +103,6 @@ mod tests {
     use std::sync::atomic::{AtomicBool, Ordering};
 
     use super::*;
-
-    #[test]
-    fn a_lock_shows_that_it_is_held_with_and_without_the_bias() {
-        crate::membarrier::register();
-        let mutex = BiasedMutex::new(());
-        for _ in 0..2000 {
-            let guard = mutex.lock();
-            assert!(mutex.is_held());
-            drop(guard);
-            assert!(!mutex.is_held());
-        }
-    }
 
     #[test]
     fn a_thread_that_breaks_in_on_the_favourite_loses_no_update() {

@@ -98,7 +98,6 @@ fn contend() {
         counter.add();
         other.join().unwrap();
         assert_eq!(counter.add(), 6);
-        assert!(!counter.bias.is_entered());
     });
 }
 

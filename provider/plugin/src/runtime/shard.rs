@@ -231,9 +231,9 @@ impl Shard {
         endpoint.arm(armed);
     }
 
-    /// Whether the program has polled since the last call, or is still inside a long post or poll.
+    /// Whether the program has polled since the last call.
     pub(super) fn is_polled(&self) -> bool {
-        self.polls_since_last_look() > 0 || self.endpoint.is_held()
+        self.polls_since_last_look() > 0
     }
 
     /// Waits a moment for work without sleeping.

@@ -20,10 +20,6 @@ impl<T> BiasedMutex<T> {
     pub fn try_lock(&self) -> Option<BiasedGuard<'_, T>> {
         self.0.try_lock().ok()
     }
-
-    pub fn is_held(&self) -> bool {
-        self.try_lock().is_none()
-    }
 }
 
 pub mod thread {
